@@ -1,0 +1,31 @@
+"""ShardChat: flags -> Settings -> serve | ask | plan | doctor."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+# Installed, this file and its packages lie inside `shardchat/`, clear of anyone else's `models`.
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from cli import flags
+from models.errors import UserError, printable
+from models.settings import Settings
+
+
+def main() -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        arguments = flags.parse(sys.argv[1:])
+        settings = Settings.parse(flags.given(arguments, Settings))
+        return int(importlib.import_module(f"cli.{arguments.command}").run(arguments, settings))
+    except UserError as error:
+        print(f"shardchat: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The command line: flags, and what `ask`, `plan` and `doctor` print."""

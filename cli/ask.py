@@ -1,0 +1,57 @@
+"""`ask`: load, stream one answer, and leave."""
+
+import argparse
+import contextlib
+import threading
+from dataclasses import asdict
+from pathlib import Path
+
+from cli.terminal import err, follow_loading, print_json, print_notes
+from models.conversation import Attachment, Delta, Message, Progress, Reply, Request
+from models.errors import UserError, printable
+from models.manager import Manager
+from models.media.budget import span
+from models.media.library import Library
+from models.settings import Settings
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    paths = [Path(name).expanduser().absolute() for name in arguments.attach]
+    files = [Attachment(path, path.name, arguments.start, arguments.end) for path in paths]
+    if not files and not arguments.prompt.strip():
+        raise UserError("The prompt is empty. Ask something, or attach a file.")
+    request = Request((Message("user", (*files, arguments.prompt)),), settings.generation)
+    with contextlib.closing(Manager(settings)) as manager:
+        loading = manager.apply(settings)
+        _check_files(files, settings)
+        follow_loading(manager, loading)
+        notes = list(manager.backend.notes) if manager.backend else []
+        if not arguments.json:
+            print_notes(notes)
+        reply = _stream(manager, request, quiet=arguments.json)
+    if arguments.json:
+        print_json(asdict(reply) | {"notes": notes + reply.notes})
+    else:
+        print(flush=True)
+        print_notes(reply.notes)
+    return 0
+
+
+def _check_files(files: list[Attachment], settings: Settings) -> None:
+    """While the model loads, so that a wrong file is not found out minutes later."""
+    with contextlib.closing(Library(settings)) as library:
+        for index, file in enumerate(files[: settings.max_attachments]):
+            if (media := library.open(index, file, threading.Event())).source.kind == "video":
+                span(media)
+
+
+def _stream(manager: Manager, request: Request, quiet: bool) -> Reply:
+    with err.status("") as status:
+        for event in manager.submit(request):
+            if isinstance(event, Progress):
+                status.update(str(event))
+            elif isinstance(event, Delta) and not quiet:
+                status.stop()
+                print(printable(event.text), end="", flush=True)
+    assert isinstance(event, Reply)
+    return event

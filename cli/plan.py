@@ -1,0 +1,52 @@
+"""`plan`: where a model would go, as a table or as JSON."""
+
+import argparse
+
+from rich import box
+from rich.table import Table
+
+from cli.terminal import out, print_json, print_notes
+from models import gpus
+from models.errors import UserError
+from models.placement.cards import imagined, label
+from models.placement.plan import Plan
+from models.settings import Settings
+from models.units import format_size
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    cards = imagined(arguments.cards) if arguments.cards else gpus.survey(settings)
+    if arguments.cards and settings.gpus not in ("all", "cpu"):
+        named = [int(word) for word in settings.gpus.split(",")]
+        if max(named) >= len(cards):
+            raise UserError(f"There is no GPU {max(named)} among the {len(cards)} of --cards.")
+        cards = [cards[gpu] for gpu in named]
+    from models.planning import make_plan  # imports torch, which a mistake above need not wait for
+
+    _, plan = make_plan(settings, cards)
+    if arguments.json:
+        print_json(plan.to_json())
+    else:
+        show(plan)
+    if not plan.fits:
+        raise UserError(plan.refusal)
+    return 0
+
+
+def show(plan: Plan) -> None:
+    out.print(
+        f"{plan.model}: {plan.dtype}, quantization {plan.quantize}, {plan.attention}, {plan.shape.context:,} tokens",
+        style="bold",
+        soft_wrap=True,
+    )
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("Card", no_wrap=True)
+    table.add_column("Holds")
+    for heading in ("Free", "Weights", "KV cache", "Working", "Left"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for share in plan.shares:
+        sizes = (share.card.free, share.weights, share.kv_cache, share.working, share.room + share.reserve)
+        row = (label(share.card.gpu), share.holds or "nothing", *map(format_size, sizes))
+        table.add_row(*row, style=None if share.fits else "red")
+    out.print(table)
+    print_notes([f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out)

@@ -1,0 +1,106 @@
+"""One request's answer as it arrives, for a thread or for a coroutine to read."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from models.conversation import Delta, Event, Progress, Reply, Request
+from models.errors import UserError
+
+
+class Answer:
+    """Iterating gives Progress and Delta, then the Reply, or raises UserError. Leaving early cancels the work."""
+
+    def __init__(self, request: Request, on_end: Callable[["Answer", Reply | UserError], None]) -> None:
+        self.request, self._on_end = request, on_end
+        self.asked_at, self.deadline = time.monotonic(), float("inf")
+        self._first_text_at = 0.0
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._wake: Callable[[], object] = lambda: None
+        self._stop_work: Callable[[], None] | None = None
+        self._out_of_time = 0.0  # the limit, once it has been reached
+        self._ended = self._cancelled = False
+        self._lock = threading.RLock()
+
+    def hand_to(self, submit: Callable[[Request, Callable[[Event], None]], Callable[[], None]], seconds: float) -> None:
+        with self._lock:
+            if not self._cancelled:
+                self.deadline, self._seconds = time.monotonic() + seconds, seconds
+                self._stop_work = submit(self.request, self.put)
+
+    def put(self, event: Event) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            if isinstance(event, Delta):
+                self._first_text_at = self._first_text_at or time.monotonic()
+            if isinstance(event, Reply):
+                event = self._complete(event)
+            self._ended = isinstance(event, Reply | UserError)
+            if isinstance(event, Reply | UserError):
+                self._on_end(self, event)
+            self._events.put(event)
+        with contextlib.suppress(RuntimeError):  # the reader's event loop is gone
+            self._wake()
+
+    def _complete(self, reply: Reply) -> Reply | UserError:
+        reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
+        if self._out_of_time and reply.finish_reason == "cancelled":
+            limit = f"The request reached its time limit of {self._out_of_time:g} seconds (--time-limit)."
+            if not reply.text:
+                return UserError(limit, "unavailable")
+            reply.finish_reason = "length"
+            reply.notes.append(limit)
+        return reply
+
+    def cancel(self) -> None:
+        """The Reply still comes, with the text so far."""
+        with self._lock:
+            if self._ended or self._cancelled:
+                return
+            self._cancelled = True
+            if self._stop_work:
+                self._stop_work()
+            else:
+                self.put(Reply(finish_reason="cancelled"))
+
+    def keep_deadline(self) -> None:
+        if time.monotonic() > self.deadline and not self._cancelled:
+            self._out_of_time = self._seconds
+            self.cancel()
+
+    def __iter__(self) -> Iterator[Progress | Delta | Reply]:
+        try:
+            while not isinstance(event := _checked(self._events.get()), Reply):
+                yield event
+            yield event
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Progress | Delta | Reply]:
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(arrived.set)
+        try:
+            while True:
+                arrived.clear()
+                while not self._events.empty():
+                    yield (event := _checked(self._events.get()))
+                    if isinstance(event, Reply):
+                        return
+                await arrived.wait()
+        finally:
+            self.cancel()
+
+    @property
+    def has_more(self) -> bool:
+        """Whether another event is already waiting, so that a slow display may skip drawing this one."""
+        return not self._events.empty()
+
+
+def _checked(event: Event) -> Progress | Delta | Reply:
+    if isinstance(event, UserError):
+        raise event
+    return event

@@ -1,0 +1,1 @@
+"""Where answers come from. Each backend has the interface in base.py."""

@@ -1,0 +1,40 @@
+"""The one interface between the manager and whatever answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from models.conversation import Event, Progress, Request
+from models.placement.cards import Usage
+from models.placement.plan import Plan
+from models.settings import Settings
+
+Sink = Callable[[Event], None]
+
+
+class Backend(ABC):
+    """Started once and closed once. After a failure the manager makes a new one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model = settings.model or ""
+        self.notes: list[str] = []
+        self.plan: Plan | None = None
+        self.usage: list[Usage] = []
+        self.failure = ""  # why it is beyond use, once it is
+
+    @property
+    def responsive(self) -> bool:
+        """False while it is silent, but not yet given up."""
+        return True
+
+    @abstractmethod
+    def start(self, report: Callable[[Progress], None]) -> None:
+        """Returns when it is ready, or raises UserError."""
+
+    @abstractmethod
+    def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
+        """Returns at once, with the function that cancels. The last event for `sink` is a Reply or a UserError."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees everything. Another thread may call it while `start` is still running."""

@@ -1,0 +1,116 @@
+"""Our own engine, in a worker process that can be replaced when it fails."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from models import gpus
+from models.backends.base import Backend, Sink
+from models.backends.protocol import Ask, Cancel, Fault, Load, Pulse, Ready
+from models.conversation import Progress, Reply, Request
+from models.errors import UserError
+from models.process import Child
+from models.settings import Settings
+
+LATE_SECONDS = 3.0  # without a pulse, after which the worker is no longer called healthy
+LOADING_PATIENCE, CPU_STEP_PATIENCE, GPU_STEP_PATIENCE = 20, 20, 2  # in units of --hang-timeout
+
+
+class WorkerLostError(Exception):
+    pass
+
+
+class LocalBackend(Backend):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._child: Child | None = None
+        self._sinks: dict[int, Sink] = {}
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        self._heard = time.monotonic()
+
+    @property
+    def responsive(self) -> bool:
+        return time.monotonic() - self._heard < LATE_SECONDS
+
+    def start(self, report: Callable[[Progress], None]) -> None:
+        chosen = gpus.select(self.settings.gpus)
+        env = gpus.environment_for(chosen)
+        if not any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ):
+            env["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # caches come in all sizes, and would fragment
+        with self._lock:
+            if self.failure:
+                raise UserError(self.failure, "unavailable")
+            self._child = Child("models.engine.worker", env)
+        self._child.send(Load(self.settings, chosen))
+        try:
+            while not isinstance(message := self._receive(LOADING_PATIENCE), Ready):
+                if isinstance(message, UserError):
+                    raise message
+                if isinstance(message, Progress):
+                    report(message)
+        except WorkerLostError as error:
+            raise UserError(f"The model did not load: {error}.", "unavailable") from None
+        self.plan, self.model, self.notes = message.plan, message.plan.model, message.plan.notes
+        threading.Thread(target=self._relay, daemon=True).start()
+
+    def _receive(self, patience: int) -> Any:
+        assert self._child
+        seconds = self.settings.hang_timeout * patience
+        try:
+            message = self._child.receive(seconds)
+        except TimeoutError:
+            raise WorkerLostError(f"the worker hung for {seconds:.0f} seconds") from None
+        except EOFError:
+            raise WorkerLostError("the worker process ended, killed or out of host memory") from None
+        self._heard = time.monotonic()
+        if isinstance(message, Fault):
+            raise WorkerLostError(f"the worker failed ({message.reason})")
+        return message
+
+    def _relay(self) -> None:
+        assert self.plan and self._child
+        longest_step = self.settings.hang_timeout * (CPU_STEP_PATIENCE if self.plan.on_cpu else GPU_STEP_PATIENCE)
+        try:
+            while True:
+                match self._receive(1):
+                    case Pulse(_, seconds) if seconds > longest_step:
+                        raise WorkerLostError(f"the worker hung for {seconds:.0f} seconds")
+                    case Pulse(usage):
+                        self.usage = usage
+                    case (number, event):
+                        self._deliver(number, event)
+        except WorkerLostError as error:
+            self._give_up(f"The model stopped: {error}. It is being loaded again; try again shortly.")
+            self._child.close()
+
+    def _deliver(self, number: int, event: Any) -> None:
+        with self._lock:
+            sink = self._sinks.pop(number, None) if isinstance(event, Reply | UserError) else self._sinks.get(number)
+        if sink:
+            sink(event)
+
+    def _give_up(self, reason: str) -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+            numbers = list(self._sinks)
+        for number in numbers:
+            self._deliver(number, UserError(self.failure, "unavailable"))
+
+    def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
+        child, number = self._child, next(self._numbers)
+        assert child
+        with self._lock:
+            self._sinks[number] = sink
+        child.send(Ask(number, request))
+        if self.failure:
+            self._give_up(self.failure)
+        return lambda: child.send(Cancel(number))
+
+    def close(self) -> None:
+        self._give_up("The model was unloaded.")
+        if self._child:
+            self._child.close(patience=10)

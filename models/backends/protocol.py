@@ -1,0 +1,41 @@
+"""What the local backend and its worker say to each other, besides `(number, event)` for a request's events."""
+
+from dataclasses import dataclass, field
+
+from models.conversation import Request
+from models.placement.cards import Usage
+from models.placement.plan import Plan
+from models.settings import Settings
+
+
+@dataclass
+class Load:
+    settings: Settings
+    gpus: list[int] | None
+
+
+@dataclass
+class Ask:
+    number: int
+    request: Request
+
+
+@dataclass
+class Cancel:
+    number: int
+
+
+@dataclass
+class Ready:
+    plan: Plan
+
+
+@dataclass
+class Pulse:
+    usage: list[Usage] = field(default_factory=list)
+    step_seconds: float = 0.0  # how long the engine has been at its present step
+
+
+@dataclass
+class Fault:
+    reason: str

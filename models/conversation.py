@@ -1,0 +1,110 @@
+"""What goes to a backend, and what comes back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from models.errors import UserError
+from models.settings import Generation
+
+Role = Literal["system", "user", "assistant"]
+Kind = Literal["image", "video"]
+Stage = Literal["start", "download", "load", "queue", "decode", "encode", "prompt"]
+FinishReason = Literal["stop", "length", "cancelled"]
+STAGES = {
+    "start": "Preparing to load the model",
+    "download": "Downloading the model",
+    "load": "Loading the model",
+    "decode": "Decoding the files",
+    "encode": "Encoding the frames",
+    "prompt": "Reading the prompt",
+}
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A picture or a video; the content decides which. `start` and `end` choose a part of a video, in seconds."""
+
+    path: Path
+    name: str
+    start: float | None = None
+    end: float | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str | Attachment, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)]
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: tuple[Message, ...]
+    generation: Generation = field(default_factory=Generation)
+    stop: tuple[str, ...] = ()
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [attachment for message in self.messages for attachment in message.attachments]
+
+    def with_system(self) -> list[Message]:
+        """The messages, led by the configured system prompt unless they bring their own."""
+        if self.generation.system and self.messages[0].role != "system":
+            return [Message("system", (self.generation.system,)), *self.messages]
+        return list(self.messages)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a long step is. In the queue, `done` is the request's place, from 1."""
+
+    stage: Stage
+    done: int = 0
+    total: int = 0
+
+    def __str__(self) -> str:
+        if self.stage == "queue":
+            return f"Waiting in the queue, at place {self.done}"
+        return STAGES[self.stage] + (f": {100 * self.done // self.total}%" if self.total else "")
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What the model was shown of one attachment, which is number `index` among the request's."""
+
+    index: int
+    kind: Kind
+    width: int
+    height: int
+    timestamps: tuple[float, ...]
+    tokens: int
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    finish_reason: FinishReason = "stop"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    notes: list[str] = field(default_factory=list)
+    media: list[Shown] = field(default_factory=list)
+    first_token_seconds: float = 0.0
+    tokens_per_second: float = 0.0
+
+
+# Any number of Progress and Delta, then exactly one Reply or UserError.
+Event = Progress | Delta | Reply | UserError

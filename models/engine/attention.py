@@ -1,0 +1,81 @@
+"""Attention without masks, for one sequence at a time.
+
+transformers builds no mask for an implementation that it does not know, and none is needed: nothing is padded, and
+a chunk's queries are always the last of the keys. That spares the mask itself, the copies of the KV heads that a
+mask forces on SDPA, and flash attention's check for packed sequences, which waits for the card in every layer.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from models.errors import gist
+
+NAMES = {"sdpa": "shardchat_torch", "flash": "shardchat_fa2"}  # a name with "flash" in it sends transformers to the hub
+
+
+def _is_causal(module: Any, options: dict[str, Any]) -> bool:
+    stated = options.get("is_causal")
+    return bool(getattr(module, "is_causal", False) if stated is None else stated)
+
+
+@functools.lru_cache(maxsize=1)  # every layer of a step asks for the same
+def _causal(queries: int, keys: int, on_card: bool, dtype: torch.dtype) -> Any:
+    if on_card:
+        return causal_lower_right(queries, keys)  # tells the kernel its shape; nothing is allocated on the card
+    return torch.full((queries, keys), -torch.inf, dtype=dtype).triu_(keys - queries + 1)
+
+
+def with_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> tuple[Tensor, None]:
+    """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
+    causal = _is_causal(module, options)
+    if not causal or options.get("position_bias") is not None:
+        options = {**options, "is_causal": causal, "attention_mask": None}
+        return sdpa_attention_forward(module, query, key, value, **options)
+    (_, heads, tokens, size), (_, kv_heads, length, _) = query.shape, key.shape
+    scale = options.get("scaling")
+    if tokens == 1:  # the heads that share keys become the rows of one query
+        output = scaled_dot_product_attention(query.reshape(1, kv_heads, -1, size), key, value, scale=scale)
+        return output.reshape(1, 1, heads, size), None
+    # KV heads become the batch, and are repeated by a stride of zero, which every fused kernel accepts.
+    group = heads // kv_heads
+    query = query[0].unflatten(0, (kv_heads, group))
+    key, value = (tensor[0, :, None].expand(-1, group, -1, -1) for tensor in (key, value))
+    if tokens == length:
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    else:
+        bias = _causal(tokens, length, query.is_cuda, query.dtype)
+        output = scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+    return output.permute(2, 0, 1, 3).reshape(1, tokens, heads, size), None
+
+
+def with_flash(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> tuple[Tensor, None]:
+    if not query.is_cuda:
+        return with_sdpa(module, query, key, value, **options)
+    from flash_attn import flash_attn_func
+
+    tensors = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return flash_attn_func(*tensors, softmax_scale=options.get("scaling"), causal=_is_causal(module, options)), None
+
+
+def flash_fault(devices: list[torch.device], dtype: torch.dtype) -> str:
+    """Why flash-attn cannot be used, or "" if it agrees with SDPA on every card."""
+    try:
+        for device in devices:
+            query, key = (torch.randn(1, heads, n, 64).to(device, dtype) for heads, n in ((2, 3), (1, 5)))
+            got, expected = (attend(None, query, key, key, is_causal=True)[0] for attend in (with_flash, with_sdpa))
+            if not torch.allclose(got, expected, atol=0.05):
+                return "it gave a wrong result"
+    except Exception as error:  # an extension built for another torch fails in many ways
+        return gist(error)
+    return ""
+
+
+AttentionInterface.register(NAMES["sdpa"], with_sdpa)
+AttentionInterface.register(NAMES["flash"], with_flash)

@@ -1,0 +1,73 @@
+"""A view's features: the frames on their way to the vision tower, and what has come out of it."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from models.engine.transfer import Parcel
+from models.families.base import Batch, Family
+from models.media.library import CancelledError, Library
+from models.media.source import View
+
+BATCHES_AHEAD = 2
+
+
+@dataclass
+class Features:
+    """Kept on the host, so that a card's memory does not grow with the video, and any card can have made them."""
+
+    pieces: list[Parcel] = field(default_factory=list)  # each [tokens, width]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(piece.tensor) for piece in self.pieces)
+
+    @property
+    def bytes(self) -> int:
+        return sum(piece.tensor.nbytes for piece in self.pieces)
+
+    def between(self, start: int, end: int) -> Iterator[Parcel]:
+        for piece in self.pieces:
+            if start < len(piece.tensor) and end > 0:
+                yield Parcel(piece.tensor[max(start, 0) : end], piece.arrived)
+            start, end = start - len(piece.tensor), end - len(piece.tensor)
+
+
+class Feed:
+    """Decodes and prepares views in a thread of its own, a little ahead of the cards."""
+
+    def __init__(self, family: Family, library: Library, views: list[View], tokens: int, wake: Callable[[], None]) -> None:
+        self._batches: queue.Queue[Batch | Exception] = queue.Queue(BATCHES_AHEAD)
+        self._closed, self._wake = threading.Event(), wake
+        threading.Thread(target=self._fill, args=(family, library, views, tokens), daemon=True).start()
+
+    @property
+    def ready(self) -> bool:
+        return not self._batches.empty()
+
+    def take(self) -> Batch:
+        if isinstance(batch := self._batches.get_nowait(), Exception):
+            raise batch
+        return batch
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _fill(self, family: Family, library: Library, views: list[View], tokens: int) -> None:
+        with contextlib.suppress(CancelledError):
+            try:
+                for view in views:
+                    with contextlib.closing(library.frames(view, self._closed)) as frames:
+                        for batch in family.batches(view, frames, tokens):
+                            self._offer(batch)
+            except Exception as error:  # it belongs to the request, which `take` hands it to
+                self._offer(error)
+
+    def _offer(self, item: Batch | Exception) -> None:
+        while not self._closed.is_set():
+            with contextlib.suppress(queue.Full):
+                self._batches.put(item, timeout=0.1)
+                return self._wake()
+        raise CancelledError

@@ -1,0 +1,153 @@
+"""Puts a model on the cards as its plan says, and joins the cards up."""
+
+import copy
+import functools
+import logging
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+
+from models.checkpoint import progress_bar
+from models.conversation import Progress
+from models.engine import attention
+from models.engine.transfer import CPU, Wires, broken_route
+from models.errors import UserError, gist
+from models.families.base import Family
+from models.placement.cards import Card, Place, label
+from models.placement.footprint import NF4
+from models.placement.plan import Plan
+from models.settings import Settings
+
+
+@dataclass
+class Tower:
+    device: torch.device  # where its inputs go
+    modules: dict[str, Any]
+
+
+@dataclass
+class Loaded:
+    family: Family
+    plan: Plan
+    model: Any
+    devices: dict[Place, torch.device]
+    wires: Wires
+    towers: list[Tower]
+
+    def device_of(self, part: str) -> torch.device:
+        return self.devices[self.plan.assignment[part]]
+
+
+def devices_of(cards: list[Card]) -> dict[Place, torch.device]:
+    """This process sees the named cards alone, in the order named."""
+    gpus = [card.gpu for card in cards if card.gpu != "cpu"]
+    return {**{gpu: torch.device("cuda", index) for index, gpu in enumerate(gpus)}, "cpu": CPU}
+
+
+def load(
+    family: Family, plan: Plan, settings: Settings, devices: dict[Place, torch.device], report: Callable[[Progress], None]
+) -> Loaded:
+    _quieten(report)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for every new length of the cache
+    used = list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
+    if settings.max_memory:
+        for device in used:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, settings.max_memory / total), device)
+    dtype = getattr(torch, plan.dtype)
+    if plan.attention == "flash" and (fault := attention.flash_fault(used, dtype)):
+        plan.attention = "sdpa"
+        plan.notes.append(f"Attention uses SDPA: flash-attn failed its trial call ({fault}).")
+    wires = _wire(plan, settings, used, {device: label(place) for place, device in devices.items()})
+
+    folders = [checkpoint.fetch(report) for checkpoint in (family.checkpoint, family.language_model) if checkpoint]
+    report(Progress("load"))
+    options = {
+        "dtype": dtype,
+        "device_map": {name: "cpu" if place == "cpu" else devices[place].index for name, place in plan.device_map.items()},
+        "attn_implementation": attention.NAMES[plan.attention],
+        "use_kernels": False,  # else they are downloaded from the hub
+        "trust_remote_code": False,
+        **_quantization(family, plan),
+    }
+    try:
+        family.open(folders, settings.trust_remote_code)
+        model = family.load(folders, **options).eval()
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a file is missing, cut off or of another model: each library says so in its own way
+        raise UserError(f"{family.checkpoint.name} could not be loaded ({gist(error)}).") from error
+    remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
+    loaded = Loaded(family, plan, model, devices, wires, [])
+    with torch.no_grad():
+        loaded.towers = _towers(loaded)
+    if len(set(plan.assignment.values())) > 1:
+        for name in plan.assignment:
+            if isinstance(piece := operator.attrgetter(name)(model), nn.Module):
+                wires.guard(piece, loaded.device_of(name))
+    if used:
+        torch.cuda.empty_cache()
+    return loaded
+
+
+def _quieten(report: Callable[[Progress], None]) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.set_tqdm_hook(lambda _, args, kwargs: progress_bar("load", report)(*args, **kwargs))
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit warns of a cast in every call
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
+
+
+def _quantization(family: Family, plan: Plan) -> dict[str, Any]:
+    if plan.quantize == "none":
+        return {}
+    kind = {"load_in_8bit": True} if plan.quantize == "8bit" else {**NF4, "bnb_4bit_compute_dtype": plan.dtype}
+    return {"quantization_config": transformers.BitsAndBytesConfig(**kind, llm_int8_skip_modules=family.unquantized)}
+
+
+def _wire(plan: Plan, settings: Settings, used: list[torch.device], names: dict[torch.device, str]) -> Wires:
+    """Tests the route with as much data as a chunk sends. The direct one goes first: the other can mask its fault."""
+    wires = Wires(through_host=settings.transfer == "host")
+    if len(used) < 2:
+        return wires
+    size = plan.shape.chunk * plan.footprint.width * 2 // len(used)
+    test = functools.partial(broken_route, wires, used, size, names.__getitem__)
+    if wires.through_host:
+        plan.notes.append("Data goes between the cards through host memory, as --transfer host asks.")
+    elif not (route := test()):
+        return wires
+    elif settings.transfer == "direct":
+        plan.notes.append(f"Copies {route} arrive corrupted, so with --transfer direct the answers will be wrong.")
+        return wires
+    else:
+        wires.through_host = True
+        plan.notes.append(
+            f"Copies {route} arrive corrupted, so data goes through host memory instead. "
+            "The likely cause is IOMMU or PCIe ACS, which the BIOS can turn off."
+        )
+    if route := test():
+        raise UserError(f"Copies {route} arrive corrupted even through host memory. Leave those cards out of --gpus.")
+    return wires
+
+
+def _towers(loaded: Loaded) -> list[Tower]:
+    """The vision side, then its copies. Made before any hook is added, since a copy would inherit those."""
+    modules = {name: operator.attrgetter(name)(loaded.model) for name in loaded.family.vision}
+    if not modules:
+        return []
+    front = next(part.name for part in loaded.plan.footprint.parts if part.role == "vision")
+    towers = [Tower(loaded.device_of(front), modules)]
+    for share in loaded.plan.shares:
+        if share.vision_copy:
+            device, moved = loaded.devices[share.card.gpu], {}
+            for module in modules.values():
+                for tensor in (*module.parameters(), *module.buffers()):
+                    arrived = loaded.wires.start(tensor.detach(), device).await_on(device)
+                    moved[id(tensor)] = nn.Parameter(arrived, False) if isinstance(tensor, nn.Parameter) else arrived
+            towers.append(Tower(device, copy.deepcopy(modules, moved)))
+    return towers

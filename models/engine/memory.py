@@ -1,0 +1,50 @@
+"""What the cards hold now, and what to say when one runs out."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from models.errors import UserError
+from models.placement.cards import Card, Place, Usage, label
+from models.placement.plan import Plan
+from models.units import format_size
+
+Devices = dict[Place, torch.device]
+
+
+def usage(cards: list[Card], devices: Devices) -> list[Usage]:
+    """Also how a CUDA fault shows itself while no request is running: this raises."""
+    found = []
+    for card in cards:
+        if (device := devices[card.gpu]).type == "cuda":
+            free, held = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+            found.append(Usage(replace(card, free=free + held), torch.cuda.memory_allocated(device)))
+    return found
+
+
+def tokens_that_fit(plan: Plan, devices: Devices) -> int:
+    """Of KV cache, in what is free at this moment, beside half of the planned working memory."""
+    tokens = plan.shape.context
+    for share in plan.shares:
+        if share.kv_cache and share.card.gpu != "cpu":
+            room = torch.cuda.mem_get_info(devices[share.card.gpu])[0] - (share.working - share.vision_copy) // 2
+            tokens = min(tokens, room * plan.shape.context // share.kv_cache)
+    return max(tokens, 0)
+
+
+def out_of_memory(error: BaseException, devices: Devices) -> UserError:
+    """PyTorch numbers the cards as this process sees them; users know them as nvidia-smi does."""
+    named = re.search(r"GPU (\d+)", str(error))
+    cards = {device.index: place for place, device in devices.items() if device.type == "cuda"}
+    index = int(named[1]) if named else next(iter(cards))
+    return UserError(
+        f"{label(cards[index])} ran out of memory, with {format_size(torch.cuda.mem_get_info(index)[0])} free. "
+        "Another program has probably taken some: try again later, or load with a lower --context or a higher --reserve.",
+        "unavailable",
+    )
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether the CUDA context is ruined, so that only a new process can go on."""
+    return isinstance(error, torch.AcceleratorError) or bool(re.search(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS", str(error)))

@@ -1,0 +1,47 @@
+"""Looks at the cards that this process can see. As a program, it answers one question from models/gpus.py."""
+
+import torch
+
+from models import gpus as selection
+from models.errors import UserError, gist
+from models.placement.cards import Card, host_card
+from models.process import parent_channel
+
+
+def count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def uuids() -> list[str]:
+    return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count())]
+
+
+def open_cards(gpus: list[int] | None) -> list[Card]:
+    """Create each card's context, then see what is left. `gpus` gives the numbers of the cards that are visible."""
+    seen = count() if gpus != [] else 0
+    gpus = list(range(seen)) if gpus is None else gpus
+    if seen < len(gpus):
+        if present := ",".join(map(str, selection.installed())):
+            raise UserError(
+                f"There is no GPU {gpus[seen]}: this machine has {present}. Correct --gpus or CUDA_VISIBLE_DEVICES."
+            )
+        raise UserError(f"There is no GPU {gpus[seen]}: PyTorch finds no NVIDIA card here. Use --gpus cpu.")
+    return [_open_card(index, gpu) for index, gpu in enumerate(gpus)] or [host_card()]
+
+
+def _open_card(index: int, gpu: int) -> Card:
+    try:
+        free, total = torch.cuda.mem_get_info(index)
+    except RuntimeError as error:  # a card so full that not even a context fits
+        raise UserError(f"GPU {gpu} cannot be opened ({gist(error)}). Leave it out of --gpus.") from None
+    properties = torch.cuda.get_device_properties(index)
+    return Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8)
+
+
+if __name__ == "__main__":
+    channel = parent_channel()
+    question, arguments = channel.read()
+    try:
+        channel.send(globals()[question](*arguments))
+    except UserError as refusal:
+        channel.send(refusal)

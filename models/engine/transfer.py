@@ -1,0 +1,127 @@
+"""Every byte that crosses between devices goes through here, and never makes the host wait for a card."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+CPU = torch.device("cpu")
+
+
+def put(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to a card."""
+    return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def mark(device: torch.device) -> Any:
+    """An event that follows all the work given to a device so far; None on the CPU, whose work is done."""
+    return None if device == CPU else torch.cuda.current_stream(device).record_event()
+
+
+@dataclass
+class Parcel:
+    """A tensor that is on its way. It may be used once `arrived` has been waited for."""
+
+    tensor: Tensor
+    arrived: Any
+
+    def on_host(self) -> Tensor:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self.tensor
+
+    def await_on(self, device: torch.device) -> Tensor:
+        """Has `device` wait for it, not the host."""
+        if device == CPU:
+            return self.on_host()
+        if self.arrived is not None:
+            torch.cuda.current_stream(device).wait_event(self.arrived)
+        return self.tensor
+
+
+def fetch(tensor: Tensor) -> Parcel:
+    """From a card to the host."""
+    if not tensor.is_cuda:
+        return Parcel(tensor, None)
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return Parcel(host.copy_(tensor, non_blocking=True), mark(tensor.device))
+
+
+class Wires:
+    """Copies from card to card.
+
+    Such a copy fences the current streams of both cards. Each link therefore has a stream of its own at either end,
+    and the sender's compute stream goes straight on to its next piece of work.
+    """
+
+    def __init__(self, through_host: bool = False) -> None:
+        self.through_host = through_host
+        self._streams: dict[tuple[torch.device, torch.device], tuple[Any, Any]] = {}
+        self._copies: Any = WeakIdKeyDictionary()  # a copy lives as long as its original
+
+    def start(self, tensor: Tensor, target: torch.device) -> Parcel:
+        source = tensor.device
+        if source == target or source == CPU:
+            return Parcel(tensor if source == target else put(tensor, target), None)
+        if target == CPU:
+            return fetch(tensor)
+        if (source, target) not in self._streams:
+            self._streams[source, target] = torch.cuda.Stream(source), torch.cuda.Stream(target)
+        outgoing, incoming = self._streams[source, target]
+        outgoing.wait_stream(torch.cuda.current_stream(source))
+        tensor.record_stream(outgoing)
+        with torch.cuda.stream(outgoing), torch.cuda.stream(incoming):
+            if self.through_host:
+                tensor = fetch(tensor).await_on(target)
+            copy = tensor.to(target, non_blocking=True)
+        copy.record_stream(torch.cuda.current_stream(target))
+        return Parcel(copy, incoming.record_event())
+
+    def send(self, tensor: Tensor, target: torch.device) -> Tensor:
+        """The tensor on `target`, ready for use there. It crosses once, however many layers ask for it."""
+        if tensor.device == target:
+            return tensor
+        copies = self._copies.setdefault(tensor, {})
+        if target not in copies:
+            copies[target] = self.start(tensor, target).await_on(target)
+        return copies[target]
+
+    def guard(self, module: nn.Module, device: torch.device) -> None:
+        """Have a module's inputs brought to its device."""
+
+        def bring(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(bring, value))
+            return self.send(value, device) if isinstance(value, Tensor) else value
+
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+            # Vision blocks read `cu_seqlens` on the host.
+            return bring(args), {key: value if key == "cu_seqlens" else bring(value) for key, value in kwargs.items()}
+
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def carries(self, route: list[torch.device], size: int) -> bool:
+        """Whether fresh random bytes come through a route unchanged. Old data could be what a failed copy left."""
+        sent = torch.randint(1, 256, (size,), dtype=torch.uint8, generator=_fresh_generator())
+        tensor = put(sent, route[0])
+        for device in route[1:]:
+            tensor = self.send(tensor, device)
+        return torch.equal(fetch(tensor).on_host(), sent)
+
+
+def _fresh_generator() -> torch.Generator:
+    generator = torch.Generator()
+    generator.seed()
+    return generator
+
+
+def broken_route(wires: Wires, devices: list[torch.device], size: int, name: Callable[[torch.device], str]) -> str:
+    """The first route that corrupts data, or "". Some machines fail only along a chain, so that is tried too."""
+    for route in [*map(list, itertools.permutations(devices, 2)), [*devices, devices[0]]]:
+        if not wires.carries(route, size):
+            return " -> ".join(map(name, route))
+    return ""

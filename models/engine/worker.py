@@ -1,0 +1,108 @@
+"""The worker process. It starts with CUDA_VISIBLE_DEVICES already set, and ends when its parent hangs up."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from models.backends.protocol import Ask, Cancel, Fault, Load, Pulse, Ready
+from models.errors import UserError, gist
+from models.media.library import Library
+from models.placement.cards import Card
+from models.process import Channel, kill_descendants, parent_channel
+
+if TYPE_CHECKING:
+    from models.engine.engine import Engine
+
+PULSE_SECONDS = 0.5
+GRACE_SECONDS = 5
+
+
+class Worker:
+    def __init__(self, channel: Channel, order: Load) -> None:
+        self.channel, self.order = channel, order
+        self.engine: Engine | None = None
+        self.cards: list[Card] = []
+        self.library = Library(order.settings)
+
+    def serve(self) -> None:
+        for task in (self._listen, self._pulse):
+            threading.Thread(target=task, daemon=True).start()
+        self.library.warm()
+        try:
+            engine = self._load()
+            self.channel.send(Ready(engine.plan))
+            engine.run()
+        except UserError as refusal:
+            self.channel.send(refusal)
+        except Exception as error:
+            logging.exception("The worker failed")
+            self._abort(error)
+        self.library.close()
+
+    def _load(self) -> "Engine":
+        # Imported here, after the threads have started: it takes seconds, and the parent may hang up meanwhile.
+        import torch
+
+        from models.engine import loader, memory
+        from models.engine.engine import Engine
+        from models.engine.survey import open_cards
+        from models.planning import make_plan
+
+        settings = self.order.settings
+        self.cards = open_cards(self.order.gpus)
+        family, plan = make_plan(settings, self.cards)
+        if not plan.fits:
+            raise UserError(plan.refusal)
+        devices = loader.devices_of(self.cards)
+        try:
+            loaded = loader.load(family, plan, settings, devices, self.channel.send)
+        except torch.OutOfMemoryError as error:
+            raise memory.out_of_memory(error, devices) from None
+        self.engine = Engine(loaded, settings, self.library, lambda number, event: self.channel.send((number, event)))
+        return self.engine
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                match self.channel.read():
+                    case Ask(number, request) if self.engine:
+                        self.engine.submit(number, request)
+                    case Cancel(number) if self.engine:
+                        self.engine.cancel(number)
+        if self.engine:
+            self.engine.close()
+            time.sleep(GRACE_SECONDS)
+        _die()
+
+    def _pulse(self) -> None:
+        while True:
+            pulse = Pulse()
+            if engine := self.engine:
+                from models.engine import memory
+
+                try:
+                    pulse.usage = memory.usage(self.cards, engine.loaded.devices)
+                except RuntimeError as error:
+                    self._abort(error)
+                pulse.step_seconds = time.monotonic() - (engine.busy_since or time.monotonic())
+            self.channel.send(pulse)
+            time.sleep(PULSE_SECONDS)
+
+    def _abort(self, error: Exception) -> NoReturn:
+        self.channel.send(Fault(gist(error)))
+        _die()
+
+
+def _die() -> NoReturn:
+    """Without tidying up, which a ruined CUDA context can make last for ever."""
+    kill_descendants(os.getpid())
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    to_parent = parent_channel()
+    with contextlib.suppress(EOFError):
+        Worker(to_parent, to_parent.read()).serve()

@@ -1,0 +1,23 @@
+"""What differs between kinds of model. A new family is one file here, and one line in FAMILIES."""
+
+from models.checkpoint import Checkpoint
+from models.errors import UserError
+from models.families.base import Family
+from models.families.blip2 import Blip2
+from models.families.qwen_vl import Qwen2VL
+from models.families.smolvlm import SmolVLM
+
+FAMILIES: list[type[Family]] = [  # the first that accepts a config gets it
+    Qwen2VL,
+    SmolVLM,
+    Blip2,
+]
+
+
+def family_of(checkpoint: Checkpoint, language_model: Checkpoint | None = None) -> Family:
+    for family in FAMILIES:
+        if family.accepts(checkpoint.config):
+            return family(checkpoint, language_model)
+    known = ", ".join(sorted({name for family in FAMILIES for name in family.model_types}))
+    kind = checkpoint.config.get("model_type")
+    raise UserError(f"{checkpoint.name} is a model of type '{kind}', which is not supported. These are: {known}.")

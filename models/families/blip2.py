@@ -1,0 +1,83 @@
+"""BLIP-2 with a decoder-only language model: one picture, as a few dozen query tokens before the text."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from PIL import Image
+from torch import Tensor
+
+from models.families.base import Batch, Family, Put, Turn
+from models.media import budget
+from models.media.source import Media, View
+
+LONGEST_EDGE = 2048  # the processor shrinks every picture to a small square; more than this is only memory
+
+
+class Blip2(Family):
+    model_types: ClassVar[tuple[str, ...]] = ("blip-2",)
+    vision = ("vision_model", "query_tokens", "qformer", "language_projection")
+    vision_blocks = "vision_model.encoder.layers"
+    head = "language_model.lm_head"
+    norms = ("norm", "final_layer_norm", "project_out")
+    sees = "one picture"
+    supports_flash = False
+
+    def __init__(self, *checkpoints: Any) -> None:
+        super().__init__(*checkpoints)
+        self.decoder = "language_model.model" + ".decoder" * (self.text.model_type == "opt")
+        self.least_picture = self.config.num_query_tokens
+
+    def vision_bytes(self, item: int) -> int:
+        optics, former = self.config.vision_config, self.config.qformer_config
+        patches = (optics.image_size // optics.patch_size) ** 2 + 1
+        tower = patches * (5 * optics.hidden_size + 2 * optics.intermediate_size) * item
+        rows = self.qformer_rows()  # the Q-Former may be in float32
+        queries = 4 * (patches * 2 * (optics.hidden_size + former.hidden_size) + rows * 4 * former.intermediate_size)
+        return int((3 * optics.image_size**2 * item + max(tower, queries)) // self.least_picture + 1)
+
+    def qformer_rows(self) -> int:
+        return self.least_picture
+
+    def generation_config(self, model: Any) -> Any:
+        return model.language_model.generation_config
+
+    def view(self, media: Media, bounds: budget.Bounds, question: str) -> View:
+        width, height = budget.shrink(media.source.width, media.source.height, bounds.pixels, LONGEST_EDGE)
+        frames = budget.spread(media, 1) if media.source.kind == "video" else ()
+        return View(media, "image", width, height, self.least_picture, frames)
+
+    def cost(self, view: View) -> int:
+        return view.tokens
+
+    def render(self, turns: list[Turn]) -> str:
+        """The paper's form for dialogue. A picture without a question gets a caption."""
+        if not any(turn.text for turn in turns):
+            return ""
+        forms = {"system": "{}", "user": "Question: {} Answer:", "assistant": "{}"}
+        return " ".join(forms[turn.role].format(turn.text.strip()) for turn in turns)
+
+    def tokens(self, turns: list[Turn]) -> tuple[list[int], list[bool]]:
+        """Older configs name no image token. None is needed, since features replace whatever stands there."""
+        before, after = self.around_picture(turns)
+        count = sum(view.tokens for turn in turns for view in turn.views)
+        ids = before + [self.text.pad_token_id or 0] * count + after
+        return ids, [False] * len(before) + [True] * count + [False] * len(after)
+
+    def around_picture(self, turns: list[Turn]) -> tuple[list[int], list[int]]:
+        return [], self.enclosed(self.tokenize(self.render(turns)))
+
+    def enclosed(self, ids: list[int]) -> list[int]:
+        """With the tokens that the tokenizer puts around any text."""
+        marked = self.tokenizer("a", return_special_tokens_mask=True)
+        flags, around = marked["special_tokens_mask"], marked["input_ids"]
+        return [*around[: flags.index(0)], *ids, *around[len(flags) - flags[::-1].index(0) :]]
+
+    def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
+        yield {"pixels": self.processor.image_processor(list(frames), return_tensors="pt")["pixel_values"]}
+
+    def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
+        vision = tower["vision_model"]
+        patches = vision(put(batch["pixels"].to(vision.dtype))).last_hidden_state
+        text = {name: put(tensor) for name, tensor in batch.items() if name != "pixels"}
+        output = tower["qformer"](query_embeds=tower["query_tokens"], encoder_hidden_states=patches, **text)
+        return tower["language_projection"](output.last_hidden_state[0, : self.least_picture].to(patches.dtype))

@@ -1,0 +1,122 @@
+"""Qwen2-VL: any resolution, frames in pairs, and positions along time, height and width."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from qwen_vl_utils import vision_process as qwen
+from torch import Tensor
+from transformers import vision_utils
+
+from models.families.base import Batch, Family, Put, batch_groups, in_batches
+from models.media import budget
+from models.media.source import Media, View
+
+
+class Qwen2VL(Family):
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
+    vision = ("model.visual",)
+    vision_blocks = "model.visual.blocks"
+    decoder = "model.language_model"
+    renames: ClassVar[dict[str, str]] = {
+        "visual": "model.visual",
+        "language_model": "model.language_model",
+        **{f"model.{name}": f"model.language_model.{name}" for name in ("embed_tokens", "layers", "norm", "rotary_emb")},
+    }
+
+    def __init__(self, *checkpoints: Any) -> None:
+        super().__init__(*checkpoints)
+        self.optics = self.config.vision_config
+        self.side = self.optics.patch_size * self.optics.spatial_merge_size  # of the square that makes one token
+        self.pair = self.optics.temporal_patch_size
+        self.pixels_per_token = self.side**2
+
+    def vision_bytes(self, item: int) -> int:
+        """Pixels stay alive throughout. Rotary positions are applied in float32, to queries and keys at once."""
+        width, inner = self.tower_sizes()
+        pixels = 3 * self.pair * self.optics.patch_size**2 * item
+        rotary = 2 * (width // self.optics.num_heads) * 4 + 16
+        attention = 6 * width * item + (4 if item == 4 else 6) * width * 4
+        feed_forward = (4 * width + 3 * inner) * item
+        features = self.feature_depth * self.text.hidden_size * item
+        return int(self.optics.spatial_merge_size**2 * (pixels + rotary + max(attention, feed_forward)) + 2 * features)
+
+    def tower_sizes(self) -> tuple[int, int]:
+        return self.optics.embed_dim, int(self.optics.embed_dim * self.optics.mlp_ratio)
+
+    def view(self, media: Media, bounds: budget.Bounds, question: str) -> View:
+        most = min(bounds.tokens, bounds.picture_tokens, (bounds.pixels or 10**12) // self.pixels_per_token)
+        if media.source.kind == "image":
+            width, height, tokens = self._resize(media, most)
+            return View(media, "image", width, height, tokens)
+        # Qwen's rule: first give up resolution, as far as VIDEO_MIN_TOKEN_NUM, and then frames.
+        count = budget.wanted_frames(media, bounds, qwen.FPS, qwen.FPS_MAX_FRAMES)
+        each = max(bounds.tokens // max(1, count // self.pair), min(qwen.VIDEO_MIN_TOKEN_NUM, bounds.tokens // 8))
+        width, height, tokens = self._resize(media, min(each, most, qwen.VIDEO_MAX_TOKEN_NUM))
+        frames = budget.spread(media, min(count, max(1, bounds.tokens // tokens) * self.pair), self.pair)
+        return View(media, "video", width, height, tokens * math.ceil(len(frames) / self.pair), frames)
+
+    def _resize(self, media: Media, tokens: int) -> tuple[int, int, int]:
+        """A strip that is too thin for Qwen, or for so few tokens, is made thicker."""
+        tokens = max(tokens, 1)
+        ratio, (width, height) = min(qwen.MAX_RATIO, tokens), (media.source.width, media.source.height)
+        width, height = max(width, math.ceil(height / ratio)), max(height, math.ceil(width / ratio))
+        least = min(tokens // 4, qwen.IMAGE_MIN_TOKEN_NUM)
+        height, width = qwen.smart_resize(height, width, self.side, least * self.side**2, tokens * self.side**2)
+        rows, columns = max(1, height // self.side), max(1, width // self.side)
+        rows, columns = min(rows, tokens), min(columns, tokens // min(rows, tokens))
+        return columns * self.side, rows * self.side, rows * columns
+
+    def placeholder(self, view: View) -> str:
+        return str(self.processor.image_token if view.kind == "image" else self.processor.video_token)
+
+    @property
+    def feature_ids(self) -> set[int]:
+        return {self.processor.image_token_id, self.processor.video_token_id}
+
+    def positions(self, model: Any, ids: list[int], views: list[View]) -> Tensor:
+        """Worked out for each prompt. The model's own `rope_deltas` would belong to whoever asked last."""
+        tokens = torch.tensor([ids])
+        kinds = (tokens == self.processor.image_token_id) + 2 * (tokens == self.processor.video_token_id)
+        grids = {
+            f"{kind}_grid_thw": torch.tensor(found)
+            for kind in ("image", "video")
+            if (found := [self._grid(view) for view in views if view.kind == kind])
+        }
+        timing = self.timing([view for view in views if view.kind == "video"])
+        return model.model.get_rope_index(tokens, kinds, **grids, **timing)[0]
+
+    def timing(self, videos: list[View]) -> dict[str, Any]:
+        return {}
+
+    def _grid(self, view: View) -> list[int]:
+        patch = self.optics.patch_size
+        return [max(1, math.ceil(len(view.frames) / self.pair)), view.height // patch, view.width // patch]
+
+    def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
+        """The tower attends within one pair of frames at a time, so batches change nothing."""
+        options = {"do_resize": False, "return_tensors": "pt"}
+        if view.kind == "image":
+            found = self.processor.image_processor(list(frames), **options)
+            yield {"pixels": found["pixel_values"], "grid": found["image_grid_thw"]}
+            return
+        pairs = self._grid(view)[0]
+        for batch in in_batches(frames, self.pair * batch_groups(pairs, tokens // (view.tokens // pairs))):
+            clip = np.stack(batch + batch[-1:] * (-len(batch) % self.pair)).transpose(0, 3, 1, 2)
+            found = self.processor.video_processor(
+                [torch.from_numpy(clip)], do_sample_frames=False, input_data_format="channels_first", **options
+            )
+            yield {"pixels": found["pixel_values_videos"], "grid": found["video_grid_thw"]}
+
+    def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
+        """The grid stays on the host, where the blocks can read it without waiting for the card."""
+        visual = tower["model.visual"]
+        output = visual(put(batch["pixels"].to(visual.dtype)), batch["grid"], **self.geometry(batch["grid"], put))
+        deep = getattr(output, "deepstack_features", None)
+        return torch.cat([output.pooler_output, *deep], dim=-1) if deep else output.pooler_output
+
+    def geometry(self, grid: Tensor, put: Put) -> dict[str, Tensor]:
+        return {"position_ids": put(vision_utils.get_vision_position_ids(grid, self.optics.spatial_merge_size))}

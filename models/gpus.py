@@ -1,0 +1,80 @@
+"""Which cards `--gpus` means, and what is free on them, learned without a CUDA context in this process."""
+
+import os
+from typing import Any
+
+from models.errors import UserError
+from models.placement.cards import Card, host_card
+from models.process import Child
+from models.settings import Settings
+
+SURVEY_SECONDS = 180
+
+
+def environment(gpus: list[int]) -> dict[str, str]:
+    """Makes a new process see exactly these cards, in this order."""
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+
+
+def inquire(question: str, *arguments: Any, env: dict[str, str]) -> Any:
+    """Have a short-lived process call one function of models/engine/survey.py."""
+    child = Child("models.engine.survey", env)
+    try:
+        child.send((question, arguments))
+        answer = child.receive(SURVEY_SECONDS)
+    except (EOFError, TimeoutError):
+        raise UserError("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.") from None
+    finally:
+        child.close(patience=5)
+    if isinstance(answer, UserError):
+        raise answer
+    return answer
+
+
+def _unmasked() -> dict[str, str]:
+    return environment(list(range(64)))  # CUDA stops at the first number that is no card
+
+
+def installed() -> list[int]:
+    return list(range(inquire("count", env=_unmasked())))
+
+
+def allowed() -> list[int] | None:
+    """The cards that CUDA_VISIBLE_DEVICES names, or None where it is not set."""
+    if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    words = [word for word in mask.replace(" ", "").split(",") if word]
+    if not words or words[0] in ("-1", "NoDevFiles"):
+        return []
+    if all(word.isdecimal() for word in words):
+        return list(dict.fromkeys(map(int, words)))
+    uuids = inquire("uuids", env=_unmasked())
+    gpus = [gpu for word in words for gpu, uuid in enumerate(uuids) if uuid.startswith(word)]
+    if len(gpus) != len(words):
+        raise UserError(f"CUDA_VISIBLE_DEVICES={mask} does not name whole cards. Use the numbers of nvidia-smi.")
+    return gpus
+
+
+def select(choice: str) -> list[int] | None:
+    """The cards to use: none for the CPU, or None for however many the machine has."""
+    if choice == "cpu":
+        return []
+    visible = allowed()
+    if choice == "all":
+        return visible
+    named = [int(word) for word in choice.split(",")]
+    for gpu in named:
+        if visible is not None and gpu not in visible:
+            mask = os.environ["CUDA_VISIBLE_DEVICES"]
+            raise UserError(f"GPU {gpu} is hidden by CUDA_VISIBLE_DEVICES={mask}. Unset it, or name only those cards.")
+    return named
+
+
+def environment_for(gpus: list[int] | None) -> dict[str, str]:
+    return _unmasked() if gpus is None else environment(gpus)
+
+
+def survey(settings: Settings) -> list[Card]:
+    """The named cards as they are now, or the host where there are none."""
+    gpus = select(settings.gpus)
+    return [host_card()] if gpus == [] else inquire("open_cards", gpus, env=environment_for(gpus))

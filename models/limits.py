@@ -1,0 +1,7 @@
+"""Limits on what a request may hold that no flag changes. docs/video.md lists them for users."""
+
+PICTURE_PIXELS = 250_000_000  # a phone's 200-megapixel mode fits
+FRAME_PIXELS = 8192 * 8192
+TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more would itself be slow
+MESSAGES = 2_000
+RUNNING_REQUESTS = 8

@@ -1,0 +1,248 @@
+"""Owns the current backend: loads it, switches it, restarts it, and tells the truth about its state."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Literal
+
+from models import gpus, limits
+from models.answer import Answer
+from models.backends.base import Backend
+from models.backends.local import LocalBackend
+from models.conversation import Progress, Reply, Request
+from models.errors import UserError, gist, queue_full
+from models.placement.cards import Card
+from models.settings import Settings
+
+State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
+TICK = 0.1
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
+STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
+log = logging.getLogger(__name__)
+
+
+def make_backend(settings: Settings) -> Backend:
+    return LocalBackend(settings)
+
+
+class Manager:
+    """One thread of its own does all loading and unloading; requests that come meanwhile wait for it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.backend: Backend | None = None  # only while it is ready
+        self.progress = Progress("start")
+        self.error = ""
+        self.restarts = 0
+        self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
+        self._state: State = "loading"
+        self._starting: Backend | None = None
+        self._orders: queue.SimpleQueue[tuple[Settings | None, Future[None]]] = queue.SimpleQueue()
+        self._waiting: list[Answer] = []
+        self._running: set[Answer] = set()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._last_used = self._ready_at = time.monotonic()
+        self._pause = self._retry_at = 0.0
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._thread.start()
+
+    @property
+    def state(self) -> State:
+        backend = self.backend
+        if self._state != "ready" or backend is None:
+            return self._state
+        return "restarting" if backend.failure else "ready" if backend.responsive else "unresponsive"
+
+    @property
+    def requests(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def apply(self, settings: Settings) -> Future[None]:
+        """Let running answers finish, then load. If that fails, the previous model comes back."""
+        self._orders.put((settings, done := Future()))
+        return done
+
+    def unload(self) -> Future[None]:
+        """Give the cards back until the next request."""
+        self._orders.put((None, done := Future()))
+        return done
+
+    def submit(self, request: Request) -> Answer:
+        answer = Answer(request, self._ended)
+        try:
+            self._check(request)
+            with self._lock:
+                if self._state == "failed":
+                    raise UserError(self.error, "unavailable")
+                if self.requests >= self.settings.max_queue + limits.RUNNING_REQUESTS:
+                    raise queue_full(self.settings.max_queue)
+                self._waiting.append(answer)
+        except UserError as refusal:
+            answer.put(refusal)
+            return answer
+        if self.state != "ready":
+            answer.put(self.progress)
+        self._dispatch()
+        return answer
+
+    def cards(self, settings: Settings) -> list[Card]:
+        """The cards that `settings` names, as they would be once the present model had left them."""
+        backend, named = self.backend, gpus.select(settings.gpus)
+        ours = {usage.card.gpu: usage.card for usage in backend.usage} if backend else {}
+        if backend and ours and named is None and backend.settings.gpus == "all":
+            return list(ours.values())
+        if named and set(named) <= set(ours):
+            return [ours[gpu] for gpu in named]
+        return [ours.get(card.gpu, card) for card in gpus.survey(settings)]
+
+    def close(self) -> None:
+        self._closed.set()
+        if starting := self._starting:
+            starting.close()
+        self._thread.join()
+
+    def _check(self, request: Request) -> None:
+        characters = sum(len(message.text) for message in request.with_system())
+        if characters > limits.TEXT_CHARACTERS:
+            plan = self.backend and self.backend.plan
+            raise UserError(
+                f"The prompt is {characters} characters long, and the limit is {limits.TEXT_CHARACTERS}."
+                + (f" The context holds {plan.shape.context} tokens." if plan else ""),
+                "context_length_exceeded",
+            )
+        if len(request.messages) > limits.MESSAGES:
+            raise UserError(f"The conversation has {len(request.messages)} messages, and the limit is {limits.MESSAGES}.")
+        if (count := len(request.attachments)) > (most := self.settings.max_attachments):
+            raise UserError(f"The conversation has {count} attachments, and --max-attachments is {most}.")
+
+    def _dispatch(self) -> None:
+        with self._lock:
+            backend = self.backend
+            if self._state != "ready" or backend is None or backend.failure:
+                return
+            answers, self._waiting = self._waiting, []
+            self._running.update(answers)
+        for answer in answers:
+            answer.hand_to(backend.submit, self.settings.time_limit)
+
+    def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
+        with self._lock:
+            self._running.discard(answer)
+            self._waiting = [other for other in self._waiting if other is not answer]
+            self._last_used = time.monotonic()
+        if isinstance(outcome, Reply) and outcome.completion_tokens:
+            self._pause = 0.0
+        for observer in self.observers:
+            observer(answer, outcome)
+
+    def _supervise(self) -> None:
+        while not self._closed.is_set():
+            try:
+                settings, done = self._orders.get(timeout=TICK)
+            except queue.Empty:
+                self._watch()
+                continue
+            try:
+                self._switch(settings)
+                done.set_result(None)
+            except UserError as error:
+                done.set_exception(error)
+        self._stop()
+        self._refuse_waiting("The server is shutting down.")
+
+    def _watch(self) -> None:
+        self._keep_deadlines()
+        backend, minutes = self.backend, self.settings.idle_unload
+        if backend and backend.failure:
+            self._state, self.error = "restarting", backend.failure
+            self.restarts += 1
+            log.warning("%s", backend.failure)
+            if time.monotonic() - self._ready_at > STEADY_SECONDS:
+                self._pause = 0.0
+            self._stop()
+            self._back_off()
+        elif self._state == "restarting" and time.monotonic() > self._retry_at:
+            if not self._try_load("restarting", "restarting"):
+                self._back_off()
+        elif self._state == "unloaded" and self._waiting:
+            self._try_load("loading", "unloaded")
+        elif backend and minutes and not self.requests and time.monotonic() - self._last_used > minutes * 60:
+            self._switch(None)
+
+    def _back_off(self) -> None:
+        self._retry_at = time.monotonic() + self._pause
+        self._pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * self._pause))
+
+    def _keep_deadlines(self) -> None:
+        for answer in list(self._running):
+            answer.keep_deadline()
+
+    def _switch(self, settings: Settings | None) -> None:
+        had_model = self._state in ("ready", "restarting", "unloaded")
+        with self._lock:
+            self._state, self.progress = "switching", Progress("start")
+        while self._running and not self._closed.wait(TICK):
+            self._keep_deadlines()
+        self._stop()
+        if settings is None:
+            self._state = "unloaded" if had_model else "failed"
+            return
+        try:
+            self._load(settings, "loading")
+        except UserError as error:
+            if had_model:
+                self._try_load("loading", "unloaded")
+            else:
+                self.settings = settings
+                self._give_up(error, "failed")
+            raise
+
+    def _try_load(self, meanwhile: State, on_failure: State) -> bool:
+        try:
+            self._load(self.settings, meanwhile)
+        except UserError as error:
+            self._give_up(error, on_failure)
+        return self.backend is not None
+
+    def _load(self, settings: Settings, meanwhile: State) -> None:
+        self._state = meanwhile
+        self._report(Progress("start"))
+        self._starting = backend = make_backend(settings)
+        try:
+            if self._closed.is_set():
+                raise UserError("The server is shutting down.", "unavailable")
+            backend.start(self._report)
+        except Exception as error:
+            backend.close()
+            if isinstance(error, UserError):
+                raise
+            log.exception("Loading failed")
+            raise UserError(f"The model did not load: {gist(error)}.", "unavailable") from error
+        finally:
+            self._starting = None
+        self._last_used = self._ready_at = time.monotonic()
+        self.settings, self.backend, self.error, self._state = settings, backend, "", "ready"
+        self._dispatch()
+
+    def _report(self, progress: Progress) -> None:
+        self.progress = progress
+        for answer in list(self._waiting):
+            answer.put(progress)
+
+    def _give_up(self, error: UserError, state: State) -> None:
+        with self._lock:
+            self.error, self._state = str(error), state
+        self._refuse_waiting(str(error))
+
+    def _refuse_waiting(self, reason: str) -> None:
+        for answer in list(self._waiting):
+            answer.put(UserError(reason, "unavailable"))
+
+    def _stop(self) -> None:
+        backend, self.backend = self.backend, None
+        if backend:
+            backend.close()

@@ -1,0 +1,1 @@
+"""From files to upright RGB frames with true timestamps, sized to a token budget."""

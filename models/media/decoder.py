@@ -1,0 +1,90 @@
+"""The decoder process. It alone parses users' files, so a decoder that hangs or crashes costs one request."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from PIL import Image
+
+from models.errors import gist
+from models.media import pictures, video
+from models.media.source import Source, UnreadableError
+from models.process import Channel, parent_channel
+from models.units import GIB
+
+MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
+ALIVE, END = "alive", "end"
+
+
+class Decoder:
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.heard = channel, 0.0
+
+    def alive(self) -> None:
+        """Tells slow from stuck, in a long pass that has nothing else to send."""
+        if time.monotonic() - self.heard > 0.25:
+            self.heard = time.monotonic()
+            self.channel.send(ALIVE)
+
+    def digest(self, path: Path) -> Iterator[str]:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+                self.alive()
+        yield digest.hexdigest()
+
+    def probe(self, path: Path, longest: float) -> Iterator[Source]:
+        yield pictures.probe(path) or video.probe(path, longest, self.alive)
+
+    def frames(
+        self, path: Path, source: Source, frames: list[int], size: tuple[int, int], reader: str
+    ) -> Iterator[Image.Image]:
+        if source.reader == "pillow":
+            found = pictures.read(path, frames, size)
+        elif reader == "decord":
+            found = video.read_with_decord(path, source, frames)
+        else:
+            found = video.read(path, source, frames, self.alive)
+        for frame in found:
+            yield frame.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+
+    def serve(self) -> None:
+        self.alive()
+        while True:
+            task, arguments = self.channel.read()
+            try:
+                for result in getattr(self, task)(*arguments):
+                    self.channel.send(result)
+                self.channel.send(END)
+            except UnreadableError as error:
+                self.channel.send(error)
+            except Exception as error:  # whatever a library makes of a damaged file
+                self.channel.send(UnreadableError(f"it is damaged ({gist(error)})"))
+
+
+def _cap_memory() -> None:
+    if sys.platform == "linux":
+        process = psutil.Process()
+        cap = process.memory_info().data + MEMORY_CAP
+        with contextlib.suppress(ValueError, psutil.Error):  # a lower cap is in force
+            process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _cap_memory()
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(EOFError):
+        Decoder(parent_channel()).serve()

@@ -1,0 +1,189 @@
+"""Video, through PyAV. Runs in the decoder process.
+
+Headers misstate counts and durations, and seeks land late in some containers, so neither is relied on: one pass
+over the packets gives every frame's true time, and a second decodes only the groups that hold a wanted frame.
+"""
+
+import bisect
+import contextlib
+import struct
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+from PIL import Image
+
+from models import limits
+from models.media.source import Source, UnreadableError
+from models.units import format_time
+
+# Playlists and the like are left out: they name other files, or URLs.
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,dv,rm,nut,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,m4v"
+AUDIO_FILES = "mp3,wav,flac,aac"  # opened only to say what they are
+SLACK = 1e-4  # seconds; less than any frame
+Turn = Image.Transpose
+TURNS = {  # by the signs of the display matrix
+    (-1, 0, 0, 1): Turn.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Turn.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Turn.ROTATE_180,
+    (0, 1, -1, 0): Turn.ROTATE_270,
+    (0, -1, 1, 0): Turn.ROTATE_90,
+    (0, 1, 1, 0): Turn.TRANSPOSE,
+    (0, -1, -1, 0): Turn.TRANSVERSE,
+}
+SIDEWAYS = {Turn.ROTATE_90, Turn.ROTATE_270, Turn.TRANSPOSE, Turn.TRANSVERSE}
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, Any]]:
+    options = {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:  # FFmpeg never sees the name
+        try:
+            container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+        except av.FFmpegError:
+            file.seek(4)
+            if file.read(4) == b"ftyp":
+                raise UnreadableError("it is cut off or damaged, and its index is missing") from None
+            raise UnreadableError("it is not a picture or a video in a known format") from None
+        with container:
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams:
+                raise UnreadableError("it has sound but no picture" if container.streams.audio else "it has no picture")
+            stream = max(streams, key=lambda s: s.width * s.height if s.codec_context else 0)
+            if stream.codec_context is None:
+                raise UnreadableError("there is no decoder for its codec")
+            if (pixels := stream.width * stream.height) > limits.FRAME_PIXELS:
+                raise UnreadableError(f"it has {pixels:,} pixels, and the limit is {limits.FRAME_PIXELS:,}")
+            stream.thread_type = "AUTO"
+            yield container, stream
+
+
+def _packets(container: Any, *streams: Any) -> Iterator[Any]:
+    with contextlib.suppress(av.FFmpegError):  # a file that is cut off ends here
+        yield from (packet for packet in container.demux(*streams) if packet.size)
+
+
+def _decode(stream: Any, packet: Any) -> list[Any]:
+    try:
+        return list(stream.codec_context.decode(packet))
+    except av.FFmpegError:  # one damaged packet is no reason to lose the rest
+        return []
+
+
+def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in _packets(container, stream):
+        yield from _decode(stream, packet)
+    yield from _decode(stream, None)
+
+
+def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
+    with _open(path) as (container, stream):
+        if (first := next(_all_frames(container, stream), None)) is None:
+            raise UnreadableError("none of its frames can be decoded")
+        width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
+        if _turn(first) in SIDEWAYS:
+            width, height = height, width
+        step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        stamped = first.pts is not None and container.format.name not in ("avi", "mpeg")
+        origin = float(first.pts * stream.time_base) if stamped else 0.0
+        stated = (container.duration or 0) / av.time_base
+    with _open(path) as (container, stream):
+        times, keys, length, damaged = _scan(container, stream, origin, None if stamped else step, longest, alive)
+    if not times:
+        raise UnreadableError("none of its frames can be decoded")
+    key_times = [time for time, _ in keys]
+    entries = array("q", (keys[i - 1][1] if (i := bisect.bisect(key_times, t + SLACK)) else 0 for t in times))
+    last_step = times[-1] - times[-2] if len(times) > 1 else step
+    cut_off = damaged or stated > length + max(1.0, 2 * last_step)
+    reader = "pyav" if stamped else "pyav-counting"
+    return Source(width, height, reader, times, entries, origin, times[-1] + min(last_step, 1.0), cut_off)
+
+
+def _scan(
+    container: Any, stream: Any, origin: float, step: float | None, longest: float, alive: Callable[[], None]
+) -> tuple["array[float]", list[tuple[float, int]], float, bool]:
+    """Each frame's time; each keyframe's time and packet; where the longest stream ends; whether the end is torn.
+
+    With a `step`, the container's stamps are missing or in decoding order, and frames are counted instead.
+    """
+    times, keys, end, number, damaged = array("d"), [], 0.0, -1, False
+    for packet in _packets(container):
+        alive()
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index != stream.index:
+            continue
+        number += 1
+        if step is None and packet.pts is None:
+            continue
+        time = round(number * step if step else float(packet.pts * stream.time_base) - origin, 6)
+        if time > longest:
+            raise UnreadableError(f"it is longer than {format_time(longest)}, the limit that --max-duration sets")
+        if packet.is_keyframe and step is None:
+            keys.append((time, number))
+        damaged = packet.is_corrupt
+        if time > -SLACK and not packet.is_discard and not damaged:  # a trimmed file keeps frames that it hides
+            times.append(max(time, 0.0))
+    return array("d", sorted(set(times))), sorted(keys), max(end, max(times, default=0.0)), damaged
+
+
+def read(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[Image.Image]:
+    position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
+    with _open(path) as (container, stream):
+
+        def decoded() -> Iterator[Any]:
+            skipped = False
+            for number, packet in enumerate(_packets(container, stream)):
+                alive()
+                if number < source.entries[frames[position]]:
+                    skipped = True
+                    continue
+                if skipped:
+                    stream.codec_context.flush_buffers()
+                    skipped = False
+                yield from _decode(stream, packet)
+            yield from _decode(stream, None)
+
+        for count, frame in enumerate(decoded()):
+            while _has_reached(source, frames[position], frame, count, stream):
+                yield _upright(frame)
+                if (position := position + 1) == len(frames):
+                    return
+    if frame is None:
+        raise UnreadableError("none of its frames can be decoded")
+    yield from [_upright(frame)] * (len(frames) - position)  # the last packets of a torn file give no frame
+
+
+def _has_reached(source: Source, wanted: int, frame: Any, count: int, stream: Any) -> bool:
+    if source.reader == "pyav-counting":
+        return count >= wanted
+    return frame.pts is not None and frame.pts * stream.time_base - source.origin >= source.times[wanted] - SLACK
+
+
+def _turn(frame: Any) -> Image.Transpose | None:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    a, b, _, c, d = (round(value / 65536) for value in struct.unpack_from("5i", bytes(matrix)))
+    return TURNS.get(((a > 0) - (a < 0), (b > 0) - (b < 0), (c > 0) - (c < 0), (d > 0) - (d < 0)))
+
+
+def _upright(frame: Any) -> Image.Image:
+    picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    return picture if (turn := _turn(frame)) is None else picture.transpose(turn)
+
+
+def read_with_decord(path: Path, source: Source, frames: list[int]) -> Iterator[Image.Image]:
+    try:
+        import decord
+    except ImportError:
+        raise UnreadableError("decord is not installed here; use --video-reader pyav") from None
+    try:
+        reader = decord.VideoReader(str(path))
+        if len(reader) != len(source.times):
+            raise UnreadableError("decord miscounts its frames; use --video-reader pyav")
+        for frame in frames:
+            yield Image.fromarray(reader[frame].asnumpy())
+    except (decord.DECORDError, RuntimeError):
+        raise UnreadableError("decord cannot decode it; use --video-reader pyav") from None

@@ -1,0 +1,56 @@
+"""A card, real or imagined."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from models.errors import UserError
+from models.units import parse_size
+
+Place = int | Literal["cpu"]
+MOST_CARDS = 64
+
+
+@dataclass(frozen=True)
+class Card:
+    gpu: Place  # numbered as nvidia-smi does
+    free: int
+    total: int
+    name: str = ""
+    native_bfloat16: bool = True  # Ampere or newer, which is also what flash-attn needs
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A card while a model is loaded on it."""
+
+    card: Card  # whose `free` is what would be free without that model
+    ours: int
+
+
+def label(place: Place) -> str:
+    return "CPU" if place == "cpu" else f"GPU {place}"
+
+
+def host_card() -> Card:
+    import torch
+
+    memory, features = psutil.virtual_memory(), torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return Card("cpu", memory.available, memory.total, native_bfloat16=native)
+
+
+def imagined(text: str) -> list[Card]:
+    """Cards from `4x48GiB` or `24GiB,2x8GiB`: what is free on each."""
+    sizes: list[int] = []
+    for group in re.split(r"[,，+]", text):
+        count, _, size = re.sub(r"[X×*]", "x", group).rpartition("x")
+        try:
+            sizes += [parse_size(size)] * min(int(count or 1), MOST_CARDS + 1)
+        except ValueError:
+            raise UserError(f"'{text}' is not a list of cards such as 4x48GiB or 24GiB,2x8GiB.") from None
+    if not 0 < len(sizes) <= MOST_CARDS:
+        raise UserError(f"Name between 1 and {MOST_CARDS} cards.")
+    return [Card(gpu, size, size) for gpu, size in enumerate(sizes)]

@@ -1,0 +1,154 @@
+"""A user's device map: read as people paste it, and corrected aloud."""
+
+import ast
+import re
+import textwrap
+import unicodedata
+from collections import Counter
+
+from models.errors import UserError
+from models.placement.cards import Place, label
+from models.placement.parts import Footprint, Part
+from models.placement.plan import Assignment
+
+LONGEST_MAP = 200_000  # characters
+TYPOGRAPHY = str.maketrans("“”‘’", "\"\"''", "\ufeff\u200b")
+
+
+def read_map(text: str) -> dict[str, Place]:
+    """The map in JSON or in a piece of Python, which is parsed and never run."""
+    if len(text) > LONGEST_MAP:
+        raise UserError(f"The device map is longer than {LONGEST_MAP:,} characters.")
+    source = unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY)
+    source = textwrap.dedent(re.sub(r"(?m)^\s*```.*$", "", source)).strip()
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise UserError(f"The device map is neither JSON nor a Python dict: {error}.") from None
+    node = _named_map(tree) or next((n for n in ast.walk(tree) if isinstance(n, ast.Dict)), None)
+    if node is None or not node.keys:
+        raise UserError('The device map is empty. Write it as {"module name": GPU number, ...}.')
+    result: dict[str, Place] = {}
+    for key, value in zip(node.keys, node.values, strict=True):
+        if not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
+            raise UserError(f"Line {value.lineno} of the device map is computed. Write each module name out in quotes.")
+        name = key.value.strip()
+        if result.setdefault(name, place := _place(name, value)) != place:
+            raise UserError(f"The device map names '{name}' twice, on different cards.")
+    return result
+
+
+def _named_map(tree: ast.AST) -> ast.Dict | None:
+    """The dict that is called device_map, in a script or in the output of `plan --json`."""
+    for node in ast.walk(tree):
+        pairs: list[tuple[object, ast.expr]] = []
+        if isinstance(node, ast.Assign):
+            pairs = [(getattr(node.targets[0], "id", None), node.value)]
+        elif isinstance(node, ast.keyword):
+            pairs = [(node.arg, node.value)]
+        elif isinstance(node, ast.Dict):
+            pairs = [(getattr(key, "value", None), value) for key, value in zip(node.keys, node.values, strict=True)]
+        for name, value in pairs:
+            if name == "device_map" and isinstance(value, ast.Dict):
+                return value
+    return None
+
+
+def _place(name: str, value: ast.expr) -> Place:
+    written = ast.unparse(value)
+    word = re.sub(r"torch\.device|[()'\s]", "", written).lower()
+    if word == "cpu":
+        return "cpu"
+    if match := re.fullmatch(r"cuda|(?:cuda[:,])?(\d+)", word):
+        return int(match[1] or 0)
+    raise UserError(f"The device map puts '{name}' on {written}. Use a GPU's number, or \"cpu\".")
+
+
+def correct(
+    written: dict[str, Place], footprint: Footprint, renames: dict[str, str], places: list[Place]
+) -> tuple[Assignment, list[str]]:
+    """Every part's place according to a map, and a note for each thing that had to change."""
+    for name, place in written.items():
+        if place != "cpu" and place not in places:
+            named = ", ".join(map(label, places))
+            raise UserError(f"The device map puts '{name}' on GPU {place}, but the named cards are: {named}.")
+    current, notes = _translate(written, footprint, renames)
+    votes = {part.name: _votes(part, current) for part in footprint.parts}
+    missing = [part.name for part in footprint.parts if None in votes[part.name] and _needs_a_place(part)]
+    if missing:
+        raise UserError(f"The device map leaves out {_some(missing)}. Give every module a card.")
+
+    assignment: Assignment = {}
+    for part in footprint.parts:
+        ranked = [place for place, _ in votes[part.name].most_common() if place is not None]
+        if ranked:
+            assignment[part.name] = ranked[0]
+        if len(ranked) > 1:
+            notes.append(f"{part.name} was cut across cards; it is now whole on {label(ranked[0])}.")
+    for part in footprint.parts:
+        if (leader := _leader(part, footprint)) and assignment.get(part.name) != assignment[leader]:
+            home = label(assignment[leader])
+            if part.name in assignment and part.tied_to:
+                notes.append(f"{part.name} is tied to {leader}, so it moved to {home}.")
+            elif part.name in assignment:
+                notes.append(f"{part.name} works together with {leader}, so it moved to {home}.")
+            assignment[part.name] = assignment[leader]
+    embedding = next(part.name for part in footprint.parts if part.role == "embedding" and _needs_a_place(part))
+    return {part.name: assignment.get(part.name, assignment[embedding]) for part in footprint.parts}, notes
+
+
+def _needs_a_place(part: Part) -> bool:
+    """`hf_device_map` of older releases, and so many maps, omit rotary tables and tied heads."""
+    return not part.tied_to and not part.name.endswith("rotary_emb") and bool(part.tensors)
+
+
+def _leader(part: Part, footprint: Footprint) -> str | None:
+    """What a part cannot be parted from: the model's code joins the small pieces of a vision side directly."""
+    if part.role == "vision":
+        return next(other.name for other in footprint.parts if other.role == "vision" and _needs_a_place(other))
+    return part.tied_to
+
+
+def _translate(
+    written: dict[str, Place], footprint: Footprint, renames: dict[str, str]
+) -> tuple[dict[str, Place], list[str]]:
+    names = [name for part in footprint.parts for name in (part.name, *part.tensors)]
+    known = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)} | {""}
+    used: dict[str, str] = {}
+    result: dict[str, Place] = {}
+    for name, place in written.items():
+        options = [(name, "")] + [(new + name[len(old) :], old) for old, new in renames.items() if _within(name, old)]
+        current, old = next(((new, old) for new, old in options if new in known), (None, ""))
+        if current is None:
+            if not _is_weightless(name, known, renames):
+                raise UserError(f"The device map names '{name}', which this model does not have.")
+        elif result.setdefault(current, place) != place:
+            raise UserError(f"The device map names '{current}' twice, on different cards.")
+        elif old:
+            used[old] = renames[old]
+    changes = ", ".join(f"{old} -> {new}" for old, new in used.items())
+    return result, [f"Old module names were translated: {changes}."] if used else []
+
+
+def _is_weightless(name: str, known: set[str], renames: dict[str, str]) -> bool:
+    """A piece of a block that holds nothing, which maps made by accelerate list where they cut the block."""
+    parent, _, last = name.rpartition(".")
+    parents = [parent] + [new + parent[len(old) :] for old, new in renames.items() if _within(parent, old)]
+    return bool(re.search(r"act(ivation)?(_fn)?$|dropout|rotary", last)) and any(p in known for p in parents)
+
+
+def _votes(part: Part, device_map: dict[str, Place]) -> Counter[Place | None]:
+    """How many of a part's bytes the map puts in each place. The most specific name wins."""
+    votes: Counter[Place | None] = Counter()
+    for tensor, size in (part.tensors or {part.name: 0}).items():
+        owners = (tensor.rsplit(".", depth)[0] for depth in range(tensor.count(".") + 1))
+        votes[next((device_map[name] for name in owners if name in device_map), device_map.get(""))] += size
+    return votes
+
+
+def _within(name: str, module: str) -> bool:
+    return name == module or name.startswith(module + ".")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" (+{len(names) - 4})" if len(names) > 4 else "")

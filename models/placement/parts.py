@@ -1,0 +1,85 @@
+"""A model as the planner sees it: a row of uncuttable parts, each with its cost in bytes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+PartRole = Literal["vision", "vision_block", "embedding", "layer", "norm", "head"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The largest piece of work of each kind that the engine takes on, in tokens. None follows the number of cards."""
+
+    context: int
+    chunk: int  # of a prompt
+    picture: int  # through the vision tower at once
+
+
+@dataclass(frozen=True)
+class Working:
+    """The memory that a part needs while it runs, beyond weights and KV cache."""
+
+    fixed: int = 0
+    per_chunk_token: int = 0
+    per_picture_token: int = 0
+    per_context_token: int = 0
+    per_context_pair: int = 0  # for a bias between every two positions
+
+    def at(self, shape: Shape) -> int:
+        return (
+            self.fixed
+            + self.per_chunk_token * shape.chunk
+            + self.per_picture_token * shape.picture
+            + self.per_context_token * shape.context
+            + self.per_context_pair * shape.context**2
+        )
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    role: PartRole
+    weights: int
+    kv_per_token: int = 0
+    working: Working = field(default_factory=Working)
+    tensors: dict[str, int] = field(default_factory=dict)  # each one's bytes, by its full name
+    tied_to: str | None = None  # the part that owns the weights that this one shares
+
+    @property
+    def is_vision(self) -> bool:
+        return self.role in ("vision", "vision_block")
+
+    def peak(self, shape: Shape) -> int:
+        """A cache changes size between steps, one layer's keys or values at a time, and needs room for those."""
+        return max(self.working.at(shape), self.kv_per_token * shape.context // 2)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parts: tuple[Part, ...]  # in the order that data flows through them
+    width: int  # of the language model
+    limit: int  # the model's longest context
+    chunked: bool = True  # an encoder reads its whole prompt at once
+    pixels_per_token: int = 0  # where a picture's tokens follow its size
+    least_picture: int = 0  # where they do not: the tokens of one picture
+    takes_video: bool = False
+
+    @property
+    def vision_weights(self) -> int:
+        return sum(part.weights for part in self.parts if part.is_vision)
+
+    def shape(self, context: int, max_pixels: int | None = None) -> Shape:
+        """Wide models get chunks long enough for one thread to keep the cards fed; short contexts get short ones."""
+        chunk = min(1024, max(256, _power_of_two(self.width)), max(64, _power_of_two(context // 8)))
+        if not self.pixels_per_token:
+            picture = self.least_picture * (max(1, chunk // 256) if self.takes_video else 1)
+        elif max_pixels:
+            picture = min(context // 2, max(4, max_pixels // self.pixels_per_token))
+            picture = max(picture, min(chunk, 8 * picture))  # small frames still go through several at a time
+        else:
+            picture = min(context // 2, chunk * (2 if self.width >= 1024 else 1))
+        return Shape(context, chunk if self.chunked else context, picture)
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)

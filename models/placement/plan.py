@@ -1,0 +1,120 @@
+"""A finished plan: what goes where, and what it will take on each card."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from models.placement.cards import Card, Place
+from models.placement.parts import Footprint, Shape
+from models.settings import Dtype, Quantize
+
+Assignment = dict[str, Place]  # every part's place, by its name
+
+
+@dataclass
+class Share:
+    """One card's part in a plan. `working` includes `vision_copy`, where there is one."""
+
+    card: Card
+    reserve: int
+    weights: int = 0
+    kv_cache: int = 0
+    working: int = 0
+    vision_copy: int = 0
+    holds: str = ""
+
+    @property
+    def planned(self) -> int:
+        return self.weights + self.kv_cache + self.working
+
+    @property
+    def room(self) -> int:
+        return self.card.free - self.reserve - self.planned
+
+    @property
+    def fits(self) -> bool:
+        return not self.holds or self.room >= 0
+
+    def to_json(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in ("weights", "kv_cache", "working", "reserve")}
+        return {"gpu": self.card.gpu, "free": self.card.free, **sizes}
+
+
+@dataclass
+class Plan:
+    model: str
+    dtype: Dtype
+    quantize: Quantize
+    footprint: Footprint
+    shape: Shape
+    assignment: Assignment
+    shares: list[Share]
+    attention: str = "sdpa"
+    notes: list[str] = field(default_factory=list)
+    refusal: str = ""  # why it does not fit, and what would
+
+    @property
+    def fits(self) -> bool:
+        return not self.refusal and all(share.fits for share in self.shares)
+
+    @property
+    def on_cpu(self) -> bool:
+        return set(self.assignment.values()) == {"cpu"}
+
+    @property
+    def device_map(self) -> dict[str, Place]:
+        """The assignment as `from_pretrained` takes it, with a vision tower that is in one place named once."""
+        result: dict[str, Place] = {}
+        for part in self.footprint.parts:
+            name, place = part.name, self.assignment[part.name]
+            while part.is_vision and "." in name and self._only_vision_at(name.rpartition(".")[0], place):
+                name = name.rpartition(".")[0]
+            result[name] = place
+        return result
+
+    def _only_vision_at(self, module: str, place: Place) -> bool:
+        inside = (part for part in self.footprint.parts if part.name.startswith(module + "."))
+        return all(part.is_vision and self.assignment[part.name] == place for part in inside)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "model": self.model,
+            "dtype": self.dtype,
+            "quantize": self.quantize,
+            "attention": self.attention,
+            "context": self.shape.context,
+            "chunk": self.shape.chunk,
+            "notes": [self.refusal, *self.notes] if self.refusal else self.notes,
+            "device_map": self.device_map,
+            "cards": [share.to_json() for share in self.shares if share.card.gpu != "cpu"],
+            "host": next((share.to_json() for share in self.shares if share.card.gpu == "cpu"), None),
+            "vision_copies": [{"gpu": s.card.gpu, "bytes": s.vision_copy} for s in self.shares if s.vision_copy],
+        }
+
+
+def tally(footprint: Footprint, shape: Shape, assignment: Assignment, cards: list[Card], reserve: int) -> list[Share]:
+    """What an assignment takes on each card. Parts run one after another, so only the largest one's work counts."""
+    layers = [part.name for part in footprint.parts if part.role == "layer"]
+    shares = []
+    for card in cards:
+        parts = [part for part in footprint.parts if assignment[part.name] == card.gpu]
+        roles = {part.role for part in parts if not part.name.endswith("rotary_emb")}
+        holds = [
+            "vision" if roles & {"vision", "vision_block"} else "",
+            "embedding" if "embedding" in roles else "",
+            _runs([number for number, name in enumerate(layers) if assignment[name] == card.gpu]),
+            "head" if "head" in roles else "",
+        ]
+        share = Share(card, reserve, holds=", ".join(filter(None, holds)) or ("norm" if parts else ""))
+        share.weights = sum(part.weights for part in parts)
+        share.kv_cache = sum(part.kv_per_token for part in parts) * shape.context
+        share.working = max((part.peak(shape) for part in parts), default=0)
+        shares.append(share)
+    return shares
+
+
+def _runs(numbers: list[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    runs = [f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)]
+    return f"layer{'s' * (len(numbers) > 1)} {' '.join(runs)}" if numbers else ""

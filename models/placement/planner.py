@@ -1,0 +1,170 @@
+"""The planner: a pure function of a model's footprint, the cards' free memory and the settings."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from models.errors import UserError
+from models.placement.cards import Card, label
+from models.placement.parts import Footprint, Shape
+from models.placement.plan import Assignment, Plan, Share, tally
+from models.placement.split import split
+from models.settings import Dtype, Quantize, Settings
+from models.units import format_size
+
+LONGEST_DEFAULT = 32_768
+BEFORE_QUANTIZING = 8_192
+SHORTEST = 2_048
+CONTEXT_STEP = 256
+LADDER: tuple[Quantize, ...] = ("none", "8bit", "4bit")
+
+
+@dataclass(frozen=True)
+class Planner:
+    name: str
+    dtype: Dtype
+    footprint: Callable[[Quantize], Footprint]
+    cards: list[Card]
+    settings: Settings
+    given: Callable[[Quantize], tuple[Assignment, list[str]]] | None = None  # a map made elsewhere, and its notes
+    ladder: tuple[Quantize, ...] = LADDER  # the quantizations that this model can take
+
+    def plan(self) -> Plan:
+        demanded, limit = self.settings.context, self.footprint("none").limit
+        if demanded and demanded > limit:
+            raise UserError(f"--context {demanded} is past the limit of {self.name}, {limit:,} tokens.")
+        wanted = demanded or min(limit, LONGEST_DEFAULT)
+        choices = self.ladder if self.settings.quantize == "auto" else (self.settings.quantize,)
+        for quantize in choices:
+            floor = BEFORE_QUANTIZING if quantize == "none" and len(choices) > 1 else SHORTEST
+            if plan := self._longest(quantize, wanted, demanded or min(wanted, floor)):
+                self._add_vision_copies(plan)
+                plan.notes += self._explain(plan, wanted)
+                return plan
+        plan = self._place(choices[0], wanted)
+        plan.refusal = f"{self._shortfall(plan)} {self._remedy(wanted)}"
+        return plan
+
+    def _longest(self, quantize: Quantize, wanted: int, floor: int) -> Plan | None:
+        """The plan with the longest context between the two that fits."""
+        if (plan := self._place(quantize, wanted)).fits:
+            return plan
+        contexts = range(floor, wanted, CONTEXT_STEP)
+        too_long = bisect.bisect(contexts, False, key=lambda context: not self._place(quantize, context).fits)
+        return self._place(quantize, contexts[too_long - 1]) if too_long else None
+
+    def _place(self, quantize: Quantize, context: int) -> Plan:
+        footprint = self.footprint(quantize)
+        shape = footprint.shape(context, self.settings.max_pixels)
+
+        def plan_for(assignment: Assignment, notes: list[str]) -> Plan:
+            cards = [card for card in self.cards if card.gpu != "cpu" or "cpu" in assignment.values()]
+            shares = tally(footprint, shape, assignment, cards, self.settings.reserve)
+            return Plan(self.name, self.dtype, quantize, footprint, shape, assignment, shares, notes=list(notes))
+
+        if self.given:
+            return plan_for(*self.given(quantize))
+        for cards in self._card_sets():
+            if (plan := plan_for(split(footprint, shape, cards, self.settings.reserve), [])).fits:
+                break
+        return plan
+
+    def _card_sets(self) -> list[list[Card]]:
+        ranked = sorted(self.cards, key=lambda card: -card.free)
+        counts = {"single": [1], "fewest": list(range(1, len(ranked) + 1))}.get(self.settings.placement, [len(ranked)])
+        return [[card for card in self.cards if card in ranked[:count]] for count in counts]
+
+    def _add_vision_copies(self, plan: Plan) -> None:
+        """Cards that are in use and have room to spare each get a copy of the tower, to take a share of the frames."""
+        vision = [part for part in plan.footprint.parts if part.is_vision]
+        homes = {plan.assignment[part.name] for part in vision}
+        if self.given or not plan.footprint.takes_video:
+            return
+        size, work = plan.footprint.vision_weights, max(part.peak(plan.shape) for part in vision)
+        for index, share in enumerate(plan.shares):
+            grown = replace(share, vision_copy=size, working=size + max(share.working, work))
+            if share.holds and share.card.gpu not in homes and grown.room >= size // 2:
+                plan.shares[index] = grown
+
+    def _explain(self, plan: Plan, wanted: int) -> list[str]:
+        notes = []
+        if plan.quantize != "none" and self.settings.quantize == "auto":
+            least = self.settings.context or min(wanted, BEFORE_QUANTIZING)
+            notes.append(
+                f"Quantized to {plan.quantize}, the least that fits: unquantized it needs "
+                f"{format_size(_need(self._place('none', least)))} at {least:,} tokens."
+            )
+        if plan.shape.context < wanted:
+            notes.append(f"The context is lowered from {wanted:,} to {plan.shape.context:,} tokens, to fit.")
+        if plan.quantize == "8bit" and len(set(plan.assignment.values())) > 1:
+            notes.append("8-bit looks for outliers in every layer, which makes the cards take turns, not overlap.")
+        if (idle := [s for s in plan.shares if not s.holds]) and self.settings.placement == "balanced":
+            notes.append(f"Left unused, for want of room or of layers: {_names(idle)}.")
+        if copies := [share for share in plan.shares if share.vision_copy]:
+            notes.append(
+                f"Copies of the vision tower ({format_size(copies[0].vision_copy)} each, counted as working memory) "
+                f"share out a video's frames: {_names(copies)}."
+            )
+        if not plan.on_cpu and "cpu" in plan.assignment.values():
+            notes.append("Part of the model runs on the CPU, as the map asks, which is slow.")
+        if plan.footprint.vision_weights:
+            size = format_size(feature_cache_bytes(plan.footprint, plan.shape))
+            notes.append(f"Vision features are cached in up to {size} of host memory.")
+        return notes
+
+    def _shortfall(self, plan: Plan) -> str:
+        used = [share for share in plan.shares if share.holds]
+        offered = used if self.settings.placement == "single" else plan.shares
+        free = sum(share.card.free for share in offered)
+        if _need(plan) > free and not self.given:
+            return (
+                f"{self.name} needs {format_size(_need(plan))} at {plan.shape.context:,} tokens, "
+                f"and {format_size(free)} is free ({_names(offered)})."
+            )
+        worst = min(used, key=lambda share: share.room)
+        return (
+            f"{self.name} does not fit at {plan.shape.context:,} tokens: {label(worst.card.gpu)} would need "
+            f"{format_size(worst.planned + worst.reserve)} and has {format_size(worst.card.free)} free."
+        )
+
+    def _remedy(self, wanted: int) -> str:
+        """The smallest change of settings that fits, or else the hardware that it would take."""
+        floor = min(wanted, SHORTEST)
+        balanced = replace(
+            self,
+            given=None,
+            cards=[card for card in self.cards if card.gpu != "cpu"] or self.cards,
+            settings=self.settings.replace(placement="balanced"),
+        )
+        for planner, prefix in ((self, []), (balanced, ["--placement balanced"])):
+            for quantize in self.ladder:
+                if plan := planner._longest(quantize, wanted, floor):
+                    flags = list(prefix)
+                    if self.settings.quantize not in ("auto", quantize):
+                        flags.append(f"--quantize {quantize}")
+                    if plan.shape.context < wanted:
+                        flags.append(f"--context {plan.shape.context}")
+                    return f"It fits with `{' '.join(flags)}`."
+        least = balanced._place(self.ladder[-1], floor)
+        remedy = f"At its smallest (quantization {least.quantize}, {floor:,} tokens) it needs {format_size(_need(least))}."
+        if (roomiest := max(balanced.cards, key=lambda card: card.free)).gpu != "cpu":
+            fewest = math.ceil(_need(least) / max(roomiest.free, 1))
+            for count in range(max(1, fewest - len(self.cards)), min(2 * fewest, 64) + 1):
+                more = replace(balanced, cards=[replace(roomiest, gpu=gpu) for gpu in range(count)])
+                if more._place(least.quantize, floor).fits:
+                    return f"{remedy} That takes {count} cards with {format_size(roomiest.free)} free each."
+        return f"{remedy} Choose a smaller model, or free some memory."
+
+
+def feature_cache_bytes(footprint: Footprint, shape: Shape) -> int:
+    """Enough for four contexts of 32-bit features, and so for one of the widest kind, Qwen3-VL's, twice over."""
+    return 4 * shape.context * footprint.width * 4
+
+
+def _need(plan: Plan) -> int:
+    return sum(share.planned + share.reserve for share in plan.shares if share.holds)
+
+
+def _names(shares: list[Share]) -> str:
+    return ", ".join(label(share.card.gpu) for share in shares)

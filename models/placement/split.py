@@ -1,0 +1,97 @@
+"""Gives each card one contiguous run of whole blocks, so that the tightest card has the most room."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from models.placement.cards import Card
+from models.placement.parts import Footprint, Part, Shape
+from models.placement.plan import Assignment
+
+Table = NDArray[np.float64]  # [i, j] describes the run of units from i up to, not including, j
+
+
+@dataclass(frozen=True)
+class Runs:
+    units: list[list[Part]]
+    cost: Table
+    layers: Table
+
+
+def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -> Assignment:
+    """The best split, whether or not it fits. Every card gets a layer, unless only another way fits."""
+    runs = _tabulate(footprint, shape)
+    one_layer = max(part.weights + part.kv_per_token * shape.context for part in runs.units[1])
+    for least_layers in (1, 0):
+        order, room = cards, _best_room(runs, cards, reserve, least_layers)
+        for other in _other_orders(cards):
+            other_room = _best_room(runs, other, reserve, least_layers)
+            if other_room > room + one_layer or room < 0 <= other_room:
+                order, room = other, other_room
+        if room >= 0:
+            break
+    bounds = _evenest(runs, order, reserve, least_layers, room)
+    return {
+        part.name: card.gpu
+        for card, (start, end) in zip(order, itertools.pairwise(bounds), strict=True)
+        for unit in runs.units[start:end]
+        for part in unit
+    }
+
+
+def _tabulate(footprint: Footprint, shape: Shape) -> Runs:
+    units: list[list[Part]] = [[]]  # the first holds the vision side, the embedding, and whatever is tied to it
+    for part in footprint.parts:
+        if part.tied_to or part.role not in ("layer", "norm", "head"):
+            units[0].append(part)
+        elif part.role == "norm":
+            units[-1].append(part)
+        else:
+            units.append([part])
+    held = np.cumsum([0] + [sum(p.weights + p.kv_per_token * shape.context for p in unit) for unit in units])
+    layers = np.cumsum([0] + [sum(p.role == "layer" for p in unit) for unit in units])
+    peaks = np.array([max(p.peak(shape) for p in unit) for unit in units])
+    cost = (held[None, :] - held[:, None]).astype(np.float64)
+    for start in range(len(units)):
+        cost[start, start + 1 :] += np.maximum.accumulate(peaks[start:])
+    return Runs(units, cost, (layers[None, :] - layers[:, None]).astype(np.float64))
+
+
+def _other_orders(cards: list[Card]) -> list[list[Card]]:
+    """The heavy parts are at the two ends of the model, so try the roomiest cards there."""
+    ranked = sorted(cards, key=lambda card: -card.free)
+    if ranked[0].free == ranked[-1].free:
+        return []
+    return [ranked, ranked[::-1], [ranked[0], *ranked[2:], ranked[1]]]
+
+
+def _rooms(runs: Runs, card: Card, reserve: int, least_layers: int) -> Table:
+    rooms = card.free - reserve - runs.cost
+    np.fill_diagonal(rooms, np.inf)  # a card that holds nothing is never the tightest
+    rooms[(runs.layers < least_layers) | np.tri(len(rooms), k=-1, dtype=bool)] = -np.inf
+    return rooms
+
+
+def _best_room(runs: Runs, cards: list[Card], reserve: int, least_layers: int) -> float:
+    best = _rooms(runs, cards[0], reserve, least_layers)[0]
+    for card in cards[1:]:
+        best = np.minimum(best[:, None], _rooms(runs, card, reserve, least_layers)).max(axis=0)
+    return float(best[-1])
+
+
+def _evenest(runs: Runs, cards: list[Card], reserve: int, least_layers: int, room: float) -> list[int]:
+    """Of the splits that leave `room` on every card, the one that shares the layers most evenly."""
+    unevenness = np.full(len(runs.cost), np.inf)
+    unevenness[0] = 0
+    starts = []
+    for card in cards:
+        allowed = _rooms(runs, card, reserve, least_layers) >= room
+        options = unevenness[:, None] + np.where(allowed, runs.layers**2, np.inf)
+        starts.append(options.argmin(axis=0))
+        unevenness = options.min(axis=0)
+    bounds = [len(runs.units)]
+    for start in reversed(starts):
+        bounds.append(int(start[bounds[-1]]))
+    return bounds[::-1]

@@ -1,0 +1,113 @@
+"""A child Python process that trades pickled messages with its parent and never outlives it."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Channel:
+    """One end of the conversation. A closed far end reads as EOFError."""
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming, self._outgoing, self._lock = incoming, outgoing, threading.Lock()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        with self._lock, contextlib.suppress(OSError, ValueError):  # whoever reads learns of the far end's death
+            self._outgoing.write(data)
+            self._outgoing.flush()
+
+    def read(self) -> Any:
+        try:
+            return pickle.load(self._incoming)
+        except (pickle.UnpicklingError, OSError) as error:  # it died in the middle of a message
+            raise EOFError from error
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._outgoing.close()
+
+
+def parent_channel() -> Channel:
+    """The child's end. Whatever libraries print goes to standard error from here on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    outgoing = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return Channel(os.fdopen(os.dup(0), "rb"), outgoing)
+
+
+def kill_descendants(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class Child:
+    """Runs `module` as a program. With a `backlog`, it is held up while that many messages lie unread."""
+
+    def __init__(self, module: str, env: dict[str, str] | None = None, backlog: int = 0) -> None:
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],  # -P: the current folder may hold another `models`
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, **(env or {}), "PYTHONPATH": path},
+        )
+        assert self.process.stdin and self.process.stdout
+        self._channel = Channel(self.process.stdout, self.process.stdin)
+        self.has_spoken = False
+        self._inbox: queue.Queue[Any] = queue.Queue()
+        self._room = threading.Semaphore(backlog or sys.maxsize)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError):
+            while self._room.acquire():
+                self._inbox.put(self._channel.read())
+                self.has_spoken = True
+        self._inbox.put(EOFError)
+
+    def _write(self) -> None:
+        while (message := self._outbox.get()) is not EOFError:
+            self._channel.send(message)
+        self._channel.hang_up()
+
+    def send(self, message: object) -> None:
+        """Never blocks, even if the child has stopped reading."""
+        self._outbox.put(message)
+
+    def receive(self, timeout: float | None = None) -> Any:
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+        self._room.release()
+        if message is EOFError:
+            self._inbox.put(EOFError)
+            raise EOFError
+        return message
+
+    def close(self, patience: float = 0) -> None:
+        """Ask the child to leave, and kill it and its own children if it has not within `patience` seconds."""
+        self._outbox.put(EOFError)
+        try:
+            self.process.wait(patience)
+        except subprocess.TimeoutExpired:
+            kill_descendants(self.process.pid)
+            self.process.kill()
+            self.process.wait()
+        self._room.release(1000)  # lets the reader run on to the end of the pipe

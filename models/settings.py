@@ -1,0 +1,120 @@
+"""The one typed configuration behind the flags, the environment and the page's panel."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from platformdirs import user_data_path
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from models.errors import UserError
+from models.units import GIB, MIB, parse_size, parse_time
+
+Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v), Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(lambda v: parse_time(v) if isinstance(v, str) else v), Field(ge=0)]
+Dtype = Literal["bfloat16", "float16", "float32"]
+Quantize = Literal["none", "8bit", "4bit"]
+
+
+def option(default: Any, metavar: str, description: str, **bounds: Any) -> Any:
+    return Field(default, title=metavar, description=description, **bounds)
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise UserError(f"Bad value for {flag(str(problem['loc'][0]))}: {reason}.") from None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(dict(self) | changes)
+
+
+class Generation(Options):
+    """What may differ from one request to the next, without loading anything."""
+
+    system: str = option("", "TEXT", "A system prompt. None is added unless one is given.")
+    temperature: float = option(0.0, "T", "0 is greedy.", ge=0, le=2)
+    top_p: float = option(1.0, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
+    top_k: int = option(50, "K", "Sample from the K likeliest tokens; 0 is all of them.", ge=0)
+    repetition_penalty: float | None = option(None, "X", "Default: the model's own.", gt=0, le=10)
+    seed: int | None = option(None, "N", "Makes sampling repeatable.")
+    max_new_tokens: int = option(1024, "N", "The longest answer, in tokens.", ge=1)
+    max_frames: int | None = option(
+        None, "N", "At most N frames of a video. Default: what the context holds; 8 on a CPU.", ge=1
+    )
+    fps: float | None = option(None, "X", "At most X frames for each second of video. Default: the model's.", gt=0)
+    max_pixels: int | None = option(
+        None, "N", "At most N pixels in a picture or frame. Default: set by the plan; 262,144 on a CPU.", ge=1024
+    )
+
+
+class Settings(Generation):
+    """Which model runs, where, and within what limits."""
+
+    model: str | None = option(
+        None,
+        "ID",
+        "A hub id or a folder. Default: Qwen2-VL-7B-Instruct if it fits unquantized or in 8-bit, else the 2B; "
+        "without a GPU, SmolVLM2-256M-Video-Instruct.",
+    )
+    language_model: str | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
+    gpus: str = option("all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3.")
+    placement: Literal["balanced", "fewest", "single", "manual", "accelerate"] = option(
+        "balanced", "", "Every named card, as few as fit, one, your own map, or the map of stock device_map=auto."
+    )
+    device_map: str | None = option(None, "FILE", "A map as JSON or a Python dict; implies --placement manual.")
+    quantize: Literal["auto", Quantize] = option("auto", "", "auto is the least quantization that fits.")
+    dtype: Literal["auto", Dtype] = option("auto", "", "auto is bfloat16 where the hardware has it natively.")
+    attention: Literal["auto", "flash", "sdpa"] = option("auto", "", "auto is flash-attn where it works, else SDPA.")
+    context: int | None = option(
+        None, "N", "Tokens of context; a demand. Default: the model's limit up to 32,768, lowered to what fits.", ge=64
+    )
+    reserve: Size = option(512 * MIB, "SIZE", "Left untouched on each card.")
+    max_memory: Size | None = option(None, "SIZE", "Our largest share of each card.")
+    transfer: Literal["auto", "direct", "host"] = option(
+        "auto", "", "The route between cards. auto tests direct copies and goes through the host if they corrupt data."
+    )
+    video_reader: Literal["pyav", "decord"] = option("pyav", "", "What decodes video.")
+    trust_remote_code: bool = option(False, "", "Let a checkpoint's own tokenizer and processor code run.")
+    time_limit: Seconds = option(600, "SECONDS", "The longest that one request may take.", gt=0)
+    hang_timeout: Seconds = option(30, "SECONDS", "A worker or decoder that is silent this long is killed.", gt=0)
+    idle_unload: float | None = option(None, "MINUTES", "Give the cards back after this long without requests.", gt=0)
+    max_queue: int = option(32, "N", "The most requests that may wait.", ge=0)
+    max_upload: Size = option(16 * GIB, "SIZE", "The largest file.")
+    max_duration: Seconds = option(12 * 3600, "SECONDS", "The longest video.", gt=0)
+    max_attachments: int = option(64, "N", "The most files in one conversation.", ge=0)
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_gpus(cls, text: str) -> str:
+        text = re.sub(r"\s*[,，]\s*", ",", text.strip().lower()).strip(",")
+        if not re.fullmatch(r"all|cpu|\d+(,\d+)*", text):
+            raise ValueError(f"'{text}' is not all, cpu or a list such as 0,1,2,3")
+        if len(set(text.split(","))) < len(text.split(",")):
+            raise ValueError(f"'{text}' names a card twice")
+        return text
+
+    @property
+    def generation(self) -> Generation:
+        return Generation(**{name: getattr(self, name) for name in Generation.model_fields})
+
+
+class Serving(Options):
+    """Where the server listens, and who may do what."""
+
+    host: str = option("127.0.0.1", "ADDRESS", "The address to listen on.")
+    port: int = option(7860, "N", "The port of the page and the API.", ge=0, le=65535)
+    data_dir: Path = option(
+        user_data_path("shardchat"), "FOLDER", "Conversations, uploads and settings. Default: your user data folder."
+    )
