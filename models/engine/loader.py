@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 import operator
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -101,11 +102,16 @@ def _quieten(report: Callable[[Progress], None]) -> None:
     transformers.logging.set_tqdm_hook(lambda _, args, kwargs: progress_bar("load", report)(*args, **kwargs))
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit warns of a cast in every call
     logging.getLogger("accelerate").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "The following device_map keys")  # a bare parameter, which it does place
 
 
 def _quantization(family: Family, plan: Plan) -> dict[str, Any]:
     if plan.quantize == "none":
         return {}
+    from bitsandbytes import functional
+
+    # Left to itself it keeps this table on the first card and copies it to the others, past our test of the route.
+    functional.name2qmap["dynamic"] = functional.create_dynamic_map()
     kind = {"load_in_8bit": True} if plan.quantize == "8bit" else {**NF4, "bnb_4bit_compute_dtype": plan.dtype}
     return {"quantization_config": transformers.BitsAndBytesConfig(**kind, llm_int8_skip_modules=family.unquantized)}
 

@@ -1,0 +1,167 @@
+"""Small checkpoints of the real architectures, with seeded random weights whose answers depend on the pictures."""
+
+import json
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+CORPUS = """The quick brown fox jumps over the lazy dog while three bottles stand on a wooden table.
+What is in this picture? Describe the video, and tell me what happens next. 描述一下视频内容。
+You are provided the following series of frames from a video. Frame from seconds Question Answer user assistant"""
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for c in m.content %}{% if c.type == 'text' %}{{ c.text }}{% else %}"
+    "<|vision_start|><|{{ c.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+UTTERANCES = (
+    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}{{ ':' if m.content[0].type == 'image' else ': ' }}"
+    "{% for c in m.content %}{{ c.text if c.type == 'text' else '<image>' if c.type == 'image' else '' }}{% endfor %}"
+    "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+QWEN_TOKENS = [f"<|{n}|>" for n in "endoftext im_start im_end vision_start vision_end image_pad video_pad".split()]
+VOCABULARY = 512
+
+
+def tokenizer(specials, around=None, **names):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=480, special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator([CORPUS], trainer)
+    if around:
+        marks = [(token, core.token_to_id(token)) for token in specials if token in around]
+        core.post_processor = processors.TemplateProcessing(single=around, special_tokens=marks)
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+
+
+def randomize(model):
+    """Default initialisation is so faint that every picture gets the same answer."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() > 1:
+                scale = 0.25 if "embed_" in name or "shared" in name else 1.4 / weight[0].numel() ** 0.5
+                weight.normal_(0, 1.0 if "query_tokens" in name else scale, generator=generator)
+    return model
+
+
+def save(folder, model_class, config, processor):
+    torch.manual_seed(0)
+    randomize(model_class(config)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def decoder(layers=8, width=64, limit=4096, **more):
+    return {
+        "vocab_size": VOCABULARY,
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": limit,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        **more,
+    }
+
+
+def qwen_parts(tied=False, patch=14, **sizes):
+    """What the three Qwen families share: the config's outer fields, and the processor's parts."""
+    text = decoder(**sizes)
+    eighth = text["hidden_size"] // 32
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2 * eighth, eighth, eighth]}
+    ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
+    parts = {
+        "image_processor": tf.Qwen2VLImageProcessor(patch_size=patch),
+        "tokenizer": tokenizer(QWEN_TOKENS, eos_token="<|im_end|>", pad_token="<|endoftext|>"),
+        "chat_template": CHATML,
+    }
+    return {"text_config": text, "tie_word_embeddings": tied, **ids}, parts
+
+
+def qwen2(folder, tower_width=32, tower_depth=2, **options):
+    outer, parts = qwen_parts(**options)
+    width = outer["text_config"]["hidden_size"]
+    vision = {"depth": tower_depth, "embed_dim": tower_width, "num_heads": 2, "hidden_size": width}
+    processor = tf.Qwen2VLProcessor(video_processor=tf.Qwen2VLVideoProcessor(), **parts)
+    return save(folder, tf.Qwen2VLForConditionalGeneration, tf.Qwen2VLConfig(vision_config=vision, **outer), processor)
+
+
+def tower(**more):
+    return {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, **more}
+
+
+def smolvlm(folder):
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
+    specials = ["<pad>", "<|im_start|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}}
+    processor = tf.SmolVLMProcessor(
+        tf.SmolVLMImageProcessor(**sizes),
+        tokenizer(specials + tiles, eos_token="<end_of_utterance>", pad_token="<pad>"),
+        tf.SmolVLMVideoProcessor(**sizes),
+        image_seq_len=16,
+        chat_template=UTTERANCES,
+    )
+    config = tf.SmolVLMConfig(
+        text_config=decoder(model_type="llama"),
+        vision_config=tower(image_size=128, patch_size=16),
+        scale_factor=2,
+        image_token_id=3,
+        pad_token_id=0,
+    )
+    return save(folder, tf.SmolVLMForConditionalGeneration, config, processor)
+
+
+def blip_parts(text, around):
+    config = {
+        "vision_config": tower(image_size=112, patch_size=14),
+        "qformer_config": tower(num_hidden_layers=2, encoder_hidden_size=32, vocab_size=VOCABULARY),
+        "text_config": text,
+        "num_query_tokens": 16,
+        "image_token_index": 3,
+    }
+    words = tokenizer(["<pad>", "<s>", "</s>", "<image>"], around, bos_token="<s>", eos_token="</s>", pad_token="<pad>")
+    return config, (tf.BlipImageProcessor(size={"height": 112, "width": 112}), words)
+
+
+def blip2(folder):
+    text = decoder(limit=2048, model_type="opt", ffn_dim=256, word_embed_proj_dim=64)
+    del text["intermediate_size"], text["num_key_value_heads"]
+    config, parts = blip_parts(text, "<s> $A")
+    processor = tf.Blip2Processor(*parts, num_query_tokens=16)
+    return save(folder, tf.Blip2ForConditionalGeneration, tf.Blip2Config(**config), processor)
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+BUILDERS = {
+    "qwen2": qwen2,
+    "qwen2-tied": lambda folder: qwen2(folder, tied=True),
+    "qwen2-28": lambda folder: qwen2(folder, layers=28, limit=32768),
+    "smolvlm": smolvlm,
+    "blip2": blip2,
+}
+FAMILIES = [name for name in BUILDERS if name != "qwen2-28"]
+
+
+def full_size_qwen(folder, size):
+    """A config alone, with the published dimensions of Qwen2-VL."""
+    width, inner, layers, heads, kv_heads = {
+        "2B": (1536, 8960, 28, 12, 2),
+        "7B": (3584, 18944, 28, 28, 4),
+        "72B": (8192, 29568, 80, 64, 8),
+    }[size]
+    text = decoder(layers, width, 32768, intermediate_size=inner, num_attention_heads=heads, num_key_value_heads=kv_heads)
+    text["vocab_size"] = 151936 if size == "2B" else 152064
+    config = tf.Qwen2VLConfig(text_config=text, vision_config={"hidden_size": width}, tie_word_embeddings=size == "2B")
+    config.save_pretrained(folder)
+    return folder

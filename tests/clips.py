@@ -1,0 +1,48 @@
+"""Pictures and clips made at test time. A clip's frames show their own time, so a test can read it back."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+BITS = 12
+
+
+def photo(path, seed=0, size=(112, 84)):
+    blotches = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), dtype=np.uint8)
+    Image.fromarray(blotches).resize(size, Image.Resampling.BICUBIC).save(path)
+    return path
+
+
+def card(tenths, size):
+    """Red at the top left, blue at the top right, and a time in tenths of a second as stripes below."""
+    cells = np.zeros((2, BITS, 3), np.uint8)
+    cells[0, : BITS // 2, 0] = cells[0, BITS // 2 :, 2] = 255
+    cells[1] = [[255 * (tenths >> bit & 1)] * 3 for bit in range(BITS)]
+    return Image.fromarray(cells).resize(size, Image.Resampling.NEAREST)
+
+
+def read_card(picture):
+    """The seconds that a card shows. Fails unless it is upright."""
+    cells = np.asarray(picture.resize((BITS, 2), Image.Resampling.BOX)).astype(int)
+    assert cells[0, 1, 0] > 180 > 80 > cells[0, 1, 2] and cells[0, -2, 2] > 180, "not upright"
+    return sum(int(cells[1, bit].mean() > 128) << bit for bit in range(BITS)) / 10
+
+
+def clip(path, seconds=3, size=(96, 64), *, codec="libx264", times=None, start=0, turn=None, prepare=None, **how):
+    """Ten frames a second, or else at `times`. `how` holds the format, and the container's and the codec's options."""
+    with av.open(str(path), "w", format=how.get("format"), options=how.get("container", {})) as container:
+        options = {"g": "12"} | ({"preset": "veryfast"} if codec == "libx264" else {}) | how.get("options", {})
+        stream = container.add_stream(codec, rate=10, options=options)
+        stream.width, stream.height = size[::-1] if turn in (Image.ROTATE_90, Image.ROTATE_270) else size
+        stream.pix_fmt = how.get("pixels", "yuv420p")
+        if prepare:
+            prepare(stream)
+        for tenths in [round(time * 10) for time in times] if times else range(round(seconds * 10)):
+            picture = card(tenths, size)
+            frame = av.VideoFrame.from_image(picture if turn is None else picture.transpose(turn))
+            frame.pts, frame.time_base = tenths + start * 10, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

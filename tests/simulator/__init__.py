@@ -1,0 +1,62 @@
+"""A machine with several CUDA cards, on one that has none. README.md beside this file gives its rules."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from models.placement.cards import imagined
+
+SITE = Path(__file__).resolve().parent / "site"
+
+
+class Rig:
+    """`cards` and `free` are written like `--cards`: 4x24GiB, or 24GiB,2x8GiB."""
+
+    def __init__(self, folder, cards, free=None, capability=(8, 6), broken_peer=False):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        total = [card.total for card in imagined(cards)]
+        left = [card.free for card in imagined(free)] if free else total
+        self.state = {"total": total, "capability": capability, "broken_peer": broken_peer, "faults": 0}
+        self.state["busy"] = [size - room for size, room in zip(total, left + total[len(left) :], strict=True)]
+        self._write()
+
+    def _write(self):
+        (self.folder / "draft").write_text(json.dumps(self.state))
+        (self.folder / "draft").replace(self.folder / "rig.json")
+
+    def change(self, **values):
+        self.state.update(values)
+        self._write()
+        time.sleep(0.1)  # processes reread it every 50 ms
+
+    def fault(self):
+        self.change(faults=self.state["faults"] + 1)
+
+    def leave_free(self, gpu, size):
+        """Another program takes the card, all but `size`, which counts what we already hold."""
+        busy = list(self.state["busy"])
+        busy[gpu] = self.state["total"][gpu] - size
+        self.change(busy=busy)
+
+    @property
+    def env(self):
+        """For a child process."""
+        path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+        return {"SIMULATED_CARDS": str(self.folder), "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+
+    def reports(self):
+        """One for each process that opened a card, the oldest first."""
+        files = sorted(self.folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
+        return [json.loads(file.read_text()) for file in files]
+
+    def attach(self):
+        """Make these the cards of this very process, in place of any before. Returns the machine."""
+        if str(SITE) not in sys.path:
+            sys.path.append(str(SITE))
+        import virtual_cuda
+
+        virtual_cuda.install(self.folder)
+        return virtual_cuda.machine

@@ -1,0 +1,87 @@
+"""The suite that every family passes, on its real architecture with random weights and simulated cards."""
+
+import functools
+
+import pytest
+
+from tests import stock
+from tests.checkpoints import FAMILIES
+from tests.harness import running, said, user
+
+pytestmark = pytest.mark.parametrize("family", FAMILIES)
+LONG_TEXT = "The quick brown fox jumps over the lazy dog, 1 2 3. " * 18  # more than one chunk
+TOKENS = 8
+
+
+reference = functools.cache(stock.answer)  # stock runs once for all the numbers of cards
+
+
+def ask_like_stock(model, folder, *messages):
+    reply = model.ask(*messages, tokens=TOKENS)
+    assert (reply.prompt_tokens, reply.ids) == reference(folder, messages, tuple(reply.media), TOKENS)
+    assert reply.text == stock.text(folder, reply.ids)
+    return reply
+
+
+def conversation(model, folder, files):
+    """Text, pictures, a video and later turns, each against stock. Returns the last reply."""
+    first = ask_like_stock(model, folder, question := user(LONG_TEXT))
+    if model.engine.family.sees == "nothing":
+        return ask_like_stock(model, folder, question, said(first), user("And then?"))
+    one, other = (ask_like_stock(model, folder, user(files[name], "What is this?")) for name in ("photo", "other"))
+    assert one.ids != other.ids, "the answer must depend on the picture"
+    ask_like_stock(model, folder, user(files["wide"], "and", files["wide"], "Compare them."))
+    first = ask_like_stock(model, folder, question := user(files["clip"], "Describe the video."))
+    ask_like_stock(model, folder, user(files["wide"], "Someone else's question."))
+    return ask_like_stock(model, folder, question, said(first), user("And then?"))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 8])
+def test_greedy_tokens_equal_stock(family, count, checkpoint, files, rig):
+    machine = rig(f"{count}x24GiB").attach()
+    with running(checkpoint(family)) as model:
+        assert set(model.plan.assignment.values()) == set(range(count))
+        second_turn = conversation(model, checkpoint(family), files)
+    assert second_turn.cached_tokens > 16
+    assert (machine.races, machine.early_frees, machine.out_of_memory) == (0, 0, 0)
+
+
+def test_broken_peer_copies_are_found_and_avoided(family, checkpoint, files, rig):
+    machine = rig("3x24GiB", broken_peer=True).attach()
+    with running(checkpoint(family)) as model:
+        probes = machine.peer_copies
+        conversation(model, checkpoint(family), files)
+    assert any("IOMMU" in note and "ACS" in note for note in model.plan.notes)
+    assert (machine.peer_copies, machine.races, machine.early_frees) == (probes, 0, 0)
+
+
+@pytest.mark.parametrize("quantize", ["8bit", "4bit"])
+def test_quantized_on_four_cards_answers_as_on_one(family, quantize, checkpoint, files, rig):
+    answers = []
+    for count, broken_peer in ((1, False), (4, False), (4, True)):
+        machine = rig(f"{count}x24GiB", broken_peer=broken_peer).attach()
+        with running(checkpoint(family), quantize=quantize, dtype="auto") as model:
+            sees = model.engine.family.sees != "nothing"
+            first = model.ask(question := user(*[files["photo"]] * sees, "What is this?"), tokens=6)
+            answers.append([first.ids, model.ask(question, said(first), user("Why?"), tokens=6).ids])
+        packed = [name for name, module in model.engine.loaded.model.named_modules() if "bit" in type(module).__name__]
+        assert packed and {model.engine.family.role(name) for name in packed}.isdisjoint({"vision", "head"})
+        assert (machine.races, machine.early_frees) == (0, 0)
+    assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float16", "quantize": "8bit"}], ids=lambda options: options.get("quantize", "float32")
+)
+def test_the_plan_bounds_the_peak_closely(family, options, checkpoint, files, rig):
+    machine = rig("3x24GiB").attach()
+    with running(checkpoint(family), **options) as model:
+        context = model.plan.shape.context
+        if model.engine.family.sees != "nothing":
+            for name in ("huge", "long"):
+                model.ask(user(files[name], "What is this?"), tokens=2)
+        overhead = model.ask(user("7"), tokens=1).prompt_tokens - 1
+        full = model.ask(user("7" * (context - overhead - 4)), tokens=4)
+        assert full.prompt_tokens == context - 4
+    for share, card in zip(model.plan.shares, machine.cards, strict=True):
+        assert card.peak_ever <= share.planned <= 1.25 * card.peak_ever, (share, card.peak_ever)
