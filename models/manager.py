@@ -37,10 +37,11 @@ class Manager:
         self.progress = Progress("start")
         self.error = ""
         self.restarts = 0
+        self._loaded_model = ""
         self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
         self._state: State = "loading"
         self._starting: Backend | None = None
-        self._orders: queue.SimpleQueue[tuple[Settings | None, Future[None]]] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[tuple[Settings, Future[None]]] = queue.SimpleQueue()
         self._waiting: list[Answer] = []
         self._running: set[Answer] = set()
         self._lock = threading.Lock()
@@ -58,17 +59,19 @@ class Manager:
         return "restarting" if backend.failure else "ready" if backend.responsive else "unresponsive"
 
     @property
+    def model(self) -> str:
+        """The default is known only once it has been loaded."""
+        return self._loaded_model or self.settings.model or ""
+
+    @property
     def requests(self) -> int:
         return len(self._waiting) + len(self._running)
 
     def apply(self, settings: Settings) -> Future[None]:
         """Let running answers finish, then load. If that fails, the previous model comes back."""
+        if not self._loaded_model:  # until something has loaded, these are the settings to show
+            self.settings = settings
         self._orders.put((settings, done := Future()))
-        return done
-
-    def unload(self) -> Future[None]:
-        """Give the cards back until the next request."""
-        self._orders.put((None, done := Future()))
         return done
 
     def submit(self, request: Request) -> Answer:
@@ -171,7 +174,7 @@ class Manager:
         elif self._state == "unloaded" and self._waiting:
             self._try_load("loading", "unloaded")
         elif backend and minutes and not self.requests and time.monotonic() - self._last_used > minutes * 60:
-            self._switch(None)
+            self._unload()
 
     def _back_off(self) -> None:
         self._retry_at = time.monotonic() + self._pause
@@ -181,25 +184,30 @@ class Manager:
         for answer in list(self._running):
             answer.keep_deadline()
 
-    def _switch(self, settings: Settings | None) -> None:
-        had_model = self._state in ("ready", "restarting", "unloaded")
-        with self._lock:
-            self._state, self.progress = "switching", Progress("start")
-        while self._running and not self._closed.wait(TICK):
-            self._keep_deadlines()
-        self._stop()
-        if settings is None:
-            self._state = "unloaded" if had_model else "failed"
+    def _switch(self, settings: Settings) -> None:
+        if self.state == "ready" and settings != self.settings and settings.loads_like(self.settings):
+            self.settings = settings
             return
+        had_model = self._state in ("ready", "restarting", "unloaded")
+        self._unload()
         try:
             self._load(settings, "loading")
         except UserError as error:
             if had_model:
                 self._try_load("loading", "unloaded")
             else:
-                self.settings = settings
                 self._give_up(error, "failed")
             raise
+
+    def _unload(self) -> None:
+        """Once running answers have finished. A request that comes later has the model loaded again."""
+        if self.backend:
+            with self._lock:
+                self._state, self.progress = "switching", Progress("start")
+            while self._running and not self._closed.wait(TICK):
+                self._keep_deadlines()
+            self._stop()
+            self._state = "unloaded"
 
     def _try_load(self, meanwhile: State, on_failure: State) -> bool:
         try:
@@ -225,6 +233,7 @@ class Manager:
         finally:
             self._starting = None
         self._last_used = self._ready_at = time.monotonic()
+        self._loaded_model = backend.model
         self.settings, self.backend, self.error, self._state = settings, backend, "", "ready"
         self._dispatch()
 

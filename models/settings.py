@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_data_path
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from models.errors import UserError
 from models.units import GIB, MIB, parse_size, parse_time
@@ -59,6 +59,13 @@ class Generation(Options):
     )
 
 
+    def within(self, ceiling: "Generation") -> Self:
+        """With nothing that costs time set above the ceiling's."""
+        names = ("max_new_tokens", "max_frames", "fps", "max_pixels")
+        tops = {name: top for name in names if (top := getattr(ceiling, name))}
+        return self.replace(**{name: min(getattr(self, name) or top, top) for name, top in tops.items()})
+
+
 class Settings(Generation):
     """Which model runs, where, and within what limits."""
 
@@ -105,6 +112,11 @@ class Settings(Generation):
             raise ValueError(f"'{text}' names a card twice")
         return text
 
+    def loads_like(self, other: "Settings") -> bool:
+        """Whether going from one to the other needs no loading. The plan follows `max_pixels`."""
+        free = set(Generation.model_fields) - {"max_pixels"}
+        return self.model_dump(exclude=free) == other.model_dump(exclude=free)
+
     @property
     def generation(self) -> Generation:
         return Generation(**{name: getattr(self, name) for name in Generation.model_fields})
@@ -118,3 +130,31 @@ class Serving(Options):
     data_dir: Path = option(
         user_data_path("shardchat"), "FOLDER", "Conversations, uploads and settings. Default: your user data folder."
     )
+    auth: tuple[str, ...] = option((), "USER:PASSWORD", "Close the page and the API to others. Repeat for more users.")
+    api_key: str | None = option(None, "KEY", "Close the page and the API to anyone without this key.", min_length=1)
+    operator: tuple[str, ...] = option(
+        (), "USER", "Let this user of --auth change the model from another machine. Repeat for more."
+    )
+    lock_settings: bool = option(False, "", "Nobody may change the model, or exceed the configured generation limits.")
+    no_history: bool = option(False, "", "Store no conversations or settings on the server.")
+    share: bool = option(False, "", "Also serve through a public gradio.live link.")
+    root_path: str = option("", "PATH", "The path, or full URL, under which a reverse proxy serves the page.")
+
+    @field_validator("auth")
+    @classmethod
+    def _check_auth(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[^:]+:.+", pair) for pair in pairs):
+            raise ValueError("write it as USER:PASSWORD")
+        return pairs
+
+    @field_validator("operator")
+    @classmethod
+    def _check_operators(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if unknown := set(names) - {pair.partition(":")[0] for pair in info.data.get("auth", ())}:
+            raise ValueError(f"'{min(unknown)}' is not a user of --auth")
+        return names
+
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        return (path if "://" in path else "/" + path.lstrip("/")).rstrip("/")

@@ -1,0 +1,96 @@
+"""`serve`: the page and the API. They are up while the model loads."""
+
+import argparse
+import contextlib
+import logging
+import secrets
+import signal
+import socket
+import threading
+
+import uvicorn
+
+from cli import flags
+from cli.terminal import err, follow_loading, print_notes
+from models.errors import UserError, gist
+from models.settings import Serving, Settings
+from webapp import server
+from webapp.access import is_loopback
+from webapp.site import Site
+
+log = logging.getLogger("shardchat")
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    serving = Serving.parse(flags.given(arguments, Serving))
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _listen(serving) as listener, contextlib.closing(Site(settings, serving)) as site:
+        wanted = _with_saved(site, settings, flags.given(arguments, Settings))
+        loading = site.manager.apply(wanted)
+        config = uvicorn.Config(
+            server.build(site), log_level="warning", proxy_headers=False, ws="none", timeout_graceful_shutdown=1
+        )
+        logging.getLogger("uvicorn.error").addFilter(lambda _: not web.should_exit)  # open streams are simply cut
+        web = uvicorn.Server(config)
+        thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            _announce(serving, listener.getsockname()[1])
+            try:
+                follow_loading(site.manager, loading)
+            except UserError as error:
+                _recover(site, error, settings, tried_saved=wanted != settings)
+            if backend := site.manager.backend:
+                print_notes(backend.notes)
+                log.info("%s is ready", backend.model)
+            thread.join()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            web.should_exit = True
+            thread.join(5)
+    return 0
+
+
+def _with_saved(site: Site, settings: Settings, given: dict[str, object]) -> Settings:
+    """Flags override the settings last applied in the page."""
+    saved = {} if site.serving.lock_settings else site.history.settings()
+    if "model" in given and given["model"] != saved.get("model"):
+        saved.pop("language_model", None)
+    return settings.replace(**{name: value for name, value in saved.items() if name not in given})
+
+
+def _recover(site: Site, error: UserError, settings: Settings, tried_saved: bool) -> None:
+    """A mistake in the flags ends the program. Without one, the page stays up, where another model can be chosen."""
+    if tried_saved:
+        err.print(f"The settings saved from the page no longer load, and are passed over: {error}")
+        try:
+            return follow_loading(site.manager, site.manager.apply(settings))
+        except UserError as second:
+            error = second
+    if not settings.loads_like(Settings()) or "CUDA_VISIBLE_DEVICES" in str(error):
+        raise error
+    return err.print(f"No model is loaded: {error}")
+
+
+def _listen(serving: Serving) -> socket.socket:
+    try:
+        return socket.create_server((serving.host, serving.port), family=socket.AF_INET6 if ":" in serving.host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(f"Cannot listen on {serving.host}:{serving.port} ({gist(error)}). Choose another --port or --host.") from None
+
+
+def _announce(serving: Serving, port: int) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(serving.host, serving.host)
+    print(f"ShardChat is at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    if (serving.share or not is_loopback(serving.host)) and not (serving.auth or serving.api_key):
+        err.print("Warning: anyone who can reach this server can use it. Close it with --auth or --api-key.")
+    if serving.share:
+        from gradio.networking import setup_tunnel
+
+        try:
+            print(f"Public link: {setup_tunnel(host, port, secrets.token_urlsafe(32), None, None)}", flush=True)
+        except Exception as error:  # Gradio, too, carries on without it
+            err.print(f"Warning: there is no public link ({gist(error)}). The local address still works.")

@@ -1,0 +1,135 @@
+"""Stands before every route, Gradio's own included: credentials, size limits, and whose files are whose."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from models.errors import UserError
+from models.units import MIB, format_size
+from webapp.access import COOKIE, Visitor, identify
+from webapp.responses import error_response, refusal
+from webapp.site import Site
+
+OURS = re.compile(r"/(health|metrics|v1/.*|files/.*)")
+# Of Gradio's routes, only those that the page needs. Others fetch URLs, or list what users have run.
+GRADIOS = re.compile(
+    r"/(|config|theme\.css|favicon\.ico|manifest\.json|robots\.txt|(assets|static|svelte)/.+"
+    r"|gradio_api/(info|app_id|startup-events|upload|upload_progress|queue/(join|data)|cancel|heartbeat/\w+|file=.+))"
+)
+LONGEST_EVENT = 8 * MIB
+HEADERS = {
+    # Whatever gets into the page, the browser fetches nothing from elsewhere. Gradio needs the inline code.
+    "content-security-policy": "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; object-src 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, site: Site) -> None:
+        self.app, self.site = app, site
+        self.prefix = urlsplit(site.serving.root_path).path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send) if scope["type"] == "lifespan" else None
+        if self.prefix and f"{scope['path']}/".startswith(f"{self.prefix}/"):  # some proxies leave it on
+            scope = {**scope, "path": scope["path"].removeprefix(self.prefix) or "/"}
+        request, path = Request(scope, receive), scope["path"]
+        visitor = scope["visitor"] = identify(request, self.site.serving)
+        send = _with_headers(request, send)
+        if path == "/health":
+            return await self.app(scope, receive, send)
+        if visitor is None:
+            response = error_response(401, "This server needs a user and password, or an API key.", "invalid_api_key")
+            response.headers["www-authenticate"] = 'Basic realm="ShardChat", charset="UTF-8"'
+            return await response(scope, receive, send)
+        if not (OURS.fullmatch(path) or GRADIOS.fullmatch(path)):
+            return await error_response(404, "There is no such route.", "not_found")(scope, receive, send)
+        try:
+            receive, send = await self._inspect(request, visitor, send)
+        except UserError as error:
+            return await refusal(error)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        return await self.app(scope, receive, send)
+
+    async def _inspect(self, request: Request, visitor: Visitor, send: Send) -> tuple[Receive, Send]:
+        path, uploads = request.scope["path"], self.site.uploads
+        if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise UserError("Pages of other sites may not use this server.", "forbidden")
+        if path.startswith("/gradio_api/file="):
+            uploads.check(visitor.owner, path.removeprefix("/gradio_api/file="))
+        elif path == "/gradio_api/upload":
+            limit = self.site.manager.settings.max_upload
+            if (size := int(request.headers.get("content-length", 0))) > limit + MIB:
+                raise UserError(f"The upload is {format_size(size)}, and --max-upload is {format_size(limit)}.", "too_large")
+            return request.receive, self._recording_uploads(visitor, send)
+        elif path.startswith("/gradio_api/") and request.method == "POST":
+            body = await _read(request)
+            try:
+                for named in _paths_in(json.loads(body)):
+                    uploads.check(visitor.owner, named)
+            except (ValueError, RecursionError):
+                raise UserError("The request is not JSON.") from None
+            return _replaying(body, request.receive), send
+        return request.receive, send
+
+    def _recording_uploads(self, visitor: Visitor, send: Send) -> Send:
+        async def recording(message: Message) -> None:
+            if message["type"] == "http.response.body" and message.get("body", b"").startswith(b"["):
+                for path in json.loads(message["body"]):
+                    self.site.uploads.grant(visitor.owner, path)
+            await send(message)
+
+        return recording
+
+
+def _with_headers(request: Request, send: Send) -> Send:
+    async def adding(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            for name, value in HEADERS.items():
+                headers.setdefault(name, value)
+            if request.scope["path"] == "/":
+                known = request.cookies.get(COOKIE, "")
+                value = known if re.fullmatch("[0-9a-f]{32}", known) else secrets.token_hex(16)
+                framed = request.headers.get("x-forwarded-proto") == "https"  # as on a Space, inside an iframe
+                rule = "SameSite=None; Secure; Partitioned" if framed else "SameSite=Lax"
+                headers.append("set-cookie", f"{COOKIE}={value}; Path=/; Max-Age={400 * 86400}; HttpOnly; {rule}")
+        await send(message)
+
+    return adding
+
+
+async def _read(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LONGEST_EVENT:
+            raise UserError(f"The request is larger than {format_size(LONGEST_EVENT)}.", "too_large")
+    return bytes(body)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    """Gradio takes any object with a `path` for a file, and would open or download it."""
+    if isinstance(value, dict) and "path" in value:
+        yield str(value["path"])
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _paths_in(item)

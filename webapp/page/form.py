@@ -1,0 +1,135 @@
+"""The controls of the settings panel, and the way from their values to Settings and back."""
+
+import functools
+import typing
+from typing import Any
+
+import gradio as gr
+
+from models import gpus
+from models.catalogue import MODELS
+from models.settings import Generation, Settings
+from webapp.language import Translator
+from webapp.site import Site
+
+AUTOMATIC_IF_EMPTY = ("context", "repetition_penalty", "max_frames", "fps", "max_pixels", "seed")
+
+
+@functools.cache
+def selectable_gpus() -> list[int]:
+    allowed = gpus.allowed()
+    return gpus.installed() if allowed is None else allowed
+
+
+class Form:
+    def __init__(self, site: Site, t: Translator) -> None:
+        self.site, self.t = site, t
+        self.loading: dict[str, Any] = {}  # the controls that only an operator may use, by setting
+        self.asking: dict[str, Any] = {}
+
+    @property
+    def generation_controls(self) -> list[Any]:
+        return list(self.asking.values())
+
+    @property
+    def controls(self) -> list[Any]:
+        return [*self.loading.values(), *self.asking.values()]
+
+    def choice(self, name: str, label: str) -> gr.Dropdown:
+        t = self.t
+        words = {
+            "auto": t("Automatic"),
+            "none": t("None"),
+            "balanced": t("Balanced: every card"),
+            "fewest": t("Fewest cards"),
+            "single": t("Single card"),
+            "manual": t("Manual map"),
+            "accelerate": t("Stock device_map=auto"),
+        }
+        field = Settings.model_fields[name]
+        choices = [(words.get(value, value), value) for value in typing.get_args(field.annotation)]
+        return gr.Dropdown(choices, value=field.default, label=label, filterable=False, min_width=130)
+
+    def number(self, label: str) -> gr.Textbox:
+        """Text, since an empty gr.Number reads as 0."""
+        return gr.Textbox(label=label, placeholder=self.t("Automatic"), max_lines=1, min_width=130)
+
+    def build_loading(self) -> None:
+        t, controls = self.t, self.loading
+        controls["model"] = gr.Dropdown(
+            list(MODELS), value=None, label=t("Model"), info=t("Or type any hub id or folder."), allow_custom_value=True
+        )
+        controls["gpus"] = gr.CheckboxGroup([], label=t("Cards"), info=t("With none ticked, the CPU."))
+        with gr.Row():
+            controls["placement"] = self.choice("placement", t("Placement"))
+            controls["quantize"] = self.choice("quantize", t("Quantization"))
+        controls["device_map"] = gr.Textbox(
+            label=t("Device map"), info=t("JSON or a Python dict."), lines=6, max_lines=12, visible=False, elem_id="map"
+        )
+        with gr.Accordion(t("Precision, attention and context"), open=False):
+            with gr.Row():
+                controls["dtype"] = self.choice("dtype", t("Precision"))
+                controls["attention"] = self.choice("attention", t("Attention"))
+            controls["context"] = self.number(t("Context, in tokens"))
+            controls["language_model"] = gr.Textbox(label=t("Separate language model (Ziya)"), max_lines=1)
+
+    def build_asking(self) -> None:
+        t, controls = self.t, self.asking
+        gr.Markdown(t("These apply to your next message, without loading anything."))
+        controls["system"] = gr.Textbox(label=t("System prompt"), lines=2)
+        controls["temperature"] = gr.Slider(0, 2, step=0.05, label=t("Temperature"))
+        controls["top_p"] = gr.Slider(0.01, 1, value=1, step=0.01, label=t("Top-p"))
+        labels = {
+            "max_new_tokens": t("Longest answer"),
+            "repetition_penalty": t("Repetition penalty"),
+            "max_frames": t("Most frames"),
+            "fps": t("Frames a second"),
+            "max_pixels": t("Most pixels"),
+            "seed": t("Seed"),
+        }
+        with gr.Row():
+            controls |= {name: self.number(label) for name, label in labels.items()}
+
+    def _read(self, controls: dict[str, Any], values: dict[Any, Any]) -> dict[str, Any]:
+        read = {name: values[control] for name, control in controls.items()}
+        for name, value in read.items():
+            if isinstance(value, str) and name not in ("system", "device_map"):
+                read[name] = value.strip() or None
+        # A control that the page has not filled in yet leaves the setting as it is.
+        may_be_empty = (*AUTOMATIC_IF_EMPTY, "language_model", "model")
+        return {name: value for name, value in read.items() if value is not None or name in may_be_empty}
+
+    def generation(self, values: dict[Any, Any]) -> Generation:
+        wishes = self._read(self.asking, values)
+        return self.site.generation(**{name: value for name, value in wishes.items() if value is not None})
+
+    def settings(self, values: dict[Any, Any]) -> Settings:
+        current, read = self.site.manager.settings, self._read(self.loading | self.asking, values)
+        ticked = read.pop("gpus", [])
+        if sorted(ticked) != sorted(self._gpus(current)):
+            read["gpus"] = ",".join(map(str, sorted(ticked))) or "cpu"
+        if current.model is None and read["model"] == self.site.manager.model:
+            read["model"] = None
+        if read.get("placement") != "manual":
+            read["device_map"] = None
+        return current.replace(**read)
+
+    def _gpus(self, settings: Settings) -> list[int]:
+        named = gpus.select(settings.gpus)
+        return selectable_gpus() if named is None else named
+
+    def fill_asking(self) -> dict[Any, Any]:
+        return {control: self._shown(name) for name, control in self.asking.items()}
+
+    def fill_loading(self, editable: bool) -> dict[Any, Any]:
+        settings = self.site.manager.settings
+        updates = {name: {"value": self._shown(name)} for name in self.loading}
+        updates["model"]["value"] = self.site.manager.model or None
+        updates["device_map"]["visible"] = settings.placement == "manual"
+        choices = [(f"GPU {gpu}", gpu) for gpu in selectable_gpus()]
+        updates["gpus"] = {"choices": choices, "value": self._gpus(settings), "visible": bool(choices)}
+        return {self.loading[name]: gr.update(**update, interactive=editable) for name, update in updates.items()}
+
+    def _shown(self, name: str) -> Any:
+        value = getattr(self.site.manager.settings, name)
+        return value if name in ("temperature", "top_p") else "" if value is None else str(value)

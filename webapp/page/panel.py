@@ -1,0 +1,179 @@
+"""The right of the page: the settings with their plan, Apply, and the what-if planner."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import AsyncIterator
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from models.catalogue import MODELS
+from models.errors import UserError
+from models.placement.cards import Card, imagined
+from models.settings import Settings
+from webapp.page.chat import Changes
+from webapp.page.form import Form
+from webapp.page.plan_view import PlanView
+from webapp.page.transcript import Transcript
+from webapp.page.widgets import QUIET, html, visitor
+from webapp.site import Site
+
+NOT_ALLOWED = "Only an operator may change the model or its placement."
+_planning = threading.Lock()  # building an empty model changes state that transformers shares between threads
+
+
+class Panel:
+    def __init__(self, site: Site, view: Transcript) -> None:
+        self.site, self.manager, self.view, t = site, site.manager, view, view.t
+        self.plans, self.form = PlanView(view), Form(site, t)
+        self.previewing = gr.State(False)
+        self.drawn_for = gr.State(0)  # the backend that the comparison and the exports describe
+        with gr.Tabs():
+            with gr.Tab(t("Model")):
+                self.form.build_loading()
+                self.apply_button = gr.Button(t("Apply"), variant="primary", interactive=False)
+                self.outcome, self.plan, self.more = html("outcome"), html("plan"), html("more")
+            with gr.Tab(t("Generation"), render_children=True):
+                self.form.build_asking()
+            with gr.Tab(t("What if")) as self.what_if_tab:
+                gr.Markdown(t("Would it fit on cards that you do not own? Nothing is loaded."))
+                self.what_if = [
+                    gr.Dropdown(list(MODELS), value=next(iter(MODELS)), label=t("Model to try"), allow_custom_value=True),
+                    gr.Textbox("2x8GiB", label=t("Free memory on each card"), info="4x24GiB · 24GiB,2x8GiB", max_lines=1),
+                    self.form.choice("quantize", t("Quantization to try")),
+                    self.form.number(t("Context to try")),
+                ]
+                self.what_if_plan = html("what-if")
+
+    def wire(self, page: gr.Blocks, status: gr.HTML) -> None:
+        form, self.status = self.form, status
+        drawn = [self.plan, self.more, self.previewing, self.drawn_for]
+        page.load(form.fill_asking, outputs=form.generation_controls, **QUIET)
+        filled = page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome], **QUIET)
+        latest = {"trigger_mode": "always_last", **QUIET}
+        changes = [control.change for control in (*form.loading.values(), form.asking["max_pixels"])]
+        gr.on(changes, self.preview, set(form.controls), drawn, **latest)
+        filled.then(self.preview, set(form.controls), drawn, **QUIET)
+        placement, editor = form.loading["placement"], form.loading["device_map"]
+        placement.change(self.show_editor, [placement, editor], editor, **QUIET)
+        applied = self.apply_button.click(self.apply, set(form.controls), [self.outcome, self.apply_button], **QUIET)
+        applied.then(self.preview, set(form.controls), drawn, **QUIET)
+        watched = [status, self.plan, self.more, self.drawn_for]
+        gr.on([page.load, gr.Timer(1.5).tick], self.watch, [self.previewing, self.drawn_for], watched, **QUIET)
+        triggers = [self.what_if_tab.select, *(control.change for control in self.what_if)]
+        gr.on(triggers, self.imagine, self.what_if, self.what_if_plan, **latest)
+
+    def fill(self, request: gr.Request) -> Changes:
+        allowed = visitor(request).is_operator
+        return self.form.fill_loading(allowed) | {
+            self.apply_button: gr.update(interactive=allowed),
+            self.outcome: "" if allowed else self.view.notes([NOT_ALLOWED]),
+        }
+
+    def show_editor(self, placement: str, text: str) -> Any:
+        """It starts from the map in use."""
+        plan = self.manager.backend and self.manager.backend.plan
+        if placement == "manual" and not text and plan:
+            return gr.update(visible=True, value=json.dumps(plan.device_map, indent=1))
+        return gr.update(visible=placement == "manual")
+
+    def watch(self, previewing: bool, drawn_for: int) -> Changes:
+        t, manager, backend = self.view.t, self.manager, self.manager.backend
+        states = {
+            "ready": t("Ready"),
+            "switching": t("Waiting for running answers to finish"),
+            "restarting": t("Restarting"),
+            "unresponsive": t("Not responding"),
+            "unloaded": t("Unloaded until the next message"),
+            "failed": t("No model is loaded"),
+        }
+        state = manager.state
+        said = states.get(state) or t.message(str(manager.progress))
+        name = escape(manager.model.rstrip("/").rpartition("/")[2])
+        status = f'<h1>ShardChat</h1><p role="status"><i class="dot {state}"></i>{said}<span>{name}</span></p>'
+        changes = {self.status: status + (self.view.error(manager.error) if manager.error else "")}
+        if not previewing and backend:
+            changes |= self._in_use(with_more=drawn_for != id(backend))
+        return changes
+
+    def _in_use(self, with_more: bool) -> Changes:
+        backend = self.manager.backend
+        if not (backend and backend.plan):
+            return {self.plan: self.view.notes(backend.notes if backend else []), self.more: ""}
+        changes = {self.plan: self.plans.plan(backend.plan, self.view.t("In use"), backend.usage)}
+        if with_more:
+            changes |= {self.more: self._more(self.manager.settings, backend.plan), self.drawn_for: id(backend)}
+        return changes
+
+    def preview(self, values: Changes, request: gr.Request) -> Changes:
+        try:
+            settings = self.form.settings(values) if visitor(request).is_operator else self.manager.settings
+            if settings.loads_like(self.manager.settings):
+                return self._in_use(with_more=True) | {self.previewing: False}
+            plan, more = self._draw(settings, self.manager.cards(settings), self.view.t("After Apply"))
+        except UserError as error:
+            plan, more = self.view.error(str(error)), ""
+        return {self.plan: plan, self.more: more, self.previewing: True}
+
+    def _draw(self, settings: Settings, cards: list[Card], heading: str) -> tuple[str, str]:
+        plan = _make_plan(settings, cards)
+        return self.plans.plan(plan, heading), self._more(settings, plan)
+
+    def _more(self, settings: Settings, plan: Any) -> str:
+        comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
+        if cards and settings.placement != "accelerate":
+            same = {"model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
+            with contextlib.suppress(UserError):  # stock may have no map at all
+                stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
+                comparison = self.plans.comparison(plan, stock)
+        return comparison + self.plans.exports(plan, settings)
+
+    async def apply(self, values: Changes, request: gr.Request) -> AsyncIterator[tuple[str, Any]]:
+        if not visitor(request).is_operator:
+            yield self.view.error(NOT_ALLOWED), gr.skip()
+            return
+        try:
+            yield self.view.live("", None), gr.update(interactive=False)
+            settings = await asyncio.to_thread(self._checked, values)
+            loading = self.manager.apply(settings)
+            saved = settings.model_dump(include={*self.form.loading, *self.form.asking})
+            loading.add_done_callback(lambda done: done.exception() or self.site.history.save_settings(saved))
+            while not loading.done():
+                yield self.view.progress(self.manager.progress), gr.skip()
+                await asyncio.sleep(0.25)
+            loading.result()
+            outcome = f'<p class="done" role="status">{self.view.t("Applied.")}</p>'
+        except UserError as error:
+            kept = ["The previous model is still in use."] if self.manager.backend else []
+            outcome = self.view.error(str(error)) + self.view.notes(kept)
+        yield outcome, gr.update(interactive=True)
+
+    def _checked(self, values: Changes) -> Settings:
+        """What the planner can refuse is refused before the present model is unloaded."""
+        settings = self.form.settings(values)
+        if not settings.loads_like(self.manager.settings):
+            plan = _make_plan(settings, self.manager.cards(settings))
+            if not plan.fits:
+                raise UserError(plan.refusal)
+        return settings
+
+    def imagine(self, model: str, cards: str, quantize: str, context: str, request: gr.Request) -> str:
+        t = self.view.t
+        try:
+            if model not in (*MODELS, self.manager.model) and not visitor(request).is_operator:
+                raise UserError("Choose a model from the list. Only an operator may name another.")
+            settings = Settings.parse({"model": model, "quantize": quantize, "context": (context or "").strip() or None})
+            plan = _make_plan(settings, imagined(cards or ""))
+            return self.plans.plan(plan, t("It fits") if plan.fits else t("It does not fit")) + self._more(settings, plan)
+        except UserError as error:
+            return self.view.error(str(error))
+
+
+def _make_plan(settings: Settings, cards: list[Card]) -> Any:
+    with _planning:
+        from models.planning import make_plan  # imports torch, which the page need not wait for
+
+        return make_plan(settings, cards)[1]

@@ -1,0 +1,88 @@
+"""A plan as HTML: a bar for each card, the notes, stock's placement beside ours, and what can be exported."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from html import escape
+
+from models.placement.cards import Usage, label
+from models.placement.plan import Plan, Share
+from models.settings import Settings, flag
+from models.units import format_size
+from webapp.page.transcript import Transcript
+
+
+def command_line(settings: Settings) -> str:
+    words = ["shardchat"]
+    for name, field in Settings.model_fields.items():
+        if (value := getattr(settings, name)) == field.default or name.endswith("_key"):
+            continue
+        if field.title == "SIZE":
+            value = f"{value >> 20}MiB" if value % 2**20 == 0 else f"{value}B"
+        text = "device_map.json" if name == "device_map" else str(value)
+        words += [flag(name)] if value is True else [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return shlex.join(words)
+
+
+@dataclass(frozen=True)
+class PlanView:
+    view: Transcript
+
+    def plan(self, plan: Plan, heading: str, usage: list[Usage] | None = None) -> str:
+        t, live = self.view.t, {one.card.gpu: one for one in usage or []}
+        quantized = "" if plan.quantize == "none" else f" · {plan.quantize}"
+        summary = f"{plan.dtype}{quantized} · {plan.attention} · {t('{} tokens', f'{plan.shape.context:,}')}"
+        legend = "".join(f'<span><i class="{kind}"></i>{name}</span>' for kind, name in self._kinds().items())
+        return (
+            f'<h4>{heading}</h4><p class="summary">{summary}</p>'
+            + (self.view.error(plan.refusal) if plan.refusal else "")
+            + "".join(self._card(share, live.get(share.card.gpu)) for share in plan.shares)
+            + f'<p class="legend">{legend}</p>{self.view.notes(plan.notes)}'
+        )
+
+    def _kinds(self) -> dict[str, str]:
+        t = self.view.t
+        return {
+            "others": t("Other programs"),
+            "weights": t("Weights"),
+            "kv": t("KV cache"),
+            "working": t("Working memory"),
+            "free": t("Free"),
+        }
+
+    def _card(self, share: Share, usage: Usage | None = None) -> str:
+        t, card = self.view.t, usage.card if usage else share.card
+        left = card.free - share.planned
+        sizes = (card.total - card.free, share.weights, share.kv_cache, share.working, max(left, 0))
+        parts = [(kind, f"{name}: {format_size(size)}", size) for (kind, name), size in zip(self._kinds().items(), sizes, strict=True)]
+        bar = "".join(f'<i class="{kind}" style="flex:{size}" title="{title}"></i>' for kind, title, size in parts if size)
+        words = {"vision": t("vision"), "embedding": t("embedding"), "head": t("head"), "layers": t("layers"), "layer": t("layer")}
+        holds = ", ".join(" ".join(words.get(word, word) for word in item.split()) for item in share.holds.split(", "))
+        figures = t("{} planned", format_size(share.planned))
+        figures += " · " + t("{} in use now", format_size(usage.ours)) if usage else ""
+        figures += " · " + (t("{} free", format_size(left)) if share.fits else t("{} short", format_size(-share.room)))
+        return (
+            f'<div class="card{"" if share.fits else " over"}"><p><b>{label(card.gpu)}</b> <span>{escape(card.name)}</span>'
+            f'<span class="holds">{holds or t("unused")}</span></p>'
+            f'<div class="bar" role="img" aria-label="{"; ".join(title for _, title, _ in parts)}">{bar}</div>'
+            f'<p class="figures">{figures}</p></div>'
+        )
+
+    def comparison(self, ours: Plan, stock: Plan) -> str:
+        t = self.view.t
+        rooms = (format_size(plan.tightest_room) for plan in (ours, stock))
+        verdict = t("After weights and KV cache the tightest card has {} left with our plan, and {} with stock.", *rooms)
+        if "cpu" in stock.assignment.values():
+            verdict += " " + t("Stock sends part of the model to the CPU.")
+        cards = "".join(map(self._card, stock.shares))
+        return f"<details><summary>{t('Compare with device_map=auto')}</summary><p>{verdict}</p>{cards}</details>"
+
+    def exports(self, plan: Plan, settings: Settings) -> str:
+        t, device_map, command = self.view.t, escape(json.dumps(plan.device_map, indent=1)), escape(command_line(settings))
+        return (
+            f"<details><summary>{t('Export the command line and the device map')}</summary><pre>{command}</pre>"
+            f'<div class="actions"><button data-copy="{command}" data-done="{t("Copied")}">{t("Copy the command")}</button>'
+            f'<button data-copy="{device_map}" data-done="{t("Copied")}">{t("Copy the map")}</button>'
+            f'<button data-save="device_map.json" data-text="{device_map}">{t("Download the map")}</button></div>'
+            f"<pre>{device_map}</pre></details>"
+        )
