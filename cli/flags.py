@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from models import __version__
+from cli.space import surroundings
+from models import __version__, limits
 from models.errors import UserError
-from models.placement.manual import LONGEST_MAP
 from models.settings import Options, Serving, Settings, flag
 from models.units import format_size, parse_time
 
@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "Serve the page and the API. This is what runs without a command.",
     "ask": "Stream one answer.",
     "plan": "Show where a model would go, without loading it.",
+    "doctor": "Test the cards, the copies between them and the compiled packages.",
 }
 COMMAND_LINE_ONLY = {"trust_remote_code"}
 
@@ -113,7 +114,7 @@ def _variable(name: str) -> str | None:
 
 def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
     """The values that the user set: by flag, or else in the environment."""
-    values: dict[str, Any] = {}
+    values = {name: value for name, value in surroundings().items() if name in options.model_fields}
     for name, field in options.model_fields.items():
         if hasattr(namespace, name):
             values[name] = getattr(namespace, name)
@@ -129,7 +130,7 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
 def _read_map(path: Path) -> str:
     try:
         with path.expanduser().open("rb") as file:
-            data = file.read(4 * LONGEST_MAP + 8)
+            data = file.read(4 * limits.MAP_CHARACTERS + 8)
     except OSError as error:
         raise UserError(f"The device map {path} cannot be read: {error.strerror}.") from None
     return data.decode(json.detect_encoding(data), errors="replace")

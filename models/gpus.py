@@ -8,7 +8,7 @@ from models.placement.cards import Card, host_card
 from models.process import Child
 from models.settings import Settings
 
-SURVEY_SECONDS = 180
+SURVEY, SURVEY_SECONDS = "models.engine.survey", 180
 
 
 def environment(gpus: list[int]) -> dict[str, str]:
@@ -16,11 +16,11 @@ def environment(gpus: list[int]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
 
 
-def inquire(question: str, *arguments: Any, env: dict[str, str]) -> Any:
-    """Have a short-lived process call one function of models/engine/survey.py."""
-    child = Child("models.engine.survey", env)
+def inquire(module: str, function: str, *arguments: Any, env: dict[str, str]) -> Any:
+    """Have a short-lived process call one function."""
+    child = Child("models.inquiry", env)
     try:
-        child.send((question, arguments))
+        child.send((module, function, arguments))
         answer = child.receive(SURVEY_SECONDS)
     except (EOFError, TimeoutError):
         raise UserError("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.") from None
@@ -36,7 +36,7 @@ def _unmasked() -> dict[str, str]:
 
 
 def installed() -> list[int]:
-    return list(range(inquire("count", env=_unmasked())))
+    return list(range(inquire(SURVEY, "count", env=_unmasked())))
 
 
 def allowed() -> list[int] | None:
@@ -48,7 +48,7 @@ def allowed() -> list[int] | None:
         return []
     if all(word.isdecimal() for word in words):
         return list(dict.fromkeys(map(int, words)))
-    uuids = inquire("uuids", env=_unmasked())
+    uuids = inquire(SURVEY, "uuids", env=_unmasked())
     gpus = [gpu for word in words for gpu, uuid in enumerate(uuids) if uuid.startswith(word)]
     if len(gpus) != len(words):
         raise UserError(f"CUDA_VISIBLE_DEVICES={mask} does not name whole cards. Use the numbers of nvidia-smi.")
@@ -77,4 +77,4 @@ def environment_for(gpus: list[int] | None) -> dict[str, str]:
 def survey(settings: Settings) -> list[Card]:
     """The named cards as they are now, or the host where there are none."""
     gpus = select(settings.gpus)
-    return [host_card()] if gpus == [] else inquire("open_cards", gpus, env=environment_for(gpus))
+    return [host_card()] if gpus == [] else inquire(SURVEY, "open_cards", gpus, env=environment_for(gpus))

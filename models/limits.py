@@ -3,5 +3,6 @@
 PICTURE_PIXELS = 250_000_000  # a phone's 200-megapixel mode fits
 FRAME_PIXELS = 8192 * 8192
 TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more would itself be slow
+MAP_CHARACTERS = 200_000
 MESSAGES = 2_000
 RUNNING_REQUESTS = 8

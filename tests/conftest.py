@@ -8,8 +8,9 @@ for name in [name for name in os.environ if name.startswith("SHARDCHAT_") or nam
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
-from tests import checkpoints, clips
+from tests import browser, checkpoints, clips
 from tests.simulator import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -45,3 +46,15 @@ def rig(tmp_path):
     """Makes simulated cards: `rig("4x24GiB").env` for a child process, or `.attach()` for this one."""
     numbers = itertools.count()
     return lambda cards, **options: Rig(tmp_path / f"rig{next(numbers)}", cards, **options)
+
+
+@pytest.fixture
+def person():
+    """Opens the page in a browser profile of its own. At the end, no page may have failed or reached outside."""
+    with sync_playwright() as playwright:
+        chromium, people = browser.launch(playwright), []
+        yield lambda url, **options: people.append(browser.Person(chromium, url, **options)) or people[-1]
+        chromium.close()
+    for one in people:
+        assert not one.errors
+        assert all(url.startswith(("http://127.0.0.1:", "data:", "blob:")) for url in one.requests)

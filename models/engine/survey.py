@@ -1,11 +1,10 @@
-"""Looks at the cards that this process can see. As a program, it answers one question from models/gpus.py."""
+"""Looks at the cards that this process can see."""
 
 import torch
 
 from models import gpus as selection
 from models.errors import UserError, gist
 from models.placement.cards import Card, host_card
-from models.process import parent_channel
 
 
 def count() -> int:
@@ -36,12 +35,3 @@ def _open_card(index: int, gpu: int) -> Card:
         raise UserError(f"GPU {gpu} cannot be opened ({gist(error)}). Leave it out of --gpus.") from None
     properties = torch.cuda.get_device_properties(index)
     return Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8)
-
-
-if __name__ == "__main__":
-    channel = parent_channel()
-    question, arguments = channel.read()
-    try:
-        channel.send(globals()[question](*arguments))
-    except UserError as refusal:
-        channel.send(refusal)

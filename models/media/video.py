@@ -85,8 +85,9 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
         if _turn(first) in SIDEWAYS:
             width, height = height, width
-        step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-        stamped = first.pts is not None and container.format.name not in ("avi", "mpeg")
+        step = 1 / float(stream.codec_context.framerate or stream.average_rate or 25)
+        reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
+        stamped = first.pts is not None and not reordered and container.format.name != "mpeg"
         origin = float(first.pts * stream.time_base) if stamped else 0.0
         stated = (container.duration or 0) / av.time_base
     with _open(path) as (container, stream):
@@ -139,6 +140,8 @@ def read(path: Path, source: Source, frames: list[int], alive: Callable[[], None
                 alive()
                 if number < source.entries[frames[position]]:
                     skipped = True
+                    continue
+                if packet.is_corrupt and source.cut_off:  # its error would take the frames still in the decoder
                     continue
                 if skipped:
                     stream.codec_context.flush_buffers()

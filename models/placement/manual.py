@@ -6,19 +6,19 @@ import textwrap
 import unicodedata
 from collections import Counter
 
+from models import limits
 from models.errors import UserError
 from models.placement.cards import Place, label
 from models.placement.parts import Footprint, Part
 from models.placement.plan import Assignment
 
-LONGEST_MAP = 200_000  # characters
 TYPOGRAPHY = str.maketrans("“”‘’", "\"\"''", "\ufeff\u200b")
 
 
 def read_map(text: str) -> dict[str, Place]:
     """The map in JSON or in a piece of Python, which is parsed and never run."""
-    if len(text) > LONGEST_MAP:
-        raise UserError(f"The device map is longer than {LONGEST_MAP:,} characters.")
+    if len(text) > limits.MAP_CHARACTERS:
+        raise UserError(f"The device map is longer than {limits.MAP_CHARACTERS:,} characters.")
     source = unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY)
     source = textwrap.dedent(re.sub(r"(?m)^\s*```.*$", "", source)).strip()
     try:

@@ -33,7 +33,7 @@ class Chat:
         self.examples = {
             t("Describe this video."): MEDIA / "videos/world.mp4",
             t("What animal is this?"): MEDIA / "images/cheetah1.jpg",
-            t("Explain in two sentences what a GPU does."): None,
+            t("What does a GPU do?"): None,
         }
         with gr.Column(elem_id="scroller"):
             self.transcript = html("transcript")

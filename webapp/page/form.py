@@ -40,11 +40,11 @@ class Form:
         words = {
             "auto": t("Automatic"),
             "none": t("None"),
-            "balanced": t("Balanced: every card"),
+            "balanced": t("Balanced"),
             "fewest": t("Fewest cards"),
             "single": t("Single card"),
             "manual": t("Manual map"),
-            "accelerate": t("Stock device_map=auto"),
+            "accelerate": t("Stock auto"),
         }
         field = Settings.model_fields[name]
         choices = [(words.get(value, value), value) for value in typing.get_args(field.annotation)]

@@ -59,7 +59,7 @@ class PlanView:
         words = {"vision": t("vision"), "embedding": t("embedding"), "head": t("head"), "layers": t("layers"), "layer": t("layer")}
         holds = ", ".join(" ".join(words.get(word, word) for word in item.split()) for item in share.holds.split(", "))
         figures = t("{} planned", format_size(share.planned))
-        figures += " · " + t("{} in use now", format_size(usage.ours)) if usage else ""
+        figures += " · " + t("{} in use", format_size(usage.ours)) if usage else ""
         figures += " · " + (t("{} free", format_size(left)) if share.fits else t("{} short", format_size(-share.room)))
         return (
             f'<div class="card{"" if share.fits else " over"}"><p><b>{label(card.gpu)}</b> <span>{escape(card.name)}</span>'

@@ -1,0 +1,98 @@
+"""What `doctor` finds: the machine's cards, copies and packages, and each problem with its remedy."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from importlib import metadata, util
+from typing import Any
+
+from models import __version__, gpus
+from models.errors import UserError
+from models.placement.cards import Card
+from models.settings import Settings
+from models.units import format_size
+
+CHECKUP = "models.engine.checkup"
+VERSIONS = ("torch", "transformers", "accelerate", "gradio", "qwen-vl-utils", "pillow")
+EXTENSIONS = {  # module: (package, what needs it if it is optional)
+    "torchvision": ("torchvision", ""),
+    "av": ("av", ""),
+    "pillow_heif": ("pillow-heif", ""),
+    "bitsandbytes": ("bitsandbytes", ""),
+    "decord": ("decord", "--video-reader decord"),
+    "flash_attn": ("flash-attn", "flash attention"),
+    "gptqmodel": ("gptqmodel", "GPTQ and AWQ checkpoints"),
+}
+
+
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def examine(settings: Settings) -> dict[str, Any]:
+    problems: list[tuple[str, str]] = []
+    named = gpus.select(settings.gpus)
+    env = gpus.environment_for(named)
+    found = gpus.inquire(CHECKUP, "hardware", named, env=env)
+    problems += _hardware_problems(found, settings)
+    with ThreadPoolExecutor(2) as pool:
+        extensions = list(pool.map(lambda module: _extension(module, env), EXTENSIONS))
+    for extension in extensions:
+        name = extension["name"]
+        if extension["status"] == "broken":
+            options = "--no-build-isolation --no-cache-dir " * (name in ("flash-attn", "gptqmodel"))
+            problem = f"{name} does not work with torch {version('torch')}: {extension['detail']}."
+            problems.append((problem, f"Get a build for this torch: pip install --force-reinstall --no-deps {options}{name}"))
+        elif extension["status"] == "missing":
+            problems.append((f"{name} is not installed.", "Run: pip install -r requirements.txt"))
+    versions = {"shardchat": __version__, "python": platform.python_version(), "cuda": found["cuda"]}
+    return {
+        "ok": not problems,
+        "cards": [asdict(card) for card in found["cards"]],
+        "copies": found["copies"],
+        "versions": versions | {package: version(package) for package in VERSIONS},
+        "extensions": extensions,
+        "problems": [{"problem": problem, "remedy": remedy} for problem, remedy in problems],
+    }
+
+
+def _extension(module: str, env: dict[str, str]) -> dict[str, Any]:
+    package, needed_for = EXTENSIONS[module]
+    if util.find_spec(module) is None:
+        status, detail = ("absent", f"only needed for {needed_for}") if needed_for else ("missing", "")
+    else:
+        try:
+            detail = gpus.inquire(CHECKUP, "extension", module, env=env)
+        except UserError:
+            detail = "it crashed or hung the process that loaded it"
+        status = "broken" if detail else "ok"
+    return {"name": package, "version": version(package), "status": status, "detail": detail}
+
+
+def _hardware_problems(found: dict[str, Any], settings: Settings) -> list[tuple[str, str]]:
+    cards: list[Card] = found["cards"]
+    problems = []
+    if not cards and settings.gpus != "cpu":
+        remedy = "Install a CUDA build of torch." if not found["cuda"] else f"Check that nvidia-smi works, and that its driver supports CUDA {found['cuda']}."
+        problems.append(("PyTorch finds no NVIDIA card.", f"{remedy} To use the CPU, give --gpus cpu."))
+    for card in cards:
+        if card.free < max(card.total // 10, settings.reserve):
+            problem = f"GPU {card.gpu} has only {format_size(card.free)} of {format_size(card.total)} free."
+            problems.append((problem, "nvidia-smi shows who holds it. Free it, or leave it out of --gpus."))
+
+    def pairs(route: str) -> str:
+        return ", ".join(f"GPU {copy['from']} -> {copy['to']}" for copy in found["copies"] if not copy[route])
+
+    if broken := pairs("direct") or ("" if found["chain"] else "along a chain of cards"):
+        problems.append(
+            (
+                f"Direct copies arrive corrupted: {broken}. The likely cause is IOMMU or PCIe ACS.",
+                "ShardChat goes through host memory by itself. To cure it, turn IOMMU and ACS off in the BIOS.",
+            )
+        )
+    if broken := pairs("through_host"):
+        problems.append((f"Copies through host memory fail too: {broken}.", "Reseat those cards, or leave them out of --gpus."))
+    return problems

@@ -1,0 +1,54 @@
+"""The tests behind `doctor`. Each runs in a process of its own, since a broken extension can crash one."""
+
+import importlib
+import itertools
+from typing import Any
+
+import torch
+
+from models.engine.survey import count, open_cards
+from models.engine.transfer import CPU, Wires
+from models.errors import gist
+from models.units import MIB
+
+
+def hardware(gpus: list[int] | None) -> dict[str, Any]:
+    cards = [card for card in open_cards(gpus) if card.gpu != "cpu"]
+    size = min([MIB, *(card.free // 8 for card in cards)]) or 1
+    copies = []
+    for (source, one), (target, other) in itertools.permutations(enumerate(cards), 2):
+        route = [torch.device("cuda", source), torch.device("cuda", target)]
+        copy: dict[str, Any] = {"from": one.gpu, "to": other.gpu}
+        copy["peer_access"] = torch.cuda.can_device_access_peer(source, target)
+        copy["direct"] = _carries(Wires(), route, size)
+        copies.append((copy, route))
+    chain = [torch.device("cuda", index) for index in range(len(cards))]
+    chain_works = len(cards) < 3 or _carries(Wires(), chain, size)
+    for copy, route in copies:  # only after every direct copy: one through the host can mask their fault
+        copy["through_host"] = _carries(Wires(through_host=True), route, size)
+    return {"cards": cards, "copies": [copy for copy, _ in copies], "chain": chain_works, "cuda": torch.version.cuda}
+
+
+def _carries(wires: Wires, route: list[torch.device], size: int) -> bool:
+    try:
+        return wires.carries(route, size)
+    except RuntimeError:
+        return False
+
+
+def extension(module: str) -> str:
+    """Why a compiled package does not work against this torch, or "" if it does. Importing is not proof."""
+    device = torch.device("cuda", 0) if count() else CPU
+    try:
+        package = importlib.import_module(module)
+        if module == "bitsandbytes":
+            package.functional.int8_vectorwise_quant(torch.ones(8, 8, dtype=torch.float16, device=device))
+        elif module == "torchvision":
+            package.ops.nms(torch.zeros(1, 4), torch.zeros(1), 0.5)
+        elif module == "flash_attn" and device != CPU:
+            from models.engine.attention import flash_fault
+
+            return flash_fault([torch.device("cuda", index) for index in range(count())], torch.float16)
+    except Exception as error:
+        return gist(error)
+    return ""

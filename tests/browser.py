@@ -1,0 +1,73 @@
+"""The page, as a person uses it in Chromium."""
+
+import os
+import shutil
+
+from playwright.sync_api import expect
+
+expect.set_options(timeout=30_000)
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+FLAGS += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+
+
+def launch(playwright):
+    """The system's Chromium if there is one, and else Playwright's own."""
+    found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
+    return playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or next(filter(None, found), None), args=FLAGS)
+
+
+class Person:
+    def __init__(self, browser, url, **options):
+        self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}, "locale": "en-US", **options})
+        self.page = page = self.context.new_page()
+        page.set_default_timeout(30_000)
+        self.requests, self.errors = [], []
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("dialog", lambda dialog: dialog.accept())
+        self.box = page.locator("#box textarea")
+        self.questions = page.locator("#transcript .entry.user")
+        self.answers = page.locator("#transcript .entry.assistant")
+        self.visit(url)
+
+    def visit(self, url):
+        self.page.goto(url)
+        expect(self.page.locator("[data-conversation]")).to_be_attached()
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def attach(self, *paths):
+        before = self.page.locator("#box .thumbnail-item").count()
+        self.page.set_input_files("#box input[type=file]", list(map(str, paths)))
+        expect(self.page.locator("#box .thumbnail-item")).to_have_count(before + len(paths))
+
+    def send(self, text, *paths):
+        if paths:
+            self.attach(*paths)
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text, *paths):
+        count = self.answers.count()
+        self.send(text, *paths)
+        return self.answer(count + 1)
+
+    def answer(self, count):
+        """The text of the last answer, once there are so many and it is finished."""
+        expect(self.answers).to_have_count(count)
+        expect(self.answers.last.locator("[data-event=retry]")).to_be_visible()
+        return self.answers.last.locator("[data-copy]").get_attribute("data-copy")
+
+    def choose(self, label, option):
+        self.page.get_by_label(label, exact=True).click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def type_in(self, label, text):
+        field = self.page.get_by_label(label).first
+        field.fill(str(text))
+        field.press("Enter")
+
+    def set_generation(self, label, value):
+        self.page.get_by_role("tab", name="Generation").click()
+        self.page.get_by_label(label).fill(str(value))

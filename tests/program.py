@@ -1,0 +1,127 @@
+"""The product as users run it: `python app.py`, in a process of its own."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+APP = [sys.executable, str(ROOT / "app.py")]
+EXACT = ["--dtype", "float32", "--reserve", "1MiB"]
+SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def run(*arguments, env=None):
+    command = [*APP, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300)
+
+
+def run_json(*arguments, env=None):
+    result = run(*arguments, "--json", env=env)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refused(*arguments, env=None):
+    """The message of a run that must end as a user's mistake does."""
+    result = run(*arguments, env=env)
+    assert result.returncode == 2 and "Traceback" not in result.stderr, result.stderr
+    return result.stderr
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def part(path, kind="image"):
+    url = f"data:application/octet-stream;base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
+def asking(text, *parts):
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+
+
+class Server:
+    def __init__(self, folder, *arguments, env=None, port=0, wait=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.data, self._log = folder / "data", folder / "log"
+        command = [*APP, "--data-dir", self.data, *([] if port is None else ["--port", port]), *arguments]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {}))
+        try:
+            found = until(lambda: re.search(r"is at (http://\S+:(\d+))", self.log) or self._still_running())
+            self.url, self.port = found[1], int(found[2])
+            self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+            self.client = self.openai("none")
+            if wait:
+                self.wait_for("ready")
+        except BaseException:
+            self.process.kill()
+            raise
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def _still_running(self):
+        assert self.process.poll() is None, self.log
+
+    def openai(self, key):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def health(self):
+        self._still_running()
+        response = self.http.get("/health")
+        assert (response.status_code == 200) == (response.json()["state"] == "ready")
+        return response.json()
+
+    def wait_for(self, state):
+        until(lambda: self.health()["state"] == state, 240)
+
+    def chat(self, *messages, max_tokens=8, **options):
+        return self.client.chat.completions.create(model="any", messages=messages, max_tokens=max_tokens, **options)
+
+    def text(self, *messages, **options):
+        return self.chat(*messages, **options).choices[0].message.content
+
+    def children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            try:
+                found += [child] * (module in child.cmdline())
+            except psutil.NoSuchProcess:
+                continue
+        return found
+
+    def worker(self):
+        return self.children("models.engine.worker")[0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()

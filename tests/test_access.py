@@ -1,0 +1,93 @@
+"""Credentials, operators, and whose files are whose."""
+
+import os
+import time
+
+import httpx
+import openai
+import pytest
+from starlette.requests import Request
+
+from models.settings import Serving
+from tests.program import Server, asking
+from webapp.access import identify
+from webapp.files import EXPIRY_SECONDS, Attachments, Uploads
+
+ANN, BOB = ("ann", "pass:wörd"), ("bob", "other")
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    flags = ["--model", checkpoint("qwen2"), "--gpus", "cpu", "--api-key", "key", "--operator", "ann"]
+    with Server(tmp_path_factory.mktemp("access"), *flags, "--auth", ":".join(ANN), "--auth", ":".join(BOB)) as server:
+        yield server
+
+
+@pytest.mark.xdist_group("access")
+def test_every_route_but_health_is_closed(server):
+    routes = ["/", "/config", "/metrics", "/v1/models", "/gradio_api/info", "/theme.css", "/files/a/b", "/gradio_api/queue/data"]
+    for credential in (None, ("ann", "wrong"), ("ann", BOB[1]), ("", "")):
+        assert {server.http.get(route, auth=credential).status_code for route in routes} == {401}
+    for route in ("/v1/chat/completions", "/gradio_api/queue/join", "/gradio_api/upload"):
+        assert server.http.post(route, json={}).status_code == 401
+    assert server.health() == {"state": "ready"}
+    assert [server.http.get("/", auth=credential).status_code for credential in (ANN, ("anyone", "key"))] == [200, 200]
+    with pytest.raises(openai.AuthenticationError):
+        server.chat(asking("Hi"))
+    assert server.openai("key").chat.completions.create(model="x", messages=[asking("Hi")], max_tokens=2).usage.completion_tokens == 2
+
+
+@pytest.mark.xdist_group("access")
+def test_an_upload_is_read_only_by_its_owner(server):
+    [path] = server.http.post("/gradio_api/upload", files={"files": ("a.png", b"secret")}, auth=ANN).json()
+    assert server.http.get(f"/gradio_api/file={path}", auth=ANN).content == b"secret"
+    assert server.http.get(f"/gradio_api/file={path}", auth=BOB).status_code == 403
+    assert server.http.get(f"/gradio_api/file={server.data}/shardchat.db", auth=ANN).status_code == 403
+    assert server.data.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.xdist_group("access")
+def test_the_server_refuses_apply_from_someone_who_is_no_operator(server):
+    """The event is sent by hand, as a page with its disabled button switched on would send it."""
+    config = server.http.get("/config", auth=BOB).json()
+    values = {component["id"]: component["props"].get("value") for component in config["components"]}
+    [button] = [number for number, value in values.items() if value == "Apply"]
+    [event] = [event for event in config["dependencies"] if [button, "click"] in event["targets"]]
+    body = {"fn_index": event["id"], "session_hash": "bob", "data": [values[number] for number in event["inputs"]]}
+    worker = server.worker()
+    with httpx.Client(base_url=server.url, auth=BOB, headers={"x-forwarded-for": "192.0.2.7"}, timeout=60) as remote:
+        assert remote.post("/gradio_api/queue/join", json=body).status_code == 200
+        assert "Only an operator" in remote.get("/gradio_api/queue/data?session_hash=bob").text
+    assert server.worker() == worker
+
+
+@pytest.mark.parametrize(
+    ("client", "headers", "options", "expected"),
+    [
+        ("127.0.0.1", {}, {}, True),
+        ("::1", {"host": "[::1]:7860"}, {}, True),
+        ("192.0.2.7", {}, {}, False),
+        ("127.0.0.1", {"x-forwarded-for": "127.0.0.1"}, {}, False),
+        ("127.0.0.1", {"host": "rebound.example"}, {}, False),
+        ("127.0.0.1", {}, {"share": True}, False),
+        ("127.0.0.1", {}, {"lock_settings": True}, False),
+        ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"]}, False),
+        ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"], "operator": ["a"]}, True),
+        ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"], "operator": ["a"], "lock_settings": True}, False),
+    ],
+)
+def test_who_is_an_operator(client, headers, options, expected):
+    raw = [(name.encode(), value.encode()) for name, value in ({"host": "localhost:7860"} | headers).items()]
+    request = Request({"type": "http", "path": "/", "query_string": b"", "client": (client, 1), "headers": raw})
+    assert identify(request, Serving(**options)).is_operator == expected
+
+
+def test_old_uploads_go_and_saved_attachments_stay(tmp_path, files):
+    uploads, attachments = Uploads(tmp_path / "uploads"), Attachments(tmp_path / "files")
+    old, new = (uploads.folder / uploads.offer("ann", files["photo"], "a.png") for _ in range(2))
+    saved, abandoned = (attachments.keep("ann", conversation, old) for conversation in ("saved", "abandoned"))
+    for path in (old, saved, abandoned):
+        os.utime(path.parent, (0, time.time() - EXPIRY_SECONDS - 1))
+    uploads.sweep()
+    attachments.sweep({"saved"})
+    assert [path.exists() for path in (old, new, saved, abandoned)] == [False, True, True, False]

@@ -1,0 +1,237 @@
+"""The page in Chromium, on a small model over simulated cards."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.checkpoints import full_size_qwen
+from tests.program import EXACT, Server, asking, part, until
+from tests.simulator import Rig
+
+pytestmark = pytest.mark.xdist_group("page")
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    flags = ["--model", checkpoint("qwen2"), *EXACT, "--max-new-tokens", 16]
+    with Server(folder, *flags, env=Rig(folder / "rig", "3x24GiB").env) as server:
+        yield server
+    assert "Traceback" not in server.log, server.log
+
+
+def same(text):
+    """HTML turns every kind of line end into one, and cannot carry a NUL."""
+    return re.sub(r"[\r\n\0\ufffd]", "", text)
+
+
+def test_a_video_conversation_with_its_strip_and_a_time_range(server, person, files):
+    me = person(server.url)
+    answer = me.ask("描述一下视频内容", files["clip"])
+    assert same(answer) == same(server.text(asking("描述一下视频内容", part(files["clip"], "video")), max_tokens=16))
+    frames = me.page.locator(".strip button")
+    expect(frames).to_have_count(12)
+    frames.nth(8).click()
+    me.page.wait_for_function("() => { const v = document.querySelector('.files video'); return v.played.length && v.played.start(0) > 4 }")
+    me.ask("And then?")
+    expect(me.answers.last.locator(".figures")).to_contain_text(re.compile(r"first token [\d.]+ s · [\d.]+ tokens/s · \d{2,} of"))
+
+    me.button("New chat").click()
+    expect(me.answers).to_have_count(0)
+    me.page.get_by_text("Time range and webcam").click()
+    me.page.get_by_label("From", exact=True).fill("1:00")
+    me.page.get_by_label("To", exact=True).fill("64")
+    me.ask("What happens here?", files["long"])
+    expect(frames.first).to_have_text("1:00.0")
+    expect(frames.last).to_have_text("1:04.0")
+
+
+def test_stop_keeps_the_text_and_closing_the_tab_frees_the_cards(server, person):
+    me = person(server.url)
+    me.set_generation("Longest answer", 4000)
+    me.send("Hello")
+    expect(me.page.locator("#live .answer")).to_contain_text(re.compile(r"\S"))
+    me.button("Stop").click()
+    assert me.answer(1)
+    expect(me.answers.last).to_contain_text("Stopped")
+    cancelled = server.log.count("outcome=cancelled")
+    me.button("Retry").click()
+    expect(me.page.locator("#live .answer")).to_contain_text(re.compile(r"\S"))
+    me.page.close()
+    until(lambda: server.health()["requests"] == 0)
+    assert server.log.count("outcome=cancelled") == cancelled + 1
+
+
+def test_edit_with_attachments_retry_copy_and_undo(server, person, files):
+    me = person(server.url, permissions=["clipboard-read", "clipboard-write"])
+    first = me.ask("What is this?", files["photo"])
+    me.ask("Why?")
+    me.button("Edit").first.click()
+    expect(me.box).to_have_value("What is this?")
+    me.page.locator("#box .thumbnail-wrapper").hover()
+    me.page.locator("#box .delete-button").click()
+    me.send("What is this?", files["other"])
+    edited = me.answer(1)
+    assert edited != first
+    expect(me.questions.locator("figcaption")).to_have_text(["other.png"])
+
+    me.button("Retry").click()
+    expect(me.answers.last.locator(".figures")).to_contain_text(re.compile(r"(\d\d) of \d\d tokens reused"))
+    assert me.answer(1) == edited
+    me.button("Copy").first.click()
+    assert me.page.evaluate("navigator.clipboard.readText()") == "What is this?"
+    me.button("Undo").click()
+    expect(me.questions).to_have_count(0)
+    expect(me.box).to_have_value("What is this?")
+    me.box.press("Enter")
+    assert me.answer(1) == edited, "the picture came back into the box too"
+
+
+def test_refusals_keep_the_conversation_and_text_stays_text(server, person, tmp_path, files):
+    me = person(server.url)
+    markup = "<img src=x onerror=\"document.title='run'\"> **b** {{7*7}} ${7*7}"
+    (named := tmp_path / "<i>x&y.png").write_bytes(files["photo"].read_bytes())
+    me.ask(markup, named)
+    expect(me.questions.locator(".said")).to_have_text(markup)
+    assert me.page.title() == "ShardChat" and me.page.locator("#transcript i, #titles img").count() == 0
+    me.send("7" * 5000)
+    expect(me.page.get_by_role("alert")).to_contain_text("the context holds 4096")
+    (junk := tmp_path / "holiday.mp4").write_bytes(b"junk" * 100)
+    me.send("And this?", junk)
+    expect(me.page.get_by_role("alert")).to_contain_text("'holiday.mp4' cannot be used")
+    expect(me.box).to_have_value("And this?")
+    assert (me.questions.count(), me.answers.count()) == (1, 1)
+
+
+def test_dropping_pasting_and_the_webcam(server, person, files):
+    me = person(server.url, permissions=["camera", "microphone"])
+    give = """([bytes, how]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], how + '.png', {type: 'image/png'}));
+        const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
+        if (how == 'drop') document.querySelector('.welcome').dispatchEvent(new DragEvent(how, options));
+        else document.querySelector('#box textarea').dispatchEvent(new ClipboardEvent(how, options));
+    }"""
+    for count, how in enumerate(("drop", "paste"), start=1):
+        me.page.evaluate(give, [list(files["photo"].read_bytes()), how])
+        expect(me.page.locator("#box .thumbnail-item")).to_have_count(count)
+    me.page.get_by_text("Time range and webcam").click()
+    me.page.get_by_text("Click to Access Webcam").click()
+    me.page.wait_for_function("() => document.querySelector('#extras video')?.currentTime > 0.2")
+    me.button("start recording").click()
+    me.page.wait_for_function("() => document.querySelector('#extras video').currentTime > 2")
+    me.page.locator("#extras button:has([title='stop recording'])").click()
+    expect(me.page.locator("#box .thumbnail-item")).to_have_count(3)
+    me.ask("What are these?")
+    expect(me.answers.last).to_contain_text(re.compile(r"Sampled \d+ frames of 'webcam"))
+
+
+def test_two_users_side_by_side_see_only_their_own(server, person, files):
+    ann, bob = person(server.url), person(server.url)
+    ann.send("Ann's question", files["photo"])
+    bob.send("Bob's question", files["other"])
+    assert ann.answer(1) != bob.answer(1)
+    picture = ann.questions.locator("img").get_attribute("src")
+    assert [one.context.request.get(server.url + picture).status for one in (ann, bob)] == [200, 404]
+    bob.visit(ann.page.url)
+    expect(bob.page.locator("#titles button")).to_have_text(["Bob's question"])
+    assert bob.questions.count() == 0
+
+
+def test_the_what_if_planner(server, person, tmp_path):
+    me = person(server.url)
+    me.page.get_by_role("tab", name="What if").click()
+    me.type_in("Model to try", full_size_qwen(tmp_path / "72B", "72B"))
+    expect(me.page.locator("#what-if")).to_contain_text("It does not fit")
+    me.type_in("Free memory on each card", "8x23.2GiB")
+    expect(me.page.locator("#what-if > * > * > .card, #what-if .card").nth(7)).to_contain_text("GPU 7")
+    expect(me.page.locator("#what-if")).to_contain_text("3.8 GiB left with our plan, and 2.1 GiB with stock")
+
+
+def test_the_chinese_page(server, person, files):
+    me = person(server.url, locale="zh-CN")
+    expect(me.button("新对话")).to_be_visible()
+    me.ask("描述一下视频内容", files["clip"])
+    expect(me.answers.last).to_contain_text("模型看到的画面")
+    expect(me.answers.last).to_contain_text("从“clip.mp4”中采样了 12 帧")
+    expect(me.page.locator("#plan")).to_contain_text("视觉特征")
+    me.send("7" * 5000)
+    expect(me.page.get_by_role("alert")).to_contain_text("上下文")
+
+
+def test_on_a_phone_the_chat_fills_the_screen(server, person, files):
+    me = person(server.url, viewport={"width": 390, "height": 780}, is_mobile=True, color_scheme="dark")
+    me.attach(files["clip"])
+    me.button("Send").click()
+    me.answer(1)
+    expect(me.box).to_be_in_viewport()
+    assert me.page.evaluate("document.documentElement.scrollWidth") <= 390
+    me.button("Settings").click()
+    expect(me.button("Apply")).to_be_in_viewport()
+
+
+def test_a_change_of_placement_then_a_crash_and_a_restart(checkpoint, rig, person, files, tmp_path):
+    cards = rig("3x24GiB")
+    flags = ["--model", checkpoint("qwen2"), *EXACT, "--max-new-tokens", 16]
+    with Server(tmp_path, *flags, env=cards.env) as server:
+        me = person(server.url)
+        answer, plan = me.ask("What happens?", files["clip"]), me.page.locator("#plan")
+        expect(plan.locator(".card")).to_have_count(3)
+        expect(plan).to_contain_text("in use")
+
+        worker = server.worker()
+        me.choose("Placement", "Manual map")
+        me.page.locator("#map textarea").fill('{"visual": 0}')
+        expect(plan).to_contain_text("leaves out")
+        me.button("Apply").click()
+        expect(me.page.locator("#outcome")).to_contain_text("The previous model is still in use")
+        me.choose("Placement", "Balanced")
+        me.page.get_by_label("GPU 0", exact=True).uncheck()
+        expect(plan.locator(".card b")).to_have_text(["GPU 1", "GPU 2"])
+        assert server.worker() == worker, "a preview loads nothing"
+        me.button("Apply").click()
+        expect(me.page.locator("#outcome")).to_have_text("Applied.")
+        me.page.get_by_text("Export the command line").click()
+        expect(me.page.locator("#more pre").first).to_contain_text("--gpus 1,2")
+        with me.page.expect_download() as saved:
+            me.button("Download the map").click()
+        assert set(json.loads(saved.value.path().read_text()).values()) == {1, 2}
+
+        me.type_in("Model", full_size_qwen(tmp_path / "no-weights", "2B"))  # it plans, but cannot load
+        expect(plan).to_contain_text("32,768 tokens")
+        me.button("Apply").click()
+        expect(me.page.locator("#outcome")).to_contain_text("The previous model is still in use")
+        me.button("Retry").click()
+        expect(me.answers.last).to_contain_text(re.compile(r"· 0 of \d+ tokens reused"))
+        until(lambda: server.log.count("request outcome") == 2)
+        assert me.answer(1) == answer
+
+        me.type_in("Title", "Stripes")
+        expect(me.page.locator("#titles button")).to_have_text(["Stripes"])
+        me.set_generation("Longest answer", 3000)
+        me.send("Tell me everything.")
+        expect(me.page.locator("#live .answer")).to_contain_text(re.compile(r"\S"))
+        address = me.page.url
+        server.process.kill()
+        me.page.goto("about:blank")
+
+    with Server(tmp_path, *flags, env=cards.env, port=server.port) as server:
+        me.visit(address)
+        expect(me.questions.locator(".said")).to_have_text(["What happens?", "Tell me everything."])
+        expect(me.page.locator("#plan .card b")).to_have_text(["GPU 1", "GPU 2"])
+        me.button("Retry").click()
+        me.answer(2)
+        expect(me.answers.last.locator(".strip button")).to_have_count(12)
+        exports = []
+        for name in ("Export as JSON", "Export as Markdown"):
+            with me.page.expect_download() as saved:
+                me.button(name).click()
+            exports.append(saved.value.path().read_text())
+        assert [message["role"] for message in json.loads(exports[0])["messages"]] == ["user", "assistant"] * 2
+        assert exports[1].startswith("# Stripes\n\n## You\n\n- `clip.mp4`\n\nWhat happens?")
+        me.button("Delete").click()
+        expect(me.page.locator("#titles button")).to_have_count(0)
+        assert not [path for path in (server.data / "files").rglob("*") if path.is_file()]
+        me.errors.clear()  # the page lost its server on purpose
