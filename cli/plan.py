@@ -49,4 +49,6 @@ def show(plan: Plan) -> None:
         row = (label(share.card.gpu), share.holds or "nothing", *map(format_size, sizes))
         table.add_row(*row, style=None if share.fits else "red")
     out.print(table)
-    print_notes([f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out)
+    print_notes(
+        [f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out
+    )

@@ -77,9 +77,13 @@ def _recover(site: Site, error: UserError, settings: Settings, tried_saved: bool
 
 def _listen(serving: Serving) -> socket.socket:
     try:
-        return socket.create_server((serving.host, serving.port), family=socket.AF_INET6 if ":" in serving.host else socket.AF_INET)
+        return socket.create_server(
+            (serving.host, serving.port), family=socket.AF_INET6 if ":" in serving.host else socket.AF_INET
+        )
     except OSError as error:
-        raise UserError(f"Cannot listen on {serving.host}:{serving.port} ({gist(error)}). Choose another --port or --host.") from None
+        raise UserError(
+            f"Cannot listen on {serving.host}:{serving.port} ({gist(error)}). Choose another --port or --host."
+        ) from None
 
 
 def _announce(serving: Serving, port: int) -> None:

@@ -16,7 +16,12 @@ DEFAULTS = {
     "max_pixels": 512 * 512,
     "time_limit": 180,
 }
-GRADIO_VARIABLES = {"host": "GRADIO_SERVER_NAME", "port": "GRADIO_SERVER_PORT", "root_path": "GRADIO_ROOT_PATH", "share": "GRADIO_SHARE"}
+GRADIO_VARIABLES = {
+    "host": "GRADIO_SERVER_NAME",
+    "port": "GRADIO_SERVER_PORT",
+    "root_path": "GRADIO_ROOT_PATH",
+    "share": "GRADIO_SHARE",
+}
 
 
 def surroundings() -> dict[str, Any]:

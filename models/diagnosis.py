@@ -45,7 +45,9 @@ def examine(settings: Settings) -> dict[str, Any]:
         if extension["status"] == "broken":
             options = "--no-build-isolation --no-cache-dir " * (name in ("flash-attn", "gptqmodel"))
             problem = f"{name} does not work with torch {version('torch')}: {extension['detail']}."
-            problems.append((problem, f"Get a build for this torch: pip install --force-reinstall --no-deps {options}{name}"))
+            problems.append(
+                (problem, f"Get a build for this torch: pip install --force-reinstall --no-deps {options}{name}")
+            )
         elif extension["status"] == "missing":
             problems.append((f"{name} is not installed.", "Run: pip install -r requirements.txt"))
     versions = {"shardchat": __version__, "python": platform.python_version(), "cuda": found["cuda"]}
@@ -76,7 +78,11 @@ def _hardware_problems(found: dict[str, Any], settings: Settings) -> list[tuple[
     cards: list[Card] = found["cards"]
     problems = []
     if not cards and settings.gpus != "cpu":
-        remedy = "Install a CUDA build of torch." if not found["cuda"] else f"Check that nvidia-smi works, and that its driver supports CUDA {found['cuda']}."
+        remedy = (
+            "Install a CUDA build of torch."
+            if not found["cuda"]
+            else f"Check that nvidia-smi works, and that its driver supports CUDA {found['cuda']}."
+        )
         problems.append(("PyTorch finds no NVIDIA card.", f"{remedy} To use the CPU, give --gpus cpu."))
     for card in cards:
         if card.free < max(card.total // 10, settings.reserve):
@@ -94,5 +100,7 @@ def _hardware_problems(found: dict[str, Any], settings: Settings) -> list[tuple[
             )
         )
     if broken := pairs("through_host"):
-        problems.append((f"Copies through host memory fail too: {broken}.", "Reseat those cards, or leave them out of --gpus."))
+        problems.append(
+            (f"Copies through host memory fail too: {broken}.", "Reseat those cards, or leave them out of --gpus.")
+        )
     return problems

@@ -118,7 +118,9 @@ class Manager:
                 "context_length_exceeded",
             )
         if len(request.messages) > limits.MESSAGES:
-            raise UserError(f"The conversation has {len(request.messages)} messages, and the limit is {limits.MESSAGES}.")
+            raise UserError(
+                f"The conversation has {len(request.messages)} messages, and the limit is {limits.MESSAGES}."
+            )
         if (count := len(request.attachments)) > (most := self.settings.max_attachments):
             raise UserError(f"The conversation has {count} attachments, and --max-attachments is {most}.")
 

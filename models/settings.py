@@ -58,7 +58,6 @@ class Generation(Options):
         None, "N", "At most N pixels in a picture or frame. Default: set by the plan; 262,144 on a CPU.", ge=1024
     )
 
-
     def within(self, ceiling: "Generation") -> Self:
         """With nothing that costs time set above the ceiling's."""
         names = ("max_new_tokens", "max_frames", "fps", "max_pixels")

@@ -13,7 +13,9 @@ FLAGS += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"
 def launch(playwright):
     """The system's Chromium if there is one, and else Playwright's own."""
     found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
-    return playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or next(filter(None, found), None), args=FLAGS)
+    return playwright.chromium.launch(
+        executable_path=os.environ.get("CHROMIUM") or next(filter(None, found), None), args=FLAGS
+    )
 
 
 class Person:

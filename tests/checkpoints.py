@@ -28,7 +28,9 @@ def tokenizer(specials, around=None, **names):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=480, special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=480, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
     core.train_from_iterator([CORPUS], trainer)
     if around:
         marks = [(token, core.token_to_id(token)) for token in specials if token in around]
@@ -73,7 +75,7 @@ def decoder(layers=8, width=64, limit=4096, **more):
 def qwen_parts(tied=False, patch=14, **sizes):
     """What the three Qwen families share: the config's outer fields, and the processor's parts."""
     text = decoder(**sizes)
-    eighth = text["hidden_size"] // 32
+    eighth = text["hidden_size"] // text["num_attention_heads"] // 8
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2 * eighth, eighth, eighth]}
     ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
     parts = {
@@ -160,8 +162,18 @@ def full_size_qwen(folder, size):
         "7B": (3584, 18944, 28, 28, 4),
         "72B": (8192, 29568, 80, 64, 8),
     }[size]
-    text = decoder(layers, width, 32768, intermediate_size=inner, num_attention_heads=heads, num_key_value_heads=kv_heads)
+    text = decoder(
+        layers, width, 32768, intermediate_size=inner, num_attention_heads=heads, num_key_value_heads=kv_heads
+    )
     text["vocab_size"] = 151936 if size == "2B" else 152064
     config = tf.Qwen2VLConfig(text_config=text, vision_config={"hidden_size": width}, tie_word_embeddings=size == "2B")
     config.save_pretrained(folder)
+    return folder
+
+
+def full_size_random_qwen(folder, size):
+    config = tf.Qwen2VLConfig.from_pretrained(full_size_qwen(folder, size))
+    config.update({name: value for name, value in qwen_parts()[0].items() if name.endswith("token_id")})
+    tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tf.Qwen2VLProcessor(video_processor=tf.Qwen2VLVideoProcessor(), **qwen_parts()[1]).save_pretrained(folder)
     return folder

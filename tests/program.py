@@ -52,8 +52,8 @@ def is_gone(process):
         return True
 
 
-def part(path, kind="image"):
-    url = f"data:application/octet-stream;base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
+def part(path, kind="image", mime="application/octet-stream"):
+    url = f"data:{mime};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
     return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
@@ -67,7 +67,9 @@ class Server:
         self.data, self._log = folder / "data", folder / "log"
         command = [*APP, "--data-dir", self.data, *([] if port is None else ["--port", port]), *arguments]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {}))
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})
+            )
         try:
             found = until(lambda: re.search(r"is at (http://\S+:(\d+))", self.log) or self._still_running())
             self.url, self.port = found[1], int(found[2])

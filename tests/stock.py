@@ -41,7 +41,9 @@ def template_inputs(model, processor, messages, media):
     turns = [
         {
             "role": message.role,
-            "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": next(kinds)} for p in message.parts],
+            "content": [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": next(kinds)} for p in message.parts
+            ],
         }
         for message in messages
     ]

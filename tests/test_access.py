@@ -25,7 +25,16 @@ def server(checkpoint, tmp_path_factory):
 
 @pytest.mark.xdist_group("access")
 def test_every_route_but_health_is_closed(server):
-    routes = ["/", "/config", "/metrics", "/v1/models", "/gradio_api/info", "/theme.css", "/files/a/b", "/gradio_api/queue/data"]
+    routes = [
+        "/",
+        "/config",
+        "/metrics",
+        "/v1/models",
+        "/gradio_api/info",
+        "/theme.css",
+        "/files/a/b",
+        "/gradio_api/queue/data",
+    ]
     for credential in (None, ("ann", "wrong"), ("ann", BOB[1]), ("", "")):
         assert {server.http.get(route, auth=credential).status_code for route in routes} == {401}
     for route in ("/v1/chat/completions", "/gradio_api/queue/join", "/gradio_api/upload"):
@@ -34,7 +43,12 @@ def test_every_route_but_health_is_closed(server):
     assert [server.http.get("/", auth=credential).status_code for credential in (ANN, ("anyone", "key"))] == [200, 200]
     with pytest.raises(openai.AuthenticationError):
         server.chat(asking("Hi"))
-    assert server.openai("key").chat.completions.create(model="x", messages=[asking("Hi")], max_tokens=2).usage.completion_tokens == 2
+    assert (
+        server.openai("key")
+        .chat.completions.create(model="x", messages=[asking("Hi")], max_tokens=2)
+        .usage.completion_tokens
+        == 2
+    )
 
 
 @pytest.mark.xdist_group("access")
@@ -73,7 +87,12 @@ def test_the_server_refuses_apply_from_someone_who_is_no_operator(server):
         ("127.0.0.1", {}, {"lock_settings": True}, False),
         ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"]}, False),
         ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"], "operator": ["a"]}, True),
-        ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"], "operator": ["a"], "lock_settings": True}, False),
+        (
+            "192.0.2.7",
+            {"authorization": "Basic YTpi"},
+            {"auth": ["a:b"], "operator": ["a"], "lock_settings": True},
+            False,
+        ),
     ],
 )
 def test_who_is_an_operator(client, headers, options, expected):

@@ -40,7 +40,11 @@ def test_a_video_and_a_picture_get_stocks_answer_and_a_follow_up_reuses_them(ser
     shown = [Shown(**one) for one in first.media]
     length, ids = stock.answer(checkpoint("qwen2"), [user(files["clip"], files["photo"], "What is this?")], shown, 8)
     assert first.choices[0].message.content == stock.text(checkpoint("qwen2"), ids)
-    assert (first.usage.prompt_tokens, first.usage.total_tokens, first.choices[0].finish_reason) == (length, length + 8, "length")
+    assert (first.usage.prompt_tokens, first.usage.total_tokens, first.choices[0].finish_reason) == (
+        length,
+        length + 8,
+        "length",
+    )
     second = server.chat(question, first.choices[0].message.to_dict(), asking("Why?"))
     assert second.usage.prompt_tokens_details.cached_tokens >= length
 
@@ -79,7 +83,12 @@ def test_an_over_long_prompt_gets_a_400_with_its_length_and_the_limit(server, st
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [({"n": 2}, "for n"), ({"temperature": 9}, "temperature"), ({"max_tokens": 0}, "max_tokens"), ({"logprobs": True}, "logprobs")],
+    [
+        ({"n": 2}, "for n"),
+        ({"temperature": 9}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"logprobs": True}, "logprobs"),
+    ],
 )
 def test_errors_have_openais_shape(server, options, said):
     with pytest.raises(openai.BadRequestError, match=said) as caught:
@@ -115,7 +124,7 @@ def test_bad_and_oversized_files_are_refused_and_leave_nothing_behind(server, fi
     with pytest.raises(openai.APIStatusError, match=r"413.*2\.0 MiB"):
         server.chat(asking("?", part(tmp_path / "large")))
     assert server.http.post("/gradio_api/upload", files={"files": bytes(4 << 20)}).status_code == 413
-    until(lambda: not list((server.data / "uploads").iterdir()))
+    until(lambda: not any(path.is_file() for path in (server.data / "uploads").rglob("*")))
     assert server.text(asking("Still there?"))
 
 

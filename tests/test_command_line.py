@@ -35,7 +35,9 @@ def test_failure_a_four_minutes_on_four_cards_and_with_the_users_own_map(checkpo
 
 
 @pytest.mark.parametrize(
-    ("arguments", "mask"), [(["--gpus", "0,1,2,3,4", "--port", "0"], None), (["ask", "Hi"], "0,1,2,3,4")], ids=["serve", "ask"]
+    ("arguments", "mask"),
+    [(["--gpus", "0,1,2,3,4", "--port", "0"], None), (["ask", "Hi"], "0,1,2,3,4")],
+    ids=["serve", "ask"],
 )
 def test_failure_a_a_fifth_card(arguments, mask, checkpoint, rig, tmp_path):
     env = rig("4x48GiB").env | ({"CUDA_VISIBLE_DEVICES": mask} if mask else {})

@@ -55,7 +55,12 @@ def test_keys_come_from_content_not_names(qwen, tmp_path):
 @pytest.mark.parametrize("family", ["qwen2", "qwen2-tied"])
 def test_interleaved_answers_equal_single_ones_even_when_memory_runs_short(family, checkpoint, files, rig):
     machine = rig("4x24GiB").attach()
-    questions = [user(files["photo"], "One?"), user(files["wide"], "Two?"), user(STORY * 5), user(files["clip"], "Four?")]
+    questions = [
+        user(files["photo"], "One?"),
+        user(files["wide"], "Two?"),
+        user(STORY * 5),
+        user(files["clip"], "Four?"),
+    ]
     questions += [user(files["clip"], "Five?"), user("Six?")]
     with running(checkpoint(family), context=384) as model:
         replies = [model.result(number) for number in [model.submit(question, tokens=90) for question in questions]]

@@ -80,7 +80,10 @@ def test_failure_c_doctor_names_broken_copies_and_a_mismatched_extension(rig, tm
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"], [card["gpu"] for card in report["cards"]]) == (1, False, [0, 1, 2])
     assert [(copy["direct"], copy["through_host"]) for copy in report["copies"]] == [(False, True)] * 6
-    assert {e["name"]: e["status"] for e in report["extensions"]}.items() >= {"bitsandbytes": "ok", "flash-attn": "broken"}.items()
+    assert {e["name"]: e["status"] for e in report["extensions"]}.items() >= {
+        "bitsandbytes": "ok",
+        "flash-attn": "broken",
+    }.items()
     for said, found in zip(("GPU 2 has only", "IOMMU", "undefined symbol"), report["problems"], strict=True):
         assert said in found["problem"] and found["remedy"]
 

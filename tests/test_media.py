@@ -76,10 +76,17 @@ def test_containers_and_codecs(name, how, tmp_path):
 
 @pytest.mark.parametrize(
     ("stored", "degrees", "mirrored"),
-    [(Image.ROTATE_90, -90, False), (Image.ROTATE_270, 90, False), (Image.ROTATE_180, 180, False), (Image.FLIP_LEFT_RIGHT, 0, True)],
+    [
+        (Image.ROTATE_90, -90, False),
+        (Image.ROTATE_270, 90, False),
+        (Image.ROTATE_180, 180, False),
+        (Image.FLIP_LEFT_RIGHT, 0, True),
+    ],
 )
 def test_a_phones_rotation(stored, degrees, mirrored, tmp_path):
-    check_clip(clip(tmp_path / "phone.mp4", 6, turn=stored, prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored)))
+    check_clip(
+        clip(tmp_path / "phone.mp4", 6, turn=stored, prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored))
+    )
 
 
 def test_non_square_pixels(tmp_path):
@@ -120,7 +127,9 @@ def test_one_frame(tmp_path):
     assert (view.timestamps, [read_card(frame) for frame in frames]) == ([0], [0])
 
 
-@pytest.mark.parametrize("name", ["8点20-8点24.mp4", "concat:a|b.mp4", "-i %03d $(x) 'q'.MP4", "no extension", "clip.jpg"])
+@pytest.mark.parametrize(
+    "name", ["8点20-8点24.mp4", "concat:a|b.mp4", "-i %03d $(x) 'q'.MP4", "no extension", "clip.jpg"]
+)
 def test_any_file_name(name, files, tmp_path):
     check_clip(shutil.copy(files["clip"], tmp_path / name), size=(112, 84))
 
@@ -194,7 +203,10 @@ def enormous_png():
         (lambda files: files["huge"].read_bytes()[:5000], "damaged"),
         (lambda files: enormous_png(), "3,600,000,000 pixels, and the limit is 250,000,000"),
         (lambda files: f"ffconcat version 1.0\nfile {files['clip']}\n".encode(), "not a picture or a video"),
-        (lambda files: f"#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\n{files['clip']}\n".encode(), "not a picture or a video"),
+        (
+            lambda files: f"#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\n{files['clip']}\n".encode(),
+            "not a picture or a video",
+        ),
     ],
 )
 def test_a_file_that_cannot_be_used_is_refused_by_its_name(content, cause, files, tmp_path):
@@ -203,7 +215,9 @@ def test_a_file_that_cannot_be_used_is_refused_by_its_name(content, cause, files
         look(tmp_path / "holiday.mp4")
 
 
-@pytest.mark.parametrize(("limit", "said"), [({"max_duration": 60}, "longer than 1:00"), ({"max_upload": 2048}, "2.0 KiB")])
+@pytest.mark.parametrize(
+    ("limit", "said"), [({"max_duration": 60}, "longer than 1:00"), ({"max_upload": 2048}, "2.0 KiB")]
+)
 def test_limits(limit, said, files):
     with contextlib.closing(Library(Settings(**limit))) as library, pytest.raises(UserError, match=said):
         look(files["long"], library=library)

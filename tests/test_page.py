@@ -34,13 +34,17 @@ def test_a_video_conversation_with_its_strip_and_a_time_range(server, person, fi
     frames = me.page.locator(".strip button")
     expect(frames).to_have_count(12)
     frames.nth(8).click()
-    me.page.wait_for_function("() => { const v = document.querySelector('.files video'); return v.played.length && v.played.start(0) > 4 }")
+    me.page.wait_for_function(
+        "() => { const v = document.querySelector('.files video'); return v.played.length && v.played.start(0) > 4 }"
+    )
     me.ask("And then?")
-    expect(me.answers.last.locator(".figures")).to_contain_text(re.compile(r"first token [\d.]+ s · [\d.]+ tokens/s · \d{2,} of"))
+    expect(me.answers.last.locator(".figures")).to_contain_text(
+        re.compile(r"first token [\d.]+ s · [\d.]+ tokens/s · \d{2,} of")
+    )
 
     me.button("New chat").click()
     expect(me.answers).to_have_count(0)
-    me.page.get_by_text("Time range and webcam").click()
+    me.page.get_by_text("Time range", exact=True).click()
     me.page.get_by_label("From", exact=True).fill("1:00")
     me.page.get_by_label("To", exact=True).fill("64")
     me.ask("What happens here?", files["long"])
@@ -117,7 +121,7 @@ def test_dropping_pasting_and_the_webcam(server, person, files):
     for count, how in enumerate(("drop", "paste"), start=1):
         me.page.evaluate(give, [list(files["photo"].read_bytes()), how])
         expect(me.page.locator("#box .thumbnail-item")).to_have_count(count)
-    me.page.get_by_text("Time range and webcam").click()
+    me.page.get_by_text("Webcam", exact=True).click()
     me.page.get_by_text("Click to Access Webcam").click()
     me.page.wait_for_function("() => document.querySelector('#extras video')?.currentTime > 0.2")
     me.button("start recording").click()
@@ -146,7 +150,7 @@ def test_the_what_if_planner(server, person, tmp_path):
     me.type_in("Model to try", full_size_qwen(tmp_path / "72B", "72B"))
     expect(me.page.locator("#what-if")).to_contain_text("It does not fit")
     me.type_in("Free memory on each card", "8x23.2GiB")
-    expect(me.page.locator("#what-if > * > * > .card, #what-if .card").nth(7)).to_contain_text("GPU 7")
+    expect(me.page.locator("#what-if .card").nth(7)).to_contain_text("GPU 7")
     expect(me.page.locator("#what-if")).to_contain_text("3.8 GiB left with our plan, and 2.1 GiB with stock")
 
 

@@ -29,7 +29,12 @@ def plan(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("size", "cards", "required"),
-    [("72B", "8x23.2GiB", 3.7), ("72B", "4x47GiB", 9.8), ("7B", "23.2GiB,7.5GiB", 5.9), ("7B", "10.5GiB,2x7.5GiB", 2.4)],
+    [
+        ("72B", "8x23.2GiB", 3.7),
+        ("72B", "4x47GiB", 9.8),
+        ("7B", "23.2GiB,7.5GiB", 5.9),
+        ("7B", "10.5GiB,2x7.5GiB", 2.4),
+    ],
 )
 def test_room_on_the_tightest_card(plan, size, cards, required):
     found = plan(size, cards)
@@ -121,7 +126,11 @@ def plan_for(footprint, free, **options):
     return Planner("model", "bfloat16", lambda _: footprint, cards, settings, ladder=("none",)).plan()
 
 
-@given(footprints(), st.lists(st.integers(1, 4000), min_size=1, max_size=8), st.sampled_from(["balanced", "fewest", "single"]))
+@given(
+    footprints(),
+    st.lists(st.integers(1, 4000), min_size=1, max_size=8),
+    st.sampled_from(["balanced", "fewest", "single"]),
+)
 def test_every_part_is_placed_once_in_contiguous_runs_within_budget(footprint, free, placement):
     plan = plan_for(footprint, free, placement=placement)
     assert sorted(plan.assignment) == sorted(part.name for part in footprint.parts)

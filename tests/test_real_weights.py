@@ -20,15 +20,21 @@ def real_gpus():
 
 def test_the_default_on_a_cpu_and_two_simulated_cards_both_see_a_cheetah(rig):
     on_cpu = run_json(*CHEETAH, "--gpus", "cpu")
-    on_cards = run_json(*CHEETAH, "--model", SMOLVLM, "--max-pixels", 512 * 512, "--dtype", "float32", env=rig("2x8GiB").env)
+    on_cards = run_json(
+        *CHEETAH, "--model", SMOLVLM, "--max-pixels", 512 * 512, "--dtype", "float32", env=rig("2x8GiB").env
+    )
     assert "cheetah" in on_cpu["text"].lower() and "cheetah" in on_cards["text"].lower()
     assert on_cpu["media"] == on_cards["media"] and on_cpu["media"][0]["tokens"] == 64
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [[], ["--quantize", "8bit"], ["--quantize", "4bit"], ["--transfer", "host"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["--quantize", "8bit"], ["--quantize", "4bit"], ["--transfer", "host"]], ids=str
+)
 def test_all_the_real_cards_answer_as_one_does(options):
     if not real_gpus():
         pytest.skip("there is no GPU")
-    one, every = (run_json(*CHEETAH, "--model", SMOLVLM, "--placement", way, *options) for way in ("single", "balanced"))
+    one, every = (
+        run_json(*CHEETAH, "--model", SMOLVLM, "--placement", way, *options) for way in ("single", "balanced")
+    )
     assert "cheetah" in one["text"].lower() and every["text"] == one["text"]

@@ -35,7 +35,12 @@ class Job:
         self.keys, self.known, self.slot, self.overtaken = np.array(prompt + [9] * answer), len(prompt), None, 0
 
 
-prompts = st.builds(lambda head, count, tail: [head] * count + tail, st.integers(0, 1), st.integers(1, 120), st.lists(st.integers(0, 2), max_size=4))
+prompts = st.builds(
+    lambda head, count, tail: [head] * count + tail,
+    st.integers(0, 1),
+    st.integers(1, 120),
+    st.lists(st.integers(0, 2), max_size=4),
+)
 
 
 @given(st.lists(st.tuples(prompts, st.integers(1, 120)), min_size=1, max_size=12))

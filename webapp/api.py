@@ -59,7 +59,9 @@ class Completion(Response):
             spool = Spool(Path(folder), manager.settings.max_upload, manager.settings.max_attachments)
             try:
                 asked = ChatRequest.read(await spool.read(HttpRequest(scope, receive).stream()))
-                request = Request(asked.conversation(spool.files), self.site.generation(**asked.wishes()), tuple(asked.stop))
+                request = Request(
+                    asked.conversation(spool.files), self.site.generation(**asked.wishes()), tuple(asked.stop)
+                )
             except UserError as error:
                 return await refusal(error)(scope, receive, send)
             except ClientDisconnect:

@@ -70,7 +70,9 @@ class Gate:
         elif path == "/gradio_api/upload":
             limit = self.site.manager.settings.max_upload
             if (size := int(request.headers.get("content-length", 0))) > limit + MIB:
-                raise UserError(f"The upload is {format_size(size)}, and --max-upload is {format_size(limit)}.", "too_large")
+                raise UserError(
+                    f"The upload is {format_size(size)}, and --max-upload is {format_size(limit)}.", "too_large"
+                )
             return request.receive, self._recording_uploads(visitor, send)
         elif path.startswith("/gradio_api/") and request.method == "POST":
             body = await _read(request)

@@ -70,7 +70,9 @@ class History:
                 self._db.executescript(SCHEMA)
             self._db.execute("PRAGMA secure_delete = ON")
         except sqlite3.Error as error:
-            raise UserError(f"{path} cannot be opened ({gist(error)}). Move it away, or use another --data-dir.") from None
+            raise UserError(
+                f"{path} cannot be opened ({gist(error)}). Move it away, or use another --data-dir."
+            ) from None
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, from a newer ShardChat. Upgrade, or use another --data-dir.")
 

@@ -94,6 +94,8 @@ class ChatRequest(BaseModel):
             return Attachment(path, name)
 
         return tuple(
-            Message("system" if turn.role == "developer" else turn.role, tuple(convert(p, turn.role) for p in turn.content))
+            Message(
+                "system" if turn.role == "developer" else turn.role, tuple(convert(p, turn.role) for p in turn.content)
+            )
             for turn in self.messages
         )

@@ -21,7 +21,9 @@ class Site:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # other people use this machine
             self.uploads = Uploads(self.folder / "uploads")
         except OSError as error:
-            raise UserError(f"The data folder {folder} cannot be used: {error.strerror}. Choose another --data-dir.") from None
+            raise UserError(
+                f"The data folder {folder} cannot be used: {error.strerror}. Choose another --data-dir."
+            ) from None
         self.history = History(None if serving.no_history else self.folder / "shardchat.db")
         self.attachments = Attachments(self.folder / "files")
         self.library = Library(settings)  # for the page's previews

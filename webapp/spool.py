@@ -14,7 +14,15 @@ LONGEST_JSON = 16 * MIB  # of everything but the media
 # Inside a JSON string every quote follows a backslash, so this matches only a real key.
 DATA_URL = re.compile(rb'(?<!\\)"(?:image_|video_)?url"\s{0,16}:\s{0,16}"(data:[^",]{0,200};base64,)')
 LOOKBACK = 300
-ESCAPES = {b"\\/": b"/", b"\\n": b"", b"\\r": b"", b"\\u002B": b"+", b"\\u002b": b"+", b"\\u003d": b"=", b"\\u003D": b"="}
+ESCAPES = {
+    b"\\/": b"/",
+    b"\\n": b"",
+    b"\\r": b"",
+    b"\\u002B": b"+",
+    b"\\u002b": b"+",
+    b"\\u003d": b"=",
+    b"\\u003D": b"=",
+}
 
 
 class Spool:
@@ -65,7 +73,9 @@ class Spool:
         except binascii.Error:
             raise UserError(f"Attachment {len(self.files)} is not valid base64.") from None
         if file.tell() > self.largest:
-            raise UserError(f"Attachment {len(self.files)} is over --max-upload, {format_size(self.largest)}.", "too_large")
+            raise UserError(
+                f"Attachment {len(self.files)} is over --max-upload, {format_size(self.largest)}.", "too_large"
+            )
         if quote:
             file.close()
             self._file = None

@@ -32,7 +32,9 @@ def _causal(queries: int, keys: int, on_card: bool, dtype: torch.dtype) -> Any:
     return torch.full((queries, keys), -torch.inf, dtype=dtype).triu_(keys - queries + 1)
 
 
-def with_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> tuple[Tensor, None]:
+def with_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
     causal = _is_causal(module, options)
     if not causal or options.get("position_bias") is not None:
@@ -55,7 +57,9 @@ def with_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any
     return output.permute(2, 0, 1, 3).reshape(1, tokens, heads, size), None
 
 
-def with_flash(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> tuple[Tensor, None]:
+def with_flash(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     if not query.is_cuda:
         return with_sdpa(module, query, key, value, **options)
     from flash_attn import flash_attn_func

@@ -49,7 +49,9 @@ class Flight:
 
 
 class Engine:
-    def __init__(self, loaded: Loaded, settings: Settings, library: Library, emit: Callable[[int, Event], None]) -> None:
+    def __init__(
+        self, loaded: Loaded, settings: Settings, library: Library, emit: Callable[[int, Event], None]
+    ) -> None:
         self.loaded, self.settings, self.library, self.emit = loaded, settings, library, emit
         self.family, self.plan, self.shape = loaded.family, loaded.plan, loaded.plan.shape
         self.pipeline = Pipeline(loaded)
@@ -63,7 +65,9 @@ class Engine:
         self.busy_since: float | None = None  # when the step at hand began
         self.defaults = self.family.generation_config(loaded.model)
         ends = self.defaults.eos_token_id
-        self.ends = set(ends) if isinstance(ends, list) else {self.family.tokenizer.eos_token_id if ends is None else ends}
+        self.ends = (
+            set(ends) if isinstance(ends, list) else {self.family.tokenizer.eos_token_id if ends is None else ends}
+        )
 
     # Any thread may call these.
 
@@ -92,7 +96,9 @@ class Engine:
                 if self.plan.on_cpu:
                     room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS)
                 prompt = compose(self.family, job.request, media, room)
-                job.begin(prompt, self.family.positions(self.loaded.model, prompt.ids, prompt.views), self.shape.context)
+                job.begin(
+                    prompt, self.family.positions(self.loaded.model, prompt.ids, prompt.views), self.shape.context
+                )
                 self.inbox.put(functools.partial(self._enqueue, job))
             except CancelledError:
                 pass
@@ -146,7 +152,9 @@ class Engine:
                     job.unencoded.append(view)
         if job.unencoded:
             tokens = self.shape.picture // (LEAN if job.lean else 1)
-            job.feed = Feed(self.family, self.library, list(job.unencoded), tokens, lambda: self.inbox.put(lambda: None))
+            job.feed = Feed(
+                self.family, self.library, list(job.unencoded), tokens, lambda: self.inbox.put(lambda: None)
+            )
 
     def _chunk(self, job: Job) -> int:
         return self.shape.chunk // (LEAN if job.lean and self.family.causal else 1)
@@ -268,7 +276,9 @@ class Engine:
         if job.lean or (job.answered and not self.family.causal):
             return self._fail(job, refusal)
         job.lean = refusal
-        job.notes.append("A card ran out of memory, so the caches were freed and the request was tried again with less.")
+        job.notes.append(
+            "A card ran out of memory, so the caches were freed and the request was tried again with less."
+        )
         if job.answered or not job.prompt.views:
             self.scheduler.waiting.insert(0, job)
         else:

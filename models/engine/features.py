@@ -38,7 +38,9 @@ class Features:
 class Feed:
     """Decodes and prepares views in a thread of its own, a little ahead of the cards."""
 
-    def __init__(self, family: Family, library: Library, views: list[View], tokens: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, family: Family, library: Library, views: list[View], tokens: int, wake: Callable[[], None]
+    ) -> None:
         self._batches: queue.Queue[Batch | Exception] = queue.Queue(BATCHES_AHEAD)
         self._closed, self._wake = threading.Event(), wake
         threading.Thread(target=self._fill, args=(family, library, views, tokens), daemon=True).start()

@@ -42,7 +42,9 @@ class KVCache(Cache):
     def free(self) -> None:
         self.buffers, self.state, self.length, self.capacity = [], {}, 0, 0
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         start, count = self.length, key_states.shape[2]
         keys, values = self.buffers[2 * layer_idx : 2 * layer_idx + 2]
         keys.narrow(2, start, count).copy_(key_states)

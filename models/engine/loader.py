@@ -52,7 +52,11 @@ def devices_of(cards: list[Card]) -> dict[Place, torch.device]:
 
 
 def load(
-    family: Family, plan: Plan, settings: Settings, devices: dict[Place, torch.device], report: Callable[[Progress], None]
+    family: Family,
+    plan: Plan,
+    settings: Settings,
+    devices: dict[Place, torch.device],
+    report: Callable[[Progress], None],
 ) -> Loaded:
     _quieten(report)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for every new length of the cache
@@ -71,7 +75,9 @@ def load(
     report(Progress("load"))
     options = {
         "dtype": dtype,
-        "device_map": {name: "cpu" if place == "cpu" else devices[place].index for name, place in plan.device_map.items()},
+        "device_map": {
+            name: "cpu" if place == "cpu" else devices[place].index for name, place in plan.device_map.items()
+        },
         "attn_implementation": attention.NAMES[plan.attention],
         "use_kernels": False,  # else they are downloaded from the hub
         "trust_remote_code": False,

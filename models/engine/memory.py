@@ -47,4 +47,6 @@ def out_of_memory(error: BaseException, devices: Devices) -> UserError:
 
 def is_fault(error: BaseException) -> bool:
     """Whether the CUDA context is ruined, so that only a new process can go on."""
-    return isinstance(error, torch.AcceleratorError) or bool(re.search(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS", str(error)))
+    return isinstance(error, torch.AcceleratorError) or bool(
+        re.search(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS", str(error))
+    )

@@ -161,7 +161,9 @@ class Family:
         norm = 2 * width * item + 3 * width * 4
         attention = (width + 5 * queries + 2 * self.kv_per_token(layer)) * item + 2 * queries * 4 * (item < 4)
         feed_forward = (2 * width + (3 if gated else 2) * inner) * item + quantized * 4 * inner
-        return Working(fixed, per_chunk_token=held + max(norm, attention, feed_forward), per_context_token=8 * (not gated))
+        return Working(
+            fixed, per_chunk_token=held + max(norm, attention, feed_forward), per_context_token=8 * (not gated)
+        )
 
     def vision_bytes(self, item: int) -> int:
         """The vision side's working memory for each token that comes out of it."""
@@ -202,7 +204,9 @@ class Family:
         messages = [
             {
                 "role": turn.role,
-                "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in turn.parts],
+                "content": [
+                    {"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in turn.parts
+                ],
             }
             for turn in turns
         ]

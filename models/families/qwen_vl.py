@@ -24,7 +24,9 @@ class Qwen2VL(Family):
     renames: ClassVar[dict[str, str]] = {
         "visual": "model.visual",
         "language_model": "model.language_model",
-        **{f"model.{name}": f"model.language_model.{name}" for name in ("embed_tokens", "layers", "norm", "rotary_emb")},
+        **{
+            f"model.{name}": f"model.language_model.{name}" for name in ("embed_tokens", "layers", "norm", "rotary_emb")
+        },
     }
 
     def __init__(self, *checkpoints: Any) -> None:

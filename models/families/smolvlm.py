@@ -57,7 +57,9 @@ class SmolVLM(Family):
         return {"do_image_splitting": True, "size": {"longest_edge": across * self.side}}
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
-        _, *tiles = self.processor.image_processor.get_number_of_image_patches(height, width, self._tiling(width, height))
+        _, *tiles = self.processor.image_processor.get_number_of_image_patches(
+            height, width, self._tiling(width, height)
+        )
         return tiles[0], tiles[1]
 
     def placeholder(self, view: View) -> str:

@@ -39,10 +39,10 @@ def span(media: Media) -> range:
 
 
 def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
-    """How many frames to take if tokens were no object."""
+    """How many frames to take if tokens were no object. A part of a clip gets as many as the whole would."""
     frames, times = span(media), media.source.times
     seconds = (times[frames.stop] if frames.stop < len(times) else media.source.duration) - times[frames.start]
-    count = max(1, int(seconds * bounds.fps)) if bounds.fps else max(FEWEST_FRAMES, int(seconds * fps))
+    count = max(1, int(seconds * bounds.fps)) if bounds.fps else max(FEWEST_FRAMES, int(media.source.duration * fps))
     return min(count, len(frames), bounds.frames or most, most)
 
 

@@ -66,7 +66,13 @@ class Library:
     def frames(self, view: View, cancelled: threading.Event) -> Generator[Image.Image, None, None]:
         """The view's frames, decoded only a little ahead of whoever takes them."""
         media, size = view.media, (view.width, view.height)
-        arguments = (media.attachment.path.absolute(), media.source, list(view.frames), size, self.settings.video_reader)
+        arguments = (
+            media.attachment.path.absolute(),
+            media.source,
+            list(view.frames),
+            size,
+            self.settings.video_reader,
+        )
         with _naming(media.attachment):
             yield from self._call("frames", arguments, cancelled)
 

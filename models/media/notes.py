@@ -13,7 +13,9 @@ def describe(view: View) -> list[str]:
             f"from {format_time(times[0])} to {format_time(times[-1])}."
         )
     elif times:
-        notes.append(f"This model takes one picture, so it was shown the middle frame of '{name}', at {format_time(times[0])}.")
+        notes.append(
+            f"This model takes one picture, so it was shown the middle frame of '{name}', at {format_time(times[0])}."
+        )
     if source.cut_off:
         notes.append(f"'{name}' is cut off at {format_time(source.duration)}, and was used up to there.")
     return notes

@@ -147,7 +147,9 @@ class Planner:
                         flags.append(f"--context {plan.shape.context}")
                     return f"It fits with `{' '.join(flags)}`."
         least = balanced._place(self.ladder[-1], floor)
-        remedy = f"At its smallest (quantization {least.quantize}, {floor:,} tokens) it needs {format_size(_need(least))}."
+        remedy = (
+            f"At its smallest (quantization {least.quantize}, {floor:,} tokens) it needs {format_size(_need(least))}."
+        )
         if (roomiest := max(balanced.cards, key=lambda card: card.free)).gpu != "cpu":
             fewest = math.ceil(_need(least) / max(roomiest.free, 1))
             for count in range(max(1, fewest - len(self.cards)), min(2 * fewest, 64) + 1):

@@ -54,18 +54,20 @@ class Chat:
             autofocus=True,
             elem_id="box",
         )
-        with gr.Accordion(t("Time range and webcam"), open=False, elem_id="extras"):
-            with gr.Row():
-                self.start = gr.Textbox(label=t("From"), placeholder="0:00", max_lines=1, min_width=90)
-                self.end = gr.Textbox(label=t("To"), placeholder=t("the end"), max_lines=1, min_width=90)
-            gr.Markdown(t("All the frames come from this part of the videos in your next message, or in a retry."))
-            self.webcam = gr.Video(
-                label=t("Record a clip"),
-                sources=["webcam"],
-                include_audio=True,  # removing it, or mirroring, would need an ffmpeg program
-                webcam_options=gr.WebcamOptions(mirror=False),
-                height=220,
-            )
+        with gr.Row(elem_id="extras"):
+            with gr.Accordion(t("Time range"), open=False):
+                with gr.Row():
+                    self.start = gr.Textbox(label=t("From"), placeholder="0:00", max_lines=1, min_width=90)
+                    self.end = gr.Textbox(label=t("To"), placeholder=t("the end"), max_lines=1, min_width=90)
+                gr.Markdown(t("For your next message, or a retry: all the frames come from this part of the video."))
+            with gr.Accordion(t("Webcam"), open=False):
+                self.webcam = gr.Video(
+                    label=t("Record a clip"),
+                    sources=["webcam"],
+                    include_audio=True,  # removing it, or mirroring, would need an ffmpeg program
+                    webcam_options=gr.WebcamOptions(mirror=False),
+                    height=220,
+                )
 
     def wire(self, page: gr.Blocks, form: Form, others: list[Any]) -> None:
         self.form = form
@@ -136,7 +138,9 @@ class Chat:
 
     def _range(self, values: Changes) -> tuple[float | None, float | None]:
         try:
-            start, end = (parse_time(text) if (text := (values[box] or "").strip()) else None for box in (self.start, self.end))
+            start, end = (
+                parse_time(text) if (text := (values[box] or "").strip()) else None for box in (self.start, self.end)
+            )
         except ValueError as error:
             raise UserError(f"{error}.") from None
         return start, end
@@ -149,12 +153,12 @@ class Chat:
             yield {self.state: tab}
             return
         tab.busy, self.running[request.session_hash] = True, tab
-        problem, drawn = "", None
+        problem, drawn, span = "", None, {box: values[box] for box in (self.start, self.end)}
         try:
             tab.refresh()
             conversation, wishes = tab.conversation, self.form.generation(values)
             opening = self.view.live("", Progress("decode") if draft and draft["files"] else None)
-            yield self.redraw(tab, opening, **({"value": None} if draft else {}))
+            yield self.redraw(tab, opening, **({"value": None} if draft else {})) | dict.fromkeys(span, "")
             async for text, progress in tab.respond(await asyncio.to_thread(entries), wishes):
                 if drawn is None:
                     yield self.redraw(tab, self.view.live(text, progress))
@@ -169,10 +173,11 @@ class Chat:
             tab.stop()
             self.running.pop(request.session_hash, None)
         if problem:
-            yield self.redraw(tab, problem, **({"value": draft} if draft else {}))
+            yield self.redraw(tab, problem, **({"value": draft} if draft else {})) | span
         else:
             tab.editing = None
-            yield self.redraw(tab) | {self.start: "", self.end: ""}
+            yield self.redraw(tab)
+        yield {self.state: tab}  # Gradio sends the last update twice, and the second would undo what was typed since
 
     def _to_box(self, tab: Tab, number: int) -> tuple[dict[str, Any], Changes]:
         entry, files = tab.as_draft(number)

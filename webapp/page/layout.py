@@ -38,7 +38,14 @@ def page_app(site: Site, language: str) -> FastAPI:
         "/",
         root_path=site.serving.root_path or None,
         max_file_size=site.manager.settings.max_upload,
-        theme=gr.themes.Default(primary_hue="indigo", font=FONTS, font_mono=["ui-monospace", "Consolas", "monospace"]).set(block_info_text_color="var(--muted)", block_info_text_color_dark="var(--muted)", input_placeholder_color="*neutral_500", input_placeholder_color_dark="*neutral_400"),
+        theme=gr.themes.Default(
+            primary_hue="indigo", font=FONTS, font_mono=["ui-monospace", "Consolas", "monospace"]
+        ).set(
+            block_info_text_color="var(--muted)",
+            block_info_text_color_dark="var(--muted)",
+            input_placeholder_color="*neutral_500",
+            input_placeholder_color_dark="*neutral_400",
+        ),
         css=(STATIC / "page.css").read_text() + markdown.code_styles(),
         js=f"({(STATIC / 'page.js').read_text()})({json.dumps(labels)})",
         favicon_path=str(STATIC / "icon.svg"),

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from html import escape
 from typing import Any
 
@@ -13,6 +13,7 @@ import gradio as gr
 from models.catalogue import MODELS
 from models.errors import UserError
 from models.placement.cards import Card, imagined
+from models.placement.plan import Plan
 from models.settings import Settings
 from webapp.page.chat import Changes
 from webapp.page.form import Form
@@ -30,7 +31,8 @@ class Panel:
         self.site, self.manager, self.view, t = site, site.manager, view, view.t
         self.plans, self.form = PlanView(view), Form(site, t)
         self.previewing = gr.State(False)
-        self.drawn_for = gr.State(0)  # the backend that the comparison and the exports describe
+        self.loaded = gr.State(0)  # changes with the backend
+        self.filled = gr.State(False)
         with gr.Tabs():
             with gr.Tab(t("Model")):
                 self.form.build_loading()
@@ -41,8 +43,12 @@ class Panel:
             with gr.Tab(t("What if")) as self.what_if_tab:
                 gr.Markdown(t("Would it fit on cards that you do not own? Nothing is loaded."))
                 self.what_if = [
-                    gr.Dropdown(list(MODELS), value=next(iter(MODELS)), label=t("Model to try"), allow_custom_value=True),
-                    gr.Textbox("2x8GiB", label=t("Free memory on each card"), info="4x24GiB · 24GiB,2x8GiB", max_lines=1),
+                    gr.Dropdown(
+                        list(MODELS), value=next(iter(MODELS)), label=t("Model to try"), allow_custom_value=True
+                    ),
+                    gr.Textbox(
+                        "2x8GiB", label=t("Free memory on each card"), info="4x24GiB · 24GiB,2x8GiB", max_lines=1
+                    ),
                     self.form.choice("quantize", t("Quantization to try")),
                     self.form.number(t("Context to try")),
                 ]
@@ -50,19 +56,17 @@ class Panel:
 
     def wire(self, page: gr.Blocks, status: gr.HTML) -> None:
         form, self.status = self.form, status
-        drawn = [self.plan, self.more, self.previewing, self.drawn_for]
+        drawn = [self.plan, self.more, self.previewing]
         page.load(form.fill_asking, outputs=form.generation_controls, **QUIET)
-        filled = page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome], **QUIET)
+        page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome, self.filled], **QUIET)
         latest = {"trigger_mode": "always_last", **QUIET}
-        changes = [control.change for control in (*form.loading.values(), form.asking["max_pixels"])]
-        gr.on(changes, self.preview, set(form.controls), drawn, **latest)
-        filled.then(self.preview, set(form.controls), drawn, **QUIET)
+        causes = (*form.loading.values(), form.asking["max_pixels"], self.loaded, self.filled)
+        gr.on([cause.change for cause in causes], self.preview, {*form.controls, self.filled}, drawn, **latest)
         placement, editor = form.loading["placement"], form.loading["device_map"]
         placement.change(self.show_editor, [placement, editor], editor, **QUIET)
-        applied = self.apply_button.click(self.apply, set(form.controls), [self.outcome, self.apply_button], **QUIET)
-        applied.then(self.preview, set(form.controls), drawn, **QUIET)
-        watched = [status, self.plan, self.more, self.drawn_for]
-        gr.on([page.load, gr.Timer(1.5).tick], self.watch, [self.previewing, self.drawn_for], watched, **QUIET)
+        self.apply_button.click(self.apply, set(form.controls), [self.outcome, self.apply_button], **QUIET)
+        watched = [status, self.plan, self.loaded]
+        gr.on([page.load, gr.Timer(1.5).tick], self.watch, self.previewing, watched, **QUIET)
         triggers = [self.what_if_tab.select, *(control.change for control in self.what_if)]
         gr.on(triggers, self.imagine, self.what_if, self.what_if_plan, **latest)
 
@@ -70,6 +74,7 @@ class Panel:
         allowed = visitor(request).is_operator
         return self.form.fill_loading(allowed) | {
             self.apply_button: gr.update(interactive=allowed),
+            self.filled: True,
             self.outcome: "" if allowed else self.view.notes([NOT_ALLOWED]),
         }
 
@@ -80,7 +85,7 @@ class Panel:
             return gr.update(visible=True, value=json.dumps(plan.device_map, indent=1))
         return gr.update(visible=placement == "manual")
 
-    def watch(self, previewing: bool, drawn_for: int) -> Changes:
+    def watch(self, previewing: bool) -> Changes:
         t, manager, backend = self.view.t, self.manager, self.manager.backend
         states = {
             "ready": t("Ready"),
@@ -94,35 +99,32 @@ class Panel:
         said = states.get(state) or t.message(str(manager.progress))
         name = escape(manager.model.rstrip("/").rpartition("/")[2])
         status = f'<h1>ShardChat</h1><p role="status"><i class="dot {state}"></i>{said}<span>{name}</span></p>'
-        changes = {self.status: status + (self.view.error(manager.error) if manager.error else "")}
-        if not previewing and backend:
-            changes |= self._in_use(with_more=drawn_for != id(backend))
-        return changes
+        changes: Changes = {self.status: status + (self.view.error(manager.error) if manager.error else "")}
+        changes[self.loaded] = id(backend)
+        return changes if previewing else changes | {self.plan: self._in_use()}
 
-    def _in_use(self, with_more: bool) -> Changes:
+    def _in_use(self) -> str:
         backend = self.manager.backend
-        if not (backend and backend.plan):
-            return {self.plan: self.view.notes(backend.notes if backend else []), self.more: ""}
-        changes = {self.plan: self.plans.plan(backend.plan, self.view.t("In use"), backend.usage)}
-        if with_more:
-            changes |= {self.more: self._more(self.manager.settings, backend.plan), self.drawn_for: id(backend)}
-        return changes
+        if backend and backend.plan:
+            return self.plans.plan(backend.plan, self.view.t("In use"), backend.usage)
+        return self.view.notes(backend.notes if backend else [])
 
-    def preview(self, values: Changes, request: gr.Request) -> Changes:
+    def preview(self, values: Changes, request: gr.Request) -> Iterator[Changes]:
+        """The bars first. What lies under them takes another plan."""
+        current, backend = self.manager.settings, self.manager.backend
         try:
-            settings = self.form.settings(values) if visitor(request).is_operator else self.manager.settings
-            if settings.loads_like(self.manager.settings):
-                return self._in_use(with_more=True) | {self.previewing: False}
-            plan, more = self._draw(settings, self.manager.cards(settings), self.view.t("After Apply"))
+            settings = self.form.settings(values) if values[self.filled] and visitor(request).is_operator else current
+            if settings.loads_like(current):
+                plan = backend and backend.plan
+                yield {self.plan: self._in_use(), self.previewing: False}
+            else:
+                plan = _make_plan(settings, self.manager.cards(settings))
+                yield {self.plan: self.plans.plan(plan, self.view.t("After Apply")), self.previewing: True}
+            yield {self.more: self._more(settings, plan) if plan else ""}
         except UserError as error:
-            plan, more = self.view.error(str(error)), ""
-        return {self.plan: plan, self.more: more, self.previewing: True}
+            yield {self.plan: self.view.error(str(error)), self.more: "", self.previewing: True}
 
-    def _draw(self, settings: Settings, cards: list[Card], heading: str) -> tuple[str, str]:
-        plan = _make_plan(settings, cards)
-        return self.plans.plan(plan, heading), self._more(settings, plan)
-
-    def _more(self, settings: Settings, plan: Any) -> str:
+    def _more(self, settings: Settings, plan: Plan) -> str:
         comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
         if cards and settings.placement != "accelerate":
             same = {"model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
@@ -165,14 +167,18 @@ class Panel:
         try:
             if model not in (*MODELS, self.manager.model) and not visitor(request).is_operator:
                 raise UserError("Choose a model from the list. Only an operator may name another.")
-            settings = Settings.parse({"model": model, "quantize": quantize, "context": (context or "").strip() or None})
+            settings = Settings.parse(
+                {"model": model, "quantize": quantize, "context": (context or "").strip() or None}
+            )
             plan = _make_plan(settings, imagined(cards or ""))
-            return self.plans.plan(plan, t("It fits") if plan.fits else t("It does not fit")) + self._more(settings, plan)
+            return self.plans.plan(plan, t("It fits") if plan.fits else t("It does not fit")) + self._more(
+                settings, plan
+            )
         except UserError as error:
             return self.view.error(str(error))
 
 
-def _make_plan(settings: Settings, cards: list[Card]) -> Any:
+def _make_plan(settings: Settings, cards: list[Card]) -> Plan:
     with _planning:
         from models.planning import make_plan  # imports torch, which the page need not wait for
 

@@ -20,7 +20,9 @@ def command_line(settings: Settings) -> str:
         if field.title == "SIZE":
             value = f"{value >> 20}MiB" if value % 2**20 == 0 else f"{value}B"
         text = "device_map.json" if name == "device_map" else str(value)
-        words += [flag(name)] if value is True else [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+        words += (
+            [flag(name)] if value is True else [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+        )
     return shlex.join(words)
 
 
@@ -54,9 +56,20 @@ class PlanView:
         t, card = self.view.t, usage.card if usage else share.card
         left = card.free - share.planned
         sizes = (card.total - card.free, share.weights, share.kv_cache, share.working, max(left, 0))
-        parts = [(kind, f"{name}: {format_size(size)}", size) for (kind, name), size in zip(self._kinds().items(), sizes, strict=True)]
-        bar = "".join(f'<i class="{kind}" style="flex:{size}" title="{title}"></i>' for kind, title, size in parts if size)
-        words = {"vision": t("vision"), "embedding": t("embedding"), "head": t("head"), "layers": t("layers"), "layer": t("layer")}
+        parts = [
+            (kind, f"{name}: {format_size(size)}", size)
+            for (kind, name), size in zip(self._kinds().items(), sizes, strict=True)
+        ]
+        bar = "".join(
+            f'<i class="{kind}" style="flex:{size}" title="{title}"></i>' for kind, title, size in parts if size
+        )
+        words = {
+            "vision": t("vision"),
+            "embedding": t("embedding"),
+            "head": t("head"),
+            "layers": t("layers"),
+            "layer": t("layer"),
+        }
         holds = ", ".join(" ".join(words.get(word, word) for word in item.split()) for item in share.holds.split(", "))
         figures = t("{} planned", format_size(share.planned))
         figures += " · " + t("{} in use", format_size(usage.ours)) if usage else ""
@@ -71,14 +84,20 @@ class PlanView:
     def comparison(self, ours: Plan, stock: Plan) -> str:
         t = self.view.t
         rooms = (format_size(plan.tightest_room) for plan in (ours, stock))
-        verdict = t("After weights and KV cache the tightest card has {} left with our plan, and {} with stock.", *rooms)
+        verdict = t(
+            "After weights and KV cache the tightest card has {} left with our plan, and {} with stock.", *rooms
+        )
         if "cpu" in stock.assignment.values():
             verdict += " " + t("Stock sends part of the model to the CPU.")
         cards = "".join(map(self._card, stock.shares))
         return f"<details><summary>{t('Compare with device_map=auto')}</summary><p>{verdict}</p>{cards}</details>"
 
     def exports(self, plan: Plan, settings: Settings) -> str:
-        t, device_map, command = self.view.t, escape(json.dumps(plan.device_map, indent=1)), escape(command_line(settings))
+        t, device_map, command = (
+            self.view.t,
+            escape(json.dumps(plan.device_map, indent=1)),
+            escape(command_line(settings)),
+        )
         return (
             f"<details><summary>{t('Export the command line and the device map')}</summary><pre>{command}</pre>"
             f'<div class="actions"><button data-copy="{command}" data-done="{t("Copied")}">{t("Copy the command")}</button>'

@@ -140,7 +140,9 @@ class Tab:
 
     def as_json(self) -> str:
         hidden = {"files": {"__all__": {"id"}}, "strips": True, "reply": {"text"}}
-        messages = [entry.model_dump(mode="json", exclude=hidden, exclude_none=True) for entry in self.conversation.entries]  # type: ignore[arg-type]
+        messages = [
+            entry.model_dump(mode="json", exclude=hidden, exclude_none=True) for entry in self.conversation.entries
+        ]  # type: ignore[arg-type]
         export = {"version": FORMAT_VERSION, "title": self.conversation.title, "messages": messages}
         return json.dumps(export, ensure_ascii=False, indent=2)
 

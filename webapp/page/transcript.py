@@ -27,7 +27,9 @@ class Transcript:
     def live(self, text: str, progress: Progress | None) -> str:
         """The answer that is being written, or what it is waiting for."""
         if text or progress is None:
-            return f'<article class="entry assistant writing"><div class="answer">{markdown.render(text)}</div></article>'
+            return (
+                f'<article class="entry assistant writing"><div class="answer">{markdown.render(text)}</div></article>'
+            )
         return f'<div class="entry">{self.progress(progress)}</div>'
 
     def progress(self, progress: Progress) -> str:
@@ -53,7 +55,11 @@ class Transcript:
     def _entry(self, entry: Entry, number: int, folder: str, busy: bool, is_last: bool) -> str:
         t = self.t
         actions = [f'<button data-copy="{escape(entry.text)}" data-done="{t("Copied")}">{t("Copy")}</button>']
-        offered = {"edit": (t("Edit"), entry.role == "user"), "retry": (t("Retry"), is_last), "undo": (t("Undo"), is_last)}
+        offered = {
+            "edit": (t("Edit"), entry.role == "user"),
+            "retry": (t("Retry"), is_last),
+            "undo": (t("Undo"), is_last),
+        }
         actions += [
             f'<button data-event="{event}" data-value="{number}">{label}</button>'
             for event, (label, applies) in offered.items()
@@ -107,4 +113,6 @@ class Transcript:
         caption = self.t("What the model saw")
         if count < strip.total:
             caption += " · " + self.t("{} of its {} frames", count, strip.total)
-        return f'<section class="saw" aria-label="{caption}"><h4>{caption}</h4><div class="strip">{frames}</div></section>'
+        return (
+            f'<section class="saw" aria-label="{caption}"><h4>{caption}</h4><div class="strip">{frames}</div></section>'
+        )

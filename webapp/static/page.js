@@ -68,6 +68,16 @@ function start(labels) {
   const follow = () => following && $("#scroller")?.scrollTo(0, $("#scroller").scrollHeight);
   const sizes = new ResizeObserver(follow);
 
+  // Where the window is too narrow for a sidebar beside the chat, it starts closed.
+  for (const [id, width] of Object.entries({ saved: 1100, settings: 900 })) {
+    if (innerWidth >= width) continue;
+    const closing = setInterval(() => {
+      const toggle = $(`#${id}.open .toggle-button`);
+      toggle?.click();
+      if (toggle) clearInterval(closing);
+    }, 20);
+  }
+
   let shown;
   function settle() {
     const entries = $("[data-conversation]");
@@ -82,6 +92,8 @@ function start(labels) {
     }
     // Gradio leaves these without a name of their own.
     for (const [id, label] of Object.entries(labels)) $(`#${id} .toggle-button`)?.setAttribute("aria-label", label);
+    for (const button of document.querySelectorAll("#box .submit-button, #box .stop-button"))
+      button.setAttribute("aria-label", button.textContent.trim());
     const box = $("#box textarea");
     box?.setAttribute("aria-label", box.placeholder);
   }

@@ -205,8 +205,7 @@ CUDA = {
     "get_device_name": lambda device=None: properties(device).name,
     "get_device_capability": lambda device=None: tuple(machine.settings["capability"]),
     # As in PyTorch, emulated bfloat16 counts as supported unless the caller says otherwise.
-    "is_bf16_supported": lambda including_emulation=True: including_emulation
-    or machine.settings["capability"][0] >= 8,
+    "is_bf16_supported": lambda including_emulation=True: including_emulation or machine.settings["capability"][0] >= 8,
     "can_device_access_peer": lambda device, peer: True,  # broken machines say so too
     "mem_get_info": memory_info,
     "memory_stats": memory_stats,

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench docs browser
+
+run: .venv/installed  ## serve; flags go in ARGS="--gpus 0,1"
+	$(BIN)/python app.py $(ARGS)
+
+test: .venv/installed-dev browser
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/installed  ## write docs/flags.md from the flags themselves
+	$(BIN)/python -m cli.reference > docs/flags.md
+
+# The system's Chromium if there is one or apt can give it, and else Playwright's own.
+browser: .venv/installed-dev
+	@test -n "$$CHROMIUM" || command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy chromium; } \
+		|| $(BIN)/playwright install chromium
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: requirements.txt | $(BIN)/python
+	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+.venv/installed-dev: requirements-dev.txt .venv/installed
+	$(BIN)/pip install -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,112 @@
+"""Simulated, on loopback: 500 mixed requests from 8 clients, through cancellations, bad files, lost memory and faults."""
+
+import argparse
+import random
+import re
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from benchmarks.length import host_memory
+from benchmarks.result import Result
+from tests import checkpoints, clips
+from tests.program import EXACT, Server, asking, part, until
+from tests.simulator import Rig
+
+REQUESTS, CLIENTS, FAULTS, LONGEST_SECONDS = 500, 8, 10, 1800
+CLEAR = re.compile(r"GPU \d ran out of memory|The model stopped|The model did not load|does not fit|needs .* is free")
+
+
+class Soak:
+    def __init__(self, server: Server, cards: Rig, folder: Path) -> None:
+        self.server, self.cards, self.outcomes = server, cards, Counter[str]()
+        self.deadline, self.lock = time.monotonic() + LONGEST_SECONDS, threading.Lock()
+        self.good = [[asking(f"Question {n}. " * (1 + 9 * n))] for n in range(4)]
+        self.good += [
+            [asking("What is this?", part(clips.photo(folder / "a.png", n, (84 + 56 * n, 84))))] for n in range(4)
+        ]
+        self.good += [
+            [asking("What happens?", part(clips.clip(folder / "a.mp4", 3 + 4 * n), "video"))] for n in range(3)
+        ]
+        self.good += [[*q, {"role": "assistant", "content": server.text(*q)}, asking("Why?")] for q in self.good[3:]]
+        self.expected = [server.text(*messages) for messages in self.good]
+        (folder / "junk").write_bytes(b"junk" * 500)
+        self.bad = [("cannot be used", asking("?", part(folder / "junk"))), ("tokens long", asking("7" * 5000))]
+
+    def request(self, number: int) -> None:
+        dice = random.Random(number)
+        try:
+            outcome = self._ask(dice) if time.monotonic() < self.deadline else "WRONG: out of time"
+        except openai.APIError as error:
+            outcome = "clear error" if CLEAR.search(error.message) else f"WRONG: {error.message}"
+        with self.lock:
+            self.outcomes[outcome] += 1
+
+    def _ask(self, dice: random.Random) -> str:
+        kind, choice = dice.random(), dice.randrange(len(self.good))
+        if kind < 0.1:
+            said, message = dice.choice(self.bad)
+            try:
+                self.server.chat(message)
+            except openai.BadRequestError as error:
+                return "refused" if said in error.message else f"WRONG: {error.message}"
+            return "WRONG: a bad request was answered"
+        with self.server.chat(*self.good[choice], stream=True, max_tokens=500 if kind < 0.25 else 8) as stream:
+            if kind < 0.25:
+                next(stream)
+                return "cancelled"
+            chunks: list[Any] = list(stream)
+        if "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == self.expected[choice]:
+            return "right answer"
+        return "answered with less" if "with less" in " ".join(chunks[-1].notes) else "WRONG: another answer"
+
+    def _after(self, requests: int) -> None:
+        until(lambda: self.outcomes.total() >= requests, LONGEST_SECONDS)
+
+    def make_trouble(self) -> None:
+        stretch = REQUESTS // (FAULTS + 1)
+        for number in range(FAULTS):
+            self._after(number * stretch + stretch // 2)
+            self.cards.leave_free(number % 4, 1)
+            self._after(self.outcomes.total() + 3)
+            self.cards.leave_free(number % 4, 24 << 30)
+            self._after((number + 1) * stretch)
+            self.server.wait_for("ready")
+            worker = self.server.worker()
+            (self.cards.fault, worker.kill, worker.suspend)[number % 3]()
+            until(lambda count=number: self.server.health()["restarts"] > count)
+
+    def levels(self) -> tuple[float, float]:
+        """After the same requests each time, the last of which pushes every other out of the KV cache."""
+        for messages in (*self.good, [asking("7" * 4070)]):
+            self.server.chat(*messages)
+        time.sleep(1)
+        return sum(card["used"] for card in self.cards.reports()[-1]["cards"].values()) / 2**20, host_memory(
+            self.server
+        )
+
+
+def run(options: argparse.Namespace, folder: Path) -> list[Result]:
+    cards, model = Rig(folder / "rig", "4x24GiB"), checkpoints.qwen2(folder / "model")
+    with Server(folder, "--model", model, *EXACT, "--hang-timeout", 5, env=cards.env) as server:
+        soak = Soak(server, cards, folder)
+        before = soak.levels()
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            requests = clients.map(soak.request, range(REQUESTS))
+            soak.make_trouble()
+            list(requests)
+        until(lambda: server.health()["requests"] == 0)
+        after, restarts = soak.levels(), server.health()["restarts"]
+    print("Soak outcomes:", dict(soak.outcomes))
+    sound = sum(count for outcome, count in soak.outcomes.items() if not outcome.startswith("WRONG"))
+    return [
+        Result("Soak, simulated: requests that ended rightly", REQUESTS, sound, least=1),
+        Result("Soak, simulated: faults, and recoveries", FAULTS, restarts, least=1, most=1),
+        Result("Soak, simulated: memory on the cards, before and after (MiB)", before[0], after[0], most=1.01),
+        Result("Soak: host memory, before and after (MiB)", before[1], after[1], most=1.1),
+    ]
