@@ -1,4 +1,4 @@
-"""Simulated, on loopback: 500 mixed requests from 8 clients, through cancellations, bad files, lost memory and faults."""
+"""Simulated: 500 mixed requests from 8 clients, with cancellations, bad files, lost memory and faults."""
 
 import argparse
 import random

@@ -37,7 +37,8 @@ def stock_answer(model: Any, processor: Any, inputs: Any, tokens: int, started: 
 
 def server_answer(client: Any, messages: list[Any], tokens: int) -> Timing:
     model = client.models.list().data[0].id
-    started, times, text, count, extras = time.perf_counter(), [], "", 0, {}
+    extras: dict[str, Any] = {}
+    started, times, text, count = time.perf_counter(), [], "", 0
     for chunk in client.chat.completions.create(
         model=model,
         messages=messages,

@@ -71,7 +71,8 @@ class Manager:
         """Let running answers finish, then load. If that fails, the previous model comes back."""
         if not self._loaded_model:  # until something has loaded, these are the settings to show
             self.settings = settings
-        self._orders.put((settings, done := Future()))
+        done: Future[None] = Future()
+        self._orders.put((settings, done))
         return done
 
     def submit(self, request: Request) -> Answer:

@@ -79,7 +79,8 @@ def compose(family: Family, request: Request, media: list[Media], room: Room) ->
         )
     if gone := [entry for number in sorted(dropped) for entry in exchanges[number]]:
         prompt.notes.append(
-            f"The conversation outgrew the context of {room.context:,} tokens: {len(gone)} earlier messages were dropped."
+            f"The conversation outgrew the context of {room.context:,} tokens: "
+            f"{len(gone)} earlier messages were dropped."
         )
         prompt.notes += [f"'{one.attachment.name}' was dropped with them." for entry in gone for one in entry.media]
     return prompt

@@ -20,7 +20,9 @@ UTTERANCES = (
     "{% for c in m.content %}{{ c.text if c.type == 'text' else '<image>' if c.type == 'image' else '' }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-QWEN_TOKENS = [f"<|{n}|>" for n in "endoftext im_start im_end vision_start vision_end image_pad video_pad".split()]
+QWEN_TOKENS = [
+    f"<|{n}|>" for n in ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+]
 VOCABULARY = 512
 
 

@@ -32,7 +32,7 @@ def plan(folder, device_map):
         b"    device_map = {\n        'visual': 'cuda:1',  # the tower {big}\n        'lm_head': \"0\",\n    }\n",
         "# 视觉模块\ndevice_map = {'visual': 1, 'lm_head': 0}".encode("gbk"),
         "{“visual”：\u00a01， “lm_head”: 0}".encode(),
-        b"import torch\nmemory = {0: '8GiB'}\nm = load(x, device_map={'visual': torch.device('cuda', 1), 'lm_head': 0})",
+        b"import torch\nmem = {0: '8GiB'}\nm = load(x, device_map={'visual': torch.device('cuda', 1), 'lm_head': 0})",
         b'```json\n{"visual": 1, "lm_head": 0}\n```',
         b'{"fits": true, "host": null, "device_map": {"visual": 1, "lm_head": 0}}',
     ],

@@ -97,7 +97,8 @@ def test_a_weight_missing_from_the_checkpoint_is_an_error(checkpoint, tmp_path):
 
 def test_a_checkpoints_own_code_runs_only_with_the_flag(checkpoint, tmp_path):
     folder, sign = shutil.copytree(checkpoint("qwen2"), tmp_path / "model"), tmp_path / "ran"
-    code = f"open({str(sign)!r}, 'w').close()\nfrom transformers import Qwen2VLProcessor\nclass Own(Qwen2VLProcessor): pass\n"
+    code = f"open({str(sign)!r}, 'w').close()\n"
+    code += "from transformers import Qwen2VLProcessor\nclass Own(Qwen2VLProcessor): pass\n"
     (folder / "own.py").write_text(code)
     config = json.loads((folder / "processor_config.json").read_text())
     (folder / "processor_config.json").write_text(json.dumps(config | {"auto_map": {"AutoProcessor": "own.Own"}}))

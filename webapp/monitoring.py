@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
@@ -21,7 +22,7 @@ log = logging.getLogger("shardchat")
 class Monitor:
     def __init__(self, manager: Manager) -> None:
         self.manager, self.registry = manager, CollectorRegistry()
-        own = {"namespace": "shardchat", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "shardchat", "registry": self.registry}
         self.requests = Counter("requests", "Finished requests", ["outcome"], **own)
         self.tokens = Counter("tokens", "Tokens of prompts, of them cached, and of completions", ["kind"], **own)
         self.first_token = Histogram("first_token_seconds", "Time to the first token", buckets=SECONDS, **own)

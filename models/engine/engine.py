@@ -274,7 +274,8 @@ class Engine:
         torch.cuda.empty_cache()
         refusal = memory.out_of_memory(error, self.loaded.devices)
         if job.lean or (job.answered and not self.family.causal):
-            return self._fail(job, refusal)
+            self._fail(job, refusal)
+            return
         job.lean = refusal
         job.notes.append(
             "A card ran out of memory, so the caches were freed and the request was tried again with less."

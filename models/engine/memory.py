@@ -40,7 +40,8 @@ def out_of_memory(error: BaseException, devices: Devices) -> UserError:
     index = int(named[1]) if named else next(iter(cards))
     return UserError(
         f"{label(cards[index])} ran out of memory, with {format_size(torch.cuda.mem_get_info(index)[0])} free. "
-        "Another program has probably taken some: try again later, or load with a lower --context or a higher --reserve.",
+        "Another program has probably taken some: try again later, "
+        "or load with a lower --context or a higher --reserve.",
         "unavailable",
     )
 

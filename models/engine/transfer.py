@@ -65,7 +65,7 @@ class Wires:
 
     def start(self, tensor: Tensor, target: torch.device) -> Parcel:
         source = tensor.device
-        if source == target or source == CPU:
+        if source in (target, CPU):
             return Parcel(tensor if source == target else put(tensor, target), None)
         if target == CPU:
             return fetch(tensor)

@@ -303,5 +303,5 @@ def in_batches(frames: Iterator[Image.Image], size: int) -> Iterator[list[Image.
 
 
 def batch_groups(groups: int, fitting: int) -> int:
-    """Groups of frames in a batch: as many as fit, but with a dozen batches to share among the cards if there can be."""
+    """Groups of frames in a batch: as many as fit, but leaving a dozen batches to share among the cards."""
     return max(1, min(fitting, groups // 12))

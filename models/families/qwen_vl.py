@@ -107,7 +107,7 @@ class Qwen2VL(Family):
             return
         pairs = self._grid(view)[0]
         for batch in in_batches(frames, self.pair * batch_groups(pairs, tokens // (view.tokens // pairs))):
-            clip = np.stack(batch + batch[-1:] * (-len(batch) % self.pair)).transpose(0, 3, 1, 2)
+            clip = np.array(batch + batch[-1:] * (-len(batch) % self.pair)).transpose(0, 3, 1, 2)
             found = self.processor.video_processor(
                 [torch.from_numpy(clip)], do_sample_frames=False, input_data_format="channels_first", **options
             )

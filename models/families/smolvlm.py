@@ -86,7 +86,7 @@ class SmolVLM(Family):
             yield from ({"pixels": batch} for batch in squares.split(size))
             return
         for batch in in_batches(frames, size):
-            clip = torch.from_numpy(np.stack(batch).transpose(0, 3, 1, 2))
+            clip = torch.from_numpy(np.array(batch).transpose(0, 3, 1, 2))
             found = self.processor.video_processor(
                 [clip], do_sample_frames=False, input_data_format="channels_first", return_tensors="pt"
             )

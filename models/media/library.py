@@ -118,7 +118,8 @@ class Library:
     def _give_back(self, child: Child) -> None:
         with self._lock:
             if len(self._idle) < IDLE_DECODERS:
-                return self._idle.append(child)
+                self._idle.append(child)
+                return
         child.close()
 
     def close(self) -> None:

@@ -142,7 +142,7 @@ class Panel:
             settings = await asyncio.to_thread(self._checked, values)
             loading = self.manager.apply(settings)
             saved = settings.model_dump(include={*self.form.loading, *self.form.asking})
-            loading.add_done_callback(lambda done: done.exception() or self.site.history.save_settings(saved))
+            loading.add_done_callback(lambda done: None if done.exception() else self.site.history.save_settings(saved))
             while not loading.done():
                 yield self.view.progress(self.manager.progress), gr.skip()
                 await asyncio.sleep(0.25)

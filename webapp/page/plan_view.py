@@ -75,7 +75,8 @@ class PlanView:
         figures += " · " + t("{} in use", format_size(usage.ours)) if usage else ""
         figures += " · " + (t("{} free", format_size(left)) if share.fits else t("{} short", format_size(-share.room)))
         return (
-            f'<div class="card{"" if share.fits else " over"}"><p><b>{label(card.gpu)}</b> <span>{escape(card.name)}</span>'
+            f'<div class="card{"" if share.fits else " over"}">'
+            f"<p><b>{label(card.gpu)}</b> <span>{escape(card.name)}</span>"
             f'<span class="holds">{holds or t("unused")}</span></p>'
             f'<div class="bar" role="img" aria-label="{"; ".join(title for _, title, _ in parts)}">{bar}</div>'
             f'<p class="figures">{figures}</p></div>'
@@ -100,7 +101,8 @@ class PlanView:
         )
         return (
             f"<details><summary>{t('Export the command line and the device map')}</summary><pre>{command}</pre>"
-            f'<div class="actions"><button data-copy="{command}" data-done="{t("Copied")}">{t("Copy the command")}</button>'
+            '<div class="actions">'
+            f'<button data-copy="{command}" data-done="{t("Copied")}">{t("Copy the command")}</button>'
             f'<button data-copy="{device_map}" data-done="{t("Copied")}">{t("Copy the map")}</button>'
             f'<button data-save="device_map.json" data-text="{device_map}">{t("Download the map")}</button></div>'
             f"<pre>{device_map}</pre></details>"

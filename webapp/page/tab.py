@@ -5,6 +5,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 from models.answer import Answer
 from models.conversation import Attachment, Delta, Message, Progress, Reply, Request
@@ -139,10 +140,10 @@ class Tab:
         return Message(entry.role, (*files, entry.text))
 
     def as_json(self) -> str:
-        hidden = {"files": {"__all__": {"id"}}, "strips": True, "reply": {"text"}}
+        hidden: Any = {"files": {"__all__": {"id"}}, "strips": True, "reply": {"text"}}
         messages = [
             entry.model_dump(mode="json", exclude=hidden, exclude_none=True) for entry in self.conversation.entries
-        ]  # type: ignore[arg-type]
+        ]
         export = {"version": FORMAT_VERSION, "title": self.conversation.title, "messages": messages}
         return json.dumps(export, ensure_ascii=False, indent=2)
 

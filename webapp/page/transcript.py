@@ -18,7 +18,8 @@ class Transcript:
     def conversation(self, conversation: Conversation, busy: bool = False) -> str:
         if not conversation.entries:
             hint = self.t("Attach videos or pictures, or just ask. You can also drop or paste them here.")
-            return f'<div class="welcome" data-conversation=""><h2>{self.t("What shall we look at?")}</h2><p>{hint}</p></div>'
+            heading = self.t("What shall we look at?")
+            return f'<div class="welcome" data-conversation=""><h2>{heading}</h2><p>{hint}</p></div>'
         folder = escape(f"{self.root_path}/files/{conversation.id}")
         last = len(conversation.entries) - 1
         entries = (self._entry(entry, n, folder, busy, n == last) for n, entry in enumerate(conversation.entries))
@@ -76,7 +77,8 @@ class Transcript:
             body += self.notes(entry.reply.notes)
             actions.append(f'<span class="figures">{self._figures(entry.reply)}</span>')
         who = t("You") if entry.role == "user" else t("Answer")
-        return f'<article class="entry {entry.role}" aria-label="{who}">{body}<div class="actions">{"".join(actions)}</div></article>'
+        body += f'<div class="actions">{"".join(actions)}</div>'
+        return f'<article class="entry {entry.role}" aria-label="{who}">{body}</article>'
 
     def _figures(self, reply: Reply) -> str:
         t = self.t
@@ -97,7 +99,8 @@ class Transcript:
         return (
             f'<figure><video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
             f'preload="metadata" aria-label="{name}"></video><figcaption>{name}</figcaption>'
-            f'<p class="unplayable">{self.t("This browser cannot play the file. The model can still see it.")}</p></figure>'
+            f'<p class="unplayable">{self.t("This browser cannot play the file. The model can still see it.")}</p>'
+            "</figure>"
         )
 
     def _strip(self, strip: Strip, folder: str) -> str:
@@ -107,7 +110,8 @@ class Transcript:
             style = f"background-image:url({folder}/{strip.picture});background-size:{100 * count}% 100%;"
             style += f"background-position:{100 * number / max(count - 1, 1):.3f}% 0"
             frames += (
-                f'<button data-play="video-{strip.file}" data-time="{time}" aria-label="{self.t("Play from {}", clock)}">'
+                f'<button data-play="video-{strip.file}" data-time="{time}" '
+                f'aria-label="{self.t("Play from {}", clock)}">'
                 f'<span class="frame" style="{style}"></span>{clock}</button>'
             )
         caption = self.t("What the model saw")

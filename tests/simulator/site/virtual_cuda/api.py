@@ -104,7 +104,7 @@ def set_stream(stream: Stream) -> None:
 @contextlib.contextmanager
 def on_device(device: Any) -> Iterator[None]:
     before = machine.card().index
-    if isinstance(device, int) and device >= 0 or str(device).startswith("cuda"):
+    if (isinstance(device, int) and device >= 0) or str(device).startswith("cuda"):
         set_device(device)
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -102,10 +103,8 @@ class Machine:
         """rig.json, reread while running so that a test can take memory away or inject a fault."""
         if time.monotonic() - self._read_at > 0.05:
             self._read_at = time.monotonic()
-            try:
+            with contextlib.suppress(json.JSONDecodeError, FileNotFoundError):  # being rewritten, or cleared away
                 self._settings = json.loads(Path(self.folder, "rig.json").read_text())
-            except json.JSONDecodeError:  # caught in the middle of a rewrite
-                pass
         return self._settings
 
     @property
@@ -213,7 +212,7 @@ class Machine:
         }
 
     def write_report(self) -> None:
-        with self.lock:
+        with self.lock, contextlib.suppress(FileNotFoundError):  # at exit, a temporary folder may be gone
             if self.started and not self.forked:
                 draft = Path(self.folder, f".{os.getpid()}")
                 draft.write_text(json.dumps(self.report(), indent=1))
