@@ -19,6 +19,8 @@ def main() -> int:
     try:
         arguments = flags.parse(sys.argv[1:])
         settings = Settings.parse(flags.given(arguments, Settings))
+        if settings.nodes > 1 and (arguments.command, settings.backend) != ("plan", "vllm"):
+            raise UserError("--nodes belongs to `plan --backend vllm`, which prints a command for each machine.")
         return int(importlib.import_module(f"cli.{arguments.command}").run(arguments, settings))
     except UserError as error:
         print(f"shardchat: {printable(str(error))}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Simulated: 500 mixed requests from 8 clients, with cancellations, bad files, lost memory and faults."""
 
 import argparse
+import itertools
 import random
 import re
 import threading
@@ -25,6 +26,7 @@ CLEAR = re.compile(r"GPU \d ran out of memory|The model stopped|The model did no
 class Soak:
     def __init__(self, server: Server, cards: Rig, folder: Path) -> None:
         self.server, self.cards, self.outcomes = server, cards, Counter[str]()
+        self.folder, self.seeds = folder, itertools.count(100)
         self.deadline, self.lock = time.monotonic() + LONGEST_SECONDS, threading.Lock()
         self.good = [[asking(f"Question {n}. " * (1 + 9 * n))] for n in range(4)]
         self.good += [
@@ -44,6 +46,7 @@ class Soak:
             outcome = self._ask(dice) if time.monotonic() < self.deadline else "WRONG: out of time"
         except openai.APIError as error:
             outcome = "clear error" if CLEAR.search(error.message) else f"WRONG: {error.message}"
+            time.sleep(0.5)  # as a client backs off; else a moment without memory would use up dozens of requests
         with self.lock:
             self.outcomes[outcome] += 1
 
@@ -81,10 +84,16 @@ class Soak:
             (self.cards.fault, worker.kill, worker.suspend)[number % 3]()
             until(lambda count=number: self.server.health()["restarts"] > count)
 
+    def fresh(self) -> list[Any]:
+        """Questions about pictures that no cache has seen."""
+        seeds = [next(self.seeds) for _ in range(2 * CLIENTS)]
+        return [[asking("?", part(clips.photo(self.folder / "a.png", seed)))] for seed in seeds] + self.good
+
     def levels(self) -> tuple[float, float]:
-        """After the same requests each time, the last of which pushes every other out of the KV cache."""
-        for messages in (*self.good, [asking("7" * 4070)]):
-            self.server.chat(*messages)
+        """After like requests each time, the last of which pushes every other out of the KV cache."""
+        with ThreadPoolExecutor(CLIENTS) as clients:  # together, so that the pool of decoders is full both times
+            list(clients.map(lambda messages: self.server.chat(*messages), self.fresh()))
+        self.server.chat(asking("7" * 4070))
         time.sleep(1)
         return sum(card["used"] for card in self.cards.reports()[-1]["cards"].values()) / 2**20, host_memory(
             self.server

@@ -74,7 +74,7 @@ def build_parser() -> Parser:
         )
         for name, text in COMMANDS.items()
     }
-    sub["ask"].add_argument("prompt")
+    sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question.")
     sub["ask"].add_argument("--attach", action="append", default=[], metavar="FILE", help="A picture or a video.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         sub["ask"].add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")

@@ -15,6 +15,8 @@ from models.units import format_size
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if settings.is_remote:
+        raise UserError("Another server places its own model, so there is nothing to plan. Leave out --backend.")
     cards = imagined(arguments.cards) if arguments.cards else gpus.survey(settings)
     if arguments.cards and settings.gpus not in ("all", "cpu"):
         named = [int(word) for word in settings.gpus.split(",")]
@@ -52,3 +54,5 @@ def show(plan: Plan) -> None:
     print_notes(
         [f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out
     )
+    for number, command in enumerate(plan.commands * plan.fits, start=1):
+        out.print(f"\n# Machine {number}\n{command}" if len(plan.commands) > 1 else f"\n{command}", soft_wrap=True)

@@ -13,7 +13,7 @@ import uvicorn
 from cli import flags
 from cli.terminal import err, follow_loading, print_notes
 from models.errors import UserError, gist
-from models.settings import Serving, Settings
+from models.settings import Generation, Serving, Settings
 from webapp import server
 from webapp.access import is_loopback
 from webapp.site import Site
@@ -57,6 +57,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 def _with_saved(site: Site, settings: Settings, given: dict[str, object]) -> Settings:
     """Flags override the settings last applied in the page."""
     saved = {} if site.serving.lock_settings else site.history.settings()
+    if saved.pop("backend", "local") != settings.backend:  # its model and placement mean nothing to another
+        saved = {name: value for name, value in saved.items() if name in Generation.model_fields}
     if "model" in given and given["model"] != saved.get("model"):
         saved.pop("language_model", None)
     return settings.replace(**{name: value for name, value in saved.items() if name not in given})

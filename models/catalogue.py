@@ -1,9 +1,83 @@
-"""The models that the page lists."""
+"""The models that the page lists, with their published dimensions, so that planning for them needs no network.
 
-MODELS = [
-    "Qwen/Qwen2-VL-7B-Instruct",
-    "Qwen/Qwen2-VL-2B-Instruct",
-    "Qwen/Qwen2-VL-72B-Instruct",
-    "Salesforce/blip2-opt-2.7b",
-    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
-]
+Only what decides a model's size is here; all else is transformers' default. Loading always reads the real config.
+"""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+
+def _decoder(width: int, inner: int, layers: int, heads: int, kv_heads: int, words: int, limit: int = 32_768) -> Config:
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": words,
+        "max_position_embeddings": limit,
+    }
+
+
+def _qwen(kind: str, text: Config, vision: Config, tied: bool) -> Config:
+    return {"model_type": kind, "text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
+
+
+def _qwen2(*sizes: int, tied: bool = False) -> Config:
+    return _qwen("qwen2_vl", _decoder(*sizes), {"hidden_size": sizes[0]}, tied)
+
+
+def _qwen2_5(*sizes: int, tower_inner: int, tied: bool = False) -> Config:
+    vision = {"hidden_size": 1280, "intermediate_size": tower_inner, "out_hidden_size": sizes[0]}
+    return _qwen("qwen2_5_vl", _decoder(*sizes) | {"max_position_embeddings": 128_000}, vision, tied)
+
+
+def _qwen3(width: int, inner: int, layers: int, heads: int, tied: bool = False, **vision: Any) -> Config:
+    text = _decoder(width, inner, layers, heads, 8, 151_936, 262_144)
+    return _qwen("qwen3_vl", text, {"out_hidden_size": width, **vision}, tied)
+
+
+def _flan_t5(width: int, inner: int, heads: int) -> Config:
+    text = {"d_model": width, "d_ff": inner, "num_heads": heads, "num_layers": 24, "feed_forward_proj": "gated-gelu"}
+    return {"model_type": "blip-2", "text_config": {"model_type": "t5", "tie_word_embeddings": False, **text}}
+
+
+def _instructblip(width: int, inner: int, layers: int, heads: int) -> Config:
+    text = {"model_type": "llama", **_decoder(width, inner, layers, heads, heads, 32_064, 2048)}
+    return {"model_type": "instructblip", "text_config": text, "qformer_config": {"vocab_size": 30_523}}
+
+
+_SMOL = {"model_type": "llama", **_decoder(576, 1536, 30, 9, 3, 49_152, 8192)}
+_OPT = {"hidden_size": 2560, "ffn_dim": 10_240, "num_hidden_layers": 32, "num_attention_heads": 32}
+_SMALL_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
+
+MODELS: dict[str, Config] = {
+    "Qwen/Qwen2-VL-7B-Instruct": _qwen2(3584, 18_944, 28, 28, 4, 152_064),
+    "Qwen/Qwen2-VL-2B-Instruct": _qwen2(1536, 8960, 28, 12, 2, 151_936, tied=True),
+    "Qwen/Qwen2-VL-72B-Instruct": _qwen2(8192, 29_568, 80, 64, 8, 152_064),
+    "Qwen/Qwen2.5-VL-3B-Instruct": _qwen2_5(2048, 11_008, 36, 16, 2, 151_936, tower_inner=3420, tied=True),
+    "Qwen/Qwen2.5-VL-7B-Instruct": _qwen2_5(3584, 18_944, 28, 28, 4, 152_064, tower_inner=3420),
+    "Qwen/Qwen2.5-VL-32B-Instruct": _qwen2_5(5120, 27_648, 64, 40, 8, 152_064, tower_inner=3456),
+    "Qwen/Qwen2.5-VL-72B-Instruct": _qwen2_5(8192, 29_568, 80, 64, 8, 152_064, tower_inner=3456),
+    "Qwen/Qwen3-VL-2B-Instruct": _qwen3(2048, 6144, 28, 16, True, **_SMALL_TOWER),
+    "Qwen/Qwen3-VL-8B-Instruct": _qwen3(4096, 12_288, 36, 32),
+    "Qwen/Qwen3-VL-32B-Instruct": _qwen3(5120, 25_600, 64, 64),
+    "Salesforce/blip2-opt-2.7b": {
+        "model_type": "blip-2",
+        "text_config": {"model_type": "opt", "vocab_size": 50_304, **_OPT},
+    },
+    "Salesforce/blip2-flan-t5-xl": _flan_t5(2048, 5120, 32),
+    "Salesforce/blip2-flan-t5-xxl": _flan_t5(4096, 10_240, 64),
+    "Salesforce/instructblip-vicuna-7b": _instructblip(4096, 11_008, 32, 32),
+    "Salesforce/instructblip-vicuna-13b": _instructblip(5120, 13_824, 40, 40),
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": {
+        "model_type": "smolvlm",
+        "text_config": _SMOL | {"vocab_size": 49_280},
+        "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+        "scale_factor": 4,
+        "tie_word_embeddings": False,
+    },
+    "Qwen/Qwen1.5-4B-Chat": {"model_type": "qwen2", **_decoder(2560, 6912, 40, 20, 20, 151_936)},
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOL | {"tie_word_embeddings": True},
+}

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from tqdm import tqdm
 
+from models.catalogue import MODELS
 from models.conversation import Progress, Stage
 from models.errors import UserError, gist
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
+KERNEL_PACKAGES = {"bitsandbytes": ["bitsandbytes"], "gptq": ["gptqmodel", "optimum"], "awq": ["gptqmodel"]}
 
 
 def progress_bar(stage: Stage, report: Callable[[Progress], None], unit: str = "it") -> type:
@@ -57,6 +59,14 @@ class Checkpoint:
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"The model '{source}' has no readable config.json ({gist(error)}).") from None
         return cls(source, config, folder if is_local else None)
+
+    @classmethod
+    def outline(cls, source: str) -> Self:
+        """Enough to plan with, though not to load. For a listed model that asks nothing of the network."""
+        if source not in MODELS or Path(source).is_dir():
+            return cls.find(source)
+        cached = try_to_load_from_cache(source, "config.json")
+        return cls(source, json.loads(Path(cached).read_bytes()) if isinstance(cached, str) else MODELS[source], None)
 
     @property
     def name(self) -> str:

@@ -12,7 +12,6 @@ from models.placement.cards import Card
 from models.settings import Settings
 from models.units import format_size
 
-CHECKUP = "models.engine.checkup"
 VERSIONS = ("torch", "transformers", "accelerate", "gradio", "qwen-vl-utils", "pillow")
 EXTENSIONS = {  # module: (package, what needs it if it is optional)
     "torchvision": ("torchvision", ""),
@@ -36,7 +35,7 @@ def examine(settings: Settings) -> dict[str, Any]:
     problems: list[tuple[str, str]] = []
     named = gpus.select(settings.gpus)
     env = gpus.environment_for(named)
-    found = gpus.inquire(CHECKUP, "hardware", named, env=env)
+    found = gpus.inquire(gpus.CHECKUP, "hardware", named, env=env)
     problems += _hardware_problems(found, settings)
     with ThreadPoolExecutor(2) as pool:
         extensions = list(pool.map(lambda module: _extension(module, env), EXTENSIONS))
@@ -67,7 +66,7 @@ def _extension(module: str, env: dict[str, str]) -> dict[str, Any]:
         status, detail = ("absent", f"only needed for {needed_for}") if needed_for else ("missing", "")
     else:
         try:
-            detail = gpus.inquire(CHECKUP, "extension", module, env=env)
+            detail = gpus.inquire(gpus.CHECKUP, "extension", module, env=env)
         except UserError:
             detail = "it crashed or hung the process that loaded it"
         status = "broken" if detail else "ok"

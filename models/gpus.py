@@ -8,7 +8,7 @@ from models.placement.cards import Card, host_card
 from models.process import Child
 from models.settings import Settings
 
-SURVEY, SURVEY_SECONDS = "models.engine.survey", 180
+SURVEY, CHECKUP, SURVEY_SECONDS = "models.engine.survey", "models.engine.checkup", 180
 
 
 def environment(gpus: list[int]) -> dict[str, str]:
@@ -77,4 +77,8 @@ def environment_for(gpus: list[int] | None) -> dict[str, str]:
 def survey(settings: Settings) -> list[Card]:
     """The named cards as they are now, or the host where there are none."""
     gpus = select(settings.gpus)
-    return [host_card()] if gpus == [] else inquire(SURVEY, "open_cards", gpus, env=environment_for(gpus))
+    if gpus == []:
+        return [host_card()]
+    if settings.backend == "vllm":  # which does not test its copies itself
+        return inquire(CHECKUP, "hardware", gpus, env=environment_for(gpus))["cards"] or [host_card()]
+    return inquire(SURVEY, "open_cards", gpus, env=environment_for(gpus))

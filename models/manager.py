@@ -25,7 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def make_backend(settings: Settings) -> Backend:
-    return LocalBackend(settings)
+    """The others are imported late, since the `openai` package takes a second."""
+    if settings.backend == "local":
+        return LocalBackend(settings)
+    from models.backends.remote import RemoteBackend
+    from models.backends.vllm import VllmBackend
+
+    return VllmBackend(settings) if settings.backend == "vllm" else RemoteBackend(settings)
 
 
 class Manager:
@@ -96,7 +102,7 @@ class Manager:
     def cards(self, settings: Settings) -> list[Card]:
         """The cards that `settings` names, as they would be once the present model had left them."""
         backend, named = self.backend, gpus.select(settings.gpus)
-        ours = {usage.card.gpu: usage.card for usage in backend.usage} if backend else {}
+        ours = {card.gpu: card for card in backend.cards} if backend else {}
         if backend and ours and named is None and backend.settings.gpus == "all":
             return list(ours.values())
         if named and set(named) <= set(ours):

@@ -1,9 +1,10 @@
 """From settings and cards to a plan: finds the model, measures it, and asks the planner."""
 
 import functools
+import threading
 from dataclasses import replace
 
-from models.checkpoint import Checkpoint
+from models.checkpoint import KERNEL_PACKAGES, Checkpoint
 from models.errors import UserError
 from models.families import family_of
 from models.families.base import Family
@@ -14,39 +15,71 @@ from models.placement.plan import Assignment, Plan
 from models.placement.planner import LADDER, Planner
 from models.placement.precision import choose_attention, choose_dtype
 from models.placement.stock import stock_map
-from models.settings import Quantize, Settings
+from models.placement.vllm import plan_for_vllm
+from models.settings import Dtype, Quantize, Settings
 from models.units import format_size
 
 LARGE, SMALL = "Qwen/Qwen2-VL-7B-Instruct", "Qwen/Qwen2-VL-2B-Instruct"
 FOR_CPU = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+_one_at_a_time = threading.Lock()  # building an empty model changes state that transformers shares between threads
 
 
-def make_plan(settings: Settings, cards: list[Card]) -> tuple[Family, Plan]:
+def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> tuple[Family, Plan]:
+    def plan_for(model: str) -> tuple[Family, Plan]:
+        family = find_family(model, settings, to_load)
+        with _one_at_a_time:
+            return _plan_model(family, settings, cards)
+
     if settings.max_memory:  # the cap is on what we take, and the reserve is not taken
         cards = [replace(card, free=min(card.free, settings.max_memory + settings.reserve)) for card in cards]
     if settings.model:
-        return _plan_model(settings.model, settings, cards)
+        return plan_for(settings.model)
     if cards[0].gpu == "cpu":
-        return _plan_model(FOR_CPU, settings, cards)
-    family, plan = _plan_model(LARGE, settings, cards)
+        return plan_for(FOR_CPU)
+    family, plan = plan_for(LARGE)
     if not plan.fits or (plan.quantize == "4bit" and settings.quantize == "auto"):
-        family, plan = _plan_model(SMALL, settings, cards)
+        family, plan = plan_for(SMALL)
         plan.notes.insert(0, "Qwen2-VL-7B does not fit unquantized or in 8-bit, so the 2B is chosen.")
     return family, plan
 
 
-def _plan_model(model: str, settings: Settings, cards: list[Card]) -> tuple[Family, Plan]:
-    language_model = Checkpoint.find(settings.language_model) if settings.language_model else None
-    family = family_of(Checkpoint.find(model), language_model)
+def find_family(model: str, settings: Settings, to_load: bool) -> Family:
+    find = Checkpoint.find if to_load else Checkpoint.outline
+    return family_of(find(model), find(settings.language_model) if settings.language_model else None)
+
+
+def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> tuple[Family, Plan]:
     dtype, notes = choose_dtype(settings, family, cards)
-    attention, attention_notes = choose_attention(settings, family, cards, dtype)
+    notes += _packing_notes(family, settings)
+    if settings.backend == "vllm":
+        plan: Plan = plan_for_vllm(family, dtype, cards, settings)
+    else:
+        plan = _plan_for_engine(family, dtype, cards, settings)
+        plan.attention, attention_notes = choose_attention(settings, family, cards, dtype)
+        notes += attention_notes
+    plan.model, plan.notes = family.checkpoint.source, plan.notes + notes
+    try:
+        family.check_loadable()
+    except UserError as hindrance:
+        plan.notes.append(str(hindrance))
+    return family, plan
+
+
+def _packing_notes(family: Family, settings: Settings) -> list[str]:
+    name, method = family.text_checkpoint.name, family.text_checkpoint.quantized_by
+    if method and method not in KERNEL_PACKAGES:
+        raise UserError(
+            f"{name} is quantized with {method}, and only these can be planned: {', '.join(KERNEL_PACKAGES)}. "
+            "Serve it with another engine, and name that with --backend URL."
+        )
+    if method and settings.quantize not in ("auto", "none"):
+        raise UserError(f"{name} is already quantized ({method}). Leave --quantize at auto.")
+    return [f"The checkpoint is already quantized ({method}), and is planned at that size."] if method else []
+
+
+def _plan_for_engine(family: Family, dtype: Dtype, cards: list[Card], settings: Settings) -> Plan:
     footprint = functools.cache(functools.partial(measure, family, dtype))
-    ladder = LADDER
-    if method := family.checkpoint.quantized_by:
-        if settings.quantize not in ("auto", "none"):
-            raise UserError(f"{family.checkpoint.name} is already quantized ({method}). Leave --quantize at auto.")
-        ladder = ("none",)
-        notes.append(f"The checkpoint is already quantized ({method}), and is planned at that size.")
+    ladder = LADDER[:1] if family.text_checkpoint.packing else LADDER
     places = [card.gpu for card in cards]
 
     @functools.cache
@@ -57,7 +90,7 @@ def _plan_model(model: str, settings: Settings, cards: list[Card]) -> tuple[Fami
             written = stock_map(family, footprint(quantize), cards, quantize != "none")
         return manual.correct(written, footprint(quantize), family.renames, places)
 
-    planner = Planner(model, dtype, footprint, cards, settings, ladder=ladder)
+    planner = Planner(family.checkpoint.name, dtype, footprint, cards, settings, ladder=ladder)
     if settings.placement == "manual" or (settings.placement == "accelerate" and places != ["cpu"]):
         first: Quantize = "none" if settings.quantize == "auto" else settings.quantize
         planner = replace(planner, given=given)
@@ -65,11 +98,10 @@ def _plan_model(model: str, settings: Settings, cards: list[Card]) -> tuple[Fami
             if first != "none":
                 raise UserError("bitsandbytes cannot split a model between GPUs and the CPU. Use --placement balanced.")
             planner = replace(planner, cards=[*cards, host_card()], ladder=("none",))
-    plan = replace(planner, name=family.checkpoint.name).plan()
+    plan = planner.plan()
     if settings.placement == "accelerate" and (spill := _on_host(plan)):
-        notes.append(f'Stock device_map="auto" sends {format_size(spill)} of the weights to the CPU.')
-    plan.model, plan.attention, plan.notes = model, attention, plan.notes + notes + attention_notes
-    return family, plan
+        plan.notes.append(f'Stock device_map="auto" sends {format_size(spill)} of the weights to the CPU.')
+    return plan
 
 
 def _on_host(plan: Plan) -> int:

@@ -114,6 +114,7 @@ def _lay_out(family: Family, request: Request, entries: list[_Entry], room: Room
         notes.append(f"This model takes one picture, so it was shown only the latest, '{media[-1].attachment.name}'.")
         media = media[-1:]
     by_index = {one.index: one for one in media}
+    detail = family.detail([_turn(entry, {}) for entry in entries])
 
     @functools.cache
     def fit(index: int, tokens: int) -> tuple[View, int]:
@@ -122,7 +123,7 @@ def _lay_out(family: Family, request: Request, entries: list[_Entry], room: Room
             tokens, room.picture_tokens, wishes.max_pixels or room.pixels, wishes.max_frames or room.frames, wishes.fps
         )
         while True:
-            view = family.view(by_index[index], bounds, entries[-1].message.text)
+            view = replace(family.view(by_index[index], bounds), detail=detail)
             if (cost := family.cost(view)) <= tokens or view.tokens > bounds.tokens:
                 return view, cost
             bounds = replace(bounds, tokens=min(view.tokens - 1, view.tokens * tokens // cost))

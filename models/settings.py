@@ -1,8 +1,10 @@
 """The one typed configuration behind the flags, the environment and the page's panel."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -91,6 +93,12 @@ class Settings(Generation):
     transfer: Literal["auto", "direct", "host"] = option(
         "auto", "", "The route between cards. auto tests direct copies and goes through the host if they corrupt data."
     )
+    backend: str = option("local", "KIND", "local, vllm, or the URL of an OpenAI-compatible server.")
+    backend_key: str | None = option(None, "KEY", "The API key of the server that --backend names.")
+    vllm: str | None = option(None, "PATH", "The vllm program, or its environment. Default: the one on the PATH.")
+    vllm_args: str = option("", "TEXT", "More flags for `vllm serve`, written as --vllm-args='--enforce-eager'.")
+    nodes: int = option(1, "N", "For `plan --backend vllm`: so many machines, each with these cards.", ge=1, le=64)
+    master_addr: str = option("FIRST_MACHINE", "ADDRESS", "With --nodes: where the others reach the first machine.")
     video_reader: Literal["pyav", "decord"] = option("pyav", "", "What decodes video.")
     trust_remote_code: bool = option(False, "", "Let a checkpoint's own tokenizer and processor code run.")
     time_limit: Seconds = option(600, "SECONDS", "The longest that one request may take.", gt=0)
@@ -110,6 +118,33 @@ class Settings(Generation):
         if len(set(text.split(","))) < len(text.split(",")):
             raise ValueError(f"'{text}' names a card twice")
         return text
+
+    @field_validator("backend")
+    @classmethod
+    def _check_backend(cls, text: str) -> str:
+        if text in ("local", "vllm"):
+            return text
+        url = urlsplit(text.strip())
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError(f"'{text}' is not local, vllm or a URL such as http://127.0.0.1:8000/v1")
+        if url.username:
+            raise ValueError("give the key with --backend-key, not in the URL")
+        return url._replace(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _check_vllm_args(cls, text: str) -> str:
+        shlex.split(text)
+        return text
+
+    @property
+    def is_remote(self) -> bool:
+        return self.backend not in ("local", "vllm")
+
+    @property
+    def vllm_program(self) -> str:
+        named = Path(self.vllm or "vllm").expanduser()
+        return str(named / "bin/vllm" if self.vllm and named.is_dir() else named)
 
     def loads_like(self, other: "Settings") -> bool:
         """Whether going from one to the other needs no loading. The plan follows `max_pixels`."""

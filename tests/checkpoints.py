@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CORPUS = """The quick brown fox jumps over the lazy dog while three bottles stand on a wooden table.
@@ -96,6 +97,22 @@ def qwen2(folder, tower_width=32, tower_depth=2, **options):
     return save(folder, tf.Qwen2VLForConditionalGeneration, tf.Qwen2VLConfig(vision_config=vision, **outer), processor)
 
 
+def qwen2_5(folder):
+    outer, parts = qwen_parts()
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 86, "num_heads": 2, "out_hidden_size": 64}
+    config = tf.Qwen2_5_VLConfig(vision_config=vision | {"fullatt_block_indexes": [1], "window_size": 56}, **outer)
+    processor = tf.Qwen2_5_VLProcessor(video_processor=tf.Qwen2VLVideoProcessor(), **parts)
+    return save(folder, tf.Qwen2_5_VLForConditionalGeneration, config, processor)
+
+
+def qwen3(folder):
+    outer, parts = qwen_parts(patch=16, head_dim=16)
+    vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"deepstack_visual_indexes": [0, 1, 2], "num_position_embeddings": 64}
+    processor = tf.Qwen3VLProcessor(video_processor=tf.Qwen3VLVideoProcessor(), **parts)
+    return save(folder, tf.Qwen3VLForConditionalGeneration, tf.Qwen3VLConfig(vision_config=vision, **outer), processor)
+
+
 def tower(**more):
     return {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, **more}
 
@@ -141,6 +158,66 @@ def blip2(folder):
     return save(folder, tf.Blip2ForConditionalGeneration, tf.Blip2Config(**config), processor)
 
 
+def flan_t5():
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 160, "num_heads": 4, "num_layers": 6, "vocab_size": VOCABULARY}
+    ids = {"eos_token_id": 2, "decoder_start_token_id": 0}
+    return {"model_type": "t5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, **sizes, **ids}
+
+
+def as_published(folder):
+    """Flan-T5's checkpoints have a head of their own, and say so in the config's older way."""
+    weights = load_file(folder / "model.safetensors")
+    weights["language_model.lm_head.weight"] = torch.randn(VOCABULARY, 64, generator=torch.Generator().manual_seed(1))
+    for name in weights:  # T5 does not scale its attention, and relies on small queries
+        weights[name] *= 0.25 if name.endswith(".q.weight") else 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    def older(config):
+        config["text_config"].pop("scale_decoder_outputs")
+        config["text_config"]["tie_word_embeddings"] = False
+
+    edit_config(folder, older)
+    return folder
+
+
+def blip2_t5(folder):
+    config, parts = blip_parts(flan_t5(), "$A </s>")
+    processor = tf.Blip2Processor(*parts, num_query_tokens=16)
+    as_published(save(folder, tf.Blip2ForConditionalGeneration, tf.Blip2Config(**config), processor))
+    edit_config(folder, lambda config: config.pop("image_token_index"))
+    return folder
+
+
+def instructblip(folder, text=None, around="<s> $A"):
+    config, parts = blip_parts(text or decoder(limit=2048, model_type="llama"), around)
+    config["qformer_config"]["max_position_embeddings"] = 128
+    words = tokenizer(["[PAD]", "[CLS]", "[SEP]"], "[CLS] $A [SEP]", pad_token="[PAD]")
+    processor = tf.InstructBlipProcessor(*parts, words, num_query_tokens=16)
+    return save(folder, tf.InstructBlipForConditionalGeneration, tf.InstructBlipConfig(**config), processor)
+
+
+def ziya(folder):
+    """The vision side, with its LLaMA in `language/`, and in `whole/` the two as one stock BLIP-2."""
+    config, parts = blip_parts(decoder(limit=2048, model_type="llama"), "<s> $A")
+    processor = tf.Blip2Processor(*parts, num_query_tokens=16)
+    whole = save(folder / "whole", tf.Blip2ForConditionalGeneration, tf.Blip2Config(**config), processor)
+    model = tf.Blip2ForConditionalGeneration.from_pretrained(whole)
+    model.language_model.save_pretrained(folder / "language")
+    parts[1].save_pretrained(folder / "language")
+    weights = {name: value for name, value in model.state_dict().items() if not name.startswith("language_model.")}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    model.config.save_pretrained(folder)
+    own = {"architectures": ["ZiyaBlip2ForCausalLM"], "auto_map": {"AutoModelForCausalLM": "absent.Ziya"}}
+    edit_config(folder, lambda config: config.update(own, human_name="<human>", assistant_name="<bot>"))
+    return folder
+
+
+def text_only(folder, kind, **sizes):
+    words = tokenizer(QWEN_TOKENS[:3], eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=CHATML)
+    config = tf.AutoConfig.for_model(kind, **decoder(**sizes))
+    return save(folder, tf.AutoModelForCausalLM.from_config, config, words)
+
+
 def edit_config(folder, change):
     config = json.loads((folder / "config.json").read_text())
     change(config)
@@ -152,7 +229,16 @@ BUILDERS = {
     "qwen2-tied": lambda folder: qwen2(folder, tied=True),
     "qwen2-28": lambda folder: qwen2(folder, layers=28, limit=32768),
     "smolvlm": smolvlm,
+    "qwen2.5": qwen2_5,
+    "qwen3": qwen3,
     "blip2": blip2,
+    "blip2-t5": blip2_t5,
+    "instructblip": instructblip,
+    "instructblip-t5": lambda folder: as_published(instructblip(folder, flan_t5(), "$A </s>")),
+    "ziya": ziya,
+    "text-qwen2": lambda folder: text_only(folder, "qwen2"),
+    "text-llama": lambda folder: text_only(folder, "llama"),
+    "text-cohere": lambda folder: text_only(folder, "cohere", use_qk_norm=True, logit_scale=0.8),
 }
 FAMILIES = [name for name in BUILDERS if name != "qwen2-28"]
 

@@ -35,7 +35,7 @@ def files(tmp_path_factory):
         "photo": clips.photo(root / "photo.png", seed=1),
         "other": clips.photo(root / "other.png", seed=2),
         "wide": clips.photo(root / "wide.png", seed=3, size=(252, 140)),
-        "huge": clips.photo(root / "huge.png", seed=4, size=(1600, 1200)),
+        "huge": [clips.photo(root / f"huge{seed}.png", seed, size=(1200, 1200)) for seed in (4, 5, 6)],
         "clip": clips.clip(root / "clip.mp4", seconds=6, size=(112, 84)),
         "long": clips.clip(root / "8点20-8点24.mp4", seconds=240, size=(336, 196)),
     }

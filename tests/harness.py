@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
+from pathlib import Path
 
 from models.conversation import Attachment, Message, Reply, Request
 from models.engine import loader
@@ -27,9 +28,11 @@ def said(reply):
 
 class Running:
     def __init__(self, folder, **options):
+        if (language := Path(folder, "language")).exists():
+            options.setdefault("language_model", str(language))
         settings = Settings(**{"model": str(folder), "dtype": "float32", "reserve": 0, **options})
         cards = open_cards([] if settings.gpus == "cpu" else None)
-        family, self.plan = make_plan(settings, cards)
+        family, self.plan = make_plan(settings, cards, to_load=True)
         assert self.plan.fits, self.plan.refusal
         loaded = loader.load(family, self.plan, settings, loader.devices_of(cards), lambda progress: None)
         self.events, self.jobs, self.numbers, self.log = {}, {}, itertools.count(), []

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 APP = [sys.executable, str(ROOT / "app.py")]
 EXACT = ["--dtype", "float32", "--reserve", "1MiB"]
 SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run(*arguments, env=None):

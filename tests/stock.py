@@ -12,9 +12,17 @@ from transformers.video_utils import VideoMetadata
 
 @functools.cache
 def load(folder):
+    folder = folder / "whole" if is_ziya(folder) else folder
     processor = tf.AutoProcessor.from_pretrained(folder)
     auto = tf.AutoModelForImageTextToText if hasattr(processor, "tokenizer") else tf.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32).eval(), processor
+    model = auto.from_pretrained(folder, dtype=torch.float32).eval()
+    if getattr(model.config, "image_token_index", 0) is None:  # stock cannot run an older config as it is
+        model.config.image_token_index = processor.tokenizer.convert_tokens_to_ids("<image>")
+    return model, processor
+
+
+def is_ziya(folder):
+    return (folder / "whole").exists()
 
 
 def pixels(path, shown):
@@ -36,6 +44,9 @@ def metadata(path, shown):
 
 
 def template_inputs(model, processor, messages, media):
+    if not hasattr(processor, "tokenizer"):
+        turns = [{"role": message.role, "content": message.text} for message in messages]
+        return processor.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     files = [file for message in messages for file in message.attachments]
     kinds = iter(shown.kind for shown in media)
     turns = [
@@ -64,19 +75,31 @@ def template_inputs(model, processor, messages, media):
 def blip_inputs(model, processor, messages, media):
     files = [file for message in messages for file in message.attachments]
     text = " ".join(f"Question: {m.text.strip()} Answer:" if m.role == "user" else m.text.strip() for m in messages)
+    if model.config.model_type == "instructblip" and len(messages) == 1:
+        text = messages[0].text.strip()
     picture = pixels(files[media[0].index].path, media[0])[0] if media else None
-    return processor(images=picture, text=text, return_tensors="pt")
+    inputs = processor(images=picture, text=text, return_tensors="pt")
+    return inputs if media else {name: value for name, value in inputs.items() if "qformer" not in name}
+
+
+def ziya_inputs(model, processor, messages, media):
+    names = {"user": "<human>:", "assistant": "<bot>:"}
+    text = "".join(f"{names[message.role]}{message.text.strip()}\n" for message in messages) + "<bot>:"
+    ids = processor.tokenizer("<image>" * 16 * len(media) + text, return_tensors="pt").input_ids
+    return {**blip_inputs(model, processor, messages, media), "input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def answer(folder, messages, media, tokens):
     """The prompt's length and the greedy tokens."""
     model, processor = load(folder)
     is_blip = "blip" in model.config.model_type
-    inputs = (blip_inputs if is_blip else template_inputs)(model, processor, messages, media)
+    inputs = (ziya_inputs if is_ziya(folder) else blip_inputs if is_blip else template_inputs)(
+        model, processor, messages, media
+    )
     length = inputs["input_ids"].shape[1]
     generator = model.language_model if is_blip and not media else model
     output = generator.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0].tolist()
-    return length, output[length:]
+    return length, output[1 if model.config.get_text_config().is_encoder_decoder else length :]
 
 
 def text(folder, ids):

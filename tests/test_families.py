@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from models.conversation import Progress
 from tests import stock
 from tests.checkpoints import FAMILIES
 from tests.harness import running, said, user
@@ -33,7 +34,9 @@ def conversation(model, folder, files):
     ask_like_stock(model, folder, user(files["wide"], "and", files["wide"], "Compare them."))
     first = ask_like_stock(model, folder, question := user(files["clip"], "Describe the video."))
     ask_like_stock(model, folder, user(files["wide"], "Someone else's question."))
-    return ask_like_stock(model, folder, question, said(first), user("And then?"))
+    second = ask_like_stock(model, folder, *(turns := (question, said(first), user("And then?"))))
+    # InstructBLIP's features follow the prompt, so only a retry finds them again.
+    return ask_like_stock(model, folder, *turns) if "instructblip" in folder.name else second
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 8])
@@ -42,7 +45,9 @@ def test_greedy_tokens_equal_stock(family, count, checkpoint, files, rig):
     with running(checkpoint(family)) as model:
         assert set(model.plan.assignment.values()) == set(range(count))
         second_turn = conversation(model, checkpoint(family), files)
-    assert second_turn.cached_tokens > 16
+    assert (second_turn.cached_tokens > 16) == model.engine.family.causal  # an encoder reads everything again
+    last = [event for number, event in model.log if number == model.log[-1][0]]
+    assert "encode" not in {event.stage for event in last if isinstance(event, Progress)}
     assert (machine.races, machine.early_frees, machine.out_of_memory) == (0, 0, 0)
 
 
@@ -78,8 +83,9 @@ def test_the_plan_bounds_the_peak_closely(family, options, checkpoint, files, ri
     with running(checkpoint(family), **options) as model:
         context = model.plan.shape.context
         if model.engine.family.sees != "nothing":
-            for name in ("huge", "long"):
-                model.ask(user(files[name], "What is this?"), tokens=2)
+            for picture in files["huge"]:  # one for each copy of the tower
+                model.ask(user(picture, "7" * (context // 2)), tokens=2)
+            model.ask(user(files["long"], "What is this?"), tokens=2)
         overhead = model.ask(user("7"), tokens=1).prompt_tokens - 1
         full = model.ask(user("7" * (context - overhead - 4)), tokens=4)
         assert full.prompt_tokens == context - 4

@@ -200,7 +200,7 @@ def enormous_png():
         (lambda files: sound(), "sound but no picture"),
         (lambda files: b"Dear diary, " * 500, "not a picture or a video"),
         (lambda files: files["clip"].read_bytes()[:1500], "cut off"),
-        (lambda files: files["huge"].read_bytes()[:5000], "damaged"),
+        (lambda files: files["huge"][0].read_bytes()[:5000], "damaged"),
         (lambda files: enormous_png(), "3,600,000,000 pixels, and the limit is 250,000,000"),
         (lambda files: f"ffconcat version 1.0\nfile {files['clip']}\n".encode(), "not a picture or a video"),
         (

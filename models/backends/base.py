@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from models.conversation import Event, Progress, Request
-from models.placement.cards import Usage
+from models.placement.cards import Card, Usage
 from models.placement.plan import Plan
 from models.settings import Settings
 
@@ -26,6 +26,11 @@ class Backend(ABC):
     def responsive(self) -> bool:
         """False while it is silent, but not yet given up."""
         return True
+
+    @property
+    def cards(self) -> list[Card]:
+        """Its cards, as they would be without it."""
+        return [usage.card for usage in self.usage]
 
     @abstractmethod
     def start(self, report: Callable[[Progress], None]) -> None:

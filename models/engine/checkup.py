@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def hardware(gpus: list[int] | None) -> dict[str, Any]:
     chain_works = len(cards) < 3 or _carries(Wires(), chain, size)
     for copy, route in copies:  # only after every direct copy: one through the host can mask their fault
         copy["through_host"] = _carries(Wires(through_host=True), route, size)
+    if not chain_works or not all(copy["peer_access"] and copy["direct"] for copy, _ in copies):
+        cards = [replace(card, has_peers=False) for card in cards]
     return {"cards": cards, "copies": [copy for copy, _ in copies], "chain": chain_works, "cuda": torch.version.cuda}
 
 

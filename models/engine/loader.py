@@ -16,12 +16,11 @@ from torch import nn
 
 from models.checkpoint import progress_bar
 from models.conversation import Progress
-from models.engine import attention
+from models.engine import attention, kernels
 from models.engine.transfer import CPU, Wires, broken_route
 from models.errors import UserError, gist
 from models.families.base import Family
 from models.placement.cards import Card, Place, label
-from models.placement.footprint import NF4
 from models.placement.plan import Plan
 from models.settings import Settings
 
@@ -59,6 +58,7 @@ def load(
     report: Callable[[Progress], None],
 ) -> Loaded:
     _quieten(report)
+    family.check_loadable()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for every new length of the cache
     used = list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
     if settings.max_memory:
@@ -69,6 +69,7 @@ def load(
     if plan.attention == "flash" and (fault := attention.flash_fault(used, dtype)):
         plan.attention = "sdpa"
         plan.notes.append(f"Attention uses SDPA: flash-attn failed its trial call ({fault}).")
+    quantization = kernels.prepare(family, plan, used or [CPU])
     wires = _wire(plan, settings, used, {device: label(place) for place, device in devices.items()})
 
     folders = [checkpoint.fetch(report) for checkpoint in (family.checkpoint, family.language_model) if checkpoint]
@@ -81,7 +82,7 @@ def load(
         "attn_implementation": attention.NAMES[plan.attention],
         "use_kernels": False,  # else they are downloaded from the hub
         "trust_remote_code": False,
-        **_quantization(family, plan),
+        **quantization,
     }
     try:
         family.open(folders, settings.trust_remote_code)
@@ -91,6 +92,7 @@ def load(
     except Exception as error:  # a file is missing, cut off or of another model: each library says so in its own way
         raise UserError(f"{family.checkpoint.name} could not be loaded ({gist(error)}).") from error
     remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
+    kernels.settle(model, family, plan)
     loaded = Loaded(family, plan, model, devices, wires, [])
     with torch.no_grad():
         loaded.towers = _towers(loaded)
@@ -109,17 +111,6 @@ def _quieten(report: Callable[[Progress], None]) -> None:
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit warns of a cast in every call
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "The following device_map keys")  # a bare parameter, which it does place
-
-
-def _quantization(family: Family, plan: Plan) -> dict[str, Any]:
-    if plan.quantize == "none":
-        return {}
-    from bitsandbytes import functional
-
-    # Left to itself it keeps this table on the first card and copies it to the others, past our test of the route.
-    functional.name2qmap["dynamic"] = functional.create_dynamic_map()
-    kind = {"load_in_8bit": True} if plan.quantize == "8bit" else {**NF4, "bnb_4bit_compute_dtype": plan.dtype}
-    return {"quantization_config": transformers.BitsAndBytesConfig(**kind, llm_int8_skip_modules=family.unquantized)}
 
 
 def _wire(plan: Plan, settings: Settings, used: list[torch.device], names: dict[torch.device, str]) -> Wires:

@@ -53,7 +53,7 @@ class Worker:
 
         settings = self.order.settings
         self.cards = open_cards(self.order.gpus)
-        family, plan = make_plan(settings, self.cards)
+        family, plan = make_plan(settings, self.cards, to_load=True)
         if not plan.fits:
             raise UserError(plan.refusal)
         devices = loader.devices_of(self.cards)

@@ -4,13 +4,26 @@ from models.checkpoint import Checkpoint
 from models.errors import UserError
 from models.families.base import Family
 from models.families.blip2 import Blip2
+from models.families.blip2_t5 import Blip2T5
+from models.families.instructblip import InstructBlip, InstructBlipT5
+from models.families.qwen2_5_vl import Qwen25VL
+from models.families.qwen3_vl import Qwen3VL
 from models.families.qwen_vl import Qwen2VL
 from models.families.smolvlm import SmolVLM
+from models.families.text import Text
+from models.families.ziya import Ziya
 
 FAMILIES: list[type[Family]] = [  # the first that accepts a config gets it
     Qwen2VL,
+    Qwen25VL,
+    Qwen3VL,
     SmolVLM,
+    Ziya,
+    Blip2T5,
     Blip2,
+    InstructBlipT5,
+    InstructBlip,
+    Text,
 ]
 
 

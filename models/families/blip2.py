@@ -41,7 +41,7 @@ class Blip2(Family):
     def generation_config(self, model: Any) -> Any:
         return model.language_model.generation_config
 
-    def view(self, media: Media, bounds: budget.Bounds, question: str) -> View:
+    def view(self, media: Media, bounds: budget.Bounds) -> View:
         width, height = budget.shrink(media.source.width, media.source.height, bounds.pixels, LONGEST_EDGE)
         frames = budget.spread(media, 1) if media.source.kind == "video" else ()
         return View(media, "image", width, height, self.least_picture, frames)
@@ -60,7 +60,7 @@ class Blip2(Family):
         """Older configs name no image token. None is needed, since features replace whatever stands there."""
         before, after = self.around_picture(turns)
         count = sum(view.tokens for turn in turns for view in turn.views)
-        ids = before + [self.text.pad_token_id or 0] * count + after
+        ids = before + [0] * count + after
         return ids, [False] * len(before) + [True] * count + [False] * len(after)
 
     def around_picture(self, turns: list[Turn]) -> tuple[list[int], list[int]]:
@@ -73,7 +73,10 @@ class Blip2(Family):
         return [*around[: flags.index(0)], *ids, *around[len(flags) - flags[::-1].index(0) :]]
 
     def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
-        yield {"pixels": self.processor.image_processor(list(frames), return_tensors="pt")["pixel_values"]}
+        yield {"pixels": self.pixels(frames)}
+
+    def pixels(self, frames: Iterator[Image.Image]) -> Tensor:
+        return self.processor.image_processor(list(frames), return_tensors="pt")["pixel_values"]
 
     def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
         vision = tower["vision_model"]

@@ -21,6 +21,7 @@ class Qwen2VL(Family):
     vision = ("model.visual",)
     vision_blocks = "model.visual.blocks"
     decoder = "model.language_model"
+    vllm_can = ("run", "pipeline", "whole towers")
     renames: ClassVar[dict[str, str]] = {
         "visual": "model.visual",
         "language_model": "model.language_model",
@@ -44,12 +45,17 @@ class Qwen2VL(Family):
         attention = 6 * width * item + (4 if item == 4 else 6) * width * 4
         feed_forward = (4 * width + 3 * inner) * item
         features = self.feature_depth * self.text.hidden_size * item
-        return int(self.optics.spatial_merge_size**2 * (pixels + rotary + max(attention, feed_forward)) + 2 * features)
+        patches = self.optics.spatial_merge_size**2
+        return int(patches * (pixels + rotary) + features + max(patches * max(attention, feed_forward), features))
 
     def tower_sizes(self) -> tuple[int, int]:
         return self.optics.embed_dim, int(self.optics.embed_dim * self.optics.mlp_ratio)
 
-    def view(self, media: Media, bounds: budget.Bounds, question: str) -> View:
+    @property
+    def tower_cuts(self) -> tuple[int, ...]:
+        return self.optics.num_heads, *self.tower_sizes()
+
+    def view(self, media: Media, bounds: budget.Bounds) -> View:
         most = min(bounds.tokens, bounds.picture_tokens, (bounds.pixels or 10**12) // self.pixels_per_token)
         if media.source.kind == "image":
             width, height, tokens = self._resize(media, most)
@@ -116,9 +122,12 @@ class Qwen2VL(Family):
     def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
         """The grid stays on the host, where the blocks can read it without waiting for the card."""
         visual = tower["model.visual"]
-        output = visual(put(batch["pixels"].to(visual.dtype)), batch["grid"], **self.geometry(batch["grid"], put))
+        output = visual(
+            put(batch["pixels"].to(visual.dtype)), batch["grid"], **self.geometry(visual, batch["grid"], put)
+        )
         deep = getattr(output, "deepstack_features", None)
         return torch.cat([output.pooler_output, *deep], dim=-1) if deep else output.pooler_output
 
-    def geometry(self, grid: Tensor, put: Put) -> dict[str, Tensor]:
+    def geometry(self, visual: Any, grid: Tensor, put: Put) -> dict[str, Tensor]:
+        """What the tower would work out from the grid, and then copy to the card with a wait."""
         return {"position_ids": put(vision_utils.get_vision_position_ids(grid, self.optics.spatial_merge_size))}

@@ -23,6 +23,7 @@ class SmolVLM(Family):
     vision = ("model.vision_model", "model.connector")
     vision_blocks = "model.vision_model.encoder.layers"
     decoder = "model.text_model"
+    vllm_can = ("run",)
 
     def __init__(self, *checkpoints: Any) -> None:
         super().__init__(*checkpoints)
@@ -35,7 +36,7 @@ class SmolVLM(Family):
         patch = (3 * self.optics.patch_size**2 + 2 * width + max(3 * width + 2 * inner, 7 * width)) * item + 32
         return int(self.config.scale_factor**2 * patch + self.text.hidden_size * item)
 
-    def view(self, media: Media, bounds: budget.Bounds, question: str) -> View:
+    def view(self, media: Media, bounds: budget.Bounds) -> View:
         source, squares = media.source, max(1, bounds.tokens // self.least_picture)
         if source.kind == "video":
             frames = budget.spread(media, min(squares, budget.wanted_frames(media, bounds, FPS, MOST_FRAMES)))

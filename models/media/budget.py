@@ -38,10 +38,14 @@ def span(media: Media) -> range:
     return range(first, last) if last > first else range(first - 1, first)  # else the frame then on the screen
 
 
+def span_seconds(media: Media) -> float:
+    frames, times = span(media), media.source.times
+    return (times[frames.stop] if frames.stop < len(times) else media.source.duration) - times[frames.start]
+
+
 def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
     """How many frames to take if tokens were no object. A part of a clip gets as many as the whole would."""
-    frames, times = span(media), media.source.times
-    seconds = (times[frames.stop] if frames.stop < len(times) else media.source.duration) - times[frames.start]
+    frames, seconds = span(media), span_seconds(media)
     count = max(1, int(seconds * bounds.fps)) if bounds.fps else max(FEWEST_FRAMES, int(media.source.duration * fps))
     return min(count, len(frames), bounds.frames or most, most)
 

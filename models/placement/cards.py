@@ -20,6 +20,7 @@ class Card:
     total: int
     name: str = ""
     native_bfloat16: bool = True  # Ampere or newer, which is also what flash-attn needs
+    has_peers: bool = True  # direct copies to and from the other cards work, or have not been tested
 
 
 @dataclass(frozen=True)

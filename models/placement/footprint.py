@@ -18,12 +18,12 @@ ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 def measure(family: Family, dtype: Dtype, quantize: Quantize) -> Footprint:
     model, item = family.skeleton, getattr(torch, dtype).itemsize
     pieces = sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0]))
-    packing = family.checkpoint.packing or {"none": None, "8bit": {"load_in_8bit": True}, "4bit": NF4}[quantize]
+    packing = family.text_checkpoint.packing or {"none": None, "8bit": {"load_in_8bit": True}, "4bit": NF4}[quantize]
     owners: dict[int, str] = {}
     parts = []
     for name, piece in pieces:
         role = family.role(name)
-        tensors, tied_to, unpacked = {}, None, 0
+        tensors, tied_to, unpacked = {}, family.together.get(name), 0
         for full_name, tensor, module in _tensors(name, piece):
             if owners.setdefault(id(tensor), name) != name:
                 tensors[full_name], tied_to = 0, owners[id(tensor)]

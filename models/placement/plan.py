@@ -67,6 +67,11 @@ class Plan:
         return set(self.assignment.values()) == {"cpu"}
 
     @property
+    def commands(self) -> list[str]:
+        """Where another program is to carry the plan out: what starts it, on each machine."""
+        return []
+
+    @property
     def device_map(self) -> dict[str, Place]:
         """The assignment as `from_pretrained` takes it, with a vision tower that is in one place named once."""
         result: dict[str, Place] = {}

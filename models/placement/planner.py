@@ -32,8 +32,7 @@ class Planner:
 
     def plan(self) -> Plan:
         demanded, limit = self.settings.context, self.footprint("none").limit
-        if demanded and demanded > limit:
-            raise UserError(f"--context {demanded} is past the limit of {self.name}, {limit:,} tokens.")
+        check_context(demanded, limit, self.name)
         wanted = demanded or min(limit, LONGEST_DEFAULT)
         choices = self.ladder if self.settings.quantize == "auto" else (self.settings.quantize,)
         for quantize in choices:
@@ -157,6 +156,11 @@ class Planner:
                 if more._place(least.quantize, floor).fits:
                     return f"{remedy} That takes {count} cards with {format_size(roomiest.free)} free each."
         return f"{remedy} Choose a smaller model, or free some memory."
+
+
+def check_context(demanded: int | None, limit: int, name: str) -> None:
+    if demanded and demanded > limit:
+        raise UserError(f"--context {demanded} is past the limit of {name}, {limit:,} tokens.")
 
 
 def feature_cache_bytes(footprint: Footprint, shape: Shape) -> int:

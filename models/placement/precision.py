@@ -14,7 +14,7 @@ def choose_dtype(settings: Settings, family: Family, cards: list[Card]) -> tuple
         raise UserError(f"{label(old.gpu)} has no native bfloat16. Use --dtype auto or --dtype float16.")
     if settings.dtype != "auto":
         return settings.dtype, []
-    if (method := family.checkpoint.quantized_by) in ("awq", "gptq"):
+    if (method := family.text_checkpoint.quantized_by) in ("awq", "gptq"):
         return "float16", [f"Using float16, which the {method.upper()} kernels need."]
     if old is None:
         return "bfloat16", []

@@ -59,6 +59,11 @@ class Form:
         controls["model"] = gr.Dropdown(
             list(MODELS), value=None, label=t("Model"), info=t("Or type any hub id or folder."), allow_custom_value=True
         )
+        with gr.Column(visible=not self.site.manager.settings.is_remote):
+            self._build_placement()
+
+    def _build_placement(self) -> None:
+        t, controls = self.t, self.loading
         controls["gpus"] = gr.CheckboxGroup([], label=t("Cards"), info=t("With none ticked, the CPU."))
         with gr.Row():
             controls["placement"] = self.choice("placement", t("Placement"))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import threading
 from collections.abc import AsyncIterator, Iterator
 from html import escape
 from typing import Any
@@ -23,7 +22,6 @@ from webapp.page.widgets import QUIET, html, visitor
 from webapp.site import Site
 
 NOT_ALLOWED = "Only an operator may change the model or its placement."
-_planning = threading.Lock()  # building an empty model changes state that transformers shares between threads
 
 
 class Panel:
@@ -81,7 +79,7 @@ class Panel:
     def show_editor(self, placement: str, text: str) -> Any:
         """It starts from the map in use."""
         plan = self.manager.backend and self.manager.backend.plan
-        if placement == "manual" and not text and plan:
+        if placement == "manual" and not text and plan and not plan.commands:
             return gr.update(visible=True, value=json.dumps(plan.device_map, indent=1))
         return gr.update(visible=placement == "manual")
 
@@ -114,7 +112,7 @@ class Panel:
         current, backend = self.manager.settings, self.manager.backend
         try:
             settings = self.form.settings(values) if values[self.filled] and visitor(request).is_operator else current
-            if settings.loads_like(current):
+            if settings.loads_like(current) or settings.is_remote:
                 plan = backend and backend.plan
                 yield {self.plan: self._in_use(), self.previewing: False}
             else:
@@ -126,7 +124,7 @@ class Panel:
 
     def _more(self, settings: Settings, plan: Plan) -> str:
         comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
-        if cards and settings.placement != "accelerate":
+        if cards and settings.placement != "accelerate" and not plan.commands:
             same = {"model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
             with contextlib.suppress(UserError):  # stock may have no map at all
                 stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
@@ -141,7 +139,7 @@ class Panel:
             yield self.view.live("", None), gr.update(interactive=False)
             settings = await asyncio.to_thread(self._checked, values)
             loading = self.manager.apply(settings)
-            saved = settings.model_dump(include={*self.form.loading, *self.form.asking})
+            saved = settings.model_dump(include={"backend", *self.form.loading, *self.form.asking})
             loading.add_done_callback(lambda done: None if done.exception() else self.site.history.save_settings(saved))
             while not loading.done():
                 yield self.view.progress(self.manager.progress), gr.skip()
@@ -156,7 +154,7 @@ class Panel:
     def _checked(self, values: Changes) -> Settings:
         """What the planner can refuse is refused before the present model is unloaded."""
         settings = self.form.settings(values)
-        if not settings.loads_like(self.manager.settings):
+        if not settings.loads_like(self.manager.settings) and not settings.is_remote:
             plan = _make_plan(settings, self.manager.cards(settings))
             if not plan.fits:
                 raise UserError(plan.refusal)
@@ -179,7 +177,6 @@ class Panel:
 
 
 def _make_plan(settings: Settings, cards: list[Card]) -> Plan:
-    with _planning:
-        from models.planning import make_plan  # imports torch, which the page need not wait for
+    from models.planning import make_plan  # imports torch, which the page need not wait for
 
-        return make_plan(settings, cards)[1]
+    return make_plan(settings, cards)[1]

@@ -94,6 +94,9 @@ class PlanView:
         return f"<details><summary>{t('Compare with device_map=auto')}</summary><p>{verdict}</p>{cards}</details>"
 
     def exports(self, plan: Plan, settings: Settings) -> str:
+        if plan.commands:
+            lines = "".join(f"<pre>{escape(line)}</pre>" for line in (command_line(settings), *plan.commands))
+            return f"<details><summary>{self.view.t('Export the command line')}</summary>{lines}</details>"
         t, device_map, command = (
             self.view.t,
             escape(json.dumps(plan.device_map, indent=1)),

@@ -1,0 +1,43 @@
+# docker build -t shardchat .                          add --build-arg FLASH=1 for flash-attn
+# docker run --gpus all -p 127.0.0.1:7860:7860 -v models:/models -v chats:/data shardchat --gpus 0,1
+#
+# PyTorch's wheels bring their own CUDA libraries, so the image needs only the host's driver.
+ARG FLASH=0
+
+FROM python:3.11-slim-bookworm AS base
+ENV PATH=/opt/shardchat/bin:$PATH
+
+FROM base AS install-0
+WORKDIR /source
+COPY requirements.txt .
+RUN python -m venv /opt/shardchat && pip install --no-cache-dir -r requirements.txt
+
+# flash-attn is compiled against the torch just installed, with the compiler of that torch's CUDA.
+FROM install-0 AS install-1
+COPY --from=nvidia/cuda:13.0.2-devel-ubuntu22.04 /usr/local/cuda-13.0 /usr/local/cuda
+ARG MAX_JOBS=4
+# hadolint ignore=DL3008,DL3013
+RUN apt-get update && apt-get install -y --no-install-recommends g++ git && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir ninja packaging wheel \
+    && CUDA_HOME=/usr/local/cuda pip install --no-cache-dir --no-build-isolation "flash-attn>=2.7"
+
+# hadolint ignore=DL3006
+FROM install-${FLASH} AS installed
+COPY . .
+RUN pip install --no-cache-dir --no-deps .
+
+FROM base
+# Triton, which PyTorch and bitsandbytes call on, compiles its launchers at run time.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 shardchat && install -d -o shardchat /models /data
+COPY --from=installed /opt/shardchat /opt/shardchat
+ENV HF_HOME=/models SHARDCHAT_DATA_DIR=/data SHARDCHAT_HOST=0.0.0.0 SHARDCHAT_PORT=7860 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+VOLUME ["/models", "/data"]
+EXPOSE 7860
+# The first start downloads the model.
+HEALTHCHECK --interval=30s --timeout=10s --start-period=60m \
+    CMD ["python", "-c", "import os, urllib.request as web; web.urlopen('http://127.0.0.1:%s/health' % os.environ['SHARDCHAT_PORT'])"]
+ENTRYPOINT ["shardchat"]

@@ -1,0 +1,214 @@
+"""Any OpenAI-compatible server."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import openai
+
+from models.backends.base import Backend, Sink
+from models.backends.parts import Audience, Parts, trial_clip
+from models.conversation import Delta, Progress, Reply, Request
+from models.errors import UserError, gist
+from models.media.library import CancelledError, Library
+from models.settings import Settings
+
+POLL_SECONDS = 2
+TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
+
+
+class RemoteBackend(Backend):
+    """Requests run in an event loop of its own, where cancelling one closes its connection at any stage."""
+
+    name = "The backend"  # in messages, which anyone may see, and which therefore leave its address out
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.audience = Audience()
+        self.library = Library(settings)
+        self._loop = asyncio.new_event_loop()
+        self._takes_video: bool | None = None
+        self._asking_about_video = asyncio.Lock()
+        self._reachable, self._closed = True, False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    @property
+    def responsive(self) -> bool:
+        return self._reachable
+
+    def connect(self, url: str, key: str | None, **transport: Any) -> None:
+        """Only the connection has a timeout: a long video may rightly take minutes, and --time-limit bounds those."""
+        timeout = openai.Timeout(None, connect=self.settings.hang_timeout)
+        http = openai.DefaultAsyncHttpxClient(**transport)
+        self.client = openai.AsyncOpenAI(
+            base_url=url, api_key=key or "none", timeout=timeout, max_retries=0, http_client=http
+        )
+
+    def start(self, report: Callable[[Progress], None]) -> None:
+        self.connect(self.settings.backend, self.settings.backend_key)
+        try:
+            listed = self.wait_for(self.list_models())
+        except openai.OpenAIError as error:
+            raise UserError(f"{self.explain(error)} Check --backend {self.settings.backend}.", "unavailable") from None
+        if not self.model and len(listed) != 1:
+            raise UserError(f"The backend offers {len(listed)} models. Choose with --model: {', '.join(listed)[:500]}.")
+        self.model = self.model or next(iter(listed))
+        self.audience = Audience(context=self.settings.context or listed.get(self.model))
+        self.notes = ["Another server answers, so the settings for cards and precision do not apply."]
+        self.spawn(self._watch())
+
+    async def list_models(self) -> dict[str, int | None]:
+        """Each with its context, where the server tells."""
+        page = await self.client.models.list(timeout=self.settings.hang_timeout)
+        return {model.id: getattr(model, "max_model_len", None) for model in page.data or []}
+
+    def spawn(self, work: Any) -> concurrent.futures.Future[Any]:
+        async def tracked() -> Any:
+            assert (task := asyncio.current_task())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+
+    def wait_for(self, work: Any) -> Any:
+        future = self.spawn(work)
+        while not concurrent.futures.wait([future], timeout=0.1).done and not self.failure:
+            pass
+        if self.failure:
+            raise UserError(self.failure, "unavailable")
+        return future.result()
+
+    async def is_up(self) -> bool:
+        try:
+            await self.list_models()
+        except openai.OpenAIError:
+            return False
+        return True
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            self._reachable = await self.is_up()
+
+    def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
+        cancelled, reply = threading.Event(), Reply()
+
+        def ended(future: concurrent.futures.Future[None]) -> None:
+            cancelled.set()
+            if self.failure:
+                sink(UserError(self.failure, "unavailable"))
+            elif future.cancelled():
+                sink(Reply(**{**vars(reply), "finish_reason": "cancelled"}))
+            else:
+                error = future.exception()
+                sink(reply if error is None else error if isinstance(error, UserError) else self.explain(error))
+
+        future = self.spawn(self._answer(request, reply, sink, cancelled))
+        future.add_done_callback(ended)
+
+        def cancel() -> None:
+            future.cancel()
+
+        return cancel
+
+    async def _answer(self, request: Request, reply: Reply, sink: Sink, cancelled: threading.Event) -> None:
+        if request.attachments:
+            sink(Progress("decode"))
+        parts = Parts(request, self.audience, self.library, cancelled)
+        with contextlib.suppress(CancelledError):
+            has_video = await asyncio.to_thread(parts.open)
+            messages = await asyncio.to_thread(parts.messages, has_video and await self._ask_about_video())
+            reply.notes, reply.media = parts.notes, parts.shown
+            sink(Progress("prompt"))
+            await self._stream(messages, request, reply, sink)
+
+    def options(self, request: Request) -> dict[str, Any]:
+        """Only what OpenAI's protocol has: some servers refuse a request for any other field."""
+        wishes = request.generation
+        optional = {"top_p": wishes.top_p if wishes.top_p < 1 else None, "seed": wishes.seed}
+        optional |= {"stop": list(request.stop) or None}  # type: ignore[dict-item]
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"max_tokens": wishes.max_new_tokens, "temperature": wishes.temperature, **given}
+
+    async def _stream(self, messages: list[Any], request: Request, reply: Reply, sink: Sink) -> None:
+        options = {"stream_options": {"include_usage": True}, **self.options(request)}
+        stream = await self.client.chat.completions.create(model=self.model, messages=messages, stream=True, **options)
+        first_at, finished = 0.0, False
+        async with stream:
+            async for chunk in stream:
+                for choice in chunk.choices or []:
+                    text = (choice.delta and choice.delta.content) or ""
+                    if text := text if reply.text else text.lstrip():
+                        reply.text, first_at = reply.text + text, first_at or time.monotonic()
+                        reply.completion_tokens += 1  # until the server gives its own count
+                        sink(Delta(text))
+                    if choice.finish_reason:
+                        reply.finish_reason, finished = "length" if choice.finish_reason == "length" else "stop", True
+                if usage := chunk.usage:
+                    reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+                    reply.cached_tokens = getattr(usage.prompt_tokens_details, "cached_tokens", 0) or 0
+        if not finished:
+            raise UserError(f"{self.name} ended its answer without finishing it. Try again.", "unavailable")
+        if first_at and reply.completion_tokens > 1:
+            reply.tokens_per_second = (reply.completion_tokens - 1) / (time.monotonic() - first_at)
+
+    async def _ask_about_video(self) -> bool:
+        """A server may refuse `video_url`, or skip it and answer blind. So a tiny clip must lengthen a prompt."""
+
+        async def length(*parts: Any) -> int:
+            messages: Any = [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
+            answer = await self.client.chat.completions.create(model=self.model, messages=messages, max_tokens=1)
+            return (getattr(answer, "usage", None) and answer.usage.prompt_tokens) or 0  # type: ignore[union-attr]
+
+        async with self._asking_about_video:
+            if self._takes_video is None:
+                plain = await length()  # an error here is not about video, and goes to the user
+                try:
+                    self._takes_video = await length(trial_clip()) > plain
+                except openai.APIStatusError as error:
+                    if error.status_code in (429, 502, 503, 504):
+                        raise
+                    self._takes_video = False
+        return self._takes_video
+
+    def explain(self, error: BaseException) -> UserError:
+        if isinstance(error, openai.APITimeoutError):
+            seconds = self.settings.hang_timeout
+            return UserError(f"{self.name} did not answer within {seconds:g} seconds.", "unavailable")
+        if not isinstance(error, openai.APIError) or isinstance(error, openai.APIConnectionError):
+            return UserError(f"{self.name} cannot be reached ({gist(error.__cause__ or error)}).", "unavailable")
+        status, body = getattr(error, "status_code", 500), error.body
+        if status in (401, 403):
+            return UserError(f"{self.name} refused our key. Give the right one with --backend-key.", "unavailable")
+        said = gist(Exception(body.get("message") or body.get("detail") or body if isinstance(body, dict) else error))
+        if status == 429:
+            return UserError(f"{self.name} is busy ({said}). Try again shortly.", "busy")
+        if status >= 500 or status == 404:
+            return UserError(f"{self.name} failed ({said}).", "unavailable")
+        code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
+        return UserError(f"{self.name} refused the request ({said}).", code)  # type: ignore[arg-type]
+
+    def give_up(self, reason: str) -> None:
+        """Ends every request with this error."""
+        self.failure = self.failure or reason
+        self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])
+
+    def close(self) -> None:
+        async def wind_up() -> None:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if hasattr(self, "client"):
+                await self.client.close()
+            self._loop.stop()
+
+        if not self._closed:
+            self._closed = True
+            self.give_up("The model was unloaded.")
+            asyncio.run_coroutine_threadsafe(wind_up(), self._loop)
+            self.library.close()

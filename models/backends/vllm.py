@@ -1,0 +1,132 @@
+"""vLLM as a child: started on loopback with a valid layout, watched, and ended with us."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from models import gpus
+from models.backends.parts import Audience
+from models.backends.remote import RemoteBackend
+from models.conversation import Progress, Request
+from models.errors import UserError, printable
+from models.placement.cards import Card
+from models.process import Child
+from models.settings import Settings
+
+POLL_SECONDS = 0.5
+LOADING_PATIENCE = 60  # without a line of output, in units of --hang-timeout
+ERROR_LINE = re.compile(r"\w*(Error|Exception): .*|error: .*")
+
+
+def find_program(named: str) -> Path:
+    """Our own environment may not be on the PATH."""
+    if not (found := shutil.which(named) or shutil.which(named, path=Path(sys.executable).parent)):
+        raise UserError(
+            f"There is no vLLM program at '{named}'. Install it in an environment of its own, "
+            "and name that with --vllm."
+        )
+    return Path(found).absolute()
+
+
+class VllmBackend(RemoteBackend):
+    name = "vLLM"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._child: Child | None = None
+        self._surveyed: list[Card] = []
+        self._printed_at, self._ready = time.monotonic(), False
+        self._lock = threading.Lock()
+
+    @property
+    def cards(self) -> list[Card]:
+        return self._surveyed
+
+    def start(self, report: Callable[[Progress], None]) -> None:
+        from models.placement.vllm import VllmPlan
+        from models.planning import make_plan
+
+        program, self._surveyed = find_program(self.settings.vllm_program), gpus.survey(self.settings)
+        family, plan = make_plan(self.settings, self._surveyed, to_load=True)
+        assert isinstance(plan, VllmPlan)
+        if not plan.fits:
+            raise UserError(plan.refusal)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        key = secrets.token_urlsafe()  # others on this machine can reach loopback too
+        path = os.pathsep.join([str(program.parent), os.environ.get("PATH", os.defpath)])
+        env = {**os.environ, **plan.environment, "VLLM_API_KEY": key, "PATH": path}
+        self._health = f"http://127.0.0.1:{port}/health"
+        self.connect(f"http://127.0.0.1:{port}/v1", key, trust_env=False)
+        with self._lock:
+            if self.failure:
+                raise UserError(self.failure, "unavailable")
+            self._child = Child("models.backends.guardian")
+        self._child.send(([str(program), *plan.arguments(port)], env))
+        threading.Thread(target=self._follow_output, daemon=True).start()
+        report(Progress("load"))
+        self._printed_at, patience = time.monotonic(), self.settings.hang_timeout * LOADING_PATIENCE
+        while not self.wait_for(self.is_up()):
+            if time.monotonic() - self._printed_at > patience:
+                raise UserError(f"The model did not load: vLLM hung for {patience:.0f} seconds.", "unavailable")
+            time.sleep(POLL_SECONDS)
+        self.plan, self.model, self.notes, self._ready = plan, plan.model, plan.notes, True
+        self.audience = Audience(plan.shape.context, family.sees, family.checkpoint.name)
+        threading.Thread(target=self._watch_health, daemon=True).start()
+
+    async def is_up(self) -> bool:
+        """After its engine has died, vLLM may go on listing its model. Only /health tells."""
+        try:
+            await self.client.get(self._health, cast_to=bytes, options={"timeout": self.settings.hang_timeout})
+        except openai.OpenAIError:
+            return False
+        return True
+
+    def _watch_health(self) -> None:
+        healthy_at = time.monotonic()
+        with contextlib.suppress(UserError):  # it has been given up
+            while True:
+                time.sleep(POLL_SECONDS)
+                self._reachable = self.wait_for(self.is_up())
+                healthy_at = time.monotonic() if self._reachable else healthy_at
+                if (seconds := time.monotonic() - healthy_at) > self.settings.hang_timeout:
+                    self._lost(f"vLLM failed its health check for {seconds:.0f} seconds")
+
+    def _follow_output(self) -> None:
+        """Of several errors the first is kept: the later ones only say that the engine did not start."""
+        assert self._child
+        cause, message = "", None
+        with contextlib.suppress(EOFError):
+            while isinstance(message := self._child.receive(), str):
+                self._printed_at = time.monotonic()
+                print(printable(message), file=sys.stderr)
+                if not self._ready and (found := ERROR_LINE.search(message)):
+                    cause = cause or f" ({found[0][:300].rstrip('.')})"
+        self._lost(f"vLLM ended with status {message}{'' if self._ready else cause}")
+
+    def _lost(self, how: str) -> None:
+        stopped = f"The model stopped: {how}. It is being loaded again; try again shortly."
+        self.give_up(stopped if self._ready else f"The model did not load: {how}.")
+
+    def options(self, request: Request) -> dict[str, Any]:
+        """Stated, since vLLM would else take Qwen's own `top_k` and `top_p`, with which temperature does nothing."""
+        wishes = request.generation
+        penalty = {"repetition_penalty": wishes.repetition_penalty} if wishes.repetition_penalty else {}
+        return super().options(request) | {"top_p": wishes.top_p, "extra_body": {"top_k": wishes.top_k, **penalty}}
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+        if self._child:
+            self._child.close(patience=10)

@@ -1,0 +1,122 @@
+"""What quantized weights need: kernels that are tried before any load, and the right options for `from_pretrained`."""
+
+import contextlib
+import copy
+import importlib
+import io
+import logging
+import sys
+from importlib import util
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from models.checkpoint import KERNEL_PACKAGES
+from models.errors import UserError, gist
+from models.families.base import Family
+from models.placement.footprint import NF4
+from models.placement.plan import Plan
+
+PORTABLE = {"gptq": "gptq_torch", "awq": "torch_awq"}  # gptqmodel's kernels in plain PyTorch
+SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "awq": "modules_to_not_convert"}
+TRIAL_WIDTH = 256
+
+
+def prepare(family: Family, plan: Plan, devices: list[torch.device]) -> dict[str, Any]:
+    """The options for loading. A package that is missing, or was built for another torch, is named here."""
+    checkpoint = family.text_checkpoint
+    method = checkpoint.quantized_by or ("bitsandbytes" if plan.quantize != "none" else "")
+    if not method:
+        return {}
+    if missing := [package for package in KERNEL_PACKAGES[method] if util.find_spec(package) is None]:
+        raise UserError(
+            f"{checkpoint.name} is quantized with {method}, which needs a package that is not installed. "
+            f"Run: pip install {' '.join(missing)}"
+        )
+    packing = dict(checkpoint.packing or {})
+    try:
+        bitsandbytes = _import_bitsandbytes()  # gptqmodel imports it too
+        if method == "bitsandbytes":
+            for device in devices:
+                bitsandbytes.functional.int8_vectorwise_quant(torch.ones(8, 8, dtype=torch.float16, device=device))
+        else:
+            packing = _with_working_kernel(packing, method, plan, devices)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an extension built for another torch fails in many ways
+        raise UserError(
+            f"{checkpoint.name} needs {KERNEL_PACKAGES[method][0]}, which does not work with torch {torch.__version__} "
+            f"({gist(error)}). Install a build for this torch; `doctor` says how."
+        ) from None
+    if not packing:
+        kind = {"load_in_8bit": True} if plan.quantize == "8bit" else {**NF4, "bnb_4bit_compute_dtype": plan.dtype}
+        skipped = family.unquantized
+        return {"quantization_config": transformers.BitsAndBytesConfig(**kind, llm_int8_skip_modules=skipped)}
+    if method in SKIP_LISTS:  # a checkpoint names what it left alone as an older transformers did: that matches nothing
+        packing[SKIP_LISTS[method]] = family.unquantized
+    if packing.get("load_in_4bit"):
+        packing["bnb_4bit_compute_dtype"] = plan.dtype
+    config = copy.deepcopy(family.text if family.language_model else family.config)
+    config.quantization_config = packing
+    return {"config": config}
+
+
+def _import_bitsandbytes() -> Any:
+    """On some CPUs it would fetch a kernel from the hub as it is imported, and run it."""
+    hub_kernels = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        package = importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": hub_kernels} if hub_kernels else {})
+    # Left to itself it keeps this table on the first card and copies it to the others, past our test of the route.
+    package.functional.name2qmap["dynamic"] = package.functional.create_dynamic_map()
+    return package
+
+
+def _with_working_kernel(
+    packing: dict[str, Any], method: str, plan: Plan, devices: list[torch.device]
+) -> dict[str, Any]:
+    with contextlib.redirect_stdout(io.StringIO()):  # it greets with a banner
+        importlib.import_module("gptqmodel")
+    logging.getLogger("logbar").setLevel(logging.ERROR)
+    try:
+        _trial(packing, plan, devices)
+    except Exception as error:
+        packing = packing | {"backend": PORTABLE[method]}
+        _trial(packing, plan, devices)
+        plan.notes.append(f"gptqmodel's fast kernel failed its trial call ({gist(error)}), so its slow one is used.")
+    return packing
+
+
+@torch.no_grad()
+def _trial(packing: dict[str, Any], plan: Plan, devices: list[torch.device]) -> None:
+    """One small layer on each card, through the steps by which transformers will prepare the real ones."""
+    sizes = {"hidden_size": TRIAL_WIDTH, "intermediate_size": TRIAL_WIDTH, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=8, **sizes)
+    general = {key: value for key, value in packing.items() if "modules" not in key and "block_name" not in key}
+    dtype, places = getattr(torch, plan.dtype), {str(device): str(device) for device in devices}
+    for device in devices:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        quantizer = transformers.quantizers.AutoHfQuantizer.from_config(dict(general), pre_quantized=True)
+        quantizer.validate_environment(device_map=places)
+        quantizer.preprocess_model(model, dtype=dtype, device_map=places)
+        for tensor in model.to_empty(device=device).state_dict().values():
+            tensor.zero_()
+        quantizer.postprocess_model(model.eval())
+        model.model.layers[0].mlp.up_proj(torch.ones(1, 1, TRIAL_WIDTH, dtype=dtype, device=device)).cpu()
+
+
+def settle(model: Any, family: Family, plan: Plan) -> None:
+    """Sets right what the libraries leave wrong in a quantized model."""
+    for module in model.modules():  # this 4-bit kernel takes only some shapes, and fails on others
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = not (module.in_features % 64 or module.out_features % 32)
+    if family.text_checkpoint.packing:  # what is not packed keeps the checkpoint's precision, whatever was asked for
+        kept = set(family.skeleton._keep_in_fp32_modules or ()) if plan.dtype == "float16" else set()
+        for name, weight in model.named_parameters():
+            if type(weight) is nn.Parameter and weight.is_floating_point() and not kept & set(name.split(".")):
+                weight.data = weight.data.to(getattr(torch, plan.dtype))

@@ -1,0 +1,146 @@
+"""What the planner asks of a family, given the config alone. The answers here suit a Llama-like decoder."""
+
+import copy
+import functools
+from typing import Any, ClassVar, Literal
+
+import torch
+import transformers
+
+from models.checkpoint import Checkpoint
+from models.errors import UserError, gist
+from models.placement.parts import PartRole, Working
+
+
+class Anatomy:
+    # The model's layout.
+    model_types: ClassVar[tuple[str, ...]]
+    auto_class: ClassVar[str] = "AutoModelForImageTextToText"
+    vision: ClassVar[tuple[str, ...]] = ()  # every module between pixels and features
+    vision_blocks: ClassVar[str] = ""
+    renames: ClassVar[dict[str, str]] = {}  # module names in older releases of transformers
+    together: ClassVar[dict[str, str]] = {}  # parts that must be on another's card, though they share no weights
+    head: ClassVar[str] = "lm_head"
+    decoder: str = "model"
+    norms: ClassVar[tuple[str, ...]] = ("norm",)  # what follows the last layer, inside the decoder
+
+    # What it can do.
+    sees: ClassVar[Literal["nothing", "one picture", "everything"]] = "everything"
+    causal: ClassVar[bool] = True  # so the prompt can go through in chunks, and a prefix's cache be reused
+    supports_flash: ClassVar[bool] = True
+    vllm_can: ClassVar[tuple[str, ...]] = ("run", "pipeline")  # and "whole towers": one on each card of a stage
+    pixels_per_token = 0  # where a picture's tokens follow its size
+    least_picture = 0  # where they do not: how many it has
+    feature_depth = 1  # the features of a token are this many embeddings wide
+
+    def __init__(self, checkpoint: Checkpoint, language_model: Checkpoint | None = None) -> None:
+        self.checkpoint, self.language_model = checkpoint, language_model
+        self.text_checkpoint = language_model or checkpoint  # the one that may come quantized
+        try:
+            self.config: Any = self.read_config()
+        except UserError:
+            raise
+        except Exception as error:  # transformers' validators raise their own kinds
+            raise UserError(f"The model '{checkpoint.source}' has no readable config.json ({gist(error)}).") from None
+        self.text: Any = self.config.get_text_config()
+
+    @classmethod
+    def accepts(cls, config: dict[str, Any]) -> bool:
+        return config.get("model_type") in cls.model_types
+
+    def read_config(self) -> Any:
+        if self.language_model:
+            raise UserError(f"{self.checkpoint.name} has its own language model. Leave out --language-model.")
+        return config_of(self.checkpoint)
+
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        config = copy.deepcopy(self.config)
+        with torch.device("meta"):
+            return getattr(transformers, self.auto_class).from_config(config, trust_remote_code=False)
+
+    @property
+    def stacks(self) -> list[str]:
+        """The lists of the language model's layers."""
+        return [f"{self.decoder}.layers"]
+
+    @property
+    def block_lists(self) -> list[str]:
+        return [*filter(None, [self.vision_blocks]), *self.stacks]
+
+    @property
+    def limit(self) -> int:
+        """Attention here is always over the whole context, so a sliding window bounds it."""
+        window = getattr(self.text, "sliding_window", None)
+        return int(min(self.text.max_position_embeddings, window or self.text.max_position_embeddings))
+
+    @property
+    def unquantized(self) -> list[str]:
+        if packing := self.text_checkpoint.packing:
+            named = packing.get("llm_int8_skip_modules") or packing.get("modules_to_not_convert") or []
+            spared = [] if self.text_checkpoint.quantized_by == "bitsandbytes" else self.vision
+            renamed = [
+                new + name[len(old) :]
+                for name in named
+                for old, new in self.renames.items()
+                if f"{name}.".startswith(f"{old}.")
+            ]
+            return [*named, *renamed, *spared, self.head]
+        return [*self.vision, self.head, *(self.skeleton._keep_in_fp32_modules or ())]
+
+    def role(self, name: str) -> PartRole:
+        parent, _, last = name.rpartition(".")
+        if parent and parent == self.vision_blocks:
+            return "vision_block"
+        if any(f"{name}.".startswith(f"{module}.") for module in self.vision):
+            return "vision"
+        if parent in self.stacks:
+            return "layer"
+        return "head" if name == self.head else "norm" if last in self.norms else "embedding"
+
+    def rank(self, name: str) -> tuple[int, bool]:
+        """Sorts parts into the order in which data flows through them."""
+        role = self.role(name)
+        if role in ("layer", "norm"):
+            owners = [stack.rpartition(".")[0] + "." for stack in self.stacks]
+            return next(i for i, owner in enumerate(owners) if name.startswith(owner)), role == "norm"
+        return {"head": len(self.stacks), "embedding": -1}.get(role, -2), False
+
+    @property
+    def head_size(self) -> int:
+        return int(getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads)
+
+    @property
+    def kv_heads(self) -> int:
+        return int(getattr(self.text, "num_key_value_heads", None) or self.text.num_attention_heads)
+
+    @property
+    def tower_cuts(self) -> tuple[int, ...]:
+        """The sizes that tensor parallel must divide to cut the vision tower."""
+        optics = self.config.vision_config if self.vision else None
+        return (optics.num_attention_heads, optics.intermediate_size) if optics else ()
+
+    def kv_per_token(self, layer: str) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+        """Counts the tensors that are alive together at each stage of a layer; `item` is one number's bytes."""
+        width, queries = self.text.hidden_size, self.text.num_attention_heads * self.head_size
+        gated = hasattr(self.text, "intermediate_size")
+        inner = self.text.intermediate_size if gated else self.text.ffn_dim
+        held = (2 + self.feature_depth) * width * item + 4 * self.head_size * item + 64  # inputs, rotary tables, ids
+        norm = 2 * width * item + 3 * width * 4
+        attention = (width + 5 * queries + 2 * self.kv_per_token(layer)) * item + 2 * queries * 4 * (item < 4)
+        feed_forward = 2 * width * item + inner * max((3 if gated else 2) * item, 8 * quantized)  # int32 sums
+        most = max(norm, attention, feed_forward)
+        return Working(fixed, per_chunk_token=held + most, per_context_token=8 * (not gated))
+
+    def vision_bytes(self, item: int) -> int:
+        """The vision side's working memory for each token that comes out of it."""
+        raise NotImplementedError
+
+
+def config_of(checkpoint: Checkpoint) -> Any:
+    """Always transformers' own class: a checkpoint's `auto_map` is never followed."""
+    values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key != "auto_map"})
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)

@@ -1,0 +1,82 @@
+"""BLIP-2 with Flan-T5: an encoder reads the picture and the whole prompt at once, and a decoder writes the answer."""
+
+import functools
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache
+
+from models.errors import UserError
+from models.families.base import Step
+from models.families.blip2 import Blip2
+from models.placement.parts import Working
+
+TRAINED_LENGTH = 512
+ENCODER, DECODER = "language_model.encoder.block", "language_model.decoder.block"
+
+
+class Blip2T5(Blip2):
+    causal = False
+    vllm_can = ()
+    # from_pretrained compares the two to see whether they are tied, and fails if they are on different cards.
+    together: ClassVar[dict[str, str]] = {"language_model.lm_head": "language_model.shared"}
+
+    @classmethod
+    def accepts(cls, config: dict[str, Any]) -> bool:
+        text = config.get("text_config")
+        return super().accepts(config) and isinstance(text, dict) and text.get("model_type") == "t5"
+
+    @property
+    def has_own_head(self) -> bool:
+        """Flan-T5 has. transformers ties every T5's head until it sees the weights, and keeps only this trace."""
+        return not self.text.scale_decoder_outputs
+
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        model = super().skeleton
+        if self.has_own_head:
+            head = model.get_submodule(self.head)
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
+        return model
+
+    @property
+    def stacks(self) -> list[str]:
+        return [ENCODER, DECODER]
+
+    @property
+    def limit(self) -> int:
+        return int(getattr(self.text, "n_positions", TRAINED_LENGTH))
+
+    def kv_per_token(self, layer: str) -> int:
+        """A decoder layer keeps keys and values of both the prompt and the answer."""
+        return super().kv_per_token(layer) if layer.startswith(DECODER) else 0
+
+    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+        """Where `wo` stays in float32, so do the hidden states between the layers."""
+        width, inner, heads = self.text.d_model, self.text.d_ff, self.text.num_heads
+        keys = heads * self.head_size * item
+        if layer.startswith(DECODER):  # the encoder's output, and one layer's keys and values as they are made
+            return Working(fixed, per_context_token=width * item + 3 * keys + quantized * 4 * width)
+        token = 2 * width * item + 3 * width * 4
+        attention = token + 5 * keys + 2 * heads * item * self.limit  # the position bias, and SDPA's copy of it
+        feed_forward = token + inner * (4 * item + 4) + heads * item * self.limit
+        buckets = token + 3 * keys + 48 * self.limit if layer == f"{ENCODER}.0" else 0  # from which the bias comes
+        return Working(fixed, per_chunk_token=max(attention, feed_forward, buckets))
+
+    def load(self, folders: list[Path], **options: Any) -> Any:
+        model = super().load(folders, **options)
+        if self.has_own_head and model.get_submodule(self.head).weight is model.get_input_embeddings().weight:
+            raise UserError(f"{self.checkpoint.name} lacks {self.head}.weight, which its config says that it has.")
+        return model
+
+    def run(self, model: Any, step: Step) -> Tensor:
+        language, state, embeds = model.language_model, step.cache.state, step.embeds
+        if not state:
+            state["encoder_hidden_states"] = language.encoder(inputs_embeds=embeds).last_hidden_state
+            state["cache"] = EncoderDecoderCache(DynamicCache(), DynamicCache())
+            start = language.generation_config.decoder_start_token_id or 0
+            embeds = language.shared.weight[None, start : start + 1]
+        hidden = language.decoder(inputs_embeds=embeds, use_cache=True, **state).last_hidden_state
+        return hidden if self.has_own_head else hidden * self.text.d_model**-0.5

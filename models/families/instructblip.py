@@ -1,0 +1,36 @@
+"""InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so a picture's features change with every question."""
+
+from collections.abc import Iterator
+
+import torch
+from PIL import Image
+
+from models.families.base import BREAK, Batch, Turn
+from models.families.blip2 import Blip2
+from models.families.blip2_t5 import Blip2T5
+from models.media.source import View
+
+
+class InstructBlip(Blip2):
+    model_types = ("instructblip",)
+    vllm_can = ()
+
+    def qformer_rows(self) -> int:
+        return int(self.least_picture + self.config.qformer_config.max_position_embeddings)
+
+    def render(self, turns: list[Turn]) -> str:
+        """It was trained on bare instructions. Only a dialogue needs BLIP-2's form."""
+        return turns[0].text.strip() if len(turns) == 1 else super().render(turns)
+
+    def detail(self, turns: list[Turn]) -> str:
+        return self.render(turns).replace(BREAK, "")
+
+    def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
+        """Of a prompt that is too long for the Q-Former, the end is kept: the question is there."""
+        first, *ids = self.processor.qformer_tokenizer(view.detail, split_special_tokens=True, verbose=False).input_ids
+        kept = ids[1 - self.config.qformer_config.max_position_embeddings :]
+        yield {"pixels": self.pixels(frames), "input_ids": torch.tensor([[first, *kept]])}
+
+
+class InstructBlipT5(InstructBlip, Blip2T5):
+    pass

@@ -1,0 +1,36 @@
+"""Qwen2.5-VL: a tower that attends within windows, and a time axis that counts real seconds."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import vision_utils
+
+from models.families.base import Put
+from models.families.qwen_vl import Qwen2VL
+from models.media import budget
+from models.media.source import View
+
+
+class Qwen25VL(Qwen2VL):
+    model_types = ("qwen2_5_vl",)
+
+    def tower_sizes(self) -> tuple[int, int]:
+        return self.optics.hidden_size, self.optics.intermediate_size
+
+    def timing(self, videos: list[View]) -> dict[str, Any]:
+        return {"second_per_grid_ts": [torch.tensor(self._seconds_per_pair(view)) for view in videos]}
+
+    def _seconds_per_pair(self, view: View) -> float | list[float]:
+        """The model multiplies this by each pair's number. Frames that lie unevenly get one value for each pair."""
+        times = np.array(view.timestamps) - view.timestamps[0]
+        step = budget.span_seconds(view.media) / len(times)
+        if np.abs(times - np.linspace(0, times[-1], len(times))).max() <= step:
+            return round(self.pair * step, 6)
+        return [float(time) / max(number, 1) for number, time in enumerate(times[:: self.pair])]
+
+    def geometry(self, visual: Any, grid: Tensor, put: Put) -> dict[str, Tensor]:
+        sizes = (self.optics.spatial_merge_size, self.optics.window_size, self.optics.patch_size)
+        order, ends = vision_utils.get_vision_window_index(grid, *sizes)
+        return super().geometry(visual, grid, put) | {"window_index": put(order), "cu_window_seqlens": ends}

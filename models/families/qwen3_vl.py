@@ -1,0 +1,55 @@
+"""Qwen3-VL: each pair of frames follows its time, written out, and the first layers get features of their own."""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import vision_utils
+
+from models.families.base import Put, Step
+from models.families.qwen_vl import Qwen2VL
+from models.media.source import View
+
+
+class Qwen3VL(Qwen2VL):
+    model_types = ("qwen3_vl",)
+
+    def __init__(self, *checkpoints: Any) -> None:
+        super().__init__(*checkpoints)
+        self.feature_depth = 1 + len(self.optics.deepstack_visual_indexes)
+
+    def tower_sizes(self) -> tuple[int, int]:
+        return self.optics.hidden_size, self.optics.intermediate_size
+
+    def placeholder(self, view: View) -> str:
+        return f"{self.processor.vision_start_token}{super().placeholder(view)}{self.processor.vision_end_token}"
+
+    def markup(self, view: View) -> str:
+        if view.kind == "image":
+            return self.placeholder(view)
+        merge = self.optics.spatial_merge_size
+        video = {
+            "video_grid_thw": torch.tensor([[self._grid(view)[0], merge, merge]]),  # one token for each pair
+            "video_metadata": [SimpleNamespace(fps=1, frames_indices=view.timestamps)],
+        }
+        return str(self.processor.replace_video_token(video, 0))
+
+    def geometry(self, visual: Any, grid: Tensor, put: Put) -> dict[str, Tensor]:
+        how = (visual.interpolation_mode, visual.interpolation_align_corners, self.optics.spatial_merge_size)
+        taps, weights = vision_utils.get_vision_interpolation_indices_and_weights(grid, visual.num_grid_per_side, *how)
+        return super().geometry(visual, grid, put) | {"interp_indices": put(taps), "interp_weights": put(weights)}
+
+    def run(self, model: Any, step: Step) -> Tensor:
+        """The model's own way of adding the deep features goes through a mask, which waits for the card."""
+
+        def add(features: Tensor, _layer: Any, _inputs: Any, hidden: Tensor) -> Tensor:
+            return hidden + step.send(features, hidden.device)
+
+        with contextlib.ExitStack() as hooks:
+            layers = model.get_submodule(self.decoder).layers
+            for layer, features in zip(layers, () if step.deep is None else step.deep, strict=False):
+                hooks.enter_context(layer.register_forward_hook(functools.partial(add, features)))
+            return super().run(model, step)

@@ -1,0 +1,91 @@
+"""Ziya-BLIP2: a checkpoint with BLIP-2's vision side alone, and a LLaMA from a second one. None of its code runs."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.blip_2 import modeling_blip_2 as blip
+
+from models.errors import UserError
+from models.families.anatomy import config_of
+from models.families.base import Turn, load_whole
+from models.families.blip2 import Blip2
+
+INNER = "language_model."
+
+
+class VisionSide(blip.Blip2PreTrainedModel):
+    """Stock BLIP-2 would make up a random language model for the one that the checkpoint does not hold."""
+
+    _keep_in_fp32_modules = blip.Blip2ForConditionalGeneration._keep_in_fp32_modules
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.vision_model = blip.Blip2VisionModel._from_config(config.vision_config)
+        self.query_tokens = nn.Parameter(torch.zeros(1, config.num_query_tokens, config.qformer_config.hidden_size))
+        self.qformer = blip.Blip2QFormerModel._from_config(config.qformer_config)
+        self.language_projection = nn.Linear(config.qformer_config.hidden_size, config.text_config.hidden_size)
+        self.post_init()
+
+
+class Ziya(Blip2):
+    vllm_can = ()
+
+    @classmethod
+    def accepts(cls, config: dict[str, Any]) -> bool:
+        return super().accepts(config) and ("Ziya" in str(config.get("architectures")) or "human_name" in config)
+
+    def read_config(self) -> Any:
+        """Without a language model it can still be planned, as its own config describes one."""
+        config = config_of(self.checkpoint)
+        if self.language_model:
+            own, given = config.text_config, config_of(self.language_model)
+            for key in ("model_type", "hidden_size"):
+                if getattr(own, key) != getattr(given, key, None):
+                    raise UserError(
+                        f"{self.checkpoint.name} needs a language model whose {key} is {getattr(own, key)}, and "
+                        f"{self.language_model.name} has {getattr(given, key, None)}. Correct --language-model."
+                    )
+            config.text_config = given
+        return config
+
+    def check_loadable(self) -> None:
+        if not self.language_model:
+            raise UserError(f"{self.checkpoint.name} holds only the vision side. Name its LLaMA with --language-model.")
+
+    @property
+    def unquantized(self) -> list[str]:
+        return [*super().unquantized, self.head.removeprefix(INNER)]
+
+    def open(self, folders: list[Path], trust_remote_code: bool) -> None:
+        side = self.config.vision_config.image_size
+        pictures = transformers.BlipImageProcessor(size={"height": side, "width": side})  # CLIP's mean and deviation
+        self.processor = SimpleNamespace(image_processor=pictures)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folders[1], trust_remote_code=trust_remote_code)
+
+    def load(self, folders: list[Path], **options: Any) -> Any:
+        places = options.pop("device_map")
+        quantization: dict[str, Any] = {
+            name: options.pop(name) for name in ("quantization_config", "config") if name in options
+        }
+        outer = {name: place for name, place in places.items() if not name.startswith(INNER)}
+        inner = {name.removeprefix(INNER): place for name, place in places.items() if name not in outer}
+        model = load_whole(
+            VisionSide, folders[0], self.checkpoint.name, exactly=True, config=self.config, device_map=outer, **options
+        )
+        options |= {"device_map": inner, **quantization}
+        language = load_whole(transformers.AutoModelForCausalLM, folders[1], self.text_checkpoint.name, **options)
+        model.language_model, model.get_input_embeddings = language, language.get_input_embeddings
+        return model
+
+    def render(self, turns: list[Turn]) -> str:
+        human, bot = getattr(self.config, "human_name", "<human>"), getattr(self.config, "assistant_name", "<bot>")
+        names = {"system": "", "user": f"{human}:", "assistant": f"{bot}:"}
+        return "\n".join([*(names[turn.role] + turn.text.strip() for turn in turns), names["assistant"]])
+
+    def around_picture(self, turns: list[Turn]) -> tuple[list[int], list[int]]:
+        prefix = self.tokenize(getattr(self.config, "prompt_prefix", None) or "")
+        return self.enclosed(prefix), self.tokenize(self.render(turns))

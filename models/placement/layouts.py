@@ -1,0 +1,101 @@
+"""Tensor and pipeline layouts for vLLM: which are valid for a model, and how each would fill the cards."""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+from models.placement.cards import Card
+from models.placement.parts import Footprint, Shape
+from models.placement.plan import Share
+
+ALIKE = 0.85  # cards whose free memory is within this share of each other's
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """What vLLM can do with a model."""
+
+    heads: int
+    kv_heads: int
+    other_sizes: tuple[int, ...]  # that tensor parallel must divide
+    tower_sizes: tuple[int, ...] = ()  # the same, unless every card runs the whole tower
+    whole_towers: bool = False
+    pipeline: bool = True
+
+    def allows(self, tensor: int, stages: int) -> bool:
+        return (
+            not any(size % tensor for size in (self.heads, *self.other_sizes))
+            and (self.kv_heads % tensor == 0 or tensor % self.kv_heads == 0)
+            and (self.whole_towers or self.cuts_tower(tensor))
+            and (self.pipeline or stages == 1)
+        )
+
+    def cuts_tower(self, tensor: int) -> bool:
+        return not any(size % tensor for size in self.tower_sizes)
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    stages: list[int]  # each one's layers
+    shares: list[Share]  # in the order of vLLM's ranks
+
+    @property
+    def fits(self) -> bool:
+        return all(share.fits for share in self.shares)
+
+    @property
+    def pairs_like_cards(self) -> bool:
+        """The cards of one stage each take an equal part, so the smallest sets the size for all."""
+        free = [share.card.free for share in self.shares]
+        groups = (free[start : start + self.tensor] for start in range(0, len(free), self.tensor))
+        return all(min(group) >= ALIKE * max(group) for group in groups)
+
+
+def in_rank_order(cards: list[Card]) -> list[Card]:
+    """Like cards side by side, since neighbours share a stage."""
+    free = [card.free for card in cards]
+    return cards if min(free) >= ALIKE * max(free) else sorted(cards, key=lambda card: -card.free)
+
+
+def usable_share(cards: list[Card], reserve: int) -> float:
+    """vLLM takes the same share of every card's whole memory, and refuses to start unless that much is free."""
+    return max(0.01, math.floor(100 * min(0.92, *((card.free - reserve) / card.total for card in cards))) / 100)
+
+
+def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], tensor: int, reserve: int) -> Layout:
+    """Every stage holds the tower; the first has the embedding, and the last the head or a copy of a tied one."""
+    parts, count, usable = footprint.parts, len(cards) // tensor, usable_share(cards, reserve)
+    layers = [part for part in parts if part.role == "layer"]
+    embedding = sum(part.weights for part in parts if part.role == "embedding")
+    head = sum(part.weights or embedding * (count > 1) for part in parts if part.role == "head")
+    tower = footprint.vision_weights // (tensor if cuts.cuts_tower(tensor) else 1)
+    weights = max(part.weights for part in layers) // tensor
+    cache = layers[0].kv_per_token * shape.context // min(tensor, cuts.kv_heads)
+    working = max(part.working.at(shape) for part in parts)
+    fixed = [tower + (embedding * (stage == 0) + head * (stage == count - 1)) // tensor for stage in range(count)]
+    rooms = [
+        usable * min(card.total for card in cards[stage * tensor : (stage + 1) * tensor]) - fixed[stage] - working
+        for stage in range(count)
+    ]
+    stages = _apportion(len(layers), rooms)
+    shares = []
+    for rank, card in enumerate(cards):
+        stage = rank // tensor
+        first, held = sum(stages[:stage]), stages[stage]
+        share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, held * cache, working)
+        share.holds = f"layers {first}-{first + held - 1}" + f" (1/{tensor})" * (tensor > 1)
+        shares.append(share)
+    return Layout(tensor, stages, shares)
+
+
+def _apportion(layers: int, rooms: list[float]) -> list[int]:
+    """At least one for each stage, and the rest so that the fullest stage is as empty as can be."""
+    counts = [1] * len(rooms)
+    fullness = [(2 / max(room, 1), stage) for stage, room in enumerate(rooms)]
+    heapq.heapify(fullness)
+    for _ in range(layers - len(rooms)):
+        stage = fullness[0][1]
+        counts[stage] += 1
+        heapq.heapreplace(fullness, ((counts[stage] + 1) / max(rooms[stage], 1), stage))
+    return counts

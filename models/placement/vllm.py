@@ -1,0 +1,164 @@
+"""The plan for --backend vllm: the best valid layout, and the commands that start it."""
+
+import bisect
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from models.errors import UserError
+from models.families.anatomy import Anatomy
+from models.placement.cards import Card, label
+from models.placement.footprint import measure
+from models.placement.layouts import Cuts, Layout, in_rank_order, lay_out, usable_share
+from models.placement.parts import Footprint, Shape
+from models.placement.plan import Assignment, Plan
+from models.placement.planner import CONTEXT_STEP, LONGEST_DEFAULT, SHORTEST, check_context
+from models.settings import Dtype, Settings
+from models.units import format_size
+
+BATCH_TOKENS = 8192  # the most that vLLM takes in one step by default
+PORT = 8000
+
+
+@dataclass
+class VllmPlan(Plan):
+    tensor: int = 1
+    stages: list[int] = field(default_factory=list)
+    nodes: int = 1
+    program: str = "vllm"
+    master: str = ""
+    flags: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def arguments(self, port: int, node: int = 0) -> list[str]:
+        across = ["--nnodes", str(self.nodes), "--node-rank", str(node), "--master-addr", self.master]
+        role = ["--headless"] if node else ["--host", "127.0.0.1", "--port", str(port)]
+        return ["serve", self.model, *role, *across * (self.nodes > 1), *self.flags]
+
+    @property
+    def device_map(self) -> Assignment:
+        return {}
+
+    @property
+    def commands(self) -> list[str]:
+        variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in self.environment.items())
+        return [f"{variables} {shlex.join([self.program, *self.arguments(PORT, node)])}" for node in range(self.nodes)]
+
+    def to_json(self) -> dict[str, Any]:
+        common = {key: value for key, value in super().to_json().items() if key not in ("device_map", "chunk")}
+        layout = {"tensor_parallel": self.tensor, "pipeline_parallel": len(self.stages), "stages": self.stages}
+        return common | layout | {"command": self.commands[0], "commands": self.commands}
+
+
+def plan_for_vllm(family: Anatomy, dtype: Dtype, cards: list[Card], settings: Settings) -> VllmPlan:
+    _check(family, settings)
+    footprint, cuts, name = measure(family, dtype, "none"), _cuts(family), family.checkpoint.name
+    check_context(settings.context, footprint.limit, name)
+    wanted = settings.context or min(footprint.limit, LONGEST_DEFAULT)
+    has_peers = settings.transfer == "direct" or (settings.transfer == "auto" and all(c.has_peers for c in cards))
+
+    def merit(option: tuple[int, Layout]) -> tuple[Any, ...]:
+        """Tensor parallel is quicker for one user, but exchanges data in every layer, which needs direct copies."""
+        context, layout = option
+        return layout.fits, context, layout.pairs_like_cards, layout.tensor * (1 if has_peers else -1)
+
+    used, tensors = _valid(cuts, footprint, cards, settings)
+    context, layout = max((_longest(footprint, cuts, used, t, wanted, settings) for t in tensors), key=merit)
+    plan = VllmPlan(family.checkpoint.source, dtype, "none", footprint, _shape(context), {}, layout.shares, "vLLM")
+    plan.tensor, plan.stages, plan.nodes = layout.tensor, layout.stages, settings.nodes
+    plan.master, plan.program = settings.master_addr, settings.vllm_program
+    _write_command(plan, cuts, used, has_peers, settings)
+
+    plan.notes.append(
+        f"vLLM runs it as tensor parallel {layout.tensor} x pipeline parallel {len(layout.stages)}, which suits its "
+        f"{cuts.heads} attention heads and {cuts.kv_heads} KV heads. Its working memory is an estimate."
+    )
+    if idle := [label(card.gpu) for card in cards if card not in used]:
+        plan.notes.append(f"Left unused, since vLLM has no valid layout for more cards: {', '.join(idle)}.")
+    if len(used) > 1 and not has_peers:
+        plan.notes.append("The cards have no working peer access, so direct copies are switched off.")
+    if not layout.fits:
+        worst = min(layout.shares, key=lambda share: share.room)
+        plan.refusal = (
+            f"{name} does not fit at {context:,} tokens: {label(worst.card.gpu)} would need "
+            f"{format_size(worst.planned + worst.reserve)} and has {format_size(worst.card.free)} free. "
+            "Use an AWQ or GPTQ checkpoint, more cards, or --backend local, which can quantize."
+        )
+    elif context < wanted:
+        plan.notes.append(f"The context is lowered from {wanted:,} to {context:,} tokens, to fit.")
+    return plan
+
+
+def _check(family: Anatomy, settings: Settings) -> None:
+    if "run" not in family.vllm_can:
+        raise UserError(f"vLLM cannot run {family.checkpoint.name}. Use --backend local.")
+    if settings.quantize not in ("auto", "none") or family.checkpoint.quantized_by == "bitsandbytes":
+        raise UserError("vLLM does not come with bitsandbytes. Use an AWQ or GPTQ checkpoint, or --backend local.")
+    if settings.placement not in ("balanced", "single"):
+        raise UserError(f"--placement {settings.placement} does not apply to vLLM. Choose the cards with --gpus.")
+
+
+def _cuts(family: Anatomy) -> Cuts:
+    """A quantized matrix can be cut only between its groups."""
+    text, group = family.text, max(1, (family.checkpoint.packing or {}).get("group_size", 1))
+    inner = text.intermediate_size if hasattr(text, "intermediate_size") else text.ffn_dim
+    sizes = (inner // group, text.num_attention_heads * family.head_size // group, -(-text.vocab_size // 64) * 64)
+    can = family.vllm_can
+    return Cuts(
+        text.num_attention_heads, family.kv_heads, sizes, family.tower_cuts, "whole towers" in can, "pipeline" in can
+    )
+
+
+def _valid(cuts: Cuts, footprint: Footprint, cards: list[Card], settings: Settings) -> tuple[list[Card], list[int]]:
+    """As many of a machine's cards as any layout takes, and those layouts' tensor sizes. No stage spans machines."""
+    layers = sum(part.role == "layer" for part in footprint.parts)
+    roomiest = sorted(cards, key=lambda card: -card.free)
+    for count in range(1 if settings.placement == "single" else len(cards), 0, -1):
+        stages = {tensor: count * settings.nodes // tensor for tensor in range(1, count + 1) if count % tensor == 0}
+        if tensors := [tensor for tensor, n in stages.items() if n <= layers and cuts.allows(tensor, n)]:
+            return in_rank_order([card for card in cards if card in roomiest[:count]]), tensors
+    raise UserError(f"vLLM cannot spread this model over {settings.nodes} machines. Leave out --nodes.")
+
+
+def _shape(context: int) -> Shape:
+    return Shape(context, min(context, BATCH_TOKENS), min(context, BATCH_TOKENS))
+
+
+def _longest(
+    footprint: Footprint, cuts: Cuts, cards: list[Card], tensor: int, wanted: int, settings: Settings
+) -> tuple[int, Layout]:
+    """The longest context that fits, or else the shortest that would do."""
+
+    def at(context: int) -> Layout:
+        shape = _shape(context)
+        if footprint.least_picture:
+            shape = Shape(context, shape.chunk, footprint.least_picture * 8)
+        return lay_out(footprint, shape, cuts, cards * settings.nodes, tensor, settings.reserve)
+
+    contexts = [*range(settings.context or min(wanted, SHORTEST), wanted, CONTEXT_STEP), wanted]
+    context = contexts[max(0, bisect.bisect(contexts, False, key=lambda context: not at(context).fits) - 1)]
+    return context, at(context)
+
+
+def _write_command(plan: VllmPlan, cuts: Cuts, cards: list[Card], has_peers: bool, settings: Settings) -> None:
+    values = {
+        "tensor-parallel-size": plan.tensor,
+        "pipeline-parallel-size": len(plan.stages),
+        "dtype": plan.dtype,
+        "max-model-len": plan.shape.context,
+    }
+    plan.flags = [word for name, value in values.items() for word in (f"--{name}", str(value))]
+    plan.flags += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+    plan.environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_HOST_IP": "127.0.0.1"} if plan.nodes == 1 else {})
+    if cards[0].gpu != "cpu":
+        plan.flags += ["--gpu-memory-utilization", str(usable_share(cards, settings.reserve))]
+        plan.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        plan.environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(card.gpu) for card in cards)
+    if len(set(plan.stages)) > 1:
+        plan.environment["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, plan.stages))
+    if not cuts.cuts_tower(plan.tensor):
+        plan.flags += ["--mm-encoder-tp-mode", "data"]
+    if len(cards) > 1 and not has_peers:
+        plan.flags.append("--disable-custom-all-reduce")
+        plan.environment["NCCL_P2P_DISABLE"] = "1"
+    plan.flags += ["--trust-remote-code"] * settings.trust_remote_code + shlex.split(settings.vllm_args)
