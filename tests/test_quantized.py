@@ -55,7 +55,8 @@ def test_a_vision_model_through_gptqmodel_answers_as_its_rounded_weights(
     method, cards, checkpoint, files, rig, tmp_path
 ):
     question = ["ask", "What is this?", "--attach", files["photo"], "--max-new-tokens", 3, "--dtype", "float16"]
-    env = rig(cards).env if cards else {"CUDA_VISIBLE_DEVICES": ""}
+    # Without a compiler gptqmodel cannot build its CUDA kernels, which simulated cards could not run.
+    env = rig(cards).env | {"CUDA_HOME": str(tmp_path)} if cards else {"CUDA_VISIBLE_DEVICES": ""}
     folders = packing.packed(checkpoint("qwen2"), tmp_path, method)
     quantized, plain = (run_json(*question, "--model", folder, env=env)["text"] for folder in folders)
     assert quantized == plain

@@ -7,7 +7,7 @@ import sys
 import pytest
 from gradio import media
 
-from tests.program import SMOLVLM, run_json
+from tests.program import SMOLLM, SMOLVLM, refused, run_json
 
 CHEETAH = ["ask", "What animal is this?", "--attach", media.get_image("cheetah1.jpg"), "--max-new-tokens", 12]
 
@@ -25,6 +25,15 @@ def test_the_default_on_a_cpu_and_two_simulated_cards_both_see_a_cheetah(rig):
     )
     assert "cheetah" in on_cpu["text"].lower() and "cheetah" in on_cards["text"].lower()
     assert on_cpu["media"] == on_cards["media"] and on_cpu["media"][0]["tokens"] == 64
+
+
+def test_a_text_model_on_three_simulated_cards_answers_as_on_the_cpu_and_refuses_a_picture(rig):
+    question = ["ask", "What is the capital of France?", "--model", SMOLLM, "--dtype", "float32", "--max-new-tokens", 9]
+    cards = rig("3x8GiB")
+    answer = run_json(*question, env=cards.env)["text"]
+    assert "Paris" in answer and answer == run_json(*question, "--gpus", "cpu")["text"]
+    assert len(cards.reports()[-1]["cards"]) == 3
+    assert "'cheetah1.jpg' cannot be used" in refused(*question, "--gpus", "cpu", *CHEETAH[2:4])
 
 
 @pytest.mark.gpu

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 
@@ -14,7 +13,7 @@ from playwright.sync_api import expect
 
 from cli import reference
 from models import __version__
-from tests.program import EXACT, ROOT, SMOLVLM, Server, asking, part
+from tests.program import EXACT, ROOT, SMOLVLM, Server, asking, free_port, part
 
 
 def test_the_flag_reference_is_current():
@@ -52,8 +51,7 @@ def test_a_space_serves_the_small_model_locked_and_stores_nothing(person, tmp_pa
     front = dict(line.split(": ", 1) for line in (ROOT / "README.md").read_text().split("---\n")[1].splitlines())
     assert (front["sdk"], front["app_file"]) == ("gradio", "app.py") and front["python_version"]
     assert f"gradio=={front['sdk_version']}" in (ROOT / "requirements.txt").read_text()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     space = {"SPACE_ID": "someone/shardchat", "SYSTEM": "spaces", "CUDA_VISIBLE_DEVICES": ""}
     space |= {"GRADIO_SERVER_NAME": "0.0.0.0", "GRADIO_SERVER_PORT": str(port), "SHARDCHAT_MAX_NEW_TOKENS": "24"}
     with Server(tmp_path, env=space | {"SHARDCHAT_MAX_FRAMES": "2"}, port=None) as server:

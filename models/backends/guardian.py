@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import threading
+from typing import Any
 
 from models.process import Channel, kill_descendants, parent_channel
 
@@ -15,16 +16,16 @@ GRACE_SECONDS = 5
 
 
 def guard(channel: Channel, command: list[str], env: dict[str, str]) -> None:
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        program = subprocess.Popen(command, env=env, start_new_session=True, errors="replace", **pipes)  # type: ignore
+        program = subprocess.Popen(command, env=env, start_new_session=True, errors="replace", **pipes)
     except OSError as error:
         channel.send(f"{type(error).__name__}: {error}")
         channel.send(127)
         return
 
     def relay() -> None:
-        for line in program.stdout:
+        for line in program.stdout or ():
             channel.send(line.rstrip())
 
     def stop_on_hangup() -> None:

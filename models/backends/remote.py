@@ -14,7 +14,7 @@ import openai
 from models.backends.base import Backend, Sink
 from models.backends.parts import Audience, Parts, trial_clip
 from models.conversation import Delta, Progress, Reply, Request
-from models.errors import UserError, gist
+from models.errors import Code, UserError, gist
 from models.media.library import CancelledError, Library
 from models.settings import Settings
 
@@ -70,7 +70,8 @@ class RemoteBackend(Backend):
 
     def spawn(self, work: Any) -> concurrent.futures.Future[Any]:
         async def tracked() -> Any:
-            assert (task := asyncio.current_task())
+            task = asyncio.current_task()
+            assert task
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             return await work
@@ -112,6 +113,8 @@ class RemoteBackend(Backend):
 
         future = self.spawn(self._answer(request, reply, sink, cancelled))
         future.add_done_callback(ended)
+        if self.failure:  # it came just now, and the loop may have stopped
+            future.cancel()
 
         def cancel() -> None:
             future.cancel()
@@ -132,8 +135,8 @@ class RemoteBackend(Backend):
     def options(self, request: Request) -> dict[str, Any]:
         """Only what OpenAI's protocol has: some servers refuse a request for any other field."""
         wishes = request.generation
-        optional = {"top_p": wishes.top_p if wishes.top_p < 1 else None, "seed": wishes.seed}
-        optional |= {"stop": list(request.stop) or None}  # type: ignore[dict-item]
+        top_p = wishes.top_p if wishes.top_p < 1 else None
+        optional = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
         given = {name: value for name, value in optional.items() if value is not None}
         return {"max_tokens": wishes.max_new_tokens, "temperature": wishes.temperature, **given}
 
@@ -164,8 +167,8 @@ class RemoteBackend(Backend):
 
         async def length(*parts: Any) -> int:
             messages: Any = [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
-            answer = await self.client.chat.completions.create(model=self.model, messages=messages, max_tokens=1)
-            return (getattr(answer, "usage", None) and answer.usage.prompt_tokens) or 0  # type: ignore[union-attr]
+            answer: Any = await self.client.chat.completions.create(model=self.model, messages=messages, max_tokens=1)
+            return (getattr(answer, "usage", None) and answer.usage.prompt_tokens) or 0
 
         async with self._asking_about_video:
             if self._takes_video is None:
@@ -192,8 +195,8 @@ class RemoteBackend(Backend):
             return UserError(f"{self.name} is busy ({said}). Try again shortly.", "busy")
         if status >= 500 or status == 404:
             return UserError(f"{self.name} failed ({said}).", "unavailable")
-        code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
-        return UserError(f"{self.name} refused the request ({said}).", code)  # type: ignore[arg-type]
+        code: Code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
+        return UserError(f"{self.name} refused the request ({said}).", code)
 
     def give_up(self, reason: str) -> None:
         """Ends every request with this error."""

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from models.families.base import Family
+from models.families.anatomy import Anatomy
 from models.placement.parts import Footprint, Part, PartRole, Working
 from models.settings import Dtype, Quantize
 
 ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 
 
-def measure(family: Family, dtype: Dtype, quantize: Quantize) -> Footprint:
+def measure(family: Anatomy, dtype: Dtype, quantize: Quantize) -> Footprint:
     model, item = family.skeleton, getattr(torch, dtype).itemsize
     pieces = sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0]))
     packing = family.text_checkpoint.packing or {"none": None, "8bit": {"load_in_8bit": True}, "4bit": NF4}[quantize]
@@ -49,7 +49,7 @@ def measure(family: Family, dtype: Dtype, quantize: Quantize) -> Footprint:
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
-def _pieces(family: Family, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+def _pieces(family: Anatomy, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
     """The largest modules that are a block or hold none, and the bare parameters that lie between them."""
     for name, parameter in module.named_parameters(recurse=False):
         yield prefix + name, parameter
@@ -70,7 +70,7 @@ def _tensors(name: str, piece: nn.Module | nn.Parameter) -> Iterator[tuple[str, 
             yield f"{path}.{own}", tensor, module
 
 
-def _is_packed(family: Family, name: str, tensor: torch.Tensor, module: nn.Module | None) -> bool:
+def _is_packed(family: Anatomy, name: str, tensor: torch.Tensor, module: nn.Module | None) -> bool:
     is_matrix = isinstance(module, nn.Linear) and tensor.dim() == 2
     return is_matrix and should_convert_module(name.rpartition(".")[0], family.unquantized)
 
@@ -100,7 +100,7 @@ def _allocated(size: int) -> int:
     return math.ceil(size / ALLOCATION) * ALLOCATION
 
 
-def _working(family: Family, role: PartRole, name: str, item: int, unpacked: int) -> Working:
+def _working(family: Anatomy, role: PartRole, name: str, item: int, unpacked: int) -> Working:
     """`unpacked` is the part's largest quantized matrix at full size: loading and the 4-bit kernels both unpack it."""
     small = 16 * ALLOCATION  # the scalars and indices that any step makes
     width = family.text.hidden_size

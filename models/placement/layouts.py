@@ -21,6 +21,7 @@ class Cuts:
     tower_sizes: tuple[int, ...] = ()  # the same, unless every card runs the whole tower
     whole_towers: bool = False
     pipeline: bool = True
+    first_layers: int = 1  # the fewest in the first stage: those that take vision features must all be there
 
     def allows(self, tensor: int, stages: int) -> bool:
         return (
@@ -78,7 +79,7 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
         usable * min(card.total for card in cards[stage * tensor : (stage + 1) * tensor]) - fixed[stage] - working
         for stage in range(count)
     ]
-    stages = _apportion(len(layers), rooms)
+    stages = _apportion(len(layers), rooms, cuts.first_layers)
     shares = []
     for rank, card in enumerate(cards):
         stage = rank // tensor
@@ -89,12 +90,12 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
     return Layout(tensor, stages, shares)
 
 
-def _apportion(layers: int, rooms: list[float]) -> list[int]:
+def _apportion(layers: int, rooms: list[float], first: int) -> list[int]:
     """At least one for each stage, and the rest so that the fullest stage is as empty as can be."""
-    counts = [1] * len(rooms)
-    fullness = [(2 / max(room, 1), stage) for stage, room in enumerate(rooms)]
+    counts = [first] + [1] * (len(rooms) - 1)
+    fullness = [((counts[stage] + 1) / max(room, 1), stage) for stage, room in enumerate(rooms)]
     heapq.heapify(fullness)
-    for _ in range(layers - len(rooms)):
+    for _ in range(layers - sum(counts)):
         stage = fullness[0][1]
         counts[stage] += 1
         heapq.heapreplace(fullness, ((counts[stage] + 1) / max(rooms[stage], 1), stage))

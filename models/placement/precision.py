@@ -3,12 +3,12 @@
 import importlib.util
 
 from models.errors import UserError
-from models.families.base import Family
+from models.families.anatomy import Anatomy
 from models.placement.cards import Card, label
 from models.settings import Dtype, Settings
 
 
-def choose_dtype(settings: Settings, family: Family, cards: list[Card]) -> tuple[Dtype, list[str]]:
+def choose_dtype(settings: Settings, family: Anatomy, cards: list[Card]) -> tuple[Dtype, list[str]]:
     old = next((card for card in cards if not card.native_bfloat16), None)
     if settings.dtype == "bfloat16" and old and old.gpu != "cpu":
         raise UserError(f"{label(old.gpu)} has no native bfloat16. Use --dtype auto or --dtype float16.")
@@ -22,7 +22,7 @@ def choose_dtype(settings: Settings, family: Family, cards: list[Card]) -> tuple
     return dtype, [f"Using {dtype}: {label(old.gpu)} has no native bfloat16."]
 
 
-def choose_attention(settings: Settings, family: Family, cards: list[Card], dtype: Dtype) -> tuple[str, list[str]]:
+def choose_attention(settings: Settings, family: Anatomy, cards: list[Card], dtype: Dtype) -> tuple[str, list[str]]:
     """As far as can be told without the cards: the loader still makes a trial call."""
     if settings.attention == "sdpa" or (settings.attention == "auto" and cards[0].gpu == "cpu"):
         return "sdpa", []

@@ -7,12 +7,12 @@ from typing import Any, cast
 import torch
 from transformers.integrations.accelerate import get_balanced_memory, infer_auto_device_map
 
-from models.families.base import Family
+from models.families.anatomy import Anatomy
 from models.placement.cards import Card, Place
 from models.placement.parts import Footprint
 
 
-def stock_map(family: Family, footprint: Footprint, cards: list[Card], quantized: bool) -> dict[str, Place]:
+def stock_map(family: Anatomy, footprint: Footprint, cards: list[Card], quantized: bool) -> dict[str, Place]:
     """Runs transformers' own placement on the empty model, telling it the sizes that the weights will have."""
     logging.getLogger("accelerate.utils.modeling").setLevel(logging.ERROR)
     sizes = {name: size for part in footprint.parts for name, size in part.tensors.items()}

@@ -103,19 +103,24 @@ def _cuts(family: Anatomy) -> Cuts:
     text, group = family.text, max(1, (family.checkpoint.packing or {}).get("group_size", 1))
     inner = text.intermediate_size if hasattr(text, "intermediate_size") else text.ffn_dim
     sizes = (inner // group, text.num_attention_heads * family.head_size // group, -(-text.vocab_size // 64) * 64)
-    can = family.vllm_can
     return Cuts(
-        text.num_attention_heads, family.kv_heads, sizes, family.tower_cuts, "whole towers" in can, "pipeline" in can
+        text.num_attention_heads,
+        family.kv_heads,
+        sizes,
+        family.tower_cuts,
+        whole_towers="whole towers" in family.vllm_can,
+        pipeline="pipeline" in family.vllm_can,
+        first_layers=max(1, family.feature_depth - 1),
     )
 
 
 def _valid(cuts: Cuts, footprint: Footprint, cards: list[Card], settings: Settings) -> tuple[list[Card], list[int]]:
     """As many of a machine's cards as any layout takes, and those layouts' tensor sizes. No stage spans machines."""
-    layers = sum(part.role == "layer" for part in footprint.parts)
+    most_stages = sum(part.role == "layer" for part in footprint.parts) - cuts.first_layers + 1
     roomiest = sorted(cards, key=lambda card: -card.free)
     for count in range(1 if settings.placement == "single" else len(cards), 0, -1):
         stages = {tensor: count * settings.nodes // tensor for tensor in range(1, count + 1) if count % tensor == 0}
-        if tensors := [tensor for tensor, n in stages.items() if n <= layers and cuts.allows(tensor, n)]:
+        if tensors := [tensor for tensor, n in stages.items() if n <= most_stages and cuts.allows(tensor, n)]:
             return in_rank_order([card for card in cards if card in roomiest[:count]]), tensors
     raise UserError(f"vLLM cannot spread this model over {settings.nodes} machines. Leave out --nodes.")
 

@@ -1,0 +1,57 @@
+"""An OpenAI-compatible server on loopback that records what it is sent, and behaves as a test tells it to."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class StandIn(ThreadingHTTPServer):
+    """The last message's text chooses the behaviour: "hang", "cut", a status such as "429", or else an answer."""
+
+    def __init__(self, video="takes", models=("only",)):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.video, self.models, self.streams = video, models, []
+        self.hung_up = threading.Event()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, text, kind="application/json"):
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        if self.headers["authorization"] != "Bearer secret":
+            self.reply(401, "{}")
+        else:
+            self.reply(200, json.dumps({"data": [{"id": name, "max_model_len": 8192} for name in self.server.models]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        content, server = body["messages"][-1]["content"], self.server
+        has_video = not isinstance(content, str) and any(part["type"] == "video_url" for part in content)
+        usage = {"prompt_tokens": 5 + 20 * (has_video and server.video == "takes"), "completion_tokens": 2}
+        server.streams += [body] * body.get("stream", False)
+        if has_video and server.video == "refuses":
+            self.reply(400, json.dumps({"error": {"message": "no video here"}}))
+        elif not body.get("stream"):
+            self.reply(200, json.dumps({"choices": [], "usage": usage}))
+        elif content == "hang":
+            self.rfile.read(1)
+            server.hung_up.set()
+        elif isinstance(content, str) and content.isdigit():
+            self.reply(int(content), json.dumps({"error": {"message": "The maximum context length is 8192."}}))
+        else:
+            chunks = [{"choices": [{"delta": {"content": word}}]} for word in ("Two", " words")]
+            chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}] * (content != "cut")
+            self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "text/event-stream")

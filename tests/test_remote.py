@@ -1,0 +1,109 @@
+"""--backend URL: against a real `transformers serve`, and against a stand-in for what a real server seldom does."""
+
+import base64
+import io
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import openai
+import pytest
+from gradio import media
+from PIL import Image, ImageOps
+from playwright.sync_api import expect
+
+from tests import clips
+from tests.program import SMOLVLM, Server, asking, free_port, refused, run_json, until
+from tests.stand_in import StandIn
+
+KEY = ["--backend-key", "secret"]
+
+
+def content_of(part):
+    return io.BytesIO(base64.b64decode(part[part["type"]]["url"].partition(",")[2]))
+
+
+def test_transformers_serve_answers_about_a_picture_and_a_clip(tmp_path):
+    port, program = free_port(), Path(sys.executable).with_name("transformers")
+    command = [program, "serve", SMOLVLM, "--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
+    with (tmp_path / "log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "2"})
+    try:
+        until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0 or process.poll(), 180)
+        flags = ["--backend", f"http://127.0.0.1:{port}", "--model", SMOLVLM, "--max-new-tokens", 12]
+        # This server cuts every picture into tiles, by its shape. A wide one has the fewest.
+        cheetah = Image.open(media.get_image("cheetah1.jpg"))
+        ImageOps.pad(cheetah, (1600, 400)).save(tmp_path / "wide.jpg")
+        reply = run_json("ask", "What animal is this?", "--attach", tmp_path / "wide.jpg", *flags)
+        assert "cheetah" in reply["text"].lower() and reply["prompt_tokens"] > 64
+        clip = clips.clip(tmp_path / "clip.mp4", size=(384, 96))
+        reply = run_json("ask", "What is this?", "--attach", clip, "--max-frames", 2, *flags)
+        assert reply["text"] and reply["prompt_tokens"] > 2 * 64 and len(reply["media"][0]["timestamps"]) == 2
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize("video", ["takes", "refuses", "ignores"])
+def test_a_video_goes_whole_where_it_is_taken_and_else_as_frames_with_their_times(video, files):
+    with StandIn(video) as server:
+        flags = ["--backend", server.url, *KEY, "--from", 60, "--to", 68, "--max-frames", 4, "--seed", 3]
+        reply = run_json("ask", "What?", "--attach", files["long"], *flags)
+    [sent], times = server.streams, reply["media"][0]["timestamps"]
+    assert (reply["text"], reply["completion_tokens"], sent["model"], sent["seed"]) == ("Two words", 2, "only", 3)
+    assert (len(times), times[0], times[-1]) == (4, 60, 68)
+    *parts, question = sent["messages"][0]["content"]
+    if video == "takes":
+        with av.open(content_of(parts[1])) as clip:
+            assert clip.duration / 1e6 == pytest.approx(8, abs=0.3) and "1:00" in parts[0]["text"]
+            frames = [frame.to_image() for frame in clip.decode()]
+    else:
+        assert [part["text"] for part in parts[::2]] == [f"Frame at {time:.1f} s:" for time in times]
+        frames = [Image.open(content_of(part)) for part in parts[1::2]]
+    assert [clips.read_card(frame) for frame in frames] == pytest.approx(times)
+    assert question["text"] == "What?"
+
+
+def test_a_wrong_address_key_or_model_is_a_short_message():
+    assert "cannot be reached" in refused("ask", "Hi", "--backend", f"http://127.0.0.1:{free_port()}/v1")
+    with StandIn(models=("one", "other")) as server:
+        assert "--backend-key" in refused("ask", "Hi", "--backend", server.url)
+        assert "--model: one, other" in refused("ask", "Hi", "--backend", server.url, *KEY)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        assert "did not answer within 1 seconds" in refused("ask", "Hi", "--backend", url, "--hang-timeout", 1)
+
+
+def test_errors_time_limits_and_stop_reach_the_api_and_the_page(person, files, tmp_path):
+    with StandIn() as far, Server(tmp_path, "--backend", far.url, *KEY, "--time-limit", 4) as server:
+        for text, status, said in (
+            ("400", 400, "maximum context length is 8192"),
+            ("429", 429, "is busy"),
+            ("500", 503, "The backend failed"),
+            ("cut", 503, "without finishing"),
+            ("hang", 503, "time limit of 4 seconds"),
+        ):
+            with pytest.raises(openai.APIStatusError, match=said) as caught:
+                server.chat(asking(text))
+            assert caught.value.status_code == status
+        assert far.hung_up.wait(10)
+        far.hung_up.clear()
+
+        me = person(server.url)
+        assert me.ask("What happens?", files["clip"]) == "Two words"
+        expect(me.page.locator(".strip button")).to_have_count(12)
+        expect(me.page.get_by_label("Placement", exact=True)).to_be_hidden()
+        assert "secret" not in me.page.content() + server.http.get("/config").text + server.log
+        me.send("hang")
+        until(lambda: far.streams[-1]["messages"][-1]["content"] == "hang")
+        me.button("Stop").click()
+        assert far.hung_up.wait(10)
+        expect(me.answers.last).to_contain_text("Stopped")
+
+        far.__exit__()
+        server.wait_for("unresponsive")
+        with pytest.raises(openai.APIStatusError, match="cannot be reached"):
+            server.chat(asking("Hi"))
+    assert "Traceback" not in server.log
