@@ -81,7 +81,7 @@ def test_errors_time_limits_and_stop_reach_the_api_and_the_page(person, files, t
         for text, status, said in (
             ("400", 400, "maximum context length is 8192"),
             ("429", 429, "is busy"),
-            ("500", 503, "The backend failed"),
+            ("500", 503, "had an error"),
             ("cut", 503, "without finishing"),
             ("hang", 503, "time limit of 4 seconds"),
         ):

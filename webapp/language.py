@@ -32,7 +32,7 @@ class Translator:
         """A finished note or error, which may be several sentences, one inside another."""
         for pattern, translation in self._sentences:
             text = pattern.sub(lambda found, form=translation: form.format(*found.groups()), text)  # type: ignore[misc]
-        return text
+        return text.replace("。 ", "。")
 
     @functools.cached_property
     def _sentences(self) -> list[tuple[re.Pattern[str], str]]:

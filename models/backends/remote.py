@@ -25,7 +25,7 @@ TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too lo
 class RemoteBackend(Backend):
     """Requests run in an event loop of its own, where cancelling one closes its connection at any stage."""
 
-    name = "The backend"  # in messages, which anyone may see, and which therefore leave its address out
+    name = "The other server"  # in messages, which anyone may see, and which therefore leave its address out
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -57,7 +57,7 @@ class RemoteBackend(Backend):
         except openai.OpenAIError as error:
             raise UserError(f"{self.explain(error)} Check --backend {self.settings.backend}.", "unavailable") from None
         if not self.model and len(listed) != 1:
-            raise UserError(f"The backend offers {len(listed)} models. Choose with --model: {', '.join(listed)[:500]}.")
+            raise UserError(f"{self.name} offers {len(listed)} models. Choose with --model: {', '.join(listed)[:500]}.")
         self.model = self.model or next(iter(listed))
         self.audience = Audience(context=self.settings.context or listed.get(self.model))
         self.notes = ["Another server answers, so the settings for cards and precision do not apply."]
@@ -194,7 +194,7 @@ class RemoteBackend(Backend):
         if status == 429:
             return UserError(f"{self.name} is busy ({said}). Try again shortly.", "busy")
         if status >= 500 or status == 404:
-            return UserError(f"{self.name} failed ({said}).", "unavailable")
+            return UserError(f"{self.name} had an error ({said}).", "unavailable")
         code: Code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
         return UserError(f"{self.name} refused the request ({said}).", code)
 

@@ -5,6 +5,7 @@ import copy
 import importlib
 import io
 import logging
+import os
 import sys
 from importlib import util
 from typing import Any
@@ -80,6 +81,8 @@ def _import_bitsandbytes() -> Any:
 def _with_working_kernel(
     packing: dict[str, Any], method: str, plan: Plan, devices: list[torch.device]
 ) -> dict[str, Any]:
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling in the middle of a request would look like a hang
+    os.environ.setdefault("GPTQ_TORCH_TRITON_DEQUANT", "0")  # the last resort must need no compiler
     with contextlib.redirect_stdout(io.StringIO()):  # it greets with a banner
         importlib.import_module("gptqmodel")
     logging.getLogger("logbar").setLevel(logging.ERROR)

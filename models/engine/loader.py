@@ -110,6 +110,7 @@ def _quieten(report: Callable[[Progress], None]) -> None:
     transformers.logging.set_tqdm_hook(lambda _, args, kwargs: progress_bar("load", report)(*args, **kwargs))
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit warns of a cast in every call
     logging.getLogger("accelerate").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)  # one library's warnings to another
     warnings.filterwarnings("ignore", "The following device_map keys")  # a bare parameter, which it does place
 
 

@@ -1,0 +1,1 @@
+"""Checks that need what CI does not have."""
