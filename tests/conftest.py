@@ -57,4 +57,4 @@ def person():
         chromium.close()
     for one in people:
         assert not one.errors
-        assert all(url.startswith(("http://127.0.0.1:", "data:", "blob:")) for url in one.requests)
+        assert not [url for url in one.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]

@@ -68,7 +68,7 @@ def test_a_space_serves_the_small_model_locked_and_stores_nothing(person, tmp_pa
         expect(me.page.locator("#titles button")).to_have_count(0)
         me.page.get_by_role("tab", name="What if").click()
         expect(me.page.locator("#what-if")).to_contain_text("It fits")
-        with pytest.raises(openai.APIStatusError, match="--max-attachments is 4"):
+        with pytest.raises(openai.APIStatusError, match="--max-attachments, 4"):
             server.chat(asking("?", *[part(media.get_image("cheetah1.jpg"))] * 5))
     assert not server.data.exists()
 

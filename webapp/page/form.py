@@ -61,6 +61,8 @@ class Form:
         )
         with gr.Column(visible=not self.site.manager.settings.is_remote):
             self._build_placement()
+        for control in controls.values():  # until they are filled in, which would undo an early change
+            control.interactive = False
 
     def _build_placement(self) -> None:
         t, controls = self.t, self.loading

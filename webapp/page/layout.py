@@ -31,6 +31,7 @@ def page_app(site: Site, language: str) -> FastAPI:
         chat.wire(page, panel.form, saved.outputs)
         saved.wire(page, chat)
         panel.wire(page, status)
+    page.space_id = None  # else on a Space it adds a header, with fonts from Google
     labels = {"saved": view.t("Conversations"), "settings": view.t("Settings")}
     app: FastAPI = gr.mount_gradio_app(
         FastAPI(openapi_url=None),

@@ -28,14 +28,16 @@ class Panel:
     def __init__(self, site: Site, view: Transcript) -> None:
         self.site, self.manager, self.view, t = site, site.manager, view, view.t
         self.plans, self.form = PlanView(view), Form(site, t)
-        self.previewing = gr.State(False)
         self.loaded = gr.State(0)  # changes with the backend
         self.filled = gr.State(False)
         with gr.Tabs():
             with gr.Tab(t("Model")):
                 self.form.build_loading()
                 self.apply_button = gr.Button(t("Apply"), variant="primary", interactive=False)
-                self.outcome, self.plan, self.more = html("outcome"), html("plan"), html("more")
+                self.outcome = html("outcome")
+                with gr.Column(elem_id="plan"):  # two, so that a late tick of the timer cannot wipe out a preview
+                    self.in_use, self.planned = html("in-use"), html("planned")
+                self.more = html("more")
             with gr.Tab(t("Generation"), render_children=True):
                 self.form.build_asking()
             with gr.Tab(t("What if")) as self.what_if_tab:
@@ -54,7 +56,7 @@ class Panel:
 
     def wire(self, page: gr.Blocks, status: gr.HTML) -> None:
         form, self.status = self.form, status
-        drawn = [self.plan, self.more, self.previewing]
+        drawn = [self.in_use, self.planned, self.more]
         page.load(form.fill_asking, outputs=form.generation_controls, **QUIET)
         page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome, self.filled], **QUIET)
         latest = {"trigger_mode": "always_last", **QUIET}
@@ -63,8 +65,8 @@ class Panel:
         placement, editor = form.loading["placement"], form.loading["device_map"]
         placement.change(self.show_editor, [placement, editor], editor, **QUIET)
         self.apply_button.click(self.apply, set(form.controls), [self.outcome, self.apply_button], **QUIET)
-        watched = [status, self.plan, self.loaded]
-        gr.on([page.load, gr.Timer(1.5).tick], self.watch, self.previewing, watched, **QUIET)
+        watched = [status, self.in_use, self.loaded]
+        gr.on([page.load, gr.Timer(1.5).tick], self.watch, outputs=watched, **QUIET)
         triggers = [self.what_if_tab.select, *(control.change for control in self.what_if)]
         gr.on(triggers, self.imagine, self.what_if, self.what_if_plan, **latest)
 
@@ -83,7 +85,7 @@ class Panel:
             return gr.update(visible=True, value=json.dumps(plan.device_map, indent=1))
         return gr.update(visible=placement == "manual")
 
-    def watch(self, previewing: bool) -> Changes:
+    def watch(self) -> Changes:
         t, manager, backend = self.view.t, self.manager, self.manager.backend
         states = {
             "ready": t("Ready"),
@@ -97,9 +99,8 @@ class Panel:
         said = states.get(state) or t.message(str(manager.progress))
         name = escape(manager.model.rstrip("/").rpartition("/")[2])
         status = f'<h1>ShardChat</h1><p role="status"><i class="dot {state}"></i>{said}<span>{name}</span></p>'
-        changes: Changes = {self.status: status + (self.view.error(manager.error) if manager.error else "")}
-        changes[self.loaded] = id(backend)
-        return changes if previewing else changes | {self.plan: self._in_use()}
+        status += self.view.error(manager.error) if manager.error else ""
+        return {self.status: status, self.in_use: self._in_use(), self.loaded: id(backend)}
 
     def _in_use(self) -> str:
         backend = self.manager.backend
@@ -114,13 +115,20 @@ class Panel:
             settings = self.form.settings(values) if values[self.filled] and visitor(request).is_operator else current
             if settings.loads_like(current) or settings.is_remote:
                 plan = backend and backend.plan
-                yield {self.plan: self._in_use(), self.previewing: False}
+                yield self._previewing("")
             else:
                 plan = _make_plan(settings, self.manager.cards(settings))
-                yield {self.plan: self.plans.plan(plan, self.view.t("After Apply")), self.previewing: True}
+                yield self._previewing(self.plans.plan(plan, self.view.t("After Apply")))
             yield {self.more: self._more(settings, plan) if plan else ""}
         except UserError as error:
-            yield {self.plan: self.view.error(str(error)), self.more: "", self.previewing: True}
+            yield self._previewing(self.view.error(str(error))) | {self.more: ""}
+
+    def _previewing(self, drawing: str) -> Changes:
+        """A preview takes the place of the plan in use."""
+        return {
+            self.planned: gr.update(value=drawing, visible=bool(drawing)),
+            self.in_use: gr.update(value=self._in_use(), visible=not drawing),
+        }
 
     def _more(self, settings: Settings, plan: Plan) -> str:
         comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
