@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench docs browser
+.PHONY: run test test-quantized lint bench docs browser
 
 run: .venv/installed  ## serve; flags go in ARGS="--gpus 0,1"
 	$(BIN)/python app.py $(ARGS)
 
 test: .venv/installed-dev browser
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-quantized: .venv/installed-dev  ## GPTQ and AWQ too, whose packages are slow to install
+	$(BIN)/pip install -c requirements.txt gptqmodel==7.7.0 optimum==2.3.0
+	$(BIN)/pytest -n 2 tests/test_quantized.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -46,7 +46,7 @@ class Chat:
         self.box = gr.MultimodalTextbox(
             label=t("Message"),
             show_label=False,
-            placeholder=t("Ask about a video, a picture or anything"),
+            placeholder=t("Ask anything"),
             file_count="multiple",
             submit_btn=t("Send"),
             max_lines=8,

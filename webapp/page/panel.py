@@ -98,7 +98,7 @@ class Panel:
         state = manager.state
         said = states.get(state) or t.message(str(manager.progress))
         name = escape(manager.model.rstrip("/").rpartition("/")[2])
-        status = f'<h1>ShardChat</h1><p role="status"><i class="dot {state}"></i>{said}<span>{name}</span></p>'
+        status = f'<h1>ShardChat</h1><p role="status"><i class="dot {state}"></i>{said}&ensp;<span>{name}</span></p>'
         status += self.view.error(manager.error) if manager.error else ""
         return {self.status: status, self.in_use: self._in_use(), self.loaded: id(backend)}
 
