@@ -23,6 +23,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ git && rm -
 
 # hadolint ignore=DL3006
 FROM install-${FLASH} AS installed
+WORKDIR /source
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 

@@ -34,6 +34,7 @@ def plan(folder, device_map):
         "{“visual”：\u00a01， “lm_head”: 0}".encode(),
         b"import torch\nmem = {0: '8GiB'}\nm = load(x, device_map={'visual': torch.device('cuda', 1), 'lm_head': 0})",
         b'```json\n{"visual": 1, "lm_head": 0}\n```',
+        b'// saved 2026-01-02\n{ // two cards\n "visual": 1, // the tower\n "lm_head": 0\n}',
         b'{"fits": true, "host": null, "device_map": {"visual": 1, "lm_head": 0}}',
     ],
 )

@@ -13,6 +13,7 @@ from models.placement.parts import Footprint, Part
 from models.placement.plan import Assignment
 
 TYPOGRAPHY = str.maketrans("“”‘’", "\"\"''", "\ufeff\u200b")
+FENCES_AND_COMMENTS = re.compile(r"(?m)^[ \t]*```.*|(^|(?<=[,{]))[ \t]*//.*")  # Markdown's, and those of editors' JSON
 
 
 def read_map(text: str) -> dict[str, Place]:
@@ -20,7 +21,7 @@ def read_map(text: str) -> dict[str, Place]:
     if len(text) > limits.MAP_CHARACTERS:
         raise UserError(f"The device map is longer than {limits.MAP_CHARACTERS:,} characters.")
     source = unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY)
-    source = textwrap.dedent(re.sub(r"(?m)^\s*```.*$", "", source)).strip()
+    source = textwrap.dedent(FENCES_AND_COMMENTS.sub("", source)).strip()
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
