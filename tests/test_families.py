@@ -51,6 +51,12 @@ def test_greedy_tokens_equal_stock(family, count, checkpoint, files, rig):
     assert (machine.races, machine.early_frees, machine.out_of_memory) == (0, 0, 0)
 
 
+def test_on_the_cpu_too(family, checkpoint, files):
+    with running(checkpoint(family), gpus="cpu") as model:
+        sees = model.engine.family.sees != "nothing"
+        ask_like_stock(model, checkpoint(family), user(files["photo"], "What is this?") if sees else user(LONG_TEXT))
+
+
 def test_broken_peer_copies_are_found_and_avoided(family, checkpoint, files, rig):
     machine = rig("3x24GiB", broken_peer=True).attach()
     with running(checkpoint(family)) as model:

@@ -16,7 +16,7 @@ from torch import nn
 
 from models.checkpoint import progress_bar
 from models.conversation import Progress
-from models.engine import attention, kernels
+from models.engine import attention, cpu, kernels
 from models.engine.transfer import CPU, Wires, broken_route
 from models.errors import UserError, gist
 from models.families.base import Family
@@ -93,6 +93,8 @@ def load(
         raise UserError(f"{family.checkpoint.name} could not be loaded ({gist(error)}).") from error
     remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
     kernels.settle(model, family, plan)
+    if plan.on_cpu:
+        cpu.use_every_core(model)
     loaded = Loaded(family, plan, model, devices, wires, [])
     with torch.no_grad():
         loaded.towers = _towers(loaded)
