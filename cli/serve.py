@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import threading
+from urllib.parse import urlsplit
 
 import uvicorn
 
@@ -97,6 +98,7 @@ def _announce(serving: Serving, port: int) -> None:
         from gradio.networking import setup_tunnel
 
         try:
-            print(f"Public link: {setup_tunnel(host, port, secrets.token_urlsafe(32), None, None)}", flush=True)
+            link = urlsplit(setup_tunnel(host, port, secrets.token_urlsafe(32), None, None))
+            print(f"Public link: {link._replace(scheme='https').geturl()}", flush=True)  # the tunnel says http
         except Exception as error:  # Gradio, too, carries on without it
             err.print(f"Warning: there is no public link ({gist(error)}). The local address still works.")

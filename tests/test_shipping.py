@@ -8,11 +8,12 @@ import sys
 
 import openai
 import pytest
-from gradio import media
+from gradio import media, networking
 from playwright.sync_api import expect
 
-from cli import reference
+from cli import reference, serve
 from models import __version__
+from models.settings import Serving
 from tests.program import EXACT, ROOT, SMOLVLM, Server, asking, free_port, part
 
 
@@ -81,3 +82,15 @@ def test_the_page_works_under_a_root_path(checkpoint, person, files, tmp_path):
         me.page.wait_for_function("() => document.querySelector('.files img').naturalWidth")
         strays = {url for url in me.requests if url.startswith("http") and not url.startswith(f"{server.url}/chat/")}
         assert not {url for url in strays if not url.endswith("manifest.json")}  # Gradio names that one absolutely
+
+
+def test_share_prints_gradios_link_or_carries_on_without_one(monkeypatch, capsys):
+    """With a stand-in for the tunnel, which would reach outside."""
+    monkeypatch.setattr(networking, "setup_tunnel", lambda host, port, *_: f"http://{port}.example.test")
+    serve._announce(Serving(share=True), 7861)
+    said = capsys.readouterr()
+    assert "Public link: https://7861.example.test" in said.out and "anyone who can reach" in said.err
+    monkeypatch.setattr(networking, "setup_tunnel", lambda *_: 1 / 0)
+    serve._announce(Serving(share=True, api_key="key"), 7861)
+    said = capsys.readouterr()
+    assert "http://127.0.0.1:7861" in said.out and said.err.startswith("Warning: there is no public link")
