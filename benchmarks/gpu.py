@@ -16,12 +16,12 @@ from tests.harness import running, user
 TOKENS = 128
 
 
-def run(options: argparse.Namespace, folder: Path, size: str = "7B") -> list[Result]:
+def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     if not torch.cuda.is_available():
         print("The gpu benchmark needs a real GPU, and was not run.")
         return []
     print("Cards:", ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())))
-    model = checkpoints.full_size_random_qwen(folder / "model", size)
+    model = checkpoints.full_size_random_qwen(folder / "model", "7B")
     videos = [
         clips.clip(folder / f"{n}.mp4", 24, (640, 360), options={"crf": str(20 + n)})
         for n in range(options.repeats + 1)
@@ -32,7 +32,8 @@ def run(options: argparse.Namespace, folder: Path, size: str = "7B") -> list[Res
             started = time.monotonic()
             reply = engine.result(number := engine.submit(user(video, "Describe the video."), tokens=TOKENS))
             ours.append(Timing(engine.jobs[number].first_token_at - started, reply.tokens_per_second, "", {}))
-        engine.ask(user(clips.photo(folder / "large.png", size=(4000, 3000)), "?"), tokens=1)
+        for seed in range(len(engine.plan.shares)):  # one for each copy of the tower
+            engine.ask(user(clips.photo(folder / f"{seed}.png", seed, size=(3000, 3000)), "?"), tokens=1)
         engine.ask(user("7" * (engine.plan.shape.context - 16)), tokens=2)
         dtype, shares = getattr(torch, engine.plan.dtype), engine.plan.shares
     peaks = [torch.cuda.max_memory_allocated(index) / 2**20 for index in range(len(shares))]
