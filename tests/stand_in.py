@@ -2,11 +2,15 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class StandIn(ThreadingHTTPServer):
-    """The last message's text chooses the behaviour: "hang", "cut", a status such as "429", or else an answer."""
+    """The last message's text chooses the behaviour: "hang", "cut", a status such as "429", or else an answer.
+
+    `video` is what it does with a `video_url`: "takes", "refuses", "ignores" or "crashes".
+    """
 
     def __init__(self, video="takes", models=("only",)):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -30,6 +34,11 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
+    def crash(self):
+        """As uvicorn does: a 500 that lets the client keep the connection, which is then dropped."""
+        self.wfile.write(b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n")
+        time.sleep(1)
+
     def do_GET(self):
         if self.headers["authorization"] != "Bearer secret":
             self.reply(401, "{}")
@@ -44,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         server.streams += [body] * body.get("stream", False)
         if has_video and server.video == "refuses":
             self.reply(400, json.dumps({"error": {"message": "no video here"}}))
+        elif has_video and server.video == "crashes":
+            self.crash()
         elif not body.get("stream"):
             self.reply(200, json.dumps({"choices": [], "usage": usage}))
         elif content == "hang":

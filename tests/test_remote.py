@@ -46,7 +46,7 @@ def test_transformers_serve_answers_about_a_picture_and_a_clip(tmp_path):
         process.kill()
 
 
-@pytest.mark.parametrize("video", ["takes", "refuses", "ignores"])
+@pytest.mark.parametrize("video", ["takes", "refuses", "ignores", "crashes"])
 def test_a_video_goes_whole_where_it_is_taken_and_else_as_frames_with_their_times(video, files):
     with StandIn(video) as server:
         flags = ["--backend", server.url, *KEY, "--from", 60, "--to", 68, "--max-frames", 4, "--seed", 3]

@@ -45,7 +45,8 @@ class RemoteBackend(Backend):
     def connect(self, url: str, key: str | None, **transport: Any) -> None:
         """Only the connection has a timeout: a long video may rightly take minutes, and --time-limit bounds those."""
         timeout = openai.Timeout(None, connect=self.settings.hang_timeout)
-        http = openai.DefaultAsyncHttpxClient(**transport)
+        # Servers drop an idle connection unannounced, as uvicorn does after a 500, which would fail its next request.
+        http = openai.DefaultAsyncHttpxClient(headers={"Connection": "close"}, **transport)
         self.client = openai.AsyncOpenAI(
             base_url=url, api_key=key or "none", timeout=timeout, max_retries=0, http_client=http
         )
