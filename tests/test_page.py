@@ -118,14 +118,23 @@ def test_dropping_pasting_and_the_webcam(server, person, files):
         if (how == 'drop') document.querySelector('.welcome').dispatchEvent(new DragEvent(how, options));
         else document.querySelector('#box textarea').dispatchEvent(new ClipboardEvent(how, options));
     }"""
+    count_pieces = """() => {
+        const start = MediaRecorder.prototype.start;
+        window.pieces = 0;
+        MediaRecorder.prototype.start = function (...options) {
+            this.addEventListener('dataavailable', event => window.pieces += event.data.size > 0);
+            start.apply(this, options);
+        };
+    }"""
     for count, how in enumerate(("drop", "paste"), start=1):
         me.page.evaluate(give, [list(files["photo"].read_bytes()), how])
         expect(me.page.locator("#box .thumbnail-item")).to_have_count(count)
     me.page.get_by_text("Webcam", exact=True).click()
     me.page.get_by_text("Click to Access Webcam").click()
     me.page.wait_for_function("() => document.querySelector('#extras video')?.currentTime > 0.2")
+    me.page.evaluate(count_pieces)
     me.button("start recording").click()
-    me.page.wait_for_function("() => document.querySelector('#extras video').currentTime > 2")
+    me.page.wait_for_function("() => window.pieces >= 8")  # on a busy machine the recorder lags far behind the preview
     me.page.locator("#extras button:has([title='stop recording'])").click()
     expect(me.page.locator("#box .thumbnail-item")).to_have_count(3)
     me.ask("What are these?")
