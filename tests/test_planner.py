@@ -62,7 +62,8 @@ def test_two_8_gb_cards_take_the_7b_in_8_bit_and_refuse_the_72b(plan):
     assert any("take turns" in note for note in small.notes)
     assert not large.fits
     assert "15.0 GiB is free" in large.refusal and "7 cards with 7.5 GiB" in large.refusal
-    assert plan("72B", "8x7.5GiB").fits, "the remedy is true"
+    assert plan("72B", "7x7.5GiB").fits, "the remedy is true"
+    assert plan("72B", "8x7.5GiB").fits
 
 
 def test_a_demand_is_kept_or_refused_with_the_flag_that_would_do(plan):
