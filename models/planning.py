@@ -25,10 +25,12 @@ _one_at_a_time = threading.Lock()  # building an empty model changes state that 
 
 
 def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> tuple[Family, Plan]:
+    find = Checkpoint.find if to_load else Checkpoint.outline
+
     def plan_for(model: str) -> tuple[Family, Plan]:
-        family = find_family(model, settings, to_load)
+        family = family_of(find(model), find(settings.language_model) if settings.language_model else None)
         with _one_at_a_time:
-            return _plan_model(family, settings, cards)
+            return family, _plan_model(family, settings, cards)
 
     if settings.max_memory:  # the cap is on what we take, and the reserve is not taken
         cards = [replace(card, free=min(card.free, settings.max_memory + settings.reserve)) for card in cards]
@@ -43,12 +45,7 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
     return family, plan
 
 
-def find_family(model: str, settings: Settings, to_load: bool) -> Family:
-    find = Checkpoint.find if to_load else Checkpoint.outline
-    return family_of(find(model), find(settings.language_model) if settings.language_model else None)
-
-
-def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> tuple[Family, Plan]:
+def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
     dtype, notes = choose_dtype(settings, family, cards)
     notes += _packing_notes(family, settings)
     if settings.backend == "vllm":
@@ -62,7 +59,7 @@ def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> tuple[
         family.check_loadable()
     except UserError as hindrance:
         plan.notes.append(str(hindrance))
-    return family, plan
+    return plan
 
 
 def _packing_notes(family: Family, settings: Settings) -> list[str]:

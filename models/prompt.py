@@ -10,6 +10,7 @@ from models.families.base import Family, Turn
 from models.media import budget
 from models.media.library import Library
 from models.media.notes import describe
+from models.media.sight import check_sight, passed_over
 from models.media.source import Media, View
 
 
@@ -43,8 +44,7 @@ class _Entry:
 
 
 def open_attachments(family: Family, request: Request, library: Library, cancelled: threading.Event) -> list[Media]:
-    if request.attachments and family.sees == "nothing":
-        raise UserError(f"'{request.attachments[-1].name}' cannot be used: {family.checkpoint.name} reads text only.")
+    check_sight(family.sees, family.checkpoint.name, request.attachments)
     return [library.open(index, attachment, cancelled) for index, attachment in enumerate(request.attachments)]
 
 
@@ -108,12 +108,10 @@ def _exchanges(entries: list[_Entry]) -> list[list[_Entry]]:
 
 
 def _lay_out(family: Family, request: Request, entries: list[_Entry], room: Room) -> Prompt:
-    wishes, notes = request.generation, []
+    wishes = request.generation
     media = [one for entry in entries for one in entry.media]
-    if family.sees == "one picture" and len(media) > 1:
-        notes.append(f"This model takes one picture, so it was shown only the latest, '{media[-1].attachment.name}'.")
-        media = media[-1:]
-    by_index = {one.index: one for one in media}
+    skipped, notes = passed_over(family.sees, [one.attachment for one in media])
+    by_index = {one.index: one for one in media[skipped:]}
     detail = family.detail([_turn(entry, {}) for entry in entries])
 
     @functools.cache

@@ -12,10 +12,10 @@ import av
 from PIL import Image
 
 from models.conversation import Request, Shown
-from models.errors import UserError
 from models.media import budget
 from models.media.library import Library
 from models.media.notes import describe
+from models.media.sight import Sees, check_sight, passed_over
 from models.media.source import Media, View
 from models.units import format_time
 
@@ -31,7 +31,7 @@ class Audience:
     """What is known of the model at the other end."""
 
     context: int | None = None
-    sees: str = "everything"
+    sees: Sees = "everything"
     name: str = ""
 
 
@@ -47,13 +47,10 @@ class Parts:
 
     def open(self) -> bool:
         """Chooses what to show. Returns whether any of it is video."""
-        files, sees = list(enumerate(self.request.attachments)), self.audience.sees
-        if files and sees == "nothing":
-            raise UserError(f"'{files[-1][1].name}' cannot be used: {self.audience.name} reads text only.")
-        if sees == "one picture" and len(files) > 1:
-            files = files[-1:]
-            self.notes.append(f"This model takes one picture, so it was shown only the latest, '{files[0][1].name}'.")
-        media = [self.library.open(index, file, self.cancelled) for index, file in files]
+        files, sees = self.request.attachments, self.audience.sees
+        check_sight(sees, self.audience.name, files)
+        skipped, self.notes = passed_over(sees, files)
+        media = [self.library.open(index, file, self.cancelled) for index, file in enumerate(files[skipped:], skipped)]
         turns, start = [], 0
         for message in self.request.messages:
             end = start + len(message.attachments)

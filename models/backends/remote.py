@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import openai
@@ -18,7 +19,6 @@ from models.errors import Code, UserError, gist
 from models.media.library import CancelledError, Library
 from models.settings import Settings
 
-POLL_SECONDS = 2
 TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
 
 
@@ -26,6 +26,7 @@ class RemoteBackend(Backend):
     """Requests run in an event loop of its own, where cancelling one closes its connection at any stage."""
 
     name = "The other server"  # in messages, which anyone may see, and which therefore leave its address out
+    poll_seconds = 2.0
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -62,7 +63,7 @@ class RemoteBackend(Backend):
         self.model = self.model or next(iter(listed))
         self.audience = Audience(context=self.settings.context or listed.get(self.model))
         self.notes = ["Another server answers, so the settings for cards and precision do not apply."]
-        self.spawn(self._watch())
+        self.spawn(self.watch())
 
     async def list_models(self) -> dict[str, int | None]:
         """Each with its context, where the server tells."""
@@ -94,10 +95,18 @@ class RemoteBackend(Backend):
             return False
         return True
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
+    async def watch(self) -> None:
+        up_at = time.monotonic()
+        while not self.failure:
+            await asyncio.sleep(self.poll_seconds)
             self._reachable = await self.is_up()
+            if self._reachable:
+                up_at = time.monotonic()
+            else:
+                self.down_for(time.monotonic() - up_at)
+
+    def down_for(self, seconds: float) -> None:
+        """Someone else's server can only be waited for."""
 
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
         cancelled, reply = threading.Event(), Reply()
@@ -107,7 +116,7 @@ class RemoteBackend(Backend):
             if self.failure:
                 sink(UserError(self.failure, "unavailable"))
             elif future.cancelled():
-                sink(Reply(**{**vars(reply), "finish_reason": "cancelled"}))
+                sink(replace(reply, finish_reason="cancelled"))
             else:
                 error = future.exception()
                 sink(reply if error is None else error if isinstance(error, UserError) else self.explain(error))

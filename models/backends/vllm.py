@@ -24,7 +24,6 @@ from models.placement.cards import Card
 from models.process import Child
 from models.settings import Settings
 
-POLL_SECONDS = 0.5
 LOADING_PATIENCE = 60  # without a line of output, in units of --hang-timeout
 ERROR_LINE = re.compile(r"\w*(Error|Exception): .*|error: .*")
 
@@ -41,6 +40,7 @@ def find_program(named: str) -> Path:
 
 class VllmBackend(RemoteBackend):
     name = "vLLM"
+    poll_seconds = 0.5
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -80,10 +80,10 @@ class VllmBackend(RemoteBackend):
         while not self.wait_for(self.is_up()):
             if time.monotonic() - self._printed_at > patience:
                 raise UserError(f"The model did not load: vLLM hung for {patience:.0f} seconds.", "unavailable")
-            time.sleep(POLL_SECONDS)
+            time.sleep(self.poll_seconds)
         self.plan, self.model, self.notes, self._ready = plan, plan.model, plan.notes, True
         self.audience = Audience(plan.shape.context, family.sees, family.checkpoint.name)
-        threading.Thread(target=self._watch_health, daemon=True).start()
+        self.spawn(self.watch())
 
     async def is_up(self) -> bool:
         """After its engine has died, vLLM may go on listing its model. Only /health tells."""
@@ -93,15 +93,9 @@ class VllmBackend(RemoteBackend):
             return False
         return True
 
-    def _watch_health(self) -> None:
-        healthy_at = time.monotonic()
-        with contextlib.suppress(UserError):  # it has been given up
-            while True:
-                time.sleep(POLL_SECONDS)
-                self._reachable = self.wait_for(self.is_up())
-                healthy_at = time.monotonic() if self._reachable else healthy_at
-                if (seconds := time.monotonic() - healthy_at) > self.settings.hang_timeout:
-                    self._lost(f"vLLM failed its health check for {seconds:.0f} seconds")
+    def down_for(self, seconds: float) -> None:
+        if seconds > self.settings.hang_timeout:
+            self._lost(f"vLLM failed its health check for {seconds:.0f} seconds")
 
     def _follow_output(self) -> None:
         """Of several errors the first is kept: the later ones only say that the engine did not start."""

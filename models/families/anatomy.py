@@ -2,13 +2,14 @@
 
 import copy
 import functools
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 import transformers
 
 from models.checkpoint import Checkpoint
 from models.errors import UserError, gist
+from models.media.sight import Sees
 from models.placement.parts import PartRole, Working
 
 
@@ -25,7 +26,7 @@ class Anatomy:
     norms: ClassVar[tuple[str, ...]] = ("norm",)  # what follows the last layer, inside the decoder
 
     # What it can do.
-    sees: ClassVar[Literal["nothing", "one picture", "everything"]] = "everything"
+    sees: ClassVar[Sees] = "everything"
     causal: ClassVar[bool] = True  # so the prompt can go through in chunks, and a prefix's cache be reused
     supports_flash: ClassVar[bool] = True
     vllm_can: ClassVar[tuple[str, ...]] = ("run", "pipeline")  # and "whole towers": one on each card of a stage
@@ -115,6 +116,10 @@ class Anatomy:
         return int(getattr(self.text, "num_key_value_heads", None) or self.text.num_attention_heads)
 
     @property
+    def feed_forward_width(self) -> int:
+        return int(getattr(self.text, "intermediate_size", None) or self.text.ffn_dim)
+
+    @property
     def tower_cuts(self) -> tuple[int, ...]:
         """The sizes that tensor parallel must divide to cut the vision tower."""
         optics = self.config.vision_config if self.vision else None
@@ -126,8 +131,7 @@ class Anatomy:
     def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
         """Counts the tensors that are alive together at each stage of a layer; `item` is one number's bytes."""
         width, queries = self.text.hidden_size, self.text.num_attention_heads * self.head_size
-        gated = hasattr(self.text, "intermediate_size")
-        inner = self.text.intermediate_size if gated else self.text.ffn_dim
+        gated, inner = hasattr(self.text, "intermediate_size"), self.feed_forward_width
         held = (2 + self.feature_depth) * width * item + 4 * self.head_size * item + 64  # inputs, rotary tables, ids
         norm = 2 * width * item + 3 * width * 4
         attention = (width + 5 * queries + 2 * self.kv_per_token(layer)) * item + 2 * queries * 4 * (item < 4)

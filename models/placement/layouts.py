@@ -37,6 +37,7 @@ class Cuts:
 
 @dataclass(frozen=True)
 class Layout:
+    context: int
     tensor: int
     stages: list[int]  # each one's layers
     shares: list[Share]  # in the order of vLLM's ranks
@@ -87,7 +88,7 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
         share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, held * cache, working)
         share.holds = f"layers {first}-{first + held - 1}" + f" (1/{tensor})" * (tensor > 1)
         shares.append(share)
-    return Layout(tensor, stages, shares)
+    return Layout(shape.context, tensor, stages, shares)
 
 
 def _apportion(layers: int, rooms: list[float], first: int) -> list[int]:

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 from models.errors import UserError
 from models.placement.cards import Card, label
@@ -18,6 +19,14 @@ BEFORE_QUANTIZING = 8_192
 SHORTEST = 2_048
 CONTEXT_STEP = 256
 LADDER: tuple[Quantize, ...] = ("none", "8bit", "4bit")
+
+
+class _Attempt(Protocol):
+    @property
+    def fits(self) -> bool: ...
+
+
+Attempt = TypeVar("Attempt", bound=_Attempt)
 
 
 @dataclass(frozen=True)
@@ -46,12 +55,7 @@ class Planner:
         return plan
 
     def _longest(self, quantize: Quantize, wanted: int, floor: int) -> Plan | None:
-        """The plan with the longest context between the two that fits."""
-        if (plan := self._place(quantize, wanted)).fits:
-            return plan
-        contexts = range(floor, wanted, CONTEXT_STEP)
-        too_long = bisect.bisect(contexts, False, key=lambda context: not self._place(quantize, context).fits)
-        return self._place(quantize, contexts[too_long - 1]) if too_long else None
+        return longest_fitting(lambda context: self._place(quantize, context), wanted, floor)
 
     def _place(self, quantize: Quantize, context: int) -> Plan:
         footprint = self.footprint(quantize)
@@ -95,7 +99,7 @@ class Planner:
                 f"{format_size(_need(self._place('none', least)))} at {least:,} tokens."
             )
         if plan.shape.context < wanted:
-            notes.append(f"The context is lowered from {wanted:,} to {plan.shape.context:,} tokens, to fit.")
+            notes.append(say_lowered(wanted, plan.shape.context))
         if plan.quantize == "8bit" and len(set(plan.assignment.values())) > 1:
             notes.append("8-bit looks for outliers in every layer, which makes the cards take turns, not overlap.")
         if (idle := [s for s in plan.shares if not s.holds]) and self.settings.placement == "balanced":
@@ -121,11 +125,7 @@ class Planner:
                 f"{self.name} needs {format_size(_need(plan))} at {plan.shape.context:,} tokens, "
                 f"and {format_size(free)} is free ({_names(offered)})."
             )
-        worst = min(used, key=lambda share: share.room)
-        return (
-            f"{self.name} does not fit at {plan.shape.context:,} tokens: {label(worst.card.gpu)} would need "
-            f"{format_size(worst.planned + worst.reserve)} and has {format_size(worst.card.free)} free."
-        )
+        return say_overfull(self.name, plan.shape.context, used)
 
     def _remedy(self, wanted: int) -> str:
         """The smallest change of settings that fits, or else the hardware that it would take."""
@@ -161,6 +161,27 @@ class Planner:
 def check_context(demanded: int | None, limit: int, name: str) -> None:
     if demanded and demanded > limit:
         raise UserError(f"--context {demanded} is past the limit of {name}, {limit:,} tokens.")
+
+
+def longest_fitting(at: Callable[[int], Attempt], wanted: int, floor: int) -> Attempt | None:
+    """What `at` makes of the longest context between the two that fits."""
+    if (attempt := at(wanted)).fits:
+        return attempt
+    contexts = range(floor, wanted, CONTEXT_STEP)
+    too_long = bisect.bisect(contexts, False, key=lambda context: not at(context).fits)
+    return at(contexts[too_long - 1]) if too_long else None
+
+
+def say_lowered(wanted: int, context: int) -> str:
+    return f"The context is lowered from {wanted:,} to {context:,} tokens, to fit."
+
+
+def say_overfull(name: str, context: int, shares: list[Share]) -> str:
+    worst = min(shares, key=lambda share: share.room)
+    return (
+        f"{name} does not fit at {context:,} tokens: {label(worst.card.gpu)} would need "
+        f"{format_size(worst.planned + worst.reserve)} and has {format_size(worst.card.free)} free."
+    )
 
 
 def feature_cache_bytes(footprint: Footprint, shape: Shape) -> int:

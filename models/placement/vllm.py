@@ -1,6 +1,5 @@
 """The plan for --backend vllm: the best valid layout, and the commands that start it."""
 
-import bisect
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +11,15 @@ from models.placement.footprint import measure
 from models.placement.layouts import Cuts, Layout, in_rank_order, lay_out, usable_share
 from models.placement.parts import Footprint, Shape
 from models.placement.plan import Assignment, Plan
-from models.placement.planner import CONTEXT_STEP, LONGEST_DEFAULT, SHORTEST, check_context
+from models.placement.planner import (
+    LONGEST_DEFAULT,
+    SHORTEST,
+    check_context,
+    longest_fitting,
+    say_lowered,
+    say_overfull,
+)
 from models.settings import Dtype, Settings
-from models.units import format_size
 
 BATCH_TOKENS = 8192  # the most that vLLM takes in one step by default
 PORT = 8000
@@ -57,13 +62,13 @@ def plan_for_vllm(family: Anatomy, dtype: Dtype, cards: list[Card], settings: Se
     wanted = settings.context or min(footprint.limit, LONGEST_DEFAULT)
     has_peers = settings.transfer == "direct" or (settings.transfer == "auto" and all(c.has_peers for c in cards))
 
-    def merit(option: tuple[int, Layout]) -> tuple[Any, ...]:
+    def merit(layout: Layout) -> tuple[Any, ...]:
         """Tensor parallel is quicker for one user, but exchanges data in every layer, which needs direct copies."""
-        context, layout = option
-        return layout.fits, context, layout.pairs_like_cards, layout.tensor * (1 if has_peers else -1)
+        return layout.fits, layout.context, layout.pairs_like_cards, layout.tensor * (1 if has_peers else -1)
 
     used, tensors = _valid(cuts, footprint, cards, settings)
-    context, layout = max((_longest(footprint, cuts, used, t, wanted, settings) for t in tensors), key=merit)
+    layout = max((_longest(footprint, cuts, used, t, wanted, settings) for t in tensors), key=merit)
+    context = layout.context
     plan = VllmPlan(family.checkpoint.source, dtype, "none", footprint, _shape(context), {}, layout.shares, "vLLM")
     plan.tensor, plan.stages, plan.nodes = layout.tensor, layout.stages, settings.nodes
     plan.master, plan.program = settings.master_addr, settings.vllm_program
@@ -78,14 +83,12 @@ def plan_for_vllm(family: Anatomy, dtype: Dtype, cards: list[Card], settings: Se
     if len(used) > 1 and not has_peers:
         plan.notes.append("The cards have no working peer access, so direct copies are switched off.")
     if not layout.fits:
-        worst = min(layout.shares, key=lambda share: share.room)
         plan.refusal = (
-            f"{name} does not fit at {context:,} tokens: {label(worst.card.gpu)} would need "
-            f"{format_size(worst.planned + worst.reserve)} and has {format_size(worst.card.free)} free. "
+            f"{say_overfull(name, context, layout.shares)} "
             "Use an AWQ or GPTQ checkpoint, more cards, or --backend local, which can quantize."
         )
     elif context < wanted:
-        plan.notes.append(f"The context is lowered from {wanted:,} to {context:,} tokens, to fit.")
+        plan.notes.append(say_lowered(wanted, context))
     return plan
 
 
@@ -101,8 +104,8 @@ def _check(family: Anatomy, settings: Settings) -> None:
 def _cuts(family: Anatomy) -> Cuts:
     """A quantized matrix can be cut only between its groups."""
     text, group = family.text, max(1, (family.checkpoint.packing or {}).get("group_size", 1))
-    inner = text.intermediate_size if hasattr(text, "intermediate_size") else text.ffn_dim
-    sizes = (inner // group, text.num_attention_heads * family.head_size // group, -(-text.vocab_size // 64) * 64)
+    queries = text.num_attention_heads * family.head_size
+    sizes = (family.feed_forward_width // group, queries // group, -(-text.vocab_size // 64) * 64)
     return Cuts(
         text.num_attention_heads,
         family.kv_heads,
@@ -131,7 +134,7 @@ def _shape(context: int) -> Shape:
 
 def _longest(
     footprint: Footprint, cuts: Cuts, cards: list[Card], tensor: int, wanted: int, settings: Settings
-) -> tuple[int, Layout]:
+) -> Layout:
     """The longest context that fits, or else the shortest that would do."""
 
     def at(context: int) -> Layout:
@@ -140,9 +143,8 @@ def _longest(
             shape = Shape(context, shape.chunk, footprint.least_picture * 8)
         return lay_out(footprint, shape, cuts, cards * settings.nodes, tensor, settings.reserve)
 
-    contexts = [*range(settings.context or min(wanted, SHORTEST), wanted, CONTEXT_STEP), wanted]
-    context = contexts[max(0, bisect.bisect(contexts, False, key=lambda context: not at(context).fits) - 1)]
-    return context, at(context)
+    floor = settings.context or min(wanted, SHORTEST)
+    return longest_fitting(at, wanted, floor) or at(floor)
 
 
 def _write_command(plan: VllmPlan, cuts: Cuts, cards: list[Card], has_peers: bool, settings: Settings) -> None:
