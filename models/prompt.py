@@ -9,7 +9,7 @@ from models.errors import UserError
 from models.families.base import Family, Turn
 from models.media import budget
 from models.media.library import Library
-from models.media.notes import describe
+from models.media.notes import describe_turn
 from models.media.sight import check_sight, passed_over
 from models.media.source import Media, View
 
@@ -128,10 +128,7 @@ def _lay_out(family: Family, request: Request, entries: list[_Entry], room: Room
 
     turns = [(entry.tokens, [one for one in entry.media if one.index in by_index]) for entry in entries]
     views, resampled = budget.share_out(turns, room.context, lambda one, tokens: fit(one.index, max(tokens, 1)))
-    latest = {one.index for one in entries[-1].media}
-    if resampled:
-        notes.append("Earlier attachments were sampled again, more coarsely, to make room.")
-    notes += [note for view in views if resampled or view.media.index in latest for note in describe(view)]
+    notes += describe_turn(views, entries[-1].media, resampled)
     ids, is_feature = family.tokens([_turn(entry, {view.media.index: view for view in views}) for entry in entries])
     return Prompt(ids, is_feature, views, notes)
 

@@ -66,6 +66,17 @@ def test_a_video_goes_whole_where_it_is_taken_and_else_as_frames_with_their_time
     assert question["text"] == "What?"
 
 
+def test_a_second_video_makes_room_for_itself_aloud(person, tmp_path):
+    other = clips.clip(tmp_path / "other.mp4", 20, (640, 360))
+    first = clips.clip(tmp_path / "first.mp4", 24, (640, 360))
+    with StandIn() as far, Server(tmp_path, "--backend", far.url, *KEY) as server:
+        me = person(server.url)
+        me.ask("What happens?", first)
+        expect(me.answers.last).not_to_contain_text("sampled again")
+        me.ask("And here?", other)
+        expect(me.answers.last).to_contain_text("Earlier attachments were sampled again")
+
+
 def test_a_wrong_address_key_or_model_is_a_short_message():
     assert "cannot be reached" in refused("ask", "Hi", "--backend", f"http://127.0.0.1:{free_port()}/v1")
     with StandIn(models=("one", "other")) as server:

@@ -14,7 +14,7 @@ from PIL import Image
 from models.conversation import Request, Shown
 from models.media import budget
 from models.media.library import Library
-from models.media.notes import describe
+from models.media.notes import describe_turn
 from models.media.sight import Sees, check_sight, passed_over
 from models.media.source import Media, View
 from models.units import format_time
@@ -58,7 +58,7 @@ class Parts:
             start = end
         views, resampled = budget.share_out(turns, self.audience.context or CONTEXT_IF_UNKNOWN, self._fit)
         self.views = {view.media.index: view for view in views}
-        self.notes += [note for view in views if resampled or view.media in turns[-1][1] for note in describe(view)]
+        self.notes += describe_turn(views, turns[-1][1], resampled)
         return any(view.kind == "video" for view in views)
 
     def _fit(self, media: Media, tokens: int) -> tuple[View, int]:

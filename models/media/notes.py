@@ -1,7 +1,13 @@
 """Says what a model was shown of an attachment."""
 
-from models.media.source import View
+from models.media.source import Media, View
 from models.units import format_time
+
+
+def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> list[str]:
+    """What is new to the model: the latest attachments, or all of them if the earlier ones had to shrink."""
+    notes = ["Earlier attachments were sampled again, more coarsely, to make room."] if resampled else []
+    return notes + [note for view in views if resampled or view.media in latest for note in describe(view)]
 
 
 def describe(view: View) -> list[str]:
