@@ -8,6 +8,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from playwright.sync_api import expect
 
 from models.checkpoint import Checkpoint
 from models.errors import UserError
@@ -106,6 +107,18 @@ def test_the_cause_of_a_failed_start_is_passed_on(environment, checkpoint, tmp_p
     (tmp_path / "record.fail").touch()
     flags = ["--backend", "vllm", "--vllm", environment, "--model", checkpoint("qwen2"), "--gpus", "cpu"]
     assert "status 1 (ValueError: No available memory for the cache blocks)." in refused("ask", "Hi", *flags)
+
+
+def test_the_page_copies_each_command(environment, checkpoint, person, rig, tmp_path):
+    flags = ["--backend", "vllm", "--vllm", environment, "--model", checkpoint("qwen2")]
+    with Server(tmp_path, *flags, env=rig("2x24GiB").env) as server:
+        me = person(server.url, permissions=["clipboard-read", "clipboard-write"])
+        me.page.get_by_text("Export the command line").click()
+        for number, words in enumerate(("--backend vllm", "--tensor-parallel-size 2")):
+            button = me.page.locator("#more [data-copy]").nth(number)
+            button.click()
+            expect(button).to_have_text("Copied")
+            assert words in me.page.evaluate("navigator.clipboard.readText()")
 
 
 def test_failure_d_the_child_is_restarted_and_ends_with_us(environment, checkpoint, files, rig, tmp_path):

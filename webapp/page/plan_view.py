@@ -94,19 +94,20 @@ class PlanView:
         return f"<details><summary>{t('Compare with device_map=auto')}</summary><p>{verdict}</p>{cards}</details>"
 
     def exports(self, plan: Plan, settings: Settings) -> str:
+        t = self.view.t
+        commands = "".join(
+            f'<pre>{line}</pre><div class="actions">{self._copy(line, t("Copy the command"))}</div>'
+            for line in map(escape, (command_line(settings), *plan.commands))
+        )
         if plan.commands:
-            lines = "".join(f"<pre>{escape(line)}</pre>" for line in (command_line(settings), *plan.commands))
-            return f"<details><summary>{self.view.t('Export the command line')}</summary>{lines}</details>"
-        t, device_map, command = (
-            self.view.t,
-            escape(json.dumps(plan.device_map, indent=1)),
-            escape(command_line(settings)),
-        )
+            return f"<details><summary>{t('Export the command line')}</summary>{commands}</details>"
+        device_map = escape(json.dumps(plan.device_map, indent=1))
         return (
-            f"<details><summary>{t('Export the command line and the device map')}</summary><pre>{command}</pre>"
-            '<div class="actions">'
-            f'<button data-copy="{command}" data-done="{t("Copied")}">{t("Copy the command")}</button>'
-            f'<button data-copy="{device_map}" data-done="{t("Copied")}">{t("Copy the map")}</button>'
-            f'<button data-save="device_map.json" data-text="{device_map}">{t("Download the map")}</button></div>'
-            f"<pre>{device_map}</pre></details>"
+            f"<details><summary>{t('Export the command line and the device map')}</summary>{commands}"
+            f'<pre>{device_map}</pre><div class="actions">{self._copy(device_map, t("Copy the map"))}'
+            f'<button data-save="device_map.json" data-text="{device_map}">{t("Download the map")}</button>'
+            "</div></details>"
         )
+
+    def _copy(self, escaped: str, caption: str) -> str:
+        return f'<button data-copy="{escaped}" data-done="{self.view.t("Copied")}">{caption}</button>'
