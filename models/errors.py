@@ -18,6 +18,10 @@ def queue_full(length: int) -> UserError:
     return UserError(f"The queue is full: {length} requests are waiting. Try again shortly.", "busy")
 
 
+def say_stopped(how: str) -> str:
+    return f"The model stopped: {how}. It is being loaded again; try again shortly."
+
+
 def gist(error: BaseException) -> str:
     """The first line of a library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

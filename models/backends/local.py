@@ -11,7 +11,7 @@ from models import gpus
 from models.backends.base import Backend, Sink
 from models.backends.protocol import Ask, Cancel, Fault, Load, Pulse, Ready
 from models.conversation import Progress, Reply, Request
-from models.errors import UserError
+from models.errors import UserError, say_stopped
 from models.process import Child
 from models.settings import Settings
 
@@ -84,7 +84,7 @@ class LocalBackend(Backend):
                     case (number, event):
                         self._deliver(number, event)
         except WorkerLostError as error:
-            self._give_up(f"The model stopped: {error}. It is being loaded again; try again shortly.")
+            self._give_up(say_stopped(str(error)))
             self._child.close()
 
     def _deliver(self, number: int, event: Any) -> None:

@@ -19,7 +19,7 @@ from models import gpus
 from models.backends.parts import Audience
 from models.backends.remote import RemoteBackend
 from models.conversation import Progress, Request
-from models.errors import UserError, printable
+from models.errors import UserError, printable, say_stopped
 from models.placement.cards import Card
 from models.process import Child
 from models.settings import Settings
@@ -110,8 +110,7 @@ class VllmBackend(RemoteBackend):
         self._lost(f"vLLM ended with status {message}{'' if self._ready else cause}")
 
     def _lost(self, how: str) -> None:
-        stopped = f"The model stopped: {how}. It is being loaded again; try again shortly."
-        self.give_up(stopped if self._ready else f"The model did not load: {how}.")
+        self.give_up(say_stopped(how) if self._ready else f"The model did not load: {how}.")
 
     def options(self, request: Request) -> dict[str, Any]:
         """Stated, since vLLM would else take Qwen's own `top_k` and `top_p`, with which temperature does nothing."""
