@@ -29,7 +29,7 @@ if os.path.exists({record!r} + ".fail"):
     sys.exit("ValueError: No available memory for the cache blocks.\\nRuntimeError: Engine core initialization failed.")
 os.environ.pop("SIMULATED_CARDS", None)
 port, key = sys.argv[sys.argv.index("--port") + 1], os.environ["VLLM_API_KEY"]
-flags = ["--model", sys.argv[2], "--gpus", "cpu", "--port", port, "--api-key", key, "--no-history"]
+flags = ["--model", sys.argv[2], "--gpus", "cpu", "--port", port, "--api-key=" + key, "--no-history"]
 os.execv({python!r}, {app!r} + flags)
 """
 
