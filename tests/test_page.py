@@ -163,6 +163,35 @@ def test_the_what_if_planner(server, person, tmp_path):
     expect(me.page.locator("#what-if")).to_contain_text("3.8 GiB left with our plan, and 2.1 GiB with stock")
 
 
+def test_a_fold_stays_as_it_was_left_when_the_plan_is_redrawn(server, person):
+    me = person(server.url)
+    comparison, export = (me.page.locator("#more details").nth(number) for number in (0, 1))
+    for fold in (comparison, export, comparison):
+        fold.locator("summary").click()
+    me.page.get_by_label("GPU 0", exact=True).uncheck()
+    expect(export).to_contain_text("--gpus 1,2")
+    expect(me.button("Download the map")).to_be_visible()
+    expect(comparison.locator("p").first).to_be_hidden()
+
+
+def test_a_title_being_typed_outlasts_the_end_of_an_answer(server, person):
+    me = person(server.url)
+    title = me.page.get_by_label("Title")
+    expect(title).to_be_hidden()
+    me.set_generation("Longest answer", 4000)
+    me.send("Hello")
+    expect(me.page.locator("#live .answer")).to_contain_text(re.compile(r"\S"))
+    title.fill("Greetings")
+    me.button("Stop").click()
+    me.answer(1)
+    title.press("Enter")
+    expect(me.page.locator("#titles button")).to_have_text(["Greetings"])
+    me.type_in("Title", " ")
+    expect(title).to_have_value("Greetings")
+    me.button("New chat").click()
+    expect(title).to_be_hidden()
+
+
 def test_the_chinese_page(server, person, files):
     me = person(server.url, locale="zh-CN")
     expect(me.button("新对话")).to_be_visible()

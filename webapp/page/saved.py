@@ -19,7 +19,7 @@ class Saved:
         if not site.history.enabled:
             gr.Markdown(t("This server stores no conversations. Export one to keep it."))
         self.titles = html("titles")
-        with gr.Column(visible=False, elem_id="current") as self.tools:
+        with gr.Column(elem_id="current"):  # page.css hides it while the conversation is empty
             self.title = gr.Textbox(label=t("Title"), max_lines=1)
             with gr.Row():
                 self.rename = gr.Button(t("Rename"), size="sm", min_width=80)
@@ -30,13 +30,14 @@ class Saved:
             }
         self.download = gr.JSON(visible=False)
         self.confirmed = gr.Checkbox(visible=False)
-        self.outputs = [self.titles, self.tools, self.title]
+        self.outputs = [self.titles, self.title]
 
     def redraw(self, tab: Tab) -> Changes:
+        """The title is sent only when it has changed, since someone may be typing another."""
+        before, tab.title_shown = tab.title_shown, (tab.conversation.id, tab.conversation.title)
         return {
             self.titles: self.view.titles(self.site.history.titles(tab.owner), tab.conversation.id),
-            self.tools: gr.update(visible=bool(tab.conversation.entries)),
-            self.title: tab.conversation.title,
+            self.title: gr.skip() if tab.title_shown == before else tab.conversation.title,
         }
 
     def wire(self, page: gr.Blocks, chat: Chat) -> None:
@@ -57,7 +58,7 @@ class Saved:
 
         def rename(tab: Tab | None, title: str, request: gr.Request) -> Changes:
             (tab := chat.tab(tab, request)).rename(title)
-            return self.redraw(tab)
+            return self.redraw(tab) | {self.title: tab.conversation.title}
 
         def delete(tab: Tab | None, confirmed: bool, request: gr.Request) -> Changes:
             tab = chat.tab(tab, request)

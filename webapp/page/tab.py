@@ -26,6 +26,7 @@ class Tab:
         self.editing: int | None = None  # the message that the next one replaces
         self.answer: Answer | None = None
         self.busy = False
+        self.title_shown: tuple[str, str] | None = None  # after the id of its conversation
 
     @property
     def folder(self) -> Path:
