@@ -163,9 +163,24 @@ def test_the_what_if_planner(server, person, tmp_path):
     expect(me.page.locator("#what-if")).to_contain_text("3.8 GiB left with our plan, and 2.1 GiB with stock")
 
 
+def test_opening_the_page_previews_no_change(server, person):
+    me = person(server.url)
+    me.page.add_init_script(
+        """window.previewed = false;
+        new MutationObserver(() => window.previewed ||= Boolean(document.querySelector('#planned .card')))
+            .observe(document, {childList: true, subtree: true})"""
+    )
+    for _ in range(3):
+        me.visit(server.url)
+        expect(me.page.locator("#more")).to_contain_text("Compare with")
+        assert me.page.evaluate("window.previewed") is False
+    me.page.get_by_label("GPU 0", exact=True).uncheck()
+    me.page.wait_for_function("() => window.previewed")
+
+
 def test_a_fold_stays_as_it_was_left_when_the_plan_is_redrawn(server, person):
     me = person(server.url)
-    comparison, export = (me.page.locator("#more details").nth(number) for number in (0, 1))
+    comparison, export = (me.page.locator("#more details", has_text=words) for words in ("Compare with", "Export the"))
     for fold in (comparison, export, comparison):
         fold.locator("summary").click()
     me.page.get_by_label("GPU 0", exact=True).uncheck()

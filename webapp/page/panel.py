@@ -29,7 +29,7 @@ class Panel:
         self.site, self.manager, self.view, t = site, site.manager, view, view.t
         self.plans, self.form = PlanView(view), Form(site, t)
         self.loaded = gr.State(0)  # changes with the backend
-        self.filled = gr.State(False)
+        self.filled = gr.Checkbox(visible=False)  # in the browser, so that it travels with the values it vouches for
         with gr.Tabs():
             with gr.Tab(t("Model")):
                 self.form.build_loading()
@@ -58,7 +58,8 @@ class Panel:
         form, self.status = self.form, status
         drawn = [self.in_use, self.planned, self.more]
         page.load(form.fill_asking, outputs=form.generation_controls, **QUIET)
-        page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome, self.filled], **QUIET)
+        filling = page.load(self.fill, outputs=[*form.loading.values(), self.apply_button, self.outcome], **QUIET)
+        filling.success(lambda: True, outputs=self.filled, **QUIET)
         latest = {"trigger_mode": "always_last", **QUIET}
         causes = (*form.loading.values(), form.asking["max_pixels"], self.loaded, self.filled)
         gr.on([cause.change for cause in causes], self.preview, {*form.controls, self.filled}, drawn, **latest)
@@ -74,7 +75,6 @@ class Panel:
         allowed = visitor(request).is_operator
         return self.form.fill_loading(allowed) | {
             self.apply_button: gr.update(interactive=allowed),
-            self.filled: True,
             self.outcome: "" if allowed else self.view.notes([NOT_ALLOWED]),
         }
 
