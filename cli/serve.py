@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             server.build(site), log_level="warning", proxy_headers=False, ws="none", timeout_graceful_shutdown=1
         )
         logging.getLogger("uvicorn.error").addFilter(lambda _: not web.should_exit)  # open streams are simply cut
+        logging.getLogger("uvicorn.error").addFilter(lambda record: not _is_from_a_closed_page(record))
         web = uvicorn.Server(config)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         thread.start()
@@ -102,3 +103,9 @@ def _announce(serving: Serving, port: int) -> None:
             print(f"Public link: {link._replace(scheme='https').geturl()}", flush=True)  # the tunnel says http
         except Exception as error:  # Gradio, too, carries on without it
             err.print(f"Warning: there is no public link ({gist(error)}). The local address still works.")
+
+
+def _is_from_a_closed_page(record: logging.LogRecord) -> bool:
+    """Gradio raises a 404 in the middle of a stream whose page was left, after it has told the browser."""
+    error = record.exc_info[1] if record.exc_info else None
+    return isinstance(error, RuntimeError) and getattr(error.__cause__, "status_code", None) == 404

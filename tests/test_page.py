@@ -178,6 +178,13 @@ def test_opening_the_page_previews_no_change(server, person):
     me.page.wait_for_function("() => window.previewed")
 
 
+def test_the_stream_of_a_page_that_is_gone_logs_no_traceback(server):
+    with server.http.stream("GET", "/gradio_api/queue/data?session_hash=gone") as stream:
+        assert '"session_not_found":true' in next(stream.iter_lines())
+    assert server.text(asking("Hello"))
+    assert "Traceback" not in server.log
+
+
 def test_a_fold_stays_as_it_was_left_when_the_plan_is_redrawn(server, person):
     me = person(server.url)
     comparison, export = (me.page.locator("#more details", has_text=words) for words in ("Compare with", "Export the"))
