@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import threading
+import traceback
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -106,6 +107,8 @@ def _announce(serving: Serving, port: int) -> None:
 
 
 def _is_from_a_closed_page(record: logging.LogRecord) -> bool:
-    """Gradio raises a 404 in the middle of a stream whose page was left, after it has told the browser."""
+    """Gradio's event stream raises a 404 or a KeyError on finding that its page's queue is already cleared away."""
     error = record.exc_info[1] if record.exc_info else None
-    return isinstance(error, RuntimeError) and getattr(error.__cause__, "status_code", None) == 404
+    origin = error.__cause__ if isinstance(error, RuntimeError) else error  # Starlette wraps the 404
+    frames = traceback.extract_tb(origin.__traceback__) if origin else []
+    return bool(frames) and frames[-1].name == "sse_stream"

@@ -178,8 +178,16 @@ def test_opening_the_page_previews_no_change(server, person):
     me.page.wait_for_function("() => window.previewed")
 
 
-def test_the_stream_of_a_page_that_is_gone_logs_no_traceback(server):
-    with server.http.stream("GET", "/gradio_api/queue/data?session_hash=gone") as stream:
+def test_the_streams_of_a_page_that_is_gone_log_no_traceback(server):
+    events = server.http.get("/config").json()["dependencies"]
+    event = next(event["id"] for event in events if event["backend_fn"] and not event["inputs"])
+    server.http.post("/gradio_api/queue/join", json={"data": [], "fn_index": event, "session_hash": "gone"})
+    address = "/gradio_api/queue/data?session_hash=gone"
+    assert "close_stream" in server.http.get(address).text
+    with server.http.stream("GET", address), server.http.stream("GET", address):
+        server.health()  # both are waiting by now, and both will clean up
+    server.health()
+    with server.http.stream("GET", address) as stream:
         assert '"session_not_found":true' in next(stream.iter_lines())
     assert server.text(asking("Hello"))
     assert "Traceback" not in server.log
