@@ -1,5 +1,6 @@
 """Pictures and clips made at test time. A clip's frames show their own time, so a test can read it back."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -30,7 +31,14 @@ def read_card(picture):
     return sum(int(cells[1, bit].mean() > 128) << bit for bit in range(BITS)) / 10
 
 
-def clip(path, seconds=3, size=(96, 64), *, codec="libx264", times=None, start=0, turn=None, prepare=None, **how):
+def clip(*arguments, **how):
+    """Encoded in a thread of its own. Run as root, SVT-AV1 gives its caller real-time priority for good; every
+    process started from there would inherit that, and one that spins would starve the whole machine."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode, *arguments, **how).result()
+
+
+def _encode(path, seconds=3, size=(96, 64), *, codec="libx264", times=None, start=0, turn=None, prepare=None, **how):
     """Ten frames a second, or else at `times`. `how` holds the format, and the container's and the codec's options."""
     with av.open(str(path), "w", format=how.get("format"), options=how.get("container", {})) as container:
         options = {"g": "12"} | ({"preset": "veryfast"} if codec == "libx264" else {}) | how.get("options", {})

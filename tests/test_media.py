@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import shutil
 import struct
 import threading
@@ -72,6 +73,12 @@ def check_clip(path, last=5.9, size=(96, 64), **options):
 )
 def test_containers_and_codecs(name, how, tmp_path):
     check_clip(clip(tmp_path / name, 6, **how))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="this system has no scheduling policies")
+def test_making_a_clip_leaves_the_tests_at_ordinary_priority(tmp_path):
+    clip(tmp_path / "av1.mp4", 1, codec="libsvtav1")
+    assert os.sched_getscheduler(0) != os.SCHED_FIFO
 
 
 @pytest.mark.parametrize(
