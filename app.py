@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from cli import flags
 from models.errors import UserError, printable
 from models.settings import Settings
+from models.startup import lasting_imports
 
 
 def main() -> int:
@@ -21,7 +22,9 @@ def main() -> int:
         settings = Settings.parse(flags.given(arguments, Settings))
         if settings.nodes > 1 and (arguments.command, settings.backend) != ("plan", "vllm"):
             raise UserError("--nodes belongs to `plan --backend vllm`, which prints a command for each machine.")
-        return int(importlib.import_module(f"cli.{arguments.command}").run(arguments, settings))
+        with lasting_imports():
+            command = importlib.import_module(f"cli.{arguments.command}")
+        return int(command.run(arguments, settings))
     except UserError as error:
         print(f"shardchat: {printable(str(error))}", file=sys.stderr)
         return 2

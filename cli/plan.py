@@ -11,6 +11,7 @@ from models.errors import UserError
 from models.placement.cards import imagined, label
 from models.placement.plan import Plan
 from models.settings import Settings
+from models.startup import lasting_imports
 from models.units import format_size
 
 
@@ -23,7 +24,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if max(named) >= len(cards):
             raise UserError(f"There is no GPU {max(named)} among the {len(cards)} of --cards.")
         cards = [cards[gpu] for gpu in named]
-    from models.planning import make_plan  # imports torch, which a mistake above need not wait for
+    with lasting_imports():
+        from models.planning import make_plan  # imports torch, which a mistake above need not wait for
 
     _, plan = make_plan(settings, cards)
     if arguments.json:

@@ -4,11 +4,14 @@ import importlib
 
 from models.errors import UserError
 from models.process import parent_channel
+from models.startup import lasting_imports
 
 if __name__ == "__main__":
     channel = parent_channel()
     module, function, arguments = channel.read()
     try:
-        channel.send(getattr(importlib.import_module(module), function)(*arguments))
+        with lasting_imports():
+            call = getattr(importlib.import_module(module), function)
+        channel.send(call(*arguments))
     except UserError as refusal:
         channel.send(refusal)

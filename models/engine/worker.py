@@ -12,6 +12,7 @@ from models.errors import UserError, gist
 from models.media.library import Library
 from models.placement.cards import Card
 from models.process import Channel, kill_descendants, parent_channel
+from models.startup import lasting_imports
 
 if TYPE_CHECKING:
     from models.engine.engine import Engine
@@ -44,12 +45,13 @@ class Worker:
 
     def _load(self) -> "Engine":
         # Imported here, after the threads have started: it takes seconds, and the parent may hang up meanwhile.
-        import torch
+        with lasting_imports():
+            import torch
 
-        from models.engine import loader, memory
-        from models.engine.engine import Engine
-        from models.engine.survey import open_cards
-        from models.planning import make_plan
+            from models.engine import loader, memory
+            from models.engine.engine import Engine
+            from models.engine.survey import open_cards
+            from models.planning import make_plan
 
         settings = self.order.settings
         self.cards = open_cards(self.order.gpus)
