@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -15,6 +16,10 @@ from tests.simulator import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # new simulated cards begin with a collection, which would else go through every imported module
 
 
 @pytest.fixture(scope="session")
