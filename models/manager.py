@@ -212,7 +212,7 @@ class Manager:
         """Once running answers have finished. A request that comes later has the model loaded again."""
         if self.backend:
             with self._lock:
-                self._state, self.progress = "switching", Progress("start")
+                self._state = "switching"
             while self._running and not self._closed.wait(TICK):
                 self._keep_deadlines()
             self._stop()
@@ -240,7 +240,7 @@ class Manager:
             log.exception("Loading failed")
             raise UserError(f"The model did not load: {gist(error)}.", "unavailable") from error
         finally:
-            self._starting = None
+            self._starting, self.progress = None, Progress("start")  # else the next load would open at 100%
         self._last_used = self._ready_at = time.monotonic()
         self._loaded_model = backend.model
         self.settings, self.backend, self.error, self._state = settings, backend, "", "ready"

@@ -264,6 +264,8 @@ def test_a_change_of_placement_then_a_crash_and_a_restart(checkpoint, rig, perso
         expect(plan.locator(".card b")).to_have_text(["GPU 1", "GPU 2"])
         assert server.worker() == worker, "a preview loads nothing"
         me.button("Apply").click()
+        step = me.page.wait_for_function("() => document.querySelector('#outcome progress')?.ariaLabel")
+        assert "100%" not in step.json_value(), "that is where the last load ended"
         expect(me.page.locator("#outcome")).to_have_text("Applied.")
         me.page.get_by_text("Export the command line").click()
         expect(me.page.locator("#more pre").first).to_contain_text("--gpus 1,2")
