@@ -5,9 +5,11 @@ import shutil
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=30_000)
+PATIENCE = 180_000  # ms. It catches hangs, not slowness: one wait may span two starts of the worker on a busy machine
+expect.set_options(timeout=PATIENCE)
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 FLAGS += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+FLAGS += ["--disable-gpu"]  # else it draws through an emulated one, which is slower
 
 
 def launch(playwright):
@@ -22,7 +24,7 @@ class Person:
     def __init__(self, browser, url, **options):
         self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}, "locale": "en-US", **options})
         self.page = page = self.context.new_page()
-        page.set_default_timeout(30_000)
+        page.set_default_timeout(PATIENCE)
         self.requests, self.errors = [], []
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(str(error)))

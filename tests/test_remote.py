@@ -29,6 +29,7 @@ def content_of(part):
 def test_transformers_serve_answers_about_a_picture_and_a_clip(tmp_path):
     port, program = free_port(), Path(sys.executable).with_name("transformers")
     command = [program, "serve", SMOLVLM, "--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
+    command += ["--dtype", "float32"]  # bfloat16 is three times as slow on a CPU that lacks it
     with (tmp_path / "log").open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "2"})
     try:

@@ -64,7 +64,7 @@ def test_a_space_serves_the_small_model_locked_and_stores_nothing(person, tmp_pa
         assert "cheetah" in me.answer(1).lower()
         me.button("New chat").click()
         me.button("Describe this video.").click()
-        expect(me.page.locator(".strip button")).to_have_count(2, timeout=180_000)
+        expect(me.page.locator(".strip button")).to_have_count(2)
         assert re.search("earth|globe|planet|world", me.answer(1).lower())
         expect(me.page.locator("#titles button")).to_have_count(0)
         me.page.get_by_role("tab", name="What if").click()
