@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import socket
 import subprocess
 import sys
@@ -31,7 +30,7 @@ def test_transformers_serve_answers_about_a_picture_and_a_clip(tmp_path):
     command = [program, "serve", SMOLVLM, "--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
     command += ["--dtype", "float32"]  # bfloat16 is three times as slow on a CPU that lacks it
     with (tmp_path / "log").open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "2"})
+        process = subprocess.Popen(command, stdout=log, stderr=log)
     try:
         until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0 or process.poll(), 180)
         flags = ["--backend", f"http://127.0.0.1:{port}", "--model", SMOLVLM, "--max-new-tokens", 12]
