@@ -5,12 +5,12 @@ import contextlib
 import threading
 from pathlib import Path
 
+from cli import flags
 from cli.terminal import err, follow_loading, print_json, print_notes
 from models.conversation import Attachment, Delta, Progress, Reply, Request, question
 from models.errors import printable
 from models.manager import Manager
 from models.media.budget import span
-from models.media.library import Library
 from models.settings import Settings
 
 
@@ -18,9 +18,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
     files = [Attachment(path, path.name, arguments.start, arguments.end) for path in paths]
     request = Request((question(arguments.prompt, files),), settings.generation)
-    with contextlib.closing(Manager(settings)) as manager:
+    with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
         loading = manager.apply(settings)
-        _check_files(files, settings)
+        _check_files(manager, files)
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:
@@ -34,12 +34,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _check_files(files: list[Attachment], settings: Settings) -> None:
+def _check_files(manager: Manager, files: list[Attachment]) -> None:
     """While the model loads, so that a wrong file is not found out minutes later."""
-    with contextlib.closing(Library(settings)) as library:
-        for index, file in enumerate(files[: settings.max_attachments]):
-            if (media := library.open(index, file, threading.Event())).source.kind == "video":
-                span(media)
+    for index, file in enumerate(files[: manager.settings.max_attachments]):
+        if (media := manager.library.open(index, file, threading.Event())).source.kind == "video":
+            span(media)
 
 
 def _stream(manager: Manager, request: Request, quiet: bool) -> Reply:

@@ -16,6 +16,8 @@ from models.utils.units import format_size, parse_time
 COMMANDS = {
     "serve": "Serve the page and the API. This is what runs without a command.",
     "ask": "Stream one answer.",
+    "scan": "Watch a video of any length: describe it, or find a thing in it.",
+    "batch": "Ask one question of each file in some folders.",
     "plan": "Show where a model would go, without loading it.",
     "doctor": "Test the cards, the copies between them and the compiled packages.",
 }
@@ -74,7 +76,10 @@ def build_parser() -> Parser:
     sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question.")
     sub["ask"].add_argument("--attach", action="append", default=[], metavar="FILE", help="A picture or a video.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
-        sub["ask"].add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
+        for command in (sub["ask"], sub["scan"]):
+            command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
+    _add_scan(sub["scan"])
+    _add_batch(sub["batch"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
     sub["plan"].add_argument("--suggest", action="store_true", help="List the best of the listed models that fit.")
     sub["doctor"].add_argument(
@@ -86,6 +91,21 @@ def build_parser() -> Parser:
         _add_options(command.add_argument_group("model and generation"), Settings)
         _add_options(command.add_argument_group("server"), Serving)
     return parser
+
+
+def _add_scan(command: Parser) -> None:
+    command.add_argument("videos", nargs="+", metavar="VIDEO", help="Videos or folders, which make one timeline.")
+    command.add_argument("--prompt", metavar="TEXT", help="What to ask of each window. Default: what happens.")
+    command.add_argument("--find", metavar="TEXT", help="Give only the stretches in which this is in view.")
+    command.add_argument("--window", metavar="SECONDS", help="The longest window with change in it. Default: 30.")
+    command.add_argument("--output", metavar="FILE", help="Also write a .json, .csv, .md, .srt or .vtt file.")
+
+
+def _add_batch(command: Parser) -> None:
+    command.add_argument("inputs", nargs="+", metavar="INPUT", help="Folders, files, or a .jsonl list of files.")
+    command.add_argument("--prompt", metavar="TEXT", help="The question for each file.")
+    command.add_argument("--output", metavar="FILE", help="A .jsonl or .csv file. If it is there, the batch resumes.")
+    command.add_argument("--captions", action="store_true", help="Also write NAME.txt beside each file that has none.")
 
 
 def _time(text: str) -> float:
@@ -102,6 +122,7 @@ def _takes_a_value(word: str) -> bool:
         "--version",
         "--json",
         "--suggest",
+        "--captions",
         *(flag(name) for name, field in fields.items() if field.annotation is bool),
     }
     return word.startswith("--") and "=" not in word and word not in switches
@@ -117,11 +138,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         arguments = ["serve", *arguments]
     namespace = build_parser().parse_args(arguments)
     for name, value in (
-        ("cards", variable("cards")),
-        ("report", variable("report")),
-        *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest")),
+        *((name, variable(name)) for name in ("cards", "report", "prompt", "find", "window", "output")),
+        *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest", "captions")),
     ):
-        if not getattr(namespace, name, True):
+        if getattr(namespace, name, True) in (None, False):
             setattr(namespace, name, value)
     return namespace
 
@@ -130,3 +150,7 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
     """The values that the user set: by flag, or else in the environment."""
     values = surroundings() | options.from_environment() | vars(namespace)
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
+
+
+def cache_folder(namespace: argparse.Namespace) -> Path | None:
+    return Serving.parse(given(namespace, Serving)).cache_folder

@@ -27,6 +27,14 @@ STAGES = {
 
 
 @dataclass(frozen=True)
+class Frame:
+    """A picture that stands for one moment of a video."""
+
+    path: Path
+    time: float
+
+
+@dataclass(frozen=True)
 class Attachment:
     """A picture or a video; the content decides which. `start` and `end` choose a part of a video, in seconds."""
 
@@ -34,6 +42,22 @@ class Attachment:
     name: str
     start: float | None = None
     end: float | None = None
+    frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
+
+
+@dataclass(frozen=True)
+class Cue:
+    """Words that are spoken in a video."""
+
+    start: float
+    end: float
+    text: str
+
+
+@dataclass
+class Transcript:
+    cues: list[Cue] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # such as that there was sound which nobody listened to
 
 
 @dataclass(frozen=True)
@@ -70,6 +94,7 @@ class Request:
     messages: tuple[Message[Attachment], ...]
     generation: Generation = field(default_factory=Generation)
     stop: tuple[str, ...] = ()
+    logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -117,6 +142,13 @@ class Shown:
     tokens: int
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: str
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the likeliest first
+
+
 @dataclass
 class Reply:
     text: str = ""
@@ -129,11 +161,13 @@ class Reply:
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
     reasoning: str = ""  # what the model thought before `text`
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # if they were asked for, and the backend gives them
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
         media = [asdict(shown) | {"timestamps": list(shown.timestamps)} for shown in self.media]
-        return asdict(self) | {"notes": [*map(str, model_notes + self.notes)], "media": media}
+        fields = {name: value for name, value in asdict(self).items() if name != "logprobs"}
+        return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media}
 
 
 # Any number of Progress and Delta, then exactly one Reply or UserError.

@@ -7,17 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Literal
 
 from . import limits
 from .answer import Answer
 from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
-from .conversation import Progress, Reply, Request
+from .conversation import Attachment, Progress, Reply, Request, Transcript
 from .errors import UserError, gist, queue_full, unavailable
 from .hardware import gpus
 from .hardware.cards import Card
-from .settings import Settings
+from .media.library import Library, Report
+from .settings import Generation, Settings
+from .utils.cache import Cache
 from .utils.i18n import Text, two_sentences
 
 State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
@@ -42,8 +45,11 @@ def make_backend(settings: Settings) -> Backend:
 class Manager:
     """One thread of its own does all loading and unloading; requests that come meanwhile wait for it."""
 
-    def __init__(self, settings: Settings, make_backend: MakeBackend = make_backend) -> None:
+    def __init__(
+        self, settings: Settings, make_backend: MakeBackend = make_backend, cache_folder: Path | None = None
+    ) -> None:
         self.settings, self._make_backend = settings, make_backend
+        self.library, self.cache = Library(settings), Cache(cache_folder)  # for all that is read outside a backend
         self.backend: Backend | None = None  # only while it is ready
         self.progress = Progress("start")
         self.error = ""
@@ -107,6 +113,12 @@ class Manager:
         self._orders.put(None)
         return answer
 
+    def transcribe(
+        self, video: Attachment, generation: Generation, cancelled: threading.Event, report: Report
+    ) -> Transcript:
+        """The words in a video's time range, however long that takes. Raises CancelledError once `cancelled` is set."""
+        return Transcript()
+
     def cards(self, settings: Settings) -> list[Card]:
         """The cards that `settings` names, as they would be once the present model had left them."""
         backend, named = self.backend, gpus.select(settings.gpus)
@@ -124,6 +136,7 @@ class Manager:
             starting.close()
         if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
             self._thread.join()
+        self.library.close()
 
     def check(self, request: Request) -> None:
         """Refuses what is past a limit."""

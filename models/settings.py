@@ -23,6 +23,7 @@ Seconds = Annotated[float, BeforeValidator(lambda v: parse_time(v) if isinstance
 Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
+CACHE = "cache"  # in the data folder
 COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's code run
 
 
@@ -122,8 +123,13 @@ class Generation(Options):
     max_pixels: Count | None = option(
         None, "N", "At most N pixels in a picture or frame. Default: set by the plan; 262,144 on a CPU.", ge=1024
     )
+    speech: Literal["auto", "on", "subtitles", "off"] = option(
+        "auto",
+        "",
+        "A video's words. auto uses subtitles if there are any, else listens in a scan or where it is quick.",
+    )
 
-    @field_validator("thinking", mode="before")
+    @field_validator("thinking", "speech", mode="before")
     @classmethod
     def _read_switch(cls, value: Any) -> Any:
         return ("on" if value else "off") if isinstance(value, bool) else value
@@ -151,6 +157,7 @@ class Settings(Generation):
         None, "ID", "For an adapter whose base has moved, or a checkpoint that lacks its tokenizer and processor."
     )
     language_model: str | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
+    speech_model: str | None = option(None, "ID", "A Whisper checkpoint. Default: one that suits the hardware.")
     gpus: str = option("all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3.")
     placement: Literal["balanced", "fewest", "single", "manual", "accelerate"] = option(
         "balanced", "", "Every named card, as few as fit, one, your own map, or the map of stock device_map=auto."
@@ -255,8 +262,11 @@ class Serving(Options):
     host: str = option("127.0.0.1", "ADDRESS", "The address to listen on.")
     port: int = option(7860, "N", "The port of the page and the API.", ge=0, le=65535)
     data_dir: Path = option(
-        user_data_path("shardchat"), "FOLDER", "Conversations, uploads and settings. Default: your user data folder."
+        user_data_path("shardchat"),
+        "FOLDER",
+        "Conversations, uploads, settings, transcripts and finished parts of scans. Default: your user data folder.",
     )
+    media_dir: tuple[Path, ...] = option((), "FOLDER", "Let the page pick files under this folder. Repeat for more.")
     auth: tuple[str, ...] = option((), "USER:PASSWORD", "Close the page and the API to others. Repeat for more users.")
     api_key: str | None = option(None, "KEY", "Close the page and the API to anyone without this key.", min_length=1)
     operator: tuple[str, ...] = option(
@@ -280,6 +290,10 @@ class Serving(Options):
         if unknown := set(names) - {pair.partition(":")[0] for pair in info.data.get("auth", ())}:
             raise ValueError(f"'{min(unknown)}' is not a user of --auth")
         return names
+
+    @property
+    def cache_folder(self) -> Path | None:
+        return None if self.no_history else self.data_dir.expanduser().absolute() / CACHE
 
     @field_validator("root_path")
     @classmethod

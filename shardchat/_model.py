@@ -4,11 +4,12 @@ import os
 import sys
 import weakref
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Self, Unpack
 
 from ._chat import Chat, Stream
 from ._files import File
-from ._options import AskOptions, GenerationOptions, Options, StrPath, settings_of
+from ._options import AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
 from ._results import Plan, Reply, as_plan
 from .models.errors import UserError
 from .models.manager import MakeBackend, Manager, make_backend
@@ -24,9 +25,9 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
     """
     settings = settings_of(model, options)
     # A worker that is started again after a fault must find the folders, wherever the program has moved to.
-    named = settings.model_dump(include={"model", "base_model", "language_model"}, exclude_none=True)
+    named = settings.model_dump(include={"model", "base_model", "language_model", "speech_model"}, exclude_none=True)
     folders = {name: os.path.abspath(path) for name, path in named.items() if os.path.isdir(path)}
-    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend)
+    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_folder(options))
 
 
 def connect(url: str, model: str | None = None, *, api_key: str | None = None, **options: Unpack[Options]) -> "Model":
@@ -43,7 +44,7 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, *
     settings = settings_of(model, {"backend_key": api_key, **options, "backend": str(url)})
     if not settings.is_remote:
         raise UserError(f"'{url}' is not a URL such as http://127.0.0.1:7860.")
-    return Model(settings, PeerBackend)
+    return Model(settings, PeerBackend, cache_folder(options))
 
 
 class Model:
@@ -52,9 +53,9 @@ class Model:
     Leaving its `with` block, `close`, dropping the last reference and leaving the interpreter all free the cards.
     """
 
-    def __init__(self, settings: Settings, backend: MakeBackend) -> None:
+    def __init__(self, settings: Settings, backend: MakeBackend, cache: Path | None = None) -> None:
         settings.check_one_machine()
-        self._manager = Manager(settings, backend)
+        self._manager = Manager(settings, backend, cache)
         self._finalizer = weakref.finalize(self, self._manager.close)
         try:
             _follow(self._manager, self._manager.apply(settings))

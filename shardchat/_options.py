@@ -3,12 +3,14 @@
 import difflib
 import os
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from .models.errors import UserError
-from .models.settings import Settings, with_device_map
+from .models.settings import Serving, Settings, with_device_map
 
 StrPath = str | os.PathLike[str]
+STORAGE = ("data_dir", "no_history")
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -25,6 +27,7 @@ class GenerationOptions(TypedDict, total=False):
     max_frames: int | None
     fps: float | None
     max_pixels: int | None
+    speech: Literal["auto", "on", "subtitles", "off"] | bool
 
 
 class AskOptions(GenerationOptions, total=False):
@@ -36,6 +39,7 @@ class Options(GenerationOptions, total=False):
     revision: str | None
     base_model: StrPath | None
     language_model: StrPath | None
+    speech_model: StrPath | None
     gpus: str | int | Sequence[int]
     placement: Literal["balanced", "fewest", "single", "manual", "accelerate"]
     device_map: dict[str, Any] | StrPath | None
@@ -63,6 +67,8 @@ class Options(GenerationOptions, total=False):
     max_upload: int | str
     max_duration: float | str
     max_attachments: int
+    data_dir: StrPath
+    no_history: bool
 
 
 def given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -78,8 +84,14 @@ def given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
 
 def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:
     """Keywords override SHARDCHAT_ variables, as flags do."""
-    values = given({**options, "model": model}, Settings.model_fields)
+    values = given({**options, "model": model}, [*Settings.model_fields, *STORAGE])
+    values = {name: value for name, value in values.items() if name not in STORAGE}
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     if isinstance(gpus := values.get("gpus"), int | list | tuple | range):
         values["gpus"] = ",".join(map(str, [gpus] if isinstance(gpus, int) else gpus))
     return Settings.parse(with_device_map(Settings.from_environment() | values))
+
+
+def cache_folder(options: Mapping[str, Any]) -> Path | None:
+    values = Serving.from_environment() | {name: value for name, value in options.items() if value is not None}
+    return Serving.parse({name: values[name] for name in STORAGE if name in values}).cache_folder

@@ -2,7 +2,10 @@ import contextlib
 import gc
 import itertools
 import os
+import tempfile
 
+USER_DATA = tempfile.TemporaryDirectory(prefix="user-data-")  # so that no test uses the real default data folder
+os.environ["XDG_DATA_HOME"] = USER_DATA.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

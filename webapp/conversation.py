@@ -14,8 +14,9 @@ StoredText = Annotated[
     PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
     PlainSerializer(Text.to_json),
 ]
-StoredReply = Annotated[  # without the reasoning, which its entry holds
-    Reply, WrapSerializer(lambda reply, dump: {name: v for name, v in dump(reply).items() if name != "reasoning"})
+NOT_STORED = ("reasoning", "logprobs")  # of a reply; its entry holds the reasoning
+StoredReply = Annotated[
+    Reply, WrapSerializer(lambda reply, dump: {name: v for name, v in dump(reply).items() if name not in NOT_STORED})
 ]
 TITLE_LENGTH = 60
 

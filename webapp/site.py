@@ -10,8 +10,7 @@ from pathlib import Path
 
 from models.errors import UserError
 from models.manager import MakeBackend, Manager, make_backend
-from models.media.library import Library
-from models.settings import Generation, Serving, Settings
+from models.settings import CACHE, Generation, Serving, Settings
 from webapp.access import NOBODY
 from webapp.files import Attachments, Uploads
 from webapp.history import History
@@ -51,8 +50,8 @@ class Site:
                     self.saved.attachments.root,
                     len(strays),
                 )
-        self.library = Library(settings)  # for the page's previews
-        self.manager = Manager(settings, make_backend)
+        self.manager = Manager(settings, make_backend, serving.cache_folder)
+        self.library = self.manager.library
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
@@ -65,7 +64,6 @@ class Site:
 
     def close(self) -> None:
         self.manager.close()
-        self.library.close()
         if self.serving.no_history:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -77,7 +75,9 @@ def _make_private(folder: Path) -> None:
         (folder / name).mkdir(mode=0o700, exist_ok=True)
     present = list(folder.iterdir())
     ours = [
-        path for path in present if path.name in (SAVED_FILES, UNSAVED_FILES, UPLOADS) or path.name.startswith(DATABASE)
+        path
+        for path in present
+        if path.name in (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE) or path.name.startswith(DATABASE)
     ]
     for path in [*ours, *[folder] * (ours == present)]:
         with contextlib.suppress(PermissionError):  # it belongs to another user, as a container's volume may

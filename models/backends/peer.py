@@ -21,7 +21,7 @@ class PeerBackend(RemoteBackend):
         """The API has no fields for a time range or for bounds on frames, so with those the frames are chosen here."""
         generation, files = request.generation, request.attachments
         bounded = generation.max_frames or generation.fps or generation.max_pixels
-        bounded = bounded or any(file.start or file.end is not None for file in files)
+        bounded = bounded or any(file.start or file.end is not None or file.frames for file in files)
         bounded = bounded or sum(len(message.attachments) for message in opened) > len(files)  # some have pages
         if self.is_shardchat and not bounded and sum(file.path.stat().st_size for file in files) <= LARGEST_SENT_WHOLE:
             return await asyncio.to_thread(with_whole_files, opened)

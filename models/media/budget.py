@@ -49,11 +49,15 @@ def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
     """How many frames to take if tokens were no object. A part of a clip gets as many as the whole would."""
     frames, seconds = span(media), span_seconds(media)
     count = max(1, int(seconds * bounds.fps)) if bounds.fps else max(FEWEST_FRAMES, int(media.source.duration * fps))
+    if media.attachment.frames and not bounds.fps:  # they have been chosen already
+        count = len(frames)
     return min(count, len(frames), bounds.frames or most, most)
 
 
 def spread(media: Media, count: int, group: int = 1) -> tuple[int, ...]:
     """Up to `count` different frames, evenly spaced in time from first to last, in whole groups. One is the middle."""
+    if media.attachment.frames and count >= len(span(media)):  # none is dropped to make a whole group
+        return tuple(span(media))
     frames, count = span(media), count - count % group or count
     time_of = _with_short_pauses(media.source, frames, count)
     first, last = time_of(frames[0]), time_of(frames[-1])

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..errors import gist
 from ..utils.process import Channel, parent_channel
@@ -59,6 +59,14 @@ class Decoder:
             found = video.read(path, source, frames, size, self.alive)
         for frame in found:
             yield frame.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+
+    def pictures(self, paths: list[Path], video: Source, size: tuple[int, int]) -> Iterator[Image.Image]:
+        """The frames of a video that is given as pictures. One of another shape than the first gets black bars."""
+        for path in paths:
+            for picture in pictures.read(path, Source(video.width, video.height, "pillow"), [], size):
+                if picture.size != (video.width, video.height):
+                    picture = ImageOps.pad(picture, (video.width, video.height))
+                yield picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
 
     def serve(self) -> None:
         self.alive()

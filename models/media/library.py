@@ -1,11 +1,13 @@
 """Opens attachments and reads their frames, through decoder processes that can be killed."""
 
 import contextlib
+import hashlib
 import os
 import stat
 import threading
 import time
 import weakref
+from array import array
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,8 @@ class Library:
     def open(
         self, index: int, attachment: Attachment, cancelled: threading.Event, report: Report = lambda _: None
     ) -> Media:
+        if attachment.frames:
+            return self._open_frames(index, attachment, cancelled, report)
         path = attachment.path.absolute()
         with _naming(attachment):
             try:
@@ -72,6 +76,16 @@ class Library:
                 self._digests.put(identity, digest)
         return Media(index, attachment, digest, source)
 
+    def _open_frames(self, index: int, video: Attachment, cancelled: threading.Event, report: Report) -> Media:
+        pictures = [self.open(index, Attachment(frame.path, video.name), cancelled, report) for frame in video.frames]
+        times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
+        with _naming(video):
+            if any(picture.source.kind != "image" for picture in pictures):
+                raise UnreadableError("one of its frames is not a picture")
+        duration = times[-1] + ((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1)
+        digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
+        return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
+
     def _read(self, path: Path, cancelled: threading.Event) -> tuple[str, Source]:
         [digest] = self._call("digest", (path,), cancelled)
         if (source := self._sources.get(digest)) is None:
@@ -90,17 +104,27 @@ class Library:
     ) -> Generator[Image.Image, None, None]:
         """The view's frames, decoded only a little ahead of whoever takes them."""
         media, size = view.media, (view.width, view.height)
-        arguments = (
+        task = "frames"
+        arguments: tuple[Any, ...] = (
             media.attachment.path.absolute(),
             media.source,
             list(view.frames),
             size,
             self.settings.video_reader,
         )
+        if given := media.attachment.frames:
+            task, arguments = "pictures", ([given[frame].path.absolute() for frame in view.frames], media.source, size)
         slots = self._streaming if len(view.frames) > 1 else self._quick
         with _naming(media.attachment), slots.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
-            yield from self._call("frames", arguments, cancelled)
+            yield from self._call(task, arguments, cancelled)
+
+    def stream(
+        self, task: str, attachment: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
+    ) -> Generator[Any, None, None]:
+        """What one of the decoder's long tasks gives for a file. It takes no slot, so that it holds up no question."""
+        with _naming(attachment):
+            yield from self._call(task, (attachment.path.absolute(), *arguments), cancelled)
 
     def _call(self, task: str, arguments: tuple[Any, ...], cancelled: threading.Event) -> Iterator[Any]:
         child = self._borrow()

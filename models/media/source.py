@@ -27,7 +27,7 @@ class Source:
 
     width: int
     height: int
-    reader: str  # "pillow" or "pyav"
+    reader: str  # "pillow", "pyav", or "frames" for a video that is given as pictures
     times: "array[float]" = field(default_factory=lambda: array("d"))  # of every frame, from 0; none for a still
     entries: "array[int]" = field(default_factory=lambda: array("q"))  # the packet to start at, to reach each frame
     origin: float = 0.0  # the first frame's time on the file's own clock

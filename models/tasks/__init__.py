@@ -1,0 +1,1 @@
+"""Work that is made of many requests. It reaches a model through the manager alone."""

@@ -1,0 +1,65 @@
+"""What a scan is asked, and what it finds. Times are seconds from the first frame of the first file."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from ..conversation import Cue
+from ..settings import Options, Seconds
+
+
+class ScanOptions(Options):
+    prompt: str = ""  # what to ask of each window, in place of what happens
+    find: str = ""  # a thing to look for, in place of describing
+    window: Seconds = Field(30, ge=1)
+    start: Seconds | None = None
+    end: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One file's place on the timeline."""
+
+    file: str  # its name
+    start: float
+    end: float
+    index: int  # among the files that the scan was given, of which some may be unreadable
+
+
+@dataclass(frozen=True)
+class Window:
+    start: float
+    end: float
+    still: bool
+    timestamps: tuple[float, ...]  # of the frames that the model is shown
+    file: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Match:
+    start: float
+    end: float
+    score: float  # from 0.5 to 1
+
+
+@dataclass
+class Timeline:
+    duration: float = 0.0  # of all the files, whatever range was scanned
+    summary: str = ""
+    notes: list[str] = field(default_factory=list)
+    files: list[Recording] = field(default_factory=list)
+    windows: list[Window] = field(default_factory=list)  # those that are finished, in order
+    matches: list[Match] = field(default_factory=list)
+    transcript: list[Cue] = field(default_factory=list)
+
+    def locate(self, time: float) -> tuple[Recording, float]:
+        """The file that holds a moment, and the moment's time in that file."""
+        recording = next((one for one in self.files if time < one.end), self.files[-1])
+        return recording, max(0.0, time - recording.start)
+
+    def to_json(self, model_notes: list[str]) -> dict[str, Any]:
+        """The fields of `scan --json`."""
+        windows = [asdict(window) | {"timestamps": list(window.timestamps)} for window in self.windows]
+        return asdict(self) | {"notes": [*map(str, model_notes + self.notes)], "windows": windows}
