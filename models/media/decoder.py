@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 from PIL import Image, ImageOps
 
 from ..errors import gist
 from ..utils.process import Channel, parent_channel
 from ..utils.units import GIB
-from . import pictures, video
+from . import change, pictures, video
 from .source import Source, UnreadableError
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
@@ -67,6 +68,15 @@ class Decoder:
                 if picture.size != (video.width, video.height):
                     picture = ImageOps.pad(picture, (video.width, video.height))
                 yield picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+
+    def changes(self, path: Path, source: Source, span: range) -> Iterator[tuple[int, list[int]]]:
+        frames, size = change.samples(source.times, span), change.small_size(source.width, source.height)
+        if source.reader == "pillow":
+            small = (
+                picture.resize(size, Image.Resampling.BOX) for picture in pictures.read(path, source, frames, size)
+            )
+            return change.find(frames, (np.stack(picture.convert("YCbCr").split()) for picture in small))
+        return change.find(frames, video.read_small(path, source, frames, size, self.alive))
 
     def serve(self) -> None:
         self.alive()

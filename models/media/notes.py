@@ -14,7 +14,7 @@ def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> li
 
 
 def describe(view: View) -> list[str]:
-    source, name, times = view.media.source, view.media.attachment.name, view.timestamps
+    name, times = view.media.attachment.name, view.timestamps
     notes: list[str] = []
     if view.kind == "video":
         notes.append(
@@ -36,6 +36,12 @@ def describe(view: View) -> list[str]:
                 start=format_time(times[0]),
             )
         )
+    return notes + describe_source(view.media)
+
+
+def describe_source(media: Media) -> list[str]:
+    source, name = media.source, media.attachment.name
+    notes: list[str] = []
     if source.breaks:
         notes.append(
             Text("The clock of '{name}' restarts or jumps, so its times count only what was recorded.", name=name)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 from PIL import Image, ImageOps
 
 from .. import limits
@@ -168,6 +169,25 @@ def _scan(
 def read(
     path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
 ) -> Iterator[Image.Image]:
+    for frame, pixel_aspect in decode(path, source, frames, alive):
+        yield _picture(frame, pixel_aspect, source, size)
+
+
+def read_small(
+    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
+) -> Iterator[Any]:
+    """Upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
+    scaler = av.video.reformatter.VideoReformatter()
+    for number, (frame, _) in enumerate(decode(path, source, frames, alive)):
+        if not number:
+            turn = _turn(frame)
+        width, height = size[::-1] if turn in SIDEWAYS else size
+        planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA", threads=1).to_ndarray()
+        yield planes if turn is None else np.stack([Image.fromarray(plane).transpose(turn) for plane in planes])
+
+
+def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
+    """The wanted frames as the codec gives them, each with the shape of its pixels."""
     position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
     with _open(path) as (container, stream):
         stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
@@ -195,13 +215,13 @@ def read(
 
         for count, frame in enumerate(decoded()):
             while _has_reached(source, frames[position], frame, count, stream):
-                yield _picture(frame, pixel_aspect(), source, size)
+                yield frame, pixel_aspect()
                 if (position := position + 1) == len(frames):
                     return
         if frame is None:
             raise UnreadableError("none of its frames can be decoded")
         # The last packets of a torn file give no frame.
-        yield from [_picture(frame, pixel_aspect(), source, size)] * (len(frames) - position)
+        yield from [(frame, pixel_aspect())] * (len(frames) - position)
 
 
 def _has_reached(source: Source, wanted: int, frame: Any, count: int, stream: Any) -> bool:

@@ -3,13 +3,15 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ..conversation import Cue
 from ..settings import Options, Seconds
 
 
 class ScanOptions(Options):
+    model_config = ConfigDict(str_strip_whitespace=True)
+
     prompt: str = ""  # what to ask of each window, in place of what happens
     find: str = ""  # a thing to look for, in place of describing
     window: Seconds = Field(30, ge=1)
@@ -47,6 +49,7 @@ class Match:
 @dataclass
 class Timeline:
     duration: float = 0.0  # of all the files, whatever range was scanned
+    find: str = ""  # the thing that was looked for, if any
     summary: str = ""
     notes: list[str] = field(default_factory=list)
     files: list[Recording] = field(default_factory=list)
@@ -63,3 +66,14 @@ class Timeline:
         """The fields of `scan --json`."""
         windows = [asdict(window) | {"timestamps": list(window.timestamps)} for window in self.windows]
         return asdict(self) | {"notes": [*map(str, model_notes + self.notes)], "windows": windows}
+
+
+def joined(matches: list[Match]) -> list[Match]:
+    """In order. Those that touch become one, with the best of their scores."""
+    result: list[Match] = []
+    for match in sorted(matches, key=lambda one: one.start):
+        if result and match.start <= result[-1].end:
+            result[-1] = Match(result[-1].start, max(match.end, result[-1].end), max(match.score, result[-1].score))
+        else:
+            result.append(match)
+    return result

@@ -1,0 +1,106 @@
+"""The files of a scan, one after another on a timeline: where each changes, and its frames."""
+
+import io
+import threading
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from ..conversation import Attachment
+from ..errors import UserError
+from ..manager import Manager
+from ..media import budget, change
+from ..media.source import Media
+from ..utils.i18n import Text
+from ..utils.units import format_time
+from .inputs import VIDEO_ENDINGS, files_in
+from .timeline import Recording, ScanOptions
+
+THUMBNAIL = (192, 108)
+
+
+@dataclass(frozen=True)
+class Reel:
+    """The part of one file that is to be watched. `start` and `end` are the file's own times."""
+
+    media: Media
+    recording: Recording
+    start: float
+    end: float
+
+    def on_timeline(self, time: float) -> float:
+        return round(self.recording.start + time, 3)
+
+    @property
+    def attachment(self) -> Attachment:
+        return replace(self.media.attachment, start=self.start, end=self.end)
+
+
+def lay_out(videos: list[Media], options: ScanOptions) -> tuple[list[Recording], list[Reel]]:
+    """Every file's place, and those parts of them that the time range holds."""
+    recordings, reels, at = [], [], 0.0
+    first, last = options.start or 0.0, float("inf") if options.end is None else options.end
+    for media in videos:
+        recordings.append(Recording(media.attachment.name, at, round(at + media.source.duration, 3), media.index))
+        start, end = max(first, at), min(last, recordings[-1].end)
+        if end - start > 1e-3:
+            reels.append(Reel(media, recordings[-1], start - at, end - at))
+        at = recordings[-1].end
+    if not reels:
+        raise UserError(
+            "The time range holds nothing of the footage, which is {duration} long.", duration=format_time(at)
+        )
+    return recordings, reels
+
+
+def open_video(manager: Manager, index: int, file: Attachment, cancelled: threading.Event) -> Media:
+    media = manager.library.open(index, replace(file, start=None, end=None), cancelled)
+    if media.source.kind != "video":
+        raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=Text("it is not a video"))
+    return media
+
+
+def changes(manager: Manager, reel: Reel, cancelled: threading.Event, report: Callable[[float], None]) -> list[int]:
+    """The frames that differ from what came before. `report` is told how many seconds have been looked through."""
+    media = reel.media
+    span = budget.span(replace(media, attachment=reel.attachment))
+    key = ("changes", change.VERSION, media.digest, span.start, span.stop)
+    if (found := manager.cache.get(*key)) is None:
+        found = []
+        for reached, frames in manager.library.stream("changes", media.attachment, (media.source, span), cancelled):
+            found += frames
+            report(max(0.0, media.source.times[reached] - reel.start))
+        manager.cache.put(found, *key)
+    return [frame for frame in found if media.source.times[frame] < reel.end]
+
+
+def pictures(
+    manager: Manager, media: Media, frames: list[int], pixels: int, cancelled: threading.Event
+) -> Generator[Image.Image, None, None]:
+    """In one pass through the file, decoded only a little ahead of whoever takes them."""
+    size = budget.shrink(media.source.width, media.source.height, pixels)
+    arguments = (media.source, frames, size, manager.settings.video_reader)
+    return manager.library.stream("frames", media.attachment, arguments, cancelled)
+
+
+def thumbnail(picture: Image.Image) -> bytes:
+    (small := picture.copy()).thumbnail(THUMBNAIL)
+    small.save(data := io.BytesIO(), "JPEG", quality=70)
+    return data.getvalue()
+
+
+def videos_in(paths: list[Path]) -> list[Attachment]:
+    """Files in the order given, and a folder's videos in the order of their names."""
+    videos = []
+    for path in paths:
+        if not path.is_dir():
+            videos.append(Attachment(path, path.name))
+        elif found := [Attachment(file, str(file.relative_to(path))) for file in files_in(path, VIDEO_ENDINGS)]:
+            videos += found
+        else:
+            raise UserError("There is no video in {folder}.", folder=path)
+        if not path.exists():
+            raise UserError("'{name}' cannot be used: {cause}.", name=path.name, cause=Text("there is no such file"))
+    return videos

@@ -1,0 +1,129 @@
+"""A timeline as a file for people, spreadsheets and players."""
+
+import csv
+import html
+import io
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..conversation import Cue
+from ..errors import UserError
+from ..utils.units import format_time
+from .tables import as_text
+from .timeline import Timeline
+
+
+def as_json(timeline: Timeline) -> str:
+    return json.dumps(timeline.to_json([]), indent=2, ensure_ascii=False) + "\n"
+
+
+def as_csv(timeline: Timeline) -> str:
+    """A row for each match of a search, and else for each window. The byte order mark is for Excel."""
+    writer = csv.writer(text := io.StringIO())
+    if timeline.find:
+        writer.writerow(["start", "end", "score", "file", "start_in_file"])
+        writer.writerows([m.start, m.end, m.score, *_place(timeline, m.start)] for m in timeline.matches)
+    else:
+        writer.writerow(["start", "end", "still", "text", "file", "start_in_file"])
+        writer.writerows(
+            [w.start, w.end, str(w.still).lower(), as_text(w.text), *_place(timeline, w.start)]
+            for w in timeline.windows
+        )
+    return "\ufeff" + text.getvalue()
+
+
+def _place(timeline: Timeline, time: float) -> tuple[str, float]:
+    recording, seconds = timeline.locate(time)
+    return as_text(recording.file), round(seconds, 3)
+
+
+def span(timeline: Timeline, start: float, end: float) -> str:
+    """With the file and the time in it, where there are several files."""
+    recording, seconds = timeline.locate(start)
+    times = f"{format_time(start)}-{format_time(end + 0.5)}"
+    return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times
+
+
+def as_markdown(timeline: Timeline) -> str:
+    def item(start: float, end: float, text: str) -> str:
+        return f"- **{_plain(span(timeline, start, end))}** {_plain(text)}"
+
+    names = [one.file for one in timeline.files]
+    title = " to ".join(dict.fromkeys([names[0], names[-1]])) if names else ""
+    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in timeline.matches] or ["Nothing was found."]
+    sections = {
+        "Summary": [_plain(timeline.summary)] if timeline.summary else [],
+        f"In view: {_plain(timeline.find)}": found if timeline.find else [],
+        "Timeline": [
+            item(w.start, w.end, "(still) " * w.still + w.text) for w in timeline.windows if not timeline.find
+        ],
+        "Transcript": [item(cue.start, cue.end, cue.text) for cue in timeline.transcript],
+        "Notes": [f"- {_plain(note)}" for note in timeline.notes],
+    }
+    parts = [f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items() if lines]
+    return "\n\n".join([f"# Scan of {_plain(title)}", *parts]) + "\n"
+
+
+def _plain(text: str) -> str:
+    """On one line, with nothing in it that Markdown would make a link, a picture, HTML or a heading."""
+    return re.sub(r"[\\`*\[\]]|^[#>+-]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
+def _cues(timeline: Timeline) -> list[Cue]:
+    """A blank line or an arrow would begin another cue, and tags or braces would style this one."""
+    cues = [Cue(match.start, match.end, timeline.find) for match in timeline.matches]
+    cues += [Cue(window.start, window.end, window.text) for window in timeline.windows if window.text.strip()]
+    return [Cue(cue.start, cue.end, " ".join(re.sub("-+>", "→", cue.text).split())) for cue in cues]
+
+
+def _stamps(cue: Cue, mark: str) -> str:
+    def stamp(time: float) -> str:
+        seconds, thousandths = divmod(round(time * 1000), 1000)
+        return f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{mark}{thousandths:03d}"
+
+    return f"{stamp(cue.start)} --> {stamp(cue.end)}"
+
+
+def as_srt(timeline: Timeline) -> str:
+    """SubRip has no escapes, so brackets give way to ones that look alike."""
+    alike = str.maketrans("<>{}", "＜＞｛｝")
+    cues = enumerate(_cues(timeline), start=1)
+    return "".join(f"{number}\n{_stamps(cue, ',')}\n{cue.text.translate(alike)}\n\n" for number, cue in cues)
+
+
+def as_vtt(timeline: Timeline) -> str:
+    cues = (f"{_stamps(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(timeline))
+    return "WEBVTT\n\n" + "".join(cues)
+
+
+FORMATS: dict[str, Callable[[Timeline], str]] = {
+    ".json": as_json,
+    ".csv": as_csv,
+    ".md": as_markdown,
+    ".srt": as_srt,
+    ".vtt": as_vtt,
+}
+
+
+def check_output(path: Path) -> None:
+    """Before the scan, so that a night's work does not end in a refusal."""
+    if path.suffix.lower() not in FORMATS:
+        raise UserError("--output must end in one of {endings}.", endings=", ".join(FORMATS))
+    is_new = not path.exists()
+    _write(path, "ab", "")
+    if is_new:
+        path.unlink()
+
+
+def save(timeline: Timeline, path: Path) -> None:
+    _write(path, "wb", FORMATS[path.suffix.lower()](timeline))
+
+
+def _write(path: Path, mode: str, text: str) -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(text.encode(errors="replace"))
+    except OSError as error:
+        raise UserError("{path} cannot be written: {cause}.", path=path, cause=error.strerror) from None

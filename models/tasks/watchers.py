@@ -1,0 +1,177 @@
+"""The two ways of watching a window: describing it, and looking for a thing in each of its frames."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..conversation import Attachment, Cue, Frame, Message, Reply, Request
+from ..errors import UserError
+from ..settings import Generation
+from ..utils.i18n import Text
+from . import odds
+from .asker import Asker
+from .footage import Reel
+from .summary import Room, as_line
+from .timeline import Match
+from .windows import Moment, Stretch
+
+DESCRIBE = "Describe what happens in this video in one or two sentences."
+DESCRIBE_STILL = "Nothing moves in this video. Describe the scene in one sentence."
+WORD_TOKENS = 4  # enough for a yes in bold
+
+
+@dataclass(frozen=True)
+class Look:
+    """One request about some of a window's frames."""
+
+    moments: tuple[Moment, ...]
+    text: str
+
+
+@dataclass(eq=False)
+class Job:
+    """A window while it is watched."""
+
+    reel: Reel
+    stretch: Stretch
+    cues: list[Cue]  # the words that begin in it, on the timeline
+    looks: list[Look] = field(default_factory=list)
+    answers: dict[int, dict[str, Any]] = field(default_factory=dict)  # by look
+    untold: list[Cue] = field(default_factory=list)  # the words for which its request has no room
+
+    def time(self, moment: Moment) -> float:
+        return self.reel.on_timeline(self.reel.media.source.times[moment.frame])
+
+
+class Watcher(ABC):
+    generation: Generation
+
+    @abstractmethod
+    def plan(self, job: Job) -> list[Look]: ...
+
+    @abstractmethod
+    def request(self, job: Job, look: Look, files: list[Path]) -> Request:
+        """`files` hold the look's frames."""
+
+    @abstractmethod
+    def read(self, look: Look, reply: Reply) -> dict[str, Any] | None:
+        """What is kept of a reply. None if the window must be planned and asked about again."""
+
+    @abstractmethod
+    def conclude(self, job: Job) -> tuple[str, list[Match]]:
+        """The window's text, and its matches."""
+
+    @abstractmethod
+    def notes(self) -> list[str]: ...
+
+    def make_room(self, error: UserError) -> None:
+        """Raises the error again, unless the next plans can avoid it."""
+        raise error
+
+
+class Describer(Watcher):
+    def __init__(self, asker: Asker, prompt: str, generation: Generation) -> None:
+        self.asker, self.prompt, self.generation, self.room = asker, prompt, generation, Room.of(asker)
+        self._limit_key = ("frames at once", self.room.context, generation.max_pixels)
+        self.frames_at_once: int | None = asker.recall(self._limit_key)  # once the model has shown that it has a limit
+        self._cut_short = 0
+
+    def plan(self, job: Job) -> list[Look]:
+        moments, text = job.stretch.moments, self.prompt or (DESCRIBE_STILL if job.stretch.still else DESCRIBE)
+        lines, used = [], 0
+        for cue in job.cues:
+            if (used := used + len(as_line(cue).encode())) <= self.room.bytes // 4:
+                lines.append(as_line(cue))
+        job.untold = job.cues[len(lines) :]
+        if lines:
+            text = "\n".join(["What is said meanwhile:", *lines, "", text])
+        size = self.frames_at_once or len(moments)
+        return [Look(moments[start : start + size], text) for start in range(0, len(moments), size)]
+
+    def request(self, job: Job, look: Look, files: list[Path]) -> Request:
+        frames = {job.time(moment): file for moment, file in zip(look.moments, files, strict=True)}
+        video = Attachment(files[0], job.reel.recording.file, frames=tuple(Frame(f, t) for t, f in frames.items()))
+        return Request((Message("user", (video, look.text)),), self.generation.replace(max_frames=len(frames)))
+
+    def read(self, look: Look, reply: Reply) -> dict[str, Any] | None:
+        shown = len(reply.media[0].timestamps) if reply.media else len(look.moments)
+        if 0 < shown < len({moment.frame for moment in look.moments}):
+            self.frames_at_once = min(shown, self.frames_at_once or shown)
+            self.asker.manager.cache.put(self.frames_at_once, self.asker.model, *self._limit_key)
+            return None
+        return {"text": reply.text.strip(), "is_cut": reply.finish_reason == "length"}
+
+    def make_room(self, error: UserError) -> None:
+        self.room = self.room.halved(error)
+
+    def conclude(self, job: Job) -> tuple[str, list[Match]]:
+        answers = [job.answers[number] for number in range(len(job.looks))]
+        self._cut_short += any(answer["is_cut"] for answer in answers)
+        return " ".join(dict.fromkeys(answer["text"] for answer in answers)), []
+
+    def notes(self) -> list[str]:
+        note = Text(
+            "The texts of {count} windows stop at {limit} tokens. --max-new-tokens allows more.",
+            count=self._cut_short,
+            limit=self.generation.max_new_tokens,
+        )
+        return [note] if self._cut_short else []
+
+
+class Finder(Watcher):
+    def __init__(self, asker: Asker, thing: str, generation: Generation, folder: Path) -> None:
+        self.asker, self.thing, self._folder = asker, thing, folder
+        self.generation = generation.replace(temperature=0, thinking="off", max_new_tokens=WORD_TOKENS, seed=None)
+        self.calibration = odds.calibrate(thing, self._ask_about_drawings)
+        self._unclear = self._by_word = 0
+
+    def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
+        asked: list[tuple[tuple[object, ...], Request]] = []
+        for drawing, thing in pairs:
+            odds.draw(drawing).save(file := self._folder / f"{drawing}.png")
+            text = odds.question(thing)
+            asked.append((("drawing", drawing, text, self.generation.model_dump()), self._about(file, drawing, text)))
+        return [_verdict(kept) for kept in self.asker.answers(asked, lambda reply: asdict(odds.Verdict.of(reply)))]
+
+    def _about(self, file: Path, name: str, text: str) -> Request:
+        return Request((Message("user", (Attachment(file, name), text)),), self.generation, logprobs=odds.ALTERNATIVES)
+
+    def plan(self, job: Job) -> list[Look]:
+        things = [self.thing] if self.calibration.decoy_blank is None else [self.thing, odds.DECOY]
+        return [Look((moment,), odds.question(thing)) for moment in job.stretch.moments for thing in things]
+
+    def request(self, job: Job, look: Look, files: list[Path]) -> Request:
+        return self._about(files[0], job.reel.recording.file, look.text)
+
+    def read(self, look: Look, reply: Reply) -> dict[str, Any]:
+        return asdict(odds.Verdict.of(reply))
+
+    def conclude(self, job: Job) -> tuple[str, list[Match]]:
+        matches, each = [], len(job.looks) // len(job.stretch.moments)
+        for number, moment in enumerate(job.stretch.moments):
+            verdicts = [_verdict(job.answers[look]) for look in range(number * each, (number + 1) * each)]
+            margin = self.calibration.margin(*verdicts)
+            self._unclear += margin is None
+            self._by_word += margin is not None and verdicts[0].odds is None
+            if margin is not None and margin > 0:
+                score = round(1 / (1 + math.exp(-margin)), 3)
+                matches.append(Match(job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end), score))
+        return "", matches
+
+    def notes(self) -> list[str]:
+        notes: list[str] = []
+        if self._by_word:
+            notes.append(Text("The backend gives no odds of yes and no, so the model was taken at its word."))
+        if self.calibration.says_yes_to_blanks:
+            notes.append(Text("The model also finds it in blank pictures, so its matches cannot be trusted."))
+        if self._unclear:
+            notes.append(
+                Text("The model said neither yes nor no to {count} frames, which count as no.", count=self._unclear)
+            )
+        return notes
+
+
+def _verdict(kept: dict[str, Any]) -> odds.Verdict:
+    return odds.Verdict(kept["odds"], kept["word"])
