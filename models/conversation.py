@@ -125,9 +125,20 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    """By the model's own distribution, before temperature and penalties."""
+
+    token: str
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the likeliest first
+    utf8: bytes | None = None  # a token may hold only a part of a character, which `token` cannot show
+
+
+@dataclass(frozen=True)
 class Delta:
     text: str
     is_reasoning: bool = False
+    logprobs: tuple[TokenLogprob, ...] = ()  # of the answer's tokens since the last Delta
 
 
 @dataclass(frozen=True)
@@ -142,13 +153,6 @@ class Shown:
     tokens: int
 
 
-@dataclass(frozen=True)
-class TokenLogprob:
-    token: str
-    logprob: float
-    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the likeliest first
-
-
 @dataclass
 class Reply:
     text: str = ""
@@ -161,12 +165,12 @@ class Reply:
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
     reasoning: str = ""  # what the model thought before `text`
-    logprobs: list[TokenLogprob] = field(default_factory=list)  # if they were asked for, and the backend gives them
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
         media = [asdict(shown) | {"timestamps": list(shown.timestamps)} for shown in self.media]
-        fields = {name: value for name, value in asdict(self).items() if name != "logprobs"}
+        fields = {name: value for name, value in vars(self).items() if name != "logprobs"}
         return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media}
 
 

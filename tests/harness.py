@@ -51,11 +51,11 @@ class Running:
             for events in self.events.values():
                 events.put(error)
 
-    def submit(self, *messages, tokens=12, stop=(), **generation):
+    def submit(self, *messages, tokens=12, stop=(), request=None, **generation):
         number = next(self.numbers)
         self.events[number] = queue.SimpleQueue()
         self.sequences[number] = self.engine.submit(
-            number, Request(messages, Generation(max_new_tokens=tokens, **generation), stop)
+            number, Request(messages, Generation(max_new_tokens=tokens, **generation), stop, **request or {})
         )
         return number
 

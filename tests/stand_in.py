@@ -20,6 +20,7 @@ class StandIn(ThreadingHTTPServer):
         self.owner, self.context, self.key, self.refusals = owner, context, key, 0
         self.video, self.models, self.streams = video, models, []
         self.deltas, self.is_strict = [{"content": "Two"}, {"content": " words"}], False  # about unknown fields
+        self.logprobs = "gives"  # or "refuses" or "ignores"
         self.hung_up = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -66,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
         server.streams += [body] * body.get("stream", False)
         if server.is_strict and "chat_template_kwargs" in body:
             self.reply(400, json.dumps({"error": {"message": "Unrecognized argument: chat_template_kwargs"}}))
+        elif body.get("logprobs") and server.logprobs == "refuses":
+            self.reply(422, json.dumps({"detail": "Unsupported fields in the request"}))
         elif has_video and server.video == "refuses":
             self.reply(400, json.dumps({"error": {"message": "no video here"}}))
         elif has_video and server.video == "crashes":
@@ -79,5 +82,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(int(content), json.dumps({"error": {"message": "The maximum context length is 8192."}}))
         else:
             chunks = [{"choices": [{"delta": delta}]} for delta in server.deltas]
+            for chunk in chunks if body.get("logprobs") and server.logprobs == "gives" else ():
+                own = {"token": chunk["choices"][0]["delta"].get("content", ""), "logprob": -0.5}
+                top = [{"token": "No", "logprob": -2.0, "bytes": [78, 111]}, own]
+                chunk["choices"][0]["logprobs"] = {"content": [own | {"top_logprobs": top}]}
             chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}] * (content != "cut")
             self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "text/event-stream")

@@ -79,7 +79,7 @@ def test_an_over_long_prompt_gets_a_400_with_its_length_and_the_limit(served, st
         ({"n": 2}, "for n"),
         ({"temperature": 9}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"logprobs": True}, "logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ],
 )
 def test_errors_have_openais_shape(served, options, said):

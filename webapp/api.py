@@ -5,7 +5,7 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from models.answer import Answer
-from models.conversation import Delta, Reply, Request
+from models.conversation import Delta, Reply, Request, TokenLogprob
 from models.errors import UserError
 from webapp.responses import STATUS, error_body, refusal
 from webapp.schema import ChatRequest
@@ -75,12 +75,12 @@ class Completion(Response):
                 await refusal(error)(scope, receive, send)
             finally:
                 hangup.cancel()
+                answer.cancel()
 
     def _parse(self, body: bytes, files: dict[str, Path]) -> tuple[ChatRequest, Request]:
         asked = ChatRequest.read(body)
-        return asked, Request(
-            asked.conversation(files), self.site.generation(**asked.generation_options()), tuple(asked.stop)
-        )
+        generation = self.site.generation(**asked.generation_options())
+        return asked, Request(asked.conversation(files), generation, tuple(asked.stop), asked.alternatives)
 
     def _object(self, kind: str, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
         choices = [{"index": 0, "logprobs": None, "finish_reason": None, **choice} for choice in choices]
@@ -91,6 +91,7 @@ class Completion(Response):
             if isinstance(event, Reply):
                 message = {"role": "assistant", "content": event.text, "reasoning_content": event.reasoning or None}
                 choice = {"message": message, "finish_reason": _reason(event)}
+                choice |= _logprobs(answer.request, event.logprobs, required=bool(event.text))
                 body = self._object("chat.completion", [choice], usage=_usage(event), **_extras(event))
                 await JSONResponse(body)(scope, _nothing, send)
 
@@ -120,11 +121,17 @@ class Completion(Response):
         return self._object("chat.completion.chunk", list(choices), **more)
 
     async def _chunks(self, asked: ChatRequest, answer: Answer) -> AsyncIterator[dict[str, Any]]:
+        sent = 0  # log probabilities
         async for event in answer:
-            if isinstance(event, Delta):
-                yield self._chunk({"delta": {"reasoning_content" if event.is_reasoning else "content": event.text}})
+            if isinstance(event, Delta) and event.is_reasoning:
+                yield self._chunk({"delta": {"reasoning_content": event.text}})
+            elif isinstance(event, Delta):
+                logprobs = _logprobs(answer.request, event.logprobs, required=not sent)
+                sent += len(event.logprobs)
+                yield self._chunk({"delta": {"content": event.text}, **logprobs})
             elif isinstance(event, Reply):
-                yield self._chunk({"delta": {}, "finish_reason": _reason(event)}, **_extras(event))
+                rest = _logprobs(answer.request, event.logprobs[sent:]) if event.logprobs[sent:] else {}
+                yield self._chunk({"delta": {}, "finish_reason": _reason(event), **rest}, **_extras(event))
                 if asked.stream_options and asked.stream_options.include_usage:
                     yield self._chunk(usage=_usage(event))
 
@@ -135,6 +142,19 @@ async def _nothing() -> dict[str, Any]:
 
 def _reason(reply: Reply) -> str:
     return "length" if reply.finish_reason == "length" else "stop"
+
+
+def _logprobs(request: Request, logprobs: Sequence[TokenLogprob], required: bool = False) -> dict[str, Any]:
+    def entry(one: TokenLogprob) -> dict[str, Any]:
+        utf8 = one.token.encode(errors="replace") if one.utf8 is None else one.utf8
+        return {"token": one.token, "logprob": one.logprob, "bytes": list(utf8)}
+
+    if request.logprobs is None:
+        return {}
+    if required and not logprobs:
+        raise UserError("The server that runs the model does not give logprobs. Ask without them.")
+    content = [entry(one) | {"top_logprobs": [*map(entry, one.top[: request.logprobs])]} for one in logprobs]
+    return {"logprobs": {"content": content, "refusal": None}}
 
 
 def _usage(reply: Reply) -> dict[str, Any]:

@@ -64,7 +64,8 @@ class ChatRequest(BaseModel):
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[Any] | None = Field(None, max_length=0)
     response_format: dict[Literal["type"], Literal["text"]] | None = None
 
@@ -84,6 +85,13 @@ class ChatRequest(BaseModel):
         in_template = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
         by_effort = self.reasoning_effort != "none" if self.reasoning_effort else None
         return next((said for said in (in_template, self.enable_thinking, by_effort) if said is not None), None)
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each token's log probability. None if those are not wanted."""
+        if self.top_logprobs and not self.logprobs:
+            raise UserError("top_logprobs needs logprobs to be true.")
+        return self.top_logprobs or 0 if self.logprobs else None
 
     def generation_options(self) -> dict[str, Any]:
         values = {

@@ -4,12 +4,18 @@ import threading
 import time
 from typing import Any
 
-from ..conversation import Reply
+from ..conversation import Reply, TokenLogprob
 from ..engine.detokenizer import Output
 from ..engine.reasoning import TAGS, ReasoningParser
 from .base import Sink
 
 OPENING = "<think>"
+
+
+def _logprob(entry: Any) -> TokenLogprob:
+    top = sorted(map(_logprob, getattr(entry, "top_logprobs", None) or []), key=lambda one: -one.logprob)
+    logprob = -9999.0 if entry.logprob is None else entry.logprob  # llama.cpp writes minus infinity as null
+    return TokenLogprob(entry.token, logprob, tuple(top), None if entry.bytes is None else bytes(entry.bytes))
 
 
 class DeltaReader:
@@ -21,7 +27,7 @@ class DeltaReader:
 
     def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool) -> None:
         self.reply, self._sink, self._output = reply, sink, Output(stop)
-        self.first_at = 0.0
+        self.first_at, reply.logprobs = 0.0, self._output.logprobs
         self._parser: ReasoningParser | None = ReasoningParser()  # None once the server has shown that it parses
         self._undecided = "" if may_be_open else None
         self._lock = threading.Lock()  # whichever thread cancels the request calls `finish`
@@ -30,10 +36,14 @@ class DeltaReader:
     def stopped(self) -> bool:
         return self._output.stopped
 
-    def add(self, delta: Any) -> None:
+    def add(self, choice: Any) -> None:
+        delta = choice.delta
         fields = (getattr(delta, name, None) for name in ("reasoning_content", "reasoning"))
         reasoning = next((text for text in fields if text and isinstance(text, str)), "")
         text = getattr(delta, "content", None) or ""
+        if (text or not reasoning) and (entries := getattr(choice.logprobs, "content", None)):
+            with self._lock:
+                self._output.add_logprobs([*map(_logprob, entries)])
         if not reasoning and not text:
             return
         self.first_at = self.first_at or time.monotonic()
@@ -62,7 +72,7 @@ class DeltaReader:
 
     def _release(self, reasoning: str, text: str, final: bool) -> None:
         if self._parser:
-            reasoning, text = self._parser.add(text, final)
+            reasoning, text = self._output.parse(self._parser, text, final)
         deltas = self._output.release(reasoning, text, final)
         self.reply.text, self.reply.reasoning = self._output.text, self._output.reasoning
         for delta in deltas:

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import math
 import re
 import threading
 import time
@@ -52,6 +53,7 @@ class RemoteBackend(Backend):
         # A thread for every request, so that none stands behind those that wait for a decoder.
         self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(most_requests(settings)))
         self._takes_video: bool | None = None
+        self._refused_logprobs = math.inf  # the fewest alternatives for which the server has refused a request
         self._asking_about_video = asyncio.Lock()
         self._reachable, self._closed = True, False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -206,9 +208,25 @@ class RemoteBackend(Backend):
         """Only what OpenAI's protocol has: some servers refuse a request for any other field."""
         wishes = request.generation
         top_p = wishes.top_p if wishes.top_p < 1 else None
-        optional = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
+        optional: dict[str, Any] = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
+        if request.logprobs is not None:
+            optional |= {"logprobs": True, "top_logprobs": request.logprobs}
         given = {name: value for name, value in optional.items() if value is not None}
         return {"max_tokens": wishes.max_new_tokens, "temperature": wishes.temperature, **given}
+
+    async def _open_with_logprobs(self, messages: list[Any], request: Request, reply: Reply) -> Any:
+        """Where the server refuses them, the reply has none. They were the cause if it answers without them."""
+        refused = self._refused_logprobs
+        if request.logprobs is not None and request.logprobs < refused:
+            try:
+                return await self._open_with_switch(messages, request, reply)
+            except openai.APIStatusError as error:
+                if error.status_code not in (400, 422, 501) and "logprob" not in str(error).lower():
+                    raise
+                refused = request.logprobs
+        stream = await self._open_with_switch(messages, replace(request, logprobs=None), reply)
+        self._refused_logprobs = min(self._refused_logprobs, refused)
+        return stream
 
     async def _open_with_switch(self, messages: list[Any], request: Request, reply: Reply) -> Any:
         """The switch for thinking is not in OpenAI's protocol, so an unknown server gets it only if the user set it."""
@@ -258,11 +276,11 @@ class RemoteBackend(Backend):
 
     async def _stream(self, messages: list[Any], request: Request, reader: DeltaReader) -> None:
         reply, finished = reader.reply, False
-        stream = await self._open_with_switch(messages, request, reply)
+        stream = await self._open_with_logprobs(messages, request, reply)
         async with stream:
             async for chunk in stream:
                 for choice in chunk.choices or []:
-                    reader.add(choice.delta)
+                    reader.add(choice)
                     if choice.finish_reason:
                         reply.finish_reason, finished = "length" if choice.finish_reason == "length" else "stop", True
                 self.read_extras(chunk.model_extra or {}, request, reply)

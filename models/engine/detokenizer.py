@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..conversation import Delta
+from ..conversation import Delta, TokenLogprob
 from .reasoning import TAGS, ReasoningParser, unfinished
 
 PROMPT_END = 24  # tokens: enough for an opening tag that is spelt a character at a time
@@ -14,7 +14,21 @@ class Output:
     def __init__(self, stop: tuple[str, ...]) -> None:
         self.stop = [text for text in stop if text]
         self.text, self.reasoning, self.stopped = "", "", False
-        self._held = ""
+        self.logprobs: list[TokenLogprob] = []  # of the answer's tokens
+        self._held, self._released_logprobs, self._has_reasoned = "", 0, False
+
+    def add_logprobs(self, logprobs: list[TokenLogprob]) -> None:
+        """They go out with the next text. The white space between reasoning and answer belongs to neither."""
+        if self.logprobs or not self._has_reasoned or any(one.token.strip() for one in logprobs):
+            self.logprobs += logprobs
+
+    def parse(self, parser: ReasoningParser, text: str, final: bool) -> tuple[str, str]:
+        """The reasoning and the answer in the text. Tokens that turn out to be reasoning lose their logprobs."""
+        was_reasoning = parser.is_reasoning
+        reasoning, answer = parser.add(text, final)
+        if was_reasoning or reasoning or parser.is_reasoning:
+            self.logprobs[:], self._has_reasoned = self.logprobs[-1:] if answer.strip() else [], True
+        return reasoning, answer
 
     def release(self, reasoning: str, answer: str, final: bool) -> list[Delta]:
         if self.stopped:
@@ -25,7 +39,14 @@ class Output:
         else:
             end = len(text) if final else unfinished(text, self.stop)
         self.reasoning, self.text, self._held = self.reasoning + reasoning, self.text + text[:end], text[end:]
-        return [delta for delta in (Delta(reasoning, is_reasoning=True), Delta(text[:end])) if delta.text]
+        deltas = [Delta(reasoning, is_reasoning=True)] if reasoning else []
+        self._has_reasoned |= bool(reasoning)
+        if end:
+            deltas.append(Delta(text[:end], logprobs=tuple(self.logprobs[self._released_logprobs :])))
+            self._released_logprobs = len(self.logprobs)
+        if self.stopped and self.text:  # the tokens that are left spell the stop string
+            del self.logprobs[self._released_logprobs :]
+        return deltas
 
 
 class Detokenizer(Output):
@@ -72,7 +93,7 @@ class Detokenizer(Output):
 
     def _parse(self, new: str, final: bool) -> list[Delta]:
         hidden = set() if self._parser.is_answering else self._special
-        reasoning, answer = self._parser.add(new, final)
+        reasoning, answer = self.parse(self._parser, new, final)
         for tag in hidden:
             reasoning, answer = reasoning.replace(tag, ""), answer.replace(tag, "")
         return self.release(reasoning, answer, final)

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..conversation import Event, FinishReason, Progress, Reply, Request
+from ..conversation import Event, FinishReason, Progress, Request
 from ..errors import UserError, gist, queue_full
 from ..families.recurrent import Recurrent
 from ..media.fitter import Room, fit, open_files
@@ -28,9 +28,10 @@ from ..settings import Settings
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
-from . import memory, sampler
-from .detokenizer import Detokenizer
+from . import memory
+from .completion import BaseEngine, Completion
 from .features import Features, Prefetcher
+from .logprobs import Sampled
 from .prefix_cache import PrefixCache
 from .runner import ModelRunner
 from .scheduler import Scheduler
@@ -51,17 +52,13 @@ class Step:
     gives_tokens: bool = False
 
 
-class Engine:
+class Engine(BaseEngine):
     def __init__(
         self, runner: ModelRunner, settings: Settings, library: Library, emit: Callable[[int, Event], None]
     ) -> None:
+        super().__init__(runner.family, runner.plan, runner.family.generator(runner.model).generation_config)
         self.runner, self.settings, self.library, self.emit = runner, settings, library, emit
-        self.family, self.plan, self.shape, self.devices = (
-            runner.family,
-            runner.plan,
-            runner.plan.shape,
-            runner.loaded.devices,
-        )
+        self.shape, self.devices = runner.plan.shape, runner.loaded.devices
         # Where a chunk begins changes the rounding. With --max-batch 1, others' caches must not move that.
         block = self.shape.chunk if self.shape.batch == 1 and not runner.layout.recurrent else 1
         self.prefix_cache = PrefixCache(planned_capacity(self.plan), runner.new_cache, self.family.causal, block)
@@ -73,14 +70,13 @@ class Engine:
         self.sequences: dict[int, Sequence] = {}
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.busy_since: float | None = None  # when the step at hand began
-        self.defaults = self.family.generator(runner.model).generation_config
-        self.eos_ids = self.family.eos_ids(self.defaults)
 
     # Called from any thread.
 
     def submit(self, number: int, request: Request) -> Sequence:
         start = None if self.family.causal else self.defaults.decoder_start_token_id or 0
-        sequence = Sequence(number, request, Detokenizer(self.family.tokenizer, request.stop), start)
+        completion = Completion(self, request, functools.partial(self.emit, number))
+        sequence = Sequence(number, request, completion, start)
         self.sequences[number] = sequence
         self._prepare_in_thread(sequence, self.shape.context)
         return sequence
@@ -107,7 +103,7 @@ class Engine:
                 prompt = fit(family, messages, sequence.request.generation, room)
                 prompt.notes += family.request_notes(sequence.request.generation)
                 positions = self.family.positions(self.runner.model, prompt.ids, prompt.views)
-                sequence.begin(prompt, positions, self.shape.context, self.defaults)
+                sequence.begin(prompt, positions)
                 if isinstance(family, Recurrent):
                     sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
                 self.inbox.put(functools.partial(self._enqueue, sequence))
@@ -250,37 +246,20 @@ class Engine:
                     self._append(sequence, result[row])
         return True
 
-    def _append(self, sequence: Sequence, token: int) -> None:
-        if token == sampler.NOT_FINITE:
-            raise sampler.not_finite(self.plan.dtype)
-        sequence.append(token)
-        for delta in [] if token in self.eos_ids else sequence.detokenizer.add(token):
-            self.emit(sequence.number, delta)
-        if token in self.eos_ids or sequence.detokenizer.stopped:
-            self._finish(sequence, "stop")
-        elif sequence.num_tokens == len(sequence.keys):
-            if sequence.num_output_tokens < sequence.request.generation.max_new_tokens:
-                sequence.notes.append(
-                    Text(
-                        "The answer stopped at the end of the context, {context:,} tokens.", context=self.shape.context
-                    )
-                )
-            self._finish(sequence, "length")
+    def _append(self, sequence: Sequence, sampled: Sampled) -> None:
+        reason = sequence.completion.add(sampled)
+        sequence.append(sampled.token)
+        if reason:
+            self._finish(sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         if any(features.overflowed for features in sequence.features.values()):
             sequence.notes.append(Text("The vision tower overflowed in float16, so it was run again in float32."))
-        if not self._retire(sequence):
-            return
-        for delta in sequence.detokenizer.finish():
-            self.emit(sequence.number, delta)
-        prompt, count = sequence.prompt, sequence.num_output_tokens
-        reply = Reply(sequence.detokenizer.text, reason, len(prompt.ids), count, sequence.num_cached_tokens)
-        reply.notes, reply.media = prompt.notes + sequence.notes, prompt.shown
-        reply.reasoning = sequence.detokenizer.reasoning
-        if count > 1:
-            reply.tokens_per_second = (count - 1) / (time.monotonic() - sequence.first_token_at)
-        self.emit(sequence.number, reply)
+        if self._retire(sequence):
+            reply = sequence.completion.finish(reason)
+            reply.cached_tokens = sequence.num_cached_tokens
+            reply.notes += sequence.notes
+            self.emit(sequence.number, reply)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, UserError):

@@ -15,17 +15,17 @@ from torch import Tensor
 from ..conversation import Event, FinishReason, Progress, Reply, Request
 from ..errors import UserError, gist, queue_full
 from ..families.base import Batch
-from ..families.generic import Clip
+from ..families.generic import Clip, Generic
 from ..media.fitter import Prompt, Room, fit, open_files, too_long
 from ..media.library import Library
 from ..media.source import View
 from ..settings import Settings
-from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import memory, sampler
-from .detokenizer import Detokenizer
+from .completion import BaseEngine, Completion
 from .engine import CPU_FRAMES, CPU_PIXELS
 from .generic_runner import GenericRunner
+from .logprobs import fetch_sampled
 
 log = logging.getLogger(__name__)
 
@@ -34,34 +34,41 @@ log = logging.getLogger(__name__)
 class GenericSequence:
     number: int
     request: Request
-    detokenizer: Detokenizer
+    completion: Completion
     cancelled: threading.Event = field(default_factory=threading.Event)
     prompt: Prompt = field(default_factory=lambda: Prompt([], [], [], []))
-    output_ids: list[int] = field(default_factory=list)
     place_in_queue: int = 0
-    first_token_at: float = 0.0
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.completion.ids
 
 
 class StoppedError(Exception):
-    """Leaves `generate` at an end token or a stop string."""
+    """Leaves `generate` when the answer is complete."""
+
+    def __init__(self, reason: FinishReason) -> None:
+        self.reason = reason
 
 
-class GenericEngine:
+class GenericEngine(BaseEngine):
+    family: Generic
+
     def __init__(
         self, runner: GenericRunner, settings: Settings, library: Library, emit: Callable[[int, Event], None]
     ) -> None:
+        super().__init__(runner.family, runner.plan, runner.model.generation_config)
         self.runner, self.settings, self.library, self.emit = runner, settings, library, emit
-        self.family, self.plan, self.devices = runner.family, runner.plan, runner.loaded.devices
+        self.devices = runner.loaded.devices
         self.sequences: list[GenericSequence] = []  # the first is being answered
         self.busy_since: float | None = None  # when the block at hand began
-        self.defaults = runner.model.generation_config
-        self.eos_ids = self.family.eos_ids(self.defaults)
         self._changed, self._closed = threading.Condition(), False
 
     # Called from any thread.
 
     def submit(self, number: int, request: Request) -> GenericSequence:
-        sequence = GenericSequence(number, request, Detokenizer(self.family.tokenizer, request.stop))
+        completion = Completion(self, request, functools.partial(self.emit, number))
+        sequence = GenericSequence(number, request, completion)
         with self._changed:
             if len(self.sequences) > self.settings.max_queue:
                 self.emit(number, queue_full(self.settings.max_queue))
@@ -109,7 +116,7 @@ class GenericEngine:
                 sequence = self.sequences[0]
             ending: Reply | UserError
             try:
-                ending = self._reply(sequence, self._answer(sequence))
+                ending = sequence.completion.finish(self._answer(sequence))
             except Exception as error:
                 if memory.is_fault(error):
                     raise
@@ -118,27 +125,18 @@ class GenericEngine:
             self._retire(sequence, ending)
 
     def _answer(self, sequence: GenericSequence) -> FinishReason:
-        generation, context = sequence.request.generation, self.plan.shape.context
         self.runner.on_block = functools.partial(self._check_in, sequence)
         try:
             inputs = self._prepare(sequence)
+            sequence.completion.begin(sequence.prompt)
             self._check_in(sequence)
             self.emit(sequence.number, Progress("prompt", 0, len(sequence.prompt.ids)))
-            sequence.detokenizer.begin(sequence.prompt.ids)
-            sampling = sampler.SamplingState.start(generation, self.defaults, sequence.prompt.ids)
-            tokens = min(generation.max_new_tokens, context - len(sequence.prompt.ids))
-            self.runner.generate(inputs, tokens, functools.partial(self._choose, sequence, sampling))
+            self.runner.generate(inputs, sequence.completion.most_tokens, functools.partial(self._choose, sequence))
         except CancelledError:
             return "cancelled"
-        except StoppedError:
-            return "stop"
-        if len(sequence.output_ids) < tokens:  # by a rule of the checkpoint's generation config
-            return "stop"
-        if tokens < generation.max_new_tokens:
-            sequence.prompt.notes.append(
-                Text("The answer stopped at the end of the context, {context:,} tokens.", context=context)
-            )
-        return "length"
+        except StoppedError as stopped:
+            return stopped.reason
+        return "stop"  # by a rule of the checkpoint's generation config
 
     def _prepare(self, sequence: GenericSequence) -> Batch:
         generation, shape = sequence.request.generation, self.plan.shape
@@ -171,28 +169,13 @@ class GenericEngine:
         if sequence.cancelled.is_set():
             raise CancelledError
 
-    def _choose(self, sequence: GenericSequence, sampling: sampler.SamplingState, logits: Tensor) -> int:
+    def _choose(self, sequence: GenericSequence, logits: Tensor) -> int:
         self._check_in(sequence)
-        if (token := int(sampler.sample(logits, [sampling]))) == sampler.NOT_FINITE:
-            raise sampler.not_finite(self.plan.dtype)
-        sampling.append(token)
-        sequence.output_ids.append(token)
-        sequence.first_token_at = sequence.first_token_at or time.monotonic()
-        for delta in [] if token in self.eos_ids else sequence.detokenizer.add(token):
-            self.emit(sequence.number, delta)
-        if token in self.eos_ids or sequence.detokenizer.stopped:
-            raise StoppedError
-        return token
-
-    def _reply(self, sequence: GenericSequence, reason: FinishReason) -> Reply:
-        for delta in sequence.detokenizer.finish():
-            self.emit(sequence.number, delta)
-        prompt, count = sequence.prompt, len(sequence.output_ids)
-        reply = Reply(sequence.detokenizer.text, reason, len(prompt.ids), count, notes=prompt.notes, media=prompt.shown)
-        reply.reasoning = sequence.detokenizer.reasoning
-        if count > 1:
-            reply.tokens_per_second = (count - 1) / (time.monotonic() - sequence.first_token_at)
-        return reply
+        states = [sequence.completion.sampling]
+        [sampled] = fetch_sampled(logits, sampler.sample(logits, states), states)()
+        if reason := sequence.completion.add(sampled):
+            raise StoppedError(reason)
+        return sampled.token
 
     def _explain(self, error: Exception) -> UserError:
         traceback.clear_frames(error.__traceback__)  # they hold the request's tensors

@@ -28,6 +28,10 @@ class ReasoningParser:
     def is_answering(self) -> bool:
         return not self._at_start and not self._closing
 
+    @property
+    def is_reasoning(self) -> bool:
+        return bool(self._closing)
+
     def add(self, new: str, final: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain. Reasoning has no white space at either end."""
         text, self._held = self._held + new, ""

@@ -17,9 +17,10 @@ from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout
 from .loader import Loaded
+from .logprobs import Sampled, fetch_sampled
 from .sampler import SamplingState, sample
 from .sequence import Sequence
-from .transfer import CPU, Pending, activate, fetch, mark, put
+from .transfer import CPU, Pending, activate, mark, put
 
 
 class ModelRunner:
@@ -64,7 +65,7 @@ class ModelRunner:
         cache.length = end
         return result
 
-    def decode(self, sequences: list[Sequence]) -> Callable[[], list[int]]:
+    def decode(self, sequences: list[Sequence]) -> Callable[[], list[Sampled]]:
         """Run one token of each sequence. The result is the token that follows each."""
         rows = []
         for sequence in sequences:
@@ -93,15 +94,15 @@ class ModelRunner:
         with attention.decoding(hooks.attention):
             return self.family.decode(self.model, self.family.embed(self.model, inputs[:, :1]), inputs[:, 1:], states)
 
-    def sample(self, hidden: Tensor, states: list[SamplingState]) -> Callable[[], list[int]]:
+    def sample(self, hidden: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
         at_head = self.transfers.start(hidden, self.head)
 
-        def launch() -> Pending:
+        def launch() -> Callable[[], list[Sampled]]:
             activate(self.head)
-            return fetch(sample(self.family.logits(self.model, at_head.await_on(self.head))[:, 0], states))
+            logits = self.family.logits(self.model, at_head.await_on(self.head))[:, 0]
+            return fetch_sampled(logits, sample(logits, states), states)
 
-        tokens = None if self.head_is_late else launch()
-        return lambda: (tokens or launch()).on_host().tolist()
+        return (lambda: launch()()) if self.head_is_late else launch()
 
     def synchronize(self) -> None:
         for device in {self.loaded.devices[place] for place in self.plan.assignment.values()} - {CPU}:

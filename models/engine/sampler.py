@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..conversation import Request
 from ..errors import UserError
 from ..settings import Generation
 from ..utils.i18n import Text
@@ -35,11 +36,14 @@ class SamplingState:
     seed: int
     seen: set[int]  # the tokens that the repetition penalty applies to
     num_sampled: int = 0
+    logprobs: int | None = None
 
     @classmethod
-    def start(cls, params: Generation, model_defaults: Any, prompt: list[int]) -> "SamplingState":
+    def start(cls, request: Request, model_defaults: Any, prompt: list[int]) -> "SamplingState":
+        params = request.generation
         penalty = float(params.repetition_penalty or model_defaults.repetition_penalty or 1)
-        return cls(params, penalty, secrets.randbits(64) if params.seed is None else params.seed, set(prompt))
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        return cls(params, penalty, seed, set(prompt), logprobs=request.logprobs)
 
     def append(self, token: int) -> None:
         self.seen.add(token)
@@ -50,8 +54,12 @@ class SamplingState:
 
 
 def sample(logits: Tensor, states: list[SamplingState]) -> Tensor:
-    """[rows, vocabulary] in, which it may overwrite, and a token for each row out. The host waits for nothing."""
-    scores, vocabulary = logits.float(), logits.shape[1]
+    """[rows, vocabulary] in, and a token for each row out. The host waits for nothing.
+
+    It may overwrite the logits, unless a row asks for log probabilities.
+    """
+    scores = logits.to(torch.float32, copy=any(state.logprobs is not None for state in states))
+    vocabulary = logits.shape[1]
     lowest, highest = scores.aminmax(dim=1)
     _penalize(scores, states)
     tokens = scores.argmax(1)

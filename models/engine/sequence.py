@@ -2,9 +2,7 @@
 
 import hashlib
 import threading
-import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +12,7 @@ from ..conversation import Request
 from ..errors import UserError
 from ..media.fitter import Prompt
 from ..media.source import View
-from .detokenizer import Detokenizer
+from .completion import Completion
 from .features import Features, Prefetcher
 from .prefix_cache import Keys, Slot
 from .sampler import SamplingState
@@ -26,7 +24,7 @@ RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this ma
 class Sequence:
     number: int
     request: Request
-    detokenizer: Detokenizer
+    completion: Completion
     decoder_start: int | None = None  # the first token of an encoder-decoder model's decoder
     cancelled: threading.Event = field(default_factory=threading.Event)
     out_of_memory: UserError | None = None  # set during its one retry: the error to give if that fails too
@@ -48,21 +46,27 @@ class Sequence:
     features: dict[str, Features] = field(default_factory=dict)
     unencoded: list[View] = field(default_factory=list)
     prefetcher: Prefetcher | None = None
-    first_token_at: float = 0.0
 
-    def begin(self, prompt: Prompt, positions: Tensor, context: int, model_defaults: Any) -> None:
-        self.prompt, self.prompt_positions, generation = prompt, positions, self.request.generation
+    def begin(self, prompt: Prompt, positions: Tensor) -> None:
+        self.prompt, self.prompt_positions = prompt, positions
         start = [] if self.decoder_start is None else [self.decoder_start]
         self.token_ids, self._answer_start = prompt.ids + start, len(prompt.ids) + len(start)
         self._position_offset = int(positions.max()) + 1 - len(prompt.ids)
-        self.detokenizer.begin(prompt.ids)
-        self.sampling = SamplingState.start(generation, model_defaults, start or prompt.ids)
-        self.keys = np.zeros(min(context, len(prompt.ids) + generation.max_new_tokens) + len(start), np.int64)
+        self.completion.begin(prompt, start)
+        self.keys = np.zeros(self.num_tokens + self.completion.most_tokens, np.int64)
         self.keys[: self.num_tokens] = self.token_ids
         ends = np.cumsum([view.tokens for view in prompt.views], dtype=int)
         self.places = np.split(np.flatnonzero(prompt.is_feature), ends)[:-1]
         for view, places in zip(prompt.views, self.places, strict=True):
             self.keys[places] = -1 - int.from_bytes(hashlib.sha256(view.key.encode()).digest()[:8]) // 2
+
+    @property
+    def sampling(self) -> SamplingState:
+        return self.completion.sampling
+
+    @property
+    def first_token_at(self) -> float:
+        return self.completion.first_token_at
 
     @property
     def num_tokens(self) -> int:
@@ -121,8 +125,6 @@ class Sequence:
     def append(self, token: int) -> None:
         self.keys[self.num_tokens] = token
         self.token_ids.append(token)
-        self.sampling.append(token)
-        self.first_token_at = self.first_token_at or time.monotonic()
 
     def drop_features(self) -> None:
         if self.prefetcher:
