@@ -26,13 +26,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
         scan = Scan(manager, files, options, settings.generation)
         manager.apply(settings)
-        with progress_bar() as show, contextlib.closing(scan.__iter__()) as events:
+        with progress_bar() as show, contextlib.closing(scan.events()) as events:
             for event in events:
                 if isinstance(event, TaskProgress):
                     show(event)
-        timeline = replace(
-            scan.timeline, notes=[*(manager.backend.notes if manager.backend else []), *scan.timeline.notes]
-        )
+        timeline = replace(scan.timeline, notes=manager.notes + scan.timeline.notes)
     if arguments.json:
         print_json(timeline.to_json([]))
     else:

@@ -81,6 +81,12 @@ class Manager:
         return self._loaded_model or self.settings.model or ""
 
     @property
+    def notes(self) -> list[str]:
+        """About the model and its placement."""
+        backend = self.backend
+        return list(backend.notes) if backend else []
+
+    @property
     def requests(self) -> int:
         return len(self._waiting) + len(self._running)
 

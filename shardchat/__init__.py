@@ -16,12 +16,15 @@ from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
 from ._results import Plan, Reply, Share, Shown, Suggestion
+from ._scan import Cue, Match, Timeline, Window
 from .models import __version__
 from .models.errors import UserError as Error
 
 __all__ = [
     "Chat",
+    "Cue",
     "Error",
+    "Match",
     "Model",
     "Plan",
     "Reply",
@@ -29,6 +32,8 @@ __all__ = [
     "Shown",
     "Stream",
     "Suggestion",
+    "Timeline",
+    "Window",
     "__version__",
     "connect",
     "load",

@@ -24,7 +24,7 @@ class Files:
         self._images = 0
 
     def attach(self, files: tuple[File, ...], start: object, end: object) -> list[Attachment]:
-        span = _seconds(start), _seconds(end)
+        span = seconds(start), seconds(end)
         return [Attachment(path, path.name, *span) for path in map(self._path, files)]
 
     def _path(self, file: File) -> Path:
@@ -52,7 +52,7 @@ class Files:
         return path
 
 
-def _seconds(time: object) -> float | None:
+def seconds(time: object) -> float | None:
     try:
         return None if time is None else parse_time(f"{time:f}" if isinstance(time, float) else str(time))
     except ValueError as error:

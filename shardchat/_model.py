@@ -1,7 +1,6 @@
 """A model that is loaded here, or served elsewhere."""
 
 import os
-import sys
 import weakref
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Self, Unpack
 from ._chat import Chat, Stream
 from ._files import File
 from ._options import AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
+from ._progress import status_line
 from ._results import Plan, Reply, as_plan
+from ._scan import Timeline, timeline_of
 from .models.errors import UserError
 from .models.manager import MakeBackend, Manager, make_backend
 from .models.settings import Settings
@@ -88,6 +89,27 @@ class Model:
         """As `ask`, but gives the text piece by piece. Leaving the loop stops the answer."""
         return self.chat().stream(prompt, *files, **options)
 
+    def scan(
+        self,
+        *videos: StrPath | list[StrPath],
+        prompt: str | None = None,
+        find: str | None = None,
+        window: float | None = None,
+        output: StrPath | None = None,
+        **options: Unpack[AskOptions],
+    ) -> Timeline:
+        """Watch footage of any length. Running it again resumes, and repeats no finished window.
+
+        Args:
+            videos: Videos or folders, which make one timeline.
+            prompt: What to ask of each window. By default, what happens.
+            find: Give only the stretches in which this is in view, as `matches`.
+            window: The most seconds in a window with change in it; 30 by default.
+            output: Also write a `.json`, `.csv`, `.md`, `.srt` or `.vtt` file.
+            options: For this scan alone, such as `start="1:00:00"` or `speech="off"`.
+        """
+        return timeline_of(self._running(), videos, output, {"prompt": prompt, "find": find, "window": window}, options)
+
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation. The options, such as `system`, hold for all of it."""
         return Chat(self._running, options)
@@ -112,13 +134,7 @@ class Model:
 
 
 def _follow(manager: Manager, loading: Future[None]) -> None:
-    """Shows a download's or a load's progress in a terminal or a notebook, and nothing in a log file."""
-    from tqdm import tqdm
-
-    hidden = False if "ipykernel" in sys.modules else None  # None leaves it to whether standard error is a terminal
-    shown = ""
-    with tqdm(bar_format="{desc}", leave=False, disable=hidden) as line:
+    with status_line() as show:
         while not wait([loading], timeout=0.25).done:
-            if manager.progress.text != shown:
-                line.set_description_str(shown := manager.progress.text)
+            show(manager.progress.text)
     loading.result()

@@ -70,7 +70,11 @@ class Scan:
         """From any thread. The loop then raises CancelledError."""
         self._cancelled.set()
 
-    def __iter__(self) -> Generator[TaskProgress | Watched, None, None]:
+    def __iter__(self) -> Iterator[TaskProgress | Watched]:
+        return self.events()
+
+    def events(self) -> Generator[TaskProgress | Watched, None, None]:
+        """Closing it stops the scan."""
         (thread := threading.Thread(target=self._work, daemon=True)).start()
         try:
             while event := self._events.get():

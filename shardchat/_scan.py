@@ -1,0 +1,96 @@
+"""A scan of long footage, and what it finds. Times are seconds from the first frame of the first file."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ._files import seconds
+from ._options import AskOptions, StrPath, given
+from ._progress import status_line
+from ._results import Fields
+from .models.errors import UserError
+from .models.manager import Manager
+from .models.tasks import scan_formats
+from .models.tasks.footage import videos_in
+from .models.tasks.pace import TaskProgress
+from .models.tasks.scan import Scan
+from .models.tasks.timeline import ScanOptions
+
+
+class Window(Fields):
+    start: float
+    end: float
+    still: bool
+    timestamps: list[float]  #: Of the frames that the model was shown.
+    file: str
+    text: str  #: Empty in a search.
+
+
+class Match(Fields):
+    start: float
+    end: float
+    score: float  #: From 0.5 to 1.
+
+
+class Cue(Fields):
+    """Words that are spoken."""
+
+    start: float
+    end: float
+    text: str
+
+
+class Recording(Fields):
+    """One file's place on the timeline."""
+
+    file: str
+    start: float
+    end: float
+
+
+class Timeline(Fields):
+    """What a scan found, with the fields of `scan --json`."""
+
+    duration: float
+    find: str
+    summary: str
+    notes: list[str]
+    files: list[Recording]
+    windows: list[Window]
+    matches: list[Match]
+    transcript: list[Cue]
+
+
+LISTS = {"files": Recording, "windows": Window, "matches": Match, "transcript": Cue}
+
+
+def timeline_of(
+    manager: Manager, videos: Iterable[object], output: StrPath | None, asked: dict[str, Any], more: Mapping[str, Any]
+) -> Timeline:
+    values = given(more, AskOptions.__annotations__)
+    asked |= {name: seconds(values.pop(name, None)) for name in ("start", "end")}
+    options = ScanOptions.parse({name: value for name, value in asked.items() if value is not None})
+    paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
+    if not paths:
+        raise UserError("Name a video or a folder to scan.")
+    if target := None if output is None else _path(output):
+        scan_formats.check_output(target)
+    scan = Scan(manager, videos_in(paths), options, manager.settings.generation.replace(**values))
+    with status_line() as show, contextlib.closing(scan.events()) as events:
+        for event in events:
+            if isinstance(event, TaskProgress):
+                show(event.text)
+    timeline = replace(scan.timeline, notes=manager.notes + scan.timeline.notes)
+    if target:
+        scan_formats.save(timeline, target)
+    fields = timeline.to_json([])
+    return Timeline(fields, **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()})
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"A scan takes paths, not {type(path).__name__}.")
+    return Path(os.path.expanduser(path)).absolute()

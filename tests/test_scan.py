@@ -1,0 +1,180 @@
+import csv
+import io
+import itertools
+import json
+import shutil
+
+import av
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardchat
+from models.conversation import Reply, TokenLogprob
+from models.media import change, video
+from models.tasks import odds
+from models.tasks.windows import Divider
+from tests import camera, clips, program
+from tests.camera import Event
+from tests.watchman import Watchman
+
+EVENTS = [Event(9.1), Event(23.3, 0.2, 0.7, speed=0.1)]
+
+
+@pytest.fixture(scope="module")
+def yard(tmp_path_factory):
+    return camera.film(tmp_path_factory.mktemp("camera") / "yard.mp4", 32, EVENTS, dusk=0.3)
+
+
+def scan(server, data, *arguments, status=0):
+    done = program.run("scan", *arguments, "--backend", server.url, "--data-dir", data, "--json", here=True)
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else json.loads(done.stdout)
+
+
+def assert_covers(windows, start, end):
+    assert [one["start"] for one in windows] == [start] + [one["end"] for one in windows[:-1]]
+    assert windows[-1]["end"] == pytest.approx(end)
+
+
+def changes_in(path):
+    source = video.probe(path, 1e6, lambda: None)
+    frames, size = (
+        change.samples(source.times, range(len(source.times))),
+        change.small_size(source.width, source.height),
+    )
+    blocks = change.find(frames, video.read_small(path, source, frames, size, lambda: None))
+    return [source.times[frame] for _, found in blocks for frame in found]
+
+
+def test_a_scan_shows_the_events_and_one_frame_of_each_still_stretch(yard, tmp_path):
+    with Watchman() as server:
+        found = scan(server, tmp_path, yard, "--output", tmp_path / "out.csv")
+        windows, asked = found["windows"], len(server.asked)
+        assert_covers(windows, 0, found["duration"])
+        assert [one["still"] for one in windows] == [True, False, True, False, True]
+        assert ["red" in one["text"] for one in windows] == [False, True, False, True, False]
+        assert [len(one["timestamps"]) for one in windows] == [1] * 5
+        assert (found["summary"], found["matches"], found["duration"]) == ("Red things: 2.", [], 32)
+        rows = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text("utf-8-sig"))))
+        assert rows[1]["text"].startswith("'=Something") and rows[1]["file"] == "yard.mp4"
+
+        for ending in ("srt", "vtt"):
+            assert scan(server, tmp_path, yard, "--output", output := tmp_path / f"out.{ending}") == found
+            with av.open(str(output)) as subtitles:
+                starts = [float(one.pts * one.time_base) for one in subtitles.demux() if one.size]
+            assert starts == [one["start"] for one in windows] and "<b>" not in output.read_text()
+        assert len(server.asked) == asked
+
+
+def test_a_scan_that_was_cut_short_repeats_no_finished_window(yard, tmp_path):
+    with Watchman(budget=3) as server:
+        assert "Out of credit" in scan(server, tmp_path, yard, "--max-batch", 1, status=2)
+        server.budget = 100
+        assert len(scan(server, tmp_path, shutil.copy(yard, tmp_path / "renamed.mp4"))["windows"]) == 5
+        assert len(set(server.asked)) == len(server.asked) == 6
+        scan(server, tmp_path, yard, "--prompt", "Who is there?", "--to", 5)
+        assert server.asked[6][0].endswith("Who is there?")
+
+
+@pytest.mark.parametrize("yes", [None, (0.03, 0.37), pytest.param((0.83, 0.99), marks=pytest.mark.slow)], ids=str)
+def test_find_gives_the_stretches_whatever_the_bias_of_the_model(yard, tmp_path, yes):
+    with Watchman(yes) as server, shardchat.connect(server.url, data_dir=tmp_path) as model:
+        found = model.scan(yard, find="a red thing")
+        assert [(match.start, match.end) for match in found.matches] == [
+            (pytest.approx(event.start, abs=0.5), pytest.approx(event.start + 2, abs=0.7)) for event in EVENTS
+        ]
+        assert any("taken at its word" in note for note in found.notes) == (yes is None)
+        assert model.scan(yard, find="a red thing", start=13, end="0:20").matches == []
+        [always] = model.scan(yard, find="a red thing", start=9.4, end=10.8).matches
+        assert (always.start, always.end) == (9.4, 10.8)
+
+
+def test_a_folder_is_one_timeline_and_a_long_one_is_summed_up_in_levels(yard, tmp_path):
+    (night := tmp_path / "night").mkdir()
+    for name in ("夜 2.MP4", "夜 10.mp4", "夜 1.mp4"):
+        shutil.copy(yard, night / name)
+    for name in ("._夜 1.mp4", "夜 3.mp4", "notes.txt"):
+        (night / name).write_text("no video")
+    with Watchman(context=420) as server:
+        found = scan(server, tmp_path, night, "--from", "0:20", "--output", tmp_path / "night.md")
+    assert_covers(found["windows"], 20, 96)
+    assert [name for name, _ in itertools.groupby(one["file"] for one in found["windows"])] == [
+        "夜 1.mp4",
+        "夜 2.MP4",
+        "夜 10.mp4",
+    ]
+    assert found["summary"] == "Red things: 5." and sum(not pictures for _, pictures in server.asked) > 2
+    assert [note for note in found["notes"] if "cannot be used" in note and "夜 3.mp4" in note]
+    assert "(夜 2.MP4 at 0:09)" in (text := (tmp_path / "night.md").read_text()) and "<b>" not in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.mp4"], "no such file"),
+        (["photo.png"], "not a video"),
+        (["yard.mp4", "--output", "out.xlsx"], ".srt"),
+        (["yard.mp4", "--output", "nowhere/out.md"], "cannot be written"),
+        (["yard.mp4", "--window", "0"], "--window"),
+        (["yard.mp4", "--from", "5:00"], "0:32 long"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_asked(yard, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(yard, tmp_path)
+    clips.photo(tmp_path / "photo.png")
+    with Watchman() as server:
+        assert cause in scan(server, tmp_path, *arguments, status=2) and not server.asked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "blip2"])
+def test_a_local_model_is_shown_every_chosen_frame(checkpoint, tmp_path, name):
+    clip = camera.film(tmp_path / "busy.mp4", 12, [Event(3, 0.1, speed=0.1, seconds=5.5)], dusk=0)
+    with shardchat.load(checkpoint(name), gpus="cpu", max_new_tokens=4, data_dir=tmp_path) as model:
+        found = model.scan(clip)
+        assert [len(one.timestamps) for one in found.windows] == [1, 3, 1]
+        assert all(one.text for one in found.windows) and found.summary
+        assert_covers(model.scan(clip, find="a red thing").windows, 0, 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "how",
+    [{"noise": 15, "pulse": 10}, {"clock": 0.11, "dusk": 0.7}, {"size": (640, 360), "rate": 10}, {"rate": 1}],
+    ids=str,
+)
+def test_only_events_are_change(tmp_path, how):
+    events = [Event(5.1, colour=(30, 30, 30)), Event(33, 0.9, 0.02, (60, 110, 230)), Event(40, 0.1, 0.85, (215,) * 3)]
+    times = changes_in(camera.film(tmp_path / "clip.mp4", 48, events, **how))
+    assert times == pytest.approx([event.start + offset + 0.2 for event in events for offset in (0, 2)], abs=0.95)
+
+
+def test_a_cut_between_plain_colours_is_change(tmp_path):
+    whole = [Event(2, x / 14, y / 8, (20, 20, 20), seconds=9) for x in range(14) for y in range(8)]
+    assert changes_in(camera.film(tmp_path / "dark.mp4", 4, whole, clock=0, dusk=0)) == [2]
+
+
+@given(st.sets(st.integers(1, 149)), st.sampled_from([1, 2.5, 30]), st.integers(1, 20))
+def test_windows_leave_no_gap_and_nothing_unseen_for_two_seconds(samples, longest, most):
+    times, changed = [frame / 10 for frame in range(600)], [4 * sample for sample in sorted(samples)]
+    windows = list(Divider(times, longest, most).divide(changed, 0, 60))
+    moments = [moment for window in windows for moment in window.moments]
+    assert [moment.start for moment in moments] == [0] + [moment.end for moment in moments[:-1]]
+    assert moments[-1].end == 60 and all(m.start - 0.1 < times[m.frame] < m.end for m in moments)
+    assert all(w.still or (w.end - w.start <= longest + 1e-6 and len(w.moments) <= most) for w in windows)
+    assert [moment.frame for moment in moments] == sorted(moment.frame for moment in moments)
+    for first, last in itertools.combinations(
+        [0, *changed, 600], 2
+    ):  # whatever comes at one change and goes at another
+        assert last - first < 20 or any(first <= moment.frame < last for moment in moments)
+
+
+def test_the_odds_are_those_of_the_first_word():
+    def token(text, **others):
+        return TokenLogprob(text, -0.1, tuple(TokenLogprob(other, value) for other, value in others.items()))
+
+    bold = Reply("**No**", logprobs=[token("**", Yes=-9), token("No", Yes=-3.1, Nothing=-1)])
+    assert odds.Verdict.of(bold) == odds.Verdict(pytest.approx(-3), False)
+    assert odds.Verdict.of(Reply("是的")).word and odds.Verdict.of(Reply("Nothing is")).word is None
