@@ -95,6 +95,7 @@ class Request:
     generation: Generation = field(default_factory=Generation)
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
+    bulk: bool = False  # one of a task's many, whose text nobody watches as it comes
 
     @property
     def attachments(self) -> list[Attachment]:

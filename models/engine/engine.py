@@ -188,7 +188,8 @@ class Engine(BaseEngine):
                 self._prefill(sequence)
         if sum(not step.gives_tokens for step in self.in_flight) < self.depth:
             ready = [s for s in running if s.is_prefilling and (not s.prefetcher or s.prefetcher.ready)]
-            if chosen := self.scheduler.next_long_prefill(ready, any(not s.is_prefilling for s in running)):
+            is_watched = any(not s.is_prefilling and not s.request.bulk for s in running)
+            if chosen := self.scheduler.next_long_prefill(ready, is_watched):
                 self._encode(chosen) if chosen.unencoded else self._prefill(chosen)
                 return True
         return len(self.in_flight) > before
