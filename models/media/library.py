@@ -23,7 +23,7 @@ from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
 from .source import Media, Source, UnreadableError, View
 
-IDLE_DECODERS = 2
+IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
 FRAMES_INDEXED = 4_000_000
@@ -34,6 +34,7 @@ class Library:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._idle: list[Child] = []
+        self._trimming: threading.Timer | None = None
         self._started: weakref.WeakSet[Child] = weakref.WeakSet()
         self._closed = False
         self._lock = threading.Lock()
@@ -170,10 +171,17 @@ class Library:
 
     def _give_back(self, child: Child) -> None:
         with self._lock:
-            if len(self._idle) < IDLE_DECODERS:
-                self._idle.append(child)
-                return
-        child.close()
+            self._idle.append(child)
+            if len(self._idle) > IDLE_DECODERS and not self._trimming:
+                self._trimming = threading.Timer(IDLE_SECONDS, self._trim)
+                self._trimming.daemon = True
+                self._trimming.start()
+
+    def _trim(self) -> None:
+        with self._lock:
+            surplus, self._idle, self._trimming = self._idle[:-IDLE_DECODERS], self._idle[-IDLE_DECODERS:], None
+        for child in surplus:
+            child.close()
 
     def close(self) -> None:
         """Ends every decoder, also one that is at work."""
