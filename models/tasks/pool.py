@@ -3,7 +3,9 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Generator, Iterable
+import time
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from ..answer import Answer
@@ -19,12 +21,38 @@ RETRY_PAUSES = (0.5, 2.0)  # seconds, after an error that is not the request's o
 BUSY_PAUSE, TICK = 1.0, 0.1
 
 
+class Turns:
+    """Lets requests run together, or one run alone."""
+
+    def __init__(self) -> None:
+        self._door, self._emptied, self._inside = threading.Lock(), threading.Condition(), 0
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with self._door, self._emptied:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._emptied:
+                self._inside -= 1
+                self._emptied.notify_all()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._door:
+            with self._emptied:
+                self._emptied.wait_for(lambda: not self._inside)
+            yield
+
+
 class Pool(Generic[Tag]):
     def __init__(self, manager: Manager, width: int, cancelled: threading.Event) -> None:
         """At most `width` requests are under way at once. Setting `cancelled` makes `ask` raise CancelledError."""
         settings = manager.settings
         self.manager, self.cancelled = manager, cancelled
         self.width = max(1, min(width, most_requests(settings) - settings.max_queue))
+        self._turns = Turns()
 
     def ask(self, requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Outcome], None, None]:
         """Each request's outcome, as it comes. The next request is taken only when there is room for it."""
@@ -34,14 +62,14 @@ class Pool(Generic[Tag]):
 
         def answer(tag: Tag, request: Request) -> None:
             try:
-                ended.put((tag, self._persist(request, answers, left)))
+                ended.put((tag, self._persist(replace(request, bulk=True), answers, left)))
             except BaseException as error:
                 ended.put(error)
 
         def feed() -> None:
             """In a thread of its own, since making a request may take long while others finish."""
             try:
-                with contextlib.closing(one for one in requests) as pending:
+                with contextlib.closing(_each(requests)) as pending:
                     while room.acquire() and not left.is_set() and (one := next(pending, None)):
                         threading.Thread(target=answer, args=one, daemon=True).start()
                 for _ in range(0 if left.is_set() else self.width - 1):
@@ -68,19 +96,37 @@ class Pool(Generic[Tag]):
                 running.cancel()
 
     def _persist(self, request: Request, answers: set[Answer], left: threading.Event) -> Outcome:
-        """A full queue is waited out, and a backend that restarts gets the request again."""
-        pauses = list(RETRY_PAUSES)
+        """A full queue is waited out for as long as the time limit, and a backend that restarts gets the request again.
+
+        The last try is made alone, so that a request which takes the backend down takes no other with it.
+        """
+        pauses, patient_until = list(RETRY_PAUSES), time.monotonic() + self.manager.settings.time_limit
         while True:
-            answers.add(answer := self.manager.submit(request))
             try:
-                if left.is_set():
-                    raise CancelledError
-                return next(event for event in answer if isinstance(event, Reply))
+                with self._turns.together() if pauses else self._turns.alone():
+                    return self._try(request, answers, left)
             except UserError as error:
-                if error.code != "busy" and not (error.code == "unavailable" and pauses):
+                if error.code == "busy" and time.monotonic() < patient_until:
+                    pause = BUSY_PAUSE
+                elif error.code == "unavailable" and pauses:
+                    pause = pauses.pop(0)
+                else:
                     return error
-                if left.wait(BUSY_PAUSE if error.code == "busy" else pauses.pop(0)):
-                    raise CancelledError from None
-            finally:
-                answer.cancel()
-                answers.discard(answer)
+            left.wait(pause)
+
+    def _try(self, request: Request, answers: set[Answer], left: threading.Event) -> Reply:
+        if left.is_set():
+            raise CancelledError
+        answers.add(answer := self.manager.submit(request))
+        try:
+            if left.is_set():  # it was set too early to cancel this answer
+                raise CancelledError
+            return next(event for event in answer if isinstance(event, Reply))
+        finally:
+            answer.cancel()
+            answers.discard(answer)
+
+
+def _each(requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Request], None, None]:
+    """Closing this closes `requests` too, if that is a generator."""
+    yield from requests
