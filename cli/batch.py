@@ -1,0 +1,90 @@
+"""`batch`: one question for each of many files, with the model loaded once."""
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from cli import flags
+from cli.progress import progress_bar
+from cli.terminal import err, follow_loading, print_json, print_notes
+from models.conversation import Request, question
+from models.errors import UserError, printable
+from models.manager import Manager
+from models.settings import Settings
+from models.tasks.batch import BackendDownError, Batch
+from models.tasks.batch_question import EACH_FILE
+
+MOST_PROBLEMS_SHOWN = 20
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if not arguments.output:
+        raise UserError("A batch needs a file for its rows. Give --output answers.jsonl or --output answers.csv.")
+    template = Request((question(arguments.prompt or "", [EACH_FILE]),), settings.generation)
+    if "" in arguments.inputs:  # as an unset shell variable leaves it. As a path it would be the working folder
+        raise UserError("An input is empty. Give a folder, a file or a .jsonl list.")
+    *inputs, output = (Path(os.path.expanduser(name)) for name in [*arguments.inputs, arguments.output])
+    stopped = ""
+    with Batch(inputs, template, settings, output, arguments.captions) as batch, contextlib.ExitStack() as stack:
+        manager, notes = None, list(batch.notes)
+        if not arguments.json:
+            print_notes(notes)
+        if batch.needs_model:
+            manager = Manager(settings, cache_folder=flags.cache_folder(arguments))
+            stack.callback(manager.close)
+            manager.check(template)
+            follow_loading(manager, manager.apply(settings))
+            notes += (model_notes := list(manager.backend.notes) if manager.backend else [])
+            if not arguments.json:
+                print_notes(model_notes)
+        try:
+            _follow(batch, manager)
+        except BackendDownError as error:
+            err.print(printable(f"shardchat: {(stopped := str(error))}"))
+        except KeyboardInterrupt:
+            err.print(printable(f"Stopped. {_in_words(_summary(batch))} The same command goes on from there."))
+            raise
+    summary = _summary(batch)
+    if arguments.json:
+        print_json(summary | {"notes": notes} | ({"error": stopped} if stopped else {}))
+    else:
+        err.print(printable(_in_words(summary)))
+    return int(bool(batch.failed or (batch.captions and batch.captions.failed)))
+
+
+def _follow(batch: Batch, manager: Manager | None) -> None:
+    count = 0
+    with progress_bar() as show, contextlib.closing(batch.run(manager, show)) as rows:
+        for item, row, notes in rows:
+            for problem in [row["error"]] if row.get("error") else notes:
+                if (count := count + 1) <= MOST_PROBLEMS_SHOWN:
+                    err.print(printable(f"{item.file}: {problem}"))
+    if count > MOST_PROBLEMS_SHOWN:
+        err.print(f"And {count - MOST_PROBLEMS_SHOWN:,} more.")
+
+
+def _summary(batch: Batch) -> dict[str, Any]:
+    assert batch.output
+    captions = batch.captions
+    return {
+        "output": str(batch.output.path),
+        "model": batch.output.asked.get("model"),
+        "files": len(batch.items),
+        "answered": batch.answered,
+        "resumed": len(batch.items) - len(batch.pending),
+        "failed": batch.failed,
+        "captions": captions and {"written": captions.written, "kept": captions.kept, "failed": captions.failed},
+    }
+
+
+def _in_words(summary: dict[str, Any]) -> str:
+    by = f" by {summary['model']}" if summary["model"] else ""
+    counts = [f"{summary['answered']:,} answered"]
+    counts += [f"{summary['resumed']:,} answered earlier{by}"] if summary["resumed"] else []
+    counts += [f"{summary['failed']:,} failed"] if summary["failed"] else []
+    words = f"Files: {', '.join(counts)}. The rows are in {summary['output']}."
+    if captions := summary["captions"]:
+        words += " Captions: {written:,} written, {kept:,} there already, {failed:,} failed.".format(**captions)
+    return words

@@ -1,0 +1,67 @@
+"""What a batch asks of each file, and whether the rows of an earlier run were asked the same."""
+
+import json
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..conversation import Attachment, Request
+from ..errors import UserError
+from ..settings import Settings, flag
+from ..utils.i18n import Text
+from .batch_inputs import Item, encodable
+
+EACH_FILE = Attachment(Path(), "")  # stands for the file in a batch's template
+# These may change between runs, with a note: that is how a user gets failed rows to succeed.
+ADJUSTABLE = frozenset(
+    [
+        *("temperature", "top_p", "top_k", "repetition_penalty", "seed", "thinking"),
+        *("max_new_tokens", "max_frames", "fps", "max_pixels", "speech", "quantize", "dtype"),
+    ]
+)
+
+
+def request_for(item: Item, template: Request) -> Request:
+    """The template's first message holds one attachment, whose path and name are filled in, and the prompt."""
+    first, path = template.messages[0], Path(item.file)
+    file = replace(first.attachments[0], path=path, name=encodable(path.name))
+    return replace(template, messages=(replace(first, parts=(file, item.prompt or first.text)), *template.messages[1:]))
+
+
+def describe(template: Request, settings: Settings, model: str) -> dict[str, Any]:
+    """All that the answers depend on, by the flags' names. Defaults are left out, and so is a model not yet known."""
+    first = template.messages[0]
+    model = settings.model or model
+    asked = {
+        "prompt": first.text,
+        "model": os.path.realpath(model) if os.path.isdir(model) and not settings.is_remote else model,
+        "prefix": "".join(message.text for message in template.messages[1:]) or None,
+        **settings.model_dump(include={"revision", "quantize", "dtype"}, exclude_defaults=True),
+        **template.generation.model_dump(exclude_defaults=True),
+        **_changed(template, Request(template.messages, template.generation)),
+        **_changed(first.attachments[0], EACH_FILE),
+    }
+    return dict(json.loads(json.dumps({name: v for name, v in asked.items() if v not in (None, "")}, default=repr)))
+
+
+def _changed(value: Any, plain: Any) -> dict[str, Any]:
+    return {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != getattr(plain, f.name)}
+
+
+def compare(before: dict[str, Any], now: dict[str, Any], output: str) -> list[str]:
+    """Refuses to mix the answers to different questions in one output. Returns notes on lesser differences."""
+    if not before:
+        return [Text("It is not known what the rows in '{name}' were asked. They are kept as they are.", name=output)]
+    changed = [name for name in before | now if before.get(name) != now.get(name) and (name != "model" or name in now)]
+    for name in changed:
+        if name not in ADJUSTABLE:
+            raise UserError(
+                "The answers in '{name}' were made with another {flag} ({before}). "
+                "Give another --output, or delete it to start again.",
+                name=output,
+                flag=flag(name),
+                before=repr(before[name])[:200] if name in before else Text("none"),
+            )
+    flags = ", ".join(map(flag, changed))
+    return [Text("Rows that were there already were made with another {flag}.", flag=flags)] if changed else []
