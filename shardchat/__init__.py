@@ -12,6 +12,7 @@ import os
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(os.path.dirname(__path__[0]))
 
+from ._batch import Row
 from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Plan",
     "Reply",
+    "Row",
     "Share",
     "Shown",
     "Stream",

@@ -3,10 +3,12 @@
 import os
 import sys
 import weakref
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Self, Unpack
 
+from ._batch import Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
 from ._options import AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
@@ -91,6 +93,26 @@ class Model:
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation. The options, such as `system`, hold for all of it."""
         return Chat(self._running, options)
+
+    def batch(
+        self,
+        inputs: File | Iterable[File],
+        prompt: str = "",
+        *,
+        output: StrPath | None = None,
+        captions: bool = False,
+        **options: Unpack[GenerationOptions],
+    ) -> Generator[Row, None, None]:
+        """Ask one question of each file, side by side, and give the rows in order. Leaving the loop stops the work.
+
+        Args:
+            inputs: Folders, files, `.jsonl` lists of files, and Pillow images.
+            prompt: The question, for each file that a list gives no prompt of its own.
+            output: A `.jsonl` or `.csv` file for the rows. Those that it holds already are given without asking again.
+            captions: Also write NAME.txt beside each file that has none.
+            options: For this batch alone, such as `max_new_tokens=40`.
+        """
+        return rows_of(self._running, inputs, prompt, output, captions, options)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""
