@@ -28,7 +28,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     *inputs, output = (Path(os.path.expanduser(name)) for name in [*arguments.inputs, arguments.output])
     stopped = ""
     with Batch(inputs, template, settings, output, arguments.captions) as batch, contextlib.ExitStack() as stack:
-        manager, notes = None, list(batch.notes)
+        manager: Manager | None = None
+        notes = list(batch.notes)
         if not arguments.json:
             print_notes(notes)
         if batch.needs_model:

@@ -56,17 +56,16 @@ class Batch(contextlib.ExitStack):
         self.pending = [item for item in self.items if item.key not in self.earlier]
 
     def _resume(self, output: Output) -> None:
-        """A failed row goes if its file is to be asked about again, or is no longer there."""
+        """A failed row goes if its file is to be asked about again, or is no longer there. Other rows stay."""
         wanted = {item.key for item in self.items}
         for record in output.records:
             row = output.format.row(record)
             key = key_of(row.get("file", ""), str(row.get("prompt", "")))
             if row.get("finish_reason") and not row.get("error"):
                 self.earlier[key] = row
-            elif "file" in row:
-                if key in wanted or not row.get("error") or not os.path.lexists(row["file"]):
-                    continue
-                self.failed += 1
+            elif key in wanted or (row.get("error") and "file" in row and not os.path.lexists(row["file"])):
+                continue
+            self.failed += bool(row.get("error"))
             self._kept.append(record)
         if self.earlier:
             self.notes += compare(output.asked, describe(self.template, self.settings, ""), output.name)
@@ -87,7 +86,8 @@ class Batch(contextlib.ExitStack):
         for item in self.items:
             if row := self.earlier.get(item.key):
                 yield item, row, self.captions.write(item, str(row["text"])) if self.captions else []
-        done, order = len(self.items) - len(self.pending), []
+        done = len(self.items) - len(self.pending)
+        order: list[int] = []  # of the new rows' items, as they were written
         pace = Pace(Text("Answering"), len(self.items), done)
         model_notes = list(manager.backend.notes) if manager and manager.backend else []
         if self.pending:
@@ -115,7 +115,7 @@ class Batch(contextlib.ExitStack):
 
     def _store(self, item: Item, outcome: Outcome, model_notes: list[str]) -> tuple[Row, list[str]]:
         row: Row = {"file": item.file} | ({"prompt": item.prompt} if item.prompt else {})
-        notes = []
+        notes: list[str] = []
         if isinstance(outcome, Reply):
             notes = self.captions.write(item, outcome.text) if self.captions else []
             outcome.notes = outcome.notes + notes

@@ -4,7 +4,7 @@ import functools
 import json
 import mimetypes
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Inputs:
 
     def __init__(self, paths: Iterable[Path], output: Path | None) -> None:
         self.notes: list[str] = []
-        self._real_folder = functools.cache(os.path.realpath)
+        self._real_folder: Callable[[str], str] = functools.cache(os.path.realpath)
         items: dict[Key, Item] = {}
         passed_over = []
         for path in paths:
