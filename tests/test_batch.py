@@ -20,6 +20,7 @@ from models.backends.base import Backend
 from models.conversation import Attachment, Reply, Request, question
 from models.errors import UserError
 from models.manager import Manager
+from models.media import library
 from models.settings import Settings
 from models.tasks import pool
 from models.tasks.batch_formats import FORMATS
@@ -298,3 +299,13 @@ def test_a_real_model_answers_as_ask_does_after_an_interruption_and_a_kill(check
     assert names(output) == [f"{number}.png" for number in range(60)]
     reply = run_json("ask", "What is it?", "--attach", tmp_path / "2.png", *flags)
     assert {row["text"] for row in rows(output)[2::3]} == {reply["text"]}
+
+
+def test_spare_decoders_serve_the_next_files_and_end_later(monkeypatch):
+    monkeypatch.setattr(library, "IDLE_SECONDS", 0.5)
+    with contextlib.closing(library.Library(Settings())) as decoders:
+        children = [decoders._borrow() for _ in range(library.IDLE_DECODERS + 1)]
+        for child in children:
+            decoders._give_back(child)
+        assert all(child.process.poll() is None for child in children)
+        until(lambda: sum(child.process.poll() is None for child in children) == library.IDLE_DECODERS, 10)

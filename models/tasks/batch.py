@@ -151,11 +151,10 @@ class Batch(contextlib.ExitStack):
         greeting = Request((Message("user", ("Hello",)),), self.template.generation.replace(max_new_tokens=1))
         [(_, outcome)] = pool.ask([(0, greeting)])
         if _is_backend_failure(outcome):
-            raise BackendDownError(
-                "The batch stopped, since the model no longer answers. {cause} Run it again to go on.",
-                "unavailable",
-                cause=outcome,
+            reason = Text(
+                "The batch stopped, since the model no longer answers. {cause} Run it again to go on.", cause=outcome
             )
+            raise BackendDownError(reason, "unavailable")
 
 
 def _is_backend_failure(outcome: Outcome) -> bool:
