@@ -88,7 +88,8 @@ class Divider:
             following = bisect.bisect_right(burst, time)
             if following == len(burst):
                 return
-            time = time + self.step if burst[following] <= time + self.step else self._into(burst, following)
+            time = round(time + self.step, 6)
+            time = time if burst[following] <= time else self._into(burst, following)
             if time >= burst[-1] - 1e-3:
                 return
 
@@ -96,7 +97,8 @@ class Divider:
         """A thing that comes into view is seen better a little later, provided that it goes on moving."""
         half = min(self.step, STEP_SECONDS) / 2
         later = bisect.bisect_right(burst, burst[index] + half + 1e-3)
-        return burst[index] + (half if later < len(burst) and burst[later] <= burst[index] + 2 * half else 0)
+        goes_on = later < len(burst) and burst[later] <= burst[index] + 2 * half
+        return round(burst[index] + half, 6) if goes_on else burst[index]
 
     def _pack(self, moments: Iterator[Moment]) -> Iterator[Stretch]:
         window: list[Moment] = []
