@@ -100,9 +100,8 @@ class Soak:
         time.sleep(1)
         for card in self.planned:
             self.cards.leave_free(card["gpu"], 24 << 30)
-        return sum(card["used"] for card in self.cards.reports()[-1]["cards"].values()) / 2**20, host_memory(
-            self.server
-        )
+        used = sum(card["used"] for card in self.cards.reports()[-1]["cards"].values())
+        return used / 2**20, host_memory(self.server.process.pid)
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
