@@ -6,15 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.settings import Generation
-from webapp import previews
-from webapp.conversation import TITLE_LENGTH, Conversation, Entry, File, new_id, stale
+from models.tasks.timeline import ScanOptions, Timeline
+from models.utils.i18n import Text
+from webapp import drafts, picker, previews, scan_context
+from webapp.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
+from webapp.drafts import Draft, DraftFile, Span
 from webapp.files import EXPIRY_SECONDS, not_yours
 from webapp.history import GoneError
+from webapp.scans import Scans, scan_in
 from webapp.site import Site
 from webapp.writing import Writing
 
@@ -22,32 +24,9 @@ CLOSING_SECONDS = 5
 FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
 
 
-class DraftFile(BaseModel):
-    path: Path  # an upload, or one of the owner's own attachments
-    name: str
-
-
-class Span(BaseModel):
-    """A time range, in seconds."""
-
-    start: float | None = None
-    end: float | None = None
-
-    def __bool__(self) -> bool:
-        return self.start is not None or self.end is not None
-
-
-class Draft(BaseModel):
-    """What is typed in a tab, which is all that a tab holds."""
-
-    text: str = ""
-    files: list[DraftFile] = []
-    span: Span = Span()
-
-
 class Chats:
     def __init__(self, site: Site) -> None:
-        self.site = site
+        self.site, self.scans = site, Scans(site)
         self._writing: dict[tuple[str, str], Writing] = {}  # by owner and conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._lock = threading.Lock()  # makes an action and the start of its answer one step
@@ -59,6 +38,8 @@ class Chats:
         """With no `conversation` it begins one. A question that `replaces` another is a new version of it."""
         if not draft.text.strip() and not draft.files:
             raise UserError("The prompt is empty. Ask something, or attach a file.")
+        draft = self._with_scanned_files(owner, conversation, draft, replaces)
+        self.check_count(draft.files)
         is_new, conversation = not conversation, conversation or new_id()
         with self._keeping(owner, conversation, draft) as files:
 
@@ -72,11 +53,65 @@ class Chats:
         self.site.uploads.discard(owner, [file.path for file in draft.files])
         return writing
 
+    def check_count(self, files: list[DraftFile]) -> None:
+        if (count := len(files)) > (most := self.site.manager.settings.max_attachments):
+            raise UserError(
+                "The conversation has {count} attachments, and --max-attachments is {most}.", count=count, most=most
+            )
+
+    def _with_scanned_files(self, owner: str, conversation: str, draft: Draft, replaces: str) -> Draft:
+        """After a scan, a time range with no file is a stretch of the scan's timeline."""
+        stored = self.site.store(owner).history.load(owner, conversation) if draft.span and not draft.files else None
+        if stored is None:
+            return draft
+        earlier = stored.path(_question(stored, replaces).parent if replaces else None)
+        latest = next((entry for entry in reversed(earlier) if entry.scan or _videos(entry)), None)
+        return self._stretch(stored, latest, draft.span, draft.text) if latest and latest.scan else draft
+
+    def stretch(self, owner: str, conversation: str, scan: str, span: Span) -> Draft:
+        """The draft that asks about a stretch of a scan."""
+        stored = self.load(owner, conversation)
+        return self._stretch(stored, stored.entry(scan), span)
+
+    def _stretch(self, stored: Conversation, scan: Entry, span: Span, text: str = "") -> Draft:
+        timeline = self.scans.snapshot(stored.owner, stored.id, scan.id).timeline
+        return drafts.from_stretch(self.site.folder_of(stored.owner, stored.id), scan_in(scan), timeline, span, text)
+
+    def scan(
+        self, owner: str, conversation: str, draft: Draft, attached: str, options: ScanOptions, generation: Generation
+    ) -> tuple[str, str]:
+        """Scans a draft's files and folders, or else the video that is `attached` to the conversation already.
+
+        Returns the ids of the conversation and of the scan. Questions may be asked while it runs.
+        """
+        picker.check_count(len(draft.files))
+        picked = picker.videos(self.site.media, [file.url for file in draft.files if file.url])
+        uploads = [DraftFile(path=file.path, name=file.name) for file in draft.files if not file.url]
+        is_new, conversation = not conversation, conversation or new_id()
+        with self._keeping(owner, conversation, Draft(files=uploads)) as kept, self._lock:
+            with self._change(owner, conversation, is_new) as stored:
+                files = [*kept, *picked, *filter(None, [stored.files().get(attached)])]
+                if not files:
+                    raise UserError("There is no video to scan in what was chosen.")
+                if still := next((file for file in files if file.kind != "video"), None):
+                    raise picker.not_a_video(still.name)
+                asked = StoredScan(files=files, options=options, generation=generation)
+                stored.add(Entry(parent=stored.head, role="user", text=draft.text))
+                stored.add(entry := Entry(parent=stored.head, role="assistant", text="", scan=asked))
+                self.site.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
+                self.scans.store(owner, conversation, entry.id).save(Timeline())
+            self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
+            self.scans.start(owner, conversation, entry.id, asked)
+        self.site.uploads.discard(owner, [file.path for file in uploads])
+        return conversation, entry.id
+
     def retry(self, owner: str, conversation: str, head: str, span: Span, generation: Generation) -> Writing:
         """Another version of the last answer. With a time range, the question gets another version too."""
 
         def ask(stored: Conversation) -> Entry:
             question = _last_question(stored, head)
+            if stored.entry(head).scan:
+                raise stale()
             if span:
                 question = question.model_copy(update={"id": new_id()}, deep=True)
                 stored.add(_in_range(question, stored.path(question.parent), span))
@@ -95,50 +130,67 @@ class Chats:
         with self._lock:
             with self._change(owner, conversation, is_new) as stored:
                 question = ask(stored)
-                request = Request(self._messages(stored, question), generation)
+                messages, notes = self._messages(stored, question)
+                request = Request(messages, generation)
                 self.site.manager.check(request)
-            writing = Writing(self.site, owner, conversation, question.id, self.site.manager.submit(request))
+            files = [file.id for entry in stored.path(question.id) for file in entry.files]
+            answer = self.site.manager.submit(request)
+            writing = Writing(self.site, owner, conversation, question.id, answer, files, notes)
             self._writing[owner, conversation] = writing
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
             writing.start(on_end=lambda: self._writing.pop((owner, conversation)))
         return writing
 
-    def _messages(self, stored: Conversation, question: Entry) -> tuple[Message[Attachment], ...]:
-        folder = self.site.store(stored.owner).attachments.folder(stored.owner, stored.id)
+    def _messages(self, stored: Conversation, question: Entry) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
+        """With the notes that say what the model is not told. Of a scan it gets text, and none of the files."""
+        path, notes = stored.path(question.id), list[Text]()
         focus = {file.id: file for file in question.focus}
 
         def attachment(file: File) -> Attachment:
             file = focus.get(file.id, file)
-            return Attachment(folder / file.id, file.name, file.start, file.end)
+            return Attachment(self.site.locate(stored.owner, stored.id, file), file.name, file.start, file.end)
 
-        return tuple(Message(one.role, (*map(attachment, one.files), one.text)) for one in stored.path(question.id))
+        def text(entry: Entry) -> str:
+            if not entry.scan:
+                return entry.text
+            tokens = int(self.site.manager.context * scan_context.SHARE / sum(bool(one.scan) for one in path))
+            timeline = self.scans.snapshot(stored.owner, stored.id, entry.id).in_order()
+            told, lacking = scan_context.as_context(timeline, entry.scan, question.text, tokens)
+            notes.extend(note for note in lacking if note not in notes)
+            return told
+
+        return tuple(Message(one.role, (*map(attachment, one.files), text(one))) for one in path), notes
 
     @contextlib.contextmanager
     def _keeping(self, owner: str, conversation: str, draft: Draft) -> Iterator[list[File]]:
         """Makes a draft's files attachments, and takes that back if the block fails."""
-        attachments, most = self.site.store(owner).attachments, self.site.manager.settings.max_attachments
-        if (count := len(draft.files)) > most:
-            raise UserError(
-                "The conversation has {count} attachments, and --max-attachments is {most}.", count=count, most=most
-            )
-        described = []
+        attachments, described = self.site.store(owner).attachments, []
         for file in draft.files:
-            if (
-                not (self.site.uploads.owns(owner, file.path) or attachments.owns(owner, file.path))
-                or not file.path.is_file()
-            ):
-                raise not_yours()
-            described.append(
-                previews.describe(self.site.library, Attachment(file.path, file.name, draft.span.start, draft.span.end))
-            )
+            span = draft.span or file.span
+            attachment = Attachment(self._content(owner, file), file.name, span.start, span.end)
+            described.append(previews.describe(self.site.library, attachment))
         try:
             for source, (kept, preview) in zip(draft.files, described, strict=True):
-                attachments.keep(owner, conversation, kept.id, source.path, preview)
+                kept.url = source.url or None
+                attachments.keep(owner, conversation, kept.id, None if source.url else source.path, preview)
             yield [kept for kept, _ in described]
         except BaseException:
             if described:
                 attachments.remove(owner, conversation, {kept.id for kept, _ in described})
             raise
+
+    def _content(self, owner: str, file: DraftFile) -> Path:
+        if file.url:
+            return self.site.media.find(file.url, file.name)
+        is_own = self.site.uploads.owns(owner, file.path) or self.site.store(owner).attachments.owns(owner, file.path)
+        if not is_own or not file.path.is_file():
+            raise not_yours()
+        return file.path
+
+    def load(self, owner: str, conversation: str) -> Conversation:
+        if (stored := self.site.store(owner).history.load(owner, conversation)) is None:
+            raise stale()
+        return stored
 
     def _change(
         self, owner: str, conversation: str, is_new: bool = False
@@ -149,30 +201,23 @@ class Chats:
 
     def draft_of(self, owner: str, conversation: str, question: str) -> Draft:
         """A question as it goes back into the box, to be edited."""
-        stored = self.site.store(owner).history.load(owner, conversation)
-        if stored is None:
-            raise stale()
-        return self._draft(stored, _question(stored, question))
-
-    def _draft(self, stored: Conversation, question: Entry) -> Draft:
-        folder = self.site.store(stored.owner).attachments.folder(stored.owner, stored.id)
-        video = next((file for file in question.files + question.focus if file.kind == "video"), None)
-        return Draft(
-            text=question.text,
-            files=[DraftFile(path=folder / file.id, name=file.name) for file in question.files],
-            span=Span(start=video.start, end=video.end) if video else Span(),
-        )
+        found = _question(self.load(owner, conversation), question)
+        return drafts.from_files(self.site.folder_of(owner, conversation), found.files, found.text, found.focus)
 
     def undo(self, owner: str, conversation: str, head: str, answer_only: bool = False) -> Draft:
-        """Removes the last question with its answers, and gives it back as a draft."""
-        draft = Draft()
+        """Removes the last question with its answers, and gives it back as a draft. Of a scan, that is its uploads."""
+        draft, folder = Draft(), self.site.folder_of(owner, conversation)
         with self._lock, self._change(owner, conversation) as stored:
-            question = _last_question(stored, head)
-            if not answer_only:
-                draft = self._draft(stored, question)
-                for file in draft.files:
+            question, last = _last_question(stored, head), stored.entry(head)
+            unused = stored.remove(last if answer_only and not last.scan else question)
+            if last.scan:
+                draft = drafts.from_files(folder, [one for one in last.scan.files if one.id in unused and not one.url])
+            elif not answer_only:
+                draft = drafts.from_files(folder, question.files, question.text, question.focus)
+            for file in draft.files:
+                if not file.url:
                     file.path = self.site.uploads.offer(owner, file.path, file.name)
-            unused = stored.remove(stored.entry(head) if answer_only else question)
+        self.scans.end(owner, conversation, unused)
         self.site.store(owner).attachments.remove(owner, conversation, unused)
         return draft
 
@@ -194,6 +239,7 @@ class Chats:
             with self._lock, store.history.change(owner, conversation) as stored:
                 stored.entries = []
             self.stop(owner, conversation)
+            self.scans.end(owner, conversation)
             store.attachments.remove_all(owner, conversation)
 
     def keep_open(self, owner: str, conversation: str, seconds: float) -> None:
@@ -219,6 +265,7 @@ class Chats:
         self.site.unsaved.attachments.sweep(keep=owners)
 
     def close(self) -> None:
+        self.scans.close()
         for writing in list(self._writing.values()):
             writing.close(CLOSING_SECONDS)
 
@@ -236,12 +283,16 @@ def _last_question(stored: Conversation, head: str) -> Entry:
     return next(entry for entry in reversed(stored.path()) if entry.role == "user")
 
 
+def _videos(entry: Entry) -> list[File]:
+    return [file for file in entry.files if file.kind == "video"]
+
+
 def _in_range(question: Entry, earlier: list[Entry], span: Span) -> Entry:
     """A time range is for the question's own videos, or else for those that were attached last."""
     if not span:
         return question
     for entry in reversed([*earlier, question]):
-        if videos := [file for file in entry.files if file.kind == "video"]:
+        if videos := _videos(entry):
             if entry is not question:
                 videos = question.focus = [video.model_copy() for video in videos]
             for video in videos:

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, WrapSeri
 
 from models.conversation import Kind, Reply
 from models.errors import UserError
+from models.settings import Generation
+from models.tasks.timeline import ScanOptions
 from models.utils.i18n import Text
 
 StoredText = Annotated[
@@ -36,6 +38,7 @@ class File(BaseModel):
     start: float | None = None
     end: float | None = None
     pages: int | None = None  # where it has several
+    url: str | None = None  # of a file under --media-dir, which is used where it is
 
 
 class Strip(BaseModel):
@@ -45,6 +48,15 @@ class Strip(BaseModel):
     picture: str
     times: list[float]
     total: int
+
+
+class StoredScan(BaseModel):
+    """What a scan was asked, and how it stands. What it has found is in files of its own: see scan_store.py."""
+
+    files: list[File]
+    options: ScanOptions
+    generation: Generation
+    state: Literal["running", "stopped", "failed", "finished"] = "running"
 
 
 class Entry(BaseModel):
@@ -63,6 +75,7 @@ class Entry(BaseModel):
     notes: list[StoredText] = []  # the reply's, with their templates
     strips: list[Strip] = []
     error: StoredText | None = None  # what ended it
+    scan: StoredScan | None = None  # where the answer is a scan; `text` is then its summary
 
 
 class Conversation(BaseModel):
@@ -111,4 +124,10 @@ class Conversation(BaseModel):
         return before - self._file_ids()
 
     def _file_ids(self) -> set[str]:
-        return {file.id for entry in self.entries for file in entry.files}
+        """A scan's timeline and thumbnails are named by its entry's id."""
+        return {*self.files(), *(entry.id for entry in self.entries if entry.scan)}
+
+    def files(self) -> dict[str, File]:
+        """Those that are attached or scanned in any version, by id."""
+        scanned = [file for entry in self.entries if entry.scan for file in entry.scan.files]
+        return {file.id: file for file in scanned + [file for entry in self.entries for file in entry.files]}

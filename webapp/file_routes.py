@@ -10,27 +10,48 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from models.conversation import Attachment
 from models.errors import UserError
 from webapp import previews
+from webapp.language import translator_for
 from webapp.responses import error_response
 from webapp.site import Site
 
 TYPES = {".jpg": "image/jpeg", ".mp4": "video/mp4"}  # an attachment itself has none: players go by the content
 
 
+class MovedError(UserError):
+    """A file is no longer under --media-dir. The page shows the message under its player."""
+
+
 def routes(site: Site) -> fastapi.APIRouter:
     router, one_copy_at_a_time = fastapi.APIRouter(), threading.Lock()
 
-    def respond(path: Path) -> Response | None:
-        original = path.with_name(path.name.partition(".")[0])
-        if path == original.with_suffix(".origin") and original.is_file():
-            return JSONResponse(site.library.origin(Attachment(original, original.name)))
-        if path == original.with_suffix(".mp4") and original.is_file() and not path.exists():
-            with one_copy_at_a_time:
-                if not path.exists():
-                    previews.write_playable(site.library, original, path)
+    def respond(owner: str, conversation: str, name: str) -> Response | None:
+        path = site.folder_of(owner, conversation) / name
+        file, _, ending = name.partition(".")
+        if ending in ("", "origin", "mp4") and (original := find(owner, conversation, file)):
+            if ending == "origin":
+                return JSONResponse(site.library.origin(Attachment(original, original.name)))
+            if not ending:
+                path = original
+            elif not path.exists():
+                with one_copy_at_a_time:
+                    if not path.exists():
+                        previews.write_playable(site.library, original, path)
         if not path.is_file():
             return None
-        kind = TYPES.get(path.suffix, "application/octet-stream")
+        kind = TYPES.get(Path(name).suffix, "application/octet-stream")
         return FileResponse(path, media_type=kind, headers={"cache-control": "private, max-age=3600"})
+
+    def find(owner: str, conversation: str, file: str) -> Path | None:
+        """An attachment's content: in its conversation's folder, or else under --media-dir."""
+        if (kept := site.folder_of(owner, conversation) / file).is_file():
+            return kept
+        stored = site.store(owner).history.load(owner, conversation)
+        if not (stored and (known := stored.files().get(file)) and known.url):
+            return None
+        try:
+            return site.locate(owner, conversation, known)
+        except UserError as error:
+            raise MovedError(error.text) from None
 
     @router.get("/files/{conversation}/{name}")
     def attachment(
@@ -41,7 +62,9 @@ def routes(site: Site) -> fastapi.APIRouter:
         """NAME.mp4 is a copy that any browser plays, and NAME.origin is where the video's own clock starts."""
         owner = request.scope["visitor"].owner
         try:
-            found = respond(site.store(owner).attachments.folder(owner, conversation) / name)
+            found = respond(owner, conversation, name)
+        except MovedError as error:
+            return error_response(404, translator_for(request.headers)(error.text), "moved")
         except UserError:  # it is no video
             found = None
         return found or error_response(404, "There is no such file.", "not_found")

@@ -93,8 +93,12 @@ class Attachments:
     def owns(self, owner: str, path: Path) -> bool:
         return path.parent.parent == self.root / _hashed(owner) and ".." not in path.parts
 
-    def keep(self, owner: str, conversation: str, file: str, source: Path, preview: bytes) -> None:
-        _duplicate(source, target := self.folder(owner, conversation) / file)
+    def keep(self, owner: str, conversation: str, file: str, source: Path | None, preview: bytes) -> None:
+        """With no `source`, only the preview is kept."""
+        target = self.folder(owner, conversation) / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source:
+            _duplicate(source, target)
         target.with_suffix(".jpg").write_bytes(preview)
 
     def remove(self, owner: str, conversation: str, files: Container[str]) -> None:

@@ -30,6 +30,7 @@ SELECTORS = {
     "buttons": "#box .submit-button, #box .stop-button",
     "text": "#box textarea",
     "files": "#box input[type=file]",
+    "closedRange": "#range > button:not(.open)",
 }
 # The rules that name Gradio's classes. page.css has the rest.
 STYLE = """
@@ -63,7 +64,7 @@ def paths_in(event: Any) -> Iterator[str]:
         yield from paths_in(item)
 
 
-def file_data(path: Path, name: str, url: str) -> dict[str, Any]:
+def file_data(path: Path | str, name: str, url: str) -> dict[str, Any]:
     """A file as the message box holds it in the browser."""
     kind = mimetypes.guess_type(name)[0] or ""
     return {"path": str(path), "orig_name": name, "url": url, "mime_type": kind, "meta": {"_type": "gradio.FileData"}}

@@ -90,6 +90,10 @@ class History:
         """Of every conversation, by its id."""
         return dict(self._read("SELECT id, owner FROM conversations"))
 
+    def with_running_scans(self) -> list[tuple[str, str]]:
+        """The owner and the id of each. In a message's text the quotation marks would be escaped."""
+        return self._read("SELECT owner, id FROM conversations WHERE instr(entries, ?)", '"state": "running"')
+
     def updated(self, owner: str, conversation: str) -> float | None:
         """When it last changed, or None if there is no such conversation."""
         rows = self._read("SELECT updated FROM conversations WHERE owner = ? AND id = ?", owner, conversation)

@@ -66,12 +66,13 @@ def write_playable(library: Library, original: Path, target: Path) -> None:
     draft.replace(target)
 
 
-def strip(library: Library, attachment: Attachment, shown: Shown) -> Strip:
+def strip(library: Library, attachment: Attachment, shown: Shown, home: Path) -> Strip:
+    """`home` is the attachment's place in its conversation's folder, even if its content is elsewhere."""
     total = len(shown.timestamps)
     count = min(total, MOST_IN_STRIP)
     times = [shown.timestamps[round(i * (total - 1) / max(count - 1, 1))] for i in range(count)]
     name = hashlib.sha256(repr(times).encode()).hexdigest()[:12]
-    path: Path = attachment.path.with_suffix(f".{name}.jpg")
+    path = home.with_suffix(f".{name}.jpg")
     if not path.exists():  # a follow-up saw the same frames
         media = library.open(0, attachment, threading.Event())
         frames = tuple(bisect.bisect_left(media.source.times, time - 0.00051) for time in times)  # they are rounded
@@ -79,4 +80,4 @@ def strip(library: Library, attachment: Attachment, shown: Shown) -> Strip:
         for number, picture in enumerate(library.frames(_view(media, CELL[0], frames), threading.Event())):
             sheet.paste(ImageOps.pad(picture, CELL), (CELL[0] * number, 0))
         sheet.save(path, quality=80)
-    return Strip(file=attachment.path.name, picture=path.name, times=times, total=total)
+    return Strip(file=home.name, picture=path.name, times=times, total=total)

@@ -29,6 +29,7 @@ SWEEP_SECONDS = 600
 def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serves in the thread that it gives, until the block ends."""
     chats = Chats(site)
+    chats.scans.resume_interrupted()
     config = uvicorn.Config(
         build(site, chats), log_level="warning", proxy_headers=False, ws="none", timeout_graceful_shutdown=1
     )

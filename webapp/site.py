@@ -12,10 +12,13 @@ from models.errors import UserError
 from models.manager import MakeBackend, Manager, make_backend
 from models.settings import CACHE, Generation, Serving, Settings
 from webapp.access import NOBODY
+from webapp.conversation import File
 from webapp.files import Attachments, Uploads
 from webapp.history import History
+from webapp.media_dirs import MediaDirs
 
 DATABASE, SAVED_FILES, UNSAVED_FILES, UPLOADS = "shardchat.db", "files", "unsaved", "uploads"
+OWN_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE)
 log = logging.getLogger("shardchat")
 
 
@@ -31,6 +34,7 @@ class Site:
         self.serving = serving
         self.applying = threading.Lock()  # so that a change of settings starts from what the one before it left
         self.start_notes: list[str] = []  # for operators: which saved settings are not in force, and why
+        self.media = MediaDirs(serving.media_dir)
         try:
             folder = Path(tempfile.mkdtemp(prefix="shardchat-")) if serving.no_history else serving.data_dir
             self.folder = folder.expanduser().resolve()
@@ -40,6 +44,8 @@ class Site:
                 f"The data folder {error.filename or serving.data_dir} cannot be used: {error.strerror}. "
                 "Choose another --data-dir."
             ) from None
+        for data in (self.folder, serving.data_dir.expanduser()):  # they differ with --no-history
+            self.media.keep_private(data / name for name in (*OWN_FOLDERS, DATABASE))
         self.uploads = Uploads(self.folder / UPLOADS)
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
@@ -55,6 +61,13 @@ class Site:
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
+
+    def folder_of(self, owner: str, conversation: str) -> Path:
+        return self.store(owner).attachments.folder(owner, conversation)
+
+    def locate(self, owner: str, conversation: str, file: File) -> Path:
+        """Where a file's content is. One under --media-dir may have moved since, or its folder have been closed."""
+        return self.media.find(file.url, file.name) if file.url else self.folder_of(owner, conversation) / file.id
 
     def generation(self, **changes: object) -> Generation:
         """The configured values, with one request's changes."""
@@ -74,11 +87,7 @@ def _make_private(folder: Path) -> None:
     for name in (SAVED_FILES, UNSAVED_FILES, UPLOADS):
         (folder / name).mkdir(mode=0o700, exist_ok=True)
     present = list(folder.iterdir())
-    ours = [
-        path
-        for path in present
-        if path.name in (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE) or path.name.startswith(DATABASE)
-    ]
+    ours = [path for path in present if path.name in OWN_FOLDERS or path.name.startswith(DATABASE)]
     for path in [*ours, *[folder] * (ours == present)]:
         with contextlib.suppress(PermissionError):  # it belongs to another user, as a container's volume may
             path.chmod(path.stat().st_mode & 0o700)

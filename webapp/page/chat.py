@@ -5,12 +5,13 @@ from typing import Any
 import gradio as gr
 
 from webapp.language import Translator
+from webapp.page import scan_view
 from webapp.page.examples import EXAMPLES
 from webapp.page.widgets import in_browser, part, signal
 
 
 class Chat:
-    def __init__(self, t: Translator) -> None:
+    def __init__(self, t: Translator, has_media: bool) -> None:
         with gr.Column(elem_id="scroller"):
             part("transcript")
             part("live")
@@ -33,7 +34,7 @@ class Chat:
             elem_id="box",
         )
         with gr.Row(elem_id="extras"):
-            with gr.Accordion(t("Time range"), open=False):
+            with gr.Accordion(t("Time range"), open=False, elem_id="range"):
                 with gr.Row():
                     self.start = gr.Textbox(label=t("From"), placeholder="0:00", max_lines=1, min_width=90)
                     self.end = gr.Textbox(label=t("To"), placeholder=t("the end"), max_lines=1, min_width=90)
@@ -46,6 +47,7 @@ class Chat:
                     webcam_options=gr.WebcamOptions(mirror=False),
                     height=220,
                 )
+            gr.HTML(scan_view.tools(t, has_media), elem_id="tools", js_on_load=None, apply_default_css=False)
 
     def wire(self, title: gr.Textbox, generation: list[Any]) -> None:
         fields = [self.box, self.start, self.end, title]

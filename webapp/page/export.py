@@ -2,17 +2,24 @@
 
 import json
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from webapp.conversation import Conversation
+from models.tasks.scan_formats import FORMATS
+
+from models.tasks.timeline import Timeline
+from models.utils.i18n import Text
+from webapp.conversation import Conversation, StoredScan
 from webapp.language import Translator
 
 VERSION = 1  # of the JSON, which does not follow the database's format
 
 
-def as_json(conversation: Conversation) -> str:
-    ids = {"__all__": {"id"}}
-    hidden: Any = dict.fromkeys(("id", "parent", "notes", "strips", "error", "reasoning"), True) | {
+def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> str:
+    """`timelines` has those of the scans, by their entries' ids."""
+    ids = {"__all__": {"id", "url"}}
+    hidden: Any = dict.fromkeys(("id", "parent", "notes", "strips", "error", "reasoning", "scan"), True) | {
         "files": ids,
         "focus": ids,
         "reply": {"text"},
@@ -20,6 +27,7 @@ def as_json(conversation: Conversation) -> str:
     messages = [
         entry.model_dump(mode="json", exclude=hidden, exclude_none=True)
         | {name: text for name in ("reasoning", "error") if (text := getattr(entry, name))}
+        | ({"scan": _scan_json(entry.scan, timelines[entry.id])} if entry.scan else {})
         for entry in conversation.path()
     ]
     return json.dumps(
@@ -27,11 +35,22 @@ def as_json(conversation: Conversation) -> str:
     )
 
 
-def as_markdown(conversation: Conversation, t: Translator) -> str:
+def _scan_json(scan: StoredScan, timeline: Timeline) -> dict[str, Any]:
+    return {"state": scan.state, "options": scan.options.model_dump(), **timeline.to_json([])}
+
+
+def scan_as(ending: str, scan: StoredScan, timeline: Timeline, t: Translator) -> str:
+    """In one of the formats of `scan --output`."""
+    notes = [*timeline.notes, *[Text("This scan is not finished.")] * (scan.state != "finished")]
+    return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))
+
+
+def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t: Translator) -> str:
     names, blocks = {"user": t("You"), "assistant": t("Answer")}, [f"# {conversation.title}"]
     for entry in conversation.path():
         blocks += [f"## {names[entry.role]}", *(f"- `{file.name}`" for file in entry.files)]
-        blocks += [_folded(t("Thinking"), entry.reasoning), entry.text]
+        text = scan_as(".md", entry.scan, timelines[entry.id], t).strip() if entry.scan else entry.text
+        blocks += [_folded(t("Thinking"), entry.reasoning), text]
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

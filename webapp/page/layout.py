@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from models.conversation import Progress
 from webapp import gradio_internals
 from webapp.language import translator
-from webapp.page import markdown
+from webapp.page import markdown, scan_view
 from webapp.page.chat import Chat
 from webapp.page.panel import Panel
 from webapp.page.saved import Saved
@@ -28,7 +28,7 @@ def page_app(site: Site, language: str) -> FastAPI:
             panel = Panel(site, view)
         with gr.Column(elem_id="chat"):
             part("status", before="<h1>ShardChat</h1>")
-            chat = Chat(view.t)
+            chat = Chat(view.t, bool(site.media.roots))
         chat.wire(saved.title, panel.form.generation_controls)
         panel.wire(page)
     gradio_internals.leave_out_space_header(page)
@@ -46,7 +46,7 @@ def page_app(site: Site, language: str) -> FastAPI:
             input_placeholder_color="*neutral_500",
             input_placeholder_color_dark="*neutral_400",
         ),
-        css=(STATIC / "page.css").read_text() + gradio_internals.STYLE + markdown.code_styles(),
+        css=_joined("page.css", "scan.css") + gradio_internals.STYLE + markdown.code_styles(),
         js=_script(view, list(panel.form.asking)),
         favicon_path=str(STATIC / "icon.svg"),
         footer_links=[],
@@ -59,6 +59,10 @@ def page_app(site: Site, language: str) -> FastAPI:
     )
     gradio_internals.calm_queue(page)
     return app
+
+
+def _joined(*names: str) -> str:
+    return "\n".join((STATIC / name).read_text() for name in names)
 
 
 def _script(view: Transcript, generation: list[str]) -> str:
@@ -75,7 +79,8 @@ def _script(view: Transcript, generation: list[str]) -> str:
             "delete": t("Delete this conversation and its files?"),
             "editing": t("Editing: sending adds a new version of that message, and keeps the old one."),
             "setAside": t("Your draft comes back afterwards:"),
+            **scan_view.words(t),
         },
     }
-    sources = "\n".join((STATIC / name).read_text() for name in ("page.js", "draft.js", "transcript.js", "chat.js"))
+    sources = _joined("page.js", "draft.js", "transcript.js", "timeline.js", "picker.js", "scan.js", "chat.js")
     return f"(() => {{\nconst options = {json.dumps(options)};\n{sources}\n}})()"

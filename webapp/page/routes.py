@@ -4,6 +4,7 @@ These are short requests, so a tab holds no connection, and they carry all that 
 """
 
 import asyncio
+import json
 import threading
 import weakref
 from pathlib import Path
@@ -11,23 +12,28 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
+from models.tasks.scan_formats import FORMATS
 from pydantic import BaseModel, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 
+from models.conversation import Attachment
 from models.errors import UserError, unavailable
 from models.settings import Generation
+from models.tasks.timeline import ScanOptions
 from models.utils.units import parse_time
-from webapp import bodies, gradio_internals, saved_settings
-from webapp.chats import Chats, Draft, DraftFile, Span
-from webapp.conversation import stale
+from webapp import bodies, gradio_internals, picker, previews, saved_settings
+from webapp.chats import Chats
+from webapp.drafts import Draft, DraftFile, Span
 from webapp.language import LANGUAGES, preferred, translator
 from webapp.page import export
 from webapp.page.examples import EXAMPLES
 from webapp.page.markdown import Growing
 from webapp.page.plan_view import PlanView
+from webapp.page.scan_view import ScanLook, ScanView, request_text
 from webapp.page.transcript import Transcript
-from webapp.responses import STATUS
+from webapp.responses import STATUS, refusal
+from webapp.scans import scan_in
 from webapp.writing import Writing
 
 VISIBLE_SECONDS, HIDDEN_SECONDS = 10, 180  # within which a tab looks again; browsers slow a hidden tab's timers
@@ -48,10 +54,18 @@ class Action(BaseModel):
         "leave",
         "export",
         "prefer",
+        "scan",
+        "stop_scan",
+        "resume_scan",
+        "stretch",
+        "download",
+        "browse",
+        "pick",
     ]
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
-    target: str = ""  # a message's id, an example's number, an export's format or a setting's name
+    target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
     text: str = ""
+    find: str = ""
     files: list[DraftFile] = Field([], fail_fast=True)
     start: str = ""
     end: str = ""
@@ -87,6 +101,21 @@ def routes(chats: Chats) -> APIRouter:
         page = page_for(request)  # on other threads than looking, since sending can wait for a decoder
         return await page.respond(request, Action, page.act, run_in_threadpool)
 
+    @router.post("/scan")
+    async def look_at_scan(request: Request) -> Response:
+        page = page_for(request)
+        return await page.respond(request, ScanLook, page.scan_view.look, asyncio.to_thread)
+
+    @router.get("/preview")
+    def preview(url: str) -> Response:
+        """Of a picture under --media-dir, for the box."""
+        try:
+            name = picker.name_of(url)
+            _, picture = previews.describe(site.library, Attachment(site.media.find(url, name), name))
+        except UserError as error:
+            return refusal(error)
+        return Response(picture, media_type="image/jpeg")
+
     return router
 
 
@@ -95,20 +124,22 @@ class Page:
 
     def __init__(self, chats: Chats, view: Transcript) -> None:
         self.chats, self.site, self.view = chats, chats.site, view
+        self.scan_view = ScanView(chats.scans, view)
         self._growing: weakref.WeakKeyDictionary[Writing, Growing] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     async def respond(self, request: Request, form: type[BaseModel], handler: Any, in_a_thread: Any) -> Response:
-        def handle(body: bytes) -> Any:
+        def handle(body: bytes) -> bytes:
             bodies.check_values(body)
             try:
                 asked = form.model_validate_json(body)
             except ValidationError:
                 raise UserError("This page is out of date. Load it again.") from None
-            return handler(request.scope["visitor"].owner, asked)
+            answer = handler(request.scope["visitor"].owner, asked)
+            return json.dumps(answer, ensure_ascii=False).encode(errors="replace")  # a model may split a character
 
         try:
-            return JSONResponse(await in_a_thread(handle, await bodies.read(request)))
+            return Response(await in_a_thread(handle, await bodies.read(request)), media_type="application/json")
         except (UserError, OSError) as error:
             problem = unavailable(error)
             return JSONResponse({"problem": self.view.t(problem.text)}, STATUS.get(problem.code, 400))
@@ -129,7 +160,7 @@ class Page:
             path = conversation.path(writing.entry.parent if writing else None)
             seen = {"conversation": conversation.id, "title": conversation.title, "updated": conversation.updated}
             seen |= {"head": path[-1].id, "entries": self.view.entries(conversation, path, busy=bool(writing))}
-            if path[-1].error and not path[-1].text and not path[-1].reasoning:
+            if path[-1].error and not (path[-1].text or path[-1].reasoning or path[-1].scan):
                 seen["refusal"] = self.view.t(path[-1].error)
         if updated:
             self.chats.keep_open(owner, had.conversation, HIDDEN_SECONDS if had.hidden else VISIBLE_SECONDS)
@@ -188,6 +219,21 @@ class Page:
                 chats.leave(*where)
             case "export":
                 return self._export(*where, target)
+            case "scan":
+                return self._scan(owner, action)
+            case "stop_scan":
+                chats.scans.stop(*where, target)
+            case "resume_scan":
+                chats.scans.resume(*where, target)
+            case "stretch":
+                return self._for_the_box(owner, chats.stretch(*where, target, _span(action)))
+            case "download" if action.text in FORMATS:
+                return self._download(*where, target, action.text)
+            case "browse":
+                return picker.listing(self.site.media, target)
+            case "pick":
+                chats.check_count(action.files)
+                return self._for_the_box(owner, Draft(files=[file for file in action.files if file.url]))
             case "prefer" if target in Generation.model_fields:
                 saved_settings.prefer(self.site, owner, target, (action.generation or {}).get(target))
         return {}
@@ -196,6 +242,19 @@ class Page:
         typed = saved_settings.preferences(self.site, owner) if action.generation is None else action.generation
         return saved_settings.generation(self.site, typed)
 
+    def _scan(self, owner: str, action: Action) -> dict[str, str]:
+        """Of the action's files, or of the attached video that it targets. Its text is the prompt."""
+        span, names = _span(action), [file.name for file in action.files]
+        if span.end is not None and span.end <= (span.start or 0):
+            raise UserError("The time range must end after it starts.")
+        options = ScanOptions.parse({"prompt": action.text.strip(), "find": action.find.strip(), **dict(span)})
+        if action.target and (file := self.chats.load(owner, action.conversation).files().get(action.target)):
+            names.append(file.name)
+        draft = Draft(text=request_text(self.view.t, names, options), files=action.files)
+        generation = self._generation(owner, action)
+        conversation, scan = self.chats.scan(owner, action.conversation, draft, action.target, options, generation)
+        return {"conversation": conversation, "scan": scan}
+
     def _example(self, owner: str, number: str) -> Draft:
         text, file = EXAMPLES[int(number)]
         paths = [Path(file)] if file else []
@@ -203,21 +262,32 @@ class Page:
         return Draft(text=self.view.t(text), files=files)
 
     def _for_the_box(self, owner: str, draft: Draft) -> dict[str, Any]:
-        def address(path: Path) -> str:
-            if self.site.uploads.owns(owner, path):
-                return gradio_internals.FILE_ROUTE + quote(str(path))
-            return f"/files/{path.parent.name}/{path.name}"
+        def in_the_box(file: DraftFile) -> dict[str, Any]:
+            if file.url:
+                address = f"/page/preview?url={quote(file.url, safe='')}"
+            elif self.site.uploads.owns(owner, file.path):
+                address = gradio_internals.FILE_ROUTE + quote(str(file.path))
+            else:
+                address = f"/files/{file.path.parent.name}/{file.path.name}"
+            data = gradio_internals.file_data(file.url or file.path, file.name, self.view.root_path + address)
+            return data | ({"span": dict(file.span)} if file.span else {})
 
-        files = [gradio_internals.file_data(f.path, f.name, self.view.root_path + address(f.path)) for f in draft.files]
         times = {name: "" if time is None else f"{time:.10g}" for name, time in draft.span}
-        return {"text": draft.text, "files": files, **times}
+        return {"text": draft.text, "files": [in_the_box(file) for file in draft.files], **times}
 
     def _export(self, owner: str, conversation: str, kind: str) -> dict[str, str]:
-        if (found := self.site.store(owner).history.load(owner, conversation)) is None:
-            raise stale()
+        found, scans = self.chats.load(owner, conversation), self.chats.scans
+        timelines = {one.id: scans.snapshot(owner, conversation, one.id).in_order() for one in found.path() if one.scan}
         if kind == "json":
-            return {"name": f"{found.title or 'chat'}.json", "text": export.as_json(found)}
-        return {"name": f"{found.title or 'chat'}.md", "text": export.as_markdown(found, self.view.t)}
+            return {"name": f"{found.title or 'chat'}.json", "text": export.as_json(found, timelines)}
+        return {"name": f"{found.title or 'chat'}.md", "text": export.as_markdown(found, timelines, self.view.t)}
+
+    def _download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
+        """The scan of one video is named after that video."""
+        found = self.chats.load(owner, conversation)
+        scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
+        name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
+        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t)}
 
 
 def _span(action: Action) -> Span:

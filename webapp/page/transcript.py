@@ -4,10 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from html import escape
 
+from models.tasks.scan_formats import FORMATS
+
 from models.conversation import Progress, Reply
 from models.manager import Manager
 from models.utils.units import format_time
-from webapp.conversation import Conversation, Entry, File, Strip
+from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
 from webapp.page import markdown
 
@@ -29,8 +31,16 @@ class Transcript:
         versions = defaultdict(list)
         for entry in conversation.entries:
             versions[entry.parent, entry.role].append(entry.id)
+        scan_requests = {entry.parent for entry in path if entry.scan}
         return [
-            self._entry(entry, folder, names, versions[entry.parent, entry.role], entry is path[-1] and not busy)
+            self._entry(
+                entry,
+                folder,
+                names,
+                versions[entry.parent, entry.role],
+                is_last=entry is path[-1] and not busy,
+                is_editable=entry.role == "user" and entry.id not in scan_requests,
+            )
             for entry in path
         ]
 
@@ -53,7 +63,7 @@ class Transcript:
         return self.step(progress.text, amount)
 
     def step(self, text: str, amount: str = "") -> str:
-        label = self.t(text)
+        label = escape(self.t(text))
         return f'<p class="step" role="status"><progress {amount} aria-label="{label}"></progress> {label}</p>'
 
     def reasoning(self, text: str) -> str:
@@ -77,13 +87,16 @@ class Transcript:
         )
         return f'<nav aria-label="{self.t("Saved conversations")}"><ul>{rows}</ul></nav>'
 
-    def _entry(self, entry: Entry, folder: str, names: dict[str, str], versions: list[str], is_last: bool) -> str:
+    def _entry(
+        self, entry: Entry, folder: str, names: dict[str, str], versions: list[str], is_last: bool, is_editable: bool
+    ) -> str:
         t = self.t
         actions = [self._stepper(versions, versions.index(entry.id))] if len(versions) > 1 else []
-        actions.append(f'<button data-copy="{escape(entry.text)}" data-done="{t("Copied")}">{t("Copy")}</button>')
+        if entry.text or not entry.scan:
+            actions.append(f'<button data-copy="{escape(entry.text)}" data-done="{t("Copied")}">{t("Copy")}</button>')
         offered = {
-            "edit": (t("Edit"), entry.role == "user"),
-            "retry": (t("Retry"), is_last),
+            "edit": (t("Edit"), is_editable),
+            "retry": (t("Retry"), is_last and not entry.scan),
             "undo": (t("Undo"), is_last),
         }
         actions += [
@@ -96,6 +109,8 @@ class Transcript:
             body = f'<div class="files">{files}</div>' * bool(files)
             body += "".join(f'<p class="focus">{_with_range(file)}</p>' for file in entry.focus)
             body += f'<div class="said" dir="auto">{escape(entry.text)}</div>' * bool(entry.text)
+        elif entry.scan:
+            body = self._scan(entry, entry.scan, folder)
         else:
             body = self.reasoning(entry.reasoning) if entry.reasoning else ""
             body += f'<div class="answer" dir="auto">{markdown.render(entry.text)}</div>'
@@ -106,6 +121,24 @@ class Transcript:
         who = t("You") if entry.role == "user" else t("Answer")
         body += f'<div class="actions">{"".join(actions)}</div>'
         return f'<article class="entry {entry.role}" aria-label="{who}">{body}</article>'
+
+    def _scan(self, entry: Entry, scan: StoredScan, folder: str) -> str:
+        """static/timeline.js fills the empty part, and keeps it up to date."""
+        t = self.t
+
+        def button(action: str, label: str, ending: str = "") -> str:
+            return f'<button data-scan-action="{action}" data-ending="{ending}">{label}</button>'
+
+        states = {"running": t("Scanning"), "stopped": t("Stopped"), "failed": t("Failed"), "finished": t("Finished")}
+        controls = {"running": button("stop_scan", t("Stop the scan")), "finished": ""}
+        downloads = "".join(button("download", ending[1:].upper(), ending) for ending in FORMATS)
+        return (
+            f'<section class="scan" data-scan="{entry.id}" data-state="{scan.state}" data-folder="{folder}"'
+            f'{" data-find" * bool(scan.options.find)} aria-label="{t("Scan")}"><header><h4>{states[scan.state]}</h4>'
+            f"{controls.get(scan.state, button('resume_scan', t('Resume')))}</header>"
+            f'{self.error(entry.error) if entry.error else ""}<div class="found"></div>'
+            f'<div class="actions downloads"><span>{t("Download")}</span>{downloads}</div></section>'
+        )
 
     def _stepper(self, versions: list[str], shown: int) -> str:
         def step(to: int, sign: str, label: str) -> str:
@@ -134,7 +167,9 @@ class Transcript:
         name = _with_range(file)
         return (
             f'<figure><video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
-            f'preload="metadata" aria-label="{name}"></video><figcaption>{name}</figcaption>'
+            f'preload="metadata" aria-label="{name}"></video><figcaption>{name} '
+            f'<button data-tool="scanAttached" data-file="{file.id}" data-name="{escape(file.name)}">'
+            f"{self.t('Scan this video')}</button></figcaption>"
             f'<p class="unplayable">{self.t("This browser cannot play the file. The model can still see it.")}</p>'
             "</figure>"
         )

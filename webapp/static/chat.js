@@ -78,6 +78,7 @@ function draw(seen) {
     if (title !== shown.title) withFields((fields) => (fields.title = title)); // else someone may be typing another
     Object.assign(shown, { conversation, updated, head, title });
     conversation ? drawEntries(conversation, seen.entries) : drawWelcome(seen.welcome);
+    drawScans(conversation);
     const address = new URL(location);
     conversation ? address.searchParams.set("c", conversation) : address.searchParams.delete("c");
     if (address.href !== location.href) history.replaceState(null, "", address);
@@ -155,7 +156,7 @@ function send() {
     const [range, generation] = takeRange(fields);
     fields.box = { text: "", files: [] };
     $(gradio.files).value = ""; // else choosing the same file again would do nothing
-    const named = files.map(({ path, orig_name }) => ({ path, name: orig_name }));
+    const named = files.map(forServer);
     ask("send", { text: text ?? "", files: named, generation, target: editing?.id }, { text, files, ...range }, "undo");
   });
 }

@@ -26,6 +26,11 @@ function changeFields(box, start, end, title, ...generation) {
   return Object.keys(before).map((name) => (fields[name] === before[name] ? gradio.unchanged : fields[name]));
 }
 
+// A file of the box as the server takes it. One under --media-dir has a URL in place of a path.
+function forServer({ path, orig_name: name, span }) {
+  return path.startsWith("file:") ? { url: path, name, span } : { path, name, span };
+}
+
 function joined(...drafts) {
   const texts = drafts.map((draft) => draft.text).filter((text) => text?.trim());
   return { text: texts.join("\n\n"), files: drafts.flatMap((draft) => draft.files ?? []) };

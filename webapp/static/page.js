@@ -3,6 +3,15 @@
 const $ = (selector) => document.querySelector(selector);
 const { gradio } = options; // what the scripts need to know of Gradio, from gradio_internals.py
 
+// Makes an element. A string among its children becomes text, never markup.
+function make(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+const phrase = (name, values) => options.words[name].replace(/\{(\w+)\}/g, (_, field) => values[field]);
+
 function save(name, text) {
   const link = Object.assign(document.createElement("a"), { download: name });
   link.href = URL.createObjectURL(new Blob([text]));
@@ -41,10 +50,11 @@ function metadataOf(video) {
 }
 
 // A strip counts from the first frame, while a browser plays by the file's own clock, which may start later.
-async function play(button) {
-  const video = document.getElementById(button.dataset.play);
-  video.scrollIntoView({ block: "nearest", behavior: "smooth" });
-  let time = Number(button.dataset.time) + 0.001; // times are rounded, and must not fall on the frame before
+async function play(video, seconds, reveal = true) {
+  if (reveal) video.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  video.origin = 0;
+  let time = seconds + 0.001; // times are rounded, and must not fall on the frame before
+  const turn = (video.turn = {});
   await metadataOf(video);
   if (!video.src.endsWith(".mp4")) {
     const origin = await fetch(`${video.src}.origin`).then(
@@ -59,20 +69,34 @@ async function play(button) {
     ) {
       useCopy(video);
       await metadataOf(video);
-    } else time += origin;
+    } else time += video.origin = origin;
   }
+  if (video.turn !== turn) return; // another moment was chosen meanwhile
   video.closest("figure").classList.toggle("failed", Boolean(video.error));
   video.currentTime = time;
   video.play().catch(() => {});
 }
 
-document.addEventListener("error", ({ target }) => target.matches?.(".files video") && useCopy(target), true);
+// A file under --media-dir may have moved, which the server says in words.
+async function explain(video) {
+  const reply = await fetch(video.src, { headers: { range: "bytes=0-0" } }).catch(() => null);
+  const { error } = reply?.status === 404 ? await reply.json() : {};
+  const [figure, hasMoved] = [video.closest("figure"), error?.code === "moved"];
+  figure.querySelector(".unplayable").textContent = hasMoved ? error.message : options.words.unplayable;
+  if (hasMoved) figure.classList.add("failed");
+}
+
+document.addEventListener(
+  "error",
+  ({ target }) => target.matches?.(".files video, .player video") && (useCopy(target) || explain(target)),
+  true,
+);
 document.addEventListener("click", ({ target }) => {
   const button = target.closest("button");
   if (!button) return;
   if ("copy" in button.dataset) copy(button);
   if (button.dataset.save) save(button.dataset.save, button.dataset.text);
-  if (button.dataset.play) play(button);
+  if (button.dataset.play) play(document.getElementById(button.dataset.play), Number(button.dataset.time));
 });
 
 // A file dropped anywhere goes into the box, instead of replacing the page.

@@ -1,0 +1,51 @@
+"""What the page's script asks of a server, without a browser."""
+
+import contextlib
+import json
+
+import httpx
+
+from tests.program import until
+
+
+class Tab(contextlib.ExitStack):
+    def __init__(self, server, browser="a", conversation="", language="en"):
+        super().__init__()
+        self.conversation = conversation
+        headers = {"cookie": f"shardchat_browser={browser * 32}", "accept-language": language}
+        self.http = self.enter_context(
+            httpx.Client(base_url=server.url, headers=headers, trust_env=False, verify=False, timeout=60)
+        )
+
+    def post(self, route, **fields):
+        return self.http.post(f"/page/{route}", json={"conversation": self.conversation, **fields})
+
+    def act(self, kind, **fields):
+        response = self.post("act", kind=kind, **fields)
+        assert response.status_code == 200, response.text
+        self.conversation = response.json().get("conversation", self.conversation)
+        return response.json()
+
+    def refused(self, kind, **fields):
+        response = self.post("act", kind=kind, **fields)
+        assert response.status_code in (400, 403), response.text
+        return response.json()["problem"]
+
+    def look(self):
+        return self.post("look").json()
+
+    def exported(self):
+        return json.loads(self.act("export", target="json")["text"])["messages"]
+
+    def ask(self, text, **fields):
+        """The answer, as it is exported."""
+        self.act("send", text=text, **fields)
+        until(lambda: "writing" not in self.look())
+        return self.exported()[-1]
+
+    def file(self, name, **headers):
+        return self.http.get(f"/files/{self.conversation}/{name}", headers=headers)
+
+
+def picked(*paths):
+    return [{"url": path.as_uri(), "name": path.name} for path in paths]

@@ -1,0 +1,67 @@
+"""What is typed in a tab, and how stored files go back into its box."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from models.errors import UserError
+from models.tasks.timeline import Timeline
+from models.utils.units import format_time
+from webapp.conversation import File, StoredScan
+
+
+class Span(BaseModel):
+    """A time range, in seconds."""
+
+    start: float | None = None
+    end: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.start is not None or self.end is not None
+
+
+class DraftFile(BaseModel):
+    path: Path = Path()  # an upload, or one of the owner's own attachments
+    url: str = ""  # in place of `path`: a file or a folder under --media-dir
+    name: str
+    span: Span = Span()  # its part of a stretch that runs over several files
+
+
+class Draft(BaseModel):
+    """What is typed in a tab, which is all that a tab holds."""
+
+    text: str = ""
+    files: list[DraftFile] = []
+    span: Span = Span()
+
+
+def from_files(folder: Path, files: list[File], text: str = "", focus: list[File] | None = None) -> Draft:
+    """A range that all the videos share is the draft's. Otherwise each keeps its own."""
+    spans = {(file.start, file.end) for file in files + (focus or []) if file.kind == "video"}
+    start, end = next(iter(spans)) if len(spans) == 1 else (None, None)
+    drafted = [
+        DraftFile(
+            path=Path() if file.url else folder / file.id,
+            url=file.url or "",
+            name=file.name,
+            span=Span(start=file.start, end=file.end) if len(spans) > 1 else Span(),
+        )
+        for file in files
+    ]
+    return Draft(text=text, files=drafted, span=Span(start=start, end=end))
+
+
+def from_stretch(folder: Path, scan: StoredScan, timeline: Timeline, span: Span, text: str = "") -> Draft:
+    """The files that hold a stretch of a scan's timeline, each with its part of it."""
+    start, end = span.start or 0.0, timeline.duration if span.end is None else span.end
+    files = []
+    for one in timeline.files:
+        first, last = round(max(start, one.start) - one.start, 3), round(min(end, one.end) - one.start, 3)
+        if last > first:
+            files.append(scan.files[one.index].model_copy(update={"start": first, "end": last}))
+    if not files:
+        raise UserError(
+            "The time range holds nothing of the scan, which is {duration} long.",
+            duration=format_time(timeline.duration),
+        )
+    return from_files(folder, files, text)

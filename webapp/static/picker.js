@@ -1,0 +1,93 @@
+// The dialog that picks files and folders under --media-dir. A long folder is drawn as it is scrolled.
+const PICKER_ROWS = 200;
+const picker = { trail: [], items: [], matching: [], picked: new Set(), lastClicked: -1, requests: 0 };
+const inPicker = (selector) => $(`#picker ${selector}`);
+
+function sayInDialog(dialog, message) {
+  const said = message ? [paragraph(message, { class: "problem", role: "alert" })] : [];
+  dialog.querySelector(".outcome").replaceChildren(...said);
+}
+
+function openPicker() {
+  $("#picker").showModal();
+  inPicker("ul").onscroll = drawMoreItems;
+  inPicker("[name=filter]").oninput = filterItems;
+  inPicker("[name=all]").onchange = ({ target }) => pick(picker.matching, target.checked);
+  browse(picker.trail.at(-1)?.url ?? "");
+}
+
+async function browse(target) {
+  const mine = ++picker.requests;
+  try {
+    const listing = await request("browse", { target });
+    if (mine !== picker.requests) return;
+    Object.assign(picker, listing, { picked: new Set() });
+    sayInDialog($("#picker"), "");
+  } catch (error) {
+    sayInDialog($("#picker"), error.message);
+    if (picker.trail.length) return;
+  }
+  picker.hasRoots ||= !picker.trail.length; // with one media folder, there is nothing above it
+  const steps = [...(picker.hasRoots ? [{ name: options.words.allFolders, url: "" }] : []), ...picker.trail];
+  inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => make("button", { onclick: () => browse(url) }, name)));
+  inPicker("[name=filter]").value = "";
+  filterItems();
+}
+
+function filterItems() {
+  const wanted = inPicker("[name=filter]").value.trim().toLowerCase();
+  picker.matching = picker.items.filter(({ name }) => name.toLowerCase().includes(wanted));
+  picker.lastClicked = -1;
+  const none = make("li", { className: "hint" }, options.words.nothingHere);
+  inPicker("ul").replaceChildren(...(picker.matching.length ? [] : [none]));
+  drawMoreItems();
+  drawPicked();
+}
+
+function drawMoreItems() {
+  const list = inPicker("ul");
+  if (list.scrollHeight - list.scrollTop > 3 * list.clientHeight) return;
+  const count = list.childElementCount;
+  list.append(...picker.matching.slice(count, count + PICKER_ROWS).map((item, at) => itemRow(item, count + at)));
+}
+
+// With Shift, a click takes everything from the click before it.
+function itemRow(item, number) {
+  const box = make("input", { type: "checkbox", item, ariaLabel: item.name, checked: picker.picked.has(item) });
+  box.onclick = ({ shiftKey }) => {
+    const from = shiftKey && picker.lastClicked >= 0 ? picker.lastClicked : number;
+    pick(picker.matching.slice(Math.min(from, number), Math.max(from, number) + 1), box.checked);
+    picker.lastClicked = number;
+  };
+  if (item.kind === "folder") return make("li", {}, box, make("button", { onclick: () => browse(item.url) }, `${item.name}/`));
+  return make("li", {}, make("label", {}, box, make("span", {}, item.name), make("small", {}, item.size)));
+}
+
+function pick(items, isPicked) {
+  for (const item of items) isPicked ? picker.picked.add(item) : picker.picked.delete(item);
+  drawPicked();
+}
+
+const pickedItems = () => picker.items.filter((item) => picker.picked.has(item));
+const toScan = () => (picker.picked.size ? pickedItems().filter(({ kind }) => kind !== "image") : picker.trail.slice(-1));
+
+function drawPicked() {
+  const { picked, matching } = picker;
+  for (const box of inPicker("ul").querySelectorAll("input")) box.checked = picked.has(box.item);
+  inPicker("[name=all]").checked = matching.length > 0 && matching.every((item) => picked.has(item));
+  inPicker(".count").textContent = picked.size ? phrase("selected", { count: picked.size }) : "";
+  inPicker("[data-tool=attachPicked]").disabled = !picked.size || pickedItems().some(({ kind }) => kind === "folder");
+  const textContent = picked.size ? options.words.scanSelected : options.words.scanFolder;
+  Object.assign(inPicker("[data-tool=scanPicked]"), { textContent, disabled: !toScan().length });
+}
+
+async function attachPicked() {
+  try {
+    const { files } = await request("pick", { files: pickedItems().map(({ url, name }) => ({ url, name })) });
+    $("#picker").close();
+    await withFields((fields) => (fields.box = joined(fields.box, { files })));
+    $(gradio.text).focus();
+  } catch (error) {
+    sayInDialog($("#picker"), error.message);
+  }
+}
