@@ -18,10 +18,15 @@ SHOWN = (
     "bodies",
     "chats",
     "conversation",
+    "drafts",
     "files",
     "history",
+    "media_dirs",
     "migrations",
+    "picker",
     "saved_settings",
+    "scan_context",
+    "scanning",
     "writing",
 )  # in the page
 SOURCES = ("models/**/*.py", "webapp/page/*.py", *(f"webapp/{name}.py" for name in SHOWN))

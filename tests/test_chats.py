@@ -15,7 +15,8 @@ from tests.program import until
 from webapp import files as stored_files
 from webapp import history, writing
 from webapp.access import NOBODY
-from webapp.chats import Chats, Draft, DraftFile, Span
+from webapp.chats import Chats
+from webapp.drafts import Draft, DraftFile, Span
 from webapp.site import Site
 
 ANN = "user:ann"

@@ -21,7 +21,18 @@ log = logging.getLogger("shardchat")
 
 
 class Writing:
-    def __init__(self, site: Site, owner: str, conversation: str, question: str, answer: Answer) -> None:
+    def __init__(
+        self,
+        site: Site,
+        owner: str,
+        conversation: str,
+        question: str,
+        answer: Answer,
+        files: list[str],
+        notes: list[Text],
+    ) -> None:
+        """`files` has the id of each of the request's attachments. `notes` go before the reply's own."""
+        self._files, self._notes = files, notes
         self.site, self.owner, self.conversation, self._answer = site, owner, conversation, answer
         self.entry = Entry(parent=question, role="assistant", text="")  # stored when it ends
         self.pieces: list[str] = []
@@ -66,8 +77,8 @@ class Writing:
                     self.progress = event
                 else:
                     self.entry.reply, self.entry.notes = (
-                        replace(event, text=""),
-                        [*map(Text, event.notes)],
+                        replace(event, text="", notes=[*self._notes, *event.notes]),
+                        [*self._notes, *map(Text, event.notes)],
                     )
                 if time.monotonic() > self.abandoned_at:
                     self.stop()
@@ -80,7 +91,8 @@ class Writing:
         for shown in self.entry.reply.media if self.entry.reply else []:
             if shown.timestamps:
                 with contextlib.suppress(Exception):  # the answer stands without it
-                    self.entry.strips.append(previews.strip(self.site.library, files[shown.index], shown))
+                    home = self.site.folder_of(self.owner, self.conversation) / self._files[shown.index]
+                    self.entry.strips.append(previews.strip(self.site.library, files[shown.index], shown, home))
 
     def _save(self) -> None:
         """While the database is locked or the disk is full, the answer stays on show and is tried again."""
