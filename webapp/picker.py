@@ -65,7 +65,9 @@ def videos(media: MediaDirs, urls: Iterable[str]) -> list[File]:
     for url in urls:
         real, named = media.find(url, name_of(url)), path_of(url) or Path()
         if real.is_dir():
-            allowed = (path for path in files_in(real, VIDEO_ENDINGS) if media.allows(path))
+            allowed = (
+                path for path in files_in(real, VIDEO_ENDINGS) if media.allows(path) and os.access(path, os.F_OK)
+            )
             found |= dict.fromkeys(itertools.islice(allowed, MOST_SCANNED + 1))
         elif named.suffix.lower() in VIDEO_ENDINGS:
             found[real if ".." in named.parts else named] = None

@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from models.tasks.scan import Scan, Watched
-
 from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
 from models.tasks.pace import TaskProgress
-from models.tasks.timeline import Window
+from models.tasks.scan import Scan, Watched
+from models.tasks.timeline import Timeline, Window
 from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.conversation import StoredScan, new_id
@@ -104,6 +103,7 @@ class Scanning:
             if len(self._windows) > saved and time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                 self._write(self._store.save, self.snapshot().in_order())
                 saved_at, saved = time.monotonic(), len(self._windows)
+        self._earlier = Snapshot("", Timeline())
         self._write(self._store.save, scan.timeline)
 
     def _record(self, error: Text | None) -> None:

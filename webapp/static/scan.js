@@ -54,6 +54,11 @@ async function scanWhatIsThere() {
   else showProblem(options.words.noVideo);
 }
 
+// Seconds as "1:02:03.5".
+function asTyped(seconds) {
+  return seconds && clock(Number(seconds)) + (seconds.match(/\.\d+/)?.[0] ?? "");
+}
+
 // Puts a stretch's video and time range into the box, in place of the stretch that was there.
 async function askAbout(target, { start, end }) {
   const draft = await act("stretch", { target, start: start.toFixed(3), end: end.toFixed(3) });
@@ -61,7 +66,7 @@ async function askAbout(target, { start, end }) {
   await withFields((fields) => {
     const others = fields.box.files.filter((file) => !file.isStretch);
     const files = [...others, ...draft.files.map((file) => ({ ...file, isStretch: true }))];
-    Object.assign(fields, { box: { ...fields.box, files }, start: draft.start, end: draft.end });
+    Object.assign(fields, { box: { ...fields.box, files }, start: asTyped(draft.start), end: asTyped(draft.end) });
   });
   if (draft.end) $(gradio.closedRange)?.click();
   $(gradio.text).focus();
