@@ -11,6 +11,7 @@ from typing import Any
 from ..conversation import Reply, Request
 from ..errors import UserError
 from ..manager import Manager
+from ..utils.cache import Cache
 from .pool import Pool
 
 SIDE_BY_SIDE, SIDE_BY_SIDE_ON_CPU = 16, 4  # on a CPU a request's time limit runs out while it shares the cores
@@ -26,15 +27,16 @@ class Question:
 
 
 class Asker:
-    def __init__(self, manager: Manager, cancelled: threading.Event, shares_backend: bool) -> None:
+    def __init__(self, manager: Manager, cancelled: threading.Event, shares_backend: bool, cache: Cache) -> None:
         """Where others use the backend too, half of its batch is left to them."""
         self.manager, self.model, self.plan = manager, _model(manager), manager.backend and manager.backend.plan
+        self.cache = cache
         self.on_cpu = bool(self.plan and self.plan.on_cpu)
         width = min(SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE, manager.settings.max_batch)
         self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)
 
     def recall(self, key: tuple[object, ...]) -> Any:
-        return self.manager.cache.get(self.model, *key)
+        return self.cache.get(self.model, *key)
 
     def ask(self, questions: Iterable[Question]) -> None:
         """Raises the first error. What was answered before it is kept."""
@@ -45,7 +47,7 @@ class Asker:
                 if isinstance(outcome, UserError):
                     raise outcome
                 if (kept := question.read(outcome)) is not None:
-                    self.manager.cache.put(kept, self.model, *question.key)
+                    self.cache.put(kept, self.model, *question.key)
                 question.done(kept)
 
     def answers(self, asked: list[tuple[tuple[object, ...], Request]], read: Callable[[Reply], Any]) -> Iterator[Any]:

@@ -21,6 +21,7 @@ from ..errors import UserError, unavailable
 from ..manager import Manager
 from ..media.notes import describe_source
 from ..settings import Generation
+from ..utils.cache import Cache
 from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import footage
@@ -55,7 +56,9 @@ class Scan:
         options: ScanOptions,
         generation: Generation,
         shares_backend: bool = False,
+        answers: Cache | None = None,
     ) -> None:
+        """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache."""
         if options.find and options.prompt:
             raise UserError("--find asks its own question. Give either --find or --prompt.")
         self.manager, self.files, self.options, self.shares_backend = manager, files, options, shares_backend
@@ -64,6 +67,7 @@ class Scan:
         self._events: queue.SimpleQueue[TaskProgress | Watched | BaseException | None] = queue.SimpleQueue()
         self._jobs: dict[int, list[Job]] = {}  # by reel, once it has been divided
         self._finished: set[Job] = set()
+        self._answers = answers or manager.cache
         self._file_notes: list[str] = []
 
     def cancel(self) -> None:
@@ -108,7 +112,7 @@ class Scan:
             self._pause(TaskProgress(self.manager.progress.text))
         if self.manager.state == "failed":
             raise UserError(self.manager.error, "unavailable")
-        self._asker = Asker(self.manager, self._cancelled, self.shares_backend)
+        self._asker = Asker(self.manager, self._cancelled, self.shares_backend, self._answers)
         watcher = self._watcher()
         self._pace, self._frames_done = Pace(Text("Watching"), 0), 0
         while not self._is_watched():  # again only if the model takes less at once than it was given
@@ -119,7 +123,7 @@ class Scan:
         self._note(*watcher.notes())
         if not self.options.find:
             self._sum_up()
-        if cause := self.manager.cache.failure:
+        if cause := self._answers.failure:
             self._note(Text("The data folder cannot be written ({cause}), so a scan cannot resume.", cause=cause))
 
     def _pause(self, progress: TaskProgress) -> None:

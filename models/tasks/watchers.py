@@ -99,7 +99,7 @@ class Describer(Watcher):
         shown = len(reply.media[0].timestamps) if reply.media else len(look.moments)
         if 0 < shown < len({moment.frame for moment in look.moments}):
             self.frames_at_once = min(shown, self.frames_at_once or shown)
-            self.asker.manager.cache.put(self.frames_at_once, self.asker.model, *self._limit_key)
+            self.asker.cache.put(self.frames_at_once, self.asker.model, *self._limit_key)
             return None
         return {"text": reply.text.strip(), "is_cut": reply.finish_reason == "length"}
 
