@@ -28,6 +28,7 @@ MakeBackend = Callable[[Settings], Backend]
 TICK, IDLE_TICK = 0.1, 1.0
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
 STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
+CONTEXT_IF_UNKNOWN = 4096
 SHUTTING_DOWN = Text("The server is shutting down.")
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,12 @@ class Manager:
         """About the model and its placement."""
         backend = self.backend
         return list(backend.notes) if backend else []
+
+    @property
+    def context(self) -> int:
+        """In tokens, or a cautious guess where it is not known."""
+        backend = self.backend
+        return (backend and backend.context) or self.settings.context or CONTEXT_IF_UNKNOWN
 
     @property
     def requests(self) -> int:

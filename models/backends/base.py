@@ -38,6 +38,11 @@ class Backend(ABC):
         return True
 
     @property
+    def context(self) -> int | None:
+        """In tokens, where it is known."""
+        return self.plan.shape.context if self.plan else None
+
+    @property
     def cards(self) -> list[Card]:
         """Its cards, as they would be without it."""
         return [usage.card for usage in self.usage]

@@ -72,6 +72,10 @@ class RemoteBackend(Backend):
         return getattr(self.model_card, "owned_by", None) == "shardchat"
 
     @property
+    def context(self) -> int | None:
+        return self.format.context
+
+    @property
     def max_model_len(self) -> int | None:
         """The context that the server really runs with, if it tells."""
         return getattr(self.model_card, "max_model_len", None)

@@ -10,7 +10,7 @@ from ..utils.units import format_time
 from .asker import Asker
 
 BYTES_PER_TOKEN = 2.5  # on the low side. Where even that is too many, the room is halved until the backend takes it
-CONTEXT_IF_UNKNOWN, MOST_TOKENS, LEAST_BYTES = 4096, 6000, 48
+MOST_TOKENS, LEAST_BYTES = 6000, 48
 INSTRUCTION = "These are notes on a video, with their times.\n\n{notes}\n\n{request}"
 SUM_UP = "Sum up what happens in a few sentences, in order, with the times of the events."
 
@@ -24,7 +24,7 @@ class Room:
 
     @classmethod
     def of(cls, asker: Asker) -> "Room":
-        context = asker.plan.shape.context if asker.plan else asker.manager.settings.context or CONTEXT_IF_UNKNOWN
+        context = asker.manager.context
         return cls(context, int(min(context // 2, MOST_TOKENS) * BYTES_PER_TOKEN))
 
     def halved(self, error: UserError) -> "Room":
