@@ -100,7 +100,7 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
         assert again["windows"] == [] and "files" not in again
 
         assert tab.ask("When?")["reply"]["notes"] == [] and script.requests[-1].attachments == []
-        assert f"(10.mp4): {SEEN}" in script.requests[-1].messages[1].text
+        assert f"(10.mp4 at 0:00): {SEEN}" in script.requests[-1].messages[1].text
         tab.ask("And here?", start="0:08", end="13")
         asked = [(file.path, file.start, file.end) for file in script.requests[-1].attachments]
         assert asked == [(night / "1.mp4", 8, 10), (night / "2 <i>.mp4", 0, 3)]
@@ -113,13 +113,15 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
 
         folder = next(server.data.glob(f"files/*/{tab.conversation}"))
         tab.act("delete")
+        assert "thumbnail" not in "".join(path.read_text() for path in server.data.glob("cache/*"))
         assert not folder.exists() and sorted(night.iterdir()) == before
 
 
 def test_a_long_timeline_is_cut_to_the_lines_that_a_question_needs():
     windows = [Window(20 * n, 20 * n + 20, n % 2 == 0, (), "a.mp4", "The yard is empty.") for n in range(2000)]
     windows[1234] = Window(24680, 24700, True, (), "a.mp4", "A fox is in the yard.")
-    timeline = Timeline(40000, "Quiet.", [], [Recording("a.mp4", 0, 40000, 0)], windows, [Match(60, 65, 0.9)])
+    timeline = Timeline(duration=40000, summary="Quiet.", windows=windows, matches=[Match(60, 65, 0.9)])
+    timeline.files = [Recording("a.mp4", 0, 40000, 0)]
     asked = StoredScan(files=[], options=ScanOptions(find="a van"), generation=Generation(), state="finished")
     text, [note] = scan_context.as_context(timeline, asked, "When is the fox there?", 1000)
     assert "Summary: Quiet." in text and "1:00-1:05: In view: a van" in text and "6:51:20-6:51:40: A fox" in text

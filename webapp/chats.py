@@ -99,7 +99,7 @@ class Chats:
                 stored.add(Entry(parent=stored.head, role="user", text=draft.text))
                 stored.add(entry := Entry(parent=stored.head, role="assistant", text="", scan=asked))
                 self.site.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
-                self.scans.store(owner, conversation, entry.id).save(Timeline())
+                self.scans.store(owner, conversation, entry.id).save(Timeline(find=options.find))
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
             self.scans.start(owner, conversation, entry.id, asked)
         self.site.uploads.discard(owner, [file.path for file in uploads])

@@ -106,7 +106,7 @@ class Attachments:
         folder = self.folder(owner, conversation)
         for path in folder.glob("*"):
             if path.name.partition(".")[0] in files:
-                path.unlink(missing_ok=True)
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it holds others
             folder.rmdir()
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from models.tasks.scan_formats import span
 from models.tasks.timeline import Timeline
 from models.utils.i18n import Text
 from models.utils.units import format_time
@@ -76,8 +77,7 @@ def _opening_text(timeline: Timeline, asked: StoredScan) -> str:
 
 def _lines_text(timeline: Timeline, asked: StoredScan) -> list[Line]:
     def line(start: float, end: float, text: str, rank: int) -> Line:
-        file = f" ({timeline.locate(start)[0].file})" if len(timeline.files) > 1 else ""
-        return Line(start, f"{format_time(start)}-{format_time(end)}{file}: {' '.join(text.split())}", rank)
+        return Line(start, f"{span(timeline, start, end)}: {' '.join(text.split())}", rank)
 
     return [
         *(line(one.start, one.end, f"In view: {asked.options.find}", 2) for one in timeline.matches),

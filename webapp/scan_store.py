@@ -38,6 +38,11 @@ class ScanStore:
     def _path(self) -> Path:
         return self.folder / f"{self.scan}.json"
 
+    @property
+    def answers(self) -> Path:
+        """The folder from which an unfinished scan resumes."""
+        return self.folder / f"{self.scan}.answers"
+
     def thumbnail(self, window: Window) -> str:
         """Its name. If a scan is run again on changed files, another window may have the same start."""
         key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")

@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
 from models.tasks.pace import TaskProgress
 from models.tasks.scan import Scan, Watched
 from models.tasks.timeline import Timeline, Window
+from models.utils.cache import Cache
 from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.conversation import StoredScan, new_id
@@ -22,6 +26,17 @@ from webapp.writing import SAVE_AGAIN_SECONDS
 
 CHECKPOINT_SECONDS = 5
 log = logging.getLogger("shardchat")
+
+
+class ScanCache(Cache):
+    """One scan's answers, in its conversation's folder, so that they and their thumbnails are deleted with it."""
+
+    def __init__(self, folder: Path, guarded: Callable[..., None]) -> None:
+        super().__init__(folder)
+        self._guarded = guarded
+
+    def put(self, value: Any, *key: object) -> None:
+        self._guarded(super().put, value, *key)
 
 
 class Scanning:
@@ -65,7 +80,9 @@ class Scanning:
     def _run(self, turns: Slots, on_end: Callable[[], object]) -> None:
         try:
             with contextlib.suppress(CancelledError, GoneError):
-                self._record(self._outcome(turns))
+                self._record(error := self._outcome(turns))
+                if not error:  # it will not be resumed
+                    shutil.rmtree(self._store.answers, ignore_errors=True)
         finally:
             on_end()
 
@@ -90,7 +107,10 @@ class Scanning:
     def _watch(self) -> None:
         asked = self._asked
         files = [Attachment(self.site.locate(self.owner, self.conversation, file), file.name) for file in asked.files]
-        scan = self._scan = Scan(self.site.manager, files, asked.options, asked.generation, shares_backend=True)
+        answers = ScanCache(self._store.answers, self._write)
+        scan = self._scan = Scan(
+            self.site.manager, files, asked.options, asked.generation, shares_backend=True, answers=answers
+        )
         if self._closed.is_set():  # too early for `close` to have cancelled it
             raise CancelledError
         saved_at, saved = time.monotonic(), 0

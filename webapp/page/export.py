@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from models.tasks.scan_formats import FORMATS
-
 from models.tasks.timeline import Timeline
 from models.utils.i18n import Text
 from webapp.conversation import Conversation, StoredScan
@@ -49,7 +48,9 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t
     names, blocks = {"user": t("You"), "assistant": t("Answer")}, [f"# {conversation.title}"]
     for entry in conversation.path():
         blocks += [f"## {names[entry.role]}", *(f"- `{file.name}`" for file in entry.files)]
-        text = scan_as(".md", entry.scan, timelines[entry.id], t).strip() if entry.scan else entry.text
+        text = entry.text
+        if entry.scan:  # its headings go two levels down, under the message's
+            text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -12,7 +12,6 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
-from models.tasks.scan_formats import FORMATS
 from pydantic import BaseModel, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
@@ -20,6 +19,7 @@ from starlette.responses import JSONResponse, Response
 from models.conversation import Attachment
 from models.errors import UserError, unavailable
 from models.settings import Generation
+from models.tasks.scan_formats import FORMATS
 from models.tasks.timeline import ScanOptions
 from models.utils.units import parse_time
 from webapp import bodies, gradio_internals, picker, previews, saved_settings
@@ -248,6 +248,8 @@ class Page:
         if span.end is not None and span.end <= (span.start or 0):
             raise UserError("The time range must end after it starts.")
         options = ScanOptions.parse({"prompt": action.text.strip(), "find": action.find.strip(), **dict(span)})
+        if options.find and options.prompt:
+            raise UserError("Give either a thing to find or something to ask, not both.")
         if action.target and (file := self.chats.load(owner, action.conversation).files().get(action.target)):
             names.append(file.name)
         draft = Draft(text=request_text(self.view.t, names, options), files=action.files)

@@ -44,7 +44,8 @@ class ScanView:
             "running": bool(scanning),
             "duration": timeline.duration,
             "windows": [
-                {"start": w.start, "end": w.end, "still": w.still, "text": w.text, "picture": store.thumbnail(w)}
+                {"start": w.start, "end": w.end, "still": w.still, "text": w.text}
+                | ({"picture": store.thumbnail(w)} if w.timestamps else {})
                 for w in timeline.windows[known:]
             ],
             "summary": markdown.render(timeline.summary),

@@ -4,10 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from html import escape
 
-from models.tasks.scan_formats import FORMATS
-
 from models.conversation import Progress, Reply
 from models.manager import Manager
+from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
 from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
