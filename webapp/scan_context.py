@@ -29,14 +29,14 @@ def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int
     notes = []
     if asked.state != "finished":
         notes.append(Text("The scan is not finished, so the model was told only what it has found so far."))
-    whole = _opening_text(timeline, asked)
+    whole = _opening(timeline, asked)
     opening = _shortened(whole, tokens if not timeline.windows else tokens * 2 // 3)
     if opening != whole:
         notes.append(Text("The scan's summary is too long for the context, so the model was given only its beginning."))
-    lines = _lines_text(timeline, asked)
-    kept = _most_useful(lines, question, tokens - _tokens(opening) - _tokens(_gaps_text()))
+    lines, gaps = _lines(timeline, asked), _text("Only some lines of the timeline follow.")
+    kept = _most_useful(lines, question, tokens - _tokens(opening) - _tokens(gaps))
     if len(kept) < len(lines):
-        opening += "\n" + _gaps_text()
+        opening += "\n" + gaps
         notes.append(
             Text(
                 "The scan's timeline is too long for the context, so the model was given {count:,} of its {total:,} "
@@ -60,22 +60,24 @@ def _shortened(text: str, tokens: int) -> str:
     return text
 
 
-def _gaps_text() -> str:
-    return "Only some lines of the timeline follow."
+def _text(template: str, **values: object) -> str:
+    """A sentence for the model to read, which is not translated."""
+    return template.format(**values)
 
 
-def _opening_text(timeline: Timeline, asked: StoredScan) -> str:
-    parts = [f"I scanned the footage, which is {format_time(timeline.duration)} long."]
+def _opening(timeline: Timeline, asked: StoredScan) -> str:
+    parts = [_text("I scanned the footage, which is {length} long.", length=format_time(timeline.duration))]
     if asked.state != "finished":
-        parts.append("The scan is not finished.")
+        parts.append(_text("The scan is not finished."))
     if asked.options.find:
-        parts.append(f"I looked for: {asked.options.find}. Stretches in which it is in view: {len(timeline.matches)}.")
+        parts.append(f"Looked for: {asked.options.find}")
+        parts.append(f"Stretches in which it is in view: {len(timeline.matches)}")
     if timeline.summary:
         parts.append(f"Summary: {timeline.summary}")
     return "\n".join(parts)
 
 
-def _lines_text(timeline: Timeline, asked: StoredScan) -> list[Line]:
+def _lines(timeline: Timeline, asked: StoredScan) -> list[Line]:
     def line(start: float, end: float, text: str, rank: int) -> Line:
         return Line(start, f"{span(timeline, start, end)}: {' '.join(text.split())}", rank)
 

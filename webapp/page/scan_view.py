@@ -89,6 +89,7 @@ def words(t: Translator) -> dict[str, str]:
         "ask": t("Ask"),
         "askAbout": t("Ask about {time}"),
         "still": t("No change"),
+        "change": t("Something changes"),
         "match": t("In view"),
         "noMatch": t("It was not found."),
         "timeline": t("Timeline"),

@@ -125,7 +125,7 @@ class ScanView {
     if (isAfresh) [found.windows, lists.timeline.textContent] = [[], ""];
     for (const one of seen.windows) {
       const at = indexAt(found.windows, one.start);
-      one.row = this.row(one, one.text || (one.still ? options.words.still : ""), one.picture);
+      one.row = this.row(one, one.text || options.words[one.still ? "still" : "change"], one.picture);
       lists.timeline.insertBefore(one.row, found.windows[at]?.row ?? null);
       found.windows.splice(at, 0, one);
     }
