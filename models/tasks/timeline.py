@@ -1,5 +1,6 @@
 """What a scan is asked, and what it finds. Times are seconds from the first frame of the first file."""
 
+import bisect
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -59,7 +60,7 @@ class Timeline:
 
     def locate(self, time: float) -> tuple[Recording, float]:
         """The file that holds a moment, and the moment's time in that file."""
-        recording = next((one for one in self.files if time < one.end), self.files[-1])
+        recording = self.files[bisect.bisect(self.files, time, hi=len(self.files) - 1, key=lambda one: one.end)]
         return recording, max(0.0, time - recording.start)
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
