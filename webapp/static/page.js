@@ -124,7 +124,14 @@ document.addEventListener(
 );
 // Unfolding a stored answer's reasoning must not carry the reader past it.
 document.addEventListener("click", ({ target }) => (following &&= !target.closest("#transcript summary")));
-const sizes = new ResizeObserver(() => following && $("#scroller")?.scrollTo(0, $("#scroller").scrollHeight));
+const sizes = new ResizeObserver(() => following && follow($("#scroller")));
+
+// A scan has its progress and its summary at the top, so following stops there.
+function follow(scroller) {
+  const scan = !$("#live .entry, #live .problem") && $("#transcript .entry:last-child .scan");
+  const topOf = (element) => element.getBoundingClientRect().top;
+  scroller?.scrollTo(0, scan ? scroller.scrollTop + topOf(scan) - topOf(scroller) : scroller.scrollHeight);
+}
 
 // Where the window is too narrow for a sidebar beside the chat, it starts closed.
 for (const [id, width] of Object.entries({ saved: 1100, settings: 900 })) {
