@@ -77,6 +77,7 @@ def test_a_name_that_is_not_utf_8_can_be_picked(media):
     assert MediaDirs([media]).find(item["url"], item["name"]) == path
 
 
+@pytest.mark.slow
 def test_a_missing_folder_is_refused_at_start(tmp_path):
     flags = ["--port", 0, "--data-dir", tmp_path / "data", "--media-dir", tmp_path / "absent"]
     assert "No such file or directory" in " ".join(program.refused(*flags).split())

@@ -69,6 +69,7 @@ def with_windows(tab, scan, count):
     return until(lambda: len((seen := found(tab, scan))["windows"]) >= count and seen)
 
 
+@pytest.mark.slow
 def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night):
     server, before = serve(media_dir=(night.parent,), max_attachments=2), sorted(night.iterdir())
     with Tab(server) as tab, Tab(server, "b") as stranger:

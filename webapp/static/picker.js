@@ -29,10 +29,12 @@ async function browse(target) {
   }
   picker.hasRoots ||= !picker.trail.length; // with one media folder, there is nothing above it
   const steps = [...(picker.hasRoots ? [{ name: options.words.allFolders, url: "" }] : []), ...picker.trail];
-  inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => make("button", { onclick: () => browse(url) }, name)));
+  inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => folderButton(name, url)));
   inPicker("[name=filter]").value = "";
   filterItems();
 }
+
+const folderButton = (name, url) => make("button", { onclick: () => browse(url) }, name);
 
 function filterItems() {
   const wanted = inPicker("[name=filter]").value.trim().toLowerCase();
@@ -59,7 +61,7 @@ function itemRow(item, number) {
     pick(picker.matching.slice(Math.min(from, number), Math.max(from, number) + 1), box.checked);
     picker.lastClicked = number;
   };
-  if (item.kind === "folder") return make("li", {}, box, make("button", { onclick: () => browse(item.url) }, `${item.name}/`));
+  if (item.kind === "folder") return make("li", {}, box, folderButton(`${item.name}/`, item.url));
   return make("li", {}, make("label", {}, box, make("span", {}, item.name), make("small", {}, item.size)));
 }
 
@@ -69,7 +71,8 @@ function pick(items, isPicked) {
 }
 
 const pickedItems = () => picker.items.filter((item) => picker.picked.has(item));
-const toScan = () => (picker.picked.size ? pickedItems().filter(({ kind }) => kind !== "image") : picker.trail.slice(-1));
+const toScan = () =>
+  picker.picked.size ? pickedItems().filter(({ kind }) => kind !== "image") : picker.trail.slice(-1);
 
 function drawPicked() {
   const { picked, matching } = picker;

@@ -76,7 +76,8 @@ class ScanView {
 
   build() {
     this.player = new Player(this.section.dataset.folder, (time) => this.drawPlayhead(time));
-    [this.progress, this.summary, this.notes] = ["", "answer", ""].map((className) => make("div", { className, dir: "auto" }));
+    [this.progress, this.notes] = [make("div"), make("div")];
+    this.summary = make("div", { className: "answer", dir: "auto" });
     this.overview = make("div", { className: "overview", onclick: (click) => this.clickOverview(click) });
     this.overview.innerHTML = `<svg preserveAspectRatio="none" aria-hidden="true">
       <path class="still"/><path class="change"/><path class="match"/></svg><i hidden></i>`;
@@ -149,7 +150,8 @@ class ScanView {
     const file = files.length > 1 && files[indexAt(files, stretch.start + 0.001)];
     const heading = make("small", {}, make("b", {}, time), file ? ` ${file.file}` : "");
     const playing = make("button", { className: "play", title: phrase("playFrom", { time: clock(stretch.start) }) });
-    if (picture) playing.append(make("img", { loading: "lazy", alt: "", src: `${this.section.dataset.folder}/${picture}` }));
+    const src = `${this.section.dataset.folder}/${picture}`;
+    if (picture) playing.append(make("img", { loading: "lazy", alt: "", src }));
     playing.append(make("span", {}, heading, make("span", { dir: "auto" }, text)));
     const asking = make("button", { className: "ask", ariaLabel: phrase("askAbout", { time }) }, options.words.ask);
     return make("li", { stretch, className: stretch.still ? "still" : "" }, playing, asking);
@@ -168,7 +170,8 @@ class ScanView {
       old ? old.replaceWith(row) : list.append(row);
     });
     while (list.children.length > matches.length) list.lastChild.remove();
-    for (const { row, start, end } of windows) row.classList.toggle("match", matches[indexAt(matches, start)]?.start < end);
+    for (const { row, start, end } of windows)
+      row.classList.toggle("match", matches[indexAt(matches, start)]?.start < end);
   }
 
   drawOverview() {
