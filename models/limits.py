@@ -6,3 +6,4 @@ PAGES = 64  # of one TIFF or HEIC
 TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more would itself be slow
 MAP_CHARACTERS = 200_000
 MESSAGES = 2_000
+SUBTITLE_BYTES = 16 * 2**20  # of a subtitle file; a long film's has a hundredth of that

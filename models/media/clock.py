@@ -15,7 +15,7 @@ class Clock:
 
     def __init__(self, stream: Any, may_jump: bool) -> None:
         self.breaks = 0
-        self._may_jump, self._second = may_jump, float(1 / stream.time_base)
+        self.may_jump, self._second = may_jump, float(1 / stream.time_base)
         self._step = max(1, round(self._second / float(stream.average_rate or stream.guessed_rate or 25)))
         self._pace = float("inf")  # how far the clock last moved on; a time-lapse may state an ordinary rate
         self._offset, self._after_keyframe = 0, False
@@ -42,7 +42,7 @@ class Clock:
     def _is_break(self, ahead: int, is_keyframe: bool) -> bool:
         """A keyframe is shown after every frame stored before it. Where all are keyframes, stamps may merely jitter."""
         if ahead > 0:
-            return self._may_jump and ahead > max(LONGEST_PAUSE * self._second, LEEWAY * self._pace)
+            return self.may_jump and ahead > max(LONGEST_PAUSE * self._second, LEEWAY * self._pace)
         if is_keyframe:
             return not self._after_keyframe or -ahead > self._step
         return -ahead > max(LONGEST_REORDER * self._second, LEEWAY * self._pace)

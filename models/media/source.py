@@ -3,8 +3,10 @@
 from array import array
 from dataclasses import dataclass, field, replace
 
-from ..conversation import Attachment, Kind, Shown
+from ..conversation import Attachment, Cue, Kind, Shown
 from ..utils.i18n import Text
+
+SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
 
 
 class UnreadableError(Exception):
@@ -41,6 +43,21 @@ class Source:
     @property
     def kind(self) -> Kind:
         return "video" if self.times else "image"
+
+
+@dataclass(frozen=True)
+class Tracks:
+    """What a video has besides its frames."""
+
+    sound: int = 0  # how many tracks
+    sound_end: float = 0.0  # as the header states it; sound may go on after the last frame
+    has_subtitles: bool = False  # as text
+
+
+@dataclass(frozen=True)
+class Subtitles:
+    cues: list[Cue]
+    guessed_encoding: str = ""  # of a file that is not Unicode
 
 
 @dataclass(frozen=True)

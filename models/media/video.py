@@ -40,7 +40,7 @@ TURNS = {  # by the signs of the display matrix
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, Any]]:
+def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
     options = {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:  # FFmpeg never sees the name
         try:
@@ -67,12 +67,12 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
             yield container, stream
 
 
-def _packets(container: Any, *streams: Any) -> Iterator[Any]:
+def packets(container: Any, *streams: Any) -> Iterator[Any]:
     with contextlib.suppress(av.FFmpegError):  # a file that is cut off ends here
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
-def _decode(stream: Any, packet: Any) -> list[Any]:
+def decode_packet(stream: Any, packet: Any) -> list[Any]:
     try:
         return list(stream.codec_context.decode(packet))
     except av.FFmpegError:  # one damaged packet is no reason to lose the rest
@@ -80,24 +80,24 @@ def _decode(stream: Any, packet: Any) -> list[Any]:
 
 
 def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
-    for packet in _packets(container, stream):
-        yield from _decode(stream, packet)
-    yield from _decode(stream, None)
+    for packet in packets(container, stream):
+        yield from decode_packet(stream, packet)
+    yield from decode_packet(stream, None)
 
 
-def _clock(container: Any, stream: Any) -> Clock:
+def clock_of(container: Any, stream: Any) -> Clock:
     return Clock(stream, may_jump=bool(container.format.flags & av.format.Flags.ts_discont.value))
 
 
 def origin(path: Path) -> float:
     """The first frame's time on the file's own clock, which is the one that a browser plays by."""
-    with _open(path) as (container, stream):
+    with open_video(path) as (container, stream):
         first = next(_all_frames(container, stream), None)
         return float(first.pts * stream.time_base) if first and first.pts else 0.0
 
 
 def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
-    with _open(path) as (container, stream):
+    with open_video(path) as (container, stream):
         if (first := next(_all_frames(container, stream), None)) is None:
             raise UnreadableError("none of its frames can be decoded")
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
@@ -109,8 +109,8 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
         stamped = first.pts is not None and not reordered and container.format.name != "mpeg"
         origin = float(first.pts * stream.time_base) if stamped else 0.0
         stated = (container.duration or 0) / av.time_base
-    with _open(path) as (container, stream):
-        clock = _clock(container, stream)
+    with open_video(path) as (container, stream):
+        clock = clock_of(container, stream)
         times, keys, length, damaged = _scan(
             container, stream, clock, origin, None if stamped else step, longest, alive
         )
@@ -141,7 +141,7 @@ def _scan(
     With a `step`, the container's stamps are missing or in decoding order, and frames are counted instead.
     """
     times, keys, end, number, damaged = array("d"), [], 0.0, -1, False
-    for packet in _packets(container):
+    for packet in packets(container):
         alive()
         if packet.pts is not None:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
@@ -189,7 +189,7 @@ def read_small(
 def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
     """The wanted frames as the codec gives them, each with the shape of its pixels."""
     position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
-    with _open(path) as (container, stream):
+    with open_video(path) as (container, stream):
         stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
 
         def pixel_aspect() -> float:
@@ -198,8 +198,8 @@ def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], No
             return float((stated if now == coded or not coded else now) or 1)
 
         def decoded() -> Iterator[Any]:
-            skipped, clock = False, _clock(container, stream)
-            for number, packet in enumerate(_packets(container, stream)):
+            skipped, clock = False, clock_of(container, stream)
+            for number, packet in enumerate(packets(container, stream)):
                 alive()
                 clock.restamp(packet)
                 if number < source.entries[frames[position]]:
@@ -210,8 +210,8 @@ def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], No
                 if skipped:
                     stream.codec_context.flush_buffers()
                     skipped = False
-                yield from _decode(stream, packet)
-            yield from _decode(stream, None)
+                yield from decode_packet(stream, packet)
+            yield from decode_packet(stream, None)
 
         for count, frame in enumerate(decoded()):
             while _has_reached(source, frames[position], frame, count, stream):
