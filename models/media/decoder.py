@@ -17,8 +17,8 @@ from PIL import Image, ImageOps
 from ..errors import gist
 from ..utils.process import Channel, parent_channel
 from ..utils.units import GIB
-from . import change, pictures, video
-from .source import Source, UnreadableError
+from . import change, pictures, sound, subtitles, tracks, video
+from .source import Source, Subtitles, Tracks, UnreadableError
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
 MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
@@ -48,6 +48,21 @@ class Decoder:
 
     def origin(self, path: Path) -> Iterator[float]:
         yield video.origin(path)
+
+    def tracks(self, path: Path) -> Iterator[Tracks]:
+        yield tracks.probe(path)
+
+    def is_audible(self, path: Path, start: float, end: float) -> Iterator[bool]:
+        yield sound.is_audible(path, start, end, self.alive)
+
+    def sound(self, path: Path, spans: list[tuple[float, float]]) -> Iterator[bytes]:
+        yield from sound.read(path, spans, self.alive)
+
+    def subtitle_track(self, path: Path) -> Iterator[Subtitles]:
+        yield subtitles.read_track(path, self.alive)
+
+    def subtitle_file(self, path: Path) -> Iterator[Subtitles]:
+        yield subtitles.read_file(path)
 
     def frames(
         self, path: Path, source: Source, frames: list[int], size: tuple[int, int], reader: str
