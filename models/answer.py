@@ -9,8 +9,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from .conversation import Delta, Event, Progress, Reply, Request
 from .errors import UserError
+from .speech.prompt import Told
 from .utils.i18n import Text
 
+Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
 WORKING = ("decode", "encode", "prompt")  # in the other stages a request waits, which its time limit leaves out
 ONLY_THOUGHT = {  # by finish reason
     "length": Text(
@@ -35,26 +37,28 @@ class Answer:
         self._wake: Callable[[], object] = lambda: None
         self._stop_work: Callable[[], None] | None = None
         self._out_of_time = 0.0  # the limit, once it has been reached
-        self._ended = self._cancelled = False
+        self._cancelled = False
+        self._told: Told | None = None
+        self.ended = threading.Event()
         self._lock = threading.RLock()
 
-    def hand_to(self, submit: Callable[[Request, Callable[[Event], None]], Callable[[], None]], seconds: float) -> None:
+    def hand_to(self, submit: Submit, seconds: float, told: Told | None = None) -> None:
         with self._lock:
             if not self._cancelled:
-                self._seconds = seconds
-                self._stop_work = submit(self.request, self.put)
+                self._seconds, self._told = seconds, told
+                self._stop_work = submit(told.request if told else self.request, self.put)
 
     def put(self, event: Event) -> None:
         with self._lock:
-            if self._ended:
+            if self.ended.is_set():
                 return
             self._keep_time(is_working=not isinstance(event, Progress) or event.stage in WORKING)
             if isinstance(event, Delta):
                 self._first_text_at = self._first_text_at or time.monotonic()
             if isinstance(event, Reply):
                 event = self._complete(event)
-            self._ended = isinstance(event, Reply | UserError)
             if isinstance(event, Reply | UserError):
+                self.ended.set()
                 self._on_end(self, event)
             self._events.put(event)
         with contextlib.suppress(RuntimeError):  # the reader's event loop is gone
@@ -67,6 +71,8 @@ class Answer:
 
     def _complete(self, reply: Reply) -> Reply | UserError:
         reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
+        if self._told:
+            self._told.add_to(reply)
         if self._out_of_time and reply.finish_reason == "cancelled":
             limit = Text(
                 "The request reached its time limit of {seconds:g} seconds (--time-limit).", seconds=self._out_of_time
@@ -83,7 +89,7 @@ class Answer:
     def cancel(self) -> None:
         """The Reply still comes, with the text so far."""
         with self._lock:
-            if self._ended or self._cancelled:
+            if self.ended.is_set() or self._cancelled:
                 return
             self._cancelled = True
             if self._stop_work:

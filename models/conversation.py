@@ -11,7 +11,7 @@ from .utils.i18n import Text
 
 Role = Literal["system", "user", "assistant"]
 Kind = Literal["image", "video"]
-Stage = Literal["start", "download", "load", "capture", "queue", "decode", "encode", "prompt"]
+Stage = Literal["start", "download", "load", "capture", "queue", "whisper", "listen", "decode", "encode", "prompt"]
 FinishReason = Literal["stop", "length", "cancelled"]
 Attached = TypeVar("Attached")
 Converted = TypeVar("Converted")
@@ -20,6 +20,8 @@ STAGES = {
     "download": Text("Downloading the model"),
     "load": Text("Loading the model"),
     "capture": Text("Capturing CUDA graphs"),
+    "whisper": Text("Downloading the speech model"),
+    "listen": Text("Listening to the sound"),
     "decode": Text("Decoding the files"),
     "encode": Text("Encoding the frames"),
     "prompt": Text("Reading the prompt"),
@@ -49,6 +51,16 @@ class Attachment:
 class Cue:
     """Words that are spoken in a video."""
 
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Spoken:
+    """A cue that the model was given, of the attachment that is number `index` among the request's."""
+
+    index: int
     start: float
     end: float
     text: str
@@ -96,6 +108,7 @@ class Request:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
     bulk: bool = False  # one of a task's many, whose text nobody watches as it comes
+    transcribed: bool = False  # whether its videos' words have been seen to, here or by the ShardChat that sent it
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -165,14 +178,16 @@ class Reply:
     media: list[Shown] = field(default_factory=list)
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
+    transcript: list[Spoken] = field(default_factory=list, kw_only=True)
     reasoning: str = ""  # what the model thought before `text`
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
         media = [asdict(shown) | {"timestamps": list(shown.timestamps)} for shown in self.media]
+        words = [*map(asdict, self.transcript)]
         fields = {name: value for name, value in vars(self).items() if name != "logprobs"}
-        return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media}
+        return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media, "transcript": words}
 
 
 # Any number of Progress and Delta, then exactly one Reply or UserError.

@@ -20,8 +20,11 @@ from .hardware import gpus
 from .hardware.cards import Card
 from .media.library import Library, Report
 from .settings import Generation, Settings
+from .speech.prompt import tell
+from .speech.transcriber import Transcriber
 from .utils.cache import Cache
 from .utils.i18n import Text, two_sentences
+from .utils.slots import CancelledError
 
 State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
 MakeBackend = Callable[[Settings], Backend]
@@ -51,6 +54,7 @@ class Manager:
     ) -> None:
         self.settings, self._make_backend = settings, make_backend
         self.library, self.cache = Library(settings), Cache(cache_folder)  # for all that is read outside a backend
+        self._transcriber = Transcriber(self.library, self.cache)
         self.backend: Backend | None = None  # only while it is ready
         self.progress = Progress("start")
         self.error = ""
@@ -61,6 +65,7 @@ class Manager:
         self._starting: Backend | None = None
         self._orders: queue.SimpleQueue[tuple[Settings, Future[None]] | None] = queue.SimpleQueue()  # None wakes
         self._waiting: list[Answer] = []
+        self._transcripts: dict[Answer, list[Transcript] | None] = {}  # for each attachment; None until they are found
         self._running: set[Answer] = set()
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -107,6 +112,7 @@ class Manager:
 
     def submit(self, request: Request) -> Answer:
         answer = Answer(request, self._ended)
+        may_speak = not request.transcribed and any(not file.frames for file in request.attachments)
         try:
             self.check(request)
             with self._lock:
@@ -117,11 +123,15 @@ class Manager:
                 if self.requests >= most_requests(self.settings):
                     raise queue_full(self.settings.max_queue)
                 self._waiting.append(answer)
+                if may_speak:
+                    self._transcripts[answer] = None
         except UserError as refusal:
             answer.put(refusal)
             return answer
         if self.state != "ready":
             answer.put(self.progress)
+        if may_speak:
+            threading.Thread(target=self._find_words, args=(answer,), daemon=True).start()
         self._dispatch()
         self._orders.put(None)
         return answer
@@ -130,7 +140,26 @@ class Manager:
         self, video: Attachment, generation: Generation, cancelled: threading.Event, report: Report
     ) -> Transcript:
         """The words in a video's time range, however long that takes. Raises CancelledError once `cancelled` is set."""
-        return Transcript()
+        return self._transcriber.transcribe(video, generation.speech, self.settings, False, cancelled, report)
+
+    def _find_words(self, answer: Answer) -> None:
+        """In a thread of the request's own, while the model may still be loading."""
+        speech = answer.request.generation.speech
+        try:
+            found = [
+                self._transcriber.transcribe(file, speech, self.settings, True, answer.ended, answer.put)
+                for file in answer.request.attachments
+            ]
+        except CancelledError:
+            return answer.put(UserError(SHUTTING_DOWN, "unavailable"))  # unless it has ended already
+        except Exception as error:
+            if not isinstance(error, UserError):
+                log.exception("A video's words could not be found")
+            return answer.put(unavailable(error))
+        with self._lock:
+            if answer in self._transcripts:
+                self._transcripts[answer] = found
+        return self._dispatch()
 
     def cards(self, settings: Settings) -> list[Card]:
         """The cards that `settings` names, as they would be once the present model had left them."""
@@ -149,6 +178,7 @@ class Manager:
             starting.close()
         if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
             self._thread.join()
+        self._transcriber.close()
         self.library.close()
 
     def check(self, request: Request) -> None:
@@ -181,11 +211,15 @@ class Manager:
             backend = self.backend
             if self._state != "ready" or backend is None or backend.failure:
                 return
-            answers, self._waiting = self._waiting, []
-            self._running.update(answers)
-        for answer in answers:
+            answers = {one: self._transcripts.get(one, []) for one in self._waiting}
+            self._waiting = [one for one, transcripts in answers.items() if transcripts is None]
+            ready = {one: transcripts for one, transcripts in answers.items() if transcripts is not None}
+            self._running.update(ready)
+        for answer, transcripts in ready.items():
             try:
-                answer.hand_to(backend.submit, self.settings.time_limit)
+                has_news = any(one.cues or one.notes for one in transcripts)
+                told = tell(answer.request, transcripts, self.context) if has_news else None
+                answer.hand_to(backend.submit, self.settings.time_limit, told)
             except Exception as error:
                 log.exception("A request could not be handed to the backend")
                 answer.put(unavailable(error))
@@ -193,6 +227,7 @@ class Manager:
     def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
         with self._lock:
             self._running.discard(answer)
+            self._transcripts.pop(answer, None)
             self._waiting = [other for other in self._waiting if other is not answer]
             self._last_used = time.monotonic()
         if isinstance(outcome, Reply) and outcome.completion_tokens:

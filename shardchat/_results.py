@@ -29,6 +29,15 @@ class Shown(Fields):
     tokens: int
 
 
+class Spoken(Fields):
+    """Words of a video that the model was given."""
+
+    index: int  #: Which of the conversation's files, from 0.
+    start: float  #: In seconds from the clip's first frame.
+    end: float
+    text: str
+
+
 class Reply(Fields):
     """An answer, with the fields of `ask --json`. Printing it prints the text."""
 
@@ -40,6 +49,7 @@ class Reply(Fields):
     cached_tokens: int  #: Of the prompt's tokens, those that were not computed again.
     notes: list[str]  #: The automatic choices, and whatever the model was not shown.
     media: list[Shown]
+    transcript: list[Spoken]  #: From the videos' subtitles, or from Whisper.
     first_token_seconds: float
     tokens_per_second: float
 
@@ -98,7 +108,7 @@ class Suggestion(Fields):
 
 
 def as_reply(fields: dict[str, Any]) -> Reply:
-    return Reply(fields, media=[*map(Shown, fields["media"])])
+    return Reply(fields, media=[*map(Shown, fields["media"])], transcript=[*map(Spoken, fields["transcript"])])
 
 
 def as_plan(fields: dict[str, Any]) -> Plan:

@@ -1,0 +1,1 @@
+"""The words of a video: from its subtitles or from Whisper, and into a request."""

@@ -1,0 +1,45 @@
+"""What can be told of a file without the decoder: that it is a picture, and which subtitles lie beside it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+SUBTITLE_ENDINGS = (".srt", ".vtt")
+PICTURE_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
+)
+TAGS = r"(\.[^\W\d_][\w-]*){0,2}"  # such as .en, .zh-Hans or .eng.sdh
+
+
+def may_be_video(path: Path) -> bool:
+    """False for the common picture formats, and for what cannot be read, which the backend refuses in its turn."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return not PICTURE_SIGNATURES.match(file.read(12))
+    return False
+
+
+def is_subtitles(name: str) -> bool:
+    return name.lower().endswith(SUBTITLE_ENDINGS)
+
+
+def named_for(video: str, names: Collection[str]) -> list[str]:
+    """The subtitles of a video among these names, the closest first. `a.b.srt` goes with `a.b.mp4` before `a.mp4`."""
+    stem = Path(video).stem
+    pattern = re.compile(f"({re.escape(video)}|{re.escape(stem)}){TAGS}", re.IGNORECASE)
+    alike = {name: Path(name).stem for name in names if name.lower().startswith(stem.lower())}
+    taken = {other for name, other in alike.items() if not is_subtitles(name)} - {stem, video}
+    found = [name for name, own in alike.items() if is_subtitles(name) and pattern.fullmatch(own) and own not in taken]
+    return sorted(found, key=lambda name: (".forced." in name.lower(), name.count("."), name))
+
+
+def sidecars(video: Path) -> list[Path]:
+    """They go by the file's name on the disk, which for an upload is a random one or in a folder of its own."""
+    try:
+        found = [video.with_name(name) for name in named_for(video.name, os.listdir(video.parent))]
+        return [path for path in found if path.is_file()]
+    except OSError:
+        return []
