@@ -138,7 +138,8 @@ class Generation(Options):
         """With nothing that costs time set above the ceiling's."""
         names = ("max_new_tokens", "max_frames", "fps", "max_pixels")
         tops = {name: top for name in names if (top := getattr(ceiling, name))}
-        return self.replace(**{name: min(getattr(self, name) or top, top) for name, top in tops.items()})
+        speech = min(self.speech, ceiling.speech, key=("off", "subtitles", "auto", "on").index)
+        return self.replace(speech=speech, **{name: min(getattr(self, name) or top, top) for name, top in tops.items()})
 
 
 class Settings(Generation):

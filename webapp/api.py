@@ -80,7 +80,8 @@ class Completion(Response):
     def _parse(self, body: bytes, files: dict[str, Path]) -> tuple[ChatRequest, Request]:
         asked = ChatRequest.read(body)
         generation = self.site.generation(**asked.generation_options())
-        return asked, Request(asked.conversation(files), generation, tuple(asked.stop), asked.alternatives)
+        messages = asked.conversation(files)
+        return asked, Request(messages, generation, tuple(asked.stop), asked.alternatives, bool(asked.transcribed))
 
     def _object(self, kind: str, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
         choices = [{"index": 0, "logprobs": None, "finish_reason": None, **choice} for choice in choices]
@@ -167,4 +168,4 @@ def _usage(reply: Reply) -> dict[str, Any]:
 
 
 def _extras(reply: Reply) -> dict[str, Any]:
-    return {"notes": reply.notes, "media": [asdict(shown) for shown in reply.media]}
+    return {"notes": reply.notes, "media": [*map(asdict, reply.media)], "transcript": [*map(asdict, reply.transcript)]}

@@ -63,6 +63,8 @@ class ChatRequest(BaseModel):
     chat_template_kwargs: TemplateOptions | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    speech: Literal["auto", "on", "subtitles", "off"] | None = None
+    transcribed: bool | None = None  # the messages hold the videos' words already
     n: Literal[1] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
@@ -102,6 +104,7 @@ class ChatRequest(BaseModel):
             "repetition_penalty": self.repetition_penalty,
             "seed": self.seed,
             "thinking": self.thinking,
+            "speech": self.speech,
         }
         return {name: value for name, value in values.items() if value is not None}
 

@@ -29,7 +29,8 @@ class PeerBackend(RemoteBackend):
 
     def options(self, request: Request) -> dict[str, Any]:
         sampling = request.generation.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
-        return super().options(request) | ({"extra_body": sampling} if self.is_shardchat else {})
+        extras = sampling | {"transcribed": True}  # the manager here has seen to the words, whatever it found
+        return super().options(request) | ({"extra_body": extras} if self.is_shardchat else {})
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.is_shardchat or "notes" not in extras:
