@@ -115,6 +115,18 @@ class Form:
         controls["thinking"] = gr.Checkbox(
             label=t("Thinking"), info=t("The model reasons first, if it can. That counts towards the longest answer.")
         )
+        controls["speech"] = gr.Dropdown(
+            [
+                (t("Automatic"), "auto"),
+                (t("Always listen"), "on"),
+                (t("Subtitles only"), "subtitles"),
+                (t("Off"), "off"),
+            ],
+            value="auto",
+            label=t("Speech"),
+            info=t("Subtitles come first. Automatic listens in a scan, and to short videos."),
+            filterable=False,
+        )
         controls["temperature"] = gr.Slider(0, 2, step=0.05, label=t("Temperature"))
         controls["top_p"] = gr.Slider(0.01, 1, value=1, step=0.01, label=t("Top-p"))
         labels = {
