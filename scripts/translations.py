@@ -27,6 +27,7 @@ SHOWN = (
     "saved_settings",
     "scan_context",
     "scanning",
+    "sidecars",
     "writing",
 )  # in the page
 SOURCES = ("models/**/*.py", "webapp/page/*.py", *(f"webapp/{name}.py" for name in SHOWN))

@@ -11,7 +11,7 @@ from models.errors import UserError
 from models.settings import Generation
 from models.tasks.timeline import ScanOptions, Timeline
 from models.utils.i18n import Text
-from webapp import drafts, picker, previews, scan_context
+from webapp import drafts, picker, previews, scan_context, sidecars
 from webapp.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
 from webapp.drafts import Draft, DraftFile, Span
 from webapp.files import EXPIRY_SECONDS, not_yours
@@ -165,14 +165,18 @@ class Chats:
     def _keeping(self, owner: str, conversation: str, draft: Draft) -> Iterator[list[File]]:
         """Makes a draft's files attachments, and takes that back if the block fails."""
         attachments, described = self.site.store(owner).attachments, []
-        for file in draft.files:
+        files, subtitles = sidecars.split(draft.files)
+        for file in files:
             span = draft.span or file.span
             attachment = Attachment(self._content(owner, file), file.name, span.start, span.end)
             described.append(previews.describe(self.site.library, attachment))
         try:
-            for source, (kept, preview) in zip(draft.files, described, strict=True):
+            for source, (kept, preview) in zip(files, described, strict=True):
                 kept.url = source.url or None
                 attachments.keep(owner, conversation, kept.id, None if source.url else source.path, preview)
+            uploaded = {file.name: self._content(owner, file) for file in subtitles}
+            for name, path in sidecars.pair([kept for kept, _ in described], uploaded).items():
+                attachments.keep_beside(owner, conversation, name, path)
             yield [kept for kept, _ in described]
         except BaseException:
             if described:

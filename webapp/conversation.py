@@ -39,6 +39,12 @@ class File(BaseModel):
     end: float | None = None
     pages: int | None = None  # where it has several
     url: str | None = None  # of a file under --media-dir, which is used where it is
+    subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
+
+    @property
+    def sidecar(self) -> str:
+        """The name of that file in the conversation's folder. Its content tells its format."""
+        return f"{self.id}.srt"
 
 
 class Strip(BaseModel):

@@ -48,6 +48,7 @@ def from_files(folder: Path, files: list[File], text: str = "", focus: list[File
         )
         for file in files
     ]
+    drafted += [DraftFile(path=folder / file.sidecar, name=file.subtitles) for file in files if file.subtitles]
     return Draft(text=text, files=drafted, span=Span(start=start, end=end))
 
 

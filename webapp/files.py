@@ -101,6 +101,9 @@ class Attachments:
             _duplicate(source, target)
         target.with_suffix(".jpg").write_bytes(preview)
 
+    def keep_beside(self, owner: str, conversation: str, name: str, source: Path) -> None:
+        _duplicate(source, self.folder(owner, conversation) / name)
+
     def remove(self, owner: str, conversation: str, files: Container[str]) -> None:
         """With their previews, which have a file's name before the first dot."""
         folder = self.folder(owner, conversation)

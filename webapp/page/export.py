@@ -11,6 +11,7 @@ from models.tasks.timeline import Timeline
 from models.utils.i18n import Text
 from webapp.conversation import Conversation, StoredScan
 from webapp.language import Translator
+from webapp.page import heard
 
 VERSION = 1  # of the JSON, which does not follow the database's format
 
@@ -46,12 +47,14 @@ def scan_as(ending: str, scan: StoredScan, timeline: Timeline, t: Translator) ->
 
 def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t: Translator) -> str:
     names, blocks = {"user": t("You"), "assistant": t("Answer")}, [f"# {conversation.title}"]
+    attached = [file for entry in conversation.path() for file in entry.files]
     for entry in conversation.path():
         blocks += [f"## {names[entry.role]}", *(f"- `{file.name}`" for file in entry.files)]
         text = entry.text
         if entry.scan:  # its headings go two levels down, under the message's
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
+        blocks += [_folded(*words) for words in heard.as_texts(entry, attached, t)]
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -10,7 +10,7 @@ from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
 from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
-from webapp.page import markdown
+from webapp.page import heard, markdown
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Transcript:
     def entries(self, conversation: Conversation, path: list[Entry], busy: bool) -> list[str]:
         """One piece for each message on show, so that the browser replaces only those that have changed."""
         folder = escape(f"{self.root_path}/files/{conversation.id}")
-        names = {file.id: file.name for entry in path for file in entry.files}
+        attached = [file for entry in path for file in entry.files]
         versions = defaultdict(list)
         for entry in conversation.entries:
             versions[entry.parent, entry.role].append(entry.id)
@@ -35,7 +35,7 @@ class Transcript:
             self._entry(
                 entry,
                 folder,
-                names,
+                attached,
                 versions[entry.parent, entry.role],
                 is_last=entry is path[-1] and not busy,
                 is_editable=entry.role == "user" and entry.id not in scan_requests,
@@ -87,9 +87,9 @@ class Transcript:
         return f'<nav aria-label="{self.t("Saved conversations")}"><ul>{rows}</ul></nav>'
 
     def _entry(
-        self, entry: Entry, folder: str, names: dict[str, str], versions: list[str], is_last: bool, is_editable: bool
+        self, entry: Entry, folder: str, attached: list[File], versions: list[str], is_last: bool, is_editable: bool
     ) -> str:
-        t = self.t
+        t, names = self.t, {file.id: file.name for file in attached}
         actions = [self._stepper(versions, versions.index(entry.id))] if len(versions) > 1 else []
         if entry.text or not entry.scan:
             actions.append(f'<button data-copy="{escape(entry.text)}" data-done="{t("Copied")}">{t("Copy")}</button>')
@@ -114,6 +114,7 @@ class Transcript:
             body = self.reasoning(entry.reasoning) if entry.reasoning else ""
             body += f'<div class="answer" dir="auto">{markdown.render(entry.text)}</div>'
             body += "".join(self._strip(strip, folder, names.get(strip.file, "")) for strip in entry.strips)
+            body += heard.as_html(entry, attached, t)
             body += self.notes([*entry.notes]) + (self.error(entry.error) if entry.error else "")
         if entry.reply:
             actions.append(f'<span class="figures">{self._figures(entry.reply)}</span>')
@@ -163,7 +164,7 @@ class Transcript:
             name += " · " + self.t("{count} pages", count=file.pages)
         if file.kind == "image":
             return f'<figure><img src="{source}.jpg" alt="{name}"><figcaption>{name}</figcaption></figure>'
-        name = _with_range(file)
+        name = _with_range(file) + (f" · {escape(file.subtitles)}" if file.subtitles else "")
         return (
             f'<figure><video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
             f'preload="metadata" aria-label="{name}"></video><figcaption>{name} '
