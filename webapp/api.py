@@ -81,7 +81,9 @@ class Completion(Response):
         asked = ChatRequest.read(body)
         generation = self.site.generation(**asked.generation_options())
         messages = asked.conversation(files)
-        return asked, Request(messages, generation, tuple(asked.stop), asked.alternatives, bool(asked.transcribed))
+        return asked, Request(
+            messages, generation, tuple(asked.stop), asked.alternatives, transcribed=bool(asked.transcribed)
+        )
 
     def _object(self, kind: str, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
         choices = [{"index": 0, "logprobs": None, "finish_reason": None, **choice} for choice in choices]
