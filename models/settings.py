@@ -197,7 +197,9 @@ class Settings(Generation):
     hang_timeout: Seconds = option(30, "SECONDS", "A worker or decoder that is silent this long is killed.", gt=0)
     idle_unload: float | None = option(None, "MINUTES", "Give the cards back after this long without requests.", gt=0)
     max_queue: int = option(32, "N", "The most requests that may wait.", ge=0)
-    max_upload: Size = option(16 * GIB, "SIZE", "The largest file.")
+    max_upload: Size = option(
+        16 * GIB, "SIZE", "The largest upload. If it is given, also the largest file on the disk."
+    )
     max_duration: Seconds = option(12 * 3600, "SECONDS", "The longest video.", gt=0)
     max_attachments: int = option(64, "N", "The most files in one conversation.", ge=0)
 

@@ -62,7 +62,8 @@ class Library:
                 raise UnreadableError("it is not a file")
             if not status.st_size:
                 raise UnreadableError("it is empty")
-            if status.st_size > (limit := self.settings.max_upload):
+            # The default is for uploads, which are refused as they arrive. A night's footage on the disk may be larger.
+            if "max_upload" in self.settings.model_fields_set and status.st_size > (limit := self.settings.max_upload):
                 raise UnreadableError(
                     "it is {size}, and --max-upload is {limit}",
                     size=format_size(status.st_size),

@@ -37,9 +37,16 @@ def named_for(video: str, names: Collection[str]) -> list[str]:
 
 
 def sidecars(video: Path) -> list[Path]:
-    """They go by the file's name on the disk, which for an upload is a random one or in a folder of its own."""
+    """They go by the file's name on the disk, which for an upload is a random one or in a folder of its own.
+
+    A link that leads out of the video's folder is passed over, since it may name what the user may not read.
+    """
     try:
         found = [video.with_name(name) for name in named_for(video.name, os.listdir(video.parent))]
-        return [path for path in found if path.is_file()]
+        return [
+            path
+            for path in found
+            if path.is_file() and path.resolve().parent in (video.parent.resolve(), video.resolve().parent)
+        ]
     except OSError:
         return []
