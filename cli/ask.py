@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
+import sys
 import threading
 from pathlib import Path
 
 from cli import flags
 from cli.terminal import err, follow_loading, print_json, print_notes
+from models import limits
 from models.conversation import Attachment, Delta, Progress, Reply, Request, question
-from models.errors import printable
+from models.errors import UserError, printable
 from models.manager import Manager
 from models.media.budget import span
 from models.settings import Settings
@@ -17,7 +19,7 @@ from models.settings import Settings
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
     files = [Attachment(path, path.name, arguments.start, arguments.end) for path in paths]
-    request = Request((question(arguments.prompt, files),), settings.generation)
+    request = Request((question(_prompt(arguments.prompt), files),), settings.generation)
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
         loading = manager.apply(settings)
         _check_files(manager, files)
@@ -32,6 +34,18 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(flush=True)
         print_notes(reply.notes)
     return 0
+
+
+def _prompt(argument: str) -> str:
+    if argument != "-":
+        return argument
+    try:
+        text = sys.stdin.buffer.read(4 * limits.TEXT_CHARACTERS + 8).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError("Standard input is not UTF-8 text, or is too long. Save the question as UTF-8.") from None
+    if "\0" in text:
+        raise UserError("Standard input is not UTF-8 text: it holds NUL bytes. Save the question as UTF-8.")
+    return text.replace("\r\n", "\n").rstrip("\n")
 
 
 def _check_files(manager: Manager, files: list[Attachment]) -> None:

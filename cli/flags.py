@@ -73,7 +73,7 @@ def build_parser() -> Parser:
         )
         for name, text in COMMANDS.items()
     }
-    sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question.")
+    sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question, or - to read it from standard input.")
     sub["ask"].add_argument("--attach", action="append", default=[], metavar="FILE", help="A picture or a video.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):

@@ -179,6 +179,7 @@ class Reply:
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
     transcript: list[Spoken] = field(default_factory=list, kw_only=True)
+    run: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the model and the settings that made it
     reasoning: str = ""  # what the model thought before `text`
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
 

@@ -14,6 +14,7 @@ from . import limits
 from .answer import Answer
 from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
+from .backends.run import recording
 from .conversation import Attachment, Progress, Reply, Request, Transcript
 from .errors import UserError, gist, queue_full, unavailable
 from .hardware import gpus
@@ -219,7 +220,7 @@ class Manager:
             try:
                 has_news = any(one.cues or one.notes for one in transcripts)
                 told = tell(answer.request, transcripts, self.context) if has_news else None
-                answer.hand_to(backend.submit, self.settings.time_limit, told)
+                answer.hand_to(recording(backend), self.settings.time_limit, told)
             except Exception as error:
                 log.exception("A request could not be handed to the backend")
                 answer.put(unavailable(error))

@@ -66,6 +66,7 @@ def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
             plan.attention, attention_notes = choose_attention(settings, cards, dtype, family.supports_flash)
             notes += attention_notes
     plan.model, plan.notes = family.checkpoint.source, [*family.notes, *plan.notes, *notes]
+    plan.revision = family.checkpoint.commit
     try:
         family.check_loadable()
     except UserError as hindrance:

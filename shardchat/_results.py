@@ -38,6 +38,23 @@ class Spoken(Fields):
     text: str
 
 
+class Run(Fields):
+    """What made an answer. All but `version` and `time` are keywords, and settings that were changed are added."""
+
+    model: str
+    revision: str | None  #: The commit, of a model from the hub.
+    dtype: str | None  #: None where another server does not tell, as the next two are.
+    quantize: str | None
+    context: int | None
+    system: str
+    temperature: float
+    top_p: float
+    seed: int  #: The one that was used, also where none was given.
+    max_new_tokens: int
+    version: str  #: ShardChat's.
+    time: str
+
+
 class Reply(Fields):
     """An answer, with the fields of `ask --json`. Printing it prints the text."""
 
@@ -52,6 +69,7 @@ class Reply(Fields):
     transcript: list[Spoken]  #: From the videos' subtitles, or from Whisper.
     first_token_seconds: float
     tokens_per_second: float
+    run: Run
 
     def __str__(self) -> str:
         return self.text
@@ -108,7 +126,12 @@ class Suggestion(Fields):
 
 
 def as_reply(fields: dict[str, Any]) -> Reply:
-    return Reply(fields, media=[*map(Shown, fields["media"])], transcript=[*map(Spoken, fields["transcript"])])
+    return Reply(
+        fields,
+        run=Run(fields.get("run") or {}),
+        media=[*map(Shown, fields["media"])],
+        transcript=[*map(Spoken, fields["transcript"])],
+    )
 
 
 def as_plan(fields: dict[str, Any]) -> Plan:

@@ -56,6 +56,7 @@ class Plan:
     graphs: bool = False  # whether decode steps are replayed from CUDA graphs
     notes: list[str] = field(default_factory=list)
     refusal: str = ""  # why it does not fit, and what would
+    revision: str | None = None  # the commit, of a model from the hub
 
     @property
     def fits(self) -> bool:

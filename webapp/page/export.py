@@ -11,7 +11,7 @@ from models.tasks.timeline import Timeline
 from models.utils.i18n import Text
 from webapp.conversation import Conversation, StoredScan
 from webapp.language import Translator
-from webapp.page import heard
+from webapp.page import heard, run
 
 VERSION = 1  # of the JSON, which does not follow the database's format
 
@@ -55,6 +55,7 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
         blocks += [_folded(*words) for words in heard.as_texts(entry, attached, t)]
+        blocks += [_folded(t("What was run"), run.as_text(entry.reply.run))] if entry.reply else []
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -10,7 +10,7 @@ from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
 from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
-from webapp.page import heard, markdown
+from webapp.page import heard, markdown, run
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,7 @@ class Transcript:
             body += heard.as_html(entry, attached, t)
             body += self.notes([*entry.notes]) + (self.error(entry.error) if entry.error else "")
         if entry.reply:
+            body += run.as_html(entry.reply.run, t)
             actions.append(f'<span class="figures">{self._figures(entry.reply)}</span>')
         who = t("You") if entry.role == "user" else t("Answer")
         body += f'<div class="actions">{"".join(actions)}</div>'

@@ -1,0 +1,52 @@
+"""Records with each answer what made it, so that it can be traced and asked for again."""
+
+import datetime
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from .. import __version__
+from ..conversation import Event, Reply, Request
+from ..settings import Generation
+from .base import Backend, Sink
+
+ALWAYS = {"system", "temperature", "top_p", "seed", "max_new_tokens"}  # the other settings only where they are changed
+SEED_BITS = 31  # which every server, and JavaScript, can hold
+
+
+def recording(backend: Backend) -> Callable[[Request, Sink], Callable[[], None]]:
+    """The backend's `submit`, with a seed for a sample that has none, and with `run` in the Reply."""
+
+    def submit(request: Request, sink: Sink) -> Callable[[], None]:
+        if request.generation.temperature and request.generation.seed is None:
+            request = replace(request, generation=request.generation.replace(seed=secrets.randbits(SEED_BITS)))
+        first = request.with_system()[0]
+        run = describe(backend, request.generation) | {"system": first.text if first.role == "system" else ""}
+
+        def put(event: Event) -> None:
+            if isinstance(event, Reply):
+                event.run = run | event.run  # another ShardChat knows better what it ran
+            sink(event)
+
+        return backend.submit(request, put)
+
+    return submit
+
+
+def describe(backend: Backend, generation: Generation) -> dict[str, Any]:
+    """Each name but the last two is a flag's. What another server does not tell is None."""
+    plan = backend.plan
+    return {
+        "model": backend.model,
+        "revision": plan and plan.revision,
+        **(backend.settings.model_dump(include={"base_model", "language_model"}, exclude_none=True) if plan else {}),
+        "dtype": plan and plan.dtype,
+        "quantize": plan and plan.quantize,
+        "context": backend.context,
+        **generation.model_dump(include=ALWAYS),
+        **generation.model_dump(exclude_defaults=True),
+        "seed": generation.seed or 0,
+        "version": __version__,
+        "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+    }
