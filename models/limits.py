@@ -7,3 +7,7 @@ TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more
 MAP_CHARACTERS = 200_000
 MESSAGES = 2_000
 SUBTITLE_BYTES = 16 * 2**20  # of a subtitle file; a long film's has a hundredth of that
+PREFIX_CHARACTERS = 200_000
+SCHEMA_CHARACTERS = 200_000  # of an answer's schema, and of a request's tools together
+SCHEMA_NESTING = 600  # levels, counted through `$ref`: llguidance follows them on the stack, and crashes past its end
+SCHEMA_PROPERTIES = 1_000  # of one object: compiling takes a time that grows with their square

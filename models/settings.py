@@ -114,6 +114,8 @@ class Generation(Options):
     top_p: float = option(1.0, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
     top_k: int = option(50, "K", "Sample from the K likeliest tokens; 0 is all of them.", ge=0)
     repetition_penalty: float | None = option(None, "X", "Default: the model's own.", gt=0, le=10)
+    presence_penalty: float = option(0.0, "X", "Lowers the score of each token that the answer has.", ge=-2, le=2)
+    frequency_penalty: float = option(0.0, "X", "Lowers a token's score each time that the answer has it.", ge=-2, le=2)
     seed: Count | None = option(None, "N", "Makes sampling repeatable.")
     max_new_tokens: Count = option(1024, "N", "The longest answer, in tokens.", ge=1)
     max_frames: Count | None = option(
