@@ -37,6 +37,7 @@ class Anatomy:
     supports_flash: ClassVar[bool] = True
     windowed_tower: ClassVar[bool] = False  # its attention can take all windows or frames at once, with their bounds
     vllm_can: ClassVar[tuple[str, ...]] = ("run", "pipeline")  # and "whole towers": one on each card of a stage
+    vllm_tool_parser: ClassVar[str] = ""  # where the template has a place for tools
     vllm_reasoning_parser: ClassVar[str] = ""  # where the template can open a think block
     pixels_per_token = 0  # where a picture's tokens follow its size
     least_picture = 0  # where they do not: how many it has

@@ -106,6 +106,7 @@ def _cuts(family: Anatomy) -> Cuts:
         pipeline="pipeline" in family.vllm_can,
         first_layers=max(1, family.feature_depth - 1),
         reasoning_parser=family.vllm_reasoning_parser,
+        tool_parser=family.vllm_tool_parser,
     )
 
 

@@ -18,6 +18,7 @@ class Qwen35(Recurrent, Qwen3VL):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     has_deep_features = False
     vllm_reasoning_parser = "qwen3"
+    vllm_tool_parser = "qwen3_coder"
 
     @property
     def state_shapes(self) -> StateShapes:

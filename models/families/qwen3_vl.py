@@ -16,6 +16,7 @@ from .qwen_vl import Qwen2VL
 
 class Qwen3VL(Qwen2VL):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
+    vllm_tool_parser: ClassVar[str] = "hermes"
     has_deep_features: ClassVar[bool] = True
 
     def __init__(self, *checkpoints: Any) -> None:

@@ -83,6 +83,7 @@ class Cuts:
     pipeline: bool = True
     first_layers: int = 1  # the fewest in the first stage: those that take vision features must all be there
     reasoning_parser: str = ""
+    tool_parser: str = ""
 
     def allows(self, tensor: int, stages: int) -> bool:
         return (

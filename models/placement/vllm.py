@@ -160,6 +160,7 @@ def _write_command(plan: VllmPlan, cuts: Cuts, cards: list[Card], has_peers: boo
     plan.flags += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     plan.flags += ["--media-io-kwargs", '{"video":{"num_frames":-1}}']  # the frames are sampled before they are sent
     plan.flags += ["--reasoning-parser", cuts.reasoning_parser] * bool(cuts.reasoning_parser)
+    plan.flags += ["--enable-auto-tool-choice", "--tool-call-parser", cuts.tool_parser] * bool(cuts.tool_parser)
     plan.flags += ["--enforce-eager"] * (settings.graphs == "off")
     plan.environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_HOST_IP": "127.0.0.1"} if plan.nodes == 1 else {})
     if cards[0].gpu != "cpu":
