@@ -78,6 +78,9 @@ def build_parser() -> Parser:
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
+    for command in (sub["ask"], sub["batch"]):
+        command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
+        command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
@@ -138,7 +141,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         arguments = ["serve", *arguments]
     namespace = build_parser().parse_args(arguments)
     for name, value in (
-        *((name, variable(name)) for name in ("cards", "report", "prompt", "find", "window", "output")),
+        *(
+            (name, variable(name))
+            for name in ("cards", "report", "prompt", "find", "window", "output", "prefix", "schema")
+        ),
         *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest", "captions")),
     ):
         if getattr(namespace, name, True) in (None, False):
