@@ -15,8 +15,8 @@ from benchmarks.result import Result
 from models.media.library import CORES
 from tests import checkpoints, clips
 from tests.program import EXACT, Server, asking, part
+from webapp.api.schema import ChatRequest
 from webapp.page.markdown import Growing
-from webapp.schema import ChatRequest
 
 IDLE_SECONDS, CROWD, FLOOD = 30, 40, 400_000
 

@@ -5,14 +5,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from . import limits
 from .errors import UserError
 from .settings import Generation
 from .utils.i18n import Text
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
 Stage = Literal["start", "download", "load", "capture", "queue", "whisper", "listen", "decode", "encode", "prompt"]
 FinishReason = Literal["stop", "length", "cancelled"]
+Schema = dict[str, Any]  # JSON Schema
 Attached = TypeVar("Attached")
 Converted = TypeVar("Converted")
 STAGES = {
@@ -73,11 +75,37 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class Tool:
+    """A function that the model may call. Unless it is `strict`, its schema may have keywords that are not enforced."""
+
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        described = {"description": self.description} if self.description else {}
+        return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
 class Message(Generic[Attached]):
     """A file among its parts is an Attachment when asked, a Media once opened, and a View once fitted to a model."""
 
     role: Role
     parts: tuple[str | Attached, ...]
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # of the call whose result this is
 
     @property
     def text(self) -> str:
@@ -92,7 +120,7 @@ class Message(Generic[Attached]):
         parts: list[str | Converted] = []
         for part in self.parts:
             parts += [part] if isinstance(part, str) else change(part)
-        return Message(self.role, tuple(parts))
+        return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id)
 
 
 def question(prompt: str, files: list[Attachment]) -> Message[Attachment]:
@@ -109,6 +137,34 @@ class Request:
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
     bulk: bool = False  # one of a task's many, whose text nobody watches as it comes
     transcribed: bool = False  # whether its videos' words have been seen to, here or by the ShardChat that sent it
+    schema: Schema | None = None  # the answer is JSON that is valid for it
+    prefix: str = ""  # how the answer begins
+    echo: bool = True  # whether the answer's text includes the prefix
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "required"] = "auto"
+    required_tool: str = ""  # the one that must be called, if it is named
+    parallel_tool_calls: bool = True
+
+    def __post_init__(self) -> None:
+        if self.prefix and (self.schema is not None or self.tool_choice == "required"):
+            raise UserError("An answer cannot both begin with a prefix and follow a schema or call a tool. Give one.")
+        if self.stop and self.schema is not None:
+            raise UserError("A stop string could cut the JSON short, so `stop` cannot go with a schema.")
+        if len(self.prefix) > limits.PREFIX_CHARACTERS:
+            raise UserError(
+                "The prefix is {count} characters long, and the limit is {limit}.",
+                count=len(self.prefix),
+                limit=limits.PREFIX_CHARACTERS,
+            )
+
+    @property
+    def has_tool_history(self) -> bool:
+        return any(message.tool_calls or message.tool_call_id for message in self.messages)
+
+    @property
+    def prefix_words(self) -> str:
+        """What the model is given of the prefix. A space belongs to the next word's token, so it is left to that."""
+        return self.prefix.rstrip(" ")
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -153,6 +209,7 @@ class Delta:
     text: str
     is_reasoning: bool = False
     logprobs: tuple[TokenLogprob, ...] = ()  # of the answer's tokens since the last Delta
+    tool_call: ToolCall | None = None  # a call comes whole
 
 
 @dataclass(frozen=True)
@@ -181,12 +238,13 @@ class Reply:
     transcript: list[Spoken] = field(default_factory=list, kw_only=True)
     reasoning: str = ""  # what the model thought before `text`
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
         media = [asdict(shown) | {"timestamps": list(shown.timestamps)} for shown in self.media]
         words = [*map(asdict, self.transcript)]
-        fields = {name: value for name, value in vars(self).items() if name != "logprobs"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("logprobs", "tool_calls")}
         return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media, "transcript": words}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Self, Unpack
 
 from ._files import File, Files
-from ._options import AskOptions, GenerationOptions, given
+from ._options import AskOptions, GenerationOptions, given, pop_form
 from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
@@ -62,7 +62,8 @@ class Chat:
         values = given(options, AskOptions.__annotations__)
         attachments = self._files.attach(files, values.pop("start", None), values.pop("end", None))
         messages = (*self._messages, conversation.question(prompt, attachments))
-        return Stream(self._answer(Request(messages, self._generation.replace(**values))))
+        form = pop_form(values)
+        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form)))
 
     def _answer(self, request: Request) -> Generator[str, None, Reply]:
         manager, text = self._manager(), ""

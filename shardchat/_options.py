@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from .models.errors import UserError
 from .models.settings import Serving, Settings, with_device_map
+from .models.structured.schema import read_schema
 
 StrPath = str | os.PathLike[str]
 STORAGE = ("data_dir", "no_history")
@@ -22,6 +23,8 @@ class GenerationOptions(TypedDict, total=False):
     top_p: float
     top_k: int
     repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
     seed: int | None
     max_new_tokens: int
     max_frames: int | None
@@ -30,7 +33,12 @@ class GenerationOptions(TypedDict, total=False):
     speech: Literal["auto", "on", "subtitles", "off"] | bool
 
 
-class AskOptions(GenerationOptions, total=False):
+class AnswerOptions(GenerationOptions, total=False):
+    prefix: str | None  #: How the answer begins. The reply's text includes it.
+    schema: dict[str, Any] | StrPath | type | None  #: A JSON Schema, its file, or a pydantic model.
+
+
+class AskOptions(AnswerOptions, total=False):
     start: float | str | None  #: As --from: seconds, or a time such as "1:30".
     end: float | str | None  #: As --to.
 
@@ -80,6 +88,14 @@ def given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
             close = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, known, 1))
             raise UserError(f"There is no option `{name}` here.{close}")
     return {name: value for name, value in options.items() if value is not None}
+
+
+def pop_form(values: dict[str, Any]) -> dict[str, Any]:
+    """Takes out the options that are fields of a Request."""
+    prefix, schema = values.pop("prefix", ""), values.pop("schema", None)
+    if not isinstance(prefix, str):
+        raise UserError(f"`prefix` is text, not {type(prefix).__name__}.")
+    return {"prefix": prefix, "schema": None if schema is None else read_schema(schema)}
 
 
 def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:

@@ -21,6 +21,7 @@ class StandIn(ThreadingHTTPServer):
         self.video, self.models, self.streams = video, models, []
         self.deltas, self.is_strict = [{"content": "Two"}, {"content": " words"}], False  # about unknown fields
         self.logprobs = "gives"  # or "refuses" or "ignores"
+        self.refused_field = ""
         self.hung_up = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -67,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
         server.streams += [body] * body.get("stream", False)
         if server.is_strict and "chat_template_kwargs" in body:
             self.reply(400, json.dumps({"error": {"message": "Unrecognized argument: chat_template_kwargs"}}))
+        elif server.refused_field in body:
+            self.reply(400, json.dumps({"error": {"message": f"Unrecognized argument: {server.refused_field}"}}))
         elif body.get("logprobs") and server.logprobs == "refuses":
             self.reply(422, json.dumps({"detail": "Unsupported fields in the request"}))
         elif has_video and server.video == "refuses":

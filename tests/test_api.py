@@ -17,7 +17,7 @@ from models.conversation import Shown
 from tests import stock
 from tests.harness import user
 from tests.program import asking, part, until
-from webapp.schema import ChatRequest
+from webapp.api.schema import ChatRequest
 from webapp.spool import Spool
 
 
@@ -76,7 +76,7 @@ def test_an_over_long_prompt_gets_a_400_with_its_length_and_the_limit(served, st
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"n": 2}, "for n"),
+        ({"n": 17}, "for n"),
         ({"temperature": 9}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

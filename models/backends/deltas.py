@@ -2,11 +2,13 @@
 
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
-from ..conversation import Reply, TokenLogprob
+from ..conversation import Delta, Reply, TokenLogprob, ToolCall
 from ..engine.detokenizer import Output
 from ..engine.reasoning import TAGS, ReasoningParser
+from ..structured.calls import CUT_OFF, new_call
 from .base import Sink
 
 OPENING = "<think>"
@@ -25,11 +27,14 @@ class DeltaReader:
     Text that comes with no sign of either kind then waits for that tag, or for the end.
     """
 
-    def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool) -> None:
-        self.reply, self._sink, self._output = reply, sink, Output(stop)
+    def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool, prefix: str = "") -> None:
+        self.reply, self._sink, self._output = reply, sink, Output(stop, prefix)
         self.first_at, reply.logprobs = 0.0, self._output.logprobs
-        self._parser: ReasoningParser | None = ReasoningParser()  # None once the server has shown that it parses
+        self._parser: ReasoningParser | None = ReasoningParser(
+            has_begun=bool(prefix)
+        )  # None once the server has shown that it parses
         self._undecided = "" if may_be_open else None
+        self._calls: dict[int, ToolCall] = {}
         self._lock = threading.Lock()  # whichever thread cancels the request calls `finish`
 
     @property
@@ -38,6 +43,8 @@ class DeltaReader:
 
     def add(self, choice: Any) -> None:
         delta = choice.delta
+        for piece in getattr(delta, "tool_calls", None) or []:
+            self._add_to_call(piece)
         fields = (getattr(delta, name, None) for name in ("reasoning_content", "reasoning"))
         reasoning = next((text for text in fields if text and isinstance(text, str)), "")
         text = getattr(delta, "content", None) or ""
@@ -52,6 +59,24 @@ class DeltaReader:
             if reasoning:
                 text, self._undecided, self._parser = (self._undecided or "") + text, None, None
             self._release(reasoning if self.reply.reasoning else reasoning.lstrip(), self._decided(text), final=False)
+
+    def _add_to_call(self, piece: Any) -> None:
+        if not self._calls:  # a call comes whole, so this tells that the answer has begun
+            self._sink(Delta(""))
+        call, function = self._calls.get(piece.index) or new_call("", ""), piece.function
+        name, arguments = (getattr(function, field, None) or "" for field in ("name", "arguments"))
+        self._calls[piece.index] = ToolCall(piece.id or call.id, call.name or name, call.arguments + arguments)
+
+    def end_calls(self, is_cut_off: bool) -> None:
+        calls = [replace(call, arguments=call.arguments or "{}") for call in self._calls.values()]
+        if calls and is_cut_off:
+            calls.pop()
+            self.reply.notes.append(CUT_OFF)
+        self.reply.tool_calls = calls
+
+    def release_calls(self) -> None:
+        for call in self.reply.tool_calls:
+            self._sink(Delta("", tool_call=call))
 
     def finish(self) -> None:
         with self._lock:

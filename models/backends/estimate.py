@@ -38,6 +38,7 @@ class EstimatedFormat:
     def prompt_tokens(self, request: Request, media: list[Shown]) -> int:
         """On the high side."""
         texts = [self.count_tokens(message.text) for message in request.with_system()]
+        texts += [self.count_tokens(str(one)) for one in (request.prefix, *request.tools) if one]
         frames = [shown.width * shown.height // PIXELS_PER_TOKEN for shown in media for _ in shown.timestamps or [0]]
         return sum(tokens + TEMPLATE_TOKENS for tokens in texts + frames)
 

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -19,7 +21,7 @@ from ..utils.units import format_time
 def as_messages(
     prompt: Prompt, as_video: bool, frames: Callable[[View], Iterator[Image.Image]]
 ) -> list[dict[str, Any]]:
-    return _write(prompt.messages, lambda view: _parts(view, frames(view), as_video))
+    return _write(_out_of_results(prompt.messages), lambda view: _parts(view, frames(view), as_video))
 
 
 def with_whole_files(messages: list[Message[Media]]) -> list[dict[str, Any]]:
@@ -29,10 +31,22 @@ def with_whole_files(messages: list[Message[Media]]) -> list[dict[str, Any]]:
     return _write(messages, whole)
 
 
+def _out_of_results(messages: list[Message[View]]) -> list[Message[View]]:
+    """OpenAI's protocol has media only in a user's message, so one with the results' media follows them."""
+    moved: list[Message[View]] = []
+    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if is_result and (views := [view for message in run for view in message.attachments]):
+            run = [replace(message, parts=(message.text or "See below.",)) for message in run]
+            run.append(Message("user", ("From the tools:", *views)))
+        moved += run
+    return moved
+
+
 def _write(
     messages: list[Message[Attached]], parts_of: Callable[[Attached], Iterator[dict[str, Any]]]
 ) -> list[dict[str, Any]]:
-    result = []
+    result: list[dict[str, Any]] = []
     for message in messages:
         content: list[dict[str, Any]] = []
         for part in message.parts:
@@ -43,6 +57,10 @@ def _write(
         is_plain = all(part["type"] == "text" for part in content)
         said = "\n".join(part["text"] for part in content) if is_plain else content
         result.append({"role": message.role, "content": said})
+        if message.tool_calls:
+            result[-1] |= {"content": said or None, "tool_calls": [call.to_json() for call in message.tool_calls]}
+        elif message.role == "tool":
+            result[-1]["tool_call_id"] = message.tool_call_id
     return result
 
 

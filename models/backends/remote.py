@@ -20,8 +20,10 @@ from ..media.fitter import fit, open_files
 from ..media.library import Library
 from ..media.source import Media
 from ..settings import Settings
+from ..structured.plain_tools import without_a_place_for_tools
 from ..utils.i18n import Text
 from ..utils.slots import CancelledError
+from . import structured
 from .base import Backend, Sink, most_requests
 from .deltas import DeltaReader
 from .estimate import EstimatedFormat
@@ -30,6 +32,8 @@ from .parts import as_messages, trial_clip
 TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
 SWITCH = "chat_template_kwargs"
 TAKE_THE_SWITCH = ("shardchat", "vllm", "llamacpp", "sglang")  # as each calls itself in its list of models
+TAKE_A_PREFIX = ("shardchat", "vllm", "sglang")
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 # vLLM samples a clip again as it decodes it: to 32 frames, or for Qwen to 2 a second, unless the plain "opencv" loader
 # is named. If the loader dropped no frame, Qwen3-VL's processor then samples in its place.
 VLLM_KEEPS_EVERY_FRAME = {
@@ -43,6 +47,7 @@ class RemoteBackend(Backend):
 
     name: str = Text("The other server")  # anyone may see the messages, so they leave its address out
     poll_seconds = 2.0
+    takes_tools = True  # as far as is known
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -160,8 +165,8 @@ class RemoteBackend(Backend):
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
         cancelled, reply = threading.Event(), Reply()
         # Any server but ours would look for stop strings in the reasoning too, so they are looked for here.
-        thinks = request.generation.thinking == "on" and not self.is_shardchat
-        reader = DeltaReader(reply, sink, request.stop if thinks else (), may_be_open=thinks)
+        thinks = request.generation.thinking == "on" and not self.is_shardchat and not request.prefix
+        reader = DeltaReader(reply, sink, request.stop if thinks else (), thinks, request.prefix)
         request = replace(request, stop=()) if thinks else request
 
         def ended(future: concurrent.futures.Future[None]) -> None:
@@ -187,10 +192,23 @@ class RemoteBackend(Backend):
 
     async def _answer(self, request: Request, reader: DeltaReader, sink: Sink, cancelled: threading.Event) -> None:
         with contextlib.suppress(CancelledError):
+            if request.prefix and not self.is_vllm and getattr(self.model_card, "owned_by", None) not in TAKE_A_PREFIX:
+                raise UserError(
+                    "{name} is not known to take continue_final_message, so it cannot begin an answer with a prefix.",
+                    name=self.name,
+                )
+            request, notes = (request, []) if self.takes_tools else without_a_place_for_tools(request)
             opened = await asyncio.to_thread(open_files, self.format, request, self.library, cancelled, sink)
             messages = await self.write_messages(request, opened, reader.reply, sink, cancelled)
+            reader.reply.notes += notes
+            if request.prefix_words:
+                messages.append({"role": "assistant", "content": self.format.as_plain_text(request.prefix_words)})
             sink(Progress("prompt"))
             await self._stream(messages, request, reader)
+            reader.finish()
+            reader.end_calls(is_cut_off=reader.reply.finish_reason == "length")
+            structured.check(request, reader.reply, self.name)
+            reader.release_calls()
 
     async def write_messages(
         self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
@@ -213,10 +231,28 @@ class RemoteBackend(Backend):
         wishes = request.generation
         top_p = wishes.top_p if wishes.top_p < 1 else None
         optional: dict[str, Any] = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
+        optional |= {name: getattr(wishes, name) or None for name in ("presence_penalty", "frequency_penalty")}
         if request.logprobs is not None:
             optional |= {"logprobs": True, "top_logprobs": request.logprobs}
         given = {name: value for name, value in optional.items() if value is not None}
-        return {"max_tokens": wishes.max_new_tokens, "temperature": wishes.temperature, **given}
+        return {
+            "max_tokens": wishes.max_new_tokens,
+            "temperature": wishes.temperature,
+            **given,
+            **structured.fields(request),
+        }
+
+    async def _open_with_tools(self, messages: list[Any], request: Request, reply: Reply) -> Any:
+        """Chat front ends offer tools with any question, which a server that takes none can still answer."""
+        try:
+            return await self._open_with_logprobs(messages, request, reply)
+        except openai.APIStatusError as error:
+            is_optional = request.tools and request.tool_choice == "auto"
+            if not is_optional or error.status_code not in (400, 422, 500, 501) or "tool" not in str(error).lower():
+                raise
+            refusal = self.explain(error)
+        reply.notes.append(Text("{refusal} It was asked again without the tools.", refusal=refusal))
+        return await self._open_with_logprobs(messages, replace(request, tools=()), reply)
 
     async def _open_with_logprobs(self, messages: list[Any], request: Request, reply: Reply) -> Any:
         """Where the server refuses them, the reply has none. They were the cause if it answers without them."""
@@ -235,6 +271,9 @@ class RemoteBackend(Backend):
     async def _open_with_switch(self, messages: list[Any], request: Request, reply: Reply) -> Any:
         """The switch for thinking is not in OpenAI's protocol, so an unknown server gets it only if the user set it."""
         thinks = request.generation.thinking == "on"
+        if thinks and request.prefix and not self.is_shardchat:
+            thinks = False
+            reply.notes.append(Text("The answer's beginning was given, so the model did not think first."))
         is_known = self.is_vllm or getattr(self.model_card, "owned_by", None) in TAKE_THE_SWITCH
         if is_known or thinks or "thinking" in self.settings.model_fields_set:
             try:
@@ -250,7 +289,7 @@ class RemoteBackend(Backend):
         options = self.options(request)
         if self.is_vllm and self._takes_video and any(shown.kind == "video" for shown in reply.media):
             extras = extras | VLLM_KEEPS_EVERY_FRAME
-        options["extra_body"] = options.get("extra_body", {}) | extras
+        options["extra_body"] = options.get("extra_body", {}) | extras | (CONTINUE if request.prefix_words else {})
         create = functools.partial(
             self.client.chat.completions.create,
             model=self.model,
@@ -268,7 +307,7 @@ class RemoteBackend(Backend):
             except openai.BadRequestError as error:
                 if not TOO_LONG.search(str(error)):
                     raise
-        room = context - await self._count_tokens(messages, options.get("extra_body"))
+        room = context - await self._count_tokens(messages, options["extra_body"] | structured.fields(request))
         return await create(max_tokens=max(1, min(wanted, room)))
 
     async def _count_tokens(self, messages: list[Any], extra_body: dict[str, Any] | None = None) -> int:
@@ -280,7 +319,7 @@ class RemoteBackend(Backend):
 
     async def _stream(self, messages: list[Any], request: Request, reader: DeltaReader) -> None:
         reply, finished = reader.reply, False
-        stream = await self._open_with_logprobs(messages, request, reply)
+        stream = await self._open_with_tools(messages, request, reply)
         async with stream:
             async for chunk in stream:
                 for choice in chunk.choices or []:

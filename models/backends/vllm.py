@@ -97,6 +97,7 @@ class VllmBackend(RemoteBackend):
             time.sleep(self.poll_seconds)
         self._follow_overrides(plan)
         self.plan, self.notes, self._ready = plan, plan.notes, True
+        self.takes_tools = bool(re.search("--tool.call.parser", " ".join(plan.arguments(port))))
         self.format = EstimatedFormat(plan.shape.context, family.sees, family.name)
         self.spawn(self.watch())
 

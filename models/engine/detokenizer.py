@@ -1,9 +1,12 @@
 """From a model's tokens to its reasoning and its answer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..conversation import Delta, TokenLogprob
 from .reasoning import TAGS, ReasoningParser, unfinished
+
+if TYPE_CHECKING:
+    from .grammar import Constraint
 
 PROMPT_END = 24  # tokens: enough for an opening tag that is spelt a character at a time
 
@@ -11,8 +14,8 @@ PROMPT_END = 24  # tokens: enough for an opening tag that is spelt a character a
 class Output:
     """What has been released of a model's text. The answer ends before a stop string, and never shows a part of one."""
 
-    def __init__(self, stop: tuple[str, ...]) -> None:
-        self.stop = [text for text in stop if text]
+    def __init__(self, stop: tuple[str, ...], prefix: str = "") -> None:
+        self.stop, self.prefix = [text for text in stop if text], prefix
         self.text, self.reasoning, self.stopped = "", "", False
         self.logprobs: list[TokenLogprob] = []  # of the answer's tokens
         self._held, self._released_logprobs, self._has_reasoned = "", 0, False
@@ -22,6 +25,10 @@ class Output:
         if self.logprobs or not self._has_reasoned or any(one.token.strip() for one in logprobs):
             self.logprobs += logprobs
 
+    def drop_logprobs(self) -> None:
+        """Those that have not gone out with any text."""
+        del self.logprobs[self._released_logprobs :]
+
     def parse(self, parser: ReasoningParser, text: str, final: bool) -> tuple[str, str]:
         """The reasoning and the answer in the text. Tokens that turn out to be reasoning lose their logprobs."""
         was_reasoning = parser.is_reasoning
@@ -30,10 +37,14 @@ class Output:
             self.logprobs[:], self._has_reasoned = self.logprobs[-1:] if answer.strip() else [], True
         return reasoning, answer
 
+    def _begin(self, text: str) -> str:
+        """White space at the start counts only after a prefix, and only if that does not end in a space itself."""
+        return text.lstrip() if not self.prefix else text.lstrip(" ") if self.prefix.endswith(" ") else text
+
     def release(self, reasoning: str, answer: str, final: bool) -> list[Delta]:
         if self.stopped:
             return []
-        text = self._held + answer if self.text else (self._held + answer).lstrip()
+        text = self._held + answer if self.text else self._begin(self._held + answer)
         if found := [at for stop in self.stop if (at := text.find(stop)) >= 0]:
             end, self.stopped = min(found), True
         else:
@@ -45,23 +56,31 @@ class Output:
             deltas.append(Delta(text[:end], logprobs=tuple(self.logprobs[self._released_logprobs :])))
             self._released_logprobs = len(self.logprobs)
         if self.stopped and self.text:  # the tokens that are left spell the stop string
-            del self.logprobs[self._released_logprobs :]
+            self.drop_logprobs()
         return deltas
 
 
 class Detokenizer(Output):
     """Releases text only when it is final: never half a character, nor what may be the start of a tag."""
 
-    def __init__(self, tokenizer: Any, stop: tuple[str, ...]) -> None:
-        super().__init__(stop)
+    def __init__(self, tokenizer: Any, stop: tuple[str, ...], prefix: str = "") -> None:
+        super().__init__(stop, prefix)
+        self._constraint: Constraint | None = None
+        self._call_tags: dict[int, str] = {}
         self.tokenizer, self._parser = tokenizer, ReasoningParser()
         self._window: list[int] = []  # how a token reads depends on the one before, so that one stays
         self._context = 0
         self._special: set[str] = set()  # the special tokens that the parser was given, which users are not shown
 
-    def begin(self, prompt: list[int]) -> None:
+    def begin(self, prompt: list[int], constraint: "Constraint | None" = None, may_think: bool = False) -> None:
         """Called before the first token."""
-        self._parser = ReasoningParser(self._decode(prompt[-PROMPT_END:], skip_special_tokens=False))
+        self._parser = ReasoningParser(self._decode(prompt[-PROMPT_END:], skip_special_tokens=False), bool(self.prefix))
+        if self.prefix:  # the first token keeps its space only after another
+            self._window = self.tokenizer.encode("a", add_special_tokens=False)
+            self._context = len(self._window)
+        if constraint:
+            self._constraint, self._call_tags = constraint, constraint.tags
+            constraint.begin(self._parser.is_reasoning, may_think)
 
     def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
@@ -82,6 +101,8 @@ class Detokenizer(Output):
         new, tag = self._pending(), self._special_tag(token)
         if tag:
             self._special.add(tag)
+        elif token in self._call_tags and not self._decode([token]):
+            tag = self._call_tags[token]
         elif not new or new.endswith("\ufffd"):
             return []
         self._window = self._window[self._context if new else 0 :]
@@ -96,4 +117,6 @@ class Detokenizer(Output):
         reasoning, answer = self.parse(self._parser, new, final)
         for tag in hidden:
             reasoning, answer = reasoning.replace(tag, ""), answer.replace(tag, "")
+        if self._constraint:
+            answer = self._constraint.read(answer, self._parser.is_answering, final)
         return self.release(reasoning, answer, final)

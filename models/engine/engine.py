@@ -94,16 +94,16 @@ class Engine(BaseEngine):
 
         def prepare() -> None:
             try:
-                report = functools.partial(self.emit, sequence.number)
-                messages = open_files(self.family, sequence.request, self.library, sequence.cancelled, report)
+                request, report = sequence.completion.prepare(), functools.partial(self.emit, sequence.number)
+                messages = open_files(self.family, request, self.library, sequence.cancelled, report)
                 room = Room(context, sequence.piece(self.shape.picture))
                 if self.plan.on_cpu:
                     room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS)
-                family = self.family.for_request(sequence.request.generation)
-                prompt = fit(family, messages, sequence.request.generation, room)
-                prompt.notes += family.request_notes(sequence.request.generation)
+                family = self.family.for_request(request)
+                prompt = fit(family, messages, request.generation, room)
+                prompt.notes += family.request_notes(request)
                 positions = self.family.positions(self.runner.model, prompt.ids, prompt.views)
-                sequence.begin(prompt, positions)
+                sequence.begin(family, prompt, positions)
                 if isinstance(family, Recurrent):
                     sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
                 self.inbox.put(functools.partial(self._enqueue, sequence))

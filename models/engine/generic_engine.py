@@ -128,10 +128,11 @@ class GenericEngine(BaseEngine):
         self.runner.on_block = functools.partial(self._check_in, sequence)
         try:
             inputs = self._prepare(sequence)
-            sequence.completion.begin(sequence.prompt)
             self._check_in(sequence)
             self.emit(sequence.number, Progress("prompt", 0, len(sequence.prompt.ids)))
-            self.runner.generate(inputs, sequence.completion.most_tokens, functools.partial(self._choose, sequence))
+            forced = list(sequence.completion.forced_ids)
+            tokens = len(forced) + sequence.completion.most_tokens
+            self.runner.generate(inputs, tokens, functools.partial(self._choose, sequence, forced))
         except CancelledError:
             return "cancelled"
         except StoppedError as stopped:
@@ -139,10 +140,11 @@ class GenericEngine(BaseEngine):
         return "stop"  # by a rule of the checkpoint's generation config
 
     def _prepare(self, sequence: GenericSequence) -> Batch:
-        generation, shape = sequence.request.generation, self.plan.shape
-        family, report = self.family.for_request(generation), functools.partial(self.emit, sequence.number)
+        request, shape = sequence.completion.prepare(), self.plan.shape
+        generation = request.generation
+        family, report = self.family.for_request(request), functools.partial(self.emit, sequence.number)
         room = Room(shape.context, shape.picture, *((CPU_FRAMES, CPU_PIXELS) if self.plan.on_cpu else ()))
-        messages = open_files(family, sequence.request, self.library, sequence.cancelled, report)
+        messages = open_files(family, request, self.library, sequence.cancelled, report)
         try:
             fitted = fit(family, messages, generation, room)
         except UserError as error:  # some processors cut even a small picture into many tiles
@@ -158,10 +160,11 @@ class GenericEngine(BaseEngine):
         if len(ids := inputs["input_ids"][0].tolist()) >= shape.context:
             raise too_long(len(ids), room)
         shown = iter(family.as_shown(fitted.views, ids, counts))
-        notes = fitted.notes + family.media_notes(fitted.messages[-1].attachments) + family.request_notes(generation)
+        notes = fitted.notes + family.media_notes(fitted.messages[-1].attachments) + family.request_notes(request)
         sequence.prompt = Prompt(
             [message.convert(lambda _: [next(shown)]) for message in fitted.messages], ids, [], notes
         )
+        sequence.completion.begin(family, sequence.prompt)
         return inputs
 
     def _check_in(self, sequence: GenericSequence) -> None:
@@ -169,8 +172,10 @@ class GenericEngine(BaseEngine):
         if sequence.cancelled.is_set():
             raise CancelledError
 
-    def _choose(self, sequence: GenericSequence, logits: Tensor) -> int:
+    def _choose(self, sequence: GenericSequence, forced: list[int], logits: Tensor) -> int:
         self._check_in(sequence)
+        if forced:
+            return forced.pop(0)
         states = [sequence.completion.sampling]
         [sampled] = fetch_sampled(logits, sampler.sample(logits, states), states)()
         if reason := sequence.completion.add(sampled):

@@ -20,9 +20,10 @@ def _left_open(prompt_end: str, tag: str) -> bool:
 class ReasoningParser:
     """Reasoning is a block that the prompt leaves open, or that the text begins with. Any later tag is plain text."""
 
-    def __init__(self, prompt_end: str = "") -> None:
-        self._closing = next((TAGS[tag] for tag in TAGS if _left_open(prompt_end, tag)), "")
-        self._at_start, self._has_reasoned, self._held = True, False, ""
+    def __init__(self, prompt_end: str = "", has_begun: bool = False) -> None:
+        """An answer that `has_begun`, with a prefix, has no reasoning."""
+        self._closing = next((TAGS[tag] for tag in TAGS if not has_begun and _left_open(prompt_end, tag)), "")
+        self._at_start, self._has_reasoned, self._held = not has_begun, False, ""
 
     @property
     def is_answering(self) -> bool:

@@ -6,12 +6,14 @@ same on any cards, in any batch, and after a preemption.
 
 import random
 import secrets
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..conversation import Request
@@ -22,6 +24,7 @@ from .transfer import put
 
 NOT_FINITE = -1  # stands for the token of a row whose logits hold NaN or infinity
 FEWEST_CANDIDATES = 64
+Bitmask = NDArray[np.uint8]  # a bit for each token, the lowest first
 
 
 @dataclass
@@ -37,6 +40,8 @@ class SamplingState:
     seen: set[int]  # the tokens that the repetition penalty applies to
     num_sampled: int = 0
     logprobs: int | None = None
+    counts: Counter[int] = field(default_factory=Counter)  # of the answer's tokens
+    allowed: Callable[[], Bitmask | None] | None = None  # gives the tokens that may come next, or None for all
 
     @classmethod
     def start(cls, request: Request, model_defaults: Any, prompt: list[int]) -> "SamplingState":
@@ -47,6 +52,7 @@ class SamplingState:
 
     def append(self, token: int) -> None:
         self.seen.add(token)
+        self.counts[token] += 1
         self.num_sampled += 1
 
     def uniform(self) -> float:
@@ -62,6 +68,8 @@ def sample(logits: Tensor, states: list[SamplingState]) -> Tensor:
     vocabulary = logits.shape[1]
     lowest, highest = scores.aminmax(dim=1)
     _penalize(scores, states)
+    _penalize_by_count(scores, states)
+    _mask(scores, states)
     tokens = scores.argmax(1)
     rows_by_width = defaultdict(list)  # so that one request's large top_k does not make every row sort its vocabulary
     for row, state in enumerate(states):
@@ -87,6 +95,32 @@ def _penalize(scores: Tensor, states: list[SamplingState]) -> None:
     scores.view(-1).index_copy_(0, index, torch.where(seen < 0, seen * penalty, seen / penalty))
 
 
+def _penalize_by_count(scores: Tensor, states: list[SamplingState]) -> None:
+    """OpenAI's presence and frequency penalties, which count the answer's tokens and not the prompt's."""
+    changes = {
+        row * scores.shape[1] + token: -state.params.presence_penalty - count * state.params.frequency_penalty
+        for row, state in enumerate(states)
+        if state.params.presence_penalty or state.params.frequency_penalty
+        for token, count in state.counts.items()
+    }
+    if changes:
+        index, change = (put(torch.tensor(list(values)), scores.device) for values in (changes, changes.values()))
+        scores.view(-1).index_add_(0, index, change)
+
+
+def _mask(scores: Tensor, states: list[SamplingState]) -> None:
+    """The masks cross to the card as bits. The rows by which a head is padded are never allowed."""
+    masks = {row: mask for row, state in enumerate(states) if state.allowed and (mask := state.allowed()) is not None}
+    if not masks:
+        return
+    width = -(-scores.shape[1] // 8)
+    packed = np.full((len(states), width, 1), 255, np.uint8)
+    for row, mask in masks.items():
+        packed[row, :, 0] = np.pad(mask[:width], (0, max(0, width - len(mask))))
+    bits = put(torch.from_numpy(packed), scores.device) & put(1 << torch.arange(8, dtype=torch.uint8), scores.device)
+    scores.masked_fill_((bits == 0).flatten(1)[:, : scores.shape[1]], -torch.inf)
+
+
 def _draw(scores: Tensor, states: list[SamplingState], width: int) -> Tensor:
     """Top-k, then top-p, then the token in whose share of the remaining probability the random number falls."""
     table = [(s.params.temperature, min(s.params.top_k or width, width), s.params.top_p, s.uniform()) for s in states]
@@ -95,7 +129,10 @@ def _draw(scores: Tensor, states: list[SamplingState], width: int) -> Tensor:
     beyond_top_k = torch.arange(width, device=scores.device) >= top_k
     odds = (scores / temperature).masked_fill_(beyond_top_k, -torch.inf).softmax(1)
     total = odds.masked_fill_(odds.cumsum(1) - odds > top_p, 0).cumsum(1)
-    return candidates.gather(1, (total < uniform * total[:, -1:]).sum(1, keepdim=True))[:, 0]
+    passed = (total < uniform * total[:, -1:]).logical_and_(
+        odds.roll(-1, 1) > 0
+    )  # rounding must not reach a masked token
+    return candidates.gather(1, passed.sum(1, keepdim=True))[:, 0]
 
 
 def not_finite(dtype: str) -> UserError:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..conversation import Request
 from ..errors import UserError
+from ..families.base import Family
 from ..media.fitter import Prompt
 from ..media.source import View
 from .completion import Completion
@@ -32,7 +33,7 @@ class Sequence:
 
     # Set by `begin`.
     prompt: Prompt = field(default_factory=lambda: Prompt([], [], [], []))
-    token_ids: list[int] = field(default_factory=list)  # the prompt, any `decoder_start`, then the answer
+    token_ids: list[int] = field(default_factory=list)  # the prompt, any `decoder_start` and prefix, then the answer
     keys: Keys = field(default_factory=lambda: np.zeros(0, np.int64))
     places: list[np.ndarray] = field(default_factory=list)  # for each view, the tokens that its features replace
     prompt_positions: Tensor = field(default_factory=lambda: torch.zeros(1, 0))
@@ -47,12 +48,13 @@ class Sequence:
     unencoded: list[View] = field(default_factory=list)
     prefetcher: Prefetcher | None = None
 
-    def begin(self, prompt: Prompt, positions: Tensor) -> None:
+    def begin(self, family: Family, prompt: Prompt, positions: Tensor) -> None:
         self.prompt, self.prompt_positions = prompt, positions
         start = [] if self.decoder_start is None else [self.decoder_start]
+        self.completion.begin(family, prompt, start)
+        start = start + self.completion.forced_ids
         self.token_ids, self._answer_start = prompt.ids + start, len(prompt.ids) + len(start)
         self._position_offset = int(positions.max()) + 1 - len(prompt.ids)
-        self.completion.begin(prompt, start)
         self.keys = np.zeros(self.num_tokens + self.completion.most_tokens, np.int64)
         self.keys[: self.num_tokens] = self.token_ids
         ends = np.cumsum([view.tokens for view in prompt.views], dtype=int)

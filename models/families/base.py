@@ -14,15 +14,15 @@ from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
-from ..conversation import Message
+from ..conversation import Message, Request
 from ..errors import UserError, gist
 from ..media.budget import Bounds
 from ..media.source import Media, View
-from ..settings import Generation
 from ..utils.i18n import Text
 from .anatomy import Anatomy
+from .templates import BREAK, ToolSupport, Turn, plain_json, turn
 
-BREAK = "\ufdd0"  # a noncharacter: the prompt is tokenized in separate pieces on either side of it
+ANSWER = f"{BREAK}answer{BREAK}"  # stands for an answer's text, to find where a template puts that
 Batch = dict[str, Any]  # host tensors for one pass through the vision tower
 Put = Callable[[Tensor], Tensor]  # sends a host tensor to the card at work
 
@@ -43,6 +43,8 @@ class Family(Anatomy):
     tokenizer: Any
     counts_exactly = True
     thinking = False
+    prefix = ""  # how the answer begins
+    tools: list[Turn] | None = None
 
     # Loading.
 
@@ -69,13 +71,30 @@ class Family(Anatomy):
 
     # The prompt. The fitter's PromptFormat says what the methods without a docstring are for.
 
-    def for_request(self, generation: Generation) -> Self:
+    def for_request(self, request: Request) -> Self:
         """The family, with its chat template set as one request asks."""
         family = copy.copy(self)
-        family.thinking = generation.thinking == "on"
+        family.thinking = request.generation.thinking == "on" and not request.prefix
+        family.prefix = self.as_plain_text(request.prefix_words)
+        if request.tools and self.tool_support.lists_tools:
+            family.tools = plain_json([tool.to_json() for tool in request.tools], self.as_plain_text)
         return family
 
-    def request_notes(self, generation: Generation) -> list[str]:
+    @functools.cached_property
+    def tool_support(self) -> ToolSupport:
+        if not getattr(self.processor, "chat_template", None):
+            return ToolSupport()
+        return ToolSupport.find(lambda turns, tools: self._template(turns, True, tools), self.sees != "nothing")
+
+    @property
+    def prompt_has_prefix(self) -> bool:
+        """Where it does not, the engine gives the prefix to the decoder, a token at a time."""
+        return self.causal
+
+    def request_notes(self, request: Request) -> list[str]:
+        generation = request.generation
+        if generation.thinking == "on" and request.prefix:
+            return [Text("The answer's beginning was given, so the model did not think first.")]
         if generation.thinking == "on" and "enable_thinking" not in str(getattr(self.processor, "chat_template", "")):
             return [Text("This model has no switch for thinking, so that setting does nothing.")]
         return []
@@ -99,19 +118,24 @@ class Family(Anatomy):
         return set()
 
     def render(self, messages: list[Message[View]]) -> str:
-        turns = [
-            {
-                "role": message.role,
-                "content": [
-                    {"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in message.parts
-                ],
-            }
-            for message in messages
-        ]
-        return self.apply_template(turns)
+        def content(message: Message[View]) -> list[dict[str, str]]:
+            return [{"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in message.parts]
 
-    def apply_template(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": self.thinking}
+        return self.apply_template([self.turn(message, content(message)) for message in messages])
+
+    def turn(self, message: Message[Any], content: Any) -> Turn:
+        return turn(message, content, self.as_plain_text)
+
+    def apply_template(self, messages: list[Turn], add_generation_prompt: bool = True) -> str:
+        """A prefix stands where the template would put an answer's text, so it has that answer's spacing."""
+        if not (add_generation_prompt and self.prefix and self.prompt_has_prefix):
+            return self._template(messages, add_generation_prompt, self.tools)
+        content = ANSWER if self.sees == "nothing" else [{"type": "text", "text": ANSWER}]
+        text = self._template([*messages, {"role": "assistant", "content": content}], False, self.tools)
+        return (text.rpartition(ANSWER)[0] or self._template(messages, True, self.tools)) + self.prefix
+
+    def _template(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str:
+        options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": self.thinking, "tools": tools}
         try:
             return str(self.processor.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, ValueError, TypeError) as error:

@@ -73,7 +73,8 @@ class Blip2(Family):
         return ids, [False] * len(before) + [True] * count + [False] * len(after)
 
     def around_picture(self, messages: list[Message[View]]) -> tuple[list[int], list[int]]:
-        return [], self.enclosed(self.tokenize(self.render(messages)))
+        text = " ".join(filter(None, [self.render(messages), self.prefix.lstrip() * self.prompt_has_prefix]))
+        return [], self.enclosed(self.tokenize(text))
 
     def enclosed(self, ids: list[int]) -> list[int]:
         """With the tokens that the tokenizer puts around any text."""

@@ -16,11 +16,10 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from ..conversation import Kind, Message
+from ..conversation import Kind, Message, Request
 from ..errors import UserError, gist
 from ..media import budget
 from ..media.source import Media, View
-from ..settings import Generation
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from .base import BREAK, Batch, Family
@@ -96,9 +95,13 @@ class Generic(GenericAnatomy, Family):
                 places[name] = next(iter(places.values()))
         return super().load(folders, **options)
 
-    def request_notes(self, generation: Generation) -> list[str]:
+    @property
+    def prompt_has_prefix(self) -> bool:
+        return bool(self.processor.chat_template) and not self.config.is_encoder_decoder
+
+    def request_notes(self, request: Request) -> list[str]:
         plain = [Text("This model has no chat template, so it was given the conversation as plain text.")]
-        return super().request_notes(generation) + ([] if self.processor.chat_template else plain)
+        return super().request_notes(request) + ([] if self.processor.chat_template else plain)
 
     # What media cost.
 
@@ -205,9 +208,9 @@ class Generic(GenericAnatomy, Family):
             pictures = sum(len(message.attachments) for message in messages)
             return self.mark * pictures + "\n".join(message.text for message in messages), {}
         if self.sees == "nothing":
-            text = self.apply_template([{"role": message.role, "content": message.text} for message in messages])
+            text = self.apply_template([self.turn(message, message.text) for message in messages])
             return text, {"add_special_tokens": False}
-        text = self.apply_template([{"role": m.role, "content": list(_content(m))} for m in messages])
+        text = self.apply_template([self.turn(m, list(_content(m))) for m in messages])
         has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         return text, {"add_special_tokens": False} if has_start else {}
 

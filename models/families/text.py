@@ -24,7 +24,7 @@ class TextOnly(Family):
             raise UserError("{model} has no chat template. Choose its Instruct or Chat variant.", model=self.name)
 
     def render(self, messages: list[Message[View]]) -> str:
-        return self.apply_template([{"role": message.role, "content": message.text} for message in messages])
+        return self.apply_template([self.turn(message, message.text) for message in messages])
 
     def logits(self, model: Any, hidden: Tensor) -> Tensor:
         logits = super().logits(model, hidden)

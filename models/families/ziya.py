@@ -99,4 +99,4 @@ class Ziya(Blip2):
 
     def around_picture(self, messages: list[Message[View]]) -> tuple[list[int], list[int]]:
         prefix = self.tokenize(getattr(self.config, "prompt_prefix", None) or "")
-        return self.enclosed(prefix), self.tokenize(self.render(messages))
+        return self.enclosed(prefix), self.tokenize(self.render(messages) + self.prefix)

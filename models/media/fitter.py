@@ -157,7 +157,8 @@ class Fitter:
         """It stops counting once the text is far too long."""
         total = 0
         for message in reversed(self._split(cut)[0]):
-            if (total := total + self._count(message.text)) > HOPELESS * self.room.context:
+            text = message.text + "".join(call.arguments for call in message.tool_calls)
+            if (total := total + self._count(text)) > HOPELESS * self.room.context:
                 break
         return total
 
@@ -228,14 +229,14 @@ def _plain(model: PromptFormat, message: Message[Media]) -> Message[Media]:
             parts[-1] += "\n" + part
         else:
             parts.append(part)
-    return Message(message.role, tuple(model.as_plain_text(p) if isinstance(p, str) else p for p in parts) or ("",))
+    return replace(message, parts=tuple(model.as_plain_text(p) if isinstance(p, str) else p for p in parts) or ("",))
 
 
 def _exchanges(messages: list[Message[Media]]) -> list[list[Message[Media]]]:
-    """A question with its answer is kept or dropped as one."""
+    """A question with its answer is kept or dropped as one, with any tool calls and their results."""
     exchanges: list[list[Message[Media]]] = []
     for message in messages:
-        if message.role != "assistant" or not exchanges:
+        if (message.role != "assistant" and not message.tool_call_id) or not exchanges:
             exchanges.append([])
         exchanges[-1].append(message)
     return exchanges

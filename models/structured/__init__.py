@@ -1,0 +1,1 @@
+"""Answers of a given form: JSON for a schema, and tool calls. Nothing here needs a model."""

@@ -1,0 +1,186 @@
+"""OpenAI's chat request, and its translation into ours."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, ValidationError
+
+from models.conversation import Attachment, Message, Request
+from models.errors import UserError
+from models.settings import Generation
+from models.structured.schema import check_tools
+from webapp import bodies
+from webapp.api.formats import Call, FunctionTool, ResponseFormat
+from webapp.api.parts import Content, PartReader
+
+MOST_CHOICES, MOST_TOOLS = 16, 128
+# Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the value at which it does not.
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("audio", "functions", "function_call", "web_search_options", "logit_bias", "documents")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
+    **dict.fromkeys(("grammar", "json_schema", "chat_template", "prompt_logprobs", "truncate_prompt_tokens")),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words")),
+    **dict.fromkeys(("min_p", "top_a", "min_tokens", "mirostat", "dry_multiplier", "xtc_probability"), 0),
+    **dict.fromkeys(("typical_p", "tfs_z", "best_of", "length_penalty"), 1),
+    **dict.fromkeys(("use_beam_search", "ignore_eos", "include_stop_str_in_output", "add_special_tokens"), False),
+    "skip_special_tokens": True,
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
+WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
+WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
+
+
+class Turn(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = Field([])
+    tool_calls: list[Call] | None = Field(None, max_length=MOST_TOOLS)
+    tool_call_id: str | None = Field(None, max_length=1024)
+
+    def to_message(self, reader: PartReader) -> Message[Attachment]:
+        if "content" not in self.model_fields_set and not self.tool_calls:
+            raise UserError(f"A message from the {self.role} has no content.")
+        parts = tuple(reader.read(part, self.role) for part in self.content)
+        if self.role == "tool":
+            return Message("tool", parts, tool_call_id=self.tool_call_id or "call")
+        calls = tuple(call.to_call() for call in self.tool_calls or () if self.role == "assistant")
+        return Message("system" if self.role == "developer" else self.role, parts, calls)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class TemplateOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    enable_thinking: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """Of the fields that are not named here, those in UNSUPPORTED are refused, and a note names any that is unknown."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    repetition_penalty: float | None = Field(None, gt=0, le=10)
+    repeat_penalty: float | None = Field(None, gt=0, le=10)  # llama.cpp's name for it
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    seed: int | None = None
+    stop: Annotated[list[Annotated[str, StringConstraints(max_length=256)]], FailFast(), BeforeValidator(_listed)] = (
+        Field([], max_length=16)
+    )
+    chat_template_kwargs: TemplateOptions | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    speech: Literal["auto", "on", "subtitles", "off"] | None = None
+    transcribed: bool | None = None  # the messages hold the videos' words already
+    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    tools: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    echo: bool | None = None
+
+    @classmethod
+    def read(cls, body: bytes) -> "ChatRequest":
+        bodies.check_values(body)
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "the request"
+            raise UserError(f"Bad or unsupported value for {where}: {problem['msg']}.") from None
+
+    @property
+    def thinking(self) -> bool | None:
+        """As clients of vLLM, of Qwen's own service and of OpenAI ask for it, in that order."""
+        in_template = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+        by_effort = self.reasoning_effort != "none" if self.reasoning_effort else None
+        return next((said for said in (in_template, self.enable_thinking, by_effort) if said is not None), None)
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each token's log probability. None if those are not wanted."""
+        if self.top_logprobs and not self.logprobs:
+            raise UserError("top_logprobs needs logprobs to be true.")
+        return self.top_logprobs or 0 if self.logprobs else None
+
+    def generation_options(self) -> dict[str, Any]:
+        values = {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "temperature": 0 if self.top_p == 0 else self.temperature,
+            "top_p": self.top_p or None,
+            "top_k": self.top_k and max(self.top_k, 0),  # vLLM's clients say -1 for all
+            "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "seed": self.seed,
+            "thinking": self.thinking,
+            "speech": self.speech,
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def notes(self) -> list[str]:
+        in_template = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
+        extra = (self.model_extra or {}) | {f"chat_template_kwargs.{k}": v for k, v in (in_template or {}).items()}
+        unknown = [name for name in extra if extra[name] is not None and name not in {*WITHOUT_EFFECT, *UNSUPPORTED}]
+        return [f"These fields are unknown here, and had no effect: {', '.join(unknown)[:300]}."] * bool(unknown)
+
+    def to_request(self, files: dict[str, Path], generation: Generation) -> Request:
+        for name, value in (self.model_extra or {}).items():
+            if name in UNSUPPORTED and value not in (None, [], {}, UNSUPPORTED[name]):
+                raise UserError(f"This server does not support {name}. Leave it out.")
+        reader = PartReader(files)
+        messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
+        schema = self.response_format.to_schema() if self.response_format else None
+        stop, echo = tuple(self.stop), bool(self.echo)
+        return Request(messages, generation, stop, self.alternatives, schema, prefix, echo, **self._tool_options())
+
+    def _split_prefix(self, messages: list[Message[Attachment]]) -> tuple[tuple[Message[Attachment], ...], str]:
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            raise UserError("Exactly one of continue_final_message and add_generation_prompt must be true.")
+        if not self.continue_final_message:
+            return tuple(messages), ""
+        *earlier, last = messages
+        if not earlier or last.role != "assistant" or last.tool_calls:
+            raise UserError(
+                "continue_final_message needs a question, and then the assistant's words as the last message."
+            )
+        return tuple(earlier), last.text
+
+    def _tool_options(self) -> dict[str, Any]:
+        if self.tool_choice == "none":
+            return {}
+        tools = {tool.function.name: tool.to_tool() for tool in self.tools or ()}
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, FunctionTool) else ""
+        if len(tools) < len(self.tools or ()):
+            raise UserError("Two of the tools have the same name.")
+        if named and named not in tools:
+            raise UserError(f"tool_choice names '{named}', which is not among the tools.")
+        if self.tool_choice == "required" and not tools:
+            raise UserError("tool_choice is required, and there are no tools.")
+        check_tools(list(tools.values()))
+        return {
+            "tools": tuple(tools.values()),
+            "tool_choice": "required" if named else self.tool_choice or "auto",
+            "required_tool": named,
+            "parallel_tool_calls": self.parallel_tool_calls is not False and not named,
+        }
