@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
 
 from .conversation import Delta, Event, Progress, Reply, Request
 from .errors import UserError
@@ -33,6 +34,7 @@ class Answer:
         self._seconds, self._worked = float("inf"), 0.0  # its time limit, and what it had used when it last waited
         self._working_since: float | None = None
         self._first_text_at = 0.0
+        self._echo = request.prefix if request.echo else ""
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
         self._stop_work: Callable[[], None] | None = None
@@ -54,8 +56,11 @@ class Answer:
                 return
             self._keep_time(is_working=not isinstance(event, Progress) or event.stage in WORKING)
             if isinstance(event, Delta):
+                event = event if self._first_text_at else replace(event, text=self._echo + event.text)
                 self._first_text_at = self._first_text_at or time.monotonic()
             if isinstance(event, Reply):
+                if self._echo and not self._first_text_at:  # the model added nothing to the prefix
+                    self.put(Delta(""))
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
                 self.ended.set()
@@ -81,7 +86,8 @@ class Answer:
                 return UserError(limit, "unavailable")
             reply.finish_reason = "length"
             reply.notes.append(limit)
-        if reply.reasoning and not reply.text:
+        reply.text = self._echo + reply.text
+        if reply.reasoning and not reply.text and not reply.tool_calls:
             note = ONLY_THOUGHT["cancelled" if self._out_of_time else reply.finish_reason]
             reply.notes += [] if note in reply.notes else [note]  # another ShardChat has said it already
         return reply
