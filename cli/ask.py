@@ -12,15 +12,12 @@ from models.errors import printable
 from models.manager import Manager
 from models.media.budget import span
 from models.settings import Settings
-from models.structured.schema import read_schema
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
     files = [Attachment(path, path.name, arguments.start, arguments.end) for path in paths]
-    schema = read_schema(arguments.schema) if arguments.schema else None
-    messages = (question(arguments.prompt, files),)
-    request = Request(messages, settings.generation, schema=schema, prefix=arguments.prefix or "")
+    request = Request((question(arguments.prompt, files),), settings.generation, **flags.answer_form(arguments))
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
         loading = manager.apply(settings)
         _check_files(manager, files)

@@ -22,7 +22,9 @@ MOST_PROBLEMS_SHOWN = 20
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if not arguments.output:
         raise UserError("A batch needs a file for its rows. Give --output answers.jsonl or --output answers.csv.")
-    template = Request((question(arguments.prompt or "", [EACH_FILE]),), settings.generation)
+    template = Request(
+        (question(arguments.prompt or "", [EACH_FILE]),), settings.generation, **flags.answer_form(arguments)
+    )
     if "" in arguments.inputs:  # as an unset shell variable leaves it. As a path it would be the working folder
         raise UserError("An input is empty. Give a folder, a file or a .jsonl list.")
     *inputs, output = (Path(os.path.expanduser(name)) for name in [*arguments.inputs, arguments.output])

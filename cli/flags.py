@@ -11,6 +11,7 @@ from cli.space import surroundings
 from models import __version__
 from models.errors import UserError
 from models.settings import Options, Serving, Settings, flag, variable, with_device_map
+from models.structured.schema import read_schema
 from models.utils.units import format_size, parse_time
 
 COMMANDS = {
@@ -160,3 +161,8 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
 
 def cache_folder(namespace: argparse.Namespace) -> Path | None:
     return Serving.parse(given(namespace, Serving)).cache_folder
+
+
+def answer_form(namespace: argparse.Namespace) -> dict[str, Any]:
+    """--prefix and --schema, as fields of a Request."""
+    return {"prefix": namespace.prefix or "", "schema": read_schema(namespace.schema) if namespace.schema else None}

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from ._files import File, Files
-from ._options import GenerationOptions, StrPath, given
+from ._options import AnswerOptions, StrPath, given, pop_form
 from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
@@ -40,7 +40,7 @@ def rows_of(
     prompt: str,
     output: StrPath | None,
     captions: bool,
-    options: GenerationOptions,
+    options: AnswerOptions,
 ) -> Generator[Row, None, None]:
     """Mistakes are raised here and now, and the work begins with the loop."""
     if not isinstance(prompt, str):
@@ -51,8 +51,8 @@ def rows_of(
     if (output is not None or captions) and any(isinstance(file, Image.Image) for file in files):
         raise UserError("A Pillow image has no path for `output` or `captions` to go by. Save it as a file first.")
     settings, saved = manager().settings, Files()
-    generation = settings.generation.replace(**given(options, GenerationOptions.__annotations__))
-    template = Request((question(prompt, [EACH_FILE]),), generation)
+    form = pop_form(values := given(options, AnswerOptions.__annotations__))
+    template = Request((question(prompt, [EACH_FILE]),), settings.generation.replace(**values), **form)
     manager().check(template)
     paths = [attachment.path for attachment in saved.attach(files, None, None)]
     images = {os.path.realpath(path) for path, file in zip(paths, files, strict=True) if isinstance(file, Image.Image)}

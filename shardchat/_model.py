@@ -10,7 +10,7 @@ from typing import Self, Unpack
 from ._batch import Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
-from ._options import AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
+from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
 from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
@@ -123,7 +123,7 @@ class Model:
         *,
         output: StrPath | None = None,
         captions: bool = False,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[AnswerOptions],
     ) -> Generator[Row, None, None]:
         """Ask one question of each file, side by side, and give the rows in order. Leaving the loop stops the work.
 

@@ -17,6 +17,7 @@ EACH_FILE = Attachment(Path(), "")  # stands for the file in a batch's template
 ADJUSTABLE = frozenset(
     [
         *("temperature", "top_p", "top_k", "repetition_penalty", "seed", "thinking"),
+        *("presence_penalty", "frequency_penalty"),
         *("max_new_tokens", "max_frames", "fps", "max_pixels", "speech", "quantize", "dtype"),
     ]
 )
@@ -36,7 +37,6 @@ def describe(template: Request, settings: Settings, model: str) -> dict[str, Any
     asked = {
         "prompt": first.text,
         "model": os.path.realpath(model) if os.path.isdir(model) and not settings.is_remote else model,
-        "prefix": "".join(message.text for message in template.messages[1:]) or None,
         **settings.model_dump(include={"revision", "quantize", "dtype"}, exclude_defaults=True),
         **template.generation.model_dump(exclude_defaults=True),
         **_changed(template, Request(template.messages, template.generation)),
