@@ -15,6 +15,7 @@ from .utils.i18n import Text
 
 Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
 WORKING = ("decode", "encode", "prompt")  # in the other stages a request waits, which its time limit leaves out
+CUT_JSON = Text("The JSON was cut off before its end. Allow a longer answer (--max-new-tokens).")
 ONLY_THOUGHT = {  # by finish reason
     "length": Text(
         "The model was still thinking when it ran out of tokens, so there is no answer. "
@@ -90,6 +91,8 @@ class Answer:
         if reply.reasoning and not reply.text and not reply.tool_calls:
             note = ONLY_THOUGHT["cancelled" if self._out_of_time else reply.finish_reason]
             reply.notes += [] if note in reply.notes else [note]  # another ShardChat has said it already
+        if self.request.schema is not None and reply.text and reply.finish_reason == "length":
+            reply.notes += [] if CUT_JSON in reply.notes else [CUT_JSON]
         return reply
 
     def cancel(self) -> None:
