@@ -75,7 +75,7 @@ class Here(Backend):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Gives a server by its template's form of call. The XML model's tags are special tokens, and the plain one spells them."""
+    """Gives a server by its form of call. The XML model's tags are special tokens; the plain one spells them."""
     made = {}
 
     def build(form):

@@ -58,6 +58,18 @@ def test_ask_takes_a_prefix_and_a_schema_as_editors_save_it(tmp_path):
         assert "schema.json cannot be read as JSON" in refused(*flags, "--schema", schema, here=True)
 
 
+def test_batch_takes_both_and_will_not_mix_answers_of_two_forms(tmp_path, files):
+    (schema := tmp_path / "schema.json").write_text(json.dumps(Animal.model_json_schema()))
+    with StandIn(owner="vllm") as far:
+        far.deltas, output = [{"content": DOG}], tmp_path / "rows.jsonl"
+        flags = ["batch", files["photo"], "--prompt", "?", "--backend", far.url, "--backend-key", "secret"]
+        assert run_json(*flags, "--output", output, "--schema", schema, here=True)["answered"] == 1
+        assert "response_format" in far.streams[-1]
+        assert "another --schema" in refused(*flags, "--output", output, here=True)
+        run_json(*flags, "--output", (output := tmp_path / "more.jsonl"), "--prefix", "A ", here=True)
+        assert json.loads(output.read_text())["text"] == f"A {DOG}"
+
+
 def test_python_takes_a_pydantic_model_and_a_prefix_on_another_shardchat(served):
     with shardchat.connect(served.url, max_new_tokens=100) as model:
         assert Animal.model_validate_json(model.ask("What?", schema=Animal, frequency_penalty=0.5).text)

@@ -151,8 +151,8 @@ class ChatRequest(BaseModel):
         reader = PartReader(files)
         messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
         schema = self.response_format.to_schema() if self.response_format else None
-        stop, echo = tuple(self.stop), bool(self.echo)
-        return Request(messages, generation, stop, self.alternatives, schema, prefix, echo, **self._tool_options())
+        form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}
+        return Request(messages, generation, tuple(self.stop), self.alternatives, **form)
 
     def _split_prefix(self, messages: list[Message[Attachment]]) -> tuple[tuple[Message[Attachment], ...], str]:
         if self.add_generation_prompt == bool(self.continue_final_message):
