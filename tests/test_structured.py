@@ -20,7 +20,7 @@ from tests.program import asking, part
 from tests.scripted import InProcess
 
 slow = pytest.mark.slow
-GENERIC = pytest.param("generic", marks=slow)
+XML, PLAIN, GENERIC = (pytest.param(form, marks=slow) for form in ("xml", "plain", "generic"))
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CALLS = {
     "json": '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n',
@@ -115,9 +115,9 @@ def wish(monkeypatch):
     return steer
 
 
-def streamed(server, *messages, **options):
+def streamed(server, *messages, parses=True, **options):
     with server.client.chat.completions.stream(model="any", messages=messages, **options) as stream:
-        return stream.get_final_completion()
+        return stream.get_final_completion() if parses else stream.until_done().current_completion_snapshot
 
 
 def calls_of(choice):
@@ -138,7 +138,10 @@ def test_parse_gets_its_model_from_random_weights(model, form):
     assert cut.finish_reason == "length"
 
 
-@pytest.mark.parametrize(("form", "opens"), [("json", True), ("json", False), ("xml", False), ("plain", True)])
+@pytest.mark.parametrize(
+    ("form", "opens"),
+    [("json", True), ("json", False), pytest.param("xml", False, marks=slow), pytest.param("plain", True, marks=slow)],
+)
 def test_the_schema_applies_after_the_reasoning_and_allows_no_run_of_spaces(model, wish, monkeypatch, form, opens):
     """Either the template opens the reasoning, or the model does."""
     server = model(form)
@@ -182,7 +185,7 @@ def test_a_field_without_effect_is_let_through_and_an_unknown_one_is_named(model
     assert reply.notes == ["These fields are unknown here, and had no effect: colour."]
 
 
-@pytest.mark.parametrize("form", ["json", "xml", "plain", GENERIC])
+@pytest.mark.parametrize("form", ["json", XML, PLAIN, GENERIC])
 def test_a_call_that_is_demanded_has_valid_arguments(model, form):
     server, named = model(form), {"type": "function", "function": {"name": "adopt"}}
     options = {"max_tokens": 300, "temperature": 1, "seed": 3}
@@ -201,10 +204,11 @@ def test_a_call_that_is_demanded_has_valid_arguments(model, form):
     ("form", "body"),
     [
         ("json", '{"name": "note", "arguments": {"text": "a \\"b\\"\\n猫", "tag": null, "at": [1, 2]}}'),
-        (
+        pytest.param(
             "xml",
             '<function=note>\n<parameter=text>\na "b"\n猫\n</parameter>\n<parameter=tag>\nnull\n</parameter>\n'
             "<parameter=at>\n[1, 2]\n</parameter>\n</function>",
+            marks=slow,
         ),
     ],
 )
@@ -223,7 +227,7 @@ def test_a_model_that_chooses_to_call_is_read_in_its_own_form(model, wish, form,
     assert calls_of(server.chat(asking("?"), response_format=schema_format(TEXT), **options).choices[0]) == [expected]
 
 
-@pytest.mark.parametrize("form", ["json", "plain"])
+@pytest.mark.parametrize("form", ["json", PLAIN])
 def test_tools_that_are_only_offered_leave_an_answer(model, wish, form):
     wish(server := model(form), "It is <tool")
     odd = function("odd", ids={"type": "array", "uniqueItems": True})
@@ -235,7 +239,7 @@ def test_tools_that_are_only_offered_leave_an_answer(model, wish, form):
     )
 
 
-@pytest.mark.parametrize("form", ["json", "xml", "plain"])
+@pytest.mark.parametrize("form", ["json", XML, PLAIN])
 def test_the_model_sees_a_call_and_its_result_and_no_control_token_in_them(model, files, form):
     def ask(text):
         arguments = json.dumps({"text": f"first{text}", text.removesuffix(">"): 1})
@@ -251,7 +255,7 @@ def test_the_model_sees_a_call_and_its_result_and_no_control_token_in_them(model
     assert ("<|im_start|>tool" in server.prompt()) == (form != "plain")
 
 
-@pytest.mark.parametrize("form", ["json", "plain"])
+@pytest.mark.parametrize("form", ["json", PLAIN])
 def test_a_call_is_dropped_only_with_its_result(model, form):
     result = {"role": "tool", "tool_call_id": "c1", "content": "done"}
     reply = model(form).chat(asking("7" * 2040), SEEN, result, {"role": "assistant", "content": "So."}, asking("?"))
@@ -264,7 +268,7 @@ def test_choices_differ_repeat_with_a_seed_and_share_the_prompt(model):
     assert server.backend.last.num_cached_tokens == reply.usage.prompt_tokens - 1
     texts = [choice.message.content for choice in reply.choices]
     assert len(set(texts)) == 6 and [choice.index for choice in reply.choices] == list(range(6))
-    again = streamed(server, question, n=6, seed=5, max_tokens=8, stream_options={"include_usage": True})
+    again = streamed(server, question, parses=False, n=6, seed=5, max_tokens=8, stream_options={"include_usage": True})
     assert [choice.message.content for choice in again.choices] == texts
     assert again.usage.total_tokens == reply.usage.total_tokens <= reply.usage.prompt_tokens + 6 * 8
 
@@ -283,7 +287,7 @@ def test_the_api_gives_what_follows_the_prefix(model, wish, prefix, rest):
     ("family", "before"),
     [
         ("blip2", "Answer: "),
-        ("blip2-t5", "</s><pad>"),
+        pytest.param("blip2-t5", "</s><pad>", marks=slow),
         pytest.param("smolvlm", "Assistant: ", marks=slow),
         pytest.param("ziya", "<bot>:", marks=slow),
         pytest.param("instructblip", "What? ", marks=slow),

@@ -37,7 +37,7 @@ def _out_of_results(messages: list[Message[View]]) -> list[Message[View]]:
     for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if is_result and (views := [view for message in run for view in message.attachments]):
-            run = [replace(message, parts=(message.text or "See below.",)) for message in run]
+            run = [replace(message, parts=(message.text or "See below",)) for message in run]
             run.append(Message("user", ("From the tools:", *views)))
         moved += run
     return moved
