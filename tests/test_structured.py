@@ -303,6 +303,19 @@ def test_every_family_goes_on_from_a_prefix(checkpoint, family, before):
 
 
 @slow
+@pytest.mark.parametrize("has_template", [True, False])
+def test_a_model_without_a_family_goes_on_as_if_it_had_written_the_prefix(tmp_path, has_template):
+    with running(generic_checkpoints.BUILDERS["mistral"](tmp_path), gpus="cpu", context=256) as model:
+        family = model.engine.family
+        family.processor.chat_template = family.processor.chat_template if has_template else None
+        reply = model.ask(user("What?"), request={"prefix": "The dog"}, tokens=3)
+        ids = model.sequences[0].prompt.ids + model.sequences[0].completion.forced_ids
+        expected = model.runner.model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[0, len(ids) :]
+    assert family.tokenizer.decode(ids).endswith("\nThe dog" if has_template else "What? The dog")
+    assert reply.ids == expected.tolist()
+
+
+@slow
 def test_a_constrained_answer_is_the_same_among_others_and_after_a_preemption(checkpoint, rig):
     machine = rig("2x24GiB").attach()
     tool = Tool("adopt", "", Animal.model_json_schema())
