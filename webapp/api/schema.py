@@ -152,7 +152,8 @@ class ChatRequest(BaseModel):
         messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
         schema = self.response_format.to_schema() if self.response_format else None
         form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}
-        return Request(messages, generation, tuple(self.stop), self.alternatives, **form)
+        stop = tuple(self.stop)
+        return Request(messages, generation, stop, self.alternatives, transcribed=bool(self.transcribed), **form)
 
     def _split_prefix(self, messages: list[Message[Attachment]]) -> tuple[tuple[Message[Attachment], ...], str]:
         if self.add_generation_prompt == bool(self.continue_final_message):
