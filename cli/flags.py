@@ -11,6 +11,7 @@ from cli.space import surroundings
 from models import __version__
 from models.errors import UserError
 from models.settings import Options, Serving, Settings, flag, variable, with_device_map
+from models.structured.schema import read_schema
 from models.utils.units import format_size, parse_time
 
 COMMANDS = {
@@ -78,6 +79,9 @@ def build_parser() -> Parser:
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
+    for command in (sub["ask"], sub["batch"]):
+        command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
+        command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
@@ -138,7 +142,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         arguments = ["serve", *arguments]
     namespace = build_parser().parse_args(arguments)
     for name, value in (
-        *((name, variable(name)) for name in ("cards", "report", "prompt", "find", "window", "output")),
+        *(
+            (name, variable(name))
+            for name in ("cards", "report", "prompt", "find", "window", "output", "prefix", "schema")
+        ),
         *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest", "captions")),
     ):
         if getattr(namespace, name, True) in (None, False):
@@ -154,3 +161,8 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
 
 def cache_folder(namespace: argparse.Namespace) -> Path | None:
     return Serving.parse(given(namespace, Serving)).cache_folder
+
+
+def answer_form(namespace: argparse.Namespace) -> dict[str, Any]:
+    """--prefix and --schema, as fields of a Request."""
+    return {"prefix": namespace.prefix or "", "schema": read_schema(namespace.schema) if namespace.schema else None}

@@ -35,7 +35,7 @@ class PeerBackend(RemoteBackend):
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.is_shardchat or "notes" not in extras:
             return
-        notes = extras["notes"]
+        notes, reply.run = extras["notes"], extras.get("run", {})
         if not reply.media:  # the files went whole, so the server's attachments are ours, in the same order
             reply.media = [Shown(**shown) for shown in extras["media"]]
             for number, file in enumerate(request.attachments, start=1):
