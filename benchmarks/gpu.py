@@ -2,8 +2,11 @@
 
 import argparse
 import gc
+import os
+import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,18 +14,26 @@ import transformers
 from benchmarks.result import Result
 from benchmarks.timing import Timing, median, stock_answer
 from models.engine.trials import most_tokens_per_second
+from models.hardware.gpus import allocator_environment
 from tests import checkpoints, clips, stock
 from tests.harness import running, user
 
-TOKENS = 128
+TOKENS, USERS = 128, (8, 32)
+BUILDING_BYTES = 20 << 30  # the weights, and room to draw them
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
+    os.environ.update(allocator_environment())  # as in the worker
     if not torch.cuda.is_available():
         print("The gpu benchmark needs a real GPU, and was not run.")
         return []
     print("Cards:", ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())))
-    model = checkpoints.full_size_random_qwen(folder / "model", "7B")
+    print("torch", torch.__version__)
+    builder = "cuda" if torch.cuda.mem_get_info()[0] > BUILDING_BYTES else "cpu"
+    model = checkpoints.full_size_random_qwen(folder / "model", "7B", builder)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     videos = [
         clips.clip(folder / f"{n}.mp4", 24, (640, 360), options={"crf": str(20 + n)})
         for n in range(options.repeats + 1)
@@ -39,15 +50,17 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
             engine.ask(user(clips.photo(folder / f"{seed}.png", seed, size=(3000, 3000)), "?"), tokens=1)
         engine.engine.inbox.put(engine.engine.prefix_cache.clear)
         engine.ask(user("7" * (engine.plan.shape.context - 16)), tokens=2)
-        short = engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second
+        peaks = [torch.cuda.max_memory_allocated(index) / 2**20 for index in range(len(engine.plan.shares))]
+        short = statistics.median(engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second for _ in videos[1:])
+        together = {users: statistics.median(_rate(engine, users) for _ in videos[1:]) for users in (1, *USERS)}
         most = most_tokens_per_second(engine.runner.loaded)
         dtype, shares = getattr(torch, engine.plan.dtype), engine.plan.shares
-    peaks = [torch.cuda.max_memory_allocated(index) / 2**20 for index in range(len(shares))]
     results = [
         Result(f"GPU {index}: the plan against the peak (MiB)", peak, share.planned / 2**20, least=1, most=1.25)
         for index, (share, peak) in enumerate(zip(shares, peaks, strict=True))
     ]
     results.append(Result("Tokens a second, against what the memory bandwidth allows", most, short, least=0.8))
+    results += [Result(f"Tokens a second, {users} users against one", together[1], together[users]) for users in USERS]
     del engine
     gc.collect()
     torch.cuda.empty_cache()
@@ -68,3 +81,10 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
             "Tokens a second", median(base[1:], "tokens_per_second"), median(ours[1:], "tokens_per_second"), least=2
         ),
     ]
+
+
+def _rate(engine: Any, users: int) -> float:
+    """All the answers' tokens, over the time from asking until the last answer is complete."""
+    started = time.perf_counter()
+    numbers = [engine.submit(user(f"{number}. Go on."), tokens=TOKENS) for number in range(users)]
+    return sum(engine.result(number).completion_tokens for number in numbers) / (time.perf_counter() - started)

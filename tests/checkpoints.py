@@ -286,9 +286,12 @@ def full_size_qwen(folder, size):
     return folder
 
 
-def full_size_random_qwen(folder, size):
+def full_size_random_qwen(folder, size, device="cpu"):
+    """A card draws the weights in a second, where a CPU takes minutes."""
     config = tf.Qwen2VLConfig.from_pretrained(full_size_qwen(folder, size))
     config.update({name: value for name, value in qwen_parts()[0].items() if name.endswith("token_id")})
-    tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device(device):
+        model = tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
     tf.Qwen2VLProcessor(video_processor=tf.Qwen2VLVideoProcessor(), **qwen_parts()[1]).save_pretrained(folder)
     return folder

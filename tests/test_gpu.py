@@ -1,0 +1,137 @@
+"""On the machine's real cards, with small random checkpoints, so that no network is needed: `pytest -m gpu`."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+
+from models.errors import UserError
+from tests import generic_checkpoints, stock, test_generic
+from tests.checkpoints import FAMILIES
+from tests.harness import running, user
+from tests.program import EXACT, run, run_json
+from tests.test_batching import assert_like_stock, mixed_questions, watch_batches
+from tests.test_families import LONG_TEXT, conversation
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+QUESTION = user(LONG_TEXT)
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def real_cards():
+    if not torch.cuda.is_available():  # also once another test has put the simulator into this process
+        pytest.skip("there is no GPU")
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def assert_fast_paths_kept(notes):
+    assert not [note for note in notes if "slower" in note or "failed" in note]
+
+
+def shortfall(folder, prompt, answer):
+    """How far the least likely of an answer's tokens lies below stock's choice in float32, in standard deviations."""
+    with torch.no_grad():
+        logits = stock.load(folder)[0](input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return float(((logits.amax(1) - logits[range(len(answer)), answer]) / logits.std(1)).max())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_equal_stock_alone_and_in_a_batch(family, checkpoint, files):
+    with running(folder := checkpoint(family), max_batch=4) as model:
+        assert model.plan.graphs and not model.plan.on_cpu, model.plan.notes
+        assert_fast_paths_kept(model.plan.notes)
+        conversation(model, folder, files)
+        sizes, questions = watch_batches(model), mixed_questions(model, files)
+        model.engine.eos_ids, ends = set(), model.engine.eos_ids
+        model.ask_together(*questions)
+        model.engine.eos_ids = ends
+        assert_like_stock(folder, questions, model.ask_together(*questions))
+    assert max(sizes) > 1
+
+
+@pytest.mark.parametrize("name", test_generic.MODELS)
+def test_a_model_without_a_family_gives_stocks_tokens(name, files, tmp_path):
+    with running(folder := generic_checkpoints.BUILDERS[name](tmp_path / name)) as model:
+        assert not model.plan.on_cpu
+        test_generic.conversation(model, folder, files)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_graphs_are_kept_in_the_cards_own_precision_and_change_no_token(family, checkpoint, files):
+    with running(checkpoint(family), dtype="auto", max_batch=32) as model:
+        assert model.plan.graphs, model.plan.notes
+        assert_fast_paths_kept(model.plan.notes)
+        answers = []
+        for model.runner.graphs in (model.runner.graphs, None):
+            model.engine.inbox.put(model.engine.prefix_cache.clear)
+            answers.append([model.ask(question).ids for question in mixed_questions(model, files)])
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3.5"])
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "most"),
+    [("auto", "none", 0.3), ("float16", "none", 0.1), ("auto", "8bit", 0.6), ("auto", "4bit", 2.5)],
+)
+def test_in_lower_precision_each_token_is_near_stocks_choice(family, dtype, quantize, most, checkpoint, files):
+    """A token drawn at random would fall about three deviations short."""
+    with running(folder := checkpoint(family), dtype=dtype, quantize=quantize, max_batch=4) as model:
+        assert model.plan.graphs == (quantize != "8bit"), model.plan.notes
+        replies = model.ask_together(QUESTION, user("One?"), user("Two, and more?"))
+        assert model.ask(user(files["clip"], "What is this?")).completion_tokens
+    for number, reply in enumerate(replies):
+        assert shortfall(folder, model.sequences[number].prompt.ids, reply.ids) < most
+
+
+def test_a_seed_gives_the_cpus_tokens_alone_and_in_a_batch(checkpoint):
+    sampling = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2}
+    with running(checkpoint("qwen2"), gpus="cpu") as model:
+        expected = model.ask(QUESTION, seed=7, **sampling).ids
+    with running(checkpoint("qwen2")) as model:
+        assert model.ask(QUESTION, seed=7, **sampling).ids == expected != model.ask(QUESTION, seed=8, **sampling).ids
+        assert model.ask_together(user("Another?"), QUESTION, seed=7, **sampling)[1].ids == expected
+
+
+@contextlib.contextmanager
+def memory_taken():
+    """Fills the first card up to this process's limit."""
+    held = []
+    for size in (64 * MIB, MIB, 4096):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.empty(size, dtype=torch.uint8, device="cuda:0"))
+    try:
+        yield
+    finally:
+        held.clear()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3.5"])
+def test_after_the_card_runs_out_of_memory_the_next_request_works(family, checkpoint, files):
+    question = user(files["wide"], LONG_TEXT)
+    try:
+        with running(folder := checkpoint(family), max_memory=torch.cuda.memory_reserved(0) + 512 * MIB) as model:
+            with memory_taken(), pytest.raises(UserError, match="GPU 0 ran out of memory"):
+                model.ask(question)
+            assert_like_stock(folder, [question], [model.ask(question)])
+    finally:
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.set_per_process_memory_fraction(1.0, index)
+
+
+def test_the_worker_answers_as_stock_does(checkpoint):
+    folder = checkpoint("qwen2")
+    reply = run_json("ask", LONG_TEXT, "--model", folder, *EXACT, "--max-new-tokens", 12)
+    assert reply["text"] == stock.text(folder, stock.answer(folder, [QUESTION], [], 12)[1])
+    assert_fast_paths_kept(reply["notes"])
+
+
+def test_the_doctor_finds_the_cards_and_nothing_wrong_with_the_engine(checkpoint, tmp_path):
+    result = run("doctor", "--model", checkpoint("qwen2"), "--report", path := tmp_path / "report.md")
+    report = path.read_text()
+    assert result.returncode == 0, report
+    assert torch.cuda.get_device_name(0) in report and "| Graphs against eager | The same" in report
