@@ -5,7 +5,9 @@ import gc
 
 import pytest
 import torch
+import transformers
 
+from models.engine import kernels
 from models.errors import UserError
 from tests import generic_checkpoints, stock, test_generic
 from tests.checkpoints import FAMILIES
@@ -32,25 +34,32 @@ def assert_fast_paths_kept(notes):
     assert not [note for note in notes if "slower" in note or "failed" in note]
 
 
-def shortfall(folder, prompt, answer):
-    """How far the least likely of an answer's tokens lies below stock's choice in float32, in standard deviations."""
+def stock_alike(folder, model):
+    """Stock transformers on the first card, in the precision and with the quantization of a running model."""
+    options = {"dtype": getattr(torch, model.plan.dtype), "device_map": {"": 0}, "use_kernels": False}
+    options |= kernels.prepare(model.engine.family, model.plan, [torch.device("cuda", 0)])
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
+
+
+def shortfall(reference, prompt, answer):
+    """How far the least likely of an answer's tokens lies below the reference's choice, in standard deviations."""
     with torch.no_grad():
-        logits = stock.load(folder)[0](input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        logits = reference(input_ids=torch.tensor([prompt + answer]).cuda(0)).logits
+    logits = logits[0, len(prompt) - 1 : -1].float().cpu()
     return float(((logits.amax(1) - logits[range(len(answer)), answer]) / logits.std(1)).max())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_equal_stock_alone_and_in_a_batch(family, checkpoint, files):
     with running(folder := checkpoint(family), max_batch=4) as model:
-        assert model.plan.graphs and not model.plan.on_cpu, model.plan.notes
-        assert_fast_paths_kept(model.plan.notes)
         conversation(model, folder, files)
         sizes, questions = watch_batches(model), mixed_questions(model, files)
         model.engine.eos_ids, ends = set(), model.engine.eos_ids
         model.ask_together(*questions)
         model.engine.eos_ids = ends
         assert_like_stock(folder, questions, model.ask_together(*questions))
-    assert max(sizes) > 1
+    assert max(sizes) > 1 and model.plan.graphs, model.plan.notes
+    assert_fast_paths_kept(model.plan.notes)
 
 
 @pytest.mark.parametrize("name", test_generic.MODELS)
@@ -63,28 +72,28 @@ def test_a_model_without_a_family_gives_stocks_tokens(name, files, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_are_kept_in_the_cards_own_precision_and_change_no_token(family, checkpoint, files):
     with running(checkpoint(family), dtype="auto", max_batch=32) as model:
-        assert model.plan.graphs, model.plan.notes
-        assert_fast_paths_kept(model.plan.notes)
         answers = []
-        for model.runner.graphs in (model.runner.graphs, None):
+        for graphs in (model.runner.graphs, None):
+            model.runner.graphs = graphs
             model.engine.inbox.put(model.engine.prefix_cache.clear)
             answers.append([model.ask(question).ids for question in mixed_questions(model, files)])
-    assert answers[0] == answers[1]
+    assert answers[0] == answers[1] and model.plan.graphs, model.plan.notes
+    assert_fast_paths_kept(model.plan.notes)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3.5"])
 @pytest.mark.parametrize(
-    ("dtype", "quantize", "most"),
-    [("auto", "none", 0.3), ("float16", "none", 0.1), ("auto", "8bit", 0.6), ("auto", "4bit", 2.5)],
+    ("dtype", "quantize"), [("auto", "none"), ("float16", "none"), ("auto", "8bit"), ("auto", "4bit")]
 )
-def test_in_lower_precision_each_token_is_near_stocks_choice(family, dtype, quantize, most, checkpoint, files):
+def test_in_lower_precision_each_token_is_near_stocks_choice(family, dtype, quantize, checkpoint, files):
     """A token drawn at random would fall about three deviations short."""
     with running(folder := checkpoint(family), dtype=dtype, quantize=quantize, max_batch=4) as model:
         assert model.plan.graphs == (quantize != "8bit"), model.plan.notes
         replies = model.ask_together(QUESTION, user("One?"), user("Two, and more?"))
         assert model.ask(user(files["clip"], "What is this?")).completion_tokens
+    reference = stock_alike(folder, model)
     for number, reply in enumerate(replies):
-        assert shortfall(folder, model.sequences[number].prompt.ids, reply.ids) < most
+        assert shortfall(reference, model.sequences[number].prompt.ids, reply.ids) < 1
 
 
 def test_a_seed_gives_the_cpus_tokens_alone_and_in_a_batch(checkpoint):
