@@ -10,6 +10,7 @@ import shardchat
 from models import __version__
 from tests import program
 from tests.program import asking
+from tests.scripted import MODEL
 from tests.stand_in import StandIn
 from webapp.page import run
 
@@ -52,11 +53,11 @@ def test_a_dash_reads_the_question_from_standard_input(monkeypatch):
 
 
 def test_the_api_and_a_peer_give_the_servers_own_record(serve):
-    server = serve(model="some/model", system="<b>Be brief.</b>")
+    server = serve(system="<b>Be brief.</b>")
     made = server.chat(asking("Hi")).model_extra["run"]
     with shardchat.connect(server.url) as model:
         assert model.ask("Hi").run.system == made["system"] == "<b>Be brief.</b>"
-    assert made["model"] == "some/model" and "<b>" not in run.as_html(made, lambda text: text)
+    assert made["model"] == MODEL and "<b>" not in run.as_html(made, lambda text: text)
 
 
 @pytest.mark.slow
