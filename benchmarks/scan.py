@@ -57,7 +57,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
 def _scan(video: Path, folder: Path) -> tuple[list[float], float]:
     """The times of the frames that are shown, and the peak memory. The model is a mock in this process."""
     with Watchman() as server, (output := folder / "out.json").open("w") as file:
-        command = [sys.executable, APP, "scan", video, "--backend", server.url, "--no-history", "--json"]
+        command = [sys.executable, str(APP), "scan", str(video), "--backend", server.url, "--no-history", "--json"]
         scan, peak = subprocess.Popen(command, stdout=file), 0.0
         while scan.poll() is None:
             peak = max(peak, host_memory(scan.pid))

@@ -90,7 +90,7 @@ class Decoder:
             small = (
                 picture.resize(size, Image.Resampling.BOX) for picture in pictures.read(path, source, frames, size)
             )
-            return change.find(frames, (np.stack(picture.convert("YCbCr").split()) for picture in small))
+            return change.find(frames, (np.array(picture.convert("YCbCr").split()) for picture in small))
         return change.find(frames, video.read_small(path, source, frames, size, self.alive))
 
     def serve(self) -> None:

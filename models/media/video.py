@@ -183,7 +183,7 @@ def read_small(
             turn = _turn(frame)
         width, height = size[::-1] if turn in SIDEWAYS else size
         planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA", threads=1).to_ndarray()
-        yield planes if turn is None else np.stack([Image.fromarray(plane).transpose(turn) for plane in planes])
+        yield planes if turn is None else np.array([Image.fromarray(plane).transpose(turn) for plane in planes])
 
 
 def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:

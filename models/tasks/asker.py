@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from ..utils.cache import Cache
 from .pool import Pool
 
 SIDE_BY_SIDE, SIDE_BY_SIDE_ON_CPU = 16, 4  # on a CPU a request's time limit runs out while it shares the cores
+Key = tuple[object, ...]
 DECIDE_THE_MODEL = {"backend", "revision", "base_model", "language_model", "quantize", "dtype"}
 
 
 @dataclass(frozen=True)
 class Question:
-    key: tuple[object, ...]  # all that the answer depends on, but for the model
+    key: Key  # all that the answer depends on, but for the model
     request: Request
     read: Callable[[Reply], Any]  # gives what is kept of the reply, or None if it is of no use
     done: Callable[[Any], None]  # is told what was kept
@@ -35,7 +36,7 @@ class Asker:
         width = min(SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE, manager.settings.max_batch)
         self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)
 
-    def recall(self, key: tuple[object, ...]) -> Any:
+    def recall(self, key: Key) -> Any:
         return self.cache.get(self.model, *key)
 
     def ask(self, questions: Iterable[Question]) -> None:
@@ -50,7 +51,7 @@ class Asker:
                     self.cache.put(kept, self.model, *question.key)
                 question.done(kept)
 
-    def answers(self, asked: list[tuple[tuple[object, ...], Request]], read: Callable[[Reply], Any]) -> Iterator[Any]:
+    def answers(self, asked: Sequence[tuple[Key, Request]], read: Callable[[Reply], Any]) -> Iterator[Any]:
         """For a few requests with their keys, in their order."""
         found = {n: kept for n, (key, _) in enumerate(asked) if (kept := self.recall(key)) is not None}
         self.ask(

@@ -204,7 +204,7 @@ class Scan:
 
     def _listen(self, reel: Reel) -> list[Cue]:
         """Nothing that is said tells whether a thing is in view, so a search listens only if it is told to."""
-        generation, paces = self.generation, {}
+        generation, paces = self.generation, dict[str, Pace]()
         if self.options.find and generation.speech == "auto":
             generation = generation.replace(speech="subtitles")
 
