@@ -18,7 +18,7 @@ from models.settings import Settings
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
-    files = [Attachment(path, path.name, arguments.start, arguments.end) for path in paths]
+    files = [Attachment(path, path.name, arguments.start, arguments.end, pages=arguments.pages or "") for path in paths]
     asked = question(_prompt(arguments.prompt), files)
     request = Request((asked,), settings.generation, **flags.answer_form(arguments))
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,8 @@ MOST_PROBLEMS_SHOWN = 20
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if not arguments.output:
         raise UserError("A batch needs a file for its rows. Give --output answers.jsonl or --output answers.csv.")
-    template = Request(
-        (question(arguments.prompt or "", [EACH_FILE]),), settings.generation, **flags.answer_form(arguments)
-    )
+    each = replace(EACH_FILE, pages=arguments.pages or "")
+    template = Request((question(arguments.prompt or "", [each]),), settings.generation, **flags.answer_form(arguments))
     if "" in arguments.inputs:  # as an unset shell variable leaves it. As a path it would be the working folder
         raise UserError("An input is empty. Give a folder, a file or a .jsonl list.")
     *inputs, output = (Path(os.path.expanduser(name)) for name in [*arguments.inputs, arguments.output])

@@ -12,6 +12,7 @@ from models import __version__
 from models.errors import UserError
 from models.settings import Options, Serving, Settings, flag, variable, with_device_map
 from models.structured.schema import read_schema
+from models.utils.pages import parse_pages
 from models.utils.units import format_size, parse_time
 
 COMMANDS = {
@@ -75,13 +76,22 @@ def build_parser() -> Parser:
         for name, text in COMMANDS.items()
     }
     sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question, or - to read it from standard input.")
-    sub["ask"].add_argument("--attach", action="append", default=[], metavar="FILE", help="A picture or a video.")
+    sub["ask"].add_argument(
+        "--attach", action="append", default=[], metavar="FILE", help="A picture, a video or a PDF."
+    )
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
     for command in (sub["ask"], sub["batch"]):
         command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
         command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
+        command.add_argument(
+            "--pages",
+            type=_pages,
+            default=variable("pages"),
+            metavar="LIST",
+            help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.",
+        )
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
@@ -115,6 +125,13 @@ def _add_batch(command: Parser) -> None:
 def _time(text: str) -> float:
     try:
         return parse_time(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _pages(text: str) -> str:
+    try:
+        return parse_pages(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -39,14 +39,29 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """What is asked of one attachment's frames and size. It goes before the request's own bounds."""
+
+    fps: float | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None  # of all a video's frames
+    size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class Attachment:
-    """A picture or a video; the content decides which. `start` and `end` choose a part of a video, in seconds."""
+    """A picture, a video or a PDF; the content decides which. `start` and `end` choose part of a video, in seconds."""
 
     path: Path
     name: str
     start: float | None = None
     end: float | None = None
     frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
+    pages: str = ""  # of a document, as `parse_pages` gives them
+    sampling: Sampling = Sampling()
 
 
 @dataclass(frozen=True)
@@ -115,7 +130,7 @@ class Message(Generic[Attached]):
     def attachments(self) -> list[Attached]:
         return [part for part in self.parts if not isinstance(part, str)]
 
-    def convert(self, change: Callable[[Attached], Iterable[Converted]]) -> "Message[Converted]":
+    def convert(self, change: Callable[[Attached], Iterable[str | Converted]]) -> "Message[Converted]":
         """With each attachment replaced by what `change` makes of it: nothing, one thing, or several."""
         parts: list[str | Converted] = []
         for part in self.parts:
@@ -222,6 +237,7 @@ class Shown:
     height: int
     timestamps: tuple[float, ...]
     tokens: int
+    page: int | None = None  # of a document, from 1
 
 
 @dataclass

@@ -2,7 +2,9 @@
 
 PICTURE_PIXELS = 250_000_000  # a phone's 200-megapixel mode fits
 FRAME_PIXELS = 8192 * 8192
-PAGES = 64  # of one TIFF or HEIC
+PAGES = 2_000  # of one TIFF or HEIC, which has no index of them
+PAGES_SHOWN = 256  # of one document
+LISTED_FRAMES = 2_048  # given one by one, in one API request
 TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more would itself be slow
 MAP_CHARACTERS = 200_000
 MESSAGES = 2_000

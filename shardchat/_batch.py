@@ -4,13 +4,14 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from ._files import File, Files
-from ._options import AnswerOptions, StrPath, given, pop_form
+from ._files import File, Files, page_range
+from ._options import AnswerOptions, Pages, StrPath, given, pop_form
 from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
@@ -40,6 +41,7 @@ def rows_of(
     prompt: str,
     output: StrPath | None,
     captions: bool,
+    pages: Pages | None,
     options: AnswerOptions,
 ) -> Generator[Row, None, None]:
     """Mistakes are raised here and now, and the work begins with the loop."""
@@ -52,7 +54,8 @@ def rows_of(
         raise UserError("A Pillow image has no path for `output` or `captions` to go by. Save it as a file first.")
     settings, saved = manager().settings, Files()
     form = pop_form(values := given(options, AnswerOptions.__annotations__))
-    template = Request((question(prompt, [EACH_FILE]),), settings.generation.replace(**values), **form)
+    each = replace(EACH_FILE, pages=page_range(pages))
+    template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
     manager().check(template)
     paths = [attachment.path for attachment in saved.attach(files, None, None)]
     images = {os.path.realpath(path) for path, file in zip(paths, files, strict=True) if isinstance(file, Image.Image)}

@@ -60,7 +60,9 @@ class Chat:
         if not isinstance(prompt, str):
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
-        attachments = self._files.attach(files, values.pop("start", None), values.pop("end", None))
+        attachments = self._files.attach(
+            files, values.pop("start", None), values.pop("end", None), values.pop("pages", None)
+        )
         messages = (*self._messages, conversation.question(prompt, attachments))
         form = pop_form(values)
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form)))

@@ -11,6 +11,7 @@ from PIL import Image
 from ._options import StrPath
 from .models.conversation import Attachment
 from .models.errors import UserError, gist
+from .models.utils.pages import format_pages, parse_pages
 from .models.utils.units import parse_time
 
 File = StrPath | Image.Image
@@ -23,9 +24,9 @@ class Files:
         self._folder: Path | None = None
         self._images = 0
 
-    def attach(self, files: tuple[File, ...], start: object, end: object) -> list[Attachment]:
-        span = seconds(start), seconds(end)
-        return [Attachment(path, path.name, *span) for path in map(self._path, files)]
+    def attach(self, files: tuple[File, ...], start: object, end: object, pages: object = None) -> list[Attachment]:
+        span, chosen = (seconds(start), seconds(end)), page_range(pages)
+        return [Attachment(path, path.name, *span, pages=chosen) for path in map(self._path, files)]
 
     def _path(self, file: File) -> Path:
         if isinstance(file, Image.Image):
@@ -55,5 +56,14 @@ class Files:
 def seconds(time: object) -> float | None:
     try:
         return None if time is None else parse_time(f"{time:f}" if isinstance(time, float) else str(time))
+    except ValueError as error:
+        raise UserError(f"{error}.") from None
+
+
+def page_range(pages: object) -> str:
+    if isinstance(pages, list | tuple | range) and all(isinstance(number, int) for number in pages):
+        pages = format_pages(pages)
+    try:
+        return "" if pages is None else parse_pages(str(pages))
     except ValueError as error:
         raise UserError(f"{error}.") from None

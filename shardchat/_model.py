@@ -10,7 +10,7 @@ from typing import Self, Unpack
 from ._batch import Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
-from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, StrPath, cache_folder, settings_of
+from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, Pages, StrPath, cache_folder, settings_of
 from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
@@ -82,7 +82,7 @@ class Model:
 
         Args:
             prompt: The question.
-            files: Pictures and videos, as paths or Pillow images.
+            files: Pictures, videos and PDFs, as paths or Pillow images.
             options: For this question alone, such as `max_new_tokens=200` or `start="1:00", end="1:30"`.
         """
         return self.chat().ask(prompt, *files, **options)
@@ -123,6 +123,7 @@ class Model:
         *,
         output: StrPath | None = None,
         captions: bool = False,
+        pages: Pages | None = None,
         **options: Unpack[AnswerOptions],
     ) -> Generator[Row, None, None]:
         """Ask one question of each file, side by side, and give the rows in order. Leaving the loop stops the work.
@@ -132,9 +133,10 @@ class Model:
             prompt: The question, for each file that a list gives no prompt of its own.
             output: A `.jsonl` or `.csv` file for the rows. Those that it holds already are given without asking again.
             captions: Also write NAME.txt beside each file that has none.
+            pages: Of each PDF or TIFF, such as 1 or "5-6".
             options: For this batch alone, such as `max_new_tokens=40`.
         """
-        return rows_of(self._running, inputs, prompt, output, captions, options)
+        return rows_of(self._running, inputs, prompt, output, captions, pages, options)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""

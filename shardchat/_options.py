@@ -11,6 +11,7 @@ from .models.settings import Serving, Settings, with_device_map
 from .models.structured.schema import read_schema
 
 StrPath = str | os.PathLike[str]
+Pages = int | str | Sequence[int]
 STORAGE = ("data_dir", "no_history")
 
 
@@ -41,6 +42,7 @@ class AnswerOptions(GenerationOptions, total=False):
 class AskOptions(AnswerOptions, total=False):
     start: float | str | None  #: As --from: seconds, or a time such as "1:30".
     end: float | str | None  #: As --to.
+    pages: Pages | None  #: As --pages: 5, "5-6", "1,3,7-" or a list of numbers, from 1.
 
 
 class Options(GenerationOptions, total=False):

@@ -27,6 +27,7 @@ class Shown(Fields):
     height: int
     timestamps: list[float]  #: Of the frames, in seconds from the clip's first.
     tokens: int
+    page: int | None  #: Of a PDF or a TIFF, from 1.
 
 
 class Spoken(Fields):

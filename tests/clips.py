@@ -1,5 +1,6 @@
 """Pictures and clips made at test time. A clip's frames show their own time, so a test can read it back."""
 
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -53,4 +54,13 @@ def _encode(path, seconds=3, size=(96, 64), *, codec="libx264", times=None, star
             frame.pts, frame.time_base = tenths + start * 10, Fraction(1, 10)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def long_tiff(path, pages):
+    """Of one grey pixel each. Pillow takes seconds to write so many."""
+    tags = {256: 1, 257: 1, 258: 8, 262: 1, 273: 8, 278: 1, 279: 1}
+    entries = struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", tag, 4, 1, v) for tag, v in tags.items())
+    following = [10 + page * (len(entries) + 4) for page in range(1, pages)] + [0]
+    path.write_bytes(b"II*\0\x0a\0\0\0\x80\0" + b"".join(entries + struct.pack("<I", at) for at in following))
     return path

@@ -24,7 +24,7 @@ from models.media.library import Library
 from models.media.notes import describe
 from models.media.source import View
 from models.settings import Settings
-from tests.clips import card, clip, read_card
+from tests.clips import card, clip, long_tiff, read_card
 from tests.harness import LIBRARY
 from tests.program import is_gone
 
@@ -190,9 +190,8 @@ def test_a_tiffs_thumbnail_is_no_page_and_too_many_pages_are_refused(tmp_path):
             file.newFrame()
     view, [picture] = look(tmp_path / "a.tif")
     assert (len(view.media.page_by_page()), picture.size) == (1, (192, 64))
-    picture.save(tmp_path / "book.tif", save_all=True, append_images=[picture] * 64)
-    with pytest.raises(UserError, match="it has over 64 pages"):
-        look(tmp_path / "book.tif")
+    with pytest.raises(UserError, match="it has over 2000 pages"):
+        look(long_tiff(tmp_path / "book.tif", 2001))
 
 
 def test_one_frame(tmp_path):

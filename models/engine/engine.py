@@ -98,7 +98,7 @@ class Engine(BaseEngine):
                 messages = open_files(self.family, request, self.library, sequence.cancelled, report)
                 room = Room(context, sequence.piece(self.shape.picture))
                 if self.plan.on_cpu:
-                    room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS)
+                    room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS, on_cpu=True)
                 family = self.family.for_request(request)
                 prompt = fit(family, messages, request.generation, room)
                 prompt.notes += family.request_notes(request)

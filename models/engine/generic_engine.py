@@ -143,7 +143,9 @@ class GenericEngine(BaseEngine):
         request, shape = sequence.completion.prepare(), self.plan.shape
         generation = request.generation
         family, report = self.family.for_request(request), functools.partial(self.emit, sequence.number)
-        room = Room(shape.context, shape.picture, *((CPU_FRAMES, CPU_PIXELS) if self.plan.on_cpu else ()))
+        room = Room(shape.context, shape.picture)
+        if self.plan.on_cpu:
+            room = Room(shape.context, shape.picture, CPU_FRAMES, CPU_PIXELS, on_cpu=True)
         messages = open_files(family, request, self.library, sequence.cancelled, report)
         try:
             fitted = fit(family, messages, generation, room)

@@ -51,6 +51,7 @@ def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
     count = max(1, int(seconds * bounds.fps)) if bounds.fps else max(FEWEST_FRAMES, int(media.source.duration * fps))
     if media.attachment.frames and not bounds.fps:  # they have been chosen already
         count = len(frames)
+    count = max(count, media.attachment.sampling.min_frames or 0)
     return min(count, len(frames), bounds.frames or most, most)
 
 

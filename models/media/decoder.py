@@ -17,8 +17,8 @@ from PIL import Image, ImageOps
 from ..errors import gist
 from ..utils.process import Channel, parent_channel
 from ..utils.units import GIB
-from . import change, pictures, sound, subtitles, tracks, video
-from .source import Source, Subtitles, Tracks, UnreadableError
+from . import change, pdf, pictures, sound, subtitles, tracks, video
+from .source import Page, Source, Subtitles, Tracks, UnreadableError
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
 MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
@@ -44,7 +44,10 @@ class Decoder:
         yield digest.hexdigest()
 
     def probe(self, path: Path, longest: float) -> Iterator[Source]:
-        yield pictures.probe(path) or video.probe(path, longest, self.alive)
+        yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive)
+
+    def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
+        yield tuple(pdf.pages(path, numbers))
 
     def origin(self, path: Path) -> Iterator[float]:
         yield video.origin(path)
@@ -69,6 +72,8 @@ class Decoder:
     ) -> Iterator[Image.Image]:
         if source.reader == "pillow":
             found = pictures.read(path, source, frames, size)
+        elif source.reader == "pdfium":
+            found = pdf.read(path, source, size)
         elif reader == "decord" and source.is_srgb:
             found = video.read_with_decord(path, source, frames)
         else:

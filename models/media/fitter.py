@@ -12,7 +12,7 @@ from ..conversation import Message, Request, Shown
 from ..errors import UserError
 from ..settings import Generation
 from ..utils.i18n import Text
-from . import budget
+from . import budget, documents, sampling
 from .library import Library, Report
 from .notes import describe_turn
 from .source import Media, View
@@ -60,6 +60,7 @@ class Room:
     picture_tokens: int
     frames: int | None = None  # the defaults, where the request names none
     pixels: int | None = None
+    on_cpu: bool = False
 
 
 @dataclass
@@ -87,7 +88,7 @@ def open_files(
         )
     numbers = itertools.count()
     return [
-        message.convert(lambda file: library.open(next(numbers), file, cancelled, report).page_by_page())
+        message.convert(lambda file: [library.open(next(numbers), file, cancelled, report)])
         for message in request.with_system()
     ]
 
@@ -181,25 +182,32 @@ class Fitter:
 
     def _choose_views(
         self, messages: list[Message[Media]], share: int | None
-    ) -> tuple[dict[tuple[int, int], list[View]], list[str]]:
+    ) -> tuple[dict[tuple[int, int], list[str | View]], list[str]]:
         model, generation, room = self.model, self.generation, self.room
         media, notes = _seen(model, [one for message in messages for one in message.attachments])
         by_key = {one.key: one for one in media}
         detail = model.detail([message.convert(lambda _: ()) for message in messages])
-        pixels, frames = generation.max_pixels or room.pixels, generation.max_frames or room.frames
 
-        @functools.cache
-        def narrow(key: tuple[int, int], tokens: int) -> tuple[View, int]:
+        def narrow(one: Media, bounds: budget.Bounds) -> tuple[View, int]:
             """Narrows in on the view that fits together with the text that the model puts around it."""
-            bounds = budget.Bounds(tokens, room.picture_tokens, pixels, frames, generation.fps)
+            tokens = bounds.tokens
             while True:
-                view = replace(model.view(by_key[key], bounds), detail=detail)
+                view = replace(sampling.view_of(one, bounds, model.view), detail=detail)
                 if (cost := model.cost(view)) <= tokens or view.tokens > bounds.tokens:
                     return view, cost
                 bounds = replace(bounds, tokens=min(view.tokens - 1, view.tokens * tokens // cost))
 
+        @functools.cache
+        def within(key: tuple[int, int], tokens: int) -> tuple[View, int]:
+            one = by_key[key]
+            if not one.source.page_count:
+                return narrow(one, _bounds(one, tokens, generation, room))
+            most = 1 if model.sees == "one picture" else None if one.attachment.pages else room.frames
+            pages = documents.PageFitter(narrow, model.count_tokens, most)
+            return pages.fit(one, _bounds(one, tokens, generation, room))
+
         def best_view(one: Media, tokens: int) -> tuple[View, int]:
-            return narrow(one.key, max(tokens, 1))
+            return within(one.key, max(tokens, 1))
 
         latest = messages[-1].attachments
         if share is None:
@@ -208,7 +216,19 @@ class Fitter:
         else:
             views = [view for view, _ in budget.fill(media, share, best_view)]
             resampled = any(one not in latest for one in media)
-        return {view.media.key: [view] for view in views}, notes + describe_turn(views, latest, resampled)
+        captions = None if model.sees == "one picture" else model.as_plain_text
+        parts = {view.media.key: documents.as_parts(view, captions) for view in views}
+        return parts, notes + describe_turn(views, latest, resampled)
+
+
+def _bounds(media: Media, tokens: int, generation: Generation, room: Room) -> budget.Bounds:
+    each, pixels = room.picture_tokens, room.pixels
+    if media.source.page_count and room.on_cpu:  # no card's memory bounds a page there, and it must be readable
+        each, pixels = max(each, tokens), documents.READABLE_PIXELS
+    frames = generation.max_frames or room.frames
+    return sampling.own_bounds(
+        media, budget.Bounds(tokens, each, generation.max_pixels or pixels, frames, generation.fps)
+    )
 
 
 def too_long(tokens: int, room: Room, is_estimate: bool = False) -> UserError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import stat
 import threading
@@ -9,15 +10,18 @@ import time
 import weakref
 from array import array
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from .. import limits
 from ..conversation import Attachment, Progress
 from ..errors import UserError
 from ..settings import Settings
 from ..utils.lru import Lru
+from ..utils.pages import chosen_pages
 from ..utils.process import Child
 from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
@@ -76,13 +80,35 @@ class Library:
                     report(Progress("decode"))
                     digest, source = self._read(path, cancelled)
                 self._digests.put(identity, digest)
+            if source.page_count:
+                source = self._choose_pages(attachment, digest, source, cancelled)
         return Media(index, attachment, digest, source)
+
+    def _choose_pages(self, document: Attachment, digest: str, source: Source, cancelled: threading.Event) -> Source:
+        """With only the pages that could be shown, so that the rest cost nothing."""
+        chosen = itertools.chain.from_iterable(chosen_pages(document.pages, source.page_count))
+        if not (numbers := list(itertools.islice(chosen, limits.PAGES_SHOWN))):
+            raise UnreadableError(
+                "it ends at page {count}, and the pages asked for are {pages}",
+                count=source.page_count,
+                pages=document.pages,
+            )
+        if known := self._sources.get(key := (digest, document.pages)):
+            return known
+        if source.reader == "pdfium":
+            with self._quick.take(cancelled, lambda _: None):
+                [pages] = self._call("pdf_pages", (document.path.absolute(), numbers), cancelled)
+        else:
+            pages = tuple(source.pages[number - 1] for number in numbers)
+        source = replace(source, width=pages[0].width, height=pages[0].height, pages=pages)
+        self._sources.put(key, source, 10 * len(pages) + 1000)
+        return source
 
     def _open_frames(self, index: int, video: Attachment, cancelled: threading.Event, report: Report) -> Media:
         pictures = [self.open(index, Attachment(frame.path, video.name), cancelled, report) for frame in video.frames]
         times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
         with _naming(video):
-            if any(picture.source.kind != "image" for picture in pictures):
+            if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
                 raise UnreadableError("one of its frames is not a picture")
         duration = times[-1] + ((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1)
         digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()

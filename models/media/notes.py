@@ -2,15 +2,20 @@
 
 from ..utils.i18n import Text
 from ..utils.units import format_time
+from . import documents, sampling
 from .source import Media, View
 
 
 def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> list[str]:
-    """What is new to the model: the latest attachments, or all of them if the earlier ones had to shrink."""
+    """What is new to the model: the latest attachments, or all of them if the earlier ones had to shrink.
+
+    Every reply says which pages the model has of a document that it lacks some of.
+    """
     notes: list[str] = (
         [Text("Earlier attachments were sampled again, more coarsely, to make room.")] if resampled else []
     )
-    return notes + [note for view in views if resampled or view.media in latest for note in describe(view)]
+    told = [view for view in views if resampled or view.media in latest or documents.is_partial(view)]
+    return notes + [note for view in told for note in describe(view)]
 
 
 def describe(view: View) -> list[str]:
@@ -36,7 +41,11 @@ def describe(view: View) -> list[str]:
                 start=format_time(times[0]),
             )
         )
-    return notes + describe_source(view.media)
+    if view.pages:
+        notes += documents.describe(view)
+    elif view.media.attachment.pages:
+        notes.append(Text("'{name}' has no pages to choose from, so the choice of pages was not applied.", name=name))
+    return notes + sampling.describe(view) + describe_source(view.media)
 
 
 def describe_source(media: Media) -> list[str]:

@@ -64,7 +64,8 @@ def probe(path: Path) -> Source | None:
             pages = tuple(itertools.islice(_pages(picture), limits.PAGES + 1)) or (Page(0, *picture.size),)
             if len(pages) > limits.PAGES:
                 raise UnreadableError("it has over {limit} pages", limit=limits.PAGES)
-            return Source(pages[0].width, pages[0].height, "pillow", pages=pages)
+            count = len(pages) if len(pages) > 1 else 0
+            return Source(pages[0].width, pages[0].height, "pillow", pages=pages, page_count=count)
         width, height = _upright_size(picture)
         if picture.format not in ANIMATED or not getattr(picture, "is_animated", False):
             return Source(width, height, "pillow")
@@ -77,10 +78,11 @@ def _upright_size(picture: Image.Image) -> tuple[int, int]:
 
 
 def _pages(picture: Image.Image) -> Iterator[Page]:
+    numbers = itertools.count(1)
     for frame, page in enumerate(ImageSequence.Iterator(picture)):
         if not getattr(page, "tag_v2", {}).get(NEW_SUBFILE_TYPE, 0) & THUMBNAIL_OR_MASK:
             _check_size(page)
-            yield Page(frame, *_upright_size(page))
+            yield Page(frame, *_upright_size(page), next(numbers))
 
 
 def _seconds_shown(frame: Image.Image) -> float:

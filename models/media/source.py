@@ -21,6 +21,7 @@ class Page:
     frame: int  # its place in the file
     width: int
     height: int
+    number: int = 1
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Source:
 
     width: int
     height: int
-    reader: str  # "pillow", "pyav", or "frames" for a video that is given as pictures
+    reader: str  # "pillow", "pyav", "pdfium", or "frames" for a video that is given as pictures
     times: "array[float]" = field(default_factory=lambda: array("d"))  # of every frame, from 0; none for a still
     entries: "array[int]" = field(default_factory=lambda: array("q"))  # the packet to start at, to reach each frame
     origin: float = 0.0  # the first frame's time on the file's own clock
@@ -38,7 +39,9 @@ class Source:
     breaks: int = 0  # in the file's own clock, which `times` leaves out
     pauses: tuple[int, ...] = ()  # the frames after which nothing was recorded for a long while
     is_srgb: bool = True  # a video's, which decord cannot convert if it is not
-    pages: tuple[Page, ...] = ()  # of a format that can hold several pictures
+    pages: tuple[Page, ...] = ()  # of a format that can hold several pictures; once opened, those that were chosen
+    page_count: int = 0  # of a document, which is a PDF or a file of several pictures
+    embedded_files: int = 0
 
     @property
     def kind(self) -> Kind:
@@ -75,16 +78,16 @@ class Media:
         return self.index, self.source.pages[0].frame if self.source.pages else 0
 
     def page_by_page(self) -> list["Media"]:
-        if len(self.source.pages) < 2:
+        if not self.source.page_count:
             return [self]
         return [
             Media(
                 self.index,
-                replace(self.attachment, name=f"{self.attachment.name} #{number}"),
-                f"{self.digest} {number}",
+                self.attachment,
+                f"{self.digest} {page.number}",
                 replace(self.source, width=page.width, height=page.height, pages=(page,)),
             )
-            for number, page in enumerate(self.source.pages, start=1)
+            for page in self.source.pages
         ]
 
 
@@ -99,6 +102,7 @@ class View:
     tokens: int
     frames: tuple[int, ...] = ()
     detail: str = ""  # whatever else the features depend on
+    pages: tuple["View", ...] = ()  # a document's, which take its place in the prompt
 
     @property
     def timestamps(self) -> list[float]:
@@ -107,7 +111,9 @@ class View:
     @property
     def shown(self) -> Shown:
         times = tuple(round(time, 3) for time in self.timestamps)
-        return Shown(self.media.index, self.media.source.kind, self.width, self.height, times, self.tokens)
+        source = self.media.source
+        page = source.pages[0].number if source.page_count else None
+        return Shown(self.media.index, source.kind, self.width, self.height, times, self.tokens, page=page)
 
     @property
     def key(self) -> str:

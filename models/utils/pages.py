@@ -1,0 +1,45 @@
+"""Ranges of pages, as people write and read them."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from .i18n import Text
+
+LONGEST = 1000  # characters
+RANGE = re.compile(r"([1-9]\d{0,8})?(-)?([1-9]\d{0,8})?")
+
+
+def parse_pages(text: str) -> str:
+    """`5`, `5-6` or `1,3,7-`, checked and without spaces. Pages count from 1."""
+    plain = re.sub("[–—~]", "-", unicodedata.normalize("NFKC", text[: LONGEST + 1])).replace("、", ",")
+    plain = re.sub(r"\s*([,-])\s*", r"\1", plain.strip())
+    if len(text) > LONGEST or not all(_range(part, 10**9) for part in plain.split(",")):
+        raise ValueError(Text("'{text}' is not a choice of pages such as 5, 5-6 or 1,3,7-", text=text[:80]))
+    return plain
+
+
+def _range(part: str, count: int) -> range:
+    """Empty for what is no range."""
+    found = RANGE.fullmatch(part)
+    if not found or not (found[1] or found[3]) or (found[3] and not found[2]):
+        return range(0)
+    first = int(found[1] or 1)
+    return range(first, min(int(found[3] or count) if found[2] else first, count) + 1)
+
+
+def chosen_pages(pages: str, count: int) -> list[range]:
+    """Those of a document's `count` pages that a parsed choice names, in order and each once. No choice is all."""
+    chosen: list[range] = []
+    for one in sorted((_range(part, count) for part in (pages or "1-").split(",")), key=lambda one: one.start):
+        if new := range(max(one.start, chosen[-1].stop if chosen else 1), one.stop):
+            chosen.append(new)
+    return chosen
+
+
+def format_pages(numbers: Iterable[int]) -> str:
+    """`1, 3, 7-9`."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
