@@ -65,8 +65,12 @@ class Chats:
         if stored is None:
             return draft
         earlier = stored.path(_question(stored, replaces).parent if replaces else None)
-        latest = next((entry for entry in reversed(earlier) if entry.scan or _videos(entry)), None)
-        return self._stretch(stored, latest, draft.span, draft.text) if latest and latest.scan else draft
+        latest = next((entry for entry in reversed(earlier) if entry.scan or _ranged(entry, draft.span)), None)
+        return (
+            self._stretch(stored, latest, draft.span, draft.text)
+            if latest and latest.scan and not draft.span.pages
+            else draft
+        )
 
     def stretch(self, owner: str, conversation: str, scan: str, span: Span) -> Draft:
         """The draft that asks about a stretch of a scan."""
@@ -148,7 +152,8 @@ class Chats:
 
         def attachment(file: File) -> Attachment:
             file = focus.get(file.id, file)
-            return Attachment(self.site.locate(stored.owner, stored.id, file), file.name, file.start, file.end)
+            content = self.site.locate(stored.owner, stored.id, file)
+            return Attachment(content, file.name, file.start, file.end, pages=file.page_range or "")
 
         def text(entry: Entry) -> str:
             if not entry.scan:
@@ -287,19 +292,28 @@ def _last_question(stored: Conversation, head: str) -> Entry:
     return next(entry for entry in reversed(stored.path()) if entry.role == "user")
 
 
-def _videos(entry: Entry) -> list[File]:
-    return [file for file in entry.files if file.kind == "video"]
+def _ranged(entry: Entry, span: Span) -> list[File]:
+    """The files of a message that a range is for: its videos, or else its documents."""
+    videos = [file for file in entry.files if file.kind == "video" and not span.pages]
+    return videos or [file for file in entry.files if file.pages]
 
 
 def _in_range(question: Entry, earlier: list[Entry], span: Span) -> Entry:
-    """A time range is for the question's own videos, or else for those that were attached last."""
+    """A range is for the question's own videos or documents, or else for those that were attached last."""
     if not span:
         return question
     for entry in reversed([*earlier, question]):
-        if videos := _videos(entry):
+        if files := _ranged(entry, span):
             if entry is not question:
-                videos = question.focus = [video.model_copy() for video in videos]
-            for video in videos:
-                video.start, video.end = span.start, span.end
+                files = question.focus = [file.model_copy() for file in files]
+            for file in files:
+                if file.pages:
+                    file.page_range = span.page_range()
+                else:
+                    file.start, file.end = span.start, span.end
             return question
+    if span.pages:
+        raise UserError(
+            "'{text}' is not a time such as 90 or 1:30, and there is no PDF to take pages of.", text=span.pages
+        )
     raise UserError("A time range needs a video. Attach one, or empty From and To.")

@@ -37,7 +37,8 @@ class File(BaseModel):
     kind: Kind
     start: float | None = None
     end: float | None = None
-    pages: int | None = None  # where it has several
+    pages: int | None = None  # how many, if it is a document
+    page_range: str | None = None  # those that were chosen
     url: str | None = None  # of a file under --media-dir, which is used where it is
     subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
 
@@ -73,7 +74,7 @@ class Entry(BaseModel):
 
     # A question's.
     files: list[File] = []
-    focus: list[File] = []  # earlier videos, with the time range that holds for this question alone
+    focus: list[File] = []  # earlier videos or documents, with the range that holds for this question alone
 
     # An answer's.
     reasoning: str = ""  # shown and exported, but never sent to a model

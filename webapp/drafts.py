@@ -1,23 +1,43 @@
 """What is typed in a tab, and how stored files go back into its box."""
 
+import re
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from models.errors import UserError
 from models.tasks.timeline import Timeline
+from models.utils.pages import parse_pages
 from models.utils.units import format_time
 from webapp.conversation import File, StoredScan
 
 
 class Span(BaseModel):
-    """A time range, in seconds."""
+    """What From and To hold: a time range in seconds, which for a document is its first and last page."""
 
     start: float | None = None
     end: float | None = None
+    pages: str = ""  # in their place, what can only be pages, such as 1,3,7-
 
     def __bool__(self) -> bool:
-        return self.start is not None or self.end is not None
+        return self.start is not None or self.end is not None or bool(self.pages)
+
+    @property
+    def times(self) -> dict[str, float | None]:
+        return {"start": self.start, "end": self.end}
+
+    def page_range(self) -> str:
+        first, last = ("" if number is None else f"{number:.10g}" for number in (self.start, self.end))
+        try:
+            return self.pages or parse_pages(f"{first}-{last}")
+        except ValueError as error:
+            raise UserError("{cause}.", cause=error) from None
+
+    @classmethod
+    def of_pages(cls, pages: str) -> "Span":
+        if found := re.fullmatch(r"(\d*)-(\d*)", pages):
+            return cls(start=int(found[1]) if found[1] else None, end=int(found[2]) if found[2] else None)
+        return cls(pages=pages)
 
 
 class DraftFile(BaseModel):
@@ -49,7 +69,8 @@ def from_files(folder: Path, files: list[File], text: str = "", focus: list[File
         for file in files
     ]
     drafted += [DraftFile(path=folder / file.sidecar, name=file.subtitles) for file in files if file.subtitles]
-    return Draft(text=text, files=drafted, span=Span(start=start, end=end))
+    pages = next((file.page_range for file in files + (focus or []) if file.page_range), "")
+    return Draft(text=text, files=drafted, span=Span(start=start, end=end) or Span.of_pages(pages))
 
 
 def from_stretch(folder: Path, scan: StoredScan, timeline: Timeline, span: Span, text: str = "") -> Draft:

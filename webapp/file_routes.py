@@ -1,5 +1,6 @@
 """Serves a conversation's attachments and their previews, to its owner alone."""
 
+import re
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,8 @@ from webapp.language import translator_for
 from webapp.responses import error_response
 from webapp.site import Site
 
+PAGE = re.compile(r"page([1-9][0-9]{0,8})\.jpg")
+KEEP = {"cache-control": "private, max-age=3600"}
 TYPES = {".jpg": "image/jpeg", ".mp4": "video/mp4"}  # an attachment itself has none: players go by the content
 
 
@@ -27,6 +30,8 @@ def routes(site: Site) -> fastapi.APIRouter:
     def respond(owner: str, conversation: str, name: str) -> Response | None:
         path = site.folder_of(owner, conversation) / name
         file, _, ending = name.partition(".")
+        if (page := PAGE.fullmatch(ending)) and (original := find(owner, conversation, file)):
+            return Response(previews.page(site.library, original, int(page[1])), media_type="image/jpeg", headers=KEEP)
         if ending in ("", "origin", "mp4") and (original := find(owner, conversation, file)):
             if ending == "origin":
                 return JSONResponse(site.library.origin(Attachment(original, original.name)))
@@ -39,7 +44,7 @@ def routes(site: Site) -> fastapi.APIRouter:
         if not path.is_file():
             return None
         kind = TYPES.get(Path(name).suffix, "application/octet-stream")
-        return FileResponse(path, media_type=kind, headers={"cache-control": "private, max-age=3600"})
+        return FileResponse(path, media_type=kind, headers=KEEP)
 
     def find(owner: str, conversation: str, file: str) -> Path | None:
         """An attachment's content: in its conversation's folder, or else under --media-dir."""
@@ -59,7 +64,10 @@ def routes(site: Site) -> fastapi.APIRouter:
         conversation: Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")],
         name: Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+(\.\w+)*$")],
     ) -> Response:
-        """NAME.mp4 is a copy that any browser plays, and NAME.origin is where the video's own clock starts."""
+        """NAME.mp4 is a copy that any browser plays, and NAME.origin is where the video's own clock starts.
+
+        NAME.page5.jpg is a document's fifth page.
+        """
         owner = request.scope["visitor"].owner
         try:
             found = respond(owner, conversation, name)

@@ -25,7 +25,7 @@ def name_of(url: str) -> str:
 
 
 def listing(media: MediaDirs, url: str) -> dict[str, Any]:
-    """A folder's folders, videos and pictures, and the way down to it. With no `url`, the media folders themselves."""
+    """A folder's folders and media, and the way down to it. With no `url`, the media folders themselves."""
     if not url and len(media.roots) != 1:
         return {"trail": [], "items": [_item(root, "folder") for root in media.roots]}
     folder = media.find(url, name_of(url)) if url else media.roots[0]
@@ -47,7 +47,7 @@ def _listed(media: MediaDirs, entry: os.DirEntry[str]) -> dict[str, str] | None:
             return None
         if entry.is_dir():
             return _item(path, "folder")
-        if entry.is_file() and (ending in VIDEO_ENDINGS or ending in PICTURE_ENDINGS):
+        if entry.is_file() and (ending in VIDEO_ENDINGS or ending in PICTURE_ENDINGS or ending == ".pdf"):
             kind = "video" if ending in VIDEO_ENDINGS else "image"
             return _item(path, kind) | {"size": format_size(entry.stat().st_size)}
     except OSError:  # it went while the folder was being read, or is a loop of links

@@ -17,7 +17,7 @@ from models.media.library import Library
 from models.media.source import Media, View
 from webapp.conversation import File, Strip, new_id
 
-PREVIEW_EDGE = 720
+PREVIEW_EDGE, PAGE_EDGE = 720, 1400
 CELL = (192, 108)
 MOST_IN_STRIP = 48
 MOST_IN_COPY = 1800  # frames; the browser waits while the copy is made
@@ -37,9 +37,17 @@ def describe(library: Library, attachment: Attachment) -> tuple[File, bytes]:
     )
     picture.save(preview := io.BytesIO(), "JPEG", quality=85)
     start, end = (attachment.start, attachment.end) if is_video else (None, None)
-    pages = len(media.source.pages) if len(media.source.pages) > 1 else None
+    pages = media.source.page_count or None
     file = File(id=new_id(), name=attachment.name, kind=media.source.kind, start=start, end=end, pages=pages)
     return file, preview.getvalue()
+
+
+def page(library: Library, document: Path, number: int) -> bytes:
+    """Large enough to be read."""
+    media = library.open(0, Attachment(document, document.name, pages=str(number)), threading.Event())
+    [picture] = library.frames(_view(media, PAGE_EDGE, ()), threading.Event())
+    picture.save(data := io.BytesIO(), "JPEG", quality=85)
+    return data.getvalue()
 
 
 def write_playable(library: Library, original: Path, target: Path) -> None:

@@ -39,6 +39,7 @@ class Chat:
                     self.start = gr.Textbox(label=t("From"), placeholder="0:00", max_lines=1, min_width=90)
                     self.end = gr.Textbox(label=t("To"), placeholder=t("the end"), max_lines=1, min_width=90)
                 gr.Markdown(t("For your next message, or a retry: all the frames come from this part of the video."))
+                gr.Markdown(t("For a PDF, give the first and last page, or a list such as 1,3,7- in From."))
             with gr.Accordion(t("Webcam"), open=False):
                 self.webcam = gr.Video(
                     label=t("Record a clip"),

@@ -4,6 +4,7 @@ These are short requests, so a tab holds no connection, and they carry all that 
 """
 
 import asyncio
+import contextlib
 import json
 import threading
 import weakref
@@ -21,6 +22,7 @@ from models.errors import UserError, unavailable
 from models.settings import Generation
 from models.tasks.scan_formats import FORMATS
 from models.tasks.timeline import ScanOptions
+from models.utils.pages import parse_pages
 from models.utils.units import parse_time
 from webapp import bodies, gradio_internals, picker, previews, saved_settings
 from webapp.chats import Chats
@@ -197,12 +199,12 @@ class Page:
         chats, where, target = self.chats, (owner, action.conversation), action.target
         match action.kind:
             case "send":
-                draft = Draft(text=action.text, files=action.files, span=_span(action))
+                draft = Draft(text=action.text, files=action.files, span=_span_or_pages(action))
                 return _begun(chats.send(*where, draft, self._generation(owner, action), replaces=target))
             case "example":
                 return _begun(chats.send(*where, self._example(owner, target), self._generation(owner, action)))
             case "retry":
-                return _begun(chats.retry(*where, target, _span(action), self._generation(owner, action)))
+                return _begun(chats.retry(*where, target, _span_or_pages(action), self._generation(owner, action)))
             case "edit":
                 return self._for_the_box(owner, chats.draft_of(*where, target))
             case "undo" | "drop":
@@ -247,7 +249,7 @@ class Page:
         span, names = _span(action), [file.name for file in action.files]
         if span.end is not None and span.end <= (span.start or 0):
             raise UserError("The time range must end after it starts.")
-        options = ScanOptions.parse({"prompt": action.text.strip(), "find": action.find.strip(), **dict(span)})
+        options = ScanOptions.parse({"prompt": action.text.strip(), "find": action.find.strip(), **span.times})
         if options.find and options.prompt:
             raise UserError("Give either a thing to find or something to ask, not both.")
         if action.target and (file := self.chats.load(owner, action.conversation).files().get(action.target)):
@@ -272,9 +274,10 @@ class Page:
             else:
                 address = f"/files/{file.path.parent.name}/{file.path.name}"
             data = gradio_internals.file_data(file.url or file.path, file.name, self.view.root_path + address)
-            return data | ({"span": dict(file.span)} if file.span else {})
+            return data | ({"span": file.span.times} if file.span else {})
 
-        times = {name: "" if time is None else f"{time:.10g}" for name, time in draft.span}
+        times = {name: "" if time is None else f"{time:.10g}" for name, time in draft.span.times.items()}
+        times["start"] = draft.span.pages or times["start"]
         return {"text": draft.text, "files": [in_the_box(file) for file in draft.files], **times}
 
     def _export(self, owner: str, conversation: str, kind: str) -> dict[str, str]:
@@ -298,6 +301,16 @@ def _span(action: Action) -> Span:
     except ValueError as error:
         raise UserError("{cause}.", cause=error) from None
     return Span(start=start, end=end)
+
+
+def _span_or_pages(action: Action) -> Span:
+    try:
+        return _span(action)
+    except UserError:
+        with contextlib.suppress(ValueError):
+            if not action.end.strip():
+                return Span(pages=parse_pages(action.start))
+        raise
 
 
 def _begun(writing: Writing) -> dict[str, str]:

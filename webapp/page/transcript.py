@@ -1,10 +1,11 @@
 """A conversation as HTML. Every value that a user or a model supplied is escaped where it is put in."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from html import escape
 
-from models.conversation import Progress, Reply
+from models.conversation import Progress, Reply, Shown
 from models.manager import Manager
 from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
@@ -19,7 +20,7 @@ class Transcript:
     root_path: str
 
     def welcome(self) -> str:
-        hint = self.t("Attach videos or pictures, or just ask. You can also drop or paste them here.")
+        hint = self.t("Attach videos, pictures or PDFs, or just ask. You can also drop or paste them here.")
         heading = self.t("What shall we look at?")
         return f'<div class="welcome" data-conversation=""><h2>{heading}</h2><p>{hint}</p></div>'
 
@@ -115,6 +116,7 @@ class Transcript:
             body += f'<div class="answer" dir="auto">{markdown.render(entry.text)}</div>'
             body += "".join(self._strip(strip, folder, names.get(strip.file, "")) for strip in entry.strips)
             body += heard.as_html(entry, attached, t)
+            body += self._pages(entry.reply.media if entry.reply else [], folder, names)
             body += self.notes([*entry.notes]) + (self.error(entry.error) if entry.error else "")
         if entry.reply:
             body += run.as_html(entry.reply.run, t)
@@ -162,7 +164,7 @@ class Transcript:
     def _file(self, file: File, folder: str) -> str:
         name, source = escape(file.name), f"{folder}/{file.id}"
         if file.pages:
-            name += " · " + self.t("{count} pages", count=file.pages)
+            name = _with_range(file) + (" · " + self.t("{count} pages", count=file.pages)) * (file.pages > 1)
         if file.kind == "image":
             return f'<figure><img src="{source}.jpg" alt="{name}"><figcaption>{name}</figcaption></figure>'
         name = _with_range(file) + (f" · {escape(file.subtitles)}" if file.subtitles else "")
@@ -189,12 +191,33 @@ class Transcript:
         caption = f"{self.t('What the model saw')} · {escape(name)}"
         if count < strip.total:
             caption += " · " + self.t("{count} of its {total} frames", count=count, total=strip.total)
+        return self._saw(caption, frames)
+
+    def _pages(self, media: list[Shown], folder: str, names: dict[str, str]) -> str:
+        """The pages that the model saw of each document. `names` has the conversation's files, in order."""
+        files, html = list(names.items()), ""
+        for index, pages in itertools.groupby((shown for shown in media if shown.page), lambda shown: shown.index):
+            file, name = files[index]
+            links = ""
+            for shown in pages:
+                source, label = f"{folder}/{file}.page{shown.page}.jpg", self.t("Page {number}", number=shown.page)
+                links += (
+                    f'<a href="{source}" target="_blank"><img src="{source}" alt="" loading="lazy" '
+                    f'width="{shown.width}" height="{shown.height}">{label}</a>'
+                )
+            html += self._saw(f"{self.t('What the model saw')} · {escape(name)}", links)
+        return html
+
+    def _saw(self, caption: str, pictures: str) -> str:
         return (
-            f'<section class="saw" aria-label="{caption}"><h4>{caption}</h4><div class="strip">{frames}</div></section>'
+            f'<section class="saw" aria-label="{caption}"><h4>{caption}</h4>'
+            f'<div class="strip">{pictures}</div></section>'
         )
 
 
 def _with_range(file: File) -> str:
+    if file.page_range:
+        return f"{escape(file.name)} ({escape(file.page_range)})"
     if not (file.start or file.end):
         return escape(file.name)
     return f"{escape(file.name)} ({format_time(file.start or 0)} – {format_time(file.end) if file.end else ''})"
