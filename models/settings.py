@@ -58,6 +58,14 @@ def _read_map(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
+def split_host(text: str) -> tuple[str, int | None]:
+    """A host as it goes on the wire, and its port if one is given."""
+    found = re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-f:.]+)\])(?::(\d{1,5}))?", text.strip().lower())
+    if not found or not 0 < int(found[3] or 1) < 2**16:
+        raise ValueError(f"'{text}' is not a host such as example.com, 10.0.0.5:5000 or [::1]")
+    return found[2] or found[1].encode("idna").decode(), int(found[3]) if found[3] else None
+
+
 def _reason(problem: Mapping[str, Any]) -> object:
     """Why pydantic refused a value. Its own sentence serves for the mistakes that cannot be made in the page."""
     details = problem.get("ctx", {})
@@ -271,7 +279,14 @@ class Serving(Options):
         "FOLDER",
         "Conversations, uploads, settings, transcripts and finished parts of scans. Default: your user data folder.",
     )
-    media_dir: tuple[Path, ...] = option((), "FOLDER", "Let the page pick files under this folder. Repeat for more.")
+    media_dir: tuple[Path, ...] = option(
+        (),
+        "FOLDER",
+        "Let the page pick files under this folder, and the API name them as file:// URLs. Repeat for more.",
+    )
+    media_host: tuple[str, ...] = option(
+        (), "HOST", "Let the API fetch media from this host, or from this HOST:PORT alone. Repeat for more."
+    )
     auth: tuple[str, ...] = option((), "USER:PASSWORD", "Close the page and the API to others. Repeat for more users.")
     api_key: str | None = option(None, "KEY", "Close the page and the API to anyone without this key.", min_length=1)
     operator: tuple[str, ...] = option(
@@ -288,6 +303,13 @@ class Serving(Options):
         if not all(re.fullmatch(r"[^:]+:.+", pair) for pair in pairs):
             raise ValueError("write it as USER:PASSWORD")
         return pairs
+
+    @field_validator("media_host")
+    @classmethod
+    def _check_media_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            split_host(host)
+        return hosts
 
     @field_validator("operator")
     @classmethod

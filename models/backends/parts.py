@@ -15,6 +15,7 @@ from ..conversation import Attached, Message
 from ..media import budget
 from ..media.fitter import Prompt
 from ..media.source import Media, View
+from ..settings import Generation
 from ..utils.units import format_time
 
 
@@ -24,9 +25,24 @@ def as_messages(
     return _write(_out_of_results(prompt.messages), lambda view: _parts(view, frames(view), as_video))
 
 
-def with_whole_files(messages: list[Message[Media]]) -> list[dict[str, Any]]:
+def with_whole_files(messages: list[Message[Media]], generation: Generation) -> list[dict[str, Any]]:
+    """For another ShardChat, with the fields that docs/api.md describes."""
+
     def whole(media: Media) -> Iterator[dict[str, Any]]:
-        yield _inline(f"{media.source.kind}_url", "application/octet-stream", media.attachment.path.read_bytes())
+        file, kind = media.attachment, f"{media.source.kind}_url"
+        part = _inline(kind, "application/octet-stream", file.path.read_bytes())
+        if media.source.page_count:
+            name = _text(file.name)["text"]
+            part = {"type": "file", "file": {"filename": name, "file_data": part[kind]["url"]}}
+        options: dict[str, Any] = {"max_pixels": generation.max_pixels, "pages": file.pages or None}
+        if media.source.kind == "video":
+            options |= {
+                "start": file.start,
+                "end": file.end,
+                "fps": generation.fps,
+                "max_frames": generation.max_frames,
+            }
+        yield part | {name: value for name, value in options.items() if value is not None}
 
     return _write(messages, whole)
 

@@ -5,8 +5,7 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from pathlib import Path
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -17,8 +16,10 @@ from starlette.types import Receive, Scope, Send
 from models.conversation import Reply, Request
 from models.errors import UserError
 from webapp.api.choices import Choices
+from webapp.api.parts import PartReader
 from webapp.api.replies import ChoiceWriter, Json, extras, usage
 from webapp.api.schema import ChatRequest
+from webapp.api.sources import Sources
 from webapp.responses import STATUS, error_body, refusal
 from webapp.site import Site
 from webapp.spool import Spool
@@ -40,7 +41,9 @@ class Completion(Response):
         ) as spool:
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
-                asked, request = await asyncio.to_thread(self._parse, body, spool.files)
+                asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.site, spool))
+                if sources.has_downloads:
+                    await _while_connected(sources.fetch(settings), receive)
             except UserError as error:
                 return await refusal(error)(scope, receive, send)
             except ClientDisconnect:
@@ -56,12 +59,16 @@ class Completion(Response):
                 hangup.cancel()
                 choices.cancel()
 
-    def _parse(self, body: bytes, files: dict[str, Path]) -> tuple[ChatRequest, Request]:
+    def _parse(self, body: bytes, sources: Sources) -> tuple[ChatRequest, Request]:
         asked = ChatRequest.read(body)
         options = asked.generation_options()
         if (asked.n or 1) > 1 and not self.site.manager.settings.temperature:  # greedy choices would all be alike
             options.setdefault("temperature", 1.0)
-        return asked, asked.to_request(files, self.site.generation(**options))
+        ceiling = self.site.manager.settings.generation if self.site.serving.lock_settings else None
+        request = asked.to_request(PartReader(asked, sources, ceiling), self.site.generation(**options))
+        if sources.has_downloads:  # nothing is fetched for a request that would be refused
+            self.site.manager.check(request)
+        return asked, request
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
         return {**self.head, "object": kind, "model": self.site.manager.model, "choices": choices, **more}
@@ -109,6 +116,20 @@ class Completion(Response):
                 yield chunk
         if asked.stream_options and asked.stream_options.include_usage:
             yield self._object("chat.completion.chunk", [], usage=usage(replies))
+
+
+async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+    """Once a request has been read, all that can still come is a disconnect."""
+    task, hangup = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    hangup.add_done_callback(lambda _: task.cancel())
+    try:
+        await task
+    except asyncio.CancelledError:
+        if hangup.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        hangup.cancel()
 
 
 async def _nothing() -> Json:

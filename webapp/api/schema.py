@@ -1,6 +1,5 @@
 """OpenAI's chat request, and its translation into ours."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, ValidationError
@@ -11,7 +10,7 @@ from models.settings import Generation
 from models.structured.schema import check_tools
 from webapp import bodies
 from webapp.api.formats import Call, FunctionTool, ResponseFormat
-from webapp.api.parts import Content, PartReader
+from webapp.api.parts import Content, MediaRequest, PartReader
 
 MOST_CHOICES, MOST_TOOLS = 16, 128
 # Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the value at which it does not.
@@ -61,7 +60,7 @@ class TemplateOptions(BaseModel):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(BaseModel):
+class ChatRequest(MediaRequest):
     """Of the fields that are not named here, those in UNSUPPORTED are refused, and a note names any that is unknown."""
 
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
@@ -141,14 +140,14 @@ class ChatRequest(BaseModel):
     def notes(self) -> list[str]:
         in_template = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
         extra = (self.model_extra or {}) | {f"chat_template_kwargs.{k}": v for k, v in (in_template or {}).items()}
+        extra |= {k: v for turn in self.messages for part in turn.content for k, v in part.unknown_fields.items()}
         unknown = [name for name in extra if extra[name] is not None and name not in {*WITHOUT_EFFECT, *UNSUPPORTED}]
         return [f"These fields are unknown here, and had no effect: {', '.join(unknown)[:300]}."] * bool(unknown)
 
-    def to_request(self, files: dict[str, Path], generation: Generation) -> Request:
+    def to_request(self, reader: PartReader, generation: Generation) -> Request:
         for name, value in (self.model_extra or {}).items():
             if name in UNSUPPORTED and value not in (None, [], {}, UNSUPPORTED[name]):
                 raise UserError(f"This server does not support {name}. Leave it out.")
-        reader = PartReader(files)
         messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
         schema = self.response_format.to_schema() if self.response_format else None
         form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}
