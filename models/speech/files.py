@@ -8,13 +8,13 @@ from pathlib import Path
 
 SUBTITLE_ENDINGS = (".srt", ".vtt")
 PICTURE_SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
+    rb"\xff\xd8\xff|\x89PNG|%PDF|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
 )
 TAGS = r"(\.[^\W\d_][\w-]*){0,2}"  # such as .en, .zh-Hans or .eng.sdh
 
 
 def may_be_video(path: Path) -> bool:
-    """False for the common picture formats, and for what cannot be read, which the backend refuses in its turn."""
+    """False for PDFs, the common picture formats, and what cannot be read, which the backend refuses in its turn."""
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:
