@@ -158,10 +158,10 @@ def test_a_cut_between_plain_colours_is_change(tmp_path):
     assert changes_in(camera.film(tmp_path / "dark.mp4", 4, whole, clock=0, dusk=0)) == [2]
 
 
-@given(st.sets(st.integers(1, 149)), st.sampled_from([1, 2.5, 30]), st.integers(1, 20))
-def test_windows_leave_no_gap_and_nothing_unseen_for_two_seconds(samples, longest, most):
+@given(st.sets(st.integers(1, 149)), st.sampled_from([1, 2.5, 30]), st.integers(1, 20), st.booleans())
+def test_windows_leave_no_gap_and_nothing_unseen_for_two_seconds(samples, longest, most, endings):
     times, changed = [frame / 10 for frame in range(600)], [4 * sample for sample in sorted(samples)]
-    windows = list(Divider(times, longest, most).divide(changed, 0, 60))
+    windows = list(Divider(times, longest, most, shows_endings=endings).divide(changed, 0, 60))
     moments = [moment for window in windows for moment in window.moments]
     assert [moment.start for moment in moments] == [0] + [moment.end for moment in moments[:-1]]
     assert moments[-1].end == 60 and all(m.start - 0.1 < times[m.frame] < m.end for m in moments)
@@ -180,3 +180,16 @@ def test_the_odds_are_those_of_the_first_word():
     bold = Reply("**No**", logprobs=[token("**", Yes=-9), token("No", Yes=-3.1, Nothing=-1)])
     assert odds.Verdict.of(bold) == odds.Verdict(pytest.approx(-3), False)
     assert odds.Verdict.of(Reply("是的")).word and odds.Verdict.of(Reply("Nothing is")).word is None
+
+
+@pytest.mark.parametrize(("no", "yes"), [(-9, 8), (-3.5, -1), (0.3, 4)], ids=["sure", "says no", "says yes"])
+def test_drawings_set_the_bar_for_a_model_with_any_bias(no, yes):
+    def ask(pairs):
+        return [odds.Verdict(yes if drawing == thing else no, None) for drawing, thing in pairs]
+
+    calibration, decoy = odds.calibrate("a cat", ask), odds.Verdict(no, None)
+    absent, doubtful, present = (
+        calibration.margin(odds.Verdict(no + share * (yes - no), None), decoy) for share in (0, 0.4, 0.7)
+    )
+    assert absent < doubtful < 0 <= calibration.bar(absent, present) < present
+    assert calibration.bar(present, present + 1) == 0  # always in view

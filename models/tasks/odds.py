@@ -22,7 +22,9 @@ WORDS = {"yes": r"yes\b|是|有|对", "no": r"no\b|否|不|没"}
 DECOY = "a giraffe"  # seldom in view, so its odds tell how ready the model is to say yes to one frame
 SURE = 2.0  # log odds
 LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set the bar
-USUAL_RISE = math.log(8) / 2  # else half of what small models show for a thing in plain view
+PLAIN_RISE = math.log(8)  # the least that small models show for a thing in plain view
+USUAL_RISE = PLAIN_RISE / 2  # the bar where the drawings set none
+UNCORRECTED_SHARE = 0.75  # of the drawings' bar, which a rise must reach before the decoy may help it
 BY_WORD = 4.0  # the log odds that stand for a bare yes
 SIZE = (512, 288)
 Drawing = Literal["grey", "blotches", "a red circle", "a blue square"]
@@ -75,11 +77,12 @@ def draw(name: Drawing) -> Image.Image:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The defaults take the model at its word."""
+    """A rise is log odds above those for a blank picture. The defaults take the model at its word."""
 
     blank: float = 0.0  # the thing's log odds on a blank picture
     least_rise: float = 0.0
     decoy_blank: float | None = None  # given if each frame is to be asked about the decoy too
+    least_corrected_rise: float = 0.0
     says_yes_to_blanks: bool = False  # without odds, so that nothing can be done about it
 
     def margin(self, verdict: Verdict, decoy: Verdict | None = None) -> float | None:
@@ -88,8 +91,17 @@ class Calibration:
             return None if verdict.word is None else BY_WORD if verdict.word else -BY_WORD
         rise = verdict.odds - self.blank
         if self.decoy_blank is None or decoy is None or decoy.odds is None:
-            return min(rise, rise - self.least_rise)
-        return min(rise, _corrected(rise, decoy.odds - self.decoy_blank) - self.least_rise)
+            return rise - self.least_rise
+        corrected = _corrected(rise, decoy.odds - self.decoy_blank)
+        return min(rise - self.least_rise, corrected - self.least_corrected_rise)
+
+    def bar(self, lowest: float, highest: float) -> float:
+        """The margin that a frame must pass, given the lowest and the highest in its footage.
+
+        Where a thing plainly comes and goes, the footage itself shows what its absence and its presence look like.
+        """
+        comes_and_goes = self.decoy_blank is not None and highest - lowest > PLAIN_RISE
+        return min(max(0.0, (lowest + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
 
 
 def _corrected(rise: float, decoy_rise: float) -> float:
@@ -122,4 +134,5 @@ def calibrate(thing: str, ask: Callable[[list[tuple[Drawing, str]]], list[Verdic
     # The bar is halfway between a shape that is there and one that is not.
     decoy_blank = statistics.mean(decoys[:2])
     halfway = statistics.mean(known) - statistics.mean(shapes_on_blanks)
-    return Calibration(blank, _corrected(halfway, statistics.mean(decoys[2:]) - decoy_blank), decoy_blank)
+    corrected = _corrected(halfway, statistics.mean(decoys[2:]) - decoy_blank)
+    return Calibration(blank, max(0.0, UNCORRECTED_SHARE * halfway), decoy_blank, corrected)

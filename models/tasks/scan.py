@@ -29,7 +29,7 @@ from .asker import Asker, Question
 from .footage import Reel
 from .pace import Pace, TaskProgress
 from .summary import summarize
-from .timeline import ScanOptions, Timeline, Window, joined
+from .timeline import ScanOptions, Timeline, Window
 from .watchers import Describer, Finder, Job, Look, Watcher
 from .windows import STEP_SECONDS, Divider
 
@@ -189,7 +189,7 @@ class Scan:
                 changes.exception(5 * TICK)
         most = self.generation.max_frames or (FRAMES_ON_CPU if self._asker.on_cpu else FRAMES)
         step = 1 / self.generation.fps if self.generation.fps else STEP_SECONDS
-        divider = Divider(reel.media.source.times, self.options.window, most, step)
+        divider = Divider(reel.media.source.times, self.options.window, most, step, bool(self.options.find))
         if isinstance(error := changes.exception(), UserError) and len(self._reels) > 1:
             self._note(error.text)
             with self._lock:
@@ -273,10 +273,9 @@ class Scan:
         reel, stretch, timeline = job.reel, job.stretch, self.timeline
         times = tuple(dict.fromkeys(map(job.time, stretch.moments)))
         with self._lock:
-            text, matches = watcher.conclude(job)
+            text, timeline.matches = watcher.conclude(job)
             start, end = reel.on_timeline(stretch.start), reel.on_timeline(stretch.end)
             self._add(window := Window(start, end, stretch.still, times, reel.recording.file, text))
-            timeline.matches = joined(timeline.matches + matches) if matches else timeline.matches
             self._finished.add(job)
             self._frames_done += len(stretch.moments)
         thumbnail = max(answer.get("thumbnail", "") for answer in job.answers.values())

@@ -14,7 +14,7 @@ from . import odds
 from .asker import Asker
 from .footage import Reel
 from .summary import Room, as_line
-from .timeline import Match
+from .timeline import Match, joined
 from .windows import Moment, Stretch
 
 DESCRIBE = "Describe what happens in this video in one or two sentences."
@@ -61,7 +61,7 @@ class Watcher(ABC):
 
     @abstractmethod
     def conclude(self, job: Job) -> tuple[str, list[Match]]:
-        """The window's text, and its matches."""
+        """The window's text, and all the matches so far."""
 
     @abstractmethod
     def notes(self) -> list[str]: ...
@@ -126,6 +126,9 @@ class Finder(Watcher):
         self.generation = generation.replace(temperature=0, thinking="off", max_new_tokens=WORD_TOKENS, seed=None)
         self.calibration = odds.calibrate(thing, self._ask_about_drawings)
         self._unclear = self._by_word = 0
+        self._margins: list[tuple[float, float, float]] = []  # each frame's, after the start and end of its stretch
+        self._lowest, self._highest, self._bar = math.inf, -math.inf, 0.0
+        self._matches: list[Match] = []
 
     def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
         asked: list[tuple[tuple[object, ...], Request]] = []
@@ -149,16 +152,21 @@ class Finder(Watcher):
         return asdict(odds.Verdict.of(reply))
 
     def conclude(self, job: Job) -> tuple[str, list[Match]]:
-        matches, each = [], len(job.looks) // len(job.stretch.moments)
+        each, known = len(job.looks) // len(job.stretch.moments), len(self._margins)
         for number, moment in enumerate(job.stretch.moments):
             verdicts = [_verdict(job.answers[look]) for look in range(number * each, (number + 1) * each)]
-            margin = self.calibration.margin(*verdicts)
-            self._unclear += margin is None
-            self._by_word += margin is not None and verdicts[0].odds is None
-            if margin is not None and margin > 0:
-                score = round(1 / (1 + math.exp(-margin)), 3)
-                matches.append(Match(job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end), score))
-        return "", matches
+            if (margin := self.calibration.margin(*verdicts)) is None:
+                self._unclear += 1
+                continue
+            self._by_word += verdicts[0].odds is None
+            self._lowest, self._highest = min(self._lowest, margin), max(self._highest, margin)
+            self._margins.append((job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end), margin))
+        if (bar := self.calibration.bar(self._lowest, self._highest)) != self._bar:
+            self._bar, self._matches, known = bar, [], 0
+        above = [(start, end, margin - bar) for start, end, margin in self._margins[known:] if margin > bar]
+        found = [Match(start, end, round(1 / (1 + math.exp(-margin)), 3)) for start, end, margin in above]
+        self._matches = joined(self._matches + found)
+        return "", self._matches
 
     def notes(self) -> list[str]:
         notes: list[str] = []

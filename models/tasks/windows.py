@@ -43,6 +43,7 @@ class Divider:
     longest: float  # seconds in a window with change
     most_frames: int  # in a window
     step: float = STEP_SECONDS
+    shows_endings: bool = False  # one more frame, just before things come to rest, tells when a thing left
 
     def divide(self, changes: list[int], start: float, end: float) -> Iterator[Stretch]:
         """They cover `start` to `end` with no gap. `changes` are the frames that differ from what came before."""
@@ -66,6 +67,8 @@ class Divider:
     def _moments(self, burst: list[float], start: float, end: float, is_last: bool) -> Iterator[Moment]:
         """What the last change leaves on the screen is shown by the still stretch after it, if there is one."""
         picks = list(self._picks(burst))
+        if self.shows_endings and len(burst) > 1 and burst[-2] > picks[-1] + 1.5 * SAMPLE_SECONDS:
+            picks.append(burst[-2])
         if is_last and picks[-1] < burst[-1]:
             picks.append(burst[-1])
         edges = [start]
