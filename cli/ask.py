@@ -18,7 +18,10 @@ from models.settings import Settings
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
-    files = [Attachment(path, path.name, arguments.start, arguments.end, pages=arguments.pages or "") for path in paths]
+    pages, crop = arguments.pages or "", arguments.crop
+    files = [Attachment(path, path.name, arguments.start, arguments.end, pages=pages, crop=crop) for path in paths]
+    if crop and not files:
+        raise UserError("--crop needs a picture or a video. Give one with --attach.")
     asked = question(_prompt(arguments.prompt), files)
     request = Request((asked,), settings.generation, **flags.answer_form(arguments))
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from cli.space import surroundings
 from models import __version__
+from models.conversation import Crop
 from models.errors import UserError
 from models.settings import Options, Serving, Settings, flag, variable, with_device_map
 from models.structured.schema import read_schema
@@ -91,6 +92,14 @@ def build_parser() -> Parser:
             default=variable("pages"),
             metavar="LIST",
             help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.",
+        )
+    for command in (sub["ask"], sub["scan"]):
+        command.add_argument(
+            "--crop",
+            type=Crop.parse,
+            default=variable("crop"),
+            metavar="X,Y,W,H",
+            help="Use only this part of each picture or frame, in the upright original's pixels.",
         )
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])

@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from .conversation import Delta, Event, Progress, Reply, Request
 from .errors import UserError
+from .grounding.boxes import add_boxes
+from .grounding.conventions import ModelIdentity
 from .speech.prompt import Told
 from .utils.i18n import Text
 
@@ -31,6 +33,7 @@ class Answer:
 
     def __init__(self, request: Request, on_end: Callable[["Answer", Reply | UserError], None]) -> None:
         self.request, self._on_end = request, on_end
+        self.model = ModelIdentity()  # known once a backend has it
         self.asked_at = time.monotonic()
         self._seconds, self._worked = float("inf"), 0.0  # its time limit, and what it had used when it last waited
         self._working_since: float | None = None
@@ -87,6 +90,7 @@ class Answer:
                 return UserError(limit, "unavailable")
             reply.finish_reason = "length"
             reply.notes.append(limit)
+        add_boxes(reply, self.request, self.model)
         reply.text = self._echo + reply.text
         if reply.reasoning and not reply.text and not reply.tool_calls:
             note = ONLY_THOUGHT["cancelled" if self._out_of_time else reply.finish_reason]

@@ -1,9 +1,12 @@
 """What goes to a backend, and what comes back."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
 
 from . import limits
 from .errors import UserError
@@ -38,6 +41,27 @@ class Frame:
     time: float
 
 
+class Crop(NamedTuple):
+    """A part of a picture or a frame, in the upright original's pixels."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+    @classmethod
+    def parse(cls, given: object) -> "Crop":
+        """From `X,Y,W,H`, or from four numbers."""
+        text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+        numbers = [re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", number) for number in re.split("[,，]", text)]
+        if len(numbers) != 4 or not all(numbers):
+            raise UserError("'{text}' is not a crop. Give X,Y,W,H in whole pixels: 100,50,640,360.", text=text)
+        return cls(*(int(number[1]) for number in numbers if number))
+
+
 @dataclass(frozen=True)
 class Sampling:
     """What is asked of one attachment's frames and size. It goes before the request's own bounds."""
@@ -62,6 +86,8 @@ class Attachment:
     frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
     pages: str = ""  # of a document, as `parse_pages` gives them
     sampling: Sampling = Sampling()
+    crop: Crop | None = None
+    time: float | None = None  # of the one frame of a video that is to be shown, as a picture
 
 
 @dataclass(frozen=True)
@@ -228,6 +254,20 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The upright original of what a model was shown."""
+
+    width: int
+    height: int
+    crop: Crop | None = None
+    time: float | None = None  # of a video's frame that was shown as a picture
+
+    @property
+    def part(self) -> Crop:
+        return self.crop or Crop(0, 0, self.width, self.height)
+
+
+@dataclass(frozen=True)
 class Shown:
     """What the model was shown of one attachment, which is number `index` among the request's."""
 
@@ -238,6 +278,37 @@ class Shown:
     timestamps: tuple[float, ...]
     tokens: int
     page: int | None = None  # of a document, from 1
+    origin: Origin | None = field(default=None, compare=False)  # not known where another ShardChat read the file
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "origin"}
+        return fields | {"timestamps": list(self.timestamps)}
+
+
+@dataclass(frozen=True)
+class Box:
+    """A box or a point in an answer, in the upright original's pixels of attachment number `index`."""
+
+    index: int
+    label: str
+    box: tuple[int, int, int, int] | None = None  # left, top, right, bottom
+    point: tuple[int, int] | None = None
+    quad: tuple[tuple[int, int], ...] | None = None  # four corners, which `box` encloses
+    page: int | None = None
+    time: float | None = None  # of a video's frame
+
+    def is_on(self, shown: Shown) -> bool:
+        return self.index == shown.index and self.page == shown.page
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_BOX_JSON.dump_python(self, mode="json"))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Box":
+        return _BOX_JSON.validate_python(fields)
+
+
+_BOX_JSON = TypeAdapter(Box)
 
 
 @dataclass
@@ -256,13 +327,18 @@ class Reply:
     reasoning: str = ""  # what the model thought before `text`
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
     tool_calls: list[ToolCall] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
+    marked_text: str = ""  # `text` with the special tokens around boxes and their labels, if it had any
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
-        media = [asdict(shown) | {"timestamps": list(shown.timestamps)} for shown in self.media]
-        words = [*map(asdict, self.transcript)]
-        fields = {name: value for name, value in vars(self).items() if name not in ("logprobs", "tool_calls")}
-        return fields | {"notes": [*map(str, model_notes + self.notes)], "media": media, "transcript": words}
+        internal = ("logprobs", "tool_calls", "marked_text")
+        return {name: value for name, value in vars(self).items() if name not in internal} | {
+            "notes": [*map(str, model_notes + self.notes)],
+            "media": [shown.to_json() for shown in self.media],
+            "transcript": [*map(asdict, self.transcript)],
+            "boxes": [box.to_json() for box in self.boxes],
+        }
 
 
 # Any number of Progress and Delta, then exactly one Reply or UserError.

@@ -218,6 +218,7 @@ class Manager:
             self._running.update(ready)
         for answer, transcripts in ready.items():
             try:
+                answer.model = backend.identity
                 has_news = any(one.cues or one.notes for one in transcripts)
                 told = tell(answer.request, transcripts, self.context) if has_news else None
                 answer.hand_to(recording(backend), self.settings.time_limit, told)

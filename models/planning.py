@@ -67,6 +67,7 @@ def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
             notes += attention_notes
     plan.model, plan.notes = family.checkpoint.source, [*family.notes, *plan.notes, *notes]
     plan.revision = family.checkpoint.commit
+    plan.architecture = str(family.checkpoint.config.get("model_type", ""))
     try:
         family.check_loadable()
     except UserError as hindrance:

@@ -16,12 +16,13 @@ from ._batch import Row
 from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
-from ._results import Plan, Reply, Run, Share, Shown, Spoken, Suggestion
+from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion
 from ._scan import Cue, Match, Timeline, Window
 from .models import __version__
 from .models.errors import UserError as Error
 
 __all__ = [
+    "Box",
     "Chat",
     "Cue",
     "Error",

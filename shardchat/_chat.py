@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Self, Unpack
 
 from ._files import File, Files
 from ._options import AskOptions, GenerationOptions, given, pop_form
 from ._results import Reply, as_reply
 from .models import conversation
-from .models.conversation import Attachment, Delta, Message, Request
+from .models.conversation import Attachment, Crop, Delta, Message, Request
 from .models.errors import UserError
 from .models.manager import Manager
 
@@ -63,6 +64,11 @@ class Chat:
         attachments = self._files.attach(
             files, values.pop("start", None), values.pop("end", None), values.pop("pages", None)
         )
+        if "crop" in values:
+            crop = Crop.parse(values.pop("crop"))
+            attachments = [replace(file, crop=crop) for file in attachments]
+            if not attachments:
+                raise UserError("`crop` is for the files of this question, and it has none. Attach the file again.")
         messages = (*self._messages, conversation.question(prompt, attachments))
         form = pop_form(values)
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form)))

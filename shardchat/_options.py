@@ -43,6 +43,7 @@ class AskOptions(AnswerOptions, total=False):
     start: float | str | None  #: As --from: seconds, or a time such as "1:30".
     end: float | str | None  #: As --to.
     pages: Pages | None  #: As --pages: 5, "5-6", "1,3,7-" or a list of numbers, from 1.
+    crop: tuple[int, int, int, int] | list[int] | str | None  #: As --crop: x, y, width and height.
 
 
 class Options(GenerationOptions, total=False):

@@ -30,6 +30,18 @@ class Shown(Fields):
     page: int | None  #: Of a PDF or a TIFF, from 1.
 
 
+class Box(Fields):
+    """A box or a point that a Qwen model gave, in the upright original's pixels."""
+
+    index: int  #: Which of the conversation's files, from 0.
+    label: str
+    box: list[int] | None  #: Left, top, right and bottom. None for a point.
+    point: list[int] | None
+    quad: list[list[int]] | None  #: Four corners, which `box` encloses.
+    page: int | None  #: From 1, in a file that has several.
+    time: float | None  #: Of a video's frame.
+
+
 class Spoken(Fields):
     """Words of a video that the model was given."""
 
@@ -68,6 +80,7 @@ class Reply(Fields):
     notes: list[str]  #: The automatic choices, and whatever the model was not shown.
     media: list[Shown]
     transcript: list[Spoken]  #: From the videos' subtitles, or from Whisper.
+    boxes: list[Box]
     first_token_seconds: float
     tokens_per_second: float
     run: Run
@@ -132,6 +145,7 @@ def as_reply(fields: dict[str, Any]) -> Reply:
         run=Run(fields.get("run") or {}),
         media=[*map(Shown, fields["media"])],
         transcript=[*map(Spoken, fields["transcript"])],
+        boxes=[*map(Box, fields.get("boxes", []))],
     )
 
 

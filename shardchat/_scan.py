@@ -11,6 +11,7 @@ from ._files import seconds
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
 from ._results import Fields
+from .models.conversation import Crop
 from .models.errors import UserError
 from .models.manager import Manager
 from .models.tasks import scan_formats
@@ -72,6 +73,7 @@ def timeline_of(
 ) -> Timeline:
     values = given(more, AskOptions.__annotations__)
     asked |= {name: seconds(values.pop(name, None)) for name in ("start", "end")}
+    asked["crop"] = Crop.parse(values.pop("crop")) if "crop" in values else None
     options = ScanOptions.parse({name: value for name, value in asked.items() if value is not None})
     paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
     if not paths:

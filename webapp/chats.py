@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from models.conversation import Attachment, Message, Request
@@ -153,7 +154,8 @@ class Chats:
         def attachment(file: File) -> Attachment:
             file = focus.get(file.id, file)
             content = self.site.locate(stored.owner, stored.id, file)
-            return Attachment(content, file.name, file.start, file.end, pages=file.page_range or "")
+            whole = Attachment(content, file.name, file.start, file.end, pages=file.page_range or "")
+            return replace(whole, crop=file.crop, time=file.time)
 
         def text(entry: Entry) -> str:
             if not entry.scan:
@@ -173,13 +175,14 @@ class Chats:
         files, subtitles = sidecars.split(draft.files)
         for file in files:
             span = draft.span or file.span
-            attachment = Attachment(self._content(owner, file), file.name, span.start, span.end)
+            attachment = Attachment(self.content(owner, file), file.name, span.start, span.end)
+            attachment = replace(attachment, crop=file.crop, time=file.time, pages=str(file.page or ""))
             described.append(previews.describe(self.site.library, attachment))
         try:
             for source, (kept, preview) in zip(files, described, strict=True):
                 kept.url = source.url or None
                 attachments.keep(owner, conversation, kept.id, None if source.url else source.path, preview)
-            uploaded = {file.name: self._content(owner, file) for file in subtitles}
+            uploaded = {file.name: self.content(owner, file) for file in subtitles}
             for name, path in sidecars.pair([kept for kept, _ in described], uploaded).items():
                 attachments.keep_beside(owner, conversation, name, path)
             yield [kept for kept, _ in described]
@@ -188,7 +191,7 @@ class Chats:
                 attachments.remove(owner, conversation, {kept.id for kept, _ in described})
             raise
 
-    def _content(self, owner: str, file: DraftFile) -> Path:
+    def content(self, owner: str, file: DraftFile) -> Path:
         if file.url:
             return self.site.media.find(file.url, file.name)
         is_own = self.site.uploads.owns(owner, file.path) or self.site.store(owner).attachments.owns(owner, file.path)

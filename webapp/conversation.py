@@ -1,11 +1,11 @@
 """A conversation as it is stored: a tree of messages, in which siblings are versions of one another."""
 
 import secrets
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, WrapSerializer
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SerializerFunctionWrapHandler, WrapSerializer
 
-from models.conversation import Kind, Reply
+from models.conversation import Crop, Kind, Reply
 from models.errors import UserError
 from models.settings import Generation
 from models.tasks.timeline import ScanOptions
@@ -16,11 +16,21 @@ StoredText = Annotated[
     PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
     PlainSerializer(Text.to_json),
 ]
-NOT_STORED = ("reasoning", "logprobs")  # of a reply; its entry holds the reasoning
-StoredReply = Annotated[
-    Reply, WrapSerializer(lambda reply, dump: {name: v for name, v in dump(reply).items() if name not in NOT_STORED})
-]
+NOT_STORED = ("reasoning", "logprobs", "marked_text")  # of a reply; its entry holds the reasoning
 TITLE_LENGTH = 60
+
+
+def _stored(reply: Reply, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    """The originals' sizes are kept only to draw boxes by."""
+    fields = {name: value for name, value in dump(reply).items() if name not in NOT_STORED}
+    if not reply.boxes:
+        fields.pop("boxes", None)
+        for shown in fields.get("media", []):
+            shown.pop("origin", None)
+    return fields
+
+
+StoredReply = Annotated[Reply, WrapSerializer(_stored)]
 
 
 def new_id() -> str:
@@ -39,6 +49,8 @@ class File(BaseModel):
     end: float | None = None
     pages: int | None = None  # how many, if it is a document
     page_range: str | None = None  # those that were chosen
+    crop: Crop | None = None
+    time: float | None = None  # of a video's one frame, which is attached as a picture
     url: str | None = None  # of a file under --media-dir, which is used where it is
     subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
 

@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, FiniteFloat, PositiveInt
 
+from models.conversation import Crop
 from models.errors import UserError
 from models.tasks.timeline import Timeline
 from models.utils.pages import parse_pages
-from models.utils.units import format_time
+from models.utils.units import format_time, parse_time
 from webapp.conversation import File, StoredScan
 
 
@@ -40,11 +41,22 @@ class Span(BaseModel):
         return cls(pages=pages)
 
 
+def typed_span(start: str, end: str) -> Span:
+    try:
+        first, last = (parse_time(text) if text.strip() else None for text in (start, end))
+    except ValueError as error:
+        raise UserError("{cause}.", cause=error) from None
+    return Span(start=first, end=last)
+
+
 class DraftFile(BaseModel):
     path: Path = Path()  # an upload, or one of the owner's own attachments
     url: str = ""  # in place of `path`: a file or a folder under --media-dir
     name: str
     span: Span = Span()  # its part of a stretch that runs over several files
+    crop: Crop | None = None
+    time: FiniteFloat | None = None  # of the one frame that is asked about
+    page: PositiveInt | None = None  # the one that was chosen in the viewer
 
 
 class Draft(BaseModel):
@@ -65,6 +77,9 @@ def from_files(folder: Path, files: list[File], text: str = "", focus: list[File
             url=file.url or "",
             name=file.name,
             span=Span(start=file.start, end=file.end) if len(spans) > 1 else Span(),
+            crop=file.crop,
+            time=file.time,
+            page=int(file.page_range) if file.crop and file.page_range and file.page_range.isdigit() else None,
         )
         for file in files
     ]
@@ -80,7 +95,9 @@ def from_stretch(folder: Path, scan: StoredScan, timeline: Timeline, span: Span,
     for one in timeline.files:
         first, last = round(max(start, one.start) - one.start, 3), round(min(end, one.end) - one.start, 3)
         if last > first:
-            files.append(scan.files[one.index].model_copy(update={"start": first, "end": last}))
+            files.append(
+                scan.files[one.index].model_copy(update={"start": first, "end": last, "crop": scan.options.crop})
+            )
     if not files:
         raise UserError(
             "The time range holds nothing of the scan, which is {duration} long.",

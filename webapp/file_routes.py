@@ -10,7 +10,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 
 from models.conversation import Attachment
 from models.errors import UserError
-from webapp import previews
+from webapp import downloads, previews
 from webapp.language import translator_for
 from webapp.responses import error_response
 from webapp.site import Site
@@ -44,7 +44,9 @@ def routes(site: Site) -> fastapi.APIRouter:
         if not path.is_file():
             return None
         kind = TYPES.get(Path(name).suffix, "application/octet-stream")
-        return FileResponse(path, media_type=kind, headers=KEEP)
+        stored = None if ending else site.store(owner).history.load(owner, conversation)
+        named = downloads.named(known.name) if stored and (known := stored.files().get(file)) else {}
+        return FileResponse(path, media_type=kind, headers=KEEP | named)
 
     def find(owner: str, conversation: str, file: str) -> Path | None:
         """An attachment's content: in its conversation's folder, or else under --media-dir."""

@@ -1,6 +1,5 @@
 """Small copies of attachments, and of the frames that a model saw. Any browser can show them, whatever the file was."""
 
-import bisect
 import hashlib
 import io
 import threading
@@ -14,6 +13,7 @@ from PIL import Image, ImageOps
 from models.conversation import Attachment, Shown
 from models.media import budget
 from models.media.library import Library
+from models.media.selection import frame_at
 from models.media.source import Media, View
 from webapp.conversation import File, Strip, new_id
 
@@ -39,6 +39,7 @@ def describe(library: Library, attachment: Attachment) -> tuple[File, bytes]:
     start, end = (attachment.start, attachment.end) if is_video else (None, None)
     pages = media.source.page_count or None
     file = File(id=new_id(), name=attachment.name, kind=media.source.kind, start=start, end=end, pages=pages)
+    file.crop, file.time, file.page_range = attachment.crop, media.origin.time, attachment.pages or None
     return file, preview.getvalue()
 
 
@@ -83,7 +84,7 @@ def strip(library: Library, attachment: Attachment, shown: Shown, home: Path) ->
     path = home.with_suffix(f".{name}.jpg")
     if not path.exists():  # a follow-up saw the same frames
         media = library.open(0, attachment, threading.Event())
-        frames = tuple(bisect.bisect_left(media.source.times, time - 0.00051) for time in times)  # they are rounded
+        frames = tuple(frame_at(media.source, time) for time in times)
         sheet = Image.new("RGB", (CELL[0] * count, CELL[1]))
         for number, picture in enumerate(library.frames(_view(media, CELL[0], frames), threading.Event())):
             sheet.paste(ImageOps.pad(picture, CELL), (CELL[0] * number, 0))

@@ -55,6 +55,7 @@ def build(site: Site, chats: Chats) -> ASGIApp:
     os.environ.update(GRADIO_TEMP_DIR=str(site.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
         from webapp.page import routes as page_routes
+        from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
     pages = {language: page_app(site, language) for language in LANGUAGES}
@@ -71,6 +72,7 @@ def build(site: Site, chats: Chats) -> ASGIApp:
     app.include_router(api.routes(site))
     app.include_router(file_routes.routes(site))
     app.include_router(page_routes.routes(chats))
+    app.include_router(viewer_routes.routes(chats))
     app.include_router(Monitor(site.manager).routes())
     for status in (404, 405):
         app.add_exception_handler(status, lambda _, error: error_response(error.status_code, error.detail, "not_found"))

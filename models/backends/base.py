@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ..conversation import Event, Progress, Request
+from ..grounding.conventions import ModelIdentity
 from ..hardware.cards import Card, Usage
 from ..placement.plan import Plan
 from ..settings import Settings
@@ -36,6 +37,10 @@ class Backend(ABC):
     def responsive(self) -> bool:
         """False while it is silent, but not yet given up."""
         return True
+
+    @property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(self.plan.architecture if self.plan else "", (self.model,))
 
     @property
     def context(self) -> int | None:

@@ -26,7 +26,9 @@ class PeerBackend(RemoteBackend):
         bounded = generation.max_frames or generation.fps or generation.max_pixels
         bounded = bounded or any(file.start or file.end is not None for file in files)
         has_pages = any(media.source.page_count for message in opened for media in message.attachments)
-        bounded = (bounded and not has_pages) or any(file.frames for file in files)
+        bounded = (bounded and not has_pages) or any(
+            file.frames or file.crop or file.time is not None for file in files
+        )
         if self.is_shardchat and not bounded and sum(file.path.stat().st_size for file in files) <= LARGEST_SENT_WHOLE:
             return await asyncio.to_thread(with_whole_files, opened, generation)
         return await super().write_messages(request, opened, reply, sink, cancelled)
@@ -45,3 +47,4 @@ class PeerBackend(RemoteBackend):
             for number, file in enumerate(request.attachments, start=1):
                 notes = [note.replace(f"'attachment {number}'", f"'{file.name}'") for note in notes]
         reply.notes += notes
+        super().read_extras(extras, request, reply)

@@ -16,6 +16,8 @@ import openai
 
 from ..conversation import Message, Progress, Reply, Request
 from ..errors import Code, UserError, gist, unavailable
+from ..grounding.boxes import relayed
+from ..grounding.conventions import ModelIdentity
 from ..media.fitter import fit, open_files
 from ..media.library import Library
 from ..media.source import Media
@@ -67,6 +69,11 @@ class RemoteBackend(Backend):
     @property
     def responsive(self) -> bool:
         return self._reachable
+
+    @property
+    def identity(self) -> ModelIdentity:
+        """vLLM lists what it loaded as `root`, whatever name it serves that under."""
+        return replace(super().identity, names=(str(getattr(self.model_card, "root", "")), self.model))
 
     @property
     def is_vllm(self) -> bool:
@@ -225,6 +232,8 @@ class RemoteBackend(Backend):
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         """The fields of a chunk that OpenAI's protocol does not have."""
+        if self.is_shardchat and extras.get("boxes"):
+            reply.boxes = relayed(extras["boxes"], reply.media)
 
     def options(self, request: Request) -> dict[str, Any]:
         """Only what OpenAI's protocol has: some servers refuse a request for any other field."""

@@ -111,6 +111,7 @@ class Completion:
         reply = Reply(output.text, reason, len(prompt.ids), count, notes=list(prompt.notes), media=prompt.shown)
         reply.reasoning, reply.logprobs, reply.tool_calls = output.reasoning, output.logprobs, self._calls
         reply.notes += self._notes + (self._constraint.notes if self._constraint else [])
+        reply.marked_text = output.marked_text
         if reason == "length" and count < self.request.generation.max_new_tokens:
             context = self.engine.plan.shape.context
             reply.notes.append(

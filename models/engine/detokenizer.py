@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .grammar import Constraint
 
 PROMPT_END = 24  # tokens: enough for an opening tag that is spelt a character at a time
+GROUNDING_TOKENS = {f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end")}
 
 
 class Output:
@@ -71,6 +72,16 @@ class Detokenizer(Output):
         self._window: list[int] = []  # how a token reads depends on the one before, so that one stays
         self._context = 0
         self._special: set[str] = set()  # the special tokens that the parser was given, which users are not shown
+        self._grounding: list[tuple[int, str]] = []  # the tokens around boxes and labels, with their places in the text
+
+    @property
+    def marked_text(self) -> str:
+        """The text with those tokens put back, or "" if it had none."""
+        pieces, done = [], 0
+        for place, name in self._grounding:
+            pieces += [self.text[done:place], name]
+            done = place
+        return "".join(pieces) + self.text[done:] if pieces else ""
 
     def begin(self, prompt: list[int], constraint: "Constraint | None" = None, may_think: bool = False) -> None:
         """Called before the first token."""
@@ -99,6 +110,8 @@ class Detokenizer(Output):
     def add(self, token: int) -> list[Delta]:
         self._window.append(token)
         new, tag = self._pending(), self._special_tag(token)
+        if not new and not self._parser.is_reasoning and (name := self._decode([token], False)) in GROUNDING_TOKENS:
+            self._grounding.append((len(self.text + self._held), name))
         if tag:
             self._special.add(tag)
         elif token in self._call_tags and not self._decode([token]):

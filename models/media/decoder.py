@@ -17,7 +17,8 @@ from PIL import Image, ImageOps
 from ..errors import gist
 from ..utils.process import Channel, parent_channel
 from ..utils.units import GIB
-from . import change, pdf, pictures, sound, subtitles, tracks, video
+from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
+from .selection import Cutter
 from .source import Page, Source, Subtitles, Tracks, UnreadableError
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
@@ -70,6 +71,8 @@ class Decoder:
     def frames(
         self, path: Path, source: Source, frames: list[int], size: tuple[int, int], reader: str
     ) -> Iterator[Image.Image]:
+        cutter = Cutter(source, size)
+        source, frames, size = cutter.original, cutter.frames(frames), cutter.whole_size
         if source.reader == "pillow":
             found = pictures.read(path, source, frames, size)
         elif source.reader == "pdfium":
@@ -78,25 +81,35 @@ class Decoder:
             found = video.read_with_decord(path, source, frames)
         else:
             found = video.read(path, source, frames, size, self.alive)
-        for frame in found:
-            yield frame.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+        yield from map(cutter.cut, found)
+
+    def excerpt(self, path: Path, source: Source, start: float, end: float, target: Path) -> Iterator[Path]:
+        frames, size = excerpt.frames(source, start, end), excerpt.size(source)
+        sound = excerpt.read_sound(path, start, end, self.alive) if source.reader != "pillow" else None
+        times = [max(0.0, source.times[frame] - start) for frame in frames]
+        excerpt.write(target, self.frames(path, source, frames, size, "pyav"), [*times, end - start], sound, self.alive)
+        yield target
 
     def pictures(self, paths: list[Path], video: Source, size: tuple[int, int]) -> Iterator[Image.Image]:
         """The frames of a video that is given as pictures. One of another shape than the first gets black bars."""
+        cutter = Cutter(video, size)
+        video, size = cutter.original, cutter.whole_size
         for path in paths:
             for picture in pictures.read(path, Source(video.width, video.height, "pillow"), [], size):
                 if picture.size != (video.width, video.height):
                     picture = ImageOps.pad(picture, (video.width, video.height))
-                yield picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+                yield cutter.cut(picture)
 
     def changes(self, path: Path, source: Source, span: range) -> Iterator[tuple[int, list[int]]]:
-        frames, size = change.samples(source.times, span), change.small_size(source.width, source.height)
+        frames = change.samples(source.times, span)
+        cutter, box = Cutter(source, change.small_size(source.width, source.height)), Image.Resampling.BOX
         if source.reader == "pillow":
-            small = (
-                picture.resize(size, Image.Resampling.BOX) for picture in pictures.read(path, source, frames, size)
-            )
+            small = (cutter.cut(one, box) for one in pictures.read(path, cutter.original, frames, cutter.whole_size))
             return change.find(frames, (np.array(picture.convert("YCbCr").split()) for picture in small))
-        return change.find(frames, video.read_small(path, source, frames, size, self.alive))
+        copies = video.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
+        if source.selection:
+            copies = (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
+        return change.find(frames, copies)
 
     def serve(self) -> None:
         self.alive()

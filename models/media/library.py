@@ -25,6 +25,7 @@ from ..utils.pages import chosen_pages
 from ..utils.process import Child
 from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
+from .selection import select
 from .source import Media, Source, UnreadableError, View
 
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
@@ -55,7 +56,7 @@ class Library:
         self, index: int, attachment: Attachment, cancelled: threading.Event, report: Report = lambda _: None
     ) -> Media:
         if attachment.frames:
-            return self._open_frames(index, attachment, cancelled, report)
+            return select(self._open_frames(index, attachment, cancelled, report))
         path = attachment.path.absolute()
         with _naming(attachment):
             try:
@@ -82,7 +83,7 @@ class Library:
                 self._digests.put(identity, digest)
             if source.page_count:
                 source = self._choose_pages(attachment, digest, source, cancelled)
-        return Media(index, attachment, digest, source)
+        return select(Media(index, attachment, digest, source))
 
     def _choose_pages(self, document: Attachment, digest: str, source: Source, cancelled: threading.Event) -> Source:
         """With only the pages that could be shown, so that the rest cost nothing."""

@@ -2,7 +2,7 @@
 
 from ..utils.i18n import Text
 from ..utils.units import format_time
-from . import documents, sampling
+from . import documents, sampling, selection
 from .source import Media, View
 
 
@@ -45,12 +45,12 @@ def describe(view: View) -> list[str]:
         notes += documents.describe(view)
     elif view.media.attachment.pages:
         notes.append(Text("'{name}' has no pages to choose from, so the choice of pages was not applied.", name=name))
-    return notes + sampling.describe(view) + describe_source(view.media)
+    return notes + sampling.describe(view) + describe_source(view.media) + selection.describe_shrinking(view)
 
 
 def describe_source(media: Media) -> list[str]:
     source, name = media.source, media.attachment.name
-    notes: list[str] = []
+    notes = selection.describe(media)
     if source.breaks:
         notes.append(
             Text("The clock of '{name}' restarts or jumps, so its times count only what was recorded.", name=name)

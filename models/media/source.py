@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field, replace
 
-from ..conversation import Attachment, Cue, Kind, Shown
+from ..conversation import Attachment, Crop, Cue, Kind, Origin, Shown
 from ..utils.i18n import Text
 
 SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
@@ -25,6 +25,15 @@ class Page:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """What was chosen of a file: a part of each picture, one frame of a video, or both."""
+
+    original: "Source"
+    crop: Crop | None
+    frame: int | None
+
+
+@dataclass(frozen=True)
 class Source:
     """Found without decoding the file through. The size is upright and with square pixels."""
 
@@ -42,10 +51,20 @@ class Source:
     pages: tuple[Page, ...] = ()  # of a format that can hold several pictures; once opened, those that were chosen
     page_count: int = 0  # of a document, which is a PDF or a file of several pictures
     embedded_files: int = 0
+    selection: Selection | None = None  # the other fields then describe what was chosen
 
     @property
     def kind(self) -> Kind:
         return "video" if self.times else "image"
+
+    @property
+    def original(self) -> "Source":
+        """Before any selection. Of a file with pages, it is this source's first."""
+        if not self.selection:
+            return self
+        whole = self.selection.original
+        page = next((page for page in whole.pages if page.frame == self.pages[0].frame), None)
+        return replace(whole, width=page.width, height=page.height, pages=(page,)) if page else whole
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,18 @@ class Media:
     attachment: Attachment
     digest: str  # of the content
     source: Source
+
+    @property
+    def origin(self) -> Origin:
+        whole, chosen = self.source.original, self.source.selection
+        time = round(whole.times[chosen.frame], 3) if chosen and chosen.frame is not None else None
+        return Origin(whole.width, whole.height, self.attachment.crop, time)
+
+    @property
+    def pixels_key(self) -> str:
+        """Equal keys mean equal pictures."""
+        chosen = self.source.selection
+        return f"{self.digest} {chosen.crop} {chosen.frame}" if chosen else self.digest
 
     @property
     def key(self) -> tuple[int, int]:
@@ -113,9 +144,12 @@ class View:
         times = tuple(round(time, 3) for time in self.timestamps)
         source = self.media.source
         page = source.pages[0].number if source.page_count else None
-        return Shown(self.media.index, source.kind, self.width, self.height, times, self.tokens, page=page)
+        return Shown(
+            self.media.index, source.kind, self.width, self.height, times, self.tokens, page, self.media.origin
+        )
 
     @property
     def key(self) -> str:
         """Equal keys mean equal features."""
-        return f"{self.media.digest} {self.kind} {self.width}x{self.height} {self.tokens} {self.frames} {self.detail}"
+        size = f"{self.width}x{self.height}"
+        return f"{self.media.pixels_key} {self.kind} {size} {self.tokens} {self.frames} {self.detail}"

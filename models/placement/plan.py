@@ -57,6 +57,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     refusal: str = ""  # why it does not fit, and what would
     revision: str | None = None  # the commit, of a model from the hub
+    architecture: str = ""  # the config's `model_type`
 
     @property
     def fits(self) -> bool:

@@ -66,7 +66,7 @@ def changes(manager: Manager, reel: Reel, cancelled: threading.Event, report: Ca
     """The frames that differ from what came before. `report` is told how many seconds have been looked through."""
     media = reel.media
     span = budget.span(replace(media, attachment=reel.attachment))
-    key = ("changes", change.VERSION, media.digest, span.start, span.stop)
+    key = ("changes", change.VERSION, media.pixels_key, span.start, span.stop)
     if (found := manager.cache.get(*key)) is None:
         found = []
         for reached, frames in manager.library.stream("changes", media.attachment, (media.source, span), cancelled):

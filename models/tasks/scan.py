@@ -146,8 +146,9 @@ class Scan:
         videos, pace = [], Pace(Text("Opening the files"), len(self.files))
         for index, file in enumerate(self.files):
             self._events.put(pace.at(index) if len(self.files) > 1 else TaskProgress(pace.step))
+            chosen = replace(file, crop=self.options.crop)
             try:
-                videos.append(footage.open_video(self.manager, index, file, self._cancelled))
+                videos.append(footage.open_video(self.manager, index, chosen, self._cancelled))
             except UserError as error:
                 if not videos and index == len(self.files) - 1:
                     raise
@@ -239,7 +240,7 @@ class Scan:
 
     def _key(self, watcher: Watcher, job: Job, look: Look) -> tuple[object, ...]:
         frames = [(moment.frame, job.time(moment)) for moment in look.moments]
-        return job.reel.media.digest, frames, look.text, watcher.generation.model_dump()
+        return job.reel.media.pixels_key, frames, look.text, watcher.generation.model_dump()
 
     def _with_frames(self, watcher: Watcher, reel: Reel, wanted: list[tuple[Job, int]]) -> Iterator[Question]:
         frames = sorted({moment.frame for job, index in wanted for moment in job.looks[index].moments})

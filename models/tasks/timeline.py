@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from ..conversation import Cue
+from ..conversation import Crop, Cue
 from ..settings import Options, Seconds
 
 
@@ -18,6 +18,7 @@ class ScanOptions(Options):
     window: Seconds = Field(30, ge=1)
     start: Seconds | None = None
     end: Seconds | None = None
+    crop: Crop | None = None  # the only part of each frame that is watched
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def extras(replies: Sequence[Reply], request_notes: list[str]) -> Json:
     first = replies[0]
     return {
         "notes": list(notes),
-        "media": [*map(asdict, first.media)],
+        "media": [shown.to_json() for shown in first.media],
+        "boxes": [box.to_json() for box in first.boxes],
         "transcript": [*map(asdict, first.transcript)],
         "run": first.run,
     }

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from webapp.language import Translator
-from webapp.page import scan_view
+from webapp.page import scan_view, viewer
 from webapp.page.examples import EXAMPLES
 from webapp.page.widgets import in_browser, part, signal
 
@@ -48,7 +48,8 @@ class Chat:
                     webcam_options=gr.WebcamOptions(mirror=False),
                     height=220,
                 )
-            gr.HTML(scan_view.tools(t, has_media), elem_id="tools", js_on_load=None, apply_default_css=False)
+            tools = scan_view.tools(t, has_media) + viewer.dialog(t)
+            gr.HTML(tools, elem_id="tools", js_on_load=None, apply_default_css=False)
 
     def wire(self, title: gr.Textbox, generation: list[Any]) -> None:
         fields = [self.box, self.start, self.end, title]

@@ -22,7 +22,7 @@ def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> st
     hidden: Any = dict.fromkeys(("id", "parent", "notes", "strips", "error", "reasoning", "scan"), True) | {
         "files": ids,
         "focus": ids,
-        "reply": {"text"},
+        "reply": {"text": True, "media": {"__all__": {"origin"}}},
     }
     messages = [
         entry.model_dump(mode="json", exclude=hidden, exclude_none=True)

@@ -17,18 +17,17 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 
-from models.conversation import Attachment
+from models.conversation import Attachment, Crop
 from models.errors import UserError, unavailable
 from models.settings import Generation
 from models.tasks.scan_formats import FORMATS
 from models.tasks.timeline import ScanOptions
 from models.utils.pages import parse_pages
-from models.utils.units import parse_time
 from webapp import bodies, gradio_internals, picker, previews, saved_settings
 from webapp.chats import Chats
-from webapp.drafts import Draft, DraftFile, Span
+from webapp.drafts import Draft, DraftFile, Span, typed_span
 from webapp.language import LANGUAGES, preferred, translator
-from webapp.page import export
+from webapp.page import export, viewer
 from webapp.page.examples import EXAMPLES
 from webapp.page.markdown import Growing
 from webapp.page.plan_view import PlanView
@@ -63,6 +62,7 @@ class Action(BaseModel):
         "download",
         "browse",
         "pick",
+        "part",
     ]
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
@@ -71,6 +71,7 @@ class Action(BaseModel):
     files: list[DraftFile] = Field([], fail_fast=True)
     start: str = ""
     end: str = ""
+    crop: Crop | None = None  # of a scan
     generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
 
 
@@ -236,6 +237,8 @@ class Page:
             case "pick":
                 chats.check_count(action.files)
                 return self._for_the_box(owner, Draft(files=[file for file in action.files if file.url]))
+            case "part":
+                return self._for_the_box(owner, Draft(files=action.files[:1]))
             case "prefer" if target in Generation.model_fields:
                 saved_settings.prefer(self.site, owner, target, (action.generation or {}).get(target))
         return {}
@@ -249,7 +252,7 @@ class Page:
         span, names = _span(action), [file.name for file in action.files]
         if span.end is not None and span.end <= (span.start or 0):
             raise UserError("The time range must end after it starts.")
-        options = ScanOptions.parse({"prompt": action.text.strip(), "find": action.find.strip(), **span.times})
+        options = ScanOptions.parse({"prompt": action.text, "find": action.find, "crop": action.crop, **span.times})
         if options.find and options.prompt:
             raise UserError("Give either a thing to find or something to ask, not both.")
         if action.target and (file := self.chats.load(owner, action.conversation).files().get(action.target)):
@@ -274,6 +277,7 @@ class Page:
             else:
                 address = f"/files/{file.path.parent.name}/{file.path.name}"
             data = gradio_internals.file_data(file.url or file.path, file.name, self.view.root_path + address)
+            data |= viewer.in_the_box(file, self.view.root_path)
             return data | ({"span": file.span.times} if file.span else {})
 
         times = {name: "" if time is None else f"{time:.10g}" for name, time in draft.span.times.items()}
@@ -296,11 +300,7 @@ class Page:
 
 
 def _span(action: Action) -> Span:
-    try:
-        start, end = (parse_time(text) if text.strip() else None for text in (action.start, action.end))
-    except ValueError as error:
-        raise UserError("{cause}.", cause=error) from None
-    return Span(start=start, end=end)
+    return typed_span(action.start, action.end)
 
 
 def _span_or_pages(action: Action) -> Span:

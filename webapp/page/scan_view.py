@@ -75,6 +75,8 @@ def request_text(t: Translator, names: list[str], options: ScanOptions) -> str:
         what = t("{names} and {count:,} more", names=what, count=len(names) - NAMES_SHOWN)
     if options.start or options.end:
         what += f" ({format_time(options.start or 0)} – {format_time(options.end) if options.end else ''})"
+    if options.crop:
+        what += " · " + t("part {crop}", crop=str(options.crop))
     request = t("Scan {files}", files=what)
     if options.find:
         request = t("Scan {files} for: {thing}", files=what, thing=options.find)

@@ -11,7 +11,7 @@ from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
 from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
-from webapp.page import heard, markdown, run
+from webapp.page import boxes, heard, markdown, run, viewer
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,7 @@ class Transcript:
         else:
             body = self.reasoning(entry.reasoning) if entry.reasoning else ""
             body += f'<div class="answer" dir="auto">{markdown.render(entry.text)}</div>'
+            body += boxes.draw(entry.reply, attached, folder, t) if entry.reply else ""
             body += "".join(self._strip(strip, folder, names.get(strip.file, "")) for strip in entry.strips)
             body += heard.as_html(entry, attached, t)
             body += self._pages(entry.reply.media if entry.reply else [], folder, names)
@@ -163,16 +164,18 @@ class Transcript:
 
     def _file(self, file: File, folder: str) -> str:
         name, source = escape(file.name), f"{folder}/{file.id}"
+        chosen, tools = viewer.chosen(file, self.t), viewer.tools(file, source, self.t)
         if file.pages:
             name = _with_range(file) + (" · " + self.t("{count} pages", count=file.pages)) * (file.pages > 1)
         if file.kind == "image":
-            return f'<figure><img src="{source}.jpg" alt="{name}"><figcaption>{name}</figcaption></figure>'
-        name = _with_range(file) + (f" · {escape(file.subtitles)}" if file.subtitles else "")
+            picture = viewer.link(source, f'<img src="{source}.jpg" alt="{name}">', self.t("Look closer"))
+            return f"<figure>{picture}<figcaption>{name}{chosen}</figcaption>{tools}</figure>"
+        name = _with_range(file) + chosen + (f" · {escape(file.subtitles)}" if file.subtitles else "")
         return (
             f'<figure><video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
             f'preload="metadata" aria-label="{name}"></video><figcaption>{name} '
             f'<button data-tool="scanAttached" data-file="{file.id}" data-name="{escape(file.name)}">'
-            f"{self.t('Scan this video')}</button></figcaption>"
+            f"{self.t('Scan this video')}</button></figcaption>{tools}"
             f'<p class="unplayable">{self.t("This browser cannot play the file. The model can still see it.")}</p>'
             "</figure>"
         )
@@ -188,6 +191,7 @@ class Transcript:
                 f'aria-label="{self.t("Play from {time}", time=clock)}">'
                 f'<span class="frame" style="{style}"></span>{clock}</button>'
             )
+            frames += viewer.link(f"{folder}/{strip.file}", "⤢", self.t("Look closer at {time}", time=clock), time)
         caption = f"{self.t('What the model saw')} · {escape(name)}"
         if count < strip.total:
             caption += " · " + self.t("{count} of its {total} frames", count=count, total=strip.total)
@@ -202,7 +206,8 @@ class Transcript:
             for shown in pages:
                 source, label = f"{folder}/{file}.page{shown.page}.jpg", self.t("Page {number}", number=shown.page)
                 links += (
-                    f'<a href="{source}" target="_blank"><img src="{source}" alt="" loading="lazy" '
+                    f'<a href="{source}" target="_blank" data-viewer="{folder}/{file}" data-page="{shown.page}">'
+                    f'<img src="{source}" alt="" loading="lazy" '
                     f'width="{shown.width}" height="{shown.height}">{label}</a>'
                 )
             html += self._saw(f"{self.t('What the model saw')} · {escape(name)}", links)

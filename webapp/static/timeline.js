@@ -40,7 +40,8 @@ class Player {
     this.video = make("video", { controls: true, playsInline: true });
     this.caption = make("figcaption");
     const unplayable = make("p", { className: "unplayable" }, options.words.unplayable);
-    this.element = make("figure", { className: "player", hidden: true }, this.video, this.caption, unplayable);
+    const tools = make("p", { className: "closer", innerHTML: options.words.playerTools });
+    this.element = make("figure", { className: "player", hidden: true }, this.video, this.caption, tools, unplayable);
     this.video.ontimeupdate = () => onTime(this.file.start + this.video.currentTime - (this.video.origin ?? 0));
     this.video.onended = () => this.file.end < this.files.at(-1).end && this.playFrom(this.file.end, false);
   }

@@ -1,0 +1,175 @@
+"""What static/viewer.js asks of a file: what it is, a frame or a page of it, and a clip. Only its owner may ask.
+
+The file is an attachment, at /files/CONVERSATION/FILE/TASK, or one in the message box, at /page/draft/TASK.
+"""
+
+import asyncio
+import contextlib
+import io
+import math
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import fastapi
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.background import BackgroundTask
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import FileResponse, JSONResponse, Response
+
+from models import limits
+from models.conversation import Attachment, Crop
+from models.errors import UserError, unavailable
+from models.media import budget
+from models.media.library import Library
+from models.media.selection import frame_at
+from models.media.source import Media, View
+from models.utils.slots import CancelledError, Slots
+from models.utils.units import format_time
+from webapp import downloads, drafts
+from webapp.chats import Chats
+from webapp.drafts import DraftFile
+from webapp.file_routes import KEEP
+from webapp.language import translator_for
+from webapp.responses import STATUS, error_response
+
+Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
+Task = Literal["about", "original", "frame", "clip"]
+LONGEST_JPEG_EDGE = 65_500
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    path: str = ""  # these three name a file in the message box, as in DraftFile
+    url: str = ""
+    name: str = ""
+    crop: str = ""
+    page: int = Field(1, ge=1)
+    time: float = 0.0
+    step: int = 0  # frames on from that time
+    edge: int | None = Field(None, ge=1)  # of a frame to show. Without it, the frame is a download at full size
+    start: str = ""
+    end: str = ""
+
+
+def routes(chats: Chats) -> fastapi.APIRouter:
+    router, one_clip_at_a_time = fastapi.APIRouter(), Slots(1)
+
+    def find(owner: str, conversation: str, file: str) -> DraftFile | None:
+        stored = chats.site.store(owner).history.load(owner, conversation)
+        known = stored.files().get(file) if stored else None
+        return drafts.from_files(chats.site.folder_of(owner, conversation), [known]).files[0] if known else None
+
+    async def respond(request: fastapi.Request, file: DraftFile | None, task: Task, query: Query) -> Response:
+        """A browser that stops waiting, as when the viewer is closed, ends the work."""
+        if file is None:
+            return error_response(404, "There is no such file.", "not_found")
+        cancelled = threading.Event()
+
+        def work() -> Response:
+            content = chats.content(request.scope["visitor"].owner, file)
+            job = Job(chats.site.library, file, content, query, cancelled, one_clip_at_a_time)
+            return {"about": job.about, "original": job.original, "frame": job.frame, "clip": job.clip}[task]()
+
+        working = asyncio.ensure_future(run_in_threadpool(work))
+        while not (await asyncio.wait([working], timeout=0.5))[0]:
+            if await request.is_disconnected():
+                cancelled.set()
+        try:
+            return working.result()
+        except CancelledError:
+            return Response(status_code=204)
+        except (UserError, OSError) as error:
+            problem = unavailable(error)
+            said = translator_for(request.headers)(problem.text)
+            return error_response(STATUS.get(problem.code, 400), said, problem.code)
+
+    @router.get("/files/{conversation}/{file}/{task}")
+    async def attached(
+        request: fastapi.Request, conversation: Id, file: Id, task: Task, query: Annotated[Query, fastapi.Query()]
+    ) -> Response:
+        found = await run_in_threadpool(find, request.scope["visitor"].owner, conversation, file)
+        return await respond(request, found, task, query)
+
+    @router.get("/page/draft/{task}")
+    async def drafted(request: fastapi.Request, task: Task, query: Annotated[Query, fastapi.Query()]) -> Response:
+        return await respond(request, DraftFile(path=Path(query.path), url=query.url, name=query.name), task, query)
+
+    return router
+
+
+@dataclass(frozen=True)
+class Job:
+    library: Library
+    file: DraftFile
+    content: Path
+    query: Query
+    cancelled: threading.Event
+    clips: Slots
+
+    def _open(self) -> Media:
+        crop = Crop.parse(self.query.crop) if self.query.crop else None
+        attachment = Attachment(self.content, self.file.name, pages=str(self.query.page), crop=crop)
+        return self.library.open(0, attachment, self.cancelled)
+
+    def about(self) -> Response:
+        source = self._open().source
+        return JSONResponse(
+            {
+                "file": self.file.model_dump(mode="json", exclude_defaults=True),
+                "duration": source.duration,
+                "origin": source.origin,
+                "pages": source.page_count,
+            }
+        )
+
+    def original(self) -> Response:
+        headers = KEEP | downloads.named(self.file.name)
+        return FileResponse(self.content, media_type="application/octet-stream", headers=headers)
+
+    def frame(self) -> Response:
+        """Its headers give the original's size, and the frame's true time."""
+        query, media = self.query, self._open()
+        source, frames, time = media.source, tuple[int, ...](), 0.0
+        details = [f"page{query.page}"] if source.page_count else []
+        if source.times:
+            frames = (min(max(frame_at(source, query.time) + query.step, 0), len(source.times) - 1),)
+            details.append(downloads.moment(time := source.times[frames[0]]))
+        size = budget.shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
+        [picture] = self.library.frames(View(media, "image", *size, 0, frames), self.cancelled)
+        picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
+        headers = KEEP | {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
+        if not query.edge:
+            headers |= self._named(details, ".jpg")
+        return Response(data.getvalue(), media_type="image/jpeg", headers=headers)
+
+    def clip(self) -> Response:
+        media, span = self._open(), drafts.typed_span(self.query.start, self.query.end)
+        duration = media.source.duration
+        start, end = span.start or 0.0, duration if span.end is None else min(span.end, duration)
+        if end - start < 0.001:
+            raise UserError(
+                "The time range holds nothing of '{name}', which is {duration} long.",
+                name=self.file.name,
+                duration=format_time(duration),
+            )
+        if round(end - start, 3) > limits.EXCERPT_SECONDS:
+            raise UserError(
+                "A clip may be {limit} long, and this range is {length}. Choose a shorter one.",
+                limit=format_time(limits.EXCERPT_SECONDS),
+                length=format_time(math.ceil(end - start)),
+            )
+        with contextlib.ExitStack() as stack, self.clips.take(self.cancelled, lambda _: None):
+            target = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardchat-"))) / "clip.mp4"
+            [target] = self.library.stream(
+                "excerpt", media.attachment, (media.source, start, end, target), self.cancelled
+            )
+            headers = self._named([f"{downloads.moment(start)}-{downloads.moment(end)}"], ".mp4")
+            removal = BackgroundTask(stack.pop_all().close)
+        return FileResponse(target, media_type="video/mp4", headers=headers, background=removal)
+
+    def _named(self, details: list[str], ending: str) -> dict[str, str]:
+        return downloads.named(downloads.part_name(self.file.name, details + ["part"] * bool(self.query.crop), ending))

@@ -1,0 +1,307 @@
+// The viewer: a picture, a page or a video's frame at full size, in which to choose a part to ask about, scan or save.
+// While a video is paused, the picture is the server's own frame. So it is just what the model would get, in any codec.
+const VIEWER_EDGE = 2560;
+const LEAST_DRAG = 6; // CSS pixels; less is a click
+let viewer = null;
+
+// An address takes one of viewer_routes.py's tasks, and its values.
+function addressOf(base, named = {}) {
+  return (task, values = {}) => {
+    const given = Object.entries({ ...named, ...values }).filter(([, value]) => value);
+    return `${base}/${task}?${new URLSearchParams(given)}`;
+  };
+}
+
+async function fetchOrExplain(address, signal) {
+  const reply = await fetch(address, { signal }).catch(() => null);
+  if (reply?.ok) return reply;
+  throw new Error((await reply?.json().catch(() => null))?.error?.message ?? options.words.unreachable);
+}
+
+// `chosen` may give the `time`, `page`, `crop`, `start` and `end` to begin with. `replaces` is a file of the message box.
+function openViewer(address, chosen = {}, replaces = null) {
+  viewer?.close();
+  viewer = new Viewer(address, replaces);
+  viewer.attempt(() => viewer.open(chosen));
+}
+
+async function viewFileInBox(number) {
+  const { box, start, end } = await withFields((fields) => fields);
+  const { path, url, name, crop, time, page } = forServer(box.files[number]);
+  const address = addressOf(`${options.root}/page/draft`, { path, url, name });
+  openViewer(address, { crop, time, page, start, end }, box.files[number]);
+}
+
+// Puts a part of a file into the message box. A `range` goes into From and To.
+async function askAboutPart(file, range, replaces) {
+  const [part] = (await request("part", { files: [file] })).files;
+  await withFields((fields) => {
+    const files = [...fields.box.files];
+    const at = files.findIndex((one) => one.path === replaces?.path && one.url === replaces?.url);
+    files[at < 0 ? files.length : at] = part;
+    Object.assign(fields, { box: { ...fields.box, files } }, range);
+  });
+  if (range?.start || range?.end) $(gradio.closedRange)?.click();
+  viewer?.close();
+  $(gradio.text).focus();
+}
+
+class Viewer {
+  dialog = $("#viewer");
+  picture = this.dialog.querySelector(".picture");
+  still = make("img", { alt: "", draggable: false });
+  video = make("video", { playsInline: true, preload: "metadata" });
+  aborter = new AbortController();
+  position = 0; // seconds from the first frame, or a page's number
+  size = null; // of the original
+
+  constructor(address, replaces) {
+    Object.assign(this, { address, replaces });
+    this.fields = Object.fromEntries([...this.dialog.querySelectorAll("input")].map((input) => [input.name, input]));
+  }
+
+  on(element, name, handler) {
+    element.addEventListener(name, handler, { signal: this.aborter.signal });
+  }
+
+  async attempt(work) {
+    sayInDialog(this.dialog, "");
+    try {
+      await work();
+    } catch (error) {
+      if (viewer === this) sayInDialog(this.dialog, error.message);
+    }
+  }
+
+  async open(chosen) {
+    const { dialog, fields } = this;
+    dialog.className = "loading";
+    dialog.querySelector("h2").textContent = "";
+    dialog.showModal();
+    this.on(dialog, "close", () => dialog.open || this.close());
+    this.about = await (await fetchOrExplain(this.address("about"), this.aborter.signal)).json();
+    const { file, duration, pages } = this.about;
+    dialog.classList.add(duration ? "video" : pages ? "pages" : "one-picture");
+    Object.assign(fields.position, duration ? { min: 0, max: duration } : { min: 1, max: pages });
+    fields.crop.value = chosen.crop ?? file.crop ?? "";
+    [fields.start.value, fields.end.value] = [chosen.start ?? "", chosen.end ?? ""];
+    this.picture.prepend(...(duration ? [this.video] : []), this.still);
+    if (duration) this.setUpVideo();
+    this.on(dialog, "click", ({ target }) => this.press(target.closest("[data-do]")));
+    this.on(fields.position, "input", () => this.go(Number(fields.position.value)));
+    this.on(fields.crop, "input", () => this.drawCrop());
+    this.on(this.picture, "pointerdown", (event) => this.drag(event));
+    this.go(duration ? (chosen.time ?? file.time ?? 0) : (chosen.page ?? file.page ?? 1));
+  }
+
+  setUpVideo() {
+    const { video, dialog } = this;
+    video.src = this.address("original");
+    this.on(video, "loadedmetadata", () => dialog.classList.toggle("playable", video.videoWidth > 0));
+    this.on(video, "seeked", () => this.wanted && dialog.classList.add("live"));
+    this.on(video, "timeupdate", () => video.paused || this.drawPosition(this.playedTo));
+    this.on(video, "play", () => dialog.classList.add("live", "playing"));
+    this.on(video, "ended", () => this.pause());
+  }
+
+  get playedTo() {
+    return Math.max(0, this.video.currentTime - this.about.origin);
+  }
+
+  close() {
+    this.aborter.abort();
+    this.video.removeAttribute("src");
+    this.video.load();
+    URL.revokeObjectURL(this.still.src);
+    for (const element of [this.video, this.still]) element.remove();
+    for (const button of this.dialog.querySelectorAll("button")) button.disabled = false;
+    this.dialog.close();
+    viewer = null;
+  }
+
+  async press(button) {
+    if (!button) return;
+    const action = button.dataset.do;
+    if (action !== "play" && !action.startsWith("mark")) this.pause();
+    button.disabled = /^(ask|save)/.test(action);
+    await this.attempt(() => this[action]());
+    button.disabled = false;
+  }
+
+  pause() {
+    if (this.dialog.classList.contains("playing")) this.go(this.playedTo);
+  }
+
+  play() {
+    if (this.dialog.classList.contains("playing")) return this.pause();
+    const isAtEnd = this.position > this.about.duration - 0.2;
+    this.video.currentTime = this.about.origin + (isAtEnd ? 0 : this.position + 0.001);
+    this.wanted = null;
+    this.video.play().catch(() => {});
+  }
+
+  back = () => this.step(-1);
+  forward = () => this.step(1);
+
+  step(count) {
+    if (this.about.duration) this.go(this.position, (this.wanted?.step ?? 0) + count);
+    else this.go(Math.min(Math.max(this.position + count, 1), this.about.pages));
+  }
+
+  go(position, step = 0) {
+    const isVideo = Boolean(this.about.duration);
+    this.video.pause();
+    this.dialog.classList.remove("playing");
+    this.drawPosition(isVideo ? position : Math.round(position));
+    if (this.video.readyState && !step) this.video.currentTime = this.about.origin + position + 0.001;
+    this.wanted = isVideo ? { time: position, step } : { page: this.position };
+    this.fetching ??= this.attempt(() => this.fetchStill()).finally(() => (this.fetching = null));
+  }
+
+  // One request at a time, and only the latest position counts.
+  async fetchStill() {
+    for (let wanted; (wanted = this.wanted); ) {
+      const reply = await fetchOrExplain(this.address("frame", { ...wanted, edge: VIEWER_EDGE }), this.aborter.signal);
+      const picture = await reply.blob();
+      URL.revokeObjectURL(this.still.src);
+      this.still.src = URL.createObjectURL(picture);
+      await this.still.decode();
+      const [width, height] = (this.size = reply.headers.get("x-size").split("x").map(Number));
+      this.picture.style.setProperty("--shape", width / height);
+      this.dialog.querySelector("h2").replaceChildren(this.about.file.name, make("small", {}, `${width}×${height}`));
+      this.dialog.classList.remove("loading");
+      this.drawCrop();
+      if (wanted !== this.wanted) continue;
+      if (this.about.duration) this.drawPosition(Number(reply.headers.get("x-time")));
+      this.dialog.classList.remove("live");
+      this.wanted = null;
+    }
+  }
+
+  drawPosition(position) {
+    this.fields.position.value = this.position = position;
+    const { duration, pages } = this.about;
+    this.dialog.querySelector("output").textContent = duration
+      ? `${asTyped(position.toFixed(2))} / ${clock(duration)}`
+      : `${position} / ${pages}`;
+  }
+
+  drag(down) {
+    if (down.button || !down.isPrimary || !this.size) return;
+    this.pause();
+    const { picture } = this;
+    const pixel = ({ clientX, clientY }) => {
+      const { left, top, width, height } = picture.getBoundingClientRect();
+      const shares = [(clientX - left) / width, (clientY - top) / height];
+      return shares.map((share, axis) => Math.round(Math.min(Math.max(share, 0), 1) * this.size[axis]));
+    };
+    const [x, y] = pixel(down);
+    picture.setPointerCapture(down.pointerId);
+    picture.onlostpointercapture = () => (picture.onpointermove = null);
+    picture.onpointermove = (move) => {
+      if (!move.isPrimary || Math.hypot(move.clientX - down.clientX, move.clientY - down.clientY) < LEAST_DRAG) return;
+      const [toX, toY] = pixel(move);
+      if (toX === x || toY === y) return;
+      this.fields.crop.value = [Math.min(x, toX), Math.min(y, toY), Math.abs(toX - x), Math.abs(toY - y)];
+      this.drawCrop();
+    };
+  }
+
+  drawCrop() {
+    const crop = this.crop.split(/[,，]/).map(Number);
+    const isWhole = crop.length !== 4 || crop.some(Number.isNaN);
+    this.dialog.classList.toggle("cropped", !isWhole);
+    if (isWhole || !this.size) return;
+    const [left, top, width, height] = crop.map((pixels, place) => `${(100 * pixels) / this.size[place % 2]}%`);
+    Object.assign(this.picture.querySelector(".chosen-part").style, { left, top, width, height });
+  }
+
+  get crop() {
+    return this.fields.crop.value.trim();
+  }
+
+  get range() {
+    return { start: this.fields.start.value.trim(), end: this.fields.end.value.trim() };
+  }
+
+  get here() {
+    return this.about.duration ? { time: this.position } : this.about.pages ? { page: this.position } : {};
+  }
+
+  clear() {
+    this.fields.crop.value = "";
+    this.drawCrop();
+  }
+
+  markStart = () => this.mark(this.fields.start);
+  markEnd = () => this.mark(this.fields.end);
+
+  async mark(field) {
+    await this.fetching;
+    field.value = asTyped(String(Number((this.video.paused ? this.position : this.playedTo).toFixed(3))));
+  }
+
+  // The file with the box that is drawn, once the server has found that it lies within the picture.
+  async part() {
+    await this.fetching;
+    const { path, url, name } = this.about.file;
+    if (!this.crop) return { path, url, name };
+    await fetchOrExplain(this.address("about", { ...this.here, crop: this.crop }), this.aborter.signal);
+    return { path, url, name, crop: this.crop.split(/[,，]/).map(Number) };
+  }
+
+  async askFrame() {
+    await askAboutPart({ ...(await this.part()), ...this.here }, null, this.replaces);
+  }
+
+  async askRange() {
+    await askAboutPart(await this.part(), this.range, this.replaces);
+  }
+
+  async scan() {
+    const { crop, ...file } = await this.part();
+    this.close();
+    openScanDialog([crop ? `${file.name} [${crop}]` : file.name], { files: [file], crop }, this.range);
+  }
+
+  saveFrame = () => Promise.resolve(this.fetching).then(() => this.download("frame", this.here));
+  saveRange = () => this.download("clip", this.range);
+
+  async download(task, values) {
+    const waiting = make("p", { className: "step", role: "status" }, make("progress"), options.words.saving);
+    this.dialog.querySelector(".outcome").replaceChildren(waiting);
+    const reply = await fetchOrExplain(this.address(task, { ...values, crop: this.crop }), this.aborter.signal);
+    save(decodeURIComponent(reply.headers.get("content-disposition").split("UTF-8''")[1]), await reply.blob());
+    waiting.remove();
+  }
+}
+
+// The attachment in the player beside a button, and the time that it is paused at.
+async function inPlayer(button) {
+  const video = button.closest("figure").querySelector("video");
+  video.pause();
+  const address = addressOf(video.src.replace(/\.mp4$/, ""));
+  const about = await (await fetchOrExplain(address("about"))).json();
+  const origin = video.src.endsWith(".mp4") ? 0 : about.origin; // the server's copy starts at 0
+  const time = Math.min(Math.max(0, video.currentTime - origin), about.duration);
+  return { address, file: about.file, time };
+}
+
+const orShowProblem = (work) => (button) => work(button).catch((error) => showProblem(error.message));
+TOOLS.lookCloser = orShowProblem((button) => inPlayer(button).then(({ address, time }) => openViewer(address, { time })));
+TOOLS.askAboutFrame = orShowProblem(async (button) => {
+  const { file, time } = await inPlayer(button);
+  await askAboutPart({ path: file.path, url: file.url, name: file.name, time });
+});
+
+document.addEventListener("click", (click) => {
+  const link = click.target.closest("[data-viewer]");
+  if (link && !(click.ctrlKey || click.metaKey || click.shiftKey)) {
+    click.preventDefault();
+    const [time, page] = [link.dataset.time, link.dataset.page].map((number) => number && Number(number));
+    openViewer(addressOf(link.dataset.viewer), { time, page });
+  }
+  const thumbnail = click.target.closest(gradio.thumbnail);
+  if (thumbnail && !click.target.closest(gradio.removeThumbnail))
+    viewFileInBox([...document.querySelectorAll(gradio.thumbnail)].indexOf(thumbnail));
+});
