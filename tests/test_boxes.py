@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from playwright.sync_api import expect
 from transformers import AutoTokenizer
@@ -23,7 +25,7 @@ def answered(text, architecture="qwen2_vl", question="Where?", earlier=0, new=1,
     messages = [Message("user", (*files[:earlier], "Hi")), Message("user", (*files[earlier:], question))]
     answer = Answer(Request(tuple(messages)), lambda *_: None)
     answer.model = ModelIdentity(architecture)
-    media = [Shown(n, "image", 560, 280, (), 200, Origin(2000, 1000)) for n in range(len(files))]
+    media = [Shown(n, "image", 560, 280, (), 200, origin=Origin(2000, 1000)) for n in range(len(files))]
     answer.put(Reply(text, media=media, marked_text=marked))
     return list(answer)[-1].to_json([])
 
@@ -62,6 +64,27 @@ def shapes(reply):
 def test_each_form_is_read_and_ordinary_numbers_are_not(text, expected):
     reply = answered(text)
     assert (shapes(reply), reply["notes"], reply["text"]) == (expected, [], text)
+
+
+PIECES = [*"{}[](),:\"'\\\n 猫", "0", "500", "-7", ".5", '"bbox_2d": [', '"point_2d": [1, 2]', '"label": ', '"time": ']
+PIECES += [
+    '"image": ',
+    "(10,20),(30,40)",
+    "<box>",
+    "</box>",
+    "<quad>",
+    "<points x1=3 y1=4",
+    ">",
+    "ſecond picture",
+    "图0",
+]
+
+
+@given(st.lists(st.sampled_from([*PIECES, "[" * 2000]), max_size=30).map("".join))
+def test_whatever_is_written_the_reply_comes_and_its_boxes_lie_within_the_picture(text):
+    for box in answered(text + '"bbox_2d": [1, 2, 3, 4]', new=2)["boxes"]:
+        numbers = box["box"] or box["point"]
+        assert min(numbers) >= 0 and max(numbers[::2]) <= 2000 and max(numbers[1::2]) <= 1000
 
 
 def test_the_architecture_decides_what_the_numbers_count():

@@ -9,7 +9,7 @@ from ..utils.i18n import Text
 from ..utils.units import format_time
 from .conventions import Convention, ModelIdentity
 from .syntax import Mark, find_marks
-from .targets import Targets
+from .targets import Targets, question_of
 
 OVERSHOOT = 0.1  # of a side: a coordinate this far outside is moved to the edge, and one further out is a mistake
 UNKNOWN_MODEL = Text(
@@ -22,8 +22,10 @@ def add_boxes(reply: Reply, request: Request, model: ModelIdentity) -> None:
     if not reply.media or not reply.text:
         return
     text = request.prefix + (reply.marked_text or reply.text)
+    if not reply.boxes and not (marks := find_marks(text, question_of(request).text)):
+        return
     targets = Targets(request, reply.media, text)
-    notes = [] if reply.boxes else _read(reply, find_marks(text, targets.question), targets, model, request)
+    notes = [] if reply.boxes else _read(reply, marks, targets, model, request)  # another ShardChat has read them
     for shown in reply.media:
         if not targets.is_plain(shown) and any(box.is_on(shown) for box in reply.boxes):
             name = _name(shown, request)
@@ -33,10 +35,8 @@ def add_boxes(reply: Reply, request: Request, model: ModelIdentity) -> None:
 
 def _read(reply: Reply, marks: list[Mark], targets: Targets, model: ModelIdentity, request: Request) -> list[Text]:
     convention = model.convention
-    if not marks or (model.architecture and not convention):
-        return []
     if not convention:
-        return [UNKNOWN_MODEL] if model.names else []
+        return [UNKNOWN_MODEL] if model.names and not model.architecture else []
     notes, outside = [], 0
     for mark in marks:
         shown = targets.of(mark)

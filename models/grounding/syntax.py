@@ -58,6 +58,8 @@ def _in_groups(numbers: tuple[float, ...], size: int) -> list[tuple[float, ...]]
 
 
 def _unquoted(value: str) -> str:
+    if not value.startswith(("'", '"')):
+        return value
     with contextlib.suppress(ValueError):
         return str(json.loads(value, strict=False)).encode(errors="replace").decode()
     return value[1:-1].replace("\\'", "'")

@@ -3,7 +3,7 @@
 import bisect
 import re
 
-from ..conversation import Request, Shown
+from ..conversation import Attachment, Message, Request, Shown
 from .syntax import Mark
 
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth")
@@ -12,20 +12,23 @@ PICTURE = "(?:picture|image|photo|page)"
 MENTION = re.compile(
     rf"\b{PICTURE}[ _#]?(\d{{1,4}})\b|\b({'|'.join(ORDINALS)}) {PICTURE}\b"
     rf"|第 ?(\d{{1,4}}|[{CHINESE_DIGITS}]) ?[张幅页]|图片? ?(\d{{1,4}})(?!\d)",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
+
+
+def question_of(request: Request) -> Message[Attachment]:
+    return next((one for one in reversed(request.messages) if one.role == "user"), request.messages[-1])
 
 
 class Targets:
     """A mark is for the picture that the answer last named before it, else the question's, else the latest."""
 
     def __init__(self, request: Request, media: list[Shown], answer: str) -> None:
-        question = next((one for one in reversed(request.messages) if one.role == "user"), request.messages[-1])
-        self.question, self._media = question.text, media
+        question, self._media = question_of(request), media
         self._names = [file.name for file in request.attachments]
         self._new = [one for one in media if one.index >= len(self._names) - len(question.attachments)]
         self._mentions = self._mentioned(answer)
-        asked = {shown for _, shown in self._mentioned(self.question)}
+        asked = {shown for _, shown in self._mentioned(question.text)}
         self._default = asked.pop() if len(asked) == 1 else media[-1]
 
     def of(self, mark: Mark) -> Shown:
