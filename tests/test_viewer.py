@@ -76,6 +76,7 @@ def drag(page, start, end):
     page.mouse.up()
 
 
+@pytest.mark.slow
 def test_a_box_on_a_strips_frame_is_asked_about_and_outlasts_edit_and_retry(serve, script, person, files):
     me = person(serve().url)
     me.ask("What?", files["clip"])
