@@ -17,16 +17,19 @@ StoredText = Annotated[
     PlainSerializer(Text.to_json),
 ]
 NOT_STORED = ("reasoning", "logprobs", "marked_text")  # of a reply; its entry holds the reasoning
+STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript")
 TITLE_LENGTH = 60
 
 
 def _stored(reply: Reply, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
     """The originals' sizes are kept only to draw boxes by."""
     fields = {name: value for name, value in dump(reply).items() if name not in NOT_STORED}
-    if not reply.boxes:
-        fields.pop("boxes", None)
-        for shown in fields.get("media", []):
+    fields = {name: value for name, value in fields.items() if value or name not in STORED_IF_ANY}
+    for shown in fields.get("media", []):
+        if not reply.boxes:
             shown.pop("origin", None)
+        if shown.get("page") is None:
+            shown.pop("page", None)
     return fields
 
 
