@@ -169,6 +169,9 @@ class Settings(Generation):
     )
     language_model: str | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
     speech_model: str | None = option(None, "ID", "A Whisper checkpoint. Default: one that suits the hardware.")
+    model_dir: str | None = option(
+        None, "FOLDER", "A folder of models. The page lists them, and --model takes their names."
+    )
     gpus: str = option("all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3.")
     placement: Literal["balanced", "fewest", "single", "manual", "accelerate"] = option(
         "balanced", "", "Every named card, as few as fit, one, your own map, or the map of stock device_map=auto."
@@ -212,6 +215,13 @@ class Settings(Generation):
     )
     max_duration: Seconds = option(12 * 3600, "SECONDS", "The longest video.", gt=0)
     max_attachments: int = option(64, "N", "The most files in one conversation.", ge=0)
+
+    @field_validator("model_dir")
+    @classmethod
+    def _check_model_dir(cls, text: str | None) -> str | None:
+        if text and not os.path.isdir(os.path.expanduser(text)):
+            raise ValueError(f"'{text}' is not a folder")
+        return text
 
     @field_validator("gpus")
     @classmethod
@@ -294,6 +304,10 @@ class Serving(Options):
     )
     lock_settings: bool = option(False, "", "Nobody may change the model, or exceed the configured generation limits.")
     no_history: bool = option(False, "", "Store no conversations or settings on the server.")
+    keep_days: float | None = option(
+        None, "DAYS", "Remove a conversation and its files this long after its last change. Default: never.", gt=0
+    )
+    stop_timeout: Seconds = option(25, "SECONDS", "After SIGTERM, how long running answers may go on.")
     share: bool = option(False, "", "Also serve through a public gradio.live link.")
     root_path: str = option("", "PATH", "The path, or full URL, under which a reverse proxy serves the page.")
 
