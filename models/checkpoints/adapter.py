@@ -8,10 +8,8 @@ from torch import Tensor
 
 from ..errors import UserError
 from .checkpoint import Checkpoint
-from .files import read_tensors
+from .files import ADAPTER_WEIGHTS, TRAINED_BESIDE, read_tensors
 
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TRAINED_BESIDE = ("non_lora_trainables.bin", "non_lora_state_dict.bin")  # LLaVA's and Qwen-VL's training scripts
 UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
@@ -100,11 +98,11 @@ def _check_kind(adapter: Adapter) -> None:
 
 
 def _tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    for name in WEIGHTS:
-        folder = checkpoint.fetch_files(lambda _: None, name, *TRAINED_BESIDE)
+    folder = checkpoint.fetch_files(lambda _: None)
+    for name in ADAPTER_WEIGHTS:
         if (folder / name).is_file():
             return read_tensors([folder / file for file in (*TRAINED_BESIDE, name) if (folder / file).is_file()])
-    raise UserError("The adapter {name} has no {file}.", name=checkpoint.name, file=WEIGHTS[0])
+    raise UserError("The adapter {name} has no {file}.", name=checkpoint.name, file=ADAPTER_WEIGHTS[0])
 
 
 def _alpha(config: dict[str, Any], module: str) -> float:

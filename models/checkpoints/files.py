@@ -7,6 +7,9 @@ from typing import Any
 from ..errors import UserError, gist
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each whole, or in shards that NAME.index.json lists
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TRAINED_BESIDE = ("non_lora_trainables.bin", "non_lora_state_dict.bin")  # LLaVA's and Qwen-VL's training scripts
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -16,13 +19,17 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError("{file} cannot be read ({cause}).", file=str(path), cause=gist(error)) from None
 
 
+def shards_in(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read, or none if any of them is absent."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in WEIGHTS:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            shards = [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            shards = [folder / shard for shard in shards_in(index)]
             if all(shard.is_file() for shard in shards):
                 return shards
     return []

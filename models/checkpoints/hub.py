@@ -1,20 +1,36 @@
-"""Downloads from the hub. A repository's files all come from the commit at which the first was found."""
+"""Downloads from the hub. A repository's files all come from one commit, and every call has a time limit."""
 
+import functools
 import io
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RevisionNotFoundError
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from tqdm import tqdm
 
 from ..conversation import Progress, Stage
 from ..errors import UserError, gist
-from . import gguf
-from .files import ADAPTER_CONFIG, CONFIG, weight_files
+from ..utils.i18n import Text
+from ..utils.units import MIB, format_size
+from . import disk, gguf, manifest
+from .calls import Calls
+from .files import ADAPTER_CONFIG, CONFIG
+from .manifest import Needs
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
+Report = Callable[[Progress], None]
+ANSWER_SECONDS = 15  # for a question to the hub
+STALL_SECONDS = 60  # for a download to move on, unless HF_HUB_DOWNLOAD_TIMEOUT is longer
+SPARE_BYTES = 64 * MIB
+SEE_MANUAL = Text("To use a mirror (HF_ENDPOINT) or to work offline, see docs/offline.md.")
 
 
 def progress_bar(stage: Stage, report: Callable[[Progress], None], unit: str = "it") -> type:
@@ -33,47 +49,127 @@ def progress_bar(stage: Stage, report: Callable[[Progress], None], unit: str = "
 
 
 def download_configs(repository: str, revision: str | None) -> Path:
-    """The cached folder that holds the model's config, the adapter's, or both. Its name is the commit."""
+    """The cache's folder for the commit that the revision is at now, with the model's config, the adapter's, or both.
+
+    A revision that is whole in the cache stays where it is, so that a model goes on loading while it is updated.
+    """
     try:
-        try:
-            folder = Path(hf_hub_download(repository, CONFIG, revision=revision)).parent
-        except EntryNotFoundError:
-            return Path(hf_hub_download(repository, ADAPTER_CONFIG, revision=revision)).parent
+        snapshot = _ask(_open_snapshot, repository, revision)
+        listed = _listing(repository, snapshot)
+        gguf.refuse_if_only_gguf(repository, list(listed))
+        _download_files(repository, snapshot, _absent(snapshot, listed, [CONFIG, ADAPTER_CONFIG]), lambda _: None)
+        disk.remember(snapshot, revision, replace_whole=False)
+    except UserError:
+        raise
     except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
         raise _not_found(repository, revision, error) from None
-    if not weight_files(folder):  # else the small files were downloaded with the weights
-        names = list_files(repository, folder.name)
-        gguf.refuse_if_only_gguf(repository, names)
-        if ADAPTER_CONFIG in names:
-            download(repository, folder.name, [ADAPTER_CONFIG], lambda _: None)
-    return folder
+    return snapshot
 
 
-def list_files(repository: str, revision: str | None) -> list[str]:
-    """Empty if the hub does not answer."""
+def complete(repository: str, snapshot: Path, needs: Needs, report: Report) -> Path:
+    """Downloads what the snapshot lacks. If it lacks nothing, the hub is not asked."""
+    if not (lacking := manifest.lacking(snapshot, needs)):
+        return snapshot
     try:
-        return list_repo_files(repository, revision=revision)
-    except Exception:
-        return []
-
-
-def download(repository: str, commit: str | None, patterns: list[str], report: Callable[[Progress], None]) -> Path:
-    try:
-        found = snapshot_download(
-            repository,
-            revision=commit,
-            allow_patterns=patterns,
-            ignore_patterns=["onnx/*", "original/*", "checkpoint-*/*", "last-checkpoint/*"],
-            tqdm_class=progress_bar("download", report, unit="B"),
-        )
+        listed = _listing(repository, snapshot)
+        _download_files(repository, snapshot, _absent(snapshot, listed, list(manifest.INDEXES)), lambda _: None)
+        files = _absent(snapshot, listed, manifest.wanted(snapshot, listed, needs))
+        _check_room(repository, snapshot, files)
+        _download_files(repository, snapshot, files, report)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(
-            "Downloading {model} failed ({cause}). Try again to resume.", model=repository, cause=gist(error)
+            "{model} is not whole on this machine: it lacks {file}. Downloading it failed ({cause}). "
+            "Try again to resume; a gated model needs `hf auth login`. {manual}",
+            model=repository,
+            file=(manifest.lacking(snapshot, needs) or lacking)[0],
+            cause=gist(error),
+            manual=SEE_MANUAL,
         ) from None
-    return Path(found)
+    return snapshot
+
+
+def _ask(question: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return Calls(ANSWER_SECONDS).run([functools.partial(question, *arguments, **options)])[0]
+
+
+def _open_snapshot(repository: str, revision: str | None) -> Path:
+    for name in (CONFIG, ADAPTER_CONFIG):
+        url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
+        try:
+            commit = huggingface_hub.get_hf_file_metadata(url, timeout=2 * ANSWER_SECONDS).commit_hash
+        except EntryNotFoundError:
+            continue
+        if not commit:
+            raise ConnectionError("what answered is not a hub")
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=commit)).parent
+    gguf.refuse_if_only_gguf(repository, huggingface_hub.list_repo_files(repository, revision=revision))
+    raise UserError("{model} on the hub has no config.json, so it is not a model for transformers.", model=repository)
+
+
+def _listing(repository: str, snapshot: Path) -> dict[str, int]:
+    """Asking for a file that is here already makes the hub's client record the commit's listing."""
+    if manifest.listing(snapshot) is None:
+        present = CONFIG if (snapshot / CONFIG).is_file() else ADAPTER_CONFIG
+        quiet = progress_bar("download", lambda _: None)
+        download = huggingface_hub.snapshot_download
+        _ask(download, repository, revision=snapshot.name, allow_patterns=[present], tqdm_class=quiet)
+    if (listed := manifest.listing(snapshot)) is None:
+        raise ConnectionError("HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "no list of its files came")
+    return listed
+
+
+def _absent(snapshot: Path, listed: dict[str, int], names: list[str]) -> dict[str, int]:
+    sizes = {name: listed[name] for name in names if name in listed}
+    return {name: size for name, size in sizes.items() if not manifest.is_intact(snapshot / name, size)}
+
+
+def _check_room(repository: str, snapshot: Path, files: dict[str, int]) -> None:
+    free, needed = shutil.disk_usage(snapshot).free, sum(files.values())
+    if needed + SPARE_BYTES > free:
+        needed = sum(size for name, size in files.items() if not _is_unchanged(repository, snapshot, name))
+    if needed and needed + min(needed, SPARE_BYTES) > free:
+        raise UserError(
+            "{model} needs {needed} of disk space, and the model cache has {free} free. "
+            "Make room, or move the cache with HF_HOME.",
+            model=repository,
+            needed=format_size(needed + min(needed, SPARE_BYTES)),
+            free=format_size(free),
+        )
+
+
+def _is_unchanged(repository: str, snapshot: Path, name: str) -> bool:
+    """Whether an earlier commit had the same file, which then takes no more room."""
+    if not any(snapshot.parent.glob(f"*/{name}")) or (snapshot / name).exists():
+        return False
+    return bool(_ask(huggingface_hub.hf_hub_download, repository, name, revision=snapshot.name, dry_run=True).is_cached)
+
+
+def _download_files(repository: str, snapshot: Path, files: dict[str, int], report: Report) -> None:
+    calls = Calls(max(STALL_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT))
+
+    def download(name: str) -> None:
+        huggingface_hub.hf_hub_download(
+            repository,
+            name,
+            revision=snapshot.name,
+            force_download=(snapshot / name).exists(),  # it is cut off
+            tqdm_class=calls.bar(name),
+        )
+        calls.received[name] = files[name]
+
+    def tell() -> None:
+        done = sum(min(size, calls.received.get(name, 0)) for name, size in files.items())
+        report(Progress("download", done, sum(files.values())))
+
+    if files:
+        calls.run([functools.partial(download, name) for name in sorted(files, key=files.__getitem__)], tell)
+        tell()
 
 
 def _not_found(repository: str, revision: str | None, error: Exception) -> UserError:
+    model = f"{repository}@{revision}" if revision else repository
     if isinstance(error, RevisionNotFoundError):
         return UserError(
             "{model} has no branch, tag or commit '{revision}'. Correct --revision.",
@@ -84,11 +180,17 @@ def _not_found(repository: str, revision: str | None, error: Exception) -> UserE
         return gguf.refusal(repository)
     if isinstance(error, HFValidationError):
         return UserError("The model '{model}' is neither a folder nor a hub id such as owner/name.", model=repository)
-    if isinstance(error, EntryNotFoundError):
-        gguf.refuse_if_only_gguf(repository, list_files(repository, revision))
+    if isinstance(error, RepositoryNotFoundError):
+        return UserError(
+            "The model '{model}' is not a folder, and the hub did not give it ({cause}). "
+            "Check the name and the network; a gated model needs `hf auth login`.",
+            model=model,
+            cause=gist(error),
+        )
     return UserError(
-        "The model '{model}' is not a folder, and the hub did not give it ({cause}). "
-        "Check the name and the network; a gated model needs `hf auth login`.",
-        model=f"{repository}@{revision}" if revision else repository,
+        "The model '{model}' is not a folder, is not whole in the cache, and the hub did not give it ({cause}). "
+        "Check the name and the network. {manual}",
+        model=model,
         cause=gist(error),
+        manual=SEE_MANUAL,
     )
