@@ -1,5 +1,6 @@
 """From settings and cards to a plan: finds the model, measures it, and asks the planner."""
 
+import functools
 import threading
 from dataclasses import replace
 
@@ -27,7 +28,7 @@ _one_at_a_time = threading.Lock()  # building an empty model changes state that 
 
 
 def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> tuple[Family, Plan]:
-    find = Checkpoint.find if to_load else Checkpoint.outline
+    find = functools.partial(Checkpoint.find if to_load else Checkpoint.outline, model_dir=settings.model_dir)
 
     def plan_for(model: str) -> tuple[Family, Plan]:
         checkpoint = find(model, settings.revision, settings.base_model)

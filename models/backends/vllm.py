@@ -1,6 +1,7 @@
 """vLLM as a child: started on loopback with a valid layout, watched, and ended with us."""
 
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -45,6 +46,7 @@ def find_program(named: str) -> Path:
 class VllmBackend(RemoteBackend):
     name = "vLLM"
     poll_seconds = 0.5
+    reads_files = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -74,18 +76,23 @@ class VllmBackend(RemoteBackend):
         assert isinstance(plan, VllmPlan)
         if not plan.fits:
             raise UserError(plan.refusal)
+        folder = family.checkpoint.fetch(functools.partial(self._report_unless_closed, report))
+        local = plan
+        if folder != Path(plan.model):  # given the id, vLLM would ask the hub
+            local = replace(plan, model=str(folder), flags=[*plan.flags, "--served-model-name", plan.model])
+        offline = {} if plan.own_flags else {"HF_HUB_OFFLINE": "1"}  # the user's flags may name other models
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         key = secrets.token_urlsafe()  # others on this machine can reach loopback too
         path = os.pathsep.join([str(program.parent), os.environ.get("PATH", os.defpath)])
-        env = {**os.environ, **plan.environment, "VLLM_API_KEY": key, "PATH": path}
+        env = {**offline, **os.environ, **plan.environment, "VLLM_API_KEY": key, "PATH": path}
         self._health = f"http://127.0.0.1:{port}/health"
         self.connect(f"http://127.0.0.1:{port}/v1", key, trust_env=False)
         with self._lock:
             if self.failure:
                 raise UserError(self.failure, "unavailable")
             self._child = Child("models.backends.guardian")
-        self._child.send(([str(program), *plan.arguments(port)], env))
+        self._child.send(([str(program), *local.arguments(port)], env))
         threading.Thread(target=self._follow_output, daemon=True).start()
         report(Progress("load"))
         self._printed_at, patience = time.monotonic(), self.settings.hang_timeout * LOADING_PATIENCE
@@ -100,6 +107,11 @@ class VllmBackend(RemoteBackend):
         self.takes_tools = bool(re.search("--tool.call.parser", " ".join(plan.arguments(port))))
         self.format = EstimatedFormat(plan.shape.context, family.sees, family.name)
         self.spawn(self.watch())
+
+    def _report_unless_closed(self, report: Callable[[Progress], None], progress: Progress) -> None:
+        if self.failure:
+            raise UserError(self.failure, "unavailable")
+        report(progress)
 
     def _follow_overrides(self, plan: Plan) -> None:
         """--vllm-args may have changed the model's name or its context, so the server is asked for both."""

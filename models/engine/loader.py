@@ -17,6 +17,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 from ..checkpoints import compressed, processor_files
+from ..checkpoints.checkpoint import fetch_all
 from ..checkpoints.files import ADAPTER_CONFIG, read_tensors, weight_files
 from ..checkpoints.hub import progress_bar
 from ..conversation import Progress
@@ -107,7 +108,7 @@ def load_weights(
 ) -> Any:
     """The model as transformers leaves it, with each part where the plan puts it."""
     _quieten(report)
-    folders = [checkpoint.fetch(report) for checkpoint in (family.checkpoint, family.language_model) if checkpoint]
+    folders = fetch_all(family.checkpoint, family.language_model, report)
     _open(family, folders, settings, report)
     report(Progress("load"))
     if family.text_checkpoint.packing:

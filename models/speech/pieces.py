@@ -24,6 +24,7 @@ class Job:
     samples: bytes  # of its `span`
     start: float | None  # where a neighbour that is stored has settled it
     end: float | None
+    model_dir: str | None = None
 
 
 def span(number: int) -> tuple[float, float]:

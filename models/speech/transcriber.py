@@ -213,7 +213,7 @@ class Transcription:
             first = start if number == 0 else before.end if before else None
             last = end if self.length <= end else after.start if after else None
             try:
-                job = Job(self.model, number, samples, first, last)
+                job = Job(self.model, number, samples, first, last, self.settings.model_dir)
                 piece = shared.listener.transcribe(job, self.settings.hang_timeout, self.cancelled, self.report)
             except UserError as error:
                 shared.failures[self.model] = time.monotonic(), error.text

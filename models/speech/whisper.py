@@ -6,14 +6,12 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..checkpoints import hub
-from ..checkpoints.files import CONFIG, read_json, weight_files
+from ..checkpoints.checkpoint import Checkpoint
 from ..conversation import Cue, Progress
 from ..errors import UserError, printable
 from ..media.source import SAMPLE_RATE
@@ -45,7 +43,7 @@ def transcribe(job: Job, report: Callable[[Progress], None]) -> Piece:
     cues = []
     for speech in _utterances(sound):
         first, last = speech[0][0], speech[-1][1]
-        for cue in _load(job.model, report).write_down(_between(sound, first, last)):
+        for cue in _load(job.model, report, job.model_dir).write_down(_between(sound, first, last)):
             since, until = _snap(first + cue.start, first + cue.end, speech)
             cues.append(Cue(round(start + since, 2), round(start + until, 2), cue.text))
     return Piece(start, end, cues)
@@ -99,15 +97,11 @@ def _snap(start: float, end: float, speech: list[Span]) -> Span:
 
 
 class Whisper:
-    def __init__(self, name: str, report: Callable[[Progress], None]) -> None:
-        folder = Path(name) if Path(name).is_dir() else hub.download_configs(name, None)
-        if read_json(folder / CONFIG).get("model_type") != "whisper":
+    def __init__(self, name: str, report: Callable[[Progress], None], model_dir: str | None = None) -> None:
+        checkpoint = Checkpoint.find(name, model_dir=model_dir)
+        if checkpoint.config.get("model_type") != "whisper":
             raise UserError("{model} is not a Whisper checkpoint. Correct --speech-model.", model=name)
-        if not Path(name).is_dir() and not weight_files(folder):
-            is_safe = any(file.endswith(".safetensors") for file in hub.list_files(name, folder.name))
-            weights = ["model.safetensors", "model-*.safetensors"] if is_safe else ["pytorch_model.bin"]
-            hub.download(name, folder.name, hub.SMALL_FILES, lambda _: None)  # first, so that weights imply them
-            folder = hub.download(name, folder.name, weights, lambda step: report(replace(step, stage="whisper")))
+        folder = checkpoint.fetch(lambda step: report(replace(step, stage="whisper")))
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
         self.name, self.processor = name, WhisperProcessor.from_pretrained(folder)
@@ -151,8 +145,8 @@ class Whisper:
 _loaded: list[Whisper] = []
 
 
-def _load(name: str, report: Callable[[Progress], None]) -> Whisper:
+def _load(name: str, report: Callable[[Progress], None], model_dir: str | None) -> Whisper:
     if not _loaded or _loaded[0].name != name:
         _loaded.clear()
-        _loaded.append(Whisper(name, report))
+        _loaded.append(Whisper(name, report, model_dir))
     return _loaded[0]
