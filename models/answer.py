@@ -45,6 +45,7 @@ class Answer:
         self._out_of_time = 0.0  # the limit, once it has been reached
         self._cancelled = False
         self._told: Told | None = None
+        self.notes: list[str] = []  # about the model, for the reply
         self.ended = threading.Event()
         self._lock = threading.RLock()
 
@@ -80,6 +81,7 @@ class Answer:
 
     def _complete(self, reply: Reply) -> Reply | UserError:
         reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
+        reply.notes = [*self.notes, *reply.notes]
         if self._told:
             self._told.add_to(reply)
         if self._out_of_time and reply.finish_reason == "cancelled":

@@ -15,11 +15,13 @@ from .answer import Answer
 from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
 from .backends.run import recording
+from .backends.setbacks import setbacks
 from .conversation import Attachment, Progress, Reply, Request, Transcript
 from .errors import UserError, gist, queue_full, unavailable
 from .hardware import gpus
 from .hardware.cards import Card
 from .media.library import Library, Report
+from .placement.plan import Plan
 from .settings import Generation, Settings
 from .speech.prompt import tell
 from .speech.transcriber import Transcriber
@@ -61,6 +63,10 @@ class Manager:
         self.error = ""
         self.restarts = 0
         self._loaded_model = ""
+        self._first_plan: tuple[Settings, Plan | None] | None = None  # of the settings in force
+        self._setbacks: list[str] = []  # against that plan
+        self._fetches_first, self._fetching = False, threading.Lock()
+        self.draining = False
         self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
         self._state: State = "loading"
         self._starting: Backend | None = None
@@ -103,13 +109,53 @@ class Manager:
     def requests(self) -> int:
         return len(self._waiting) + len(self._running)
 
+    @property
+    def is_available(self) -> bool:
+        """Ready, or without a model only because it was idle or is being switched."""
+        is_resting = self.state in ("unloaded", "switching", "loading") and bool(self._loaded_model) and not self.error
+        return (self.state == "ready" or is_resting) and not self.draining
+
     def apply(self, settings: Settings) -> Future[None]:
-        """Let running answers finish, then load. If that fails, the previous model comes back."""
+        """Fetch the files, let running answers finish, then load. If that fails, the previous model comes back."""
         if not self._loaded_model:  # until something has loaded, these are the settings to show
             self.settings = settings
         done: Future[None] = Future()
-        self._orders.put((settings, done))
+        if self._fetches_first and not settings.loads_like(self.settings):
+            threading.Thread(target=self._fetch, args=(settings, done), daemon=True).start()
+        else:
+            self._orders.put((settings, done))
         return done
+
+    def _fetch(self, settings: Settings, done: Future[None]) -> None:
+        """In a thread of its own, since the present model has to be watched meanwhile."""
+        from .backends.fetching import fetch_model
+
+        def report(progress: Progress) -> None:
+            if self._closed.is_set():
+                raise UserError(SHUTTING_DOWN, "unavailable")
+            self.progress = progress
+
+        with self._fetching:
+            try:
+                fetch_model(settings, self.cards, report)
+                report(Progress("start"))
+            except Exception as error:
+                log.warning("The model is not switched: %s", error, exc_info=not isinstance(error, UserError))
+                self.progress = Progress("start")
+                done.set_exception(unavailable(error))
+            else:
+                self._orders.put((settings, done))
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and gives those that it has so long to finish."""
+        self.draining, deadline = True, time.monotonic() + seconds
+        try:
+            while self.requests and time.monotonic() < deadline:
+                time.sleep(TICK)
+        finally:
+            self._refuse_waiting(SHUTTING_DOWN)
+            for answer in list(self._running):
+                answer.put(UserError(SHUTTING_DOWN, "unavailable"))
 
     def submit(self, request: Request) -> Answer:
         answer = Answer(request, self._ended)
@@ -117,7 +163,7 @@ class Manager:
         try:
             self.check(request)
             with self._lock:
-                if self._closed.is_set():
+                if self._closed.is_set() or self.draining:
                     raise UserError(SHUTTING_DOWN, "unavailable")
                 if self._state == "failed":
                     raise UserError(self.error, "unavailable")
@@ -221,6 +267,7 @@ class Manager:
                 answer.model = backend.identity
                 has_news = any(one.cues or one.notes for one in transcripts)
                 told = tell(answer.request, transcripts, self.context) if has_news else None
+                answer.notes = self._setbacks
                 answer.hand_to(recording(backend), self.settings.time_limit, told)
             except Exception as error:
                 log.exception("A request could not be handed to the backend")
@@ -337,9 +384,18 @@ class Manager:
         finally:
             self._starting, self.progress = None, Progress("start")  # else the next load would open at 100%
         self._last_used = self.ready_at = time.monotonic()
-        self._loaded_model = backend.model
+        self._loaded_model, self._fetches_first = backend.model, backend.reads_files
+        self._note_setbacks(settings, backend)
         self.settings, self.backend, self.error, self._state = settings, backend, "", "ready"
         self._dispatch()
+
+    def _note_setbacks(self, settings: Settings, backend: Backend) -> None:
+        if not self._first_plan or not settings.loads_like(self._first_plan[0]):
+            self._first_plan = settings, backend.plan
+        self._setbacks = setbacks(self._first_plan[1], backend.plan)
+        backend.notes[:0] = self._setbacks
+        for note in self._setbacks:
+            log.warning("%s", note)
 
     def _report(self, progress: Progress) -> None:
         self.progress = progress

@@ -25,6 +25,8 @@ def most_requests(settings: Settings) -> int:
 class Backend(ABC):
     """Started once and closed once. After a failure the manager makes a new one."""
 
+    reads_files = False  # whether the model's files have to be on this machine
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.model = settings.model or ""

@@ -30,6 +30,8 @@ def _hung(seconds: float) -> WorkerLostError:
 
 
 class LocalBackend(Backend):
+    reads_files = True
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._child: Child | None = None

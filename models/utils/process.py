@@ -55,6 +55,9 @@ class Channel:
 def parent_channel() -> Channel:
     """The child's end. Whatever libraries print goes to standard error from here on."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    # So is a SIGTERM to the whole group. Unlike SIG_IGN, a handler is not passed on to the programs that a child runs.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     return Channel(os.fdopen(os.dup(0), "rb"), outgoing)
