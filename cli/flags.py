@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
+from cli import config
 from cli.space import surroundings
 from models import __version__
 from models.conversation import Crop
@@ -23,6 +24,8 @@ COMMANDS = {
     "batch": "Ask one question of each file in some folders.",
     "plan": "Show where a model would go, without loading it.",
     "doctor": "Test the cards, the copies between them and the compiled packages.",
+    "pull": "Download a model from the hub, or bring it up to date.",
+    "backup": "Write the data folder to one tar archive, also while it is served.",
 }
 
 
@@ -108,7 +111,10 @@ def build_parser() -> Parser:
     sub["doctor"].add_argument(
         "--report", metavar="FILE", help="Also measure the model, and write a report in Markdown."
     )
+    sub["pull"].add_argument("name", metavar="MODEL", help="A hub id, of a model, an adapter or a Whisper.")
+    sub["backup"].add_argument("file", metavar="FILE", help="The archive: .tar, or .tar.gz to compress it.")
     for name, command in sub.items():
+        command.add_argument("--config", metavar="FILE", help="A TOML file of flags. Variables and flags override it.")
         if name != "serve":
             command.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
         _add_options(command.add_argument_group("model and generation"), Settings)
@@ -166,7 +172,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         arguments = [arguments[position], *arguments[:position], *arguments[position + 1 :]]
     elif not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
         arguments = ["serve", *arguments]
-    namespace = build_parser().parse_args(arguments)
+    namespace = (parser := build_parser()).parse_args(arguments)
     for name, value in (
         *(
             (name, variable(name))
@@ -176,12 +182,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     ):
         if getattr(namespace, name, True) in (None, False):
             setattr(namespace, name, value)
+    config.apply(namespace, parser)
     return namespace
 
 
 def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
-    """The values that the user set: by flag, or else in the environment."""
-    values = surroundings() | options.from_environment() | vars(namespace)
+    """The values that the user set: by flag, or else in the environment, or else in the file of --config."""
+    values = surroundings(namespace.configured) | options.from_environment() | vars(namespace)
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
 
 

@@ -13,8 +13,9 @@ OPENING = """# Flags
 error, with exit status 2.
 
 Each flag of the last two tables is also a variable: `--max-frames` is `SHARDCHAT_MAX_FRAMES`, and the values of a
-repeated flag are separated by spaces. A flag wins over a variable, and a variable over what was saved from the page.
-The exception is {only}, which counts only on the command line.
+repeated flag are separated by spaces. Every command also takes `--config FILE`, a
+[TOML file of flags](deployment.md#a-file-of-flags). A flag wins over a variable, a variable over that file, and the
+file over what was saved from the page. No variable can switch on {only}.
 """
 
 
@@ -28,7 +29,7 @@ def _table(actions: Iterable[argparse.Action]) -> str:
 
 def page() -> str:
     [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    shared = {"help", *Settings.model_fields, *Serving.model_fields}
+    shared = {"help", "config", *Settings.model_fields, *Serving.model_fields}
     sections = [OPENING.format(only=", ".join(f"`{flag(name)}`" for name in COMMAND_LINE_ONLY))]
     for name, text in COMMANDS.items():
         sections.append(f"## {name}\n{text}\n")

@@ -24,8 +24,8 @@ GRADIO_VARIABLES = {
 }
 
 
-def surroundings() -> dict[str, Any]:
-    """The defaults that the environment implies: a Space's, and those of Gradio's own variables."""
+def surroundings(configured: dict[str, Any]) -> dict[str, Any]:
+    """What is configured, over a Space's defaults and under Gradio's own variables."""
     on_space = os.environ.get("SPACE_ID") or os.environ.get("SYSTEM") == "spaces"
     gradios = {name: os.environ[variable] for name, variable in GRADIO_VARIABLES.items() if os.environ.get(variable)}
-    return (DEFAULTS if on_space else {}) | gradios
+    return (DEFAULTS if on_space else {}) | configured | gradios

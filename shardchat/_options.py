@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from .models.config import read_config
 from .models.errors import UserError
 from .models.settings import Serving, Settings, with_device_map
 from .models.structured.schema import read_schema
@@ -51,6 +52,7 @@ class Options(GenerationOptions, total=False):
     base_model: StrPath | None
     language_model: StrPath | None
     speech_model: StrPath | None
+    model_dir: StrPath | None
     gpus: str | int | Sequence[int]
     placement: Literal["balanced", "fewest", "single", "manual", "accelerate"]
     device_map: dict[str, Any] | StrPath | None
@@ -80,6 +82,7 @@ class Options(GenerationOptions, total=False):
     max_attachments: int
     data_dir: StrPath
     no_history: bool
+    config: StrPath | None
 
 
 def given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -103,14 +106,17 @@ def pop_form(values: dict[str, Any]) -> dict[str, Any]:
 
 def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:
     """Keywords override SHARDCHAT_ variables, as flags do."""
-    values = given({**options, "model": model}, [*Settings.model_fields, *STORAGE])
+    values = given({**options, "model": model}, [*Settings.model_fields, *STORAGE, "config"])
+    configured = read_config(values.pop("config", None))
+    configured = {name: value for name, value in configured.items() if name in Settings.model_fields}
     values = {name: value for name, value in values.items() if name not in STORAGE}
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     if isinstance(gpus := values.get("gpus"), int | list | tuple | range):
         values["gpus"] = ",".join(map(str, [gpus] if isinstance(gpus, int) else gpus))
-    return Settings.parse(with_device_map(Settings.from_environment() | values))
+    return Settings.parse(with_device_map(configured | Settings.from_environment() | values))
 
 
 def cache_folder(options: Mapping[str, Any]) -> Path | None:
-    values = Serving.from_environment() | {name: value for name, value in options.items() if value is not None}
+    values = read_config(options.get("config")) | Serving.from_environment()
+    values |= {name: value for name, value in options.items() if value is not None}
     return Serving.parse({name: values[name] for name in STORAGE if name in values}).cache_folder

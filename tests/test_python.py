@@ -138,7 +138,9 @@ def test_a_plan_takes_pythons_own_values_and_not_fitting_is_no_error(checkpoint,
 
 
 def test_every_flag_is_a_typed_keyword():
-    assert set(typing.get_type_hints(_options.Options)) == set(Settings.model_fields) - {"model"}
+    assert set(typing.get_type_hints(_options.Options)) == {*Settings.model_fields, *_options.STORAGE, "config"} - {
+        "model"
+    }
     assert set(typing.get_type_hints(_options.GenerationOptions)) == set(Generation.model_fields)
 
 

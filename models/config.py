@@ -1,0 +1,84 @@
+"""--config: a TOML file whose keys are the flags' names."""
+
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError, gist
+from .settings import COMMAND_LINE_ONLY, Serving, Settings, flag, variable
+
+PATHS = ("FILE", "FOLDER")
+FIELDS = Settings.model_fields | Serving.model_fields
+
+
+def read_config(named: str | os.PathLike[str] | None, others: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The values in the file that is named, or else in SHARDCHAT_CONFIG's, by field.
+
+    `others` has the metavar of each further key that is allowed.
+    """
+    if not (source := named or variable("config")):
+        return {}
+    path = Path(os.path.expanduser(source)).absolute()
+    metavars = {**(others or {}), **{name: field.title or "" for name, field in FIELDS.items()}}
+    values: dict[str, Any] = {}
+    for key, value in _parse(path).items():
+        if (name := key.replace("-", "_")) not in metavars or isinstance(value, dict):
+            raise _unknown(path, key, value, list(metavars))
+        if name in values:
+            raise UserError("{file} gives {flag} twice.", file=path, flag=flag(name))
+        try:
+            values[name] = _as_a_flag(name, value, metavars[name], path.parent)
+        except UserError as error:
+            raise UserError("In {file}: {problem}", file=path, problem=error.text) from None
+        if name in COMMAND_LINE_ONLY and value is not False and not named:
+            raise UserError(
+                "{file} sets {flag}, which no variable may switch on. Name the file with --config, and not with "
+                "SHARDCHAT_CONFIG.",
+                file=path,
+                flag=flag(name),
+            )
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError("{file} cannot be read ({cause}).", file=path, cause=error.strerror) from None
+    except ValueError as error:
+        raise UserError("{file} is not TOML in UTF-8 ({cause}).", file=path, cause=gist(error)) from None
+
+
+def _unknown(path: Path, key: str, value: object, names: list[str]) -> UserError:
+    if isinstance(value, dict):
+        return UserError("{file} has a table, [{key}]. Write each flag at the top level.", file=path, key=key)
+    if close := difflib.get_close_matches(key.replace("-", "_"), names, 1):
+        return UserError("{file} has an unknown key, '{key}'. Is it '{close}'?", file=path, key=key, close=close[0])
+    return UserError("{file} has an unknown key, '{key}'. The keys are the flags' names.", file=path, key=key)
+
+
+def _as_a_flag(name: str, value: Any, metavar: str, folder: Path) -> Any:
+    """As the command line would give it: a switch, a text, or a list of texts."""
+
+    def text(one: Any) -> Any:
+        if isinstance(one, list | dict) or (isinstance(one, bool) and metavar):
+            raise UserError("{flag} takes one number or text, and not {value}.", flag=flag(name), value=one)
+        if isinstance(one, bool):
+            return one
+        beside = folder / os.path.expanduser(str(one))
+        may_be_a_path = (metavar == "ID" or name == "vllm") and (os.path.exists(beside) or str(one).startswith("."))
+        return str(beside) if one != "" and (metavar in PATHS or may_be_a_path) else str(one)
+
+    if name not in FIELDS:
+        return [*map(text, value)] if isinstance(value, list) else text(value)
+    if typing.get_origin(FIELDS[name].annotation) is tuple:
+        value = [*map(text, value if isinstance(value, list) else [value])]
+    else:
+        value = ",".join(map(str, value)) if metavar == "LIST" and isinstance(value, list) else text(value)
+    if name != "operator":  # which depends on --auth, and that may come from elsewhere
+        (Settings if name in Settings.model_fields else Serving).parse({name: value})
+    return value
