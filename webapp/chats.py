@@ -30,6 +30,7 @@ class Chats:
         self.site, self.scans = site, Scans(site)
         self._writing: dict[tuple[str, str], Writing] = {}  # by owner and conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
+        self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
         self._lock = threading.Lock()  # makes an action and the start of its answer one step
 
     def writing(self, owner: str, conversation: str) -> Writing | None:
@@ -256,6 +257,7 @@ class Chats:
 
     def keep_open(self, owner: str, conversation: str, seconds: float) -> None:
         """A tab shows this conversation, and will say so again within so long. One that is not saved needs that."""
+        self._shown_until[conversation] = time.monotonic() + seconds
         if not self.site.store(owner).lasts:
             self._seen[conversation] = time.monotonic()
             if writing := self.writing(owner, conversation):
@@ -270,11 +272,26 @@ class Chats:
         self.site.uploads.sweep()
         with self._lock:
             self._seen = {id_: at for id_, at in list(self._seen.items()) if time.monotonic() - at < EXPIRY_SECONDS}
+            self._shown_until = {id_: end for id_, end in list(self._shown_until.items()) if end > time.monotonic()}
             owners = self.site.unsaved.history.owners()
         for conversation, owner in owners.items():
             if conversation not in self._seen:
                 self.delete(owner, conversation)
         self.site.unsaved.attachments.sweep(keep=owners)
+
+    def expire(self, before: float) -> int:
+        """Deletes the saved conversations that last changed before then, unless they are in use. Gives how many."""
+        store, count = self.site.saved, 0
+        for owner, conversation in store.history.unchanged_since(before):
+            with self._lock, contextlib.suppress(GoneError, ValueError):  # one that is damaged must not shield the rest
+                is_shown = self._shown_until.get(conversation, 0) > time.monotonic()
+                is_in_use = is_shown or self.writing(owner, conversation) or self.scans.any_in(owner, conversation)
+                if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
+                    with store.history.change(owner, conversation) as stored:
+                        stored.entries = []
+                    store.attachments.remove_all(owner, conversation)
+                    count += 1
+        return count
 
     def close(self) -> None:
         self.scans.close()

@@ -90,6 +90,10 @@ class History:
         """Of every conversation, by its id."""
         return dict(self._read("SELECT id, owner FROM conversations"))
 
+    def unchanged_since(self, moment: float) -> list[tuple[str, str]]:
+        """The owner and the id of each."""
+        return self._read("SELECT owner, id FROM conversations WHERE updated < ?", moment)
+
     def with_running_scans(self) -> list[tuple[str, str]]:
         """The owner and the id of each. In a message's text the quotation marks would be escaped."""
         return self._read("SELECT owner, id FROM conversations WHERE instr(entries, ?)", '"state": "running"')

@@ -25,6 +25,9 @@ class Scans:
     def running(self, owner: str, conversation: str, entry: str) -> Scanning | None:
         return self._running.get((owner, conversation, entry))
 
+    def any_in(self, owner: str, conversation: str) -> bool:
+        return any(key[:2] == (owner, conversation) for key in list(self._running))
+
     def store(self, owner: str, conversation: str, entry: str) -> ScanStore:
         return ScanStore(self.site.folder_of(owner, conversation), entry)
 
