@@ -1,6 +1,6 @@
 # docker build -t shardchat .                          add --build-arg FLASH=1 for flash-attn
 #                                                      add --build-arg TORCH=cu126 for a driver before 580, V100 or P40
-# docker run --gpus all -p 127.0.0.1:7860:7860 -v models:/models -v chats:/data shardchat --gpus 0,1
+# docker run --gpus all --stop-timeout 60 -p 127.0.0.1:7860:7860 -v models:/models -v chats:/data shardchat --gpus 0,1
 #
 # PyTorch's wheels bring their own CUDA libraries, so the image needs only the host's driver.
 ARG FLASH=0
@@ -51,5 +51,5 @@ VOLUME ["/models", "/data"]
 EXPOSE 7860
 # The first start downloads the model.
 HEALTHCHECK --interval=30s --timeout=10s --start-period=60m \
-    CMD ["python", "-c", "import os, urllib.request as web; web.urlopen('http://127.0.0.1:%s/health' % os.environ['SHARDCHAT_PORT'])"]
+    CMD ["python", "-c", "import os, urllib.request as web; web.urlopen('http://127.0.0.1:%s/ready' % os.environ['SHARDCHAT_PORT'])"]
 ENTRYPOINT ["shardchat"]

@@ -14,13 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from models.errors import UserError, unavailable
 from models.utils.units import MIB, format_size
-from webapp import bodies, gradio_internals
+from webapp import bodies, disk_space, gradio_internals
 from webapp.access import COOKIE, Visitor, identify
 from webapp.language import translator_for
 from webapp.responses import error_response, refusal
 from webapp.site import Site
 
-OURS = re.compile(r"/(health|metrics|v1/.*|files/.*|page/.*)")
+OURS = re.compile(r"/(health|ready|metrics|v1/.*|files/.*|page/.*)")
 HEADERS = {
     # Whatever gets into the page, the browser fetches nothing from elsewhere. Gradio needs the inline code.
     "content-security-policy": "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; object-src 'none'",
@@ -43,7 +43,7 @@ class Gate:
         request, path = Request(scope, receive), scope["path"]
         visitor = scope["visitor"] = identify(request, self.site.serving)
         send = _with_headers(request, send)
-        if path == "/health":
+        if path in ("/health", "/ready"):
             return await self.app(scope, receive, send)
         if visitor is None:
             response = error_response(401, "This server needs a user and password, or an API key.", "invalid_api_key")
@@ -53,6 +53,7 @@ class Gate:
             return await error_response(404, "There is no such route.", "not_found")(scope, receive, send)
         try:
             receive, send = await self._inspect(request, visitor, send)
+            receive = disk_space.guard(request, receive, self.site.folder)
         except UserError as error:
             return await _refusal(scope, error)(scope, receive, send)
         except ClientDisconnect:

@@ -1,4 +1,4 @@
-"""`/health`, `/metrics`, and the log line of each request. None of them shows what anyone said."""
+"""`/health`, `/ready`, `/metrics`, and the log line of each request. None of them shows what anyone said."""
 
 import logging
 import time
@@ -55,17 +55,25 @@ class Monitor:
             memory.add_metric([str(usage.card.gpu)], usage.ours)
         yield memory
 
+    @property
+    def state(self) -> str:
+        return "stopping" if self.manager.draining else self.manager.state
+
     def routes(self) -> APIRouter:
         router, manager = APIRouter(), self.manager
 
         @router.api_route("/health", methods=["GET", "HEAD"])
         async def health(request: Request) -> Response:
-            body: dict[str, object] = {"state": (state := manager.state)}
+            body: dict[str, object] = {"state": (state := self.state)}
             if request.scope["visitor"]:  # without a credential, only the state
                 backend = manager.backend
                 body |= {"model": manager.model, "requests": manager.requests, "restarts": manager.restarts}
                 body |= {"notes": backend.notes} if backend else {"detail": manager.error or manager.progress.text}
             return JSONResponse(body, 200 if state == "ready" else 503)
+
+        @router.api_route("/ready", methods=["GET", "HEAD"])
+        async def ready() -> Response:
+            return JSONResponse({"state": self.state}, 200 if manager.is_available else 503)
 
         @router.get("/metrics")
         async def metrics() -> Response:
