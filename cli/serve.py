@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
+import time
 
 from cli import flags
 from cli.terminal import err, follow_loading, print_notes
@@ -14,6 +15,7 @@ from webapp import gradio_internals, saved_settings, server
 from webapp.access import is_loopback
 from webapp.site import Site
 
+ECHO_SECONDS = 0.1  # a signal to the whole group comes a second time if a wrapper passes it on
 log = logging.getLogger("shardchat")
 
 
@@ -21,7 +23,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     serving = Serving.parse(flags.given(arguments, Serving))
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_on_sigterm()
     with _listen(serving) as listener, contextlib.closing(Site(settings, serving)) as site:
         wanted = saved_settings.at_start(site, settings, flags.given(arguments, Settings))
         loading = site.manager.apply(wanted)
@@ -34,8 +36,21 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             if backend := site.manager.backend:
                 print_notes(backend.notes)
                 log.info("%s is ready", backend.model)
-            thread.join()
+            while thread.is_alive():  # a `join` that a signal interrupts would mark the thread as ended
+                time.sleep(0.5)
     return 0
+
+
+def _stop_on_sigterm() -> None:
+    last = 0.0
+
+    def stop(*_: object) -> None:
+        nonlocal last
+        last, before = time.monotonic(), last
+        if last - before > ECHO_SECONDS:
+            raise server.Terminated
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def _recover(site: Site, error: UserError, settings: Settings, tried_saved: bool) -> None:

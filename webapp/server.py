@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
@@ -13,6 +14,7 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from models.errors import UserError
 from models.utils.startup import lasting_imports
 from webapp import api, file_routes, gradio_internals
 from webapp.chats import Chats
@@ -23,6 +25,12 @@ from webapp.responses import error_response
 from webapp.site import Site
 
 SWEEP_SECONDS = 600
+DAY = 24 * 3600
+log = logging.getLogger("shardchat")
+
+
+class Terminated(KeyboardInterrupt):
+    """Raised inside `running`, it lets the answers that have begun finish first. Raised again, it ends them."""
 
 
 @contextlib.contextmanager
@@ -43,6 +51,11 @@ def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
     (thread := threading.Thread(target=web.run, args=([listener],), daemon=True)).start()
     try:
         yield thread
+    except Terminated:
+        seconds = site.serving.stop_timeout
+        log.info("Stopping. %d requests have %g seconds to finish.", site.manager.requests, seconds)
+        chats.scans.close()  # first, or they would fail on the refusals instead of resuming at the next start
+        site.manager.drain(seconds)
     finally:
         web.should_exit = True
         thread.join(5)
@@ -87,7 +100,10 @@ def build(site: Site, chats: Chats) -> ASGIApp:
 
 
 async def _keep_sweeping(chats: Chats) -> None:
+    kept_seconds = (chats.site.serving.keep_days or 0) * DAY
     while True:
-        with contextlib.suppress(OSError):  # the next round tries again
+        with contextlib.suppress(OSError, UserError):  # the next round tries again
             await asyncio.to_thread(chats.sweep)
-        await asyncio.sleep(SWEEP_SECONDS)
+            if kept_seconds and (count := await asyncio.to_thread(chats.expire, time.time() - kept_seconds)):
+                log.info("Removed %d conversations that were older than --keep-days.", count)
+        await asyncio.sleep(min(SWEEP_SECONDS, max(1, kept_seconds or SWEEP_SECONDS)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import gradio as gr
 
+from models.checkpoints import disk
 from models.checkpoints.catalogue import MODELS
 from models.hardware import gpus
 from models.hardware.cards import MOST_CARDS
@@ -45,6 +46,13 @@ class Form:
     @property
     def generation_controls(self) -> list[Any]:
         return list(self.asking.values())
+
+    def models(self, is_operator: bool) -> list[tuple[str, str]]:
+        """Those on the disk come first. What the disk holds is for operators to see."""
+        settings = self.site.manager.settings
+        present = disk.models(settings.model_dir) if is_operator and not settings.is_remote else []
+        labelled = [(self.t("{model} (on disk)", model=name), name) for name in present]
+        return labelled + [(name, name) for name in MODELS if name not in present]
 
     def choice(self, name: str, label: str) -> gr.Dropdown:
         t = self.t
@@ -179,9 +187,10 @@ class Form:
 
     def fill_loading(self, editable: bool) -> Changes:
         choices = [(f"GPU {gpu}", gpu) for gpu in selectable_gpus()]  # first, since a load may end while this looks
+        models = self.models(editable)
         settings = self.site.manager.settings
         updates = {name: {"value": self._shown(name)} for name in self.loading}
-        updates["model"]["value"] = self.site.manager.model or None
+        updates["model"] = {"choices": models, "value": self.site.manager.model or None}
         updates["device_map"]["visible"] = settings.placement == "manual"
         updates["gpus"] = {"choices": choices, "value": self._gpus(settings), "visible": bool(choices)}
         changes = {self.loading[name]: gr.update(**update, interactive=editable) for name, update in updates.items()}
