@@ -26,7 +26,10 @@ if settings.graphs == "auto" and str(settings.model).endswith("in capture"):
     if settings.model.startswith("fault"):
         channel.send(Fault("CUDA error: an illegal memory access"))
     os._exit(1) if settings.model.startswith("die") else time.sleep(60)
-channel.send(Ready(SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto")))
+plan = SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto", revision=None)
+plan.dtype, plan.quantize, plan.shape = "float32", "none", SimpleNamespace(context=4096)
+plan.architecture = ""
+channel.send(Ready(plan))
 with contextlib.suppress(EOFError):
     while ask := channel.read():
         match ask.request.messages[-1].text:
