@@ -20,6 +20,7 @@ NAMES = (
     "length",
     "strain",
     "soak",
+    "offline",
     "gpu",
 )
 
@@ -30,11 +31,13 @@ def main() -> int:
     parser.add_argument("--url", action="append", default=[], help="for speed: also time this OpenAI-compatible server")
     parser.add_argument("--api-key", default="none", help="for --url")
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct", help="for speed, users, batch and find"
+        "--model",
+        default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        help="for speed, users, batch, find and offline",
     )
-    parser.add_argument("--gpus", default="cpu", help="for speed, users, batch and find")
+    parser.add_argument("--gpus", default="cpu", help="for speed, users, batch, find and offline")
     parser.add_argument("--video", type=Path, help="for speed; the default is a clip that comes with Gradio")
-    parser.add_argument("--repeats", type=int, default=3, help="for speed, users, scan and gpu; the median is reported")
+    parser.add_argument("--repeats", type=int, default=3, help="for those that report a median")
     parser.add_argument("--clips", type=Path, help="for find: a folder with the clips that it names")
     parser.add_argument("--pictures", type=int, default=100, help="for batch")
     options = parser.parse_args()
