@@ -39,9 +39,10 @@ COPY . .
 RUN pip install --no-deps .
 
 FROM base
-# Triton, which PyTorch and bitsandbytes call on, compiles its launchers at run time.
+# Triton, which PyTorch and bitsandbytes call on, compiles its launchers at run time. The font is for PDFs in Chinese.
 # hadolint ignore=DL3008
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev fonts-wqy-microhei \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 shardchat && install -d -o shardchat /models /data
 COPY --from=installed /opt/shardchat /opt/shardchat
 ENV HF_HOME=/models SHARDCHAT_DATA_DIR=/data SHARDCHAT_HOST=0.0.0.0 SHARDCHAT_PORT=7860 \
