@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import sys
-import threading
 from pathlib import Path
 
 from cli import flags
@@ -12,28 +11,30 @@ from models import limits
 from models.conversation import Attachment, Delta, Progress, Reply, Request, question
 from models.errors import UserError, printable
 from models.manager import Manager
-from models.media.budget import span
+from models.media.sequence import arrange, with_times
 from models.settings import Settings
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
     pages, crop = arguments.pages or "", arguments.crop
-    files = [Attachment(path, path.name, arguments.start, arguments.end, pages=pages, crop=crop) for path in paths]
+    files = [Attachment(path, path.name, pages=pages, crop=crop) for path in paths]
     if crop and not files:
         raise UserError("--crop needs a picture or a video. Give one with --attach.")
     asked = question(_prompt(arguments.prompt), files)
     request = Request((asked,), settings.generation, **flags.answer_form(arguments))
     with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
         loading = manager.apply(settings)
-        _check_files(manager, files)
+        manager.check(request)  # and the files are opened while the model loads, so that a wrong one is found at once
+        arranged = arrange(manager.library, request, arguments.start, arguments.end, arguments.clock or "")
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:
             print_notes(notes)
-        reply = _stream(manager, request, quiet=arguments.json)
+        reply = _stream(manager, arranged.request, quiet=arguments.json)
+    reply.notes += arranged.notes
     if arguments.json:
-        print_json(reply.to_json(notes))
+        print_json(with_times(reply.to_json(notes), arranged.recordings))
     else:
         print(flush=True)
         print_notes(reply.notes)
@@ -50,13 +51,6 @@ def _prompt(argument: str) -> str:
     if "\0" in text:
         raise UserError("Standard input is not UTF-8 text: it holds NUL bytes. Save the question as UTF-8.")
     return text.replace("\r\n", "\n").rstrip("\n")
-
-
-def _check_files(manager: Manager, files: list[Attachment]) -> None:
-    """While the model loads, so that a wrong file is not found out minutes later."""
-    for index, file in enumerate(files[: manager.settings.max_attachments]):
-        if (media := manager.library.open(index, file, threading.Event())).source.kind == "video":
-            span(media)
 
 
 def _stream(manager: Manager, request: Request, quiet: bool) -> Reply:

@@ -12,10 +12,11 @@ from cli.space import surroundings
 from models import __version__
 from models.conversation import Crop
 from models.errors import UserError
+from models.media.time_range import Bound, read_bound
 from models.settings import Options, Serving, Settings, flag, variable, with_device_map
 from models.structured.schema import read_schema
 from models.utils.pages import parse_pages
-from models.utils.units import format_size, parse_time
+from models.utils.units import format_size
 
 COMMANDS = {
     "serve": "Serve the page and the API. This is what runs without a command.",
@@ -85,7 +86,10 @@ def build_parser() -> Parser:
     )
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):
-            command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: 90 or 1:30.")
+            forms = "90, 1:30, or a time of day such as @8:20:30"
+            command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: {forms}.")
+    for command in (sub["ask"], sub["scan"]):
+        command.add_argument("--clock", metavar="TIME", help="The time of day of the first frame, such as 8:20:00.")
     for command in (sub["ask"], sub["batch"]):
         command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
         command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
@@ -137,9 +141,9 @@ def _add_batch(command: Parser) -> None:
     command.add_argument("--captions", action="store_true", help="Also write NAME.txt beside each file that has none.")
 
 
-def _time(text: str) -> float:
+def _time(text: str) -> Bound:
     try:
-        return parse_time(text)
+        return read_bound(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -176,7 +180,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     for name, value in (
         *(
             (name, variable(name))
-            for name in ("cards", "report", "prompt", "find", "window", "output", "prefix", "schema")
+            for name in ("cards", "clock", "report", "prompt", "find", "window", "output", "prefix", "schema")
         ),
         *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest", "captions")),
     ):

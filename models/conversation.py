@@ -88,6 +88,8 @@ class Attachment:
     sampling: Sampling = Sampling()
     crop: Crop | None = None
     time: float | None = None  # of the one frame of a video that is to be shown, as a picture
+    caption: str = field(default="", kw_only=True)  # what the model reads before it
+    omitted: bool = field(default=False, kw_only=True)  # a time range misses it. It keeps its index, and is not opened
 
 
 @dataclass(frozen=True)

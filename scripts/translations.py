@@ -24,6 +24,7 @@ SHOWN = (
     "media_dirs",
     "migrations",
     "picker",
+    "recordings",
     "saved_settings",
     "scan_context",
     "scanning",

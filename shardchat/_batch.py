@@ -57,7 +57,7 @@ def rows_of(
     each = replace(EACH_FILE, pages=page_range(pages))
     template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
     manager().check(template)
-    paths = [attachment.path for attachment in saved.attach(files, None, None)]
+    paths = [attachment.path for attachment in saved.attach(files)]
     images = {os.path.realpath(path) for path, file in zip(paths, files, strict=True) if isinstance(file, Image.Image)}
     target = None if output is None else Path(os.path.expanduser(output))
     batch = Batch(paths, template, settings, target, captions)

@@ -5,13 +5,16 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Self, Unpack
 
-from ._files import File, Files
+from ._files import File, Files, time_bound
 from ._options import AskOptions, GenerationOptions, given, pop_form
 from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Crop, Delta, Message, Request
 from .models.errors import UserError
 from .models.manager import Manager
+from .models.media.recordings import Recording
+from .models.media.sequence import Arranged, arrange, with_times
+from .models.media.time_range import Bound
 
 
 class Stream:
@@ -47,6 +50,7 @@ class Chat:
         self._manager, self._files = manager, Files()
         self._generation = manager().settings.generation.replace(**given(options, GenerationOptions.__annotations__))
         self._messages: list[Message[Attachment]] = []
+        self._recordings: dict[int, Recording] = {}
 
     def ask(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Reply:
         """As `Model.ask`, after all that has been said."""
@@ -61,9 +65,8 @@ class Chat:
         if not isinstance(prompt, str):
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
-        attachments = self._files.attach(
-            files, values.pop("start", None), values.pop("end", None), values.pop("pages", None)
-        )
+        attachments = self._files.attach(files, values.pop("pages", None))
+        times = time_bound(values.pop("start", None)), time_bound(values.pop("end", None)), str(values.pop("clock", ""))
         if "crop" in values:
             crop = Crop.parse(values.pop("crop"))
             attachments = [replace(file, crop=crop) for file in attachments]
@@ -71,24 +74,28 @@ class Chat:
                 raise UserError("`crop` is for the files of this question, and it has none. Attach the file again.")
         messages = (*self._messages, conversation.question(prompt, attachments))
         form = pop_form(values)
-        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form)))
+        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), times))
 
-    def _answer(self, request: Request) -> Generator[str, None, Reply]:
+    def _answer(self, request: Request, times: tuple[Bound, Bound, str]) -> Generator[str, None, Reply]:
         manager, text = self._manager(), ""
-        answer = manager.submit(request)
+        manager.check(request)
+        arranged = arrange(manager.library, request, *times)
+        answer = manager.submit(arranged.request)
         try:
             for event in answer:
                 if isinstance(event, Delta) and not event.is_reasoning:
                     text += event.text
                     yield event.text
         except GeneratorExit:
-            self._remember(request, text)
+            self._remember(arranged, text)
             raise
         finally:
             answer.cancel()
         assert isinstance(event, conversation.Reply)
-        self._remember(request, text)
-        return as_reply(event.to_json(manager.backend.notes if manager.backend else []))
+        self._remember(arranged, text)
+        event.notes += arranged.notes
+        return as_reply(with_times(event.to_json(manager.notes), self._recordings))
 
-    def _remember(self, request: Request, text: str) -> None:
-        self._messages += [request.messages[-1], Message("assistant", (text,))]
+    def _remember(self, arranged: Arranged, text: str) -> None:
+        self._recordings |= arranged.recordings
+        self._messages += [arranged.request.messages[-1], Message("assistant", (text,))]

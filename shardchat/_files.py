@@ -1,5 +1,6 @@
 """Paths and Pillow images, as attachments."""
 
+import datetime
 import os
 import shutil
 import tempfile
@@ -11,8 +12,8 @@ from PIL import Image
 from ._options import StrPath
 from .models.conversation import Attachment
 from .models.errors import UserError, gist
+from .models.media.time_range import Bound, read_bound
 from .models.utils.pages import format_pages, parse_pages
-from .models.utils.units import parse_time
 
 File = StrPath | Image.Image
 
@@ -24,9 +25,9 @@ class Files:
         self._folder: Path | None = None
         self._images = 0
 
-    def attach(self, files: tuple[File, ...], start: object, end: object, pages: object = None) -> list[Attachment]:
-        span, chosen = (seconds(start), seconds(end)), page_range(pages)
-        return [Attachment(path, path.name, *span, pages=chosen) for path in map(self._path, files)]
+    def attach(self, files: tuple[File, ...], pages: object = None) -> list[Attachment]:
+        chosen = page_range(pages)
+        return [Attachment(path, path.name, pages=chosen) for path in map(self._path, files)]
 
     def _path(self, file: File) -> Path:
         if isinstance(file, Image.Image):
@@ -53,9 +54,11 @@ class Files:
         return path
 
 
-def seconds(time: object) -> float | None:
+def time_bound(time: object) -> Bound:
+    """A `datetime.time` can only be a time of day."""
+    text = f"{time:f}" if isinstance(time, float) else f"@{time}" if isinstance(time, datetime.time) else str(time)
     try:
-        return None if time is None else parse_time(f"{time:f}" if isinstance(time, float) else str(time))
+        return None if time is None else read_bound(text)
     except ValueError as error:
         raise UserError(f"{error}.") from None
 

@@ -1,5 +1,6 @@
 """The keywords. Each is the flag of the same name, with `_` for `-`; docs/flags.md says what they mean."""
 
+import datetime
 import difflib
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -13,6 +14,7 @@ from .models.structured.schema import read_schema
 
 StrPath = str | os.PathLike[str]
 Pages = int | str | Sequence[int]
+TimeOfDay = datetime.time | datetime.datetime
 STORAGE = ("data_dir", "no_history")
 
 
@@ -41,8 +43,9 @@ class AnswerOptions(GenerationOptions, total=False):
 
 
 class AskOptions(AnswerOptions, total=False):
-    start: float | str | None  #: As --from: seconds, or a time such as "1:30".
-    end: float | str | None  #: As --to.
+    start: float | str | TimeOfDay | None  #: As --from: seconds, a time such as "1:30", or a time of day.
+    end: float | str | TimeOfDay | None  #: As --to.
+    clock: str | TimeOfDay | None  #: The time of day of the first frame, such as "8:20:00".
     pages: Pages | None  #: As --pages: 5, "5-6", "1,3,7-" or a list of numbers, from 1.
     crop: tuple[int, int, int, int] | list[int] | str | None  #: As --crop: x, y, width and height.
 

@@ -29,6 +29,12 @@ class Shown(Fields):
     tokens: int
     page: int | None  #: Of a PDF or a TIFF, from 1.
 
+    # Of a video.
+    offset: float  #: Where it starts among its message's videos, in seconds.
+    clock: str  #: The time of day of its first frame: "2026-12-25T08:20:00", "08:20:00", or "" if it is not known.
+    clock_source: str
+    clocks: list[str]  #: The time of day of each of `timestamps`.
+
 
 class Box(Fields):
     """A box or a point that a Qwen model gave, in the upright original's pixels."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ._files import seconds
+from ._files import time_bound
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
 from ._results import Fields
@@ -21,26 +21,27 @@ from .models.tasks.scan import Scan
 from .models.tasks.timeline import ScanOptions
 
 
-class Window(Fields):
+class Stretch(Fields):
     start: float
     end: float
+    clock_start: str  #: The time of day, as `Recording.clock` is written.
+    clock_end: str
+
+
+class Window(Stretch):
     still: bool
     timestamps: list[float]  #: Of the frames that the model was shown.
     file: str
     text: str  #: Empty in a search.
 
 
-class Match(Fields):
-    start: float
-    end: float
+class Match(Stretch):
     score: float  #: From 0.5 to 1.
 
 
-class Cue(Fields):
+class Cue(Stretch):
     """Words that are spoken."""
 
-    start: float
-    end: float
     text: str
 
 
@@ -50,6 +51,8 @@ class Recording(Fields):
     file: str
     start: float
     end: float
+    clock: str  #: Of its first frame: "2026-12-25T08:20:00", "08:20:00", or "" if it is not known.
+    clock_source: str
 
 
 class Timeline(Fields):
@@ -72,7 +75,8 @@ def timeline_of(
     manager: Manager, videos: Iterable[object], output: StrPath | None, asked: dict[str, Any], more: Mapping[str, Any]
 ) -> Timeline:
     values = given(more, AskOptions.__annotations__)
-    asked |= {name: seconds(values.pop(name, None)) for name in ("start", "end")}
+    asked |= {name: time_bound(values.pop(name, None)) for name in ("start", "end")}
+    asked["clock"] = str(values.pop("clock", ""))
     asked["crop"] = Crop.parse(values.pop("crop")) if "crop" in values else None
     options = ScanOptions.parse({name: value for name, value in asked.items() if value is not None})
     paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]

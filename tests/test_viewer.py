@@ -132,7 +132,7 @@ def test_a_file_in_the_box_is_cropped_before_it_is_sent_and_the_player_gives_its
     pages[0].save(tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
     me = person(serve().url)
     me.attach(tmp_path / "scan.tif", files["clip"])
-    me.thumbnails.first.click()
+    me.page.locator(".face .open:has(img)").first.click()
     me.button("Next").click()
     expect(me.page.locator("#viewer h2")).to_have_text("scan.tif400×200")
     me.page.get_by_label("The part, as X,Y,W,H").fill("300,0,200,50")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
+from models.media.recordings import check_clock
 from models.settings import Generation
 from models.tasks.timeline import ScanOptions, Timeline
 from models.utils.i18n import Text
-from webapp import drafts, picker, previews, scan_context, sidecars
+from webapp import drafts, picker, recordings, scan_context, sidecars
 from webapp.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
 from webapp.drafts import Draft, DraftFile, Span
 from webapp.files import EXPIRY_SECONDS, not_yours
@@ -48,7 +49,8 @@ class Chats:
             def ask(stored: Conversation) -> Entry:
                 parent = _question(stored, replaces).parent if replaces else stored.head
                 question = Entry(parent=parent, role="user", text=draft.text, files=files)
-                stored.add(_in_range(question, stored.path(parent), draft.span))
+                stored.add(_in_range(self.site, stored, question, draft.span))
+                question.range_notes = [*draft.notes, *(question.range_notes or [])] or None
                 return question
 
             writing = self._answer(owner, conversation, ask, generation, is_new)
@@ -92,7 +94,8 @@ class Chats:
         """
         picker.check_count(len(draft.files))
         picked = picker.videos(self.site.media, [file.url for file in draft.files if file.url])
-        uploads = [DraftFile(path=file.path, name=file.name) for file in draft.files if not file.url]
+        uploads = [DraftFile(path=file.path, name=file.name, clock=file.clock) for file in draft.files if not file.url]
+        recordings.keep_clocks(picked, draft.files)
         is_new, conversation = not conversation, conversation or new_id()
         with self._keeping(owner, conversation, Draft(files=uploads)) as kept, self._lock:
             with self._change(owner, conversation, is_new) as stored:
@@ -120,7 +123,7 @@ class Chats:
                 raise stale()
             if span:
                 question = question.model_copy(update={"id": new_id()}, deep=True)
-                stored.add(_in_range(question, stored.path(question.parent), span))
+                stored.add(_in_range(self.site, stored, question, span))
             return question
 
         return self._answer(owner, conversation, ask, generation)
@@ -149,14 +152,17 @@ class Chats:
 
     def _messages(self, stored: Conversation, question: Entry) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
         """With the notes that say what the model is not told. Of a scan it gets text, and none of the files."""
-        path, notes = stored.path(question.id), list[Text]()
+        path, notes = stored.path(question.id), recordings.notes(question)
         focus = {file.id: file for file in question.focus}
 
-        def attachment(file: File) -> Attachment:
-            file = focus.get(file.id, file)
+        def attachment(file: File, caption: str) -> Attachment:
             content = self.site.locate(stored.owner, stored.id, file)
             whole = Attachment(content, file.name, file.start, file.end, pages=file.page_range or "")
-            return replace(whole, crop=file.crop, time=file.time)
+            return replace(whole, crop=file.crop, time=file.time, caption=caption, omitted=bool(file.omitted))
+
+        def attachments(entry: Entry) -> Iterator[Attachment]:
+            files = [focus.get(file.id, file) for file in entry.files]
+            return map(attachment, files, recordings.captions(files))
 
         def text(entry: Entry) -> str:
             if not entry.scan:
@@ -167,18 +173,15 @@ class Chats:
             notes.extend(note for note in lacking if note not in notes)
             return told
 
-        return tuple(Message(one.role, (*map(attachment, one.files), text(one))) for one in path), notes
+        return tuple(Message(one.role, (*attachments(one), text(one))) for one in path), notes
 
     @contextlib.contextmanager
     def _keeping(self, owner: str, conversation: str, draft: Draft) -> Iterator[list[File]]:
         """Makes a draft's files attachments, and takes that back if the block fails."""
-        attachments, described = self.site.store(owner).attachments, []
+        attachments = self.site.store(owner).attachments
         files, subtitles = sidecars.split(draft.files)
-        for file in files:
-            span = draft.span or file.span
-            attachment = Attachment(self.content(owner, file), file.name, span.start, span.end)
-            attachment = replace(attachment, crop=file.crop, time=file.time, pages=str(file.page or ""))
-            described.append(previews.describe(self.site.library, attachment))
+        given = [file.as_attachment(self.content(owner, file)) for file in files]
+        described = recordings.describe(self.site.library, given, [file.clock for file in files], draft.span)
         try:
             for source, (kept, preview) in zip(files, described, strict=True):
                 kept.url = source.url or None
@@ -215,7 +218,7 @@ class Chats:
     def draft_of(self, owner: str, conversation: str, question: str) -> Draft:
         """A question as it goes back into the box, to be edited."""
         found = _question(self.load(owner, conversation), question)
-        return drafts.from_files(self.site.folder_of(owner, conversation), found.files, found.text, found.focus)
+        return drafts.from_question(self.site.folder_of(owner, conversation), found)
 
     def undo(self, owner: str, conversation: str, head: str, answer_only: bool = False) -> Draft:
         """Removes the last question with its answers, and gives it back as a draft. Of a scan, that is its uploads."""
@@ -226,7 +229,7 @@ class Chats:
             if last.scan:
                 draft = drafts.from_files(folder, [one for one in last.scan.files if one.id in unused and not one.url])
             elif not answer_only:
-                draft = drafts.from_files(folder, question.files, question.text, question.focus)
+                draft = drafts.from_question(folder, question)
             for file in draft.files:
                 if not file.url:
                     file.path = self.site.uploads.offer(owner, file.path, file.name)
@@ -237,6 +240,15 @@ class Chats:
     def show(self, owner: str, conversation: str, version: str) -> None:
         with self._lock, self._change(owner, conversation) as stored:
             stored.show(stored.entry(version).id)
+
+    def set_clock(self, owner: str, conversation: str, target: str, clock: str) -> None:
+        """Corrects the time of day of a video, or of a scan."""
+        check_clock(clock)
+        with self._lock, self._change(owner, conversation) as stored:
+            if target in stored.files():
+                return recordings.correct(stored, target, clock)
+            entry, store = stored.entry(target), self.scans.store(owner, conversation, target)
+            return store.save(recordings.correct_scan(entry, store.load().timeline, clock))
 
     def rename(self, owner: str, conversation: str, title: str) -> None:
         with self.site.store(owner).history.change(owner, conversation) as stored:
@@ -318,19 +330,18 @@ def _ranged(entry: Entry, span: Span) -> list[File]:
     return videos or [file for file in entry.files if file.pages]
 
 
-def _in_range(question: Entry, earlier: list[Entry], span: Span) -> Entry:
+def _in_range(site: Site, stored: Conversation, question: Entry, span: Span) -> Entry:
     """A range is for the question's own videos or documents, or else for those that were attached last."""
     if not span:
         return question
-    for entry in reversed([*earlier, question]):
+    for entry in reversed([*stored.path(question.parent), question]):
         if files := _ranged(entry, span):
             if entry is not question:
                 files = question.focus = [file.model_copy() for file in files]
-            for file in files:
-                if file.pages:
-                    file.page_range = span.page_range()
-                else:
-                    file.start, file.end = span.start, span.end
+            if files[0].kind == "video":
+                recordings.set_range(site, stored, question, files, span)
+            for file in (file for file in files if file.pages):
+                file.page_range = span.page_range()
             return question
     if span.pages:
         raise UserError(

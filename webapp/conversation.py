@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, Serializ
 
 from models.conversation import Crop, Kind, Reply
 from models.errors import UserError
+from models.media.recordings import ClockSource
+from models.media.time_range import Bound
 from models.settings import Generation
 from models.tasks.timeline import ScanOptions
 from models.utils.i18n import Text
@@ -57,6 +59,13 @@ class File(BaseModel):
     url: str | None = None  # of a file under --media-dir, which is used where it is
     subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
 
+    # A video's place among those of its message. See recordings.py.
+    offset: float | None = None
+    duration: float | None = None
+    clock: str | None = None  # the time of day of its first frame
+    clock_source: ClockSource | None = None
+    omitted: bool | None = None  # the time range misses it
+
     @property
     def sidecar(self) -> str:
         """The name of that file in the conversation's folder. Its content tells its format."""
@@ -90,6 +99,8 @@ class Entry(BaseModel):
     # A question's.
     files: list[File] = []
     focus: list[File] = []  # earlier videos or documents, with the range that holds for this question alone
+    time_range: tuple[Bound, Bound] | None = None  # as it was typed
+    range_notes: list[StoredText] | None = None  # how that was read, and what it misses
 
     # An answer's.
     reasoning: str = ""  # shown and exported, but never sent to a model

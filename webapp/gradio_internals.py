@@ -30,8 +30,7 @@ SELECTORS = {
     "buttons": "#box .submit-button, #box .stop-button",
     "text": "#box textarea",
     "files": "#box input[type=file]",
-    "thumbnail": "#box .thumbnail-item",
-    "removeThumbnail": "#box .delete-button",
+    "attachments": "#box .thumbnail-wrapper",
     "closedRange": "#range > button:not(.open)",
 }
 # The rules that name Gradio's classes. page.css has the rest.
@@ -47,9 +46,12 @@ footer { display: none !important; }
 #box .submit-button { background: var(--button-primary-background-fill); color: var(--button-primary-text-color); }
 /* Both buttons are always there, since Gradio can apply two quick updates in the wrong order. */
 body.busy #box .submit-button, body:not(.busy) #box .stop-button { display: none; }
-/* Gradio's covers the whole thumbnail, which here opens the viewer. */
-#box .delete-button { inset: 0 0 auto auto; width: 20px; height: 20px; opacity: 1; }
-#box .thumbnail-item { width: 56px; height: 56px; cursor: zoom-in; }
+/* static/faces.js puts a face in the place of each thumbnail, of which only the button that removes it is left. */
+#box .thumbnail-wrapper:has(.face) .thumbnail-item { position: absolute; top: 4px; right: 4px; box-shadow: none; }
+#box .thumbnail-wrapper:has(.face) .thumbnail-item { width: 24px; height: 24px; border: none; background: none; }
+#box .thumbnail-wrapper:has(.face) .thumbnail-item > :not(.delete-button) { display: none; }
+#box .thumbnail-wrapper:has(.face) .delete-button { opacity: 1; border-radius: 50%; }
+#box .thumbnails { flex-wrap: nowrap; overflow-x: auto; scrollbar-width: thin; }
 #current .row { gap: 6px; }
 #settings .tabitem { padding: 10px 0; }
 #settings .tabitem > .column { gap: 10px; }

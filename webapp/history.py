@@ -94,6 +94,10 @@ class History:
         """The owner and the id of each."""
         return self._read("SELECT owner, id FROM conversations WHERE updated < ?", moment)
 
+    def holds(self, conversation: str) -> bool:
+        """Whoever its owner is."""
+        return bool(self._read("SELECT 1 FROM conversations WHERE id = ?", conversation))
+
     def with_running_scans(self) -> list[tuple[str, str]]:
         """The owner and the id of each. In a message's text the quotation marks would be escaped."""
         return self._read("SELECT owner, id FROM conversations WHERE instr(entries, ?)", '"state": "running"')

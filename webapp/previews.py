@@ -43,10 +43,10 @@ def describe(library: Library, attachment: Attachment) -> tuple[File, bytes]:
     return file, preview.getvalue()
 
 
-def page(library: Library, document: Path, number: int) -> bytes:
+def page(library: Library, document: Path, number: int, edge: int = PAGE_EDGE) -> bytes:
     """Large enough to be read."""
     media = library.open(0, Attachment(document, document.name, pages=str(number)), threading.Event())
-    [picture] = library.frames(_view(media, PAGE_EDGE, ()), threading.Event())
+    [picture] = library.frames(_view(media, edge, ()), threading.Event())
     picture.save(data := io.BytesIO(), "JPEG", quality=85)
     return data.getvalue()
 

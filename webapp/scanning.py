@@ -18,6 +18,7 @@ from models.tasks.timeline import Timeline, Window
 from models.utils.cache import Cache
 from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
+from webapp import recordings
 from webapp.conversation import StoredScan, new_id
 from webapp.history import GoneError
 from webapp.scan_store import ScanStore, Snapshot
@@ -108,8 +109,15 @@ class Scanning:
         asked = self._asked
         files = [Attachment(self.site.locate(self.owner, self.conversation, file), file.name) for file in asked.files]
         answers = ScanCache(self._store.answers, self._write)
+        clocks = recordings.typed_clocks(asked.files)
         scan = self._scan = Scan(
-            self.site.manager, files, asked.options, asked.generation, shares_backend=True, answers=answers
+            self.site.manager,
+            files,
+            asked.options,
+            asked.generation,
+            shares_backend=True,
+            answers=answers,
+            clocks=clocks,
         )
         if self._closed.is_set():  # too early for `close` to have cancelled it
             raise CancelledError

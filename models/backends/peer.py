@@ -27,7 +27,7 @@ class PeerBackend(RemoteBackend):
         bounded = bounded or any(file.start or file.end is not None for file in files)
         has_pages = any(media.source.page_count for message in opened for media in message.attachments)
         bounded = (bounded and not has_pages) or any(
-            file.frames or file.crop or file.time is not None for file in files
+            file.frames or file.omitted or file.crop or file.time is not None for file in files
         )
         if self.is_shardchat and not bounded and sum(file.path.stat().st_size for file in files) <= LARGEST_SENT_WHOLE:
             return await asyncio.to_thread(with_whole_files, opened, generation)

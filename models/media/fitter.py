@@ -6,9 +6,9 @@ import itertools
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from ..conversation import Message, Request, Shown
+from ..conversation import Attachment, Message, Request, Shown
 from ..errors import UserError
 from ..settings import Generation
 from ..utils.i18n import Text
@@ -87,10 +87,12 @@ def open_files(
             "'{name}' cannot be used: {model} reads text only.", name=request.attachments[-1].name, model=model.name
         )
     numbers = itertools.count()
-    return [
-        message.convert(lambda file: [library.open(next(numbers), file, cancelled, report)])
-        for message in request.with_system()
-    ]
+
+    def opened(file: Attachment) -> list[Any]:
+        number, caption = next(numbers), [file.caption] if file.caption and model.sees != "one picture" else []
+        return [] if file.omitted else [*caption, library.open(number, file, cancelled, report)]
+
+    return [message.convert(opened) for message in request.with_system()]
 
 
 def fit(model: PromptFormat, messages: list[Message[Media]], generation: Generation, room: Room) -> Prompt:

@@ -52,6 +52,7 @@ class Source:
     page_count: int = 0  # of a document, which is a PDF or a file of several pictures
     embedded_files: int = 0
     selection: Selection | None = None  # the other fields then describe what was chosen
+    created: str = ""  # the time of day that a video's metadata gives
 
     @property
     def kind(self) -> Kind:

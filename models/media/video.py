@@ -18,6 +18,7 @@ from PIL import Image, ImageOps
 
 from .. import limits
 from ..utils.units import format_time
+from . import start_time
 from .clock import Clock, pauses
 from .colour import Space, to_rgb
 from .metadata import SIDEWAYS, Turn
@@ -109,6 +110,7 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
         stamped = first.pts is not None and not reordered and container.format.name != "mpeg"
         origin = float(first.pts * stream.time_base) if stamped else 0.0
         stated = (container.duration or 0) / av.time_base
+        created = start_time.in_metadata(container.metadata) or start_time.in_metadata(stream.metadata)
     with open_video(path) as (container, stream):
         clock = clock_of(container, stream)
         times, keys, length, damaged = _scan(
@@ -122,8 +124,9 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
     cut_off = damaged or (not clock.breaks and stated > length + max(1.0, 2 * last_step))
     reader = "pyav" if stamped else "pyav-counting"
     duration = times[-1] + min(last_step, 1.0)
+    breaks, paused = clock.breaks, pauses(times)
     return Source(
-        width, height, reader, times, entries, origin, duration, cut_off, clock.breaks, pauses(times), is_srgb
+        width, height, reader, times, entries, origin, duration, cut_off, breaks, paused, is_srgb, created=created
     )
 
 

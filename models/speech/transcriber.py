@@ -54,7 +54,7 @@ class Transcriber:
         report: Report,
     ) -> Transcript:
         """In a `hurry`, `auto` listens only where that is quick. A file that is no video has no words."""
-        if video.frames or video.time is not None or not files.may_be_video(video.path):
+        if video.frames or video.omitted or video.time is not None or not files.may_be_video(video.path):
             return Transcript()
         try:
             tracks = self.read("tracks", video, cancelled)

@@ -12,11 +12,12 @@ from ..conversation import Attachment
 from ..errors import UserError
 from ..manager import Manager
 from ..media import budget, change
+from ..media.recordings import Recording
 from ..media.source import Media
+from ..media.time_range import select
 from ..utils.i18n import Text
-from ..utils.units import format_time
 from .inputs import VIDEO_ENDINGS, files_in
-from .timeline import Recording, ScanOptions
+from .timeline import ScanOptions
 
 THUMBNAIL = (192, 108)
 
@@ -38,21 +39,14 @@ class Reel:
         return replace(self.media.attachment, start=self.start, end=self.end)
 
 
-def lay_out(videos: list[Media], options: ScanOptions) -> tuple[list[Recording], list[Reel]]:
-    """Every file's place, and those parts of them that the time range holds."""
-    recordings, reels, at = [], [], 0.0
-    first, last = options.start or 0.0, float("inf") if options.end is None else options.end
-    for media in videos:
-        recordings.append(Recording(media.attachment.name, at, round(at + media.source.duration, 3), media.index))
-        start, end = max(first, at), min(last, recordings[-1].end)
-        if end - start > 1e-3:
-            reels.append(Reel(media, recordings[-1], start - at, end - at))
-        at = recordings[-1].end
-    if not reels:
-        raise UserError(
-            "The time range holds nothing of the footage, which is {duration} long.", duration=format_time(at)
-        )
-    return recordings, reels
+def in_range(videos: list[Media], placed: list[Recording], options: ScanOptions) -> tuple[list[Reel], list[Text]]:
+    """Those parts of the files that the time range holds, and the notes on how it was read."""
+    selection, reels = select(placed, options.start, options.end), []
+    for media, recording, part in zip(videos, placed, selection.parts, strict=True):
+        if part:
+            end = recording.end - recording.start
+            reels.append(Reel(media, recording, part[0] or 0.0, min(part[1] or end, end)))
+    return reels, selection.notes
 
 
 def open_video(manager: Manager, index: int, file: Attachment, cancelled: threading.Event) -> Media:

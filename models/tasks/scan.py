@@ -8,7 +8,7 @@ import itertools
 import queue
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from PIL import Image
 from ..conversation import Attachment, Cue, Progress, Reply
 from ..errors import UserError, unavailable
 from ..manager import Manager
+from ..media import recordings
 from ..media.notes import describe_source
 from ..settings import Generation
 from ..utils.cache import Cache
@@ -57,8 +58,14 @@ class Scan:
         generation: Generation,
         shares_backend: bool = False,
         answers: Cache | None = None,
+        clocks: Mapping[int, str] | None = None,
     ) -> None:
-        """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache."""
+        """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache.
+
+        `clocks` are the times of day that the user gave for single files, by their index.
+        """
+        if options.clock:
+            recordings.check_clock(options.clock)
         if options.find and options.prompt:
             raise UserError("--find asks its own question. Give either --find or --prompt.")
         self.manager, self.files, self.options, self.shares_backend = manager, files, options, shares_backend
@@ -69,6 +76,7 @@ class Scan:
         self._finished: set[Job] = set()
         self._answers = answers or manager.cache
         self._file_notes: list[str] = []
+        self._clocks = dict(clocks or {})
 
     def cancel(self) -> None:
         """From any thread. The loop then raises CancelledError."""
@@ -153,7 +161,10 @@ class Scan:
                 if not videos and index == len(self.files) - 1:
                     raise
                 self._note(error.text)
-        self.timeline.files, reels = footage.lay_out(videos, self.options)
+        first = {videos[0].index: self.options.clock} if self.options.clock else {}
+        self.timeline.files = recordings.lay_out(videos, self._clocks | first)
+        reels, notes = footage.in_range(videos, self.timeline.files, self.options)
+        self._note(*recordings.clock_notes(self.timeline.files), *notes)
         self.timeline.duration = self.timeline.files[-1].end
         self._note_on_file(*(note for reel in reels for note in describe_source(reel.media)))
         return reels

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..conversation import Cue
 from ..errors import UserError
+from ..utils.time_of_day import later, readable
 from ..utils.units import format_time
 from .tables import as_text
 from .timeline import Timeline
@@ -22,28 +23,37 @@ def as_json(timeline: Timeline) -> str:
 def as_csv(timeline: Timeline) -> str:
     """A row for each match of a search, and else for each window. The byte order mark is for Excel."""
     writer = csv.writer(text := io.StringIO())
+    places = ["file", "start_in_file", *["clock_start", "clock_end"] * any(one.clock for one in timeline.files)]
+
+    def place(start: float, end: float) -> list[str | float]:
+        recording, seconds = timeline.locate(start)
+        clocks = [readable(clock, with_date=True) for clock in timeline.clocks(start, end)]
+        values: list[str | float] = [as_text(recording.file), round(seconds, 3), *clocks]
+        return values[: len(places)]
+
     if timeline.find:
-        writer.writerow(["start", "end", "score", "file", "start_in_file"])
-        writer.writerows([m.start, m.end, m.score, *_place(timeline, m.start)] for m in timeline.matches)
+        writer.writerow(["start", "end", "score", *places])
+        writer.writerows([m.start, m.end, m.score, *place(m.start, m.end)] for m in timeline.matches)
     else:
-        writer.writerow(["start", "end", "still", "text", "file", "start_in_file"])
+        writer.writerow(["start", "end", "still", "text", *places])
         writer.writerows(
-            [w.start, w.end, str(w.still).lower(), as_text(w.text), *_place(timeline, w.start)]
-            for w in timeline.windows
+            [w.start, w.end, str(w.still).lower(), as_text(w.text), *place(w.start, w.end)] for w in timeline.windows
         )
     return "\ufeff" + text.getvalue()
 
 
-def _place(timeline: Timeline, time: float) -> tuple[str, float]:
-    recording, seconds = timeline.locate(time)
-    return as_text(recording.file), round(seconds, 3)
-
-
 def span(timeline: Timeline, start: float, end: float) -> str:
-    """With the file and the time in it, where there are several files."""
+    """With the time of day where it is known, and with the file and the time in it where there are several."""
     recording, seconds = timeline.locate(start)
     times = f"{format_time(start)}-{format_time(end + 0.5)}"
+    times += f" [{clocks}]" if (clocks := clock_span(timeline, start, end)) else ""
     return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times
+
+
+def clock_span(timeline: Timeline, start: float, end: float) -> str:
+    """`08:20:00-08:20:30`, or empty."""
+    first, last = timeline.clocks(start, end)
+    return first and f"{readable(first)}-{readable(later(last, 0.5))}"
 
 
 def as_markdown(timeline: Timeline) -> str:
@@ -75,7 +85,9 @@ def _cues(timeline: Timeline) -> list[Cue]:
     """A blank line or an arrow would begin another cue, and tags or braces would style this one."""
     cues = [Cue(match.start, match.end, timeline.find) for match in timeline.matches]
     cues += [Cue(window.start, window.end, window.text) for window in timeline.windows if window.text.strip()]
-    return [Cue(cue.start, cue.end, " ".join(re.sub("-+>", "→", cue.text).split())) for cue in cues]
+    clocks = (readable(timeline.clocks(cue.start, cue.end)[0]) for cue in cues)
+    texts = (re.sub("-+>", "→", f"{clock} {cue.text}") for clock, cue in zip(clocks, cues, strict=True))
+    return [Cue(cue.start, cue.end, " ".join(text.split())) for cue, text in zip(cues, texts, strict=True)]
 
 
 def _stamps(cue: Cue, mark: str) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from ..conversation import Crop, Cue
+from ..media.recordings import Recording
 from ..settings import Options, Seconds
+from ..utils.time_of_day import later
 
 
 class ScanOptions(Options):
@@ -16,19 +18,10 @@ class ScanOptions(Options):
     prompt: str = ""  # what to ask of each window, in place of what happens
     find: str = ""  # a thing to look for, in place of describing
     window: Seconds = Field(30, ge=1)
-    start: Seconds | None = None
-    end: Seconds | None = None
+    start: float | str | None = None  # as `read_bound` gives it
+    end: float | str | None = None
+    clock: str = ""  # the time of day of the first frame, as it was typed
     crop: Crop | None = None  # the only part of each frame that is watched
-
-
-@dataclass(frozen=True)
-class Recording:
-    """One file's place on the timeline."""
-
-    file: str  # its name
-    start: float
-    end: float
-    index: int  # among the files that the scan was given, of which some may be unreadable
 
 
 @dataclass(frozen=True)
@@ -64,10 +57,21 @@ class Timeline:
         recording = self.files[bisect.bisect(self.files, time, hi=len(self.files) - 1, key=lambda one: one.end)]
         return recording, max(0.0, time - recording.start)
 
+    def clocks(self, start: float, end: float) -> tuple[str, str]:
+        """The times of day of a stretch, or empty. One that ends with a file ends by that file's clock."""
+        if not self.files:
+            return "", ""
+        first, last = self.locate(start)[0], self.locate(max(start, end - 1e-3))[0]
+        return later(first.clock, start - first.start), later(last.clock, end - last.start)
+
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `scan --json`."""
-        windows = [asdict(window) | {"timestamps": list(window.timestamps)} for window in self.windows]
-        return asdict(self) | {"notes": [*map(str, model_notes + self.notes)], "windows": windows}
+        fields = asdict(self) | {"notes": [*map(str, model_notes + self.notes)]}
+        for window in fields["windows"]:
+            window["timestamps"] = list(window["timestamps"])
+        for one in (*fields["windows"], *fields["matches"], *fields["transcript"]):
+            one["clock_start"], one["clock_end"] = self.clocks(one["start"], one["end"])
+        return fields
 
 
 def joined(matches: list[Match]) -> list[Match]:

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from webapp.language import Translator
-from webapp.page import scan_view, viewer
+from webapp.page import faces, scan_view, viewer
 from webapp.page.examples import EXAMPLES
 from webapp.page.widgets import in_browser, part, signal
 
@@ -38,8 +38,12 @@ class Chat:
                 with gr.Row():
                     self.start = gr.Textbox(label=t("From"), placeholder="0:00", max_lines=1, min_width=90)
                     self.end = gr.Textbox(label=t("To"), placeholder=t("the end"), max_lines=1, min_width=90)
-                gr.Markdown(t("For your next message, or a retry: all the frames come from this part of the video."))
-                gr.Markdown(t("For a PDF, give the first and last page, or a list such as 1,3,7- in From."))
+                hints = [
+                    t("For your next message, or a retry: all the frames come from this part of the video."),
+                    t("It runs across several videos. For a time of day, write @8:20:30."),
+                    t("For a PDF, give the first and last page, or a list such as 1,3,7- in From."),
+                ]
+                gr.Markdown(" ".join(hints))
             with gr.Accordion(t("Webcam"), open=False):
                 self.webcam = gr.Video(
                     label=t("Record a clip"),
@@ -48,7 +52,7 @@ class Chat:
                     webcam_options=gr.WebcamOptions(mirror=False),
                     height=220,
                 )
-            tools = scan_view.tools(t, has_media) + viewer.dialog(t)
+            tools = scan_view.tools(t, has_media) + viewer.dialog(t) + faces.clock_dialog(t)
             gr.HTML(tools, elem_id="tools", js_on_load=None, apply_default_css=False)
 
     def wire(self, title: gr.Textbox, generation: list[Any]) -> None:

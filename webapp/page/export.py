@@ -6,20 +6,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from models.media.sequence import with_times
 from models.tasks.scan_formats import FORMATS
 from models.tasks.timeline import Timeline
 from models.utils.i18n import Text
-from webapp.conversation import Conversation, StoredScan
+from models.utils.units import format_time
+from webapp import recordings
+from webapp.conversation import Conversation, Entry, File, StoredScan
 from webapp.language import Translator
-from webapp.page import heard, run
+from webapp.page import clocks, heard, run
 
 VERSION = 1  # of the JSON, which does not follow the database's format
 
 
 def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> str:
     """`timelines` has those of the scans, by their entries' ids."""
-    ids = {"__all__": {"id", "url"}}
-    hidden: Any = dict.fromkeys(("id", "parent", "notes", "strips", "error", "reasoning", "scan"), True) | {
+    ids = {"__all__": {"id", "url", "duration"}}
+    hidden: Any = dict.fromkeys(
+        ("id", "parent", "notes", "strips", "error", "reasoning", "scan", "time_range", "range_notes"), True
+    ) | {
         "files": ids,
         "focus": ids,
         "reply": {"text": True, "media": {"__all__": {"origin"}}},
@@ -30,6 +35,10 @@ def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> st
         | ({"scan": _scan_json(entry.scan, timelines[entry.id])} if entry.scan else {})
         for entry in conversation.path()
     ]
+    attached = [file for entry in conversation.path() for file in entry.files]
+    placed = {one.index: one for one in recordings.of(attached)}
+    for message in (message for message in messages if "reply" in message):
+        message["reply"] = with_times(message["reply"], placed)
     return json.dumps(
         {"version": VERSION, "title": conversation.title, "messages": messages}, ensure_ascii=False, indent=2
     )
@@ -49,15 +58,30 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t
     names, blocks = {"user": t("You"), "assistant": t("Answer")}, [f"# {conversation.title}"]
     attached = [file for entry in conversation.path() for file in entry.files]
     for entry in conversation.path():
-        blocks += [f"## {names[entry.role]}", *(f"- `{file.name}`" for file in entry.files)]
+        blocks += [
+            f"## {names[entry.role]}",
+            *(f"- `{file.name}` {clocks.starts(file, t)}".strip() for file in entry.files),
+        ]
         text = entry.text
         if entry.scan:  # its headings go two levels down, under the message's
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
+        blocks += _seen_at(entry, attached, t)
         blocks += [_folded(*words) for words in heard.as_texts(entry, attached, t)]
         blocks += [_folded(t("What was run"), run.as_text(entry.reply.run))] if entry.reply else []
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _seen_at(entry: Entry, attached: list[File], t: Translator) -> list[str]:
+    """The first and the last frame of each video whose time of day is known."""
+    files = {file.id: file for file in attached if file.clock}
+    return [
+        f"{t('What the model saw')} · `{file.name}`: "
+        + " – ".join(f"{format_time(time)} [{clocks.at(file, time)}]" for time in (strip.times[0], strip.times[-1]))
+        for strip in entry.strips
+        if (file := files.get(strip.file))
+    ]
 
 
 def _folded(heading: str, text: str) -> str:

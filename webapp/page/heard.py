@@ -9,6 +9,7 @@ from models.speech.prompt import as_text
 from models.utils.units import format_time
 from webapp.conversation import Entry, File
 from webapp.language import Translator
+from webapp.page import clocks
 
 
 def as_html(entry: Entry, files: list[File], t: Translator) -> str:
@@ -18,26 +19,32 @@ def as_html(entry: Entry, files: list[File], t: Translator) -> str:
         clock = format_time(words.start)
         return (
             f'<li><button data-play="video-{file.id}" data-time="{words.start}" '
-            f'aria-label="{t("Play from {time}", time=clock)}">{clock}</button>'
+            f'aria-label="{t("Play from {time}", time=clock)}">{clock}</button>{clocks.beside(file, words.start)}'
             f'<span dir="auto">{escape(words.text)}</span></li>'
         )
 
     return "".join(
         f'<details class="heard"><summary>{escape(_heading(file, t))}</summary>'
         f"<ol>{''.join(line(file, one) for one in words)}</ol></details>"
-        for file, words in _by_video(entry, files)
+        for file, words in by_video(entry, files)
     )
 
 
 def as_texts(entry: Entry, files: list[File], t: Translator) -> list[tuple[str, str]]:
-    """For each video, a heading as HTML and the words as the model got them."""
-    return [(escape(_heading(file, t)), as_text(words).rstrip()) for file, words in _by_video(entry, files)]
+    """For each video, a heading as HTML and the words as the model got them, each after its time of day."""
+    return [
+        (
+            escape(_heading(file, t)),
+            "".join(f"{clocks.at(file, one.start)} {as_text([one])}".lstrip() for one in words)[:-1],
+        )
+        for file, words in by_video(entry, files)
+    ]
 
 
 def _heading(file: File, t: Translator) -> str:
     return f"{t('What is said')} · {file.name}"
 
 
-def _by_video(entry: Entry, files: list[File]) -> Iterator[tuple[File, list[Spoken]]]:
+def by_video(entry: Entry, files: list[File]) -> Iterator[tuple[File, list[Spoken]]]:
     for index, words in itertools.groupby(entry.reply.transcript if entry.reply else [], lambda one: one.index):
         yield files[index], list(words)

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from models.conversation import Progress
 from webapp import gradio_internals
 from webapp.language import translator
-from webapp.page import markdown, scan_view, viewer
+from webapp.page import faces, markdown, scan_view, viewer
 from webapp.page.chat import Chat
 from webapp.page.panel import Panel
 from webapp.page.saved import Saved
@@ -46,7 +46,7 @@ def page_app(site: Site, language: str) -> FastAPI:
             input_placeholder_color="*neutral_500",
             input_placeholder_color_dark="*neutral_400",
         ),
-        css=_joined("page.css", "scan.css", "boxes.css", "viewer.css")
+        css=_joined("page.css", "scan.css", "boxes.css", "viewer.css", "faces.css")
         + gradio_internals.STYLE
         + markdown.code_styles(),
         js=_script(view, list(panel.form.asking)),
@@ -83,9 +83,18 @@ def _script(view: Transcript, generation: list[str]) -> str:
             "setAside": t("Your draft comes back afterwards:"),
             **scan_view.words(t),
             **viewer.words(t),
+            **faces.words(t),
         },
     }
     sources = _joined(
-        "page.js", "draft.js", "transcript.js", "timeline.js", "picker.js", "scan.js", "viewer.js", "chat.js"
+        "page.js",
+        "draft.js",
+        "transcript.js",
+        "timeline.js",
+        "picker.js",
+        "scan.js",
+        "viewer.js",
+        "faces.js",
+        "chat.js",
     )
     return f"(() => {{\nconst options = {json.dumps(options)};\n{sources}\n}})()"

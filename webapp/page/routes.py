@@ -19,6 +19,8 @@ from starlette.responses import JSONResponse, Response
 
 from models.conversation import Attachment, Crop
 from models.errors import UserError, unavailable
+from models.media.recordings import check_clock
+from models.media.time_range import elapsed
 from models.settings import Generation
 from models.tasks.scan_formats import FORMATS
 from models.tasks.timeline import ScanOptions
@@ -27,10 +29,11 @@ from webapp import bodies, gradio_internals, picker, previews, saved_settings
 from webapp.chats import Chats
 from webapp.drafts import Draft, DraftFile, Span, typed_span
 from webapp.language import LANGUAGES, preferred, translator
-from webapp.page import export, viewer
+from webapp.page import export, faces, viewer
 from webapp.page.examples import EXAMPLES
 from webapp.page.markdown import Growing
 from webapp.page.plan_view import PlanView
+from webapp.page.report import Report
 from webapp.page.scan_view import ScanLook, ScanView, request_text
 from webapp.page.transcript import Transcript
 from webapp.responses import STATUS, refusal
@@ -63,6 +66,7 @@ class Action(BaseModel):
         "browse",
         "pick",
         "part",
+        "clock",
     ]
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
@@ -72,6 +76,7 @@ class Action(BaseModel):
     start: str = ""
     end: str = ""
     crop: Crop | None = None  # of a scan
+    clock: str = ""
     generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
 
 
@@ -108,6 +113,11 @@ def routes(chats: Chats) -> APIRouter:
     async def look_at_scan(request: Request) -> Response:
         page = page_for(request)
         return await page.respond(request, ScanLook, page.scan_view.look, asyncio.to_thread)
+
+    @router.post("/faces")
+    async def look_at_faces(request: Request) -> Response:
+        page = page_for(request)
+        return await page.respond(request, faces.FacesLook, faces.Faces(chats, page.view).look, run_in_threadpool)
 
     @router.get("/preview")
     def preview(url: str) -> Response:
@@ -153,7 +163,10 @@ class Page:
         updated = store.history.updated(owner, had.conversation) if had.conversation else None
         seen: dict[str, Any] = {}
         if updated is None:
-            seen, writing = {"conversation": "", "welcome": self.view.welcome()}, None
+            stores = (self.site.saved, self.site.unsaved)
+            is_private = had.conversation and any(one.history.holds(had.conversation) for one in stores)
+            welcome = self.view.private() if is_private else self.view.welcome()
+            seen, writing = {"conversation": "", "welcome": welcome}, None
         elif (updated, writing.entry.id if writing else "") != (had.updated, had.writing):
             conversation = store.history.load(owner, had.conversation)
             if conversation is None:
@@ -212,6 +225,8 @@ class Page:
                 return self._for_the_box(owner, chats.undo(*where, target, answer_only=action.kind == "drop"))
             case "show":
                 chats.show(*where, target)
+            case "clock":
+                chats.set_clock(*where, target, action.clock)
             case "rename":
                 chats.rename(*where, action.text)
             case "stop":
@@ -250,9 +265,13 @@ class Page:
     def _scan(self, owner: str, action: Action) -> dict[str, str]:
         """Of the action's files, or of the attached video that it targets. Its text is the prompt."""
         span, names = _span(action), [file.name for file in action.files]
-        if span.end is not None and span.end <= (span.start or 0):
+        if isinstance(span.end, float) and span.end <= (elapsed(span.start) or 0):
             raise UserError("The time range must end after it starts.")
-        options = ScanOptions.parse({"prompt": action.text, "find": action.find, "crop": action.crop, **span.times})
+        if action.clock.strip():
+            check_clock(action.clock)
+        options = ScanOptions.parse(
+            {**action.model_dump(include={"find", "clock"}), "prompt": action.text, "crop": action.crop, **span.times}
+        )
         if options.find and options.prompt:
             raise UserError("Give either a thing to find or something to ask, not both.")
         if action.target and (file := self.chats.load(owner, action.conversation).files().get(action.target)):
@@ -278,15 +297,18 @@ class Page:
                 address = f"/files/{file.path.parent.name}/{file.path.name}"
             data = gradio_internals.file_data(file.url or file.path, file.name, self.view.root_path + address)
             data |= viewer.in_the_box(file, self.view.root_path)
-            return data | ({"span": file.span.times} if file.span else {})
+            return data | ({"span": dict(file.span)} if file.span else {}) | {"clock": file.clock}
 
-        times = {name: "" if time is None else f"{time:.10g}" for name, time in draft.span.times.items()}
+        times = draft.span.typed
         times["start"] = draft.span.pages or times["start"]
         return {"text": draft.text, "files": [in_the_box(file) for file in draft.files], **times}
 
     def _export(self, owner: str, conversation: str, kind: str) -> dict[str, str]:
         found, scans = self.chats.load(owner, conversation), self.chats.scans
         timelines = {one.id: scans.snapshot(owner, conversation, one.id).in_order() for one in found.path() if one.scan}
+        if kind == "html":
+            report = Report(self.site, found, timelines, self.view.t)
+            return {"name": f"{found.title or 'chat'}.html", "text": report.as_html()}
         if kind == "json":
             return {"name": f"{found.title or 'chat'}.json", "text": export.as_json(found, timelines)}
         return {"name": f"{found.title or 'chat'}.md", "text": export.as_markdown(found, timelines, self.view.t)}

@@ -17,6 +17,7 @@ class Saved:
             with gr.Row():
                 rename = gr.Button(t("Rename"), size="sm", min_width=80)
                 in_browser(gr.Button(t("Delete"), size="sm", min_width=80, variant="stop").click, "remove()")
+            in_browser(gr.Button(t("Export as a report"), size="sm").click, "exportAs('html')")
             in_browser(gr.Button(t("Export as Markdown"), size="sm").click, "exportAs('md')")
             in_browser(gr.Button(t("Export as JSON"), size="sm").click, "exportAs('json')")
         for event in (rename.click, self.title.submit):

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from models.media.recordings import say_clock
+from models.media.time_range import format_bound
 from models.tasks.timeline import ScanOptions
-from models.utils.units import format_time
 from webapp.conversation import stale
 from webapp.language import Translator
 from webapp.page import markdown
@@ -53,6 +54,8 @@ class ScanView:
             "progress": "",
             "versions": {},
         }
+        if first := next(iter(timeline.files), None):
+            seen["starts"] = first.clock and self.view.t(say_clock(first.clock, first.clock_source))
         if progress := scanning and scanning.progress:
             amount = f'value="{progress.done}" max="{progress.total}"' if progress.total else ""
             seen["progress"] = self.view.step(progress.text, amount)
@@ -74,7 +77,7 @@ def request_text(t: Translator, names: list[str], options: ScanOptions) -> str:
     if len(names) > NAMES_SHOWN:
         what = t("{names} and {count:,} more", names=what, count=len(names) - NAMES_SHOWN)
     if options.start or options.end:
-        what += f" ({format_time(options.start or 0)} – {format_time(options.end) if options.end else ''})"
+        what += f" ({format_bound(options.start or 0)} – {format_bound(options.end)})"
     if options.crop:
         what += " · " + t("part {crop}", crop=str(options.crop))
     request = t("Scan {files}", files=what)
@@ -126,6 +129,7 @@ def _scan_dialog(t: Translator) -> str:
 {field("find", t("Thing to find (optional)"), t("a person, a red car"))}
 {field("prompt", t("Or what to ask of each part (optional)"), t("What happens?"))}
 <div class="pair">{field("start", t("Scan from"), "0:00")}{field("end", t("Scan to"), t("the end"))}</div>
+{field("clock", t("Time of day of the first frame (optional)"), "8:20:00")}
 <div class="outcome"></div>
 <div class="buttons"><button type="button" data-tool="close">{t("Cancel")}</button>
 <button class="main">{t("Start the scan")}</button></div>

@@ -1,6 +1,7 @@
 """A conversation as HTML. Every value that a user or a model supplied is escaped where it is put in."""
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from html import escape
@@ -11,7 +12,7 @@ from models.tasks.scan_formats import FORMATS
 from models.utils.units import format_time
 from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
 from webapp.language import Translator
-from webapp.page import boxes, heard, markdown, run, viewer
+from webapp.page import boxes, clocks, heard, markdown, run, viewer
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Transcript:
         hint = self.t("Attach videos, pictures or PDFs, or just ask. You can also drop or paste them here.")
         heading = self.t("What shall we look at?")
         return f'<div class="welcome" data-conversation=""><h2>{heading}</h2><p>{hint}</p></div>'
+
+    def private(self) -> str:
+        hint = self.t(
+            "Only the person who began it can open it. Ask them to export it as a report, or begin your own below."
+        )
+        heading = self.t("This conversation is private")
+        return f'<div class="welcome private" data-conversation=""><h2>{heading}</h2><p>{hint}</p></div>'
 
     def entries(self, conversation: Conversation, path: list[Entry], busy: bool) -> list[str]:
         """One piece for each message on show, so that the browser replaces only those that have changed."""
@@ -90,7 +98,7 @@ class Transcript:
     def _entry(
         self, entry: Entry, folder: str, attached: list[File], versions: list[str], is_last: bool, is_editable: bool
     ) -> str:
-        t, names = self.t, {file.id: file.name for file in attached}
+        t, by_id = self.t, {file.id: file for file in attached}
         actions = [self._stepper(versions, versions.index(entry.id))] if len(versions) > 1 else []
         if entry.text or not entry.scan:
             actions.append(f'<button data-copy="{escape(entry.text)}" data-done="{t("Copied")}">{t("Copy")}</button>')
@@ -107,7 +115,7 @@ class Transcript:
         if entry.role == "user":
             files = "".join(self._file(file, folder) for file in entry.files)
             body = f'<div class="files">{files}</div>' * bool(files)
-            body += "".join(f'<p class="focus">{_with_range(file)}</p>' for file in entry.focus)
+            body += "".join(f'<p class="focus">{with_range(file, t)}</p>' for file in entry.focus)
             body += f'<div class="said" dir="auto">{escape(entry.text)}</div>' * bool(entry.text)
         elif entry.scan:
             body = self._scan(entry, entry.scan, folder)
@@ -115,9 +123,9 @@ class Transcript:
             body = self.reasoning(entry.reasoning) if entry.reasoning else ""
             body += f'<div class="answer" dir="auto">{markdown.render(entry.text)}</div>'
             body += boxes.draw(entry.reply, attached, folder, t) if entry.reply else ""
-            body += "".join(self._strip(strip, folder, names.get(strip.file, "")) for strip in entry.strips)
+            body += "".join(self._strip(strip, folder, by_id.get(strip.file)) for strip in entry.strips)
             body += heard.as_html(entry, attached, t)
-            body += self._pages(entry.reply.media if entry.reply else [], folder, names)
+            body += self._pages(entry.reply.media if entry.reply else [], folder, attached)
             body += self.notes([*entry.notes]) + (self.error(entry.error) if entry.error else "")
         if entry.reply:
             body += run.as_html(entry.reply.run, t)
@@ -166,21 +174,22 @@ class Transcript:
         name, source = escape(file.name), f"{folder}/{file.id}"
         chosen, tools = viewer.chosen(file, self.t), viewer.tools(file, source, self.t)
         if file.pages:
-            name = _with_range(file) + (" · " + self.t("{count} pages", count=file.pages)) * (file.pages > 1)
+            name = with_range(file, self.t) + (" · " + self.t("{count} pages", count=file.pages)) * (file.pages > 1)
         if file.kind == "image":
             picture = viewer.link(source, f'<img src="{source}.jpg" alt="{name}">', self.t("Look closer"))
             return f"<figure>{picture}<figcaption>{name}{chosen}</figcaption>{tools}</figure>"
-        name = _with_range(file) + chosen + (f" · {escape(file.subtitles)}" if file.subtitles else "")
+        name = with_range(file, self.t) + chosen + (f" · {escape(file.subtitles)}" if file.subtitles else "")
         return (
-            f'<figure><video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
+            f'<figure class="{"omitted" * bool(file.omitted)}">'
+            f'<video id="video-{file.id}" src="{source}" poster="{source}.jpg" controls playsinline '
             f'preload="metadata" aria-label="{name}"></video><figcaption>{name} '
             f'<button data-tool="scanAttached" data-file="{file.id}" data-name="{escape(file.name)}">'
-            f"{self.t('Scan this video')}</button></figcaption>{tools}"
+            f"{self.t('Scan this video')}</button></figcaption>{clocks.under_video(file, self.t)}{tools}"
             f'<p class="unplayable">{self.t("This browser cannot play the file. The model can still see it.")}</p>'
             "</figure>"
         )
 
-    def _strip(self, strip: Strip, folder: str, name: str) -> str:
+    def _strip(self, strip: Strip, folder: str, file: File | None) -> str:
         count, frames = len(strip.times), ""
         for number, time in enumerate(strip.times):
             clock = f"{format_time(time)}.{int(time * 10) % 10}"
@@ -189,19 +198,19 @@ class Transcript:
             frames += (
                 f'<button data-play="video-{strip.file}" data-time="{time}" '
                 f'aria-label="{self.t("Play from {time}", time=clock)}">'
-                f'<span class="frame" style="{style}"></span>{clock}</button>'
+                f'<span class="frame" style="{style}"></span>{clock}{clocks.beside(file, time)}</button>'
             )
             frames += viewer.link(f"{folder}/{strip.file}", "⤢", self.t("Look closer at {time}", time=clock), time)
-        caption = f"{self.t('What the model saw')} · {escape(name)}"
+        caption = f"{self.t('What the model saw')} · {escape(file.name if file else '')}"
         if count < strip.total:
             caption += " · " + self.t("{count} of its {total} frames", count=count, total=strip.total)
         return self._saw(caption, frames)
 
-    def _pages(self, media: list[Shown], folder: str, names: dict[str, str]) -> str:
-        """The pages that the model saw of each document. `names` has the conversation's files, in order."""
-        files, html = list(names.items()), ""
+    def _pages(self, media: list[Shown], folder: str, files: list[File]) -> str:
+        """The pages that the model saw of each document. `files` are the conversation's, in order."""
+        html = ""
         for index, pages in itertools.groupby((shown for shown in media if shown.page), lambda shown: shown.index):
-            file, name = files[index]
+            file, name = files[index].id, files[index].name
             links = ""
             for shown in pages:
                 source, label = f"{folder}/{file}.page{shown.page}.jpg", self.t("Page {number}", number=shown.page)
@@ -220,9 +229,16 @@ class Transcript:
         )
 
 
-def _with_range(file: File) -> str:
+def with_range(file: File, t: Translator) -> str:
+    """A file's name as HTML, with the part of it that was used."""
     if file.page_range:
         return f"{escape(file.name)} ({escape(file.page_range)})"
+    if file.omitted:
+        return f"{escape(file.name)} ({t('outside the time range')})"
     if not (file.start or file.end):
         return escape(file.name)
-    return f"{escape(file.name)} ({format_time(file.start or 0)} – {format_time(file.end) if file.end else ''})"
+    times = f"{format_time(file.start or 0)} – {format_time(file.end) if file.end else ''}"
+    if file.clock:
+        start, end = file.start or 0, min(file.end or math.inf, file.duration or 0)
+        times = f"{format_time(start)} – {format_time(end)} · {clocks.at(file, start)} – {clocks.at(file, end)}"
+    return f"{escape(file.name)} ({times})"

@@ -50,12 +50,14 @@ def in_the_box(file: DraftFile, root_path: str) -> dict[str, Any]:
     """What the message box holds of a chosen part, besides the file. Its thumbnail shows that part."""
     if not file.crop and not file.page and file.time is None:
         return {}
-    time = file.span.start if file.time is None else file.time
-    part = {"crop": file.crop, "page": file.page}
-    address = frame_address(
-        "/page/draft", path=file.path, url=file.url, **part, name=file.name, time=time, edge=THUMBNAIL_EDGE
-    )
-    return part | {"time": file.time, "url": root_path + address, "mime_type": "image/jpeg"}
+    part = {"crop": file.crop, "page": file.page, "time": file.time}
+    return part | {"url": thumbnail(file, root_path), "mime_type": "image/jpeg"}
+
+
+def thumbnail(file: DraftFile, root_path: str, edge: int = THUMBNAIL_EDGE) -> str:
+    """The address of a small picture of what a file in the box stands for."""
+    part = {"crop": file.crop, "page": file.page, "time": file.span.start if file.time is None else file.time}
+    return root_path + frame_address("/page/draft", path=file.path, url=file.url, name=file.name, edge=edge, **part)
 
 
 def words(t: Translator) -> dict[str, str]:

@@ -24,8 +24,10 @@ from models.conversation import Attachment, Crop
 from models.errors import UserError, unavailable
 from models.media import budget
 from models.media.library import Library
+from models.media.recordings import lay_out
 from models.media.selection import frame_at
 from models.media.source import Media, View
+from models.media.time_range import select
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time
 from webapp import downloads, drafts
@@ -148,14 +150,9 @@ class Job:
 
     def clip(self) -> Response:
         media, span = self._open(), drafts.typed_span(self.query.start, self.query.end)
-        duration = media.source.duration
-        start, end = span.start or 0.0, duration if span.end is None else min(span.end, duration)
-        if end - start < 0.001:
-            raise UserError(
-                "The time range holds nothing of '{name}', which is {duration} long.",
-                name=self.file.name,
-                duration=format_time(duration),
-            )
+        [part] = select(lay_out([media], {}), span.start, span.end).parts
+        first, last = part or (None, None)
+        start, end = first or 0.0, min(last or math.inf, media.source.duration)
         if round(end - start, 3) > limits.EXCERPT_SECONDS:
             raise UserError(
                 "A clip may be {limit} long, and this range is {length}. Choose a shorter one.",

@@ -191,6 +191,7 @@ function leave(conversation) {
 
 function open(conversation) {
   if (conversation && conversation === shown.conversation) return;
+  $("#transcript .private")?.remove();
   leave(shown.conversation);
   [shown, asking] = [{ ...blank(conversation), title: null }, null];
   withFields((fields) => {
@@ -241,7 +242,10 @@ window.shardchat = {
   stop,
   open,
   prefer,
-  noteFiles: (box) => void (attached = box?.files ?? []),
+  noteFiles(box) {
+    attached = box?.files ?? [];
+    drawFaces();
+  },
   cancelEdit: () => void withFields((fields) => editing && endEdit(fields)),
   generationFilled(...values) {
     preferences = Object.fromEntries(options.generation.map((name, number) => [name, values[number]]));

@@ -27,8 +27,8 @@ function changeFields(box, start, end, title, ...generation) {
 }
 
 // A file of the box as the server takes it. One under --media-dir has a URL in place of a path.
-function forServer({ path, orig_name: name, span, crop, time, page }) {
-  return { [path.startsWith("file:") ? "url" : "path"]: path, name, span, crop, time, page };
+function forServer({ path, orig_name: name, span, crop, time, page, clock }) {
+  return { [path.startsWith("file:") ? "url" : "path"]: path, name, span, crop, time, page, clock };
 }
 
 function joined(...drafts) {

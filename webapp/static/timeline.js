@@ -83,6 +83,7 @@ class ScanView {
     this.overview.innerHTML = `<svg preserveAspectRatio="none" aria-hidden="true">
       <path class="still"/><path class="change"/><path class="match"/></svg><i hidden></i>`;
     this.scale = make("p", { className: "scale" });
+    this.starts = make("p", { className: "starts" });
     this.absent = make("p", { hidden: true }, options.words.noMatch);
     [this.lists, this.tabs] = [{}, {}];
     for (const name of ["matches", "timeline", "transcript"]) {
@@ -92,7 +93,7 @@ class ScanView {
     }
     const tabs = make("div", { className: "views" }, ...Object.values(this.tabs));
     const above = [this.progress, this.summary, this.absent, this.player.element, this.overview, this.scale, tabs];
-    this.element = make("div", { className: "found" }, ...above, ...Object.values(this.lists), this.notes);
+    this.element = make("div", { className: "found" }, ...above, ...Object.values(this.lists), this.starts, this.notes);
     this.element.onclick = ({ target }) => this.clickRow(target.closest("li > button"));
     this.drawTabs();
   }
@@ -124,14 +125,17 @@ class ScanView {
     for (const name of ["duration", "files", "matches", "transcript"]) found[name] = seen[name] ?? found[name];
     this.player.files = found.files;
     for (const name of ["progress", "summary", "notes"]) fill(this[name], seen[name]);
+    this.drawStart(seen.starts);
     if (isAfresh) [found.windows, lists.timeline.textContent] = [[], ""];
+    if (seen.files) lists.matches.replaceChildren(); // their times of day may have changed
     for (const one of seen.windows) {
       const at = indexAt(found.windows, one.start);
       one.row = this.row(one, one.text || options.words[one.still ? "still" : "change"], one.picture);
       lists.timeline.insertBefore(one.row, found.windows[at]?.row ?? null);
       found.windows.splice(at, 0, one);
     }
-    if (seen.transcript) lists.transcript.replaceChildren(...found.transcript.map((cue) => this.row(cue, cue.text)));
+    if (seen.transcript || seen.files)
+      lists.transcript.replaceChildren(...found.transcript.map((cue) => this.row(cue, cue.text)));
     if (isAfresh || seen.windows.length || seen.matches || seen.files) {
       this.drawMatches();
       this.drawOverview();
@@ -145,11 +149,27 @@ class ScanView {
     return "find" in this.section.dataset;
   }
 
+  // `nudge` says which file a moment between two belongs to.
+  timeOfDay(time, nudge) {
+    const file = this.found.files[indexAt(this.found.files, time + nudge)] ?? this.found.files.at(-1);
+    return file ? timeOfDay(file.clock, time - file.start) : "";
+  }
+
+  drawStart(said) {
+    const label = said ? options.words.correct : options.words.setClock;
+    const button = make("button", { hidden: this.section.dataset.state === "running" }, label);
+    const clock = this.found.files[0]?.clock.replace("T", " ") ?? "";
+    Object.assign(button.dataset, { correct: this.where.scan, clock });
+    fill(this.starts, said === undefined ? "" : make("div", {}, `${said} `, button).innerHTML);
+  }
+
   row(stretch, text, picture) {
     const { files } = this.found;
     const time = `${clock(stretch.start)} – ${clock(stretch.end)}`;
     const file = files.length > 1 && files[indexAt(files, stretch.start + 0.001)];
-    const heading = make("small", {}, make("b", {}, time), file ? ` ${file.file}` : "");
+    const clocks = [this.timeOfDay(stretch.start, 0.001), this.timeOfDay(stretch.end, -0.001)];
+    const ofDay = clocks[0] ? ` · ${clocks.join(" – ")}` : "";
+    const heading = make("small", {}, make("b", {}, time + ofDay), file ? ` ${file.file}` : "");
     const playing = make("button", { className: "play", title: phrase("playFrom", { time: clock(stretch.start) }) });
     const src = `${this.section.dataset.folder}/${picture}`;
     if (picture) playing.append(make("img", { loading: "lazy", alt: "", src }));
@@ -185,7 +205,8 @@ class ScanView {
     still.setAttribute("d", bars(windows, 2.4));
     change.setAttribute("d", bars(windows.filter((one) => !one.still), 1));
     match.setAttribute("d", bars(matches, 0, least));
-    this.scale.replaceChildren(...[0, duration / 2, duration].map((time) => make("span", {}, clock(time))));
+    const label = (time) => [clock(time), this.timeOfDay(time, 0)].filter(Boolean).join(" · ");
+    this.scale.replaceChildren(...[0, duration / 2, duration].map((time) => make("span", {}, label(time))));
   }
 
   drawPlayhead(time) {

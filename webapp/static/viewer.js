@@ -29,17 +29,19 @@ async function viewFileInBox(number) {
   const { box, start, end } = await withFields((fields) => fields);
   const { path, url, name, crop, time, page } = forServer(box.files[number]);
   const address = addressOf(`${options.root}/page/draft`, { path, url, name });
-  openViewer(address, { crop, time, page, start, end }, box.files[number]);
+  openViewer(address, { crop, time, page, ...rangeInFile({ start, end }, faces.list, number) }, box.files[number]);
 }
 
 // Puts a part of a file into the message box. A `range` goes into From and To.
 async function askAboutPart(file, range, replaces) {
   const [part] = (await request("part", { files: [file] })).files;
+  const found = attached.findIndex((one) => one.path === replaces?.path && one.url === replaces?.url);
+  const at = found < 0 ? attached.length : found;
+  const withPart = (files) => [...files.slice(0, at), { ...part, clock: replaces?.clock }, ...files.slice(at + 1)];
+  const list = range && (await post("faces", { files: withPart(attached).map(forServer) }));
   await withFields((fields) => {
-    const files = [...fields.box.files];
-    const at = files.findIndex((one) => one.path === replaces?.path && one.url === replaces?.url);
-    files[at < 0 ? files.length : at] = part;
-    Object.assign(fields, { box: { ...fields.box, files } }, range);
+    range &&= rangeInBox(range, fields, list, at);
+    Object.assign(fields, { box: { ...fields.box, files: withPart(fields.box.files) } }, range);
   });
   if (range?.start || range?.end) $(gradio.closedRange)?.click();
   viewer?.close();
@@ -301,7 +303,4 @@ document.addEventListener("click", (click) => {
     const [time, page] = [link.dataset.time, link.dataset.page].map((number) => number && Number(number));
     openViewer(addressOf(link.dataset.viewer), { time, page });
   }
-  const thumbnail = click.target.closest(gradio.thumbnail);
-  if (thumbnail && !click.target.closest(gradio.removeThumbnail))
-    viewFileInBox([...document.querySelectorAll(gradio.thumbnail)].indexOf(thumbnail));
 });

@@ -1,0 +1,82 @@
+"""Times of day, as people write and read them. They have no time zone, and may have no date."""
+
+import re
+import unicodedata
+from datetime import date, datetime, timedelta
+
+from .i18n import Text
+
+NO_DATE = date(1000, 1, 1)  # a time without a date lies on this day, or near it once it has passed midnight
+DAY = timedelta(days=1)
+PERIOD = "(?P<period>凌晨|早上|上午|中午|下午|傍晚|晚上)?"
+MERIDIEM = r"(?: ?(?P<meridiem>[ap])\.?m(?![a-z])\.?)?"
+TYPED = re.compile(
+    r"@? ?(?:(?P<year>\d{4})[-/.年](?P<month>\d\d?)[-/.月](?P<day>\d\d?)(?:日 ?|[ t]))?"
+    + PERIOD
+    + r" ?(?P<hour>\d\d?)(?:[点點时時](?P<half>半)?(?!\d)|(?= ?[ap])"
+    r"|[:点點时時](?P<minute>\d\d|(?<!:)\d)(?:[:分](?P<second>\d\d?(?:\.\d+)?)秒?|分)?)" + MERIDIEM
+)
+
+
+def parse_time_of_day(text: str) -> datetime:
+    """From `8:20`, `08:20:00`, `8:20 pm`, `8点20` or `2026-12-25 08:20`."""
+    if (match := TYPED.fullmatch(plain(text))) and (moment := from_fields(match.groupdict())):
+        return moment
+    raise ValueError(Text("'{text}' is not a time of day such as 8:20:00 or 2026-12-25 8:20", text=text[:80]))
+
+
+def plain(text: str) -> str:
+    """In lower case, with ordinary digits, colons and spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
+
+
+def from_fields(fields: dict[str, str | None]) -> datetime | None:
+    """Of a pattern's named groups. None unless there is such a date and such a time."""
+    hour, minute, second = (float(fields.get(name) or 0) for name in ("hour", "minute", "second"))
+    meridiem, period = fields.get("meridiem"), fields.get("period")
+    if hour > (12 if meridiem else 24) or minute >= 60 or second >= 60 or (hour == 24 and minute + second):
+        return None
+    if meridiem == "a" or period == "凌晨":
+        hour %= 12
+    elif meridiem == "p" or period in ("下午", "傍晚"):
+        hour = hour % 12 + 12
+    elif (period == "晚上" and 4 < hour <= 12) or (period == "中午" and hour < 4):
+        hour += 12
+    try:
+        day = date(*(int(fields[name] or 0) for name in ("year", "month", "day"))) if fields.get("year") else NO_DATE
+    except ValueError:
+        return None
+    if day != NO_DATE and not 1900 <= day.year < 3000:
+        return None
+    minute += 30 * bool(fields.get("half"))
+    return datetime(day.year, day.month, day.day) + timedelta(hours=hour, minutes=minute, seconds=second)
+
+
+def has_date(moment: datetime) -> bool:
+    return moment.year >= 1900
+
+
+def nearest(moment: datetime, to: datetime) -> datetime:
+    """The same time of day, on the day that brings it closest to another moment."""
+    return moment + round((to - moment) / DAY) * DAY
+
+
+def as_iso(moment: datetime) -> str:
+    """For JSON and for storing: `2026-12-25T08:20:00.500`, or `08:20:00` where the date is not known."""
+    text = (moment + timedelta(microseconds=500)).isoformat(timespec="milliseconds").removesuffix(".000")
+    return text if has_date(moment) else text.partition("T")[2]
+
+
+def from_iso(text: str) -> datetime:
+    return datetime.fromisoformat(text if "T" in text else f"{NO_DATE}T{text}")
+
+
+def later(clock: str, seconds: float) -> str:
+    """So many seconds after a time that `as_iso` wrote. An unknown time, which is empty, stays so."""
+    return clock and as_iso(from_iso(clock) + timedelta(seconds=seconds))
+
+
+def readable(clock: str, with_date: bool = False) -> str:
+    """A time that `as_iso` wrote, to the second."""
+    day, _, time = clock.rpartition("T")
+    return f"{day * with_date} {time[:8]}".strip()
