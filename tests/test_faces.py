@@ -108,7 +108,7 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     assert "default-src 'none'" in saved.read_text() and not re.search("<script|<b>.ts", saved.read_text())
     expect(report.locator(".said").first).to_have_text(HOSTILE)
     expect(report.locator(".frames figure")).to_have_count(
-        frames.count() + me.answers.first.locator(".strip a").count()
+        frames.count() + me.answers.first.locator(".strip [data-page]").count()
     )
     expect(report.locator(".stretches tr").first).to_contain_text("10:30:00")
     assert report.evaluate("[...document.images].every((one) => one.naturalWidth)")

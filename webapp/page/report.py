@@ -75,7 +75,8 @@ class Report:
             self.t("{count} pages", count=file.pages) if (file.pages or 0) > 1 else "",
             clocks.starts(file, self.t),
         ]
-        caption = f"<b>{with_range(file, self.t)}</b>{viewer.chosen(file, self.t)}<br>{escape(' · '.join(filter(None, facts)))}"
+        name = f"<b>{with_range(file, self.t)}</b>{viewer.chosen(file, self.t)}"
+        caption = f"{name}<br>{escape(' · '.join(filter(None, facts)))}"
         picture = self._picture(f"{file.id}.jpg", file.name)
         kind = "document" if file.pages else file.kind
         return f'<figure class="{kind}">{picture}<figcaption>{caption}</figcaption></figure>'
