@@ -16,7 +16,7 @@ from ._batch import Row
 from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
-from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion
+from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
 from ._scan import Cue, Match, Timeline, Window
 from .models import __version__
 from .models.errors import UserError as Error
@@ -38,6 +38,7 @@ __all__ = [
     "Stream",
     "Suggestion",
     "Timeline",
+    "Video",
     "Window",
     "__version__",
     "connect",

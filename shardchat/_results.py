@@ -29,11 +29,16 @@ class Shown(Fields):
     tokens: int
     page: int | None  #: Of a PDF or a TIFF, from 1.
 
-    # Of a video.
+
+class Video(Fields):
+    """The place and the times of day of a video that the model was shown."""
+
+    index: int  #: As in `Shown`.
+    file: str
     offset: float  #: Where it starts among its message's videos, in seconds.
     clock: str  #: The time of day of its first frame: "2026-12-25T08:20:00", "08:20:00", or "" if it is not known.
     clock_source: str
-    clocks: list[str]  #: The time of day of each of `timestamps`.
+    clocks: list[str]  #: The time of day of each of its `Shown.timestamps`.
 
 
 class Box(Fields):
@@ -90,6 +95,11 @@ class Reply(Fields):
     first_token_seconds: float
     tokens_per_second: float
     run: Run
+
+    @property
+    def videos(self) -> list[Video]:
+        """Empty unless a message had several videos, or a time of day is known."""
+        return [*map(Video, self.get("videos", []))]
 
     def __str__(self) -> str:
         return self.text

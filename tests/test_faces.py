@@ -13,6 +13,7 @@ from tests.tab import Tab, picked
 HOSTILE = '<img src="http://127.0.0.1:9/x"> ![x](http://127.0.0.1:9/y) </style><script>document.title=1</script>'
 
 
+@pytest.mark.slow
 def test_only_the_owners_pictures_and_videos_have_faces(serve, files, tmp_path):
     (media := tmp_path / "media").mkdir()
     clip, secret = shutil.copy(files["clip"], media / "8点20.mp4"), media / "secret.txt"
@@ -37,18 +38,6 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     server = serve(media_dir=[media])
     me = person(server.url)
     page, names = me.page, me.page.locator(".face .name")
-
-    def shot(name, page=page):
-        page.screenshot(path=f"/tmp/rec-{name}.png")
-        if name == "report":
-            page.pdf(path="/tmp/rec-report.pdf")
-        page.set_viewport_size({"width": 390, "height": 800})
-        page.add_style_tag(content=".shot #saved, .shot #settings {display:none!important}")
-        page.evaluate("document.body.classList.add('shot')")
-        page.wait_for_timeout(500)
-        page.screenshot(path=f"/tmp/rec-{name}-phone.png")
-        page.evaluate("document.body.classList.remove('shot')")
-        page.set_viewport_size({"width": 1440, "height": 900})
 
     me.attach(second, files["photo"], paper, files["other"])
     expect(names).to_have_count(4)
@@ -76,17 +65,14 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
         expect(page.get_by_label("From", exact=True)).to_have_value("0:04")
     me.button("08:20:00").click()
     expect(page.locator("#clock-dialog")).to_contain_text("from the file's name")
-    shot("mark")
     page.locator("#clock-dialog input").fill("9:00")
     page.locator("#clock-dialog .main").click()
     expect(page.locator(".face small")).to_have_text(["09:00:00", "09:00:06", "", ""])
-    shot("box")
 
     assert me.ask(HOSTILE).endswith(f"({first.name}) ({second.name}) (photo.png) (paper.pdf)")
     frames = me.answers.first.locator(".strip button")
     expect(frames.first).to_have_text("0:04.0 09:00:04")
     expect(frames.last).to_have_text("0:02.0 09:00:08")
-    shot("answer")
 
     me.button("Scan this video").first.click()
     me.button("Start the scan").click()
@@ -96,7 +82,6 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     page.locator("#clock-dialog input").fill("10:30")
     page.locator("#clock-dialog .main").click()
     expect(page.locator(".stretches li").first).to_contain_text("10:30:00")
-    shot("scan")
 
     with page.expect_download() as download:
         me.button("Export as a report").click()
@@ -112,10 +97,8 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     )
     expect(report.locator(".stretches tr").first).to_contain_text("10:30:00")
     assert report.evaluate("[...document.images].every((one) => one.naturalWidth)")
-    shot("report", report)
 
     stranger = person(page.url)
     expect(stranger.page.get_by_role("heading", name="This conversation is private")).to_be_visible()
-    shot("private", stranger.page)
     stranger.button("New chat").click()
     expect(stranger.page.get_by_role("heading", name="What shall we look at?")).to_be_visible()

@@ -165,8 +165,8 @@ def test_the_page_runs_a_range_across_midnight_and_takes_a_correction(serve, nig
     server = serve(media_dir=[night[0].parent])
     with Tab(server) as tab, Tab(server, browser="b") as stranger:
         answer = tab.ask("When?", files=picked(*night), start="23:59:58", end="0:00:01")
-        [shown] = answer["reply"]["media"]
-        assert (shown["index"], shown["offset"], shown["timestamps"][0]) == (1, 6, 2)
+        [shown], [seen] = answer["reply"]["videos"], answer["reply"]["media"]
+        assert (shown["index"], shown["offset"], seen["timestamps"][0]) == (1, 6, 2)
         assert shown["clocks"][-1] == "2026-12-26T00:00:01" and "times of day" in " ".join(answer["reply"]["notes"])
         assert [one["index"] for one in tab.ask("And?", start="0:11")["reply"]["media"]] == [1, 2]
         assert "holds nothing" in tab.refused("send", text="?", start="@0:00:30", end="0:00:40")
@@ -191,16 +191,18 @@ def test_ask_scan_and_python_on_another_server(serve, script, night, tmp_path):
 
     server, attach = serve(), [word for path in night for word in ("--attach", path)]
     where = ["--backend", server.url + "/v1", "--data-dir", tmp_path / "own", "--json"]
-    done = program.run("ask", "When?", *attach, "--clock", "8:20", "--from", "8:20:08", "--to", "8:20:10", *where)
-    [shown] = json.loads(done.stdout)["media"]
+    done = program.run(
+        "ask", "When?", *attach, "--clock", "8:20", "--from", "8:20:08", "--to", "8:20:10", *where, here=True
+    )
+    [shown] = json.loads(done.stdout)["videos"]
     assert (shown["index"], shown["clock_source"], shown["clocks"][0][-8:]) == (1, "shifted", "08:20:08")
     assert NAMES[1] in script.requests[-1].messages[-1].text
 
     with shardchat.connect(server.url + "/v1", data_dir=tmp_path / "own") as model:
         chat = model.chat()
-        assert [one.offset for one in chat.ask("When?", *night).media] == [0, 6, 12]
+        assert [one.offset for one in chat.ask("When?", *night).videos] == [0, 6, 12]
         assert script.requests[-1].messages[-1].text.count("starts at") == 3
-        assert chat.ask("And?", night[0], clock="7:00 pm").media[-1].clock == "2026-12-25T19:00:00"
+        assert chat.ask("And?", night[0], clock="7:00 pm").videos[-1].clock == "2026-12-25T19:00:00"
         found = model.scan(night[0].parent, start="23:59:58", end="0:01:02")
         assert (found.windows[0].start, found.windows[-1].end) == (8, 14)
         assert found.windows[-1].clock_end == "2026-12-26T00:01:02"

@@ -87,19 +87,20 @@ def caption(recordings: Sequence[Recording], one: Recording, start: float | None
 def with_times(fields: dict[str, Any], recordings: Mapping[int, Recording]) -> dict[str, Any]:
     """The fields of `ask --json`, with each video's place and times of day beside its seconds.
 
-    `recordings` are by the index of their file in the conversation.
+    `recordings` are by their file's index in the conversation. Lone videos with no time of day add nothing.
     """
 
-    def shown(media: dict[str, Any]) -> dict[str, Any]:
-        if not (one := recordings.get(media["index"])):
-            return media
+    def shown(media: dict[str, Any], one: Recording) -> dict[str, Any]:
+        place = {"index": media["index"], "file": one.file, "offset": one.start}
         times = [later(one.clock, time) for time in media["timestamps"] if one.clock]
-        return media | {"offset": one.start, "clock": one.clock, "clock_source": one.clock_source, "clocks": times}
+        return place | {"clock": one.clock, "clock_source": one.clock_source, "clocks": times}
 
     def spoken(words: dict[str, Any]) -> dict[str, Any]:
         if not (one := recordings.get(words["index"])) or not one.clock:
             return words
         return words | {"clock_start": later(one.clock, words["start"]), "clock_end": later(one.clock, words["end"])}
 
-    changes = {"media": shown, "transcript": spoken}
-    return {name: [*map(changes[name], value)] if name in changes else value for name, value in fields.items()}
+    if not any(one.clock or one.start for one in recordings.values()):
+        return fields
+    videos = [shown(media, recordings[media["index"]]) for media in fields["media"] if media["index"] in recordings]
+    return fields | {"videos": videos, "transcript": [*map(spoken, fields.get("transcript", []))]}
