@@ -13,6 +13,7 @@ from tests import generic_checkpoints, stock, test_generic
 from tests.checkpoints import FAMILIES
 from tests.harness import running, user
 from tests.program import EXACT, run, run_json
+from tests.test_batched_attention import assert_like_sdpa
 from tests.test_batching import assert_like_stock, mixed_questions, watch_batches
 from tests.test_families import LONG_TEXT, conversation
 
@@ -144,3 +145,21 @@ def test_the_doctor_finds_the_cards_and_nothing_wrong_with_the_engine(checkpoint
     report = path.read_text()
     assert result.returncode == 0, report
     assert torch.cuda.get_device_name(0) in report and "| Graphs against eager | The same" in report
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "size"),
+    [
+        (torch.bfloat16, 28, 4, 128),
+        (torch.bfloat16, 16, 4, 256),
+        (torch.float16, 32, 32, 80),
+        (torch.float16, 9, 3, 64),
+        (torch.float32, 64, 2, 128),
+    ],
+    ids=str,
+)
+def test_batched_attention_agrees_with_sdpa(dtype, heads, kv_heads, size):
+    if torch.cuda.get_device_capability(0)[0] < 8:
+        pytest.skip("Triton does not support this card")
+    for lengths in ([1], [9000], [1, 2, 63, 64, 65, 129, 5000], list(range(100, 131))):
+        assert_like_sdpa(torch.device("cuda", 0), dtype, heads, kv_heads, size, lengths)

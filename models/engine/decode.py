@@ -1,7 +1,8 @@
 """A decode step's batch: one token of each sequence, which attends to that sequence's own cache.
 
-Everything else in a layer treats the rows alike, and runs once for all of them. Only attention goes row by row, so
-caches may have any lengths, and nothing is padded or gathered.
+Everything else in a layer treats the rows alike, and runs once for all of them. Attention reads each cache where it
+lies, so caches may have any lengths, and nothing is padded or gathered. Without `batched_attention.py`, it goes row by
+row.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .kv_cache import KVCache, State, StateCache
+from .batched_attention import BatchedAttention
+from .kv_cache import Row, State, StateCache
 
 
 class StepHooks(Protocol):
@@ -49,22 +51,15 @@ class BatchStates(StateCache):
 
 
 @dataclass
-class Row:
-    token: int
-    position: int
-    cache: KVCache
-    index: int  # where the token's keys and values go
-    start: int = 0  # where self-attention starts. An encoder-decoder model keeps its cross-attention's keys before it
-    bias: Tensor | None = None  # added to the scores of self-attention: [1, heads, 1, keys]
-
-
-@dataclass
 class DecodeBatch:
     rows: list[Row]
     send: Callable[[Tensor, torch.device], Tensor]
+    batched: BatchedAttention | None = None
 
-    def inputs(self) -> Tensor:
-        """[rows, 2] on the host: each row's token and position."""
+    def begin(self) -> Tensor:
+        """Called before each run of the step. Gives [rows, 2] on the host: each row's token and position."""
+        if self.batched:
+            self.batched.prepare(self.rows)
         return torch.tensor([(row.token, row.position) for row in self.rows])
 
     def load_state(self, layer: int, out: State | None = None) -> State:
@@ -80,6 +75,8 @@ class DecodeBatch:
 
     def attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[rows, heads, 1, size] in, and [rows, 1, heads, size] out."""
+        if self.batched:
+            return self.batched.attention(module, query, key, value, scale)
         rows, heads, _, size = query.shape
         queries = query.reshape(rows, key.shape[1], -1, size).split(1)
         return self.attend(module, scale, queries, key.split(1), value.split(1)).reshape(rows, 1, heads, size)

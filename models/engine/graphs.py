@@ -1,8 +1,8 @@
 """The decode step as CUDA graphs, captured from the untouched model.
 
-A graph cannot span cards, and fixes every length. So the step is captured piecewise: a graph ends wherever a
-sequence's cache is used and wherever the data changes cards, and those parts run eagerly between the replays. A batch
-is padded to the next captured size, and all the graphs of a card share one memory pool.
+A graph cannot span cards, and fixes every length. So the step is captured piecewise: a graph ends wherever the
+data changes cards, and wherever a sequence's cache is used other than by batched attention. Those parts run eagerly
+between the replays. A batch is padded to the next captured size, and all the graphs of a card share one memory pool.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .batched_attention import BatchedAttention
 from .decode import DecodeBatch, StepHooks
 from .kv_cache import Layout, State
 from .transfer import Transfers
 
-Forward = Callable[[Tensor, StepHooks], Tensor]  # from `DecodeBatch.inputs` to hidden states
+Forward = Callable[[Tensor, StepHooks], Tensor]  # from `DecodeBatch.begin` to hidden states
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -59,8 +60,8 @@ class DecodeGraphs:
         self.pool = torch.cuda.graph_pool_handle()  # each card's allocator keeps its own under this name
         self.steps: dict[int, CapturedStep] = {}
 
-    def capture(self, size: int, forward: Forward) -> None:
-        self.transfers.recorder = capture = _Capture(self, size)
+    def capture(self, size: int, forward: Forward, batched: BatchedAttention | None) -> None:
+        self.transfers.recorder = capture = _Capture(self, size, batched)
         try:
             capture.begin(self.inputs.device)
             capture.step.hidden = forward(self.inputs[:size], capture)
@@ -75,7 +76,7 @@ class DecodeGraphs:
         """The hidden states, in memory that the next replay overwrites."""
         rows = len(batch.rows)
         step = self.steps[min(size for size in self.steps if size >= rows)]
-        self.inputs[:rows].copy_(batch.inputs().pin_memory(), non_blocking=True)
+        self.inputs[:rows].copy_(batch.begin().pin_memory(), non_blocking=True)
         for piece in step.pieces:
             piece(batch)
         return step.hidden[:rows]
@@ -84,8 +85,8 @@ class DecodeGraphs:
 class _Capture:
     """Cuts one forward pass into pieces as it runs."""
 
-    def __init__(self, graphs: DecodeGraphs, rows: int) -> None:
-        self.graphs, self.rows, self.step = graphs, rows, CapturedStep()
+    def __init__(self, graphs: DecodeGraphs, rows: int, batched: BatchedAttention | None) -> None:
+        self.graphs, self.rows, self.batched, self.step = graphs, rows, batched, CapturedStep()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.copies: dict[tuple[int, torch.device], Tensor] = {}
 
@@ -106,6 +107,8 @@ class _Capture:
             self.step.pieces.append(lambda _: graph.replay())
 
     def attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if self.batched:
+            return self.batched.attention(module, query, key, value, scale)
         (rows, heads, _, size), buffers = query.shape, self.graphs.buffers[self.device]
         torch.cat([query, key, value], dim=1, out=buffers.inputs[:rows])
         self._run_eagerly(functools.partial(buffers.attend, module, scale))

@@ -126,3 +126,15 @@ class KVCache(StateCache):
 
     def update_recurrent_state(self, state: Tensor, layer_idx: int, *_: Any, **__: Any) -> Tensor:
         return self.states[layer_idx][1].copy_(state)
+
+
+@dataclass
+class Row:
+    """One sequence's token in a decode step."""
+
+    token: int
+    position: int
+    cache: KVCache
+    index: int  # where the token's keys and values go
+    start: int = 0  # where self-attention starts. An encoder-decoder model keeps its cross-attention's keys before it
+    bias: Tensor | None = None  # added to the scores of self-attention: [1, heads, 1, keys]

@@ -12,10 +12,11 @@ from ..families.base import ModelInput
 from ..families.experts import MixtureOfExperts
 from ..families.recurrent import Recurrent
 from . import attention, experts
-from .decode import BatchStates, DecodeBatch, Row, StepHooks
+from .batched_attention import BatchedAttention
+from .decode import BatchStates, DecodeBatch, StepHooks
 from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
-from .kv_cache import KVCache, Layout
+from .kv_cache import KVCache, Layout, Row
 from .loader import Loaded
 from .sampler import SamplingState, sample
 from .sequence import Sequence
@@ -43,6 +44,7 @@ class ModelRunner:
         self.head_is_late = self.head != devices[-1] and self.head in devices
         self.encoder = VisionEncoder(self.family, loaded.towers, self.plan.dtype)
         self.graphs: DecodeGraphs | None = None
+        self.batched: BatchedAttention | None = None
 
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
@@ -81,11 +83,11 @@ class ModelRunner:
     def batch(self, rows: list[Row]) -> DecodeBatch:
         for row in rows:
             row.bias = self.family.position_bias(self.model, row.index + 1 - row.start)
-        return DecodeBatch(rows, self.transfers.send)
+        return DecodeBatch(rows, self.transfers.send, self.batched)
 
     def run_eagerly(self, batch: DecodeBatch) -> Tensor:
         activate(self.entry)
-        return self.forward(put(batch.inputs(), self.entry), batch)
+        return self.forward(put(batch.begin(), self.entry), batch)
 
     def forward(self, inputs: Tensor, hooks: StepHooks) -> Tensor:
         """The model's part of a decode step: tokens and positions in, and [rows, 1, width] out."""

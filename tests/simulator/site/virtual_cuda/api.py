@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._triton
 
 from .graphs import CUDAGraph, graph_pool_handle
 from .machine import Moment, Queue, machine
@@ -272,6 +273,7 @@ def install(folder: str | Path) -> None:
                 setattr(module, name, value)
     torch.Tensor.record_stream = record_stream
     torch.Generator = Generator
+    torch.utils._triton.has_triton = lambda: False  # its kernels need a real card
     torch._C._host_emptyCache = lambda: None  # `torch.cuda.graph` calls it
 
     start_thread = threading.Thread._bootstrap_inner
