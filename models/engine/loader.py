@@ -67,6 +67,7 @@ def load(
 ) -> Loaded:
     family.check_loadable()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for every new length of the cache
+    torch.backends.cudnn.allow_tf32 = False  # else a tower's patch convolution keeps only 10 bits of a float32
     used = list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
     if settings.max_memory:
         for device in used:

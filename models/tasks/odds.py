@@ -25,6 +25,7 @@ LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in l
 PLAIN_RISE = math.log(8)  # the least that small models show for a thing in plain view
 USUAL_RISE = PLAIN_RISE / 2  # the bar where the drawings set none
 UNCORRECTED_SHARE = 0.75  # of the drawings' bar, which a rise must reach before the decoy may help it
+LEAST_CALIBRATED_SCORE = 0.55
 BY_WORD = 4.0  # the log odds that stand for a bare yes
 SIZE = (512, 288)
 Drawing = Literal["grey", "blotches", "a red circle", "a blue square"]
@@ -95,13 +96,18 @@ class Calibration:
         corrected = _corrected(rise, decoy.odds - self.decoy_blank)
         return min(rise - self.least_rise, corrected - self.least_corrected_rise)
 
-    def bar(self, lowest: float, highest: float) -> float:
-        """The margin that a frame must pass, given the lowest and the highest in its footage.
+    def bar(self, usual: float, highest: float) -> float:
+        """The margin that a frame must pass, given the median of its footage's still scenes, and the highest.
 
-        Where a thing plainly comes and goes, the footage itself shows what its absence and its presence look like.
+        Where the thing plainly comes and goes, the footage itself shows what its absence and its presence look like.
         """
-        comes_and_goes = self.decoy_blank is not None and highest - lowest > PLAIN_RISE
-        return min(max(0.0, (lowest + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
+        comes_and_goes = self.decoy_blank is not None and usual < 0 and highest - usual > PLAIN_RISE
+        return min(max(0.0, (usual + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
+
+    @property
+    def least_score(self) -> float:
+        """Of a match. One that only touches a calibrated bar is within the calibration's error."""
+        return 0.5 if self.decoy_blank is None else LEAST_CALIBRATED_SCORE
 
 
 def _corrected(rise: float, decoy_rise: float) -> float:

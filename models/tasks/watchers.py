@@ -1,6 +1,7 @@
 """The two ways of watching a window: describing it, and looking for a thing in each of its frames."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -127,7 +128,8 @@ class Finder(Watcher):
         self.calibration = odds.calibrate(thing, self._ask_about_drawings)
         self._unclear = self._by_word = 0
         self._margins: list[tuple[float, float, float]] = []  # each frame's, after the start and end of its stretch
-        self._lowest, self._highest, self._bar = math.inf, -math.inf, 0.0
+        self._stills: list[float] = []  # the margins of the still scenes
+        self._highest, self._bar = -math.inf, 0.0
         self._matches: list[Match] = []
 
     def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
@@ -159,14 +161,15 @@ class Finder(Watcher):
                 self._unclear += 1
                 continue
             self._by_word += verdicts[0].odds is None
-            self._lowest, self._highest = min(self._lowest, margin), max(self._highest, margin)
+            self._highest = max(self._highest, margin)
+            self._stills += [margin] * job.stretch.still
             self._margins.append((job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end), margin))
-        if (bar := self.calibration.bar(self._lowest, self._highest)) != self._bar:
+        if (bar := self.calibration.bar(statistics.median(self._stills or [0]), self._highest)) != self._bar:
             self._bar, self._matches, known = bar, [], 0
         above = [(start, end, margin - bar) for start, end, margin in self._margins[known:] if margin > bar]
         found = [Match(start, end, round(1 / (1 + math.exp(-margin)), 3)) for start, end, margin in above]
         self._matches = joined(self._matches + found)
-        return "", self._matches
+        return "", [match for match in self._matches if match.score >= self.calibration.least_score]
 
     def notes(self) -> list[str]:
         notes: list[str] = []
