@@ -91,4 +91,4 @@ def test_a_kernel_that_fails_its_trial_costs_neither_the_answer_nor_the_graphs(
     monkeypatch.setattr(BatchedAttention, "attention", kernel)
     with running(folder := checkpoint("qwen2-4")) as model:
         assert model.ask(user("Go on."), tokens=3).ids == stock.answer(folder, [user("Go on.")], [], 3)[1]
-    assert model.plan.graphs and any("one request at a time" in note and said in note for note in model.plan.notes)
+    assert model.plan.graphs and any("row by row" in note and said in note for note in model.plan.notes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 
 import pytest
 import torch
@@ -163,3 +164,23 @@ def test_batched_attention_agrees_with_sdpa(dtype, heads, kv_heads, size):
         pytest.skip("Triton does not support this card")
     for lengths in ([1], [9000], [1, 2, 63, 64, 65, 129, 5000], list(range(100, 131))):
         assert_like_sdpa(torch.device("cuda", 0), dtype, heads, kv_heads, size, lengths)
+
+
+def test_a_schema_penalties_and_log_probabilities_share_a_batch(checkpoint):
+    schema = {
+        "type": "object",
+        "properties": {"legs": {"enum": [2, 4]}},
+        "required": ["legs"],
+        "additionalProperties": False,
+    }
+    asked = [{"request": {"schema": schema}}, {"request": {"logprobs": 3}, "presence_penalty": 2}, {}]
+    with running(folder := checkpoint("qwen2-4"), max_batch=4) as model:
+        alone = [model.ask(user("?"), tokens=40, **how) for how in asked]
+        with model.held(len(asked)):
+            numbers = [model.submit(user("?"), tokens=40, **how) for how in asked]
+        assert [model.result(number).ids for number in numbers] == [reply.ids for reply in alone]
+        prompt = model.sequences[0].prompt.ids
+    assert json.loads(alone[0].text)["legs"] in (2, 4)
+    with torch.no_grad():
+        expected = stock.load(folder)[0](torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(3).values
+    assert [one.logprob for one in alone[1].logprobs[0].top] == pytest.approx(expected.tolist(), abs=1e-3)

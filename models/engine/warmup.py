@@ -77,7 +77,7 @@ def _try_graphs(runner: ModelRunner, report: Callable[[Progress], None]) -> str:
     report(Progress("capture", 0, len(sizes)))
     if runner.family.causal and batched_attention.is_available(runner.layout) and (cause := _try_batched(runner)):
         runner.plan.notes.append(
-            Text("Attention is decoded one request at a time, which is slower for many users: {cause}.", cause=cause)
+            Text("Attention goes row by row, which costs time with many users: {cause}.", cause=cause)
         )
     try:
         cache = _random_cache(runner, 2 * sizes[0] + 1)
