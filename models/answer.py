@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 
-from .conversation import Delta, Event, Progress, Reply, Request
+from .conversation import Delta, Event, Progress, Reply, Request, Stage
 from .errors import UserError
 from .grounding.boxes import add_boxes
 from .grounding.conventions import ModelIdentity
 from .speech.prompt import Told
 from .utils.i18n import Text
+from .utils.shared_clock import Activity, SharedClock
 
 Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
 WORKING = ("decode", "encode", "prompt")  # in the other stages a request waits, which its time limit leaves out
+ON_THE_CARDS = ("encode", "prompt")
 CUT_JSON = Text("The JSON was cut off before its end. Allow a longer answer (--max-new-tokens).")
 ONLY_THOUGHT = {  # by finish reason
     "length": Text(
@@ -31,10 +34,18 @@ ONLY_THOUGHT = {  # by finish reason
 class Answer:
     """Iterating gives Progress and Delta, then the Reply, or raises UserError. Leaving early cancels the work."""
 
-    def __init__(self, request: Request, on_end: Callable[["Answer", Reply | UserError], None]) -> None:
-        self.request, self._on_end = request, on_end
+    def __init__(
+        self, request: Request, on_end: Callable[["Answer", Reply | UserError], None], clock: SharedClock
+    ) -> None:
+        self.request, self.line, self._on_end, self._clock = request, request.line, on_end, clock
         self.model = ModelIdentity()  # known once a backend has it
-        self.asked_at = time.monotonic()
+        self.asked_at = self.stage_since = time.monotonic()
+        self.stage: Stage | None = "start"  # None while its text is coming
+        self.place = 0  # in the queue
+        self.card_seconds = 0.0  # its share of the backend's time, once it has ended
+        self._activity: Activity = "waiting"
+        self._attempt = 0  # how often it has been taken back from the backend
+        self._cancelled_because = ""
         self._seconds, self._worked = float("inf"), 0.0  # its time limit, and what it had used when it last waited
         self._working_since: float | None = None
         self._first_text_at = 0.0
@@ -49,17 +60,40 @@ class Answer:
         self.ended = threading.Event()
         self._lock = threading.RLock()
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._first_text_at)
+
     def hand_to(self, submit: Submit, seconds: float, told: Told | None = None) -> None:
         with self._lock:
             if not self._cancelled:
                 self._seconds, self._told = seconds, told
-                self._stop_work = submit(told.request if told else self.request, self.put)
+                self._stop_work = submit(
+                    told.request if told else self.request, functools.partial(self._receive, self._attempt)
+                )
+
+    def take_back(self) -> bool:
+        """Ends the backend's work on it, to be handed over again. Returns False if it is too late for that."""
+        with self._lock:
+            if self.has_begun or self._cancelled or self.ended.is_set() or not self._stop_work:
+                return False
+            self._attempt += 1
+            self._stop_work()
+            self._stop_work, self._working_since, self._worked = None, None, 0.0
+            return True
+
+    def _receive(self, attempt: int, event: Event) -> None:
+        with self._lock:
+            if attempt == self._attempt:
+                self.put(event)
 
     def put(self, event: Event) -> None:
         with self._lock:
             if self.ended.is_set():
                 return
             self._keep_time(is_working=not isinstance(event, Progress) or event.stage in WORKING)
+            if isinstance(event, Progress | Delta):
+                self._follow(event)
             if isinstance(event, Delta):
                 event = event if self._first_text_at else replace(event, text=self._echo + event.text)
                 self._first_text_at = self._first_text_at or time.monotonic()
@@ -68,11 +102,22 @@ class Answer:
                     self.put(Delta(""))
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
+                self.card_seconds = self._clock.finish(self)
                 self.ended.set()
                 self._on_end(self, event)
             self._events.put(event)
         with contextlib.suppress(RuntimeError):  # the reader's event loop is gone
             self._wake()
+
+    def _follow(self, event: Progress | Delta) -> None:
+        stage = event.stage if isinstance(event, Progress) else None
+        self.place = event.done if isinstance(event, Progress) and stage == "queue" else 0
+        if stage != self.stage:
+            self.stage, self.stage_since = stage, time.monotonic()
+        activity: Activity = "decode" if stage is None else "prefill" if stage in ON_THE_CARDS else "waiting"
+        if activity != self._activity:
+            self._activity = activity
+            self._clock.set(self, activity)
 
     def _keep_time(self, is_working: bool) -> None:
         now = time.monotonic()
@@ -84,6 +129,11 @@ class Answer:
         reply.notes = [*self.notes, *reply.notes]
         if self._told:
             self._told.add_to(reply)
+        if self._cancelled_because and reply.finish_reason == "cancelled":
+            if not reply.text or self.request.bulk:  # a task would keep the piece as a whole answer
+                return UserError(self._cancelled_because)
+            reply.finish_reason = "length"
+            reply.notes.append(self._cancelled_because)
         if self._out_of_time and reply.finish_reason == "cancelled":
             limit = Text(
                 "The request reached its time limit of {seconds:g} seconds (--time-limit).", seconds=self._out_of_time
@@ -101,12 +151,12 @@ class Answer:
             reply.notes += [] if CUT_JSON in reply.notes else [CUT_JSON]
         return reply
 
-    def cancel(self) -> None:
-        """The Reply still comes, with the text so far."""
+    def cancel(self, because: str = "") -> None:
+        """The Reply still comes, with the text so far. `because` is for a sender who did not cancel it themselves."""
         with self._lock:
             if self.ended.is_set() or self._cancelled:
                 return
-            self._cancelled = True
+            self._cancelled, self._cancelled_because = True, because
             if self._stop_work:
                 self._stop_work()
             else:

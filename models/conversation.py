@@ -12,6 +12,7 @@ from . import limits
 from .errors import UserError
 from .settings import Generation
 from .utils.i18n import Text
+from .utils.turns import Line
 
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
@@ -20,6 +21,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 Schema = dict[str, Any]  # JSON Schema
 Attached = TypeVar("Attached")
 Converted = TypeVar("Converted")
+BULK_HEADER = "x-shardchat-bulk"  # tells another ShardChat that a request is `bulk`
 STAGES = {
     "start": Text("Preparing to load the model"),
     "download": Text("Downloading the model"),
@@ -173,6 +175,15 @@ def question(prompt: str, files: list[Attachment]) -> Message[Attachment]:
 
 
 @dataclass(frozen=True)
+class Sender:
+    """Who a request is from, on a server with several users."""
+
+    name: str = ""  # as the log and the operators see it
+    user: str = ""  # requests with the same one share their turns
+    request_id: str = ""
+
+
+@dataclass(frozen=True)
 class Request:
     messages: tuple[Message[Attachment], ...]
     generation: Generation = field(default_factory=Generation)
@@ -187,6 +198,7 @@ class Request:
     tool_choice: Literal["auto", "required"] = "auto"
     required_tool: str = ""  # the one that must be called, if it is named
     parallel_tool_calls: bool = True
+    sender: Sender = field(default=Sender(), compare=False)
 
     def __post_init__(self) -> None:
         if self.prefix and (self.schema is not None or self.tool_choice == "required"):
@@ -199,6 +211,10 @@ class Request:
                 count=len(self.prefix),
                 limit=limits.PREFIX_CHARACTERS,
             )
+
+    @property
+    def line(self) -> Line:
+        return Line(self.sender.user, self.bulk)
 
     @property
     def has_tool_history(self) -> bool:

@@ -5,12 +5,13 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal
 
 from . import limits
+from .admission import Admission
 from .answer import Answer
 from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
@@ -27,7 +28,9 @@ from .speech.prompt import tell
 from .speech.transcriber import Transcriber
 from .utils.cache import Cache
 from .utils.i18n import Text, two_sentences
+from .utils.shared_clock import SharedClock
 from .utils.slots import CancelledError
+from .utils.turns import is_full
 
 State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
 MakeBackend = Callable[[Settings], Backend]
@@ -36,7 +39,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
 STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
 CONTEXT_IF_UNKNOWN = 4096
 SHUTTING_DOWN = Text("The server is shutting down.")
-log = logging.getLogger(__name__)
+log = logging.getLogger("shardchat")
 
 
 def make_backend(settings: Settings) -> Backend:
@@ -74,6 +77,8 @@ class Manager:
         self._waiting: list[Answer] = []
         self._transcripts: dict[Answer, list[Transcript] | None] = {}  # for each attachment; None until they are found
         self._running: set[Answer] = set()
+        self._admission, self._clock = Admission(), SharedClock()
+        self._dispatching = threading.Lock()  # taken before an answer's lock, which is taken before the one below
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._last_used = self.ready_at = time.monotonic()
@@ -114,6 +119,12 @@ class Manager:
         """Ready, or without a model only because it was idle or is being switched."""
         is_resting = self.state in ("unloaded", "switching", "loading") and bool(self._loaded_model) and not self.error
         return (self.state == "ready" or is_resting) and not self.draining
+
+    @property
+    def answers(self) -> list[Answer]:
+        """Those that are running or waiting."""
+        with self._lock:
+            return [*self._running, *self._waiting]
 
     def apply(self, settings: Settings) -> Future[None]:
         """Fetch the files, let running answers finish, then load. If that fails, the previous model comes back."""
@@ -158,7 +169,7 @@ class Manager:
                 answer.put(UserError(SHUTTING_DOWN, "unavailable"))
 
     def submit(self, request: Request) -> Answer:
-        answer = Answer(request, self._ended)
+        answer = Answer(request, self._ended, self._clock)
         may_speak = not request.transcribed and any(not file.frames for file in request.attachments)
         try:
             self.check(request)
@@ -167,7 +178,7 @@ class Manager:
                     raise UserError(SHUTTING_DOWN, "unavailable")
                 if self._state == "failed":
                     raise UserError(self.error, "unavailable")
-                if self.requests >= most_requests(self.settings):
+                if is_full(request.line, [*self._running, *self._waiting], most_requests(self.settings)):
                     raise queue_full(self.settings.max_queue)
                 self._waiting.append(answer)
                 if may_speak:
@@ -254,24 +265,49 @@ class Manager:
             )
 
     def _dispatch(self) -> None:
-        with self._lock:
-            backend = self.backend
-            if self._state != "ready" or backend is None or backend.failure:
-                return
-            answers = {one: self._transcripts.get(one, []) for one in self._waiting}
-            self._waiting = [one for one, transcripts in answers.items() if transcripts is None]
-            ready = {one: transcripts for one, transcripts in answers.items() if transcripts is not None}
-            self._running.update(ready)
-        for answer, transcripts in ready.items():
-            try:
-                answer.model = backend.identity
-                has_news = any(one.cues or one.notes for one in transcripts)
-                told = tell(answer.request, transcripts, self.context) if has_news else None
-                answer.notes = self._setbacks
-                answer.hand_to(recording(backend), self.settings.time_limit, told)
-            except Exception as error:
-                log.exception("A request could not be handed to the backend")
-                answer.put(unavailable(error))
+        with self._dispatching:
+            with self._lock:
+                backend = self.backend
+                if self._state != "ready" or backend is None or backend.failure:
+                    return
+                send, take_back = self._decide()
+                chosen = {one: self._transcripts.get(one) or [] for one in send}
+                self._waiting = [one for one in self._waiting if one not in chosen]
+                self._running.update(chosen)
+            for answer, transcripts in chosen.items():
+                self._hand_over(answer, transcripts, backend)
+            for answer in filter(Answer.take_back, take_back):
+                with self._lock:
+                    if answer in self._running:
+                        self._running.remove(answer)
+                        self._waiting.append(answer)
+            with self._lock:
+                held = self._admission.round_robin.in_order(self._ready())
+            for place, answer in enumerate(held if self.settings.backend != "local" else [], start=1):
+                if answer.place != place:
+                    answer.put(Progress("queue", place))
+
+    def _ready(self) -> list[Answer]:
+        """Those who wait for nothing but the backend, in the order of arrival."""
+        return _by_arrival(one for one in self._waiting if self._transcripts.get(one, []) is not None)
+
+    def _decide(self) -> tuple[list[Answer], list[Answer]]:
+        """Which to hand to the backend, and which to take back from it."""
+        if self.settings.backend == "local":
+            return self._admission.round_robin.in_order(self._ready()), []
+        batch = most_requests(self.settings) - self.settings.max_queue
+        return self._admission.decide(_by_arrival(self._running), self._ready(), batch)
+
+    def _hand_over(self, answer: Answer, transcripts: list[Transcript], backend: Backend) -> None:
+        try:
+            answer.model = backend.identity
+            has_news = any(one.cues or one.notes for one in transcripts)
+            told = tell(answer.request, transcripts, self.context) if has_news else None
+            answer.notes = self._setbacks
+            answer.hand_to(recording(backend), self.settings.time_limit, told)
+        except Exception as error:
+            log.exception("A request could not be handed to the backend")
+            answer.put(unavailable(error))
 
     def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
         with self._lock:
@@ -279,6 +315,8 @@ class Manager:
             self._transcripts.pop(answer, None)
             self._waiting = [other for other in self._waiting if other is not answer]
             self._last_used = time.monotonic()
+        if self._waiting:
+            self._orders.put(None)
         if isinstance(outcome, Reply) and outcome.completion_tokens:
             self._pause = 0.0
         for observer in self.observers:
@@ -309,6 +347,7 @@ class Manager:
         if self._closed.is_set():
             return
         self._keep_deadlines()
+        self._dispatch()
         backend, minutes = self.backend, self.settings.idle_unload
         if backend and backend.failure:
             self._state, self.error = "restarting", backend.failure
@@ -339,6 +378,8 @@ class Manager:
             self.settings = settings
             return
         had_model = self._state in ("ready", "restarting", "unloaded")
+        if had_model:
+            log.info("Switching from %s to %s", self.model, settings.model or "the default model")
         self._unload()
         try:
             self._load(settings, "loading")
@@ -358,6 +399,7 @@ class Manager:
                 self._keep_deadlines()
             self._stop()
             self._state = "unloaded"
+            log.info("Unloaded %s", self.model)
 
     def _try_load(self, meanwhile: State, on_failure: State) -> bool:
         try:
@@ -369,7 +411,8 @@ class Manager:
     def _load(self, settings: Settings, meanwhile: State) -> None:
         self._state = meanwhile
         self._report(Progress("start"))
-        backend = None
+        backend, began = None, time.monotonic()
+        log.info("Loading %s", settings.model or "the default model")
         try:
             self._starting = backend = self._make_backend(settings)
             if self._closed.is_set():
@@ -378,6 +421,7 @@ class Manager:
         except Exception as error:
             _close(backend)
             if isinstance(error, UserError):
+                log.info("Loading failed: %s", error)
                 raise
             log.exception("Loading failed")
             raise UserError("The model did not load: {cause}.", "unavailable", cause=gist(error)) from error
@@ -386,6 +430,8 @@ class Manager:
         self._last_used = self.ready_at = time.monotonic()
         self._loaded_model, self._fetches_first = backend.model, backend.reads_files
         self._note_setbacks(settings, backend)
+        log.info("Loaded %s in %.1f seconds", backend.model, self.ready_at - began)
+        self._clock.prefill_may_wait = settings.backend != "local"
         self.settings, self.backend, self.error, self._state = settings, backend, "", "ready"
         self._dispatch()
 
@@ -414,6 +460,10 @@ class Manager:
     def _stop(self) -> None:
         backend, self.backend = self.backend, None
         _close(backend)
+
+
+def _by_arrival(answers: Iterable[Answer]) -> list[Answer]:
+    return sorted(answers, key=lambda one: one.asked_at)
 
 
 def _close(backend: Backend | None) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import openai
 
-from ..conversation import Message, Progress, Reply, Request
+from ..conversation import BULK_HEADER, Message, Progress, Reply, Request
 from ..errors import Code, UserError, gist, unavailable
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
@@ -304,6 +304,7 @@ class RemoteBackend(Backend):
             model=self.model,
             messages=messages,
             stream=True,
+            extra_headers={BULK_HEADER: "1"} if request.bulk and self.is_shardchat else None,
             stream_options={"include_usage": True},
             **options,
         )

@@ -140,7 +140,7 @@ class Engine(BaseEngine):
             self.scheduler.waiting.append(sequence)
             self.spare.follow(at_once=True)
             self._admit()
-            if len(self.scheduler.waiting) > self.settings.max_queue and sequence in self.scheduler.waiting:
+            if self.scheduler.is_past_the_queue(sequence, self.settings.max_queue):
                 self._fail(sequence, queue_full(self.settings.max_queue))
 
     def _admit(self) -> None:

@@ -21,6 +21,7 @@ from ..media.library import Library
 from ..media.source import View
 from ..settings import Settings
 from ..utils.slots import CancelledError
+from ..utils.turns import Line, RoundRobin, is_full
 from . import memory, sampler
 from .completion import BaseEngine, Completion
 from .engine import CPU_FRAMES, CPU_PIXELS
@@ -38,6 +39,10 @@ class GenericSequence:
     cancelled: threading.Event = field(default_factory=threading.Event)
     prompt: Prompt = field(default_factory=lambda: Prompt([], [], [], []))
     place_in_queue: int = 0
+
+    @property
+    def line(self) -> Line:
+        return self.request.line
 
     @property
     def output_ids(self) -> list[int]:
@@ -62,6 +67,7 @@ class GenericEngine(BaseEngine):
         self.devices = runner.loaded.devices
         self.sequences: list[GenericSequence] = []  # the first is being answered
         self.busy_since: float | None = None  # when the block at hand began
+        self._round_robin = RoundRobin()
         self._changed, self._closed = threading.Condition(), False
 
     # Called from any thread.
@@ -70,11 +76,11 @@ class GenericEngine(BaseEngine):
         completion = Completion(self, request, functools.partial(self.emit, number))
         sequence = GenericSequence(number, request, completion)
         with self._changed:
-            if len(self.sequences) > self.settings.max_queue:
+            if is_full(sequence.line, self.sequences, 1 + self.settings.max_queue):
                 self.emit(number, queue_full(self.settings.max_queue))
             else:
                 self.sequences.append(sequence)
-                self._announce_places()
+                self._take_turns(is_free=len(self.sequences) == 1)
                 self._changed.notify()
         return sequence
 
@@ -92,7 +98,12 @@ class GenericEngine(BaseEngine):
                 sequence.cancelled.set()
             self._changed.notify()
 
-    def _announce_places(self) -> None:
+    def _take_turns(self, is_free: bool) -> None:
+        """Puts those who wait in order, and tells them their places. If the model `is_free`, the first one gets it."""
+        first = 0 if is_free else 1
+        self.sequences[first:] = self._round_robin.in_order(self.sequences[first:])
+        if is_free and self.sequences:
+            self._round_robin.count_turn(self.sequences[0].line)
         for place, sequence in enumerate(self.sequences[1:], start=1):
             if sequence.place_in_queue != place:
                 sequence.place_in_queue = place
@@ -100,9 +111,10 @@ class GenericEngine(BaseEngine):
 
     def _retire(self, sequence: GenericSequence, ending: Reply | UserError) -> None:
         with self._changed:
+            is_free = sequence is self.sequences[0]
             self.sequences.remove(sequence)
             self.emit(sequence.number, ending)
-            self._announce_places()
+            self._take_turns(is_free)
 
     # Called only from the engine's thread.
 

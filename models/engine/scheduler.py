@@ -1,7 +1,9 @@
 """Decides which request runs next. It counts tokens and steps, and knows nothing of CUDA."""
 
+from collections import Counter
 from typing import Generic, Protocol, TypeVar
 
+from ..utils.turns import Line, RoundRobin, is_full
 from .prefix_cache import Keys, PrefixCache, Slot
 
 DECODES_PER_BURST = 8  # decode steps between two bursts of a long prompt's or a video's steps
@@ -12,6 +14,9 @@ class Schedulable(Protocol):
     keys: Keys  # as long as the sequence may ever get
     slot: Slot | None
     overtaken: int
+
+    @property
+    def line(self) -> Line: ...
 
     @property
     def num_tokens(self) -> int: ...
@@ -35,19 +40,33 @@ class Scheduler(Generic[S]):
         self._growth = max(32, prefix_cache.capacity.tokens // 32)
         self._credit = float(burst)
         self._turn = 0
+        self._round_robin = RoundRobin()
 
     def _capacity(self, sequence: S) -> int:
         """Room for an answer is taken a piece at a time, since few answers run to their limit."""
         most = len(sequence.keys) - 1  # the last token never goes through the model
         return min(most, sequence.num_tokens + self._growth) if self.prefix_cache.reusable else most
 
+    def is_past_the_queue(self, newcomer: S, max_queue: int) -> bool:
+        others = [one for one in (*self.running, *self.waiting) if one is not newcomer]
+        return newcomer in self.waiting and is_full(newcomer.line, others, len(self.running) + max_queue)
+
     def next_to_admit(self) -> S | None:
-        """The first that fits. Small requests may pass a large one that must wait, but not for ever."""
+        """The first that fits, once `waiting` is put in the order of turns.
+
+        Small requests may pass a large one that must wait, but not for ever, and another user's only for a person
+        who has nothing running.
+        """
+        self.waiting = self._round_robin.in_order(self.waiting)
         if len(self.running) >= self.max_batch or not self.waiting:
             return None
         being_encoded = {key for sequence in self.running for key in sequence.encoding}
+        served, short_of_room = {sequence.line for sequence in self.running}, set[Line]()
         for sequence in self.waiting:
-            if self.prefix_cache.can_allocate(self._capacity(sequence)) and not sequence.view_keys & being_encoded:
+            may_pass = short_of_room <= {sequence.line} or not (sequence.line in served or sequence.line.bulk)
+            if not self.prefix_cache.can_allocate(self._capacity(sequence)):
+                short_of_room.add(sequence.line)
+            elif may_pass and not sequence.view_keys & being_encoded:
                 return sequence
             if sequence.overtaken >= MOST_OVERTAKEN:
                 break
@@ -57,6 +76,7 @@ class Scheduler(Generic[S]):
         for passed in self.waiting[: self.waiting.index(sequence)]:
             passed.overtaken += 1
         self.waiting.remove(sequence)
+        self._round_robin.count_turn(sequence.line)
         sequence.slot = self.prefix_cache.allocate(sequence.keys, sequence.num_tokens, self._capacity(sequence))
         self.running.append(sequence)
 
@@ -64,12 +84,17 @@ class Scheduler(Generic[S]):
         """Grow the sequence's cache if it is full. Where there is no room, returns the sequence to preempt first."""
         if sequence.slot and sequence.num_tokens > sequence.slot.cache.capacity:
             if not self.prefix_cache.can_allocate(self._capacity(sequence) - sequence.slot.cache.capacity, 0):
-                return self.running[-1]
+                return self._next_to_preempt()
             self.prefix_cache.grow(sequence.slot, self._capacity(sequence))
         return None
 
+    def _next_to_preempt(self) -> S:
+        """A task's before a person's, and the newest of the line that has the most running."""
+        lengths = Counter(sequence.line for sequence in self.running)
+        return max(reversed(self.running), key=lambda sequence: (sequence.line.bulk, lengths[sequence.line]))
+
     def requeue(self, sequence: S) -> None:
-        """Put a preempted sequence at the front of the queue, where nobody passes it."""
+        """Put a preempted sequence at the front of its line, where nobody passes it."""
         self.waiting.insert(0, sequence)
         sequence.overtaken = MOST_OVERTAKEN
 

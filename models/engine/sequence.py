@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..families.base import Family
 from ..media.fitter import Prompt
 from ..media.source import View
+from ..utils.turns import Line
 from .completion import Completion
 from .features import Features, Prefetcher
 from .prefix_cache import Keys, Slot
@@ -61,6 +62,10 @@ class Sequence:
         self.places = np.split(np.flatnonzero(prompt.is_feature), ends)[:-1]
         for view, places in zip(prompt.views, self.places, strict=True):
             self.keys[places] = -1 - int.from_bytes(hashlib.sha256(view.key.encode()).digest()[:8]) // 2
+
+    @property
+    def line(self) -> Line:
+        return self.request.line
 
     @property
     def sampling(self) -> SamplingState:

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..conversation import Reply, Request
+from ..conversation import Reply, Request, Sender
 from ..errors import UserError
 from ..manager import Manager
 from ..utils.cache import Cache
@@ -28,10 +28,12 @@ class Question:
 
 
 class Asker:
-    def __init__(self, manager: Manager, cancelled: threading.Event, shares_backend: bool, cache: Cache) -> None:
+    def __init__(
+        self, manager: Manager, cancelled: threading.Event, shares_backend: bool, cache: Cache, sender: Sender
+    ) -> None:
         """Where others use the backend too, half of its batch is left to them."""
         self.manager, self.model, self.plan = manager, _model(manager), manager.backend and manager.backend.plan
-        self.cache = cache
+        self.cache, self.sender = cache, sender
         self.on_cpu = bool(self.plan and self.plan.on_cpu)
         width = min(SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE, manager.settings.max_batch)
         self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)
@@ -41,7 +43,8 @@ class Asker:
 
     def ask(self, questions: Iterable[Question]) -> None:
         """Raises the first error. What was answered before it is kept."""
-        with contextlib.closing(self._pool.ask((one, one.request) for one in questions)) as outcomes:
+        requests = ((one, replace(one.request, sender=self.sender)) for one in questions)
+        with contextlib.closing(self._pool.ask(requests)) as outcomes:
             for question, outcome in outcomes:
                 if _model(self.manager) != self.model:
                     raise UserError("The model was changed during the scan. Start the scan again.", "unavailable")

@@ -16,7 +16,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..conversation import Attachment, Cue, Progress, Reply
+from ..conversation import Attachment, Cue, Progress, Reply, Sender
 from ..errors import UserError, unavailable
 from ..manager import Manager
 from ..media import recordings
@@ -59,6 +59,7 @@ class Scan:
         shares_backend: bool = False,
         answers: Cache | None = None,
         clocks: Mapping[int, str] | None = None,
+        sender: Sender | None = None,
     ) -> None:
         """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache.
 
@@ -69,6 +70,7 @@ class Scan:
         if options.find and options.prompt:
             raise UserError("--find asks its own question. Give either --find or --prompt.")
         self.manager, self.files, self.options, self.shares_backend = manager, files, options, shares_backend
+        self.sender = sender or Sender()
         self.generation, self.timeline = generation, Timeline(find=options.find)
         self._cancelled, self._lock = threading.Event(), threading.Lock()
         self._events: queue.SimpleQueue[TaskProgress | Watched | BaseException | None] = queue.SimpleQueue()
@@ -120,7 +122,7 @@ class Scan:
             self._pause(TaskProgress(self.manager.progress.text))
         if self.manager.state == "failed":
             raise UserError(self.manager.error, "unavailable")
-        self._asker = Asker(self.manager, self._cancelled, self.shares_backend, self._answers)
+        self._asker = Asker(self.manager, self._cancelled, self.shares_backend, self._answers, self.sender)
         watcher = self._watcher()
         self._pace, self._frames_done = Pace(Text("Watching"), 0), 0
         while not self._is_watched():  # again only if the model takes less at once than it was given
