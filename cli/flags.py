@@ -27,6 +27,9 @@ COMMANDS = {
     "doctor": "Test the cards, the copies between them and the compiled packages.",
     "pull": "Download a model from the hub, or bring it up to date.",
     "backup": "Write the data folder to one tar archive, also while it is served.",
+    "users": "Manage the accounts of --data-dir. The first one closes the server to all without one.",
+    "keys": "Print a new API key for an account, or end all of its keys.",
+    "usage": "Show tokens and card time by user and day.",
 }
 
 
@@ -110,6 +113,7 @@ def build_parser() -> Parser:
         )
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])
+    _add_people(sub["users"], sub["keys"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
     sub["plan"].add_argument("--suggest", action="store_true", help="List the best of the listed models that fit.")
     sub["doctor"].add_argument(
@@ -141,6 +145,18 @@ def _add_batch(command: Parser) -> None:
     command.add_argument("--captions", action="store_true", help="Also write NAME.txt beside each file that has none.")
 
 
+def _add_people(users: Parser, keys: Parser) -> None:
+    users.add_argument(
+        "action",
+        choices=["add", "passwd", "list", "remove", "open"],
+        help="add and passwd read a password from the terminal or standard input. open admits all again.",
+    )
+    users.add_argument("name", metavar="NAME", help="The account, for add, passwd and remove.").required = False
+    users.add_argument("--purge", action="store_true", help="With remove: also delete its conversations and files.")
+    keys.add_argument("action", choices=["add", "revoke"], help="What to do.")
+    keys.add_argument("name", metavar="NAME", help="The account.")
+
+
 def _time(text: str) -> Bound:
     try:
         return read_bound(text)
@@ -163,6 +179,7 @@ def _takes_a_value(word: str) -> bool:
         "--json",
         "--suggest",
         "--captions",
+        "--purge",
         *(flag(name) for name, field in fields.items() if field.annotation is bool),
     }
     return word.startswith("--") and "=" not in word and word not in switches
@@ -194,6 +211,10 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
     """The values that the user set: by flag, or else in the environment, or else in the file of --config."""
     values = surroundings(namespace.configured) | options.from_environment() | vars(namespace)
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
+
+
+def data_folder(namespace: argparse.Namespace) -> Path:
+    return Serving.parse(given(namespace, Serving)).data_dir.expanduser().resolve()
 
 
 def cache_folder(namespace: argparse.Namespace) -> Path | None:

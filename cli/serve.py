@@ -11,7 +11,7 @@ from cli import flags
 from cli.terminal import err, follow_loading, print_notes
 from models.errors import UserError, gist
 from models.settings import Serving, Settings
-from webapp import gradio_internals, saved_settings, server
+from webapp import gradio_internals, logs, saved_settings, server
 from webapp.access import is_loopback
 from webapp.site import Site
 
@@ -21,14 +21,13 @@ log = logging.getLogger("shardchat")
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     serving = Serving.parse(flags.given(arguments, Serving))
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
+    logs.configure(serving.log_level)
     _stop_on_sigterm()
     with _listen(serving) as listener, contextlib.closing(Site(settings, serving)) as site:
         wanted = saved_settings.at_start(site, settings, flags.given(arguments, Settings))
         loading = site.manager.apply(wanted)
         with contextlib.suppress(KeyboardInterrupt), server.running(site, listener) as thread:
-            _announce(serving, listener.getsockname()[1])
+            _announce(serving, listener.getsockname()[1], site.access.is_closed)
             try:
                 follow_loading(site.manager, loading)
             except UserError as error:
@@ -77,11 +76,13 @@ def _listen(serving: Serving) -> socket.socket:
         ) from None
 
 
-def _announce(serving: Serving, port: int) -> None:
+def _announce(serving: Serving, port: int, is_closed: bool) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(serving.host, serving.host)
     print(f"ShardChat is at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-    if (serving.share or not is_loopback(serving.host)) and not (serving.auth or serving.api_key):
-        err.print("Warning: anyone who can reach this server can use it. Close it with --auth or --api-key.")
+    if (serving.share or not is_loopback(serving.host)) and not is_closed:
+        err.print(
+            "Warning: anyone who can reach this server can use it. Close it with `users add`, --auth or --api-key."
+        )
     if serving.share:
         try:
             print(f"Public link: {gradio_internals.open_public_link(host, port)}", flush=True)

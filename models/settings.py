@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from . import limits
 from .errors import UserError
@@ -102,7 +102,7 @@ class Options(BaseModel):
     def from_environment(cls) -> dict[str, Any]:
         """The values of the SHARDCHAT_ variables that are set."""
         return {
-            name: text.split() if typing.get_origin(field.annotation) is tuple else text
+            name: text.split() if typing.get_origin(field.annotation) is tuple and name != "api_key" else text
             for name, field in cls.model_fields.items()
             if name not in COMMAND_LINE_ONLY and (text := variable(name))
         }
@@ -298,9 +298,11 @@ class Serving(Options):
         (), "HOST", "Let the API fetch media from this host, or from this HOST:PORT alone. Repeat for more."
     )
     auth: tuple[str, ...] = option((), "USER:PASSWORD", "Close the page and the API to others. Repeat for more users.")
-    api_key: str | None = option(None, "KEY", "Close the page and the API to anyone without this key.", min_length=1)
+    api_key: tuple[Annotated[str, Field(min_length=1)], ...] = option(
+        (), "KEY", "Close the page and the API to anyone without this key. Repeat for more; the variable holds one."
+    )
     operator: tuple[str, ...] = option(
-        (), "USER", "Let this user of --auth change the model from another machine. Repeat for more."
+        (), "USER", "This account or user of --auth is an operator, and loopback alone no longer is. Repeat for more."
     )
     lock_settings: bool = option(False, "", "Nobody may change the model, or exceed the configured generation limits.")
     no_history: bool = option(False, "", "Store no conversations or settings on the server.")
@@ -310,6 +312,7 @@ class Serving(Options):
     stop_timeout: Seconds = option(25, "SECONDS", "After SIGTERM, how long running answers may go on.")
     share: bool = option(False, "", "Also serve through a public gradio.live link.")
     root_path: str = option("", "PATH", "The path, or full URL, under which a reverse proxy serves the page.")
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "", "The least that the server logs.")
 
     @field_validator("auth")
     @classmethod
@@ -325,12 +328,11 @@ class Serving(Options):
             split_host(host)
         return hosts
 
-    @field_validator("operator")
+    @field_validator("api_key", mode="before")
     @classmethod
-    def _check_operators(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        if unknown := set(names) - {pair.partition(":")[0] for pair in info.data.get("auth", ())}:
-            raise ValueError(f"'{min(unknown)}' is not a user of --auth")
-        return names
+    def _read_one_key(cls, value: Any) -> Any:
+        """The variable's text is one key, even if it has spaces."""
+        return (value,) if isinstance(value, str) else value
 
     @property
     def cache_folder(self) -> Path | None:

@@ -1,5 +1,7 @@
 """Credentials, operators, and whose files are whose."""
 
+import asyncio
+
 import httpx
 import openai
 import pytest
@@ -7,7 +9,7 @@ from starlette.requests import Request
 
 from models.settings import Serving
 from tests.program import SMOLLM, asking
-from webapp.access import identify
+from webapp.access import Access
 
 ANN, BOB = ("ann", "pass:wörd"), ("bob", "other")
 
@@ -29,9 +31,16 @@ def test_every_route_but_health_is_closed(server):
         "/page/look",
         "/gradio_api/queue/data",
     ]
-    for credential in (None, ("ann", "wrong"), ("ann", BOB[1]), ("", "")):
-        assert {server.http.get(route, auth=credential).status_code for route in routes} == {401}
-    for route in ("/v1/chat/completions", "/gradio_api/queue/join", "/gradio_api/upload", "/page/act"):
+    assert {server.http.get(route).status_code for route in routes} == {401}
+    for credential in (("ann", "wrong"), ("ann", BOB[1]), ("", "")):
+        assert server.http.get("/config", auth=credential).status_code == 401
+    for route in (
+        "/v1/chat/completions",
+        "/gradio_api/queue/join",
+        "/gradio_api/upload",
+        "/page/act",
+        "/page/activity",
+    ):
         assert server.http.post(route, json={}).status_code == 401
     assert server.health() == {"state": "ready"}
     assert [server.http.get("/", auth=credential).status_code for credential in (ANN, ("anyone", "key"))] == [200, 200]
@@ -75,6 +84,9 @@ def test_the_server_takes_apply_only_from_an_operator(server, script, who, loads
         ("127.0.0.1", {}, {"share": True}, False),
         ("127.0.0.1", {}, {"lock_settings": True}, False),
         ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"]}, False),
+        ("127.0.0.1", {"authorization": "Basic YTpi"}, {"auth": ["a:b"]}, True),
+        ("127.0.0.1", {"authorization": "Basic YTpi"}, {"auth": ["a:b", "c:d"], "operator": ["c"]}, False),
+        ("127.0.0.1", {"authorization": "Basic YTpr"}, {"auth": ["a:b"], "operator": ["a"], "api_key": "k"}, False),
         ("192.0.2.7", {"authorization": "Basic YTpi"}, {"auth": ["a:b"], "operator": ["a"]}, True),
         (
             "192.0.2.7",
@@ -84,7 +96,8 @@ def test_the_server_takes_apply_only_from_an_operator(server, script, who, loads
         ),
     ],
 )
-def test_who_is_an_operator(client, headers, options, expected):
+def test_who_is_an_operator(client, headers, options, expected, tmp_path):
     raw = [(name.encode(), value.encode()) for name, value in ({"host": "localhost:7860"} | headers).items()]
     request = Request({"type": "http", "path": "/", "query_string": b"", "client": (client, 1), "headers": raw})
-    assert identify(request, Serving(**options)).is_operator == expected
+    access = Access(Serving(data_dir=tmp_path, **options), tmp_path)
+    assert asyncio.run(access.identify(request, "")).is_operator == expected

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from models.engine.prefix_cache import MOST_IDLE, Capacity, PrefixCache
 from models.engine.scheduler import MOST_OVERTAKEN, Scheduler
+from models.utils.turns import Line
 
 
 @dataclass(eq=False)
@@ -34,7 +36,8 @@ class Cache:
 class Sequence:
     encoding = view_keys = frozenset()
 
-    def __init__(self, prompt, answer):
+    def __init__(self, prompt, answer, user="", bulk=False):
+        self.line = Line(user, bulk)
         self.keys, self.num_tokens, self.slot, self.overtaken = np.array(prompt + [9] * answer), len(prompt), None, 0
 
 
@@ -56,7 +59,7 @@ def run(scheduler, sequence):
 
 
 @given(
-    st.lists(st.tuples(prompts, st.integers(1, 120)), min_size=1, max_size=12),
+    st.lists(st.tuples(prompts, st.integers(1, 120), st.sampled_from("aab"), st.booleans()), min_size=1, max_size=12),
     st.integers(1, 8),
     st.lists(st.builds(Capacity, st.integers(256, 900), st.integers(1, 12)), min_size=1, max_size=4),
 )
@@ -109,3 +112,54 @@ def test_finished_caches_are_kept_once_each_and_up_to_a_number():
     for number in range(MOST_IDLE + 5):
         answer([number, 0])
     assert len(cache.idle) == MOST_IDLE
+
+
+def step(scheduler):
+    """Returns those that finished."""
+    while sequence := scheduler.next_to_admit():
+        scheduler.admit(sequence)
+    finished = []
+    for sequence in list(scheduler.running):
+        while newest := scheduler.make_room(sequence):
+            scheduler.remove(newest)
+            scheduler.requeue(newest)
+        if sequence.slot:
+            run(scheduler, sequence)
+            finished += [sequence] * (sequence.slot is None)
+    return finished
+
+
+@pytest.mark.parametrize(("max_batch", "tokens"), [(1, 4096), (8, 4096), (32, 256)], ids=["one", "batch", "KV cache"])
+@pytest.mark.parametrize("prompt", [3, 150])
+def test_a_question_waits_only_for_those_of_another_users_requests_that_are_running(max_batch, tokens, prompt):
+    scheduler = Scheduler(PrefixCache(Capacity(tokens), Cache), max_batch, burst=2)
+    scheduler.waiting = [Sequence([n] * (10 + n % 7), 50 + n % 5, "ann") for n in range(39)]
+    step(scheduler)
+    running, finished = len(scheduler.running), []
+    scheduler.waiting.append(question := Sequence([99] * prompt, 2, "bob"))
+    while question not in finished:
+        finished += step(scheduler)
+    assert finished.index(question) <= running + 1 < 39
+
+
+def test_users_take_turns_before_tasks_in_the_order_that_their_places_said():
+    scheduler = Scheduler(PrefixCache(Capacity(4096), Cache), max_batch=1, burst=2)
+    scheduler.waiting = [Sequence([1], 1, user, bulk=user == "s") for user in "ssaaaabbc"]
+    scheduler.next_to_admit()
+    places = list(scheduler.waiting)
+    assert [one for _ in places for one in step(scheduler)] == places
+    assert "".join(one.line.user for one in places) == "abcabaass"
+
+
+def test_a_user_who_has_filled_the_queue_has_filled_it_only_for_themselves():
+    scheduler = Scheduler(PrefixCache(Capacity(4096), Cache), max_batch=1, burst=2)
+    accepted = ""
+    for user in "aaaaaabbbcde":
+        scheduler.waiting.append(sequence := Sequence([1], 9, user))
+        if first := scheduler.next_to_admit():
+            scheduler.admit(first)
+        if scheduler.is_past_the_queue(sequence, max_queue=3):
+            scheduler.remove(sequence)
+        else:
+            accepted += user
+    assert accepted == "aaaabbcd"

@@ -115,6 +115,6 @@ def test_share_prints_gradios_link_or_carries_on_without_one(monkeypatch, capsys
     said = capsys.readouterr()
     assert "Public link: https://7861.example.test" in said.out and "anyone who can reach" in said.err
     monkeypatch.setattr(networking, "setup_tunnel", lambda *_: 1 / 0)
-    serve._announce(Serving(share=True, api_key="key"), 7861)
+    serve._announce(Serving(share=True, api_key="key"), 7861, True)
     said = capsys.readouterr()
     assert "http://127.0.0.1:7861" in said.out and said.err.startswith("Warning: there is no public link")

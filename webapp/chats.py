@@ -140,7 +140,7 @@ class Chats:
             with self._change(owner, conversation, is_new) as stored:
                 question = ask(stored)
                 messages, notes = self._messages(stored, question)
-                request = Request(messages, generation)
+                request = Request(messages, generation, sender=self.site.access.sender(owner))
                 self.site.manager.check(request)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             answer = self.site.manager.submit(request)

@@ -77,6 +77,9 @@ class Uploads:
             if self.owns(owner, path):
                 shutil.rmtree(path.parent, ignore_errors=True)
 
+    def discard_all(self, owner: str) -> None:
+        self.discard(owner, list(self.folder.glob("*/*")))
+
     def sweep(self) -> None:
         _remove_old(self.folder, "*")
 
@@ -116,6 +119,10 @@ class Attachments:
     def remove_all(self, owner: str, conversation: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder(owner, conversation))
+
+    def remove_owner(self, owner: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.root / _hashed(owner))
 
     def conversations(self) -> set[str]:
         return {path.name for path in self.root.glob("*/*")}

@@ -12,15 +12,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from models.conversation import Sender
 from models.errors import UserError, unavailable
 from models.utils.units import MIB, format_size
-from webapp import bodies, disk_space, gradio_internals
-from webapp.access import COOKIE, Visitor, identify
+from webapp import bodies, disk_space, gradio_internals, logs
+from webapp.access import COOKIE, SENDER, Visitor, new_request_id
 from webapp.language import translator_for
+from webapp.page import sign_in
 from webapp.responses import error_response, refusal
 from webapp.site import Site
 
 OURS = re.compile(r"/(health|ready|metrics|v1/.*|files/.*|page/.*)")
+HEALTH_ROUTES = ("/health", "/ready")  # which need no credential
 HEADERS = {
     # Whatever gets into the page, the browser fetches nothing from elsewhere. Gradio needs the inline code.
     "content-security-policy": "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; object-src 'none'",
@@ -41,14 +44,27 @@ class Gate:
         if self.prefix and f"{scope['path']}/".startswith(f"{self.prefix}/"):  # some proxies leave it on
             scope = {**scope, "path": scope["path"].removeprefix(self.prefix) or "/"}
         request, path = Request(scope, receive), scope["path"]
-        visitor = scope["visitor"] = identify(request, self.site.serving)
+        scope["request_id"], scope["visitor"] = new_request_id(), None
+        SENDER.set(Sender(request_id=scope["request_id"]))
         send = _with_headers(request, send)
-        if path in ("/health", "/ready"):
+        if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            forbidden = UserError("Pages of other sites may not use this server.", "forbidden")
+            return await _refusal(scope, forbidden)(scope, receive, send)
+        if path in sign_in.OPEN_ROUTES:
+            return await _explaining_errors(self.app, scope, receive, send)
+        try:
+            scope["visitor"] = await self.site.access.identify(request, scope["request_id"])
+        except UserError as error:  # too many wrong passwords
+            if path not in HEALTH_ROUTES:
+                return await _refusal(scope, error)(scope, receive, send)
+        if path in HEALTH_ROUTES:
             return await self.app(scope, receive, send)
-        if visitor is None:
-            response = error_response(401, "This server needs a user and password, or an API key.", "invalid_api_key")
-            response.headers["www-authenticate"] = 'Basic realm="ShardChat", charset="UTF-8"'
-            return await response(scope, receive, send)
+        if (visitor := scope["visitor"]) is None:
+            return await sign_in.turn_away(request, self.site)(scope, receive, send)
+        SENDER.set(visitor.sender)
+        log.debug(
+            "%s %s %s", request.method, "/".join(path.split("/")[:3]).partition("=")[0], logs.about(visitor.sender)
+        )
         if not (OURS.fullmatch(path) or gradio_internals.ROUTES.fullmatch(path)):
             return await error_response(404, "There is no such route.", "not_found")(scope, receive, send)
         try:
@@ -62,8 +78,6 @@ class Gate:
 
     async def _inspect(self, request: Request, visitor: Visitor, send: Send) -> tuple[Receive, Send]:
         path, uploads = request.scope["path"], self.site.uploads
-        if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise UserError("Pages of other sites may not use this server.", "forbidden")
         if path.startswith(gradio_internals.FILE_ROUTE):
             uploads.check(visitor.owner, path.removeprefix(gradio_internals.FILE_ROUTE))
         elif path == gradio_internals.UPLOAD_ROUTE:
@@ -132,10 +146,11 @@ async def _explaining_errors(app: ASGIApp, scope: Scope, receive: Receive, send:
         if begun:
             raise
         log.error(
-            "%s %r failed: %r",
+            "%s %r failed: %r %s",
             scope["method"],
             scope["path"][:100],
             error,
+            logs.about(SENDER.get() or Sender()),
             exc_info=not isinstance(error, OSError),
         )
         return await _refusal(scope, unavailable(error))(scope, receive, send)
@@ -148,6 +163,7 @@ def _with_headers(request: Request, send: Send) -> Send:
     async def adding(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
+            headers["x-request-id"] = request.scope["request_id"]
             for name, value in HEADERS.items():
                 headers.setdefault(name, value)
             if request.scope["path"] == "/":

@@ -132,6 +132,12 @@ class History:
             else:
                 db.execute("DELETE FROM conversations WHERE id = ?", [found.id])
 
+    def delete_all(self, owner: str, settings: str) -> int:
+        """An owner's conversations, which it counts, and the row of settings that is theirs."""
+        with self._transaction() as db:
+            db.execute("DELETE FROM settings WHERE name = ?", [settings])
+            return db.execute("DELETE FROM conversations WHERE owner = ?", [owner]).rowcount
+
     def settings(self, name: str) -> dict[str, Any]:
         with self._transaction(writes=False) as db:
             return _settings(db, name)

@@ -1,4 +1,4 @@
-"""`/health`, `/ready`, `/metrics`, and the log line of each request. None of them shows what anyone said."""
+"""`/health`, `/ready`, `/metrics`, and each request's log line and usage. None of them shows what anyone said."""
 
 import logging
 import time
@@ -14,14 +14,17 @@ from models.answer import Answer
 from models.conversation import Reply
 from models.errors import UserError
 from models.manager import Manager
+from webapp import logs
+from webapp.access import ANONYMOUS
+from webapp.people.usage import Recorder
 
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 log = logging.getLogger("shardchat")
 
 
 class Monitor:
-    def __init__(self, manager: Manager) -> None:
-        self.manager, self.registry = manager, CollectorRegistry()
+    def __init__(self, manager: Manager, usage: Recorder) -> None:
+        self.manager, self.usage, self.registry = manager, usage, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "shardchat", "registry": self.registry}
         self.requests = Counter("requests", "Finished requests", ["outcome"], **own)
         self.tokens = Counter("tokens", "Tokens of prompts, of them cached, and of completions", ["kind"], **own)
@@ -43,7 +46,12 @@ class Monitor:
             if outcome.text:
                 self.first_token.observe(outcome.first_token_seconds)
                 line += f" first_token_seconds={outcome.first_token_seconds:.2f}"
-        log.info("%s", line)
+        log.info("%s card_seconds=%.2f %s", line, answer.card_seconds, logs.about(sender := answer.request.sender))
+        reply = outcome if isinstance(outcome, Reply) else Reply()
+        if reply.prompt_tokens or reply.completion_tokens or answer.card_seconds:
+            self.usage.record(
+                sender.name or ANONYMOUS, reply.prompt_tokens, reply.completion_tokens, answer.card_seconds
+            )
 
     def collect(self) -> Iterator[Metric]:
         manager, backend = self.manager, self.manager.backend

@@ -66,9 +66,13 @@ def save_applied(site: Site, settings: Settings, names: Collection[str]) -> None
         saved |= settings.model_dump(include=set(names))
 
 
+def row_of(owner: str) -> str:
+    return f"generation:{owner}"
+
+
 def preferences(site: Site, owner: str) -> dict[str, Any]:
     """The generation settings in which a user departs from the defaults, as they were typed."""
-    return site.saved.history.settings(f"generation:{owner}")
+    return site.saved.history.settings(row_of(owner))
 
 
 def prefer(site: Site, owner: str, name: str, typed: Any) -> None:
@@ -76,7 +80,7 @@ def prefer(site: Site, owner: str, name: str, typed: Any) -> None:
     if name == "thinking":  # a checkbox's value is stored as the flag's
         typed = generation(site, {name: typed}).thinking
     if owner != NOBODY:
-        with site.saved.history.change_settings(f"generation:{owner}") as saved:
+        with site.saved.history.change_settings(row_of(owner)) as saved:
             saved[name], default = typed, getattr(site.manager.settings, name)
             if not _is_set(name, typed) or typed in (default, str(default)):
                 del saved[name]

@@ -43,6 +43,7 @@ class ScanCache(Cache):
 class Scanning:
     def __init__(self, site: Site, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
         self.site, self.owner, self.conversation, self.entry, self._asked = site, owner, conversation, entry, asked
+        self._sender = site.access.sender(owner)
         self.progress = TaskProgress(Text("Preparing the scan"))
         self._store = ScanStore(site.folder_of(owner, conversation), entry)
         self._earlier = self._store.load()  # what a run before this one had found
@@ -118,6 +119,7 @@ class Scanning:
             shares_backend=True,
             answers=answers,
             clocks=clocks,
+            sender=self._sender,
         )
         if self._closed.is_set():  # too early for `close` to have cancelled it
             raise CancelledError

@@ -15,16 +15,18 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import UserError
+from models.utils.i18n import Text
 from models.utils.startup import lasting_imports
 from webapp import api, file_routes, gradio_internals
 from webapp.chats import Chats
 from webapp.gate import OURS, Gate
 from webapp.language import LANGUAGES, preferred
 from webapp.monitoring import Monitor
+from webapp.page import activity, sign_in
 from webapp.responses import error_response
 from webapp.site import Site
 
-SWEEP_SECONDS = 600
+SWEEP_SECONDS, REMOVAL_SECONDS = 600, 1
 DAY = 24 * 3600
 log = logging.getLogger("shardchat")
 
@@ -79,6 +81,7 @@ def build(site: Site, chats: Chats) -> ASGIApp:
             for page in pages.values():
                 await stack.enter_async_context(page.router.lifespan_context(page))
             stack.callback(asyncio.create_task(_keep_sweeping(chats)).cancel)
+            stack.callback(asyncio.create_task(_follow_removals(site)).cancel)
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
@@ -86,7 +89,9 @@ def build(site: Site, chats: Chats) -> ASGIApp:
     app.include_router(file_routes.routes(site))
     app.include_router(page_routes.routes(chats))
     app.include_router(viewer_routes.routes(chats))
-    app.include_router(Monitor(site.manager).routes())
+    app.include_router(sign_in.routes(site))
+    app.include_router(activity.routes(site))
+    app.include_router(Monitor(site.manager, site.usage).routes())
     for status in (404, 405):
         app.add_exception_handler(status, lambda _, error: error_response(error.status_code, error.detail, "not_found"))
 
@@ -107,3 +112,13 @@ async def _keep_sweeping(chats: Chats) -> None:
             if kept_seconds and (count := await asyncio.to_thread(chats.expire, time.time() - kept_seconds)):
                 log.info("Removed %d conversations that were older than --keep-days.", count)
         await asyncio.sleep(min(SWEEP_SECONDS, max(1, kept_seconds or SWEEP_SECONDS)))
+
+
+async def _follow_removals(site: Site) -> None:
+    """Ends what a removed account still has running or waiting, its scans included."""
+    while True:
+        await asyncio.sleep(REMOVAL_SECONDS)
+        removed = await site.access.shut_out() if site.manager.requests else set()
+        for answer in site.manager.answers:
+            if answer.request.sender.user in removed:
+                answer.cancel(Text("The account has been removed."))

@@ -11,11 +11,12 @@ from pathlib import Path
 from models.errors import UserError
 from models.manager import MakeBackend, Manager, make_backend
 from models.settings import CACHE, Generation, Serving, Settings
-from webapp.access import NOBODY
+from webapp.access import NOBODY, Access
 from webapp.conversation import File
 from webapp.files import Attachments, Uploads
 from webapp.history import History
 from webapp.media_dirs import MediaDirs
+from webapp.people import database, usage
 
 DATABASE, SAVED_FILES, UNSAVED_FILES, UPLOADS = "shardchat.db", "files", "unsaved", "uploads"
 OWN_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE)
@@ -45,7 +46,8 @@ class Site:
                 "Choose another --data-dir."
             ) from None
         for data in (self.folder, serving.data_dir.expanduser()):  # they differ with --no-history
-            self.media.keep_private(data / name for name in (*OWN_FOLDERS, DATABASE))
+            self.media.keep_private(data / name for name in (*OWN_FOLDERS, DATABASE, database.FILE))
+        self.access = Access(serving, self.folder)
         self.uploads = Uploads(self.folder / UPLOADS)
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
@@ -56,6 +58,7 @@ class Site:
                     self.saved.attachments.root,
                     len(strays),
                 )
+        self.usage = usage.Recorder(database.Database(self.folder))
         self.manager = Manager(settings, make_backend, serving.cache_folder)
         self.library = self.manager.library
 
@@ -77,6 +80,7 @@ class Site:
 
     def close(self) -> None:
         self.manager.close()
+        self.usage.close()
         if self.serving.no_history:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -87,7 +91,7 @@ def _make_private(folder: Path) -> None:
     for name in (SAVED_FILES, UNSAVED_FILES, UPLOADS):
         (folder / name).mkdir(mode=0o700, exist_ok=True)
     present = list(folder.iterdir())
-    ours = [path for path in present if path.name in OWN_FOLDERS or path.name.startswith(DATABASE)]
+    ours = [path for path in present if path.name in OWN_FOLDERS or path.name.startswith((DATABASE, database.FILE))]
     for path in [*ours, *[folder] * (ours == present)]:
         with contextlib.suppress(PermissionError):  # it belongs to another user, as a container's volume may
             path.chmod(path.stat().st_mode & 0o700)

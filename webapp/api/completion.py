@@ -6,14 +6,16 @@ import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable
+from dataclasses import replace
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from models.conversation import Reply, Request
+from models.conversation import BULK_HEADER, Reply, Request
 from models.errors import UserError
 from webapp.api.choices import Choices
 from webapp.api.parts import PartReader
@@ -48,6 +50,7 @@ class Completion(Response):
                 return await refusal(error)(scope, receive, send)
             except ClientDisconnect:
                 return None
+            request = replace(request, sender=scope["visitor"].sender, bulk=BULK_HEADER in Headers(scope=scope))
             choices = Choices(manager, request, asked.n or 1)
             hangup = asyncio.ensure_future(receive())  # all that can still come is a disconnect
             hangup.add_done_callback(lambda _: choices.cancel())

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from models.conversation import Progress
 from webapp import gradio_internals
 from webapp.language import translator
-from webapp.page import faces, markdown, scan_view, viewer
+from webapp.page import activity, faces, markdown, scan_view, viewer
 from webapp.page.chat import Chat
 from webapp.page.panel import Panel
 from webapp.page.saved import Saved
@@ -23,6 +23,7 @@ def page_app(site: Site, language: str) -> FastAPI:
     view = Transcript(translator(language), site.serving.root_path)
     with gr.Blocks(title="ShardChat", fill_height=True, fill_width=True, analytics_enabled=False) as page:
         with gr.Sidebar(label=view.t("Conversations"), width=250, elem_id="saved"):
+            part("account")
             saved = Saved(view.t, site.saved.lasts)
         with gr.Sidebar(label=view.t("Settings"), width=400, position="right", elem_id="settings"):
             panel = Panel(site, view)
@@ -46,7 +47,7 @@ def page_app(site: Site, language: str) -> FastAPI:
             input_placeholder_color="*neutral_500",
             input_placeholder_color_dark="*neutral_400",
         ),
-        css=_joined("page.css", "scan.css", "boxes.css", "viewer.css", "faces.css")
+        css=_joined("page.css", "scan.css", "boxes.css", "viewer.css", "faces.css", "people.css")
         + gradio_internals.STYLE
         + markdown.code_styles(),
         js=_script(view, list(panel.form.asking)),
@@ -84,6 +85,7 @@ def _script(view: Transcript, generation: list[str]) -> str:
             **scan_view.words(t),
             **viewer.words(t),
             **faces.words(t),
+            **activity.words(t),
         },
     }
     sources = _joined(
@@ -96,5 +98,6 @@ def _script(view: Transcript, generation: list[str]) -> str:
         "viewer.js",
         "faces.js",
         "chat.js",
+        "people.js",
     )
     return f"(() => {{\nconst options = {json.dumps(options)};\n{sources}\n}})()"

@@ -16,7 +16,7 @@ from models.hardware.cards import Card, imagined
 from models.placement.plan import Plan
 from models.settings import Settings
 from models.utils.i18n import Text, two_sentences
-from webapp import saved_settings
+from webapp import logs, saved_settings
 from webapp.page.form import Form
 from webapp.page.plan_view import PlanView
 from webapp.page.transcript import Transcript
@@ -171,6 +171,7 @@ class Panel:
         if not visitor(request).is_operator:
             yield self.view.error(NOT_ALLOWED), None
             return
+        log.info("applying settings %s", logs.about(visitor(request).sender))
         try:
             yield self.view.progress(Progress("start")), None
             task = asyncio.ensure_future(asyncio.to_thread(self._load_and_save, read, names))  # outlasts the tab

@@ -1,0 +1,109 @@
+"""`users`: the accounts of a data folder, which may be being served meanwhile."""
+
+import argparse
+import getpass
+import sys
+from datetime import date
+from pathlib import Path
+
+from cli import flags
+from cli.terminal import print_json
+from models.errors import UserError
+from models.settings import Settings
+from webapp.access import auth_owner
+from webapp.people import belongings
+from webapp.people.accounts import Accounts
+from webapp.people.database import Database
+
+LONGEST_PASSWORD = 1024
+
+
+def run(arguments: argparse.Namespace, _: Settings) -> int:
+    folder, action, name = flags.data_folder(arguments), arguments.action, arguments.name
+    accounts = Accounts(Database(folder))
+    if action in ("list", "open") and name is not None:
+        raise UserError(f"`users {action}` takes no name.")
+    if action not in ("list", "open") and name is None:
+        raise UserError(f"Name the account: `users {action} NAME`.")
+    if arguments.purge and action != "remove":
+        raise UserError("--purge belongs to `users remove`.")
+    said = ""
+    match action:
+        case "add":
+            said = _add(accounts, folder, name)
+        case "passwd":
+            accounts.owner(name)
+            accounts.set_password(name, _read_password())
+            said = f"{name} has a new password, and is signed out everywhere. Any keys still work."
+        case "remove":
+            said = _remove(accounts, folder, name, arguments.purge)
+        case "open":
+            accounts.reopen()
+            said = "The server is open to all again, unless --auth or --api-key closes it."
+    if said:
+        print(said, file=sys.stderr)
+    if arguments.json or action == "list":
+        _list(accounts, arguments.json)
+    return 0
+
+
+def _add(accounts: Accounts, folder: Path, name: str) -> str:
+    accounts.check_new(name)
+    earlier, was_closed = auth_owner(name), accounts.roster().closed
+    owner = accounts.add(name, _read_password(), earlier if belongings.exist(folder, earlier) else None)
+    said = f"Added {name} to {folder}."
+    if owner == earlier:
+        said += " The account has the conversations and settings of the --auth user of that name."
+    return said if was_closed else f"{said} The server is now closed to all without an account."
+
+
+def _remove(accounts: Accounts, folder: Path, name: str, purge: bool) -> str:
+    """--purge also reaches accounts of that name that were removed earlier."""
+    roster = accounts.roster()
+    if name in roster.accounts or not (purge and any(one.name == name for one in roster.removed)):
+        accounts.remove(name)
+    roster = accounts.roster()
+    said = f"Removed {name}. The conversations stay on the disk, shown to nobody; --purge deletes them."
+    if purge:
+        count = sum(belongings.delete(folder, one.owner) for one in roster.removed if one.name == name)
+        said = f"Removed {name}, with all files and settings. Conversations deleted: {count}."
+    if roster.closed and not roster.accounts:
+        said += " No account is left, and the server stays closed. `users open` opens it to all."
+    return said
+
+
+def _list(accounts: Accounts, as_json: bool) -> None:
+    roster = accounts.roster()
+    rows = [
+        {
+            "name": name,
+            "added": date.fromtimestamp(account.created).isoformat(),
+            "keys": sum(key.account == account for key in roster.keys.values()),
+        }
+        for name, account in roster.accounts.items()
+    ]
+    if as_json:
+        return print_json({"users": rows})
+    width = max(map(len, roster.accounts), default=0)
+    for row in rows:
+        print(f"{row['name']:{width}}  added {row['added']}  keys: {row['keys']}")
+    if not rows:
+        print(f"{accounts.database.path.parent} has no accounts.", file=sys.stderr)
+    return None
+
+
+def _read_password() -> str:
+    try:
+        if not sys.stdin.isatty():
+            password = sys.stdin.buffer.readline(8 * LONGEST_PASSWORD).decode("utf-8-sig").rstrip("\r\n")
+        elif (password := getpass.getpass("Password: ")) != getpass.getpass("The same again: "):
+            raise UserError("The two passwords differ. Try again.")
+    except EOFError:
+        password = ""
+    except UnicodeError:
+        raise UserError("The password is not UTF-8 text.") from None
+    if not password.strip():
+        raise UserError("The password is empty. Type it in the terminal, or give it on standard input.")
+    if len(password) > LONGEST_PASSWORD:
+        raise UserError(f"The password is longer than {LONGEST_PASSWORD} characters.")
+    return password

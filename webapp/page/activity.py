@@ -1,0 +1,117 @@
+"""The operator's view: who is running and waiting, and usage. It shows nobody's text or file names."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from datetime import date, timedelta
+from html import escape
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from models.answer import Answer
+from models.conversation import Progress
+from models.errors import UserError
+from models.utils.i18n import Text
+from models.utils.units import format_time
+from webapp import logs
+from webapp.access import ANONYMOUS, Visitor
+from webapp.language import Translator, translator_for
+from webapp.people import usage
+from webapp.responses import error_response
+from webapp.site import Site
+
+DAYS = 30
+log = logging.getLogger("shardchat")
+
+
+def routes(site: Site) -> APIRouter:
+    router = APIRouter(prefix="/page")
+
+    def not_allowed(t: Translator) -> Response:
+        return error_response(403, t("Only an operator may see or cancel others' requests."), "forbidden")
+
+    @router.post("/account")
+    async def account(request: Request) -> Response:
+        return JSONResponse({"html": _account(translator_for(request.headers), request.scope["visitor"])})
+
+    @router.post("/activity")
+    async def activity(request: Request) -> Response:
+        t = translator_for(request.headers)
+        if not request.scope["visitor"].oversees:
+            return not_allowed(t)
+        since = (date.today() - timedelta(DAYS - 1)).isoformat()
+        try:
+            used = _usage(t, await asyncio.to_thread(usage.rows, site.usage.database, since))
+        except UserError as error:
+            used = f'<p class="problem">{escape(t(error.text))}</p>'
+        return JSONResponse({"requests": _requests(t, site.manager.answers), "usage": used})
+
+    @router.post("/cancel/{request_id}")
+    async def cancel(request: Request, request_id: str) -> Response:
+        visitor = request.scope["visitor"]
+        if not visitor.oversees:
+            return not_allowed(translator_for(request.headers))
+        answers = [one for one in site.manager.answers if one.request.sender.request_id == request_id]
+        for answer in answers:
+            answer.cancel(Text("An operator cancelled this request."))
+        if answers:
+            log.info("cancelled %s by=%s", logs.about(answers[0].request.sender), logs.quoted(visitor.sender.name))
+        return JSONResponse({})
+
+    return router
+
+
+def _account(t: Translator, visitor: Visitor) -> str:
+    html = f'<button data-people="activity">{t("Queue and usage")}</button>' if visitor.oversees else ""
+    if (name := visitor.sender.name) != ANONYMOUS:
+        who = escape(t("Signed in as {name}", name=name))
+        html += f'<p><span>{who}</span><button data-people="signOut">{t("Sign out")}</button></p>'
+    return html
+
+
+def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
+    """One row for each HTTP request or scan, which may have several answers. Those that are running come first."""
+    groups: dict[str, list[Answer]] = {}
+    for answer in sorted(answers, key=lambda one: (one.place, one.asked_at)):
+        groups.setdefault(answer.request.sender.request_id, []).append(answer)
+    rows: list[dict[str, object]] = []
+    for request_id, group in groups.items():
+        first, seconds = group[0], time.monotonic() - min(one.asked_at for one in group)
+        kind = t("Scan or batch") if first.request.bulk else t("Question")
+        cells = [
+            first.request.sender.name,
+            kind + (f" ×{len(group)}" if len(group) > 1 else ""),
+            t(Progress(first.stage, first.place).text) if first.stage else t("Answering"),
+            format_time(seconds),
+        ]
+        rows.append({"id": request_id, "cells": cells})
+    return rows
+
+
+def _usage(t: Translator, rows: list[usage.Row]) -> str:
+    def line(tag: str, cells: Iterable[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    if not rows:
+        return f"<p>{t('Nothing has been used yet.')}</p>"
+    lines = [
+        line("th", [t("Day"), t("User"), t("Requests"), t("Prompt tokens"), t("Answer tokens"), t("Card seconds")])
+    ]
+    for row in rows:
+        counts = [f"{count:,}" for count in (row.requests, row.prompt_tokens, row.completion_tokens)]
+        lines.append(line("td", [row.day, row.user, *counts, f"{row.seconds:,.1f}"]))
+    return f"<table>{''.join(lines)}</table>"
+
+
+def words(t: Translator) -> dict[str, str]:
+    """For people.js."""
+    return {
+        "activity": t("Queue and usage"),
+        "openRequests": t("Running and waiting"),
+        "idle": t("Nothing is running or waiting."),
+        "usage": t("Usage in the last {days} days", days=DAYS),
+        "cancelRequest": t("Cancel"),
+        "closeActivity": t("Close"),
+    }

@@ -1,0 +1,110 @@
+"""Signing in and out. A browser that has never signed out is asked for its password by HTTP Basic."""
+
+import asyncio
+import logging
+from html import escape
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Request
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+
+from models.conversation import Sender
+from models.errors import UserError
+from models.utils.i18n import Text
+from webapp import logs
+from webapp.access import SESSION_COOKIE
+from webapp.language import preferred, translator_for
+from webapp.people.sessions import SESSION_SECONDS
+from webapp.responses import STATUS, error_response, refusal
+from webapp.site import Site
+
+OPEN_ROUTES = ("/page/sign-in", "/page/forget")
+CHALLENGE = {"www-authenticate": 'Basic realm="ShardChat", charset="UTF-8"'}
+SIGNED_OUT = "out"  # the cookie's value
+LONGEST_FORM = 16384
+STYLE = """
+:root { color-scheme: light dark; font: 15px system-ui, sans-serif; }
+form { display: grid; gap: 14px; max-width: 300px; margin: 18dvh auto 0; }
+h1, p { margin: 0; } h1 { font-size: 22px; } p { color: light-dark(#b91c1c, #fca5a5); }
+label { display: grid; gap: 4px; }
+input, button { font: inherit; padding: 9px 12px; border: 1px solid #8886; border-radius: 8px; }
+button { background: #4f46e5; color: white; font-weight: 600; cursor: pointer; }
+"""
+log = logging.getLogger("shardchat")
+
+
+def turn_away(request: Request, site: Site) -> Response:
+    """For a request that has no right credential."""
+    uses_form = SESSION_COOKIE in request.cookies
+    if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
+        response = _form(request, site)
+    elif uses_form:
+        message = translator_for(request.headers)(Text("You are signed out. Load the page again to sign in."))
+        response = error_response(401, message, "invalid_api_key")
+    else:
+        response = error_response(401, "This server needs a user and password, or an API key.", "invalid_api_key")
+    response.headers.update({} if uses_form else CHALLENGE)
+    return response
+
+
+def routes(site: Site) -> APIRouter:
+    router, access = APIRouter(prefix="/page"), site.access
+
+    @router.post("/sign-in")
+    async def sign_in(request: Request) -> Response:
+        if int(request.headers.get("content-length", LONGEST_FORM)) >= LONGEST_FORM:
+            return _form(request, site, Text("The name or the password is wrong."), 413)
+        typed = dict(parse_qsl((await request.body()).decode(errors="replace")))
+        name, request_id = typed.get("name", "").strip(), request.scope["request_id"]
+        try:
+            await access.roster.get()
+            if (login := await access.log_in(request, request_id, name, typed.get("password", ""))) is None:
+                return _form(request, site, Text("The name or the password is wrong."))
+            token = await asyncio.to_thread(access.sessions.begin, login.name, login.credential)
+        except UserError as error:
+            return _form(request, site, error.text, STATUS.get(error.code, 400))
+        log.info("signed in %s", logs.about(Sender(login.name, "", request_id)))
+        return _with_session(RedirectResponse(f"{site.serving.root_path}/", 303), request, token)
+
+    @router.get("/sign-in")
+    async def back_to_the_page() -> Response:
+        return RedirectResponse(f"{site.serving.root_path}/", 303)
+
+    @router.post("/sign-out")
+    async def sign_out(request: Request) -> Response:
+        try:
+            if token := request.cookies.get(SESSION_COOKIE):
+                await asyncio.to_thread(access.sessions.end, token)
+        except UserError as error:
+            return refusal(error)
+        log.info("signed out %s", logs.about(request.scope["visitor"].sender))
+        return _with_session(JSONResponse({}), request, SIGNED_OUT)
+
+    @router.get("/forget")
+    async def forget(request: Request) -> Response:
+        """Takes any name and password, so that the page can have the browser remember those in place of the user's."""
+        return Response() if "authorization" in request.headers else Response(status_code=401, headers=CHALLENGE)
+
+    return router
+
+
+def _with_session(response: Response, request: Request, token: str) -> Response:
+    """The cookie outlasts its session, so that the browser is shown the form again."""
+    is_secure = request.headers.get("x-forwarded-proto") == "https"
+    response.set_cookie(SESSION_COOKIE, token, max_age=12 * SESSION_SECONDS, secure=is_secure, httponly=True)
+    return response
+
+
+def _form(request: Request, site: Site, problem: str = "", status: int = 401) -> Response:
+    t, language = translator_for(request.headers), preferred(request.headers.get("accept-language", ""))
+    alert = f'<p role="alert">{escape(t(problem))}</p>' if problem else ""
+    return HTMLResponse(
+        f'<!doctype html><html lang="{language}"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<title>ShardChat</title><link rel="icon" href="data:,"><style>{STYLE}</style>'
+        f'<form method="post" action="{escape(site.serving.root_path)}/page/sign-in"><h1>ShardChat</h1>{alert}'
+        f'<label>{t("User name")}<input name="name" autocomplete="username" autocapitalize="none" autofocus></label>'
+        f'<label>{t("Password")}<input name="password" type="password" autocomplete="current-password" required>'
+        f"</label><button>{t('Sign in')}</button></form></html>",
+        status,
+        {"cache-control": "no-store"},
+    )

@@ -1,0 +1,1 @@
+"""Accounts, keys, sessions and usage. The administration commands use it too, so it imports no Gradio."""
