@@ -11,6 +11,7 @@ from pathlib import Path
 NAMES = (
     "speed",
     "users",
+    "turns",
     "batch",
     "scan",
     "find",

@@ -13,6 +13,7 @@ from models.settings import Settings
 from models.utils import shared_clock
 from tests.harness import running, user
 from tests.program import until
+from tests.stand_in import StandIn
 
 
 class FirstComeFirstServed(Backend):
@@ -78,6 +79,21 @@ def test_requests_that_have_not_begun_at_a_server_of_unknown_batch_make_way(monk
         until(lambda: len(manager.backend.queue) == 37, 10)
         assert [finish_next(manager) for _ in range(37)] == [f"a{number}" for number in range(2, 39)]
         assert {list(answer)[-1].finish_reason for answer in flood} == {"stop"}
+
+
+def test_a_request_that_is_taken_back_hangs_up_on_the_server_and_is_sent_again(monkeypatch):
+    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0)
+    with StandIn() as server:
+        settings = Settings(backend=server.url, backend_key="secret")
+        with contextlib.closing(Manager(settings)) as manager:
+            manager.apply(settings).result(30)
+            *_, second = (manager.submit(Request((user("hang"),), sender=Sender(user="a"))) for _ in range(2))
+            until(lambda: len(server.streams) == 2, 30)
+            other = manager.submit(Request((user("hang"),), sender=Sender(user="b")))
+            until(lambda: server.hung_up.is_set() and second.place == 1 and len(server.streams) == 3, 30)
+            other.cancel()
+            until(lambda: len(server.streams) == 4, 30)
+            assert not second.ended.is_set()
 
 
 def test_time_in_a_batch_is_shared_out_and_waiting_is_free(monkeypatch):

@@ -83,11 +83,17 @@ def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
         cells = [
             first.request.sender.name,
             kind + (f" ×{len(group)}" if len(group) > 1 else ""),
-            t(Progress(first.stage, first.place).text) if first.stage else t("Answering"),
+            _state(t, first),
             format_time(seconds),
         ]
         rows.append({"id": request_id, "cells": cells})
     return rows
+
+
+def _state(t: Translator, answer: Answer) -> str:
+    if answer.stage is None:
+        return t("Answering")
+    return t("Waiting") if answer.stage == "start" else t(Progress(answer.stage, answer.place).text)
 
 
 def _usage(t: Translator, rows: list[usage.Row]) -> str:
