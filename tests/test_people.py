@@ -203,3 +203,4 @@ def test_signing_out_and_in_and_cancelling_in_the_page(serve, admin, person):
     one.page.locator("#activity tr", has_text="bob").get_by_role("button", name="Cancel").click()
     expect(one.page.locator("#activity .usage")).to_contain_text("bob")
     expect(one.page.locator("#activity")).to_contain_text("Nothing is running")
+    one.requests[:] = [url.replace("//signed-out@", "//") for url in one.requests]  # which replaces the password
