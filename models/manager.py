@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from . import limits
 from .admission import Admission
 from .answer import Answer
 from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
-from .backends.run import recording
+from .backends.run import describe, recording
 from .backends.setbacks import setbacks
 from .conversation import Attachment, Progress, Reply, Request, Transcript
 from .errors import UserError, gist, queue_full, unavailable
@@ -218,6 +218,11 @@ class Manager:
             if answer in self._transcripts:
                 self._transcripts[answer] = found
         return self._dispatch()
+
+    def describe(self, generation: Generation) -> dict[str, Any]:
+        """What an answer's `run` would be now. Empty while no model is loaded."""
+        backend = self.backend
+        return describe(backend, generation) if backend else {}
 
     def cards(self, settings: Settings) -> list[Card]:
         """The cards that `settings` names, as they would be once the present model had left them."""

@@ -10,7 +10,7 @@ from typing import Any
 from ._files import time_bound
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
-from ._results import Fields
+from ._results import Fields, Run
 from .models.conversation import Crop
 from .models.errors import UserError
 from .models.manager import Manager
@@ -66,6 +66,7 @@ class Timeline(Fields):
     windows: list[Window]
     matches: list[Match]
     transcript: list[Cue]
+    run: Run
 
 
 LISTS = {"files": Recording, "windows": Window, "matches": Match, "transcript": Cue}
@@ -93,7 +94,9 @@ def timeline_of(
     if target:
         scan_formats.save(timeline, target)
     fields = timeline.to_json([])
-    return Timeline(fields, **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()})
+    return Timeline(
+        fields, run=Run(fields["run"]), **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()}
+    )
 
 
 def _path(path: object) -> Path:

@@ -56,12 +56,13 @@ def test_a_scan_shows_the_events_and_one_frame_of_each_still_stretch(yard, tmp_p
         assert ["red" in one["text"] for one in windows] == [False, True, False, True, False]
         assert [len(one["timestamps"]) for one in windows] == [1] * 5
         assert (found["summary"], found["matches"], found["duration"]) == ("Red things: 2.", [], 32)
+        assert found["run"]["model"] == "watchman"
         rows = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text("utf-8-sig"))))
         assert rows[1]["text"].startswith("'=Something") and rows[1]["file"] == "yard.mp4"
 
         for ending in ("srt", "vtt"):
             output = tmp_path / f"out.{ending}"
-            assert scan(server, tmp_path, yard, "--output", output) == found
+            assert scan(server, tmp_path, yard, "--output", output) | {"run": found["run"]} == found
             with av.open(str(output)) as subtitles:
                 starts = [float(one.pts * one.time_base) for one in subtitles.demux() if one.size]
             assert starts == [one["start"] for one in windows] and "<b>" not in output.read_text()

@@ -13,8 +13,9 @@ from typing import Any
 from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
 from models.tasks.pace import TaskProgress
-from models.tasks.scan import Scan, Watched
+from models.tasks.scan import Scan
 from models.tasks.timeline import Timeline, Window
+from models.tasks.watching import Watched
 from models.utils.cache import Cache
 from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots

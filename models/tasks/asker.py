@@ -34,6 +34,7 @@ class Asker:
         """Where others use the backend too, half of its batch is left to them."""
         self.manager, self.model, self.plan = manager, _model(manager), manager.backend and manager.backend.plan
         self.cache, self.sender = cache, sender
+        self.cancelled = cancelled
         self.on_cpu = bool(self.plan and self.plan.on_cpu)
         width = min(SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE, manager.settings.max_batch)
         self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)

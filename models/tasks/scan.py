@@ -1,22 +1,17 @@
 """Watches footage of any length: finds where it changes, shows the model those moments, and sums up."""
 
-import base64
 import bisect
 import contextlib
-import functools
 import itertools
 import queue
 import tempfile
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from PIL import Image
-
-from ..conversation import Attachment, Cue, Progress, Reply, Sender
+from ..conversation import Attachment, Cue, Progress, Sender
 from ..errors import UserError, unavailable
 from ..manager import Manager
 from ..media import recordings
@@ -26,25 +21,19 @@ from ..utils.cache import Cache
 from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import footage
-from .asker import Asker, Question
+from .asker import Asker
 from .footage import Reel
 from .pace import Pace, TaskProgress
 from .summary import summarize
 from .timeline import ScanOptions, Timeline, Window
-from .watchers import Describer, Finder, Job, Look, Watcher
+from .watchers import Describer, Finder, Job, Watcher
+from .watching import Watched, Watching
 from .windows import STEP_SECONDS, Divider
 
 FRAMES, FRAMES_ON_CPU = 20, 8  # in a window, unless --max-frames says otherwise; 20 cover 30 seconds
-PIXELS = 1280 * 720  # in a frame, unless --max-pixels says otherwise
 WINDOW_TOKENS, SUMMARY_TOKENS = 128, 384  # unless --max-new-tokens says otherwise
 NOTED_FILES = 20  # the most notes on single files, of which a night may have hundreds
 TICK = 0.1
-
-
-@dataclass(frozen=True)
-class Watched:
-    window: Window
-    thumbnail: bytes  # a small JPEG
 
 
 class Scan:
@@ -71,11 +60,11 @@ class Scan:
             raise UserError("--find asks its own question. Give either --find or --prompt.")
         self.manager, self.files, self.options, self.shares_backend = manager, files, options, shares_backend
         self.sender = sender or Sender()
+        if generation.temperature and generation.seed is None:  # a scan that resumes goes on as it began
+            generation = generation.replace(seed=0)
         self.generation, self.timeline = generation, Timeline(find=options.find)
         self._cancelled, self._lock = threading.Event(), threading.Lock()
         self._events: queue.SimpleQueue[TaskProgress | Watched | BaseException | None] = queue.SimpleQueue()
-        self._jobs: dict[int, list[Job]] = {}  # by reel, once it has been divided
-        self._finished: set[Job] = set()
         self._answers = answers or manager.cache
         self._file_notes: list[str] = []
         self._clocks = dict(clocks or {})
@@ -124,12 +113,9 @@ class Scan:
             raise UserError(self.manager.error, "unavailable")
         self._asker = Asker(self.manager, self._cancelled, self.shares_backend, self._answers, self.sender)
         watcher = self._watcher()
-        self._pace, self._frames_done = Pace(Text("Watching"), 0), 0
-        while not self._is_watched():  # again only if the model takes less at once than it was given
-            try:
-                self._asker.ask(self._questions(watcher))
-            except UserError as error:
-                watcher.make_room(error)
+        self.timeline.run = self.manager.describe(self.generation)
+        self._watching = Watching(self._asker, watcher, self._reels, self.timeline, folder, self._events.put)
+        self._watching.run(self._divide)
         self._note(*watcher.notes())
         if not self.options.find:
             self._sum_up()
@@ -192,13 +178,10 @@ class Scan:
         self._events.put(TaskProgress(Text("Trying the model on pictures whose answers are known")))
         return Finder(self._asker, self.options.find, self._limited(WINDOW_TOKENS), self._folder)
 
-    def _is_watched(self) -> bool:
-        is_divided = len(self._jobs) == len(self._reels)
-        return is_divided and all(job in self._finished for jobs in self._jobs.values() for job in jobs)
-
-    def _divide(self, reel: Reel, changes: Future[list[int]]) -> list[Job]:
+    def _divide(self, number: int) -> list[Job]:
+        reel, changes = self._reels[number], self._changes[number]
         while not changes.done():
-            self._pause(self._looking if not self._frames_done else self._progress())
+            self._pause(self._watching.progress() if self._watching.frames_done else self._looking)
             with contextlib.suppress(TimeoutError):
                 changes.exception(5 * TICK)
         most = self.generation.max_frames or (FRAMES_ON_CPU if self._asker.on_cpu else FRAMES)
@@ -206,10 +189,8 @@ class Scan:
         divider = Divider(reel.media.source.times, self.options.window, most, step, bool(self.options.find))
         if isinstance(error := changes.exception(), UserError) and len(self._reels) > 1:
             self._note(error.text)
-            with self._lock:
-                self._add(
-                    Window(reel.on_timeline(reel.start), reel.on_timeline(reel.end), False, (), reel.recording.file)
-                )
+            start, end = reel.on_timeline(reel.start), reel.on_timeline(reel.end)
+            self._watching.add(Window(start, end, False, (), reel.recording.file))
             return []
         stretches, cues = list(divider.divide(changes.result(), reel.start, reel.end)), self._listen(reel)
         starts = [cue.start for cue in cues]
@@ -233,88 +214,10 @@ class Scan:
         self._note_on_file(*heard.notes)
         return cues
 
-    def _questions(self, watcher: Watcher) -> Iterator[Question]:
-        """Runs in the pool's thread, only as far ahead as the backend has room."""
-        for number, (reel, changes) in enumerate(zip(self._reels, self._changes, strict=True)):
-            if number not in self._jobs:
-                self._jobs[number] = self._divide(reel, changes)
-            wanted: list[tuple[Job, int]] = []
-            for job in (job for job in self._jobs[number] if job not in self._finished):
-                job.looks = watcher.plan(job)
-                recalled = (self._asker.recall(self._key(watcher, job, look)) for look in job.looks)
-                job.answers = {index: answer for index, answer in enumerate(recalled) if answer is not None}
-                wanted += [(job, index) for index in range(len(job.looks)) if index not in job.answers]
-                if len(job.answers) == len(job.looks):
-                    self._pace.done_before += len(job.stretch.moments)
-                    self._finish(watcher, job)
-            self._events.put(self._progress())
-            if wanted:
-                yield from self._with_frames(watcher, reel, wanted)
-
-    def _key(self, watcher: Watcher, job: Job, look: Look) -> tuple[object, ...]:
-        frames = [(moment.frame, job.time(moment)) for moment in look.moments]
-        return job.reel.media.pixels_key, frames, look.text, watcher.generation.model_dump()
-
-    def _with_frames(self, watcher: Watcher, reel: Reel, wanted: list[tuple[Job, int]]) -> Iterator[Question]:
-        frames = sorted({moment.frame for job, index in wanted for moment in job.looks[index].moments})
-        pixels, latest = self.generation.max_pixels or PIXELS, (-1, Image.Image())
-        with contextlib.closing(footage.pictures(self.manager, reel.media, frames, pixels, self._cancelled)) as read:
-            numbered = zip(frames, read, strict=True)
-            for job, index in wanted:
-                look, files, thumbnail = job.looks[index], [], b""
-                for place, moment in enumerate(look.moments):
-                    latest = latest if latest[0] == moment.frame else next(numbered)
-                    files.append(self._folder / f"{reel.recording.index} {job.stretch.start} {index} {place}.jpg")
-                    latest[1].save(files[-1], quality=95, subsampling=0)
-                    thumbnail = footage.thumbnail(latest[1]) if place == len(look.moments) // 2 else thumbnail
-                yield Question(
-                    self._key(watcher, job, look),
-                    watcher.request(job, look, files),
-                    functools.partial(_read, watcher, look, thumbnail if index == len(job.looks) // 2 else b""),
-                    functools.partial(self._answered, watcher, job, index, files),
-                )
-
-    def _answered(self, watcher: Watcher, job: Job, index: int, files: list[Path], answer: Any) -> None:
-        for file in files:
-            file.unlink()
-        if answer is not None:
-            job.answers[index] = answer
-            if len(job.answers) == len(job.looks):
-                self._finish(watcher, job)
-        self._events.put(self._progress())
-
-    def _finish(self, watcher: Watcher, job: Job) -> None:
-        reel, stretch, timeline = job.reel, job.stretch, self.timeline
-        times = tuple(dict.fromkeys(map(job.time, stretch.moments)))
-        with self._lock:
-            text, timeline.matches = watcher.conclude(job)
-            start, end = reel.on_timeline(stretch.start), reel.on_timeline(stretch.end)
-            self._add(window := Window(start, end, stretch.still, times, reel.recording.file, text))
-            self._finished.add(job)
-            self._frames_done += len(stretch.moments)
-        thumbnail = max(answer.get("thumbnail", "") for answer in job.answers.values())
-        job.answers = {}
-        self._events.put(Watched(window, base64.b64decode(thumbnail)))
-
-    def _add(self, window: Window) -> None:
-        """The list is replaced, not changed, since another thread may be reading it."""
-        windows = self.timeline.windows
-        place = bisect.bisect(windows, window.start, key=lambda one: one.start)
-        self.timeline.windows = [*windows[:place], window, *windows[place:]]
-
-    def _progress(self) -> TaskProgress:
-        """Counted in frames. Files that have not been divided yet are taken to be as busy as those that have."""
-        divided = dict(self._jobs)
-        frames = sum(len(job.stretch.moments) for jobs in divided.values() for job in jobs)
-        lengths = [reel.end - reel.start for reel in self._reels]
-        self._pace.total = frames * sum(lengths) / sum(lengths[number] for number in divided)
-        return self._pace.at(self._frames_done)
-
     def _sum_up(self) -> None:
         self._events.put(TaskProgress(Text("Summing up")))
         notes = [Cue(window.start, window.end, window.text) for window in self.timeline.windows]
-        untold = [cue for jobs in self._jobs.values() for job in jobs for cue in job.untold]
-        notes += [replace(cue, text=f'Someone says: "{cue.text}"') for cue in untold]
+        notes += [replace(cue, text=f'Someone says: "{cue.text}"') for cue in self._watching.untold]
         notes.sort(key=lambda note: note.start)
         try:
             self.timeline.summary = summarize(self._asker, notes, self.options.prompt, self._limited(SUMMARY_TOKENS))
@@ -322,8 +225,3 @@ class Scan:
             if error.code == "unavailable":
                 raise
             self._note(Text("There is no summary. {cause}", cause=error))
-
-
-def _read(watcher: Watcher, look: Look, thumbnail: bytes, reply: Reply) -> dict[str, Any] | None:
-    kept = watcher.read(look, reply)
-    return kept and kept | {"thumbnail": base64.b64encode(thumbnail).decode()}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..conversation import Cue
 from ..errors import UserError
+from ..utils.i18n import Text
 from ..utils.time_of_day import later, readable
 from ..utils.units import format_time
 from .tables import as_text
@@ -62,7 +63,7 @@ def as_markdown(timeline: Timeline) -> str:
 
     names = [one.file for one in timeline.files]
     title = " to ".join(dict.fromkeys([names[0], names[-1]])) if names else ""
-    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in timeline.matches] or ["Nothing was found."]
+    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in timeline.matches] or [Text("Nothing was found.")]
     sections = {
         "Summary": [_plain(timeline.summary)] if timeline.summary else [],
         f"In view: {_plain(timeline.find)}": found if timeline.find else [],
@@ -71,6 +72,7 @@ def as_markdown(timeline: Timeline) -> str:
         ],
         "Transcript": [item(cue.start, cue.end, cue.text) for cue in timeline.transcript],
         "Notes": [f"- {_plain(note)}" for note in timeline.notes],
+        "Run": [f"- {name}: {_plain(str(value))}" for name, value in timeline.run.items() if value not in (None, "")],
     }
     parts = [f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items() if lines]
     return "\n\n".join([f"# Scan of {_plain(title)}", *parts]) + "\n"

@@ -51,6 +51,7 @@ class Timeline:
     windows: list[Window] = field(default_factory=list)  # those that are finished, in order
     matches: list[Match] = field(default_factory=list)
     transcript: list[Cue] = field(default_factory=list)
+    run: dict[str, Any] = field(default_factory=dict)  # the model and the settings, as in a Reply
 
     def locate(self, time: float) -> tuple[Recording, float]:
         """The file that holds a moment, and the moment's time in that file."""

@@ -100,8 +100,8 @@ class Report:
             parts.append(self._notes(entry.notes))
         if entry.error:
             parts.append(f'<p class="problem">{escape(t(entry.error))}</p>')
-        if entry.reply and entry.reply.run:
-            settings = " · ".join(run.as_text(entry.reply.run).splitlines())
+        if made := self.timelines[entry.id].run if entry.scan else entry.reply and entry.reply.run:
+            settings = " · ".join(run.as_text(made).splitlines())
             parts.append(f'<p class="run muted"><b>{t("What was run")}</b> {escape(settings)}</p>')
         return f"<section><h2>{heading}</h2>{''.join(parts)}</section>"
 

@@ -11,7 +11,7 @@ from models.media.time_range import format_bound
 from models.tasks.timeline import ScanOptions
 from webapp.conversation import stale
 from webapp.language import Translator
-from webapp.page import markdown
+from webapp.page import markdown, run
 from webapp.page.transcript import Transcript
 from webapp.scans import Scans, scan_in
 
@@ -50,7 +50,7 @@ class ScanView:
                 for w in timeline.windows[known:]
             ],
             "summary": markdown.render(timeline.summary),
-            "notes": self.view.notes([*timeline.notes]),
+            "notes": self.view.notes([*timeline.notes]) + run.as_html(timeline.run, self.view.t),
             "progress": "",
             "versions": {},
         }
