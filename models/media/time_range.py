@@ -126,8 +126,11 @@ class Calendar:
         return min(max(start - moment, moment - end, timedelta()) for start, end in self.spans)
 
     def parts(self, start: datetime | None, end: datetime | None) -> list[Part | None]:
+        def since(begins: datetime, moment: datetime | None) -> float | None:
+            return (moment - begins).total_seconds() if moment else None
+
         return [
-            _part(one, *(moment and (moment - begins).total_seconds() for moment in (start, end))) if begins else None
+            _part(one, since(begins, start), since(begins, end)) if begins else None
             for one, begins in zip(self.recordings, self.starts, strict=True)
         ]
 

@@ -67,7 +67,7 @@ class Timeline:
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `scan --json`."""
-        fields = asdict(self) | {"notes": [*map(str, model_notes + self.notes)]}
+        fields: dict[str, Any] = asdict(self) | {"notes": [*map(str, model_notes + self.notes)]}
         for window in fields["windows"]:
             window["timestamps"] = list(window["timestamps"])
         for one in (*fields["windows"], *fields["matches"], *fields["transcript"]):

@@ -28,11 +28,11 @@ class Sizes(Options):
     min_frames: Frames | None = None
     max_frames: Frames | None = None
     num_frames: Annotated[Frames | None, NOT_GIVEN] = Field(
-        None, validation_alias=AliasChoices("num_frames", "nframes")
+        default=None, validation_alias=AliasChoices("num_frames", "nframes")
     )
-    min_pixels: int | None = Field(None, ge=0, le=MOST_PIXELS_ENLARGED)
-    max_pixels: int | None = Field(None, ge=28 * 28, le=2**48)
-    total_pixels: int | None = Field(None, ge=28 * 28, le=2**48)
+    min_pixels: int | None = Field(default=None, ge=0, le=MOST_PIXELS_ENLARGED)
+    max_pixels: int | None = Field(default=None, ge=28 * 28, le=2**48)
+    total_pixels: int | None = Field(default=None, ge=28 * 28, le=2**48)
     resized_width: Side | None = None
     resized_height: Side | None = None
 
@@ -55,7 +55,7 @@ class ProcessorOptions(Sizes):
     """`mm_processor_kwargs`."""
 
     fps: Annotated[list[Rate], BeforeValidator(lambda v: v if isinstance(v, list) else [] if v is None else [v])] = (
-        Field([], fail_fast=True)
+        Field(default=[], fail_fast=True)
     )
     do_sample_frames: bool | None = None
 
@@ -73,7 +73,9 @@ class VideoLoading(Options):
 
     num_frames: Annotated[int, Field(ge=-1, le=MOST_FRAMES)] | None = None
     fps: Annotated[Rate | None, NOT_GIVEN] = None
-    frames_indices: list[Annotated[int, Field(ge=0, le=2**32)]] | None = Field(None, max_length=limits.LISTED_FRAMES)
+    frames_indices: list[Annotated[int, Field(ge=0, le=2**32)]] | None = Field(
+        default=None, max_length=limits.LISTED_FRAMES
+    )
     do_sample_frames: bool | None = None
     # These change nothing that the model sees here.
     video_backend: str | None = None
