@@ -15,9 +15,7 @@ from .models.conversation import Crop
 from .models.errors import UserError
 from .models.manager import Manager
 from .models.tasks import scan_formats
-from .models.tasks.footage import videos_in
 from .models.tasks.pace import TaskProgress
-from .models.tasks.scan import Scan
 from .models.tasks.timeline import ScanOptions
 
 
@@ -85,6 +83,9 @@ def timeline_of(
         raise UserError("Name a video or a folder to scan.")
     if target := None if output is None else _path(output):
         scan_formats.check_output(target)
+    from .models.tasks.footage import videos_in  # late, since they import numpy
+    from .models.tasks.scan import Scan
+
     scan = Scan(manager, videos_in(paths), options, manager.settings.generation.replace(**values))
     with status_line() as show, contextlib.closing(scan.events()) as events:
         for event in events:

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -235,9 +237,11 @@ def test_a_file_that_takes_the_backend_down_costs_one_row(seen, monkeypatch):
     assert [bool(row.get("error")) for row in rows()] == [False, True, False]
 
 
-def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen):
+def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkeypatch):
     make({"hang": "hang", "busy": "busy"}, ".")
-    closed, cancelled, settings = threading.Event(), threading.Event(), Settings(time_limit=0.05)
+    closed, cancelled, settings = threading.Event(), threading.Event(), Settings(time_limit=30)
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=itertools.count(step=10).__next__))
+    monkeypatch.setattr(pool, "BUSY_PAUSE", 0)
 
     def requests(name, count):
         try:
@@ -249,7 +253,7 @@ def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen):
     with contextlib.closing(Manager(settings, seen["backend"])) as manager:
         manager.apply(settings).result()
         [(_, outcome)] = pool.Pool(manager, 3, cancelled).ask(requests("busy", 1))
-        assert outcome.code == "busy" and len(seen["asked"]) > 1
+        assert outcome.code == "busy" and len(seen["asked"]) == 3
         assert list(pool.Pool(manager, 3, cancelled).ask([])) == []
         manager.settings = Settings()
         closed.clear()

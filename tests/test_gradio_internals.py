@@ -19,13 +19,14 @@ def test_the_page_needs_only_the_listed_routes_and_has_the_markup_that_we_name(s
     me, turned_away = person(None), []
     me.page.on("response", lambda response: response.status == 404 and turned_away.append(response.url))
     me.visit(serve().url)
-    me.page.get_by_text("Time range", exact=True).click()
     seen = set()
     classes = {
         f".{name}" for name in re.findall(r"\.([a-z][\w-]+)", re.sub(r"/\*.*?\*/|\.busy", "", gradio_internals.STYLE))
     }
     wanted = {part for selector in gradio_internals.SELECTORS.values() for part in selector.split(", ")} | classes
     for step in (
+        lambda: expect(me.page.get_by_text("Time range", exact=True)).to_be_visible(),
+        lambda: me.page.get_by_text("Time range", exact=True).click(),
         lambda: me.attach(files["photo"]),
         lambda: me.send("slowly") or expect(me.button("Stop")).to_be_visible(),
     ):

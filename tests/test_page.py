@@ -246,7 +246,9 @@ def test_each_strip_says_whose_it_is_and_a_scan_how_many_pages_it_has(me, files,
     (page := Image.open(files["photo"])).save(tmp_path / "scan.tif", save_all=True, append_images=[page, page])
     me.ask("Compare them.", files["clip"], clips.clip(tmp_path / "other.mp4"), tmp_path / "scan.tif")
     expect(me.questions.locator("figcaption").last).to_have_text("scan.tif · 3 pages")
-    expect(me.page.locator(".saw h4")).to_have_text(["What the model saw · clip.mp4", "What the model saw · other.mp4"])
+    expect(me.page.locator(".saw h4")).to_have_text(
+        [f"What the model saw · {name}" for name in ("clip.mp4", "other.mp4", "scan.tif")]
+    )
 
 
 def test_a_locked_database_is_named_and_the_question_stays_in_the_box(me, server, monkeypatch):

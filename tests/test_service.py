@@ -46,7 +46,7 @@ def test_variables_override_the_file_and_flags_override_both(tmp_path, monkeypat
     assert (settings.max_frames, settings.top_k, settings.seed, settings.gpus) == (1, 2, 3, "0,2")
     assert (settings.model, serving.data_dir) == (str(tmp_path / "mine"), tmp_path / "data")
     assert [*map(str, serving.media_dir)] == [str(tmp_path / "a"), "/b"]
-    assert (serving.auth, serving.share, arguments.start, arguments.json) == (("ann:x",), True, 90, True)
+    assert (serving.auth, serving.share, arguments.start, arguments.json) == (("ann:x",), True, "1:30", True)
     assert configured("plan", "--config", file)[0].cards == "8GiB"
 
 

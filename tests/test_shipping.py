@@ -111,7 +111,7 @@ def test_a_space_serves_the_small_model_locked_and_stores_nothing(person, tmp_pa
 def test_share_prints_gradios_link_or_carries_on_without_one(monkeypatch, capsys):
     """With a stand-in for the tunnel, which would reach outside."""
     monkeypatch.setattr(networking, "setup_tunnel", lambda host, port, *_: f"http://{port}.example.test")
-    serve._announce(Serving(share=True), 7861)
+    serve._announce(Serving(share=True), 7861, False)
     said = capsys.readouterr()
     assert "Public link: https://7861.example.test" in said.out and "anyone who can reach" in said.err
     monkeypatch.setattr(networking, "setup_tunnel", lambda *_: 1 / 0)

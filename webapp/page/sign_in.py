@@ -38,11 +38,13 @@ def turn_away(request: Request, site: Site) -> Response:
     uses_form = SESSION_COOKIE in request.cookies
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
         response = _form(request, site)
-    elif uses_form:
-        message = translator_for(request.headers)(Text("You are signed out. Load the page again to sign in."))
-        response = error_response(401, message, "invalid_api_key")
     else:
-        response = error_response(401, "This server needs a user and password, or an API key.", "invalid_api_key")
+        message = (
+            Text("You are signed out. Load the page again to sign in.")
+            if uses_form
+            else Text("This server needs a user and password, or an API key.")
+        )
+        response = error_response(401, translator_for(request.headers)(message), "invalid_api_key")
     response.headers.update({} if uses_form else CHALLENGE)
     return response
 

@@ -28,6 +28,7 @@ from models.media.recordings import lay_out
 from models.media.selection import frame_at
 from models.media.source import Media, View
 from models.media.time_range import select
+from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time
 from webapp import downloads, drafts
@@ -68,7 +69,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
     async def respond(request: fastapi.Request, file: DraftFile | None, task: Task, query: Query) -> Response:
         """A browser that stops waiting, as when the viewer is closed, ends the work."""
         if file is None:
-            return error_response(404, "There is no such file.", "not_found")
+            return error_response(404, translator_for(request.headers)(Text("There is no such file.")), "not_found")
         cancelled = threading.Event()
 
         def work() -> Response:
