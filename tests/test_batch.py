@@ -257,7 +257,7 @@ def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkey
         assert list(pool.Pool(manager, 3, cancelled).ask([])) == []
         manager.settings = Settings()
         closed.clear()
-        threading.Thread(target=lambda: until(lambda: manager.requests == 3) and cancelled.set()).start()
+        threading.Thread(target=lambda: until(lambda: seen["asked"].count("hang") == 3) and cancelled.set()).start()
         with pytest.raises(CancelledError):
             list(pool.Pool(manager, 3, cancelled).ask(requests("hang", 100)))
         until(lambda: closed.is_set() and not manager.requests, 10)
