@@ -121,6 +121,7 @@ def test_each_file_gets_one_row_in_order_and_a_rerun_replaces_the_failed(seen, n
     assert "4 answered earlier by echo" in batch("..", output=f"../{name}").stderr and seen["loads"] == 2
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_file_cut_at_any_byte_gives_back_only_whole_answers(seen, name):
     make({"a.jpg": '猫,\n"狗"', "b.jpg": "bad", "c.jpg": "一\r\n二"})

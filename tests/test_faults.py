@@ -85,6 +85,7 @@ def test_a_forced_route_between_the_cards(checkpoint, rig):
     assert copies["host"] == 0 and any("answers will be wrong" in note for note in model.plan.notes)
 
 
+@pytest.mark.slow
 def test_doctor_names_broken_copies_and_a_mismatched_extension(rig, tmp_path):
     (tmp_path / "flash_attn.py").write_text("raise ImportError('flash_attn_2_cuda.so: undefined symbol: _ZN3c104cuda')")
     env = rig("3x24GiB", free="24GiB,24GiB,100MiB", broken_peer=True).env

@@ -292,6 +292,7 @@ def test_an_example_and_both_exports(me):
     assert exports[1].startswith("# What animal is this?\n\n## You\n\n- `cheetah1.jpg`\n\nWhat animal is this?")
 
 
+@pytest.mark.slow
 def test_dropping_pasting_and_the_webcam(me, files):
     give = """([bytes, how]) => {
         const data = new DataTransfer();

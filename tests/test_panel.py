@@ -16,6 +16,7 @@ from webapp.page import panel
 QWEN_7B, QWEN_72B = "Qwen/Qwen2-VL-7B-Instruct", "Qwen/Qwen2-VL-72B-Instruct"
 
 
+@pytest.mark.slow
 def test_a_users_settings_are_their_own_until_an_operator_makes_them_the_defaults(serve, script, person, caplog):
     server = serve()
     me = person(server.url)

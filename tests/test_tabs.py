@@ -39,6 +39,7 @@ def test_a_video_conversation_with_the_real_engine(served, person, files):
     expect(me.page.get_by_label("GPU 0", exact=True)).not_to_be_checked()
 
 
+@pytest.mark.slow
 def test_two_tabs_share_a_conversation_through_a_restart_and_the_closing_of_one(serve, script, person, files):
     server = serve()
     one = person(server.url)
@@ -89,6 +90,7 @@ def test_ten_tabs_watch_one_answer_and_any_can_stop_it(serve, person):
     assert len({tab.answer(1) for tab in [me, *tabs]}) == 1
 
 
+@pytest.mark.slow
 def test_on_a_phone_under_a_root_path_with_nothing_stored_leaving_cancels(serve, person):
     server = serve(no_history=True, root_path="/chat")
     me = person(f"{server.url}/chat/", viewport={"width": 390, "height": 780}, is_mobile=True, color_scheme="dark")
