@@ -93,6 +93,8 @@ class Viewer {
     this.on(fields.position, "input", () => this.go(Number(fields.position.value)));
     this.on(fields.crop, "input", () => this.drawCrop());
     this.on(this.picture, "pointerdown", (event) => this.drag(event));
+    // Chromium would take a quick drag for a fling, and spend the next tap on stopping it.
+    this.on(this.picture, "touchmove", (event) => event.touches.length === 1 && event.preventDefault());
     this.go(duration ? (chosen.time ?? file.time ?? 0) : (chosen.page ?? file.page ?? 1));
   }
 
