@@ -162,7 +162,7 @@ def test_a_backup_made_while_serving_restores(serve, script, files, tmp_path, mo
                 temporary.touch()
             run_json("backup", archive, "--data-dir", server.data, here=True)
     with tarfile.open(archive) as tar:
-        assert {name.partition("/")[0] for name in tar.getnames()} == {"files", "shardchat.db", "other.db"}
+        assert {name.partition("/")[0] for name in tar.getnames()} == {"files", "shardchat.db", "people.db", "other.db"}
         assert not any(entry.mode & 0o77 or entry.name.endswith(".part") for entry in tar)
     assert not archive.stat().st_mode & 0o77
     shutil.unpack_archive(archive, restored)

@@ -72,7 +72,7 @@ class Trial:
         for _ in sequences:
             if isinstance(ending := self.endings.get(), Exception):
                 raise ending
-        seconds = time.monotonic() - min(sequence.first_token_at for sequence in sequences)
+        seconds = time.monotonic() - min(sequence.completion.first_token_at for sequence in sequences)
         rate = (sum(len(sequence.output_ids) for sequence in sequences) - 1) / seconds
         return {"prompt": sequences[0].prompt.ids, "tokens": sequences[0].output_ids, "tokens_per_second": rate}
 
