@@ -11,7 +11,7 @@ from pathlib import Path
 from ..conversation import Cue
 from ..errors import UserError
 from ..utils.i18n import Text
-from ..utils.time_of_day import later, readable
+from ..utils.time_of_day import readable
 from ..utils.units import format_time
 from .tables import as_text
 from .timeline import Timeline
@@ -46,7 +46,7 @@ def as_csv(timeline: Timeline) -> str:
 def span(timeline: Timeline, start: float, end: float) -> str:
     """With the time of day where it is known, and with the file and the time in it where there are several."""
     recording, seconds = timeline.locate(start)
-    times = f"{format_time(start)}-{format_time(end + 0.5)}"
+    times = f"{format_time(start)}-{format_time(end)}"
     times += f" [{clocks}]" if (clocks := clock_span(timeline, start, end)) else ""
     return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times
 
@@ -54,7 +54,7 @@ def span(timeline: Timeline, start: float, end: float) -> str:
 def clock_span(timeline: Timeline, start: float, end: float) -> str:
     """`08:20:00-08:20:30`, or empty."""
     first, last = timeline.clocks(start, end)
-    return first and f"{readable(first)}-{readable(later(last, 0.5))}"
+    return first and f"{readable(first)}-{readable(last)}"
 
 
 def as_markdown(timeline: Timeline) -> str:

@@ -142,7 +142,7 @@ class Report:
             start, end, picture = stretch.start, stretch.end, ""
             if pictured and (at := bisect.bisect(ends, (start + end) / 2)) < len(ends):
                 picture = self._picture(store.thumbnail(timeline.windows[at]), "")
-            times, place = f"{format_time(start)}-{format_time(end + 0.5)}", ""
+            times, place = f"{format_time(start)}-{format_time(end)}", ""
             if len(timeline.files) > 1:
                 recording, seconds = timeline.locate(start)
                 place = f"{recording.file} · {format_time(seconds)}"
