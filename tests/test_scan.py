@@ -69,6 +69,12 @@ def test_a_scan_shows_the_events_and_one_frame_of_each_still_stretch(yard, tmp_p
         assert len(server.asked) == asked
 
 
+def test_texts_and_a_summary_that_stop_at_the_limit_are_noted(yard, tmp_path):
+    with Watchman() as server:
+        notes = scan(server, tmp_path, yard, "--to", 12, "--max-new-tokens", 1)["notes"]
+    assert "windows stop at 1 tokens" in str(notes) and "The summary stops at its limit" in str(notes)
+
+
 def test_a_scan_that_was_cut_short_repeats_no_finished_window(yard, tmp_path):
     with Watchman(budget=3) as server:
         assert "Out of credit" in scan(server, tmp_path, yard, "--max-batch", 1, status=2)

@@ -73,7 +73,8 @@ class Handler(BaseHTTPRequestHandler):
             if server.odds:
                 top = [{"token": "Yes", "logprob": math.log(yes)}, {"token": "No", "logprob": math.log(1 - yes)}]
                 choice["logprobs"] = {"content": [top[word == "No"] | {"top_logprobs": top}]}
-        chunks = [{"choices": [choice]}, {"choices": [{"delta": {}, "finish_reason": "stop"}]}]
+        reason = "length" if body.get("max_tokens") == 1 else "stop"
+        chunks = [{"choices": [choice]}, {"choices": [{"delta": {}, "finish_reason": reason}]}]
         return self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
 
 

@@ -220,7 +220,10 @@ class Scan:
         notes += [replace(cue, text=f'Someone says: "{cue.text}"') for cue in self._watching.untold]
         notes.sort(key=lambda note: note.start)
         try:
-            self.timeline.summary = summarize(self._asker, notes, self.options.prompt, self._limited(SUMMARY_TOKENS))
+            generation = self._limited(SUMMARY_TOKENS)
+            self.timeline.summary, is_cut = summarize(self._asker, notes, self.options.prompt, generation)
+            if is_cut:
+                self._note(Text("The summary stops at its limit. --max-new-tokens allows more."))
         except UserError as error:
             if error.code == "unavailable":
                 raise

@@ -38,19 +38,24 @@ def as_line(note: Cue) -> str:
     return f"[{format_time(note.start)}-{format_time(note.end)}] {' '.join(note.text.split())}"
 
 
-def summarize(asker: Asker, notes: list[Cue], prompt: str, generation: Generation) -> str:
-    """`notes` are in order of time. `prompt` is what was asked of each window, if the user chose that."""
+def summarize(asker: Asker, notes: list[Cue], prompt: str, generation: Generation) -> tuple[str, bool]:
+    """The summary, and whether it stops at its limit.
+
+    `notes` are in order of time. `prompt` is what was asked of each window, if the user chose that.
+    """
     room, wanted = Room.of(asker), f"{SUM_UP} Keep to this, in its language: {prompt}" if prompt else SUM_UP
-    notes = [note for note in notes if note.text.strip()]
+    notes, is_cut = [note for note in notes if note.text.strip()], False
     while len(notes) > 1:
         try:
-            notes = _next_level(asker, notes, wanted, generation, room)
+            notes, is_cut = _next_level(asker, notes, wanted, generation, room)
         except UserError as error:
             room = room.halved(error)
-    return notes[0].text if notes else ""
+    return notes[0].text if notes else "", is_cut
 
 
-def _next_level(asker: Asker, notes: list[Cue], wanted: str, generation: Generation, room: Room) -> list[Cue]:
+def _next_level(
+    asker: Asker, notes: list[Cue], wanted: str, generation: Generation, room: Room
+) -> tuple[list[Cue], bool]:
     """Each level has at most half as much text as the one below it, however much the model writes."""
     groups = list(_groups([piece for note in notes for piece in _pieces(note, room.bytes // 2)], room.bytes))
     longest = min(generation.max_new_tokens, room.context // 4)
@@ -61,10 +66,10 @@ def _next_level(asker: Asker, notes: list[Cue], wanted: str, generation: Generat
     asked = [
         (("summary", text, generation.model_dump()), Request((Message("user", (text,)),), generation)) for text in texts
     ]
-    summaries = list(asker.answers(asked, lambda reply: reply.text.strip()))
-    if len(groups) > 1:
-        summaries = [_cut(summary, room.bytes // 4) for summary in summaries]
-    return [Cue(group[0].start, max(n.end for n in group), text) for group, text in zip(groups, summaries, strict=True)]
+    answers = list(asker.answers(asked, lambda reply: [reply.text.strip(), reply.finish_reason == "length"]))
+    summaries = [_cut(text, room.bytes // 4) if len(groups) > 1 else text for text, _ in answers]
+    level = [Cue(group[0].start, max(n.end for n in group), one) for group, one in zip(groups, summaries, strict=True)]
+    return level, any(is_cut for _, is_cut in answers)
 
 
 def _cut(text: str, size: int) -> str:
