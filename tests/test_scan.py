@@ -98,6 +98,18 @@ def test_find_gives_the_stretches_whatever_the_bias_of_the_model(yard, tmp_path,
         assert (always.start, always.end) == (9.4, 10.8)
 
 
+def test_what_an_unsure_model_sees_in_one_frame_alone_is_a_note_and_no_match(tmp_path):
+    events = [Event(5.2, seconds=0.15), Event(12.1)]
+    clip = camera.film(tmp_path / "glimpse.mp4", 20, events, dusk=0)
+    with Watchman((0.03, 0.37)) as server:
+        found, asked = scan(server, tmp_path, clip, "--find", "a red thing"), len(server.asked)
+        assert [match["start"] for match in found["matches"]] == [pytest.approx(12.1, abs=0.5)]
+        assert [note for note in found["notes"] if note.endswith("not just before or after: 0:05")]
+        assert_covers(found["windows"], 0, 20)
+        again = scan(server, tmp_path, clip, "--find", "a red thing")
+        assert (again["matches"], again["notes"], len(server.asked)) == (found["matches"], found["notes"], asked)
+
+
 def test_a_folder_is_one_timeline_and_a_long_one_is_summed_up_in_levels(yard, tmp_path):
     (night := tmp_path / "night").mkdir()
     for name in ("夜 2.MP4", "夜 10.mp4", "夜 1.mp4"):

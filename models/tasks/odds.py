@@ -105,6 +105,10 @@ class Calibration:
         return min(max(0.0, (usual + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
 
     @property
+    def takes_its_word(self) -> bool:
+        return not self.least_rise and self.decoy_blank is None
+
+    @property
     def least_score(self) -> float:
         """Of a match. One that only touches a calibrated bar is within the calibration's error."""
         return 0.5 if self.decoy_blank is None else LEAST_CALIBRATED_SCORE

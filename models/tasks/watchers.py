@@ -3,6 +3,7 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,18 @@ from ..conversation import Attachment, Cue, Frame, Message, Reply, Request
 from ..errors import UserError
 from ..settings import Generation
 from ..utils.i18n import Text
+from ..utils.units import format_time
 from . import odds
 from .asker import Asker
 from .footage import Reel
 from .summary import Room, as_line
 from .timeline import Match, joined
-from .windows import Moment, Stretch
+from .windows import Moment, Stretch, either_side
 
 DESCRIBE = "Describe what happens in this video in one or two sentences."
 DESCRIBE_STILL = "Nothing moves in this video. Describe the scene in one sentence."
 WORD_TOKENS = 4  # enough for a yes in bold
+NOTED_GLIMPSES = 50
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Job:
     looks: list[Look] = field(default_factory=list)
     answers: dict[int, dict[str, Any]] = field(default_factory=dict)  # by look
     untold: list[Cue] = field(default_factory=list)  # the words for which its request has no room
+    is_second_look: bool = False  # at a part of a window that is on the timeline already
 
     def time(self, moment: Moment) -> float:
         return self.reel.on_timeline(self.reel.media.source.times[moment.frame])
@@ -66,6 +70,10 @@ class Watcher(ABC):
 
     @abstractmethod
     def notes(self) -> list[str]: ...
+
+    def second_looks(self) -> list[Job]:
+        """Once every window has been concluded, in order of time."""
+        return []
 
     def make_room(self, error: UserError) -> None:
         """Raises the error again, unless the next plans can avoid it."""
@@ -131,6 +139,8 @@ class Finder(Watcher):
         self._stills: list[float] = []  # the margins of the still scenes
         self._highest, self._bar = -math.inf, 0.0
         self._matches: list[Match] = []
+        self._sightings: dict[tuple[float, float], tuple[Reel, Moment]] = {}  # the frames that may match, by stretch
+        self._glimpses: list[float] = []  # the starts of the matches that a second look did not bear out
 
     def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
         asked: list[tuple[tuple[object, ...], Request]] = []
@@ -154,22 +164,48 @@ class Finder(Watcher):
         return asdict(odds.Verdict.of(reply))
 
     def conclude(self, job: Job) -> tuple[str, list[Match]]:
-        each, known = len(job.looks) // len(job.stretch.moments), len(self._margins)
+        if not job.is_second_look:
+            self._add_window(job)
+        elif not any(margin > self._bar for _, margin in self._judge(job)):
+            self._glimpses.append(start := job.reel.on_timeline(job.stretch.start))
+            self._matches = [match for match in self._matches if match.start != start]
+        return "", self._sure_enough()
+
+    def _sure_enough(self) -> list[Match]:
+        return [match for match in self._matches if match.score >= self.calibration.least_score]
+
+    def _judge(self, job: Job) -> Iterator[tuple[Moment, float]]:
+        """The margin of each frame to which the model said yes or no."""
+        each = len(job.looks) // len(job.stretch.moments)
         for number, moment in enumerate(job.stretch.moments):
             verdicts = [_verdict(job.answers[look]) for look in range(number * each, (number + 1) * each)]
             if (margin := self.calibration.margin(*verdicts)) is None:
                 self._unclear += 1
-                continue
-            self._by_word += verdicts[0].odds is None
+            else:
+                self._by_word += verdicts[0].odds is None
+                yield moment, margin
+
+    def _add_window(self, job: Job) -> None:
+        known = len(self._margins)
+        for moment, margin in self._judge(job):
+            start, end = job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end)
             self._highest = max(self._highest, margin)
             self._stills += [margin] * job.stretch.still
-            self._margins.append((job.reel.on_timeline(moment.start), job.reel.on_timeline(moment.end), margin))
+            self._margins.append((start, end, margin))
+            if margin > 0:
+                self._sightings[start, end] = job.reel, moment
         if (bar := self.calibration.bar(statistics.median(self._stills or [0]), self._highest)) != self._bar:
             self._bar, self._matches, known = bar, [], 0
         above = [(start, end, margin - bar) for start, end, margin in self._margins[known:] if margin > bar]
         found = [Match(start, end, round(1 / (1 + math.exp(-margin)), 3)) for start, end, margin in above]
         self._matches = joined(self._matches + found)
-        return "", [match for match in self._matches if match.score >= self.calibration.least_score]
+
+    def second_looks(self) -> list[Job]:
+        """An unsure model takes a blur or half a thing for something else, so one frame is not enough for a match."""
+        if self.calibration.takes_its_word:
+            return []
+        lone = filter(None, (self._sightings.get((match.start, match.end)) for match in self._sure_enough()))
+        return [Job(reel, either_side(moment, reel.media.source), [], is_second_look=True) for reel, moment in lone]
 
     def notes(self) -> list[str]:
         notes: list[str] = []
@@ -177,6 +213,14 @@ class Finder(Watcher):
             notes.append(Text("The backend gives no odds of yes and no, so the model was taken at its word."))
         if self.calibration.says_yes_to_blanks:
             notes.append(Text("The model also finds it in blank pictures, so its matches cannot be trusted."))
+        if self._glimpses:
+            times = [format_time(time) for time in sorted(self._glimpses)]
+            notes.append(
+                Text(
+                    "These are not matches, since the model saw it in one frame but not just before or after: {times}",
+                    times=", ".join(times[:NOTED_GLIMPSES] + ["…"] * (len(times) > NOTED_GLIMPSES)),
+                )
+            )
         if self._unclear:
             notes.append(
                 Text("The model said neither yes nor no to {count} frames, which count as no.", count=self._unclear)

@@ -49,7 +49,14 @@ class Watching:
         self._pace, self._lock = Pace(Text("Watching"), 0), threading.RLock()
 
     def run(self, divide: Callable[[int], list[Job]]) -> None:
-        """`divide` gives a reel's windows, by its number. A second round is for a model that took less than it got."""
+        """`divide` gives a reel's windows, by its number."""
+        self._watch(divide)
+        for job in self._watcher.second_looks():
+            self._jobs[next(number for number, reel in enumerate(self._reels) if reel is job.reel)].append(job)
+        self._watch(divide)
+
+    def _watch(self, divide: Callable[[int], list[Job]]) -> None:
+        """A second round is for a model that took less than it got."""
         while len(self._jobs) < len(self._reels) or len(self._finished) < sum(map(len, self._jobs.values())):
             try:
                 self._asker.ask(self._questions(divide))
@@ -117,10 +124,12 @@ class Watching:
         times = tuple(dict.fromkeys(map(job.time, stretch.moments)))
         with self._lock:
             text, timeline.matches = self._watcher.conclude(job)
-            start, end = reel.on_timeline(stretch.start), reel.on_timeline(stretch.end)
-            self.add(window := Window(start, end, stretch.still, times, reel.recording.file, text))
             self._finished.add(job)
             self.frames_done += len(stretch.moments)
+            if job.is_second_look:
+                return
+            start, end = reel.on_timeline(stretch.start), reel.on_timeline(stretch.end)
+            self.add(window := Window(start, end, stretch.still, times, reel.recording.file, text))
         thumbnail = max(answer.get("thumbnail", "") for answer in job.answers.values())
         job.answers = {}
         self._emit(Watched(window, base64.b64decode(thumbnail)))

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..media.change import SAMPLE_SECONDS
+from ..media.selection import frame_at
+from ..media.source import Source
 
 STEP_SECONDS = 1.6  # between two frames while things change, so that whatever lasts two seconds is in one
 LEAST_STILL_SECONDS = 4.0  # a shorter pause is part of the change around it
@@ -111,6 +113,14 @@ class Divider:
                 window = []
             window.append(moment)
         yield Stretch(False, tuple(window))
+
+
+def either_side(moment: Moment, source: Source) -> Stretch:
+    """The frames just before and just after a moment's own, within its stretch."""
+    time = source.times[moment.frame]
+    before, after = (min(max(time + step, moment.start), moment.end) for step in (-SAMPLE_SECONDS, SAMPLE_SECONDS))
+    halves = Moment(frame_at(source, before), moment.start, time), Moment(frame_at(source, after), time, moment.end)
+    return Stretch(False, halves)
 
 
 def _bursts(changes: list[float]) -> Iterator[list[float]]:
