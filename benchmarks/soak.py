@@ -15,6 +15,7 @@ import openai
 
 from benchmarks.length import host_memory
 from benchmarks.result import Result
+from models.media.library import IDLE_SECONDS
 from tests import checkpoints, clips
 from tests.program import EXACT, Server, asking, part, run_json, until
 from tests.simulator import Rig
@@ -97,7 +98,7 @@ class Soak:
         for card in self.planned:
             self.cards.leave_free(card["gpu"], card["weights"] + card["kv_cache"] + card["working"])
         self.server.chat(asking("7" * 4070))
-        time.sleep(1)
+        time.sleep(IDLE_SECONDS + 1)  # until the spare decoders have ended
         for card in self.planned:
             self.cards.leave_free(card["gpu"], 24 << 30)
         used = sum(card["used"] for card in self.cards.reports()[-1]["cards"].values())
