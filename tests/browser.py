@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 from playwright.sync_api import expect
 
@@ -34,7 +35,10 @@ class Person:
         page.set_default_timeout(PATIENCE)
         self.requests, self.errors = [], []
         page.on("request", lambda request: self.requests.append(request.url))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.ended = []
+        for ending in ("requestfinished", "requestfailed"):
+            page.on(ending, lambda request: self.ended.append(request.url))
+        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
         page.on("dialog", lambda dialog: dialog.accept())
         self.box = page.locator("#box textarea")
         self.questions = page.locator("#transcript .entry.user")
@@ -49,12 +53,23 @@ class Person:
         self.page.goto(url)
         expect(self.page.locator("[data-conversation]")).to_be_attached()
 
+    def wait_for_gradio(self):
+        """Returns once Gradio has had no request open for a second. It reloads a page whose request is cut off."""
+        deadline, before = time.monotonic() + PATIENCE / 1000, None
+        while True:
+            begun, ended = (sum("/gradio_api/queue/" in url for url in urls) for urls in (self.requests, self.ended))
+            if before == begun == ended:
+                return
+            assert time.monotonic() < deadline, f"{begun - ended} of Gradio's requests are still open"
+            before = begun if begun == ended else None
+            self.page.wait_for_timeout(1000)
+
     def other_tab(self, url=None):
         return Person(self.context, url or self.page.url)
 
     def check(self):
         """No page may have failed, or reached outside."""
-        assert not self.errors
+        assert not self.errors, self.errors
         assert not [url for url in self.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
 
     def set_range(self, start, end):

@@ -54,8 +54,9 @@ def test_two_tabs_share_a_conversation_through_a_restart_and_the_closing_of_one(
     expect(other.alert).to_contain_text("changed in another tab")
     expect(other.answers).to_have_count(2)
 
-    for tab in (one, other):  # Gradio reloads a page whose own request is cut off, at a moment of its choosing
+    for tab in (one, other):
         expect(tab.page.locator("#more")).to_contain_text("Compare with")
+        tab.wait_for_gradio()
     server.close()
     expect(one.page.locator("#status")).to_contain_text("cannot be reached")
     one.send("Not lost")
@@ -195,4 +196,5 @@ def test_a_change_of_placement_then_a_crash_and_a_restart(checkpoint, rig, perso
         me.button("Delete").click()
         expect(me.page.locator("#titles button")).to_have_count(0)
         assert not [path for path in (server.data / "files").rglob("*") if path.is_file()]
+        me.page.goto("about:blank")
         me.errors.clear()  # the page lost its server on purpose
