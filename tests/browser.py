@@ -2,9 +2,10 @@
 
 import os
 import shutil
-import time
 
 from playwright.sync_api import expect
+
+from tests.program import until
 
 # In ms. It catches hangs, not slowness: one wait may span two starts of the worker on a busy machine.
 PATIENCE = int(os.environ.get("BROWSER_PATIENCE", 180_000))
@@ -55,14 +56,16 @@ class Person:
 
     def wait_for_gradio(self):
         """Returns once Gradio has had no request open for a second. It reloads a page whose request is cut off."""
-        deadline, before = time.monotonic() + PATIENCE / 1000, None
-        while True:
-            begun, ended = (sum("/gradio_api/queue/" in url for url in urls) for urls in (self.requests, self.ended))
-            if before == begun == ended:
-                return
-            assert time.monotonic() < deadline, f"{begun - ended} of Gradio's requests are still open"
-            before = begun if begun == ended else None
-            self.page.wait_for_timeout(1000)
+
+        def count(urls):
+            return sum("/gradio_api/queue/" in url for url in urls)
+
+        def is_quiet():
+            ended = count(self.ended)
+            self.page.wait_for_timeout(1000)  # Playwright reports requests only during its own calls
+            return count(self.requests) == ended
+
+        until(is_quiet, PATIENCE / 1000)
 
     def other_tab(self, url=None):
         return Person(self.context, url or self.page.url)
