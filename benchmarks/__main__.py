@@ -16,6 +16,8 @@ NAMES = (
     "scan",
     "find",
     "decoding",
+    "kernels",
+    "divergence",
     "overlap",
     "capacity",
     "length",
@@ -23,6 +25,7 @@ NAMES = (
     "soak",
     "offline",
     "gpu",
+    "tiles",
 )
 
 
@@ -46,7 +49,7 @@ def main() -> int:
         parser.error(f"there is no benchmark called {min(unknown)}")
     if len(options.names) != 1:  # a process for each, since simulated cards cannot be switched off again
         flags = [word for word in sys.argv[1:] if word not in NAMES]
-        names = options.names or (["speed"] if options.url else NAMES)
+        names = options.names or (["speed"] if options.url else [name for name in NAMES if name != "tiles"])
         return max(subprocess.call([sys.executable, "-m", "benchmarks", name, *flags]) for name in names)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

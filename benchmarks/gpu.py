@@ -59,9 +59,14 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         Result(f"GPU {index}: the plan against the peak (MiB)", peak, share.planned / 2**20, least=1, most=1.25)
         for index, (share, peak) in enumerate(zip(shares, peaks, strict=True))
     ]
-    results.append(Result("Tokens a second, against what the memory bandwidth allows", most, short, least=0.8))
+    results.append(Result("Tokens a second, against what the memory bandwidth allows", most, short, least=0.72))
     results += [Result(f"Tokens a second, {users} users against one", together[1], together[users]) for users in USERS]
     del engine
+    results.append(Result("The same, against the goal for tuning", most, short, least=0.8))
+    results.append(Result("Tokens a second, against the plain path", _speed(model, kernels="off"), short))
+    for quantize, least in (("8bit", 1.4), ("4bit", 1.6)):
+        rate = _speed(model, quantize=quantize)
+        results.append(Result(f"Tokens a second, {quantize} against 16 bits", short, rate, least=least))
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -76,11 +81,31 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         base.append(stock_answer(spread, processor, inputs, TOKENS, started))
     return [
         *results,
+        Result("Tokens a second, against torch.compile with a static cache", _compiled_speed(spread, processor), short),
         Result("First token, 48 frames (s)", median(base[1:], "first_token"), median(ours[1:], "first_token"), most=1),
         Result(
             "Tokens a second", median(base[1:], "tokens_per_second"), median(ours[1:], "tokens_per_second"), least=2
         ),
     ]
+
+
+def _speed(model: Path, **options: str) -> float:
+    """One user's tokens a second after a short question, with a model that is loaded anew."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    with running(
+        model, **{"dtype": "auto", "reserve": "512MiB", "quantize": "none", "max_batch": 32} | options
+    ) as engine:
+        engine.engine.eos_ids = set()
+        return statistics.median(engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second for _ in range(3))
+
+
+def _compiled_speed(spread: Any, processor: Any) -> float:
+    """With a static cache, stock `generate` compiles its decode step. The first two answers pay for that."""
+    spread.generation_config.cache_implementation = "static"
+    inputs = stock.template_inputs(spread, processor, [user("Go on.")], [])
+    timings = [stock_answer(spread, processor, inputs, TOKENS, time.perf_counter()) for _ in range(5)]
+    return median(timings[2:], "tokens_per_second")
 
 
 def _rate(engine: Any, users: int) -> float:

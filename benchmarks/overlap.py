@@ -27,6 +27,11 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         for name, (question, _) in cases.items():
             start = _clock(machine)
             shown[name], ours[name] = engine.ask(question, tokens=1).media, _overlap(machine, start)
+    machine = Rig(folder / "rig", "4x24GiB", triton=True).attach()
+    with running(model, quantize="8bit", max_batch=1, graphs="off") as engine:
+        start, (question, least) = _clock(machine), cases["an 8,000-token prompt"]
+        engine.ask(question, tokens=1)
+        in_8_bits = Result("Overlap, simulated, that prompt in 8 bits", 1, _overlap(machine, start), least=least)
 
     processor = transformers.AutoProcessor.from_pretrained(model)
     spread = transformers.AutoModelForImageTextToText.from_pretrained(model, device_map="auto", use_kernels=False)
@@ -35,7 +40,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         inputs, start = stock.template_inputs(spread, processor, [question], shown[name]), _clock(machine)
         spread.generate(**inputs.to(spread.device), max_new_tokens=1, do_sample=False)
         results.append(Result(f"Overlap, simulated, {name}", _overlap(machine, start), ours[name], least=least))
-    return results
+    return [*results, in_8_bits]
 
 
 def _clock(machine: Any) -> tuple[float, float]:

@@ -20,7 +20,7 @@ class Result:
         return (self.least or 0) <= self.ratio <= (self.most or float("inf"))
 
     def __str__(self) -> str:
-        target = ", ".join(f"at {name} {bound}" for name in ("least", "most") if (bound := getattr(self, name)))
+        target = ", ".join(f"at {name} {bound:.3g}" for name in ("least", "most") if (bound := getattr(self, name)))
         verdict = f" ({target}: {'met' if self.met else 'MISSED'})" if target else ""
         return (
             f"{self.measure}: baseline {self.baseline:.5g}, measured {self.ours:.5g}, ratio {self.ratio:.2f}{verdict}"

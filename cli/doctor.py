@@ -64,8 +64,10 @@ def _tables(findings: dict[str, Any]) -> list[Table]:
         (f"GPU {c['from']} -> {c['to']}", yes[c["peer_access"]], intact[c["direct"]], intact[c["through_host"]])
         for c in findings["copies"]
     ]
+    kernels = [(f"GPU {one['gpu']}", one["detail"] or "ok", one["remedy"]) for one in findings["kernels"]]
     return [
         (["Card", "Name", "Free", "Total", "Native bfloat16", "CUDA graphs"], cards),
+        (["Card", "Triton kernels", "Remedy"], kernels),
         (["Copy", "Peer access", "Direct", "Through the host"], copies),
         (["Extension", "Version", "Status", "Detail"], [extension.values() for extension in findings["extensions"]]),
     ]

@@ -22,6 +22,9 @@ def problems_of(found: Measurements) -> list[tuple[str, str]]:
     if isinstance(main := found.as_planned, UserError):
         return [("The model could not be measured.", str(main))]
     problems = []
+    if found.lost_in_kernels:
+        problem = f"Testing the Triton kernels ended the process ({found.lost_in_kernels})."
+        problems.append((problem, "ShardChat then loads without them. Use --kernels off, and send us this report."))
     for other, what, remedy in (
         (
             found.unsplit,
@@ -84,6 +87,19 @@ def _model(main: dict[str, Any], found: Measurements) -> Iterator[str]:
     )
     yield "## Answers and speed"
     yield _table(["Measure", "Result"], _comparisons(main, found))
+    yield "## Each precision"
+    yield "Tokens a second for one user."
+    yield _table(["Quantization", "With the Triton kernels", "On the plain path"], _speeds(found))
+
+
+def _speeds(found: Measurements) -> Iterator[tuple[str, str, str]]:
+    def cell(result: Result | None, kernels: bool) -> str:
+        if isinstance(result, dict) and result.get("kernels", kernels) == kernels:
+            return f"{result['tokens_per_second']:.1f}"
+        return f"Not measured: {result if isinstance(result, UserError) else 'the kernels do not run'}"
+
+    for quantize in dict.fromkeys(quantize for quantize, _ in found.speeds):
+        yield quantize, cell(found.speeds.get((quantize, True)), True), cell(found.speeds[quantize, False], False)
 
 
 def _comparisons(main: dict[str, Any], found: Measurements) -> Iterator[tuple[str, str]]:

@@ -16,7 +16,9 @@ from .utils.turns import Line
 
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
-Stage = Literal["start", "download", "load", "capture", "queue", "whisper", "listen", "decode", "encode", "prompt"]
+Stage = Literal[
+    "start", "download", "load", "kernels", "capture", "queue", "whisper", "listen", "decode", "encode", "prompt"
+]
 FinishReason = Literal["stop", "length", "cancelled"]
 Schema = dict[str, Any]  # JSON Schema
 Attached = TypeVar("Attached")
@@ -26,6 +28,7 @@ STAGES = {
     "start": Text("Preparing to load the model"),
     "download": Text("Downloading the model"),
     "load": Text("Loading the model"),
+    "kernels": Text("Compiling and testing the kernels"),
     "capture": Text("Capturing CUDA graphs"),
     "whisper": Text("Downloading the speech model"),
     "listen": Text("Listening to the sound"),

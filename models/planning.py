@@ -3,14 +3,16 @@
 import functools
 import threading
 from dataclasses import replace
+from typing import Any
 
-from .checkpoints.checkpoint import KERNEL_PACKAGES, UNPACKED_METHODS, Checkpoint
-from .checkpoints.compressed import check_unpackable
+from .checkpoints.checkpoint import KERNEL_PACKAGES, Checkpoint
+from .checkpoints.formats import COMPRESSED_METHODS, unknown_variant
 from .errors import UserError
 from .families import family_of
 from .families.base import Family
 from .families.footprint import measure
 from .families.stock import stock_map
+from .families.storage import has_experts, is_left_to_a_library, storage_of
 from .hardware.cards import Card
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
@@ -30,7 +32,7 @@ _one_at_a_time = threading.Lock()  # building an empty model changes state that 
 def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> tuple[Family, Plan]:
     find = functools.partial(Checkpoint.find if to_load else Checkpoint.outline, model_dir=settings.model_dir)
 
-    def plan_for(model: str) -> tuple[Family, Plan]:
+    def plan_for(model: str, settings: Settings = settings) -> tuple[Family, Plan]:
         checkpoint = find(model, settings.revision, settings.base_model)
         family = family_of(checkpoint, find(settings.language_model) if settings.language_model else None)
         with _one_at_a_time:
@@ -42,30 +44,38 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
     if cards[0].gpu == "cpu":
         return plan_for(FOR_CPU)
     family, plan = plan_for(LARGE)
-    if not plan.fits or (plan.quantize == "4bit" and settings.quantize == "auto"):
+    is_squeezed = plan.quantize == "4bit" and settings.quantize == "auto"
+    if not plan.fits or (is_squeezed and not plan_for(LARGE, settings.replace(quantize="8bit"))[1].fits):
         family, plan = plan_for(SMALL)
         plan.notes.insert(0, Text("Qwen2-VL-7B does not fit unquantized or in 8-bit, so the 2B is chosen."))
     return family, plan
 
 
 def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
-    dtype, notes = choose_dtype(settings, cards, family.text_checkpoint.quantized_by)
-    notes += _packing_notes(family.text_checkpoint, settings)
+    for_vllm, on_cpu = settings.backend == "vllm", cards[0].gpu == "cpu"
+    fault = next(filter(None, (card.kernel_fault for card in cards)), "")
+    wants_kernels = settings.kernels == "auto" and not (for_vllm or on_cpu)
+    kernels = wants_kernels and not fault
+    _check_quantized(family, settings, kernels)
+    is_unpacked_on_cpu = on_cpu and not is_left_to_a_library(family, kernels)
+    dtype, notes = choose_dtype(settings, cards, "" if is_unpacked_on_cpu else family.text_checkpoint.stored_as)
     notes += _origin_notes(family, settings)
-    footprint = measure(family, dtype, as_stored=settings.backend == "vllm")
-    if footprint.has_experts and footprint.quantized_by in ("gptq", "awq") and settings.backend != "vllm":
-        raise UserError(
-            "The experts of {name} are quantized with {method}, which transformers cannot run. Use --backend vllm.",
-            name=family.name,
-            method=footprint.quantized_by,
-        )
-    if settings.backend == "vllm":
+    footprint = measure(family, dtype, kernels, for_vllm)
+    if for_vllm:
         plan: Plan = plan_for_vllm(footprint, cards, settings)
     else:
         plan = plan_for_engine(footprint, cards, host_card(), settings, _maps(family, footprint, settings, cards))
         if family.batched:
             plan.attention, attention_notes = choose_attention(settings, cards, dtype, family.supports_flash)
             notes += attention_notes
+    notes += _packing_notes(family, plan, for_vllm)
+    if wants_kernels and fault and (family.batched or plan.quantize == "8bit" or family.text_checkpoint.stored_as):
+        notes.append(
+            Text(
+                "Decoding runs without the Triton kernels, which is slower: {cause}. `doctor` names the remedy.",
+                cause=fault,
+            )
+        )
     plan.model, plan.notes = family.checkpoint.source, [*family.notes, *plan.notes, *notes]
     plan.revision = family.checkpoint.commit
     plan.architecture = str(family.checkpoint.config.get("model_type", ""))
@@ -109,27 +119,58 @@ def _origin_notes(family: Family, settings: Settings) -> list[str]:
     return notes
 
 
-def _packing_notes(checkpoint: Checkpoint, settings: Settings) -> list[str]:
-    name, method = checkpoint.name, checkpoint.stored_as
-    if not method:
-        return []
-    if method not in (methods := [*KERNEL_PACKAGES, *UNPACKED_METHODS]):
+def _check_quantized(family: Family, settings: Settings, kernels: bool) -> None:
+    """Refuses a quantized checkpoint that cannot be run, or not as the settings ask."""
+    checkpoint = family.text_checkpoint
+    if not (method := checkpoint.stored_as):
+        return
+    values: dict[str, Any] = {"name": checkpoint.name, "method": method}
+    if method not in (methods := [*KERNEL_PACKAGES, *COMPRESSED_METHODS]):
         raise UserError(
             "{name} is quantized with {method}, and only these can be planned: {methods}. "
             "Serve it with another engine, and name that with --backend URL.",
-            name=name,
-            method=method,
             methods=", ".join(methods),
+            **values,
         )
-    if checkpoint.is_unpacked_at_load and settings.backend != "vllm":
-        check_unpackable(checkpoint)
+    is_local, is_compressed = settings.backend != "vllm", method in COMPRESSED_METHODS
+    if settings.quantize not in ("auto", "none") and not (is_local and is_compressed):
+        raise UserError("{name} is already quantized ({method}). Leave --quantize at auto.", **values)
+    if is_local and is_compressed and (variant := unknown_variant(checkpoint.quantization_config)):
+        raise UserError(
+            "{name} is quantized with {method} ({variant}), which cannot be unpacked here. Use --backend vllm.",
+            variant=variant,
+            **values,
+        )
+    if is_local and method != "bitsandbytes" and is_left_to_a_library(family, kernels) and has_experts(family):
+        raise UserError(
+            "The experts of {name} are quantized with {method}, which transformers cannot run. Use --backend vllm.",
+            **values,
+        )
+
+
+def _packing_notes(family: Family, plan: Plan, for_vllm: bool) -> list[str]:
+    """Says whether a quantized checkpoint stays packed, and who reads it."""
+    if not (method := family.text_checkpoint.stored_as):
+        return []
+    packed = Text("The checkpoint is already quantized ({method}), and is planned at that size.", method=method)
+    if for_vllm or method == "bitsandbytes":
+        return [packed]
+    if is_left_to_a_library(family, plan.kernels):
+        variant = unknown_variant(family.text_checkpoint.quantization_config)
+        unread = Text("No kernel of ours reads its layout ({variant}), so gptqmodel runs it.", variant=variant)
+        return [packed, unread if variant else Text("gptqmodel runs it, since our kernels cannot.")]
+    storage = storage_of(family, plan.quantize, plan.kernels)
+    if plan.quantize != "none":
+        return [Text("The checkpoint ({method}) is unpacked as it loads, and rounded a second time.", method=method)]
+    if not storage.formats:
+        cause = Text("no kernel reads its layout") if plan.kernels else Text("the Triton kernels do not run")
         return [
             Text(
-                "The checkpoint is quantized ({method}), but is unpacked as it loads, and is planned as an unquantized "
-                "one. --backend vllm keeps it packed.",
+                "The checkpoint is quantized ({method}), but is unpacked as it loads, since {cause}. It is planned as "
+                "an unquantized one. --backend vllm keeps it packed.",
                 method=method,
+                cause=cause,
             )
         ]
-    if settings.quantize not in ("auto", "none"):
-        raise UserError("{name} is already quantized ({method}). Leave --quantize at auto.", name=name, method=method)
-    return [Text("The checkpoint is already quantized ({method}), and is planned at that size.", method=method)]
+    rest = Text("No kernel reads {count} of its matrices, so those are unpacked as they load.", count=storage.unpacked)
+    return [packed, rest] if storage.unpacked else [packed]

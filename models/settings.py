@@ -196,6 +196,9 @@ class Settings(Generation):
         le=1024,
     )
     graphs: Literal["auto", "off"] = option("auto", "", "auto replays each step from CUDA graphs, if they pass a test.")
+    kernels: Literal["auto", "off"] = option(
+        "auto", "", "auto decodes with ShardChat's Triton kernels, if they pass a test on every card."
+    )
     backend: str = option("local", "KIND", "local, vllm, or the URL of an OpenAI-compatible server.")
     backend_key: str | None = option(None, "KEY", "The API key of the server that --backend names.")
     vllm: str | None = option(None, "PATH", "The vllm program, or its environment. Default: the one on the PATH.")

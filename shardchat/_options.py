@@ -68,6 +68,7 @@ class Options(GenerationOptions, total=False):
     transfer: Literal["auto", "direct", "host"]
     max_batch: int
     graphs: Literal["auto", "off"]
+    kernels: Literal["auto", "off"]
     backend: str
     backend_key: str | None
     vllm: StrPath | None

@@ -134,6 +134,7 @@ class Plan(Fields):
     chunk: int
     max_batch: int
     graphs: bool  #: Whether CUDA graphs are planned for.
+    kernels: bool  #: Whether the Triton kernels are planned for.
     device_map: dict[str, int | Literal["cpu"]]  #: As `from_pretrained` takes it.
 
     # For vLLM.

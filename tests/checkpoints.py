@@ -115,8 +115,9 @@ def qwen2_5(folder):
 
 
 def qwen3(folder, kind="Qwen3VL", template=CHATML, **text):
-    outer, parts = qwen_parts(patch=16, head_dim=16, **text)
-    vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 64}
+    outer, parts = qwen_parts(patch=16, **{"head_dim": 16} | text)
+    vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 128, "num_heads": 2}
+    vision["out_hidden_size"] = outer["text_config"]["hidden_size"]
     vision |= {"deepstack_visual_indexes": [0, 1, 2] if "VL" in kind else [], "num_position_embeddings": 64}
     if "VL" not in kind:
         outer["text_config"]["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
@@ -251,6 +252,7 @@ BUILDERS = {
     "qwen2": qwen2,
     "qwen2-tied": lambda folder: qwen2(folder, tied=True),
     "qwen2-4": lambda folder: qwen2(folder, layers=4),
+    "qwen2-2": lambda folder: qwen2(folder, layers=2),
     "qwen2-28": lambda folder: qwen2(folder, layers=28, limit=32768),
     "smolvlm": smolvlm,
     "qwen2.5": qwen2_5,
@@ -267,7 +269,7 @@ BUILDERS = {
     "text-llama": lambda folder: text_only(folder, "llama"),
     "text-cohere": lambda folder: text_only(folder, "cohere", use_qk_norm=True, logit_scale=0.8),
 }
-FAMILIES = [name for name in BUILDERS if name not in ("qwen2-4", "qwen2-28")]
+FAMILIES = [name for name in BUILDERS if name not in ("qwen2-2", "qwen2-4", "qwen2-28")]
 
 
 def full_size_qwen(folder, size):

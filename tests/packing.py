@@ -1,5 +1,6 @@
 """Quantizes a checkpoint by rounding to nearest, and stores it as published GPTQ, AWQ and bitsandbytes ones are."""
 
+import re
 import shutil
 
 import torch
@@ -17,41 +18,83 @@ CONFIGS = {
 }
 
 
-def in_words(values, order=range(8)):
-    """Eight 4-bit values to an int32, along the last axis."""
-    nibbles = values.long().unflatten(-1, (-1, 8))[..., list(order)]
-    return (nibbles << 4 * torch.arange(8)).sum(-1).to(torch.int32).contiguous()
+def in_words(values, bits=4, order=None):
+    """As many values as fit in each int32, along the last axis."""
+    count = 32 // bits
+    fields = values.long().unflatten(-1, (-1, count))[..., order or list(range(count))]
+    return (fields << bits * torch.arange(count)).sum(-1).to(torch.int32).contiguous()
 
 
-def pack(weight, method):
+def pack(weight, config):
     """The tensors that stand in for a matrix, and the matrix that they stand for."""
-    groups = weight.float().T.unflatten(0, (-1, GROUP))  # [groups, inputs of one, outputs]
-    scales = (groups.abs().amax(1) / 7).clamp(min=1e-5).half()
-    steps = (groups / scales[:, None]).round().clamp(-8, 7)
-    values, zeros = steps.flatten(0, 1) + 8, torch.full(scales.shape, 8)
-    if method == "gptq":
-        tensors = {"qweight": in_words(values.T).T, "qzeros": in_words(zeros - 1)}
-        tensors["g_idx"] = torch.arange(len(values), dtype=torch.int32) // GROUP
+    bits, columns, is_gptq = config["bits"], weight.shape[1], config["quant_method"] == "gptq"
+    size, top = min(columns, config["group_size"] % (columns + 1)), 2**bits - 1
+    order = torch.randperm(columns, generator=torch.Generator().manual_seed(0))
+    order = order if config.get("desc_act") else torch.arange(columns)
+    group_of, groups = order.argsort() // size, weight.float().T[order].split(size)  # each is [inputs, outputs]
+    low, high = (torch.stack([reduce(group, 0) for group in groups]) for reduce in (torch.amin, torch.amax))
+    low, high = (
+        (-high.maximum(-low), high.maximum(-low)) if config.get("sym") else (low.clamp(max=0), high.clamp(min=0))
+    )
+    scales = ((high - low) / top).clamp(min=1e-5).half()
+    zeros = torch.full(scales.shape, 2.0 ** (bits - 1)) if config.get("sym") else (-low / scales).round().clamp(0, top)
+    values = (weight.float().T / scales[group_of] + zeros[group_of]).round().clamp(0, top)
+    if is_gptq:
+        stored = zeros - int(config.get("checkpoint_format") != "gptq_v2")
+        tensors = {"qweight": in_words(values.T, bits).T, "qzeros": in_words(stored, bits), "g_idx": group_of.int()}
     else:
-        tensors = {"qweight": in_words(values, AWQ_ORDER), "qzeros": in_words(zeros, AWQ_ORDER)}
-    return {**tensors, "scales": scales}, (steps * scales[:, None]).flatten(0, 1).T
+        tensors = {"qweight": in_words(values, order=AWQ_ORDER), "qzeros": in_words(zeros, order=AWQ_ORDER)}
+    return {**tensors, "scales": scales}, ((values - zeros[group_of]) * scales[group_of]).T
 
 
-def packed(source, folder, method):
-    """Returns the quantized checkpoint, and a plain one with the same rounded values."""
-    quantized, plain = {}, load_file(source / "model.safetensors")
+def rewritten(source, folder, config, quantize, by_expert=True):
+    """Returns a checkpoint whose layers' matrices went through `quantize`, and a plain one with the rounded values.
+
+    `quantize` takes a module's name and its weight, and gives the tensors to store and the weight that they stand for.
+    Experts are stored one by one, or else as Qwen3-VL's stacks are.
+    """
+    model, quantized = stock.load.__wrapped__(source)[0], {}
+    plain = load_file(source / "model.safetensors")
     for name, weight in plain.items():
-        if ".layers." in name and weight.dim() == 2:
-            tensors, plain[name] = pack(weight, method)
-            quantized |= {name.removesuffix("weight") + own: tensor for own, tensor in tensors.items()}
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            plain[name] = _stack(name, weight, model.get_parameter(name).shape, quantize, quantized, by_expert)
+        elif re.search(r"layers\.\d+\..*proj(_qkv|_z)?\.weight", name) and "vision" not in name:
+            tensors, plain[name] = quantize(name.removesuffix(".weight"), weight)
+            quantized |= tensors
         else:
-            quantized[name] = weight.half()
-    for target, weights in ((folder / method, quantized), (folder / "plain", plain)):
+            quantized[name] = weight.clone()
+    for target, weights in ((folder / "packed", quantized), (folder / "plain", plain)):
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors", "onnx", "runs"))
         save_file({k: v.contiguous() for k, v in weights.items()}, target / "model.safetensors", {"format": "pt"})
-    older = {"modules_to_not_convert": ["visual"]} if method == "awq" else {}
-    edit_config(folder / method, lambda config: config.update(quantization_config=CONFIGS[method] | older))
-    return folder / method, folder / "plain"
+    edit_config(folder / "packed", lambda saved: saved.update(quantization_config=config))
+    return folder / "packed", folder / "plain"
+
+
+def _stack(name, saved, shape, quantize, quantized, by_expert):
+    """Adds a stack's quantized tensors to `quantized`, and gives its rounded weights as they were saved."""
+    if not by_expert:
+        each = [quantize(name, expert) for expert in saved]
+        quantized |= {key.replace(".weight", ""): torch.stack([one[0][key] for one in each]) for key in each[0][0]}
+        return torch.stack([rounded for _, rounded in each])
+    (experts, _, own), rounded = name.rpartition("."), []
+    for number, expert in enumerate(saved if saved.shape == shape else saved.mT):
+        parts = own.removesuffix("_proj").split("_")
+        for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+            tensors, weight = quantize(f"{experts}.{number}.{part}_proj", weight)
+            quantized |= tensors
+            rounded.append(weight)
+    return torch.cat(rounded).view(shape) if saved.shape == shape else torch.cat(rounded).view(shape).mT
+
+
+def packed(source, folder, method, **changes):
+    """In GPTQ or AWQ, with some changes to the usual config."""
+    config = CONFIGS[method] | ({"modules_to_not_convert": ["visual"]} if method == "awq" else {}) | changes
+
+    def quantize(layer, weight):
+        tensors, rounded = pack(weight, config)
+        return {f"{layer}.{own}": tensor for own, tensor in tensors.items()}, rounded
+
+    return rewritten(source, folder, config, quantize)
 
 
 def with_bitsandbytes(source, folder, bits, skipped=("model.visual", "lm_head"), listed=("visual", "lm_head")):
@@ -90,19 +133,14 @@ def with_compressed_tensors(source, folder, scheme, **weights):
     return folder / "packed", folder / "plain"
 
 
-def in_fp8_blocks(source, folder, block=128):
-    """As Qwen's and DeepSeek's FP8 releases are. Returns the checkpoint and its plain twin."""
-    quantized, plain = {}, load_file(source / "model.safetensors")
-    for name, weight in plain.items():
-        quantized[name] = weight.clone()
-        if ".layers." in name and weight.dim() == 2:
-            tiles = [row.split(block, 1) for row in weight.split(block)]
-            scales = torch.tensor([[tile.abs().max() / 448 for tile in row] for row in tiles])
-            spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[: len(weight), : weight.shape[1]]
-            quantized[name], quantized[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
-            plain[name] = quantized[name].float() * spread
-    for target, weights in ((folder / "packed", quantized), (folder / "plain", plain)):
-        save_file(weights, shutil.copytree(source, target) / "model.safetensors", {"format": "pt"})
-    stored = {"quant_method": "fp8", "weight_block_size": [block, block], "ignored_layers": ["lm_head", "visual"]}
-    edit_config(folder / "packed", lambda config: config.update(quantization_config=stored))
-    return folder / "packed", folder / "plain"
+def in_fp8_blocks(source, folder, block=128, by_expert=True, dtype=torch.float8_e4m3fn):
+    """As Qwen's and DeepSeek's FP8 releases are."""
+
+    def quantize(layer, weight):
+        scales = torch.tensor([[tile.abs().max() / 448 for tile in row.split(block, 1)] for row in weight.split(block)])
+        spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[: len(weight), : weight.shape[1]]
+        values = (weight / spread).to(dtype)
+        return {f"{layer}.weight": values, f"{layer}.weight_scale_inv": scales}, values.float() * spread
+
+    config = {"quant_method": "fp8", "weight_block_size": [block, block], "ignored_layers": ["lm_head", "visual"]}
+    return rewritten(source, folder, config, quantize, by_expert)

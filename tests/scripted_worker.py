@@ -20,15 +20,17 @@ def beat():
 
 
 threading.Thread(target=beat, daemon=True).start()
-settings = channel.read().settings
-if settings.graphs == "auto" and str(settings.model).endswith("in capture"):
-    channel.send(Progress("capture", 0, 6))
-    if settings.model.startswith("fault"):
-        channel.send(Fault("CUDA error: an illegal memory access"))
-    os._exit(1) if settings.model.startswith("die") else time.sleep(60)
+order = channel.read()
+settings, (trouble, _, stages) = order.settings, str(order.settings.model).partition(" in ")
+for stage, is_tried in (("kernels", not order.kernel_fault), ("capture", settings.graphs == "auto")):
+    if is_tried and stage in stages:
+        channel.send(Progress(stage, 0, 6))
+        if trouble == "fault":
+            channel.send(Fault("CUDA error: an illegal memory access"))
+        os._exit(1) if trouble == "die" else time.sleep(60)
 plan = SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto", revision=None)
 plan.dtype, plan.quantize, plan.shape = "float32", "none", SimpleNamespace(context=4096)
-plan.architecture = ""
+plan.architecture, plan.kernel_fault = "", order.kernel_fault
 channel.send(Ready(plan))
 with contextlib.suppress(EOFError):
     while ask := channel.read():

@@ -9,12 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from models.engine.kernels import PORTABLE
+from models.engine.loading.quantizers import PORTABLE
 from tests import packing, stock
 from tests.checkpoints import VOCABULARY, edit_config
 from tests.harness import running, user
 from tests.program import refused, run_json
-from tests.test_quantized import needs_gptqmodel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 slow = pytest.mark.slow
@@ -109,7 +108,8 @@ def test_each_kind_of_lora_answers_as_peft_and_is_planned_truly(family, options,
         (8, False, {"use_rslora": True}),
     ],
 )
-def test_on_a_quantized_base(bits, is_saved_so, options, checkpoint, files, rig, tmp_path):
+@pytest.mark.parametrize("triton", [False, True])
+def test_on_a_quantized_base(bits, is_saved_so, options, triton, checkpoint, files, rig, tmp_path):
     """The twin has the quantized base's rounded weights at full size, and peft runs the adapter on that."""
     import peft
 
@@ -119,7 +119,7 @@ def test_on_a_quantized_base(bits, is_saved_so, options, checkpoint, files, rig,
     packed = packing.with_bitsandbytes(base, tmp_path / "packed", bits, skipped, skipped)
     rounded = stock.load.__wrapped__(packed)[0].dequantize(torch.float32)
     twin = peft.PeftModel.from_pretrained(rounded, tmp_path / "lora").eval()
-    machine = rig("2x24GiB", broken_peer=True).attach()
+    machine = rig("2x24GiB", broken_peer=True, triton=triton).attach()
     flags = {"base_model": str(packed)} if is_saved_so else {"quantize": f"{bits}bit"}
     with running(tmp_path / "lora", **flags) as model:
         for share, card in zip(model.plan.shares, machine.cards, strict=True):
@@ -133,19 +133,20 @@ def test_on_a_quantized_base(bits, is_saved_so, options, checkpoint, files, rig,
         found = layer(inputs.to(layer.weight.device)).cpu()
     assert torch.allclose(found, twin.base_model.model.get_submodule(name)(inputs), atol=0.1)
     assert replies[0].ids[:2] == answer_of(twin, base, question, replies[0])[:2]
-    assert model.plan.graphs == (bits == 4) and machine.races == 0
+    assert model.plan.graphs and model.plan.kernels == triton and machine.races == 0
 
 
 @slow
-@pytest.mark.parametrize("method", ["fp8", *(pytest.param(name, marks=needs_gptqmodel) for name in PORTABLE)])
-def test_on_a_base_in_another_quantized_format(method, checkpoint, rig, tmp_path):
+@pytest.mark.parametrize("method", ["fp8", *PORTABLE])
+@pytest.mark.parametrize("triton", [False, True])
+def test_on_a_base_in_another_quantized_format(method, triton, checkpoint, rig, tmp_path):
     source, question = checkpoint("text-qwen2"), user("Why?")
     packed, plain = (
         packing.packed(source, tmp_path, method) if method in PORTABLE else packing.in_fp8_blocks(source, tmp_path)
     )
     edit_config(packed, lambda config: config["quantization_config"].update(backend=PORTABLE.get(method)))
     trained = train(plain, tmp_path / "lora", use_dora=True)
-    rig("2x24GiB").attach()
+    rig("2x24GiB", triton=triton).attach()
     with mock.patch.dict(os.environ), running(tmp_path / "lora", base_model=str(packed), dtype="float16") as model:
         reply = model.ask(question, tokens=2)
     assert reply.ids == answer_of(trained, plain, question, reply)[:2]

@@ -87,7 +87,8 @@ def test_quantized_on_four_cards_answers_as_on_one(family, quantize, checkpoint,
             first = model.ask(question := user(*[files["photo"]] * sees, "What is this?"), tokens=6)
             answers.append([first.ids, model.ask(question, said(first), user("Why?"), tokens=6).ids])
         assert len(set(model.plan.assignment.values())) == count
-        packed = [name for name, module in model.runner.model.named_modules() if "bit" in type(module).__name__]
+        kinds = {name: type(module).__name__ for name, module in model.runner.model.named_modules()}
+        packed = [name for name, kind in kinds.items() if kind in ("Linear4bit", "PackedLinear")]
         assert packed and {model.engine.family.role(name) for name in packed}.isdisjoint({"vision", "head"})
         assert (machine.races, machine.early_frees) == (0, 0)
     assert answers[0] == answers[1] == answers[2]

@@ -98,7 +98,7 @@ def test_ziya_in_8_bit_answers_on_four_cards_as_on_one_from_the_command_line(che
     question += ["--language-model", folder / "language", "--quantize", "8bit"]
     one, four = (run_json(*question, env=rig(cards).env) for cards in ("24GiB", "4x24GiB"))
     assert one["text"] == four["text"] and four["completion_tokens"] == 6
-    assert any("take turns" in note for note in four["notes"]), "which is said only of 8-bit on several cards"
+    assert not any("without CUDA graphs" in note for note in four["notes"])
 
 
 def test_a_language_model_that_does_not_belong_is_refused(checkpoint, tmp_path):

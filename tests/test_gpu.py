@@ -3,20 +3,22 @@
 import contextlib
 import gc
 import json
+from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 
-from models.engine import kernels
+from models.engine.loading import loader
 from models.errors import UserError
+from models.settings import Settings
 from tests import generic_checkpoints, stock, test_generic
 from tests.checkpoints import FAMILIES
 from tests.harness import running, user
 from tests.program import EXACT, run, run_json
-from tests.test_batched_attention import assert_like_sdpa
 from tests.test_batching import assert_like_stock, mixed_questions, watch_batches
 from tests.test_families import LONG_TEXT, conversation
+from tests.test_kernels import FORMATS, assert_experts_like_plain, assert_like_sdpa, assert_product_like_plain
+from tests.test_quantized import LAYOUTS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 QUESTION = user(LONG_TEXT)
@@ -36,11 +38,11 @@ def assert_fast_paths_kept(notes):
     assert not [note for note in notes if "slower" in note or "failed" in note]
 
 
-def stock_alike(folder, model):
+def stock_alike(model):
     """Stock transformers on the first card, in the precision and with the quantization of a running model."""
-    options = {"dtype": getattr(torch, model.plan.dtype), "device_map": {"": 0}, "use_kernels": False}
-    options |= kernels.prepare(model.engine.family, model.plan, [torch.device("cuda", 0)])
-    return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
+    plan = replace(model.plan, assignment=dict.fromkeys(model.plan.assignment, 0))
+    devices = {0: torch.device("cuda", 0)}
+    return loader.load_weights(model.engine.family, plan, Settings(), devices, lambda progress: None, as_stock=True)
 
 
 def shortfall(reference, prompt, answer):
@@ -89,11 +91,11 @@ def test_graphs_are_kept_in_the_cards_own_precision_and_change_no_token(family, 
 )
 def test_in_lower_precision_each_token_is_near_stocks_choice(family, dtype, quantize, checkpoint, files):
     """A token drawn at random would fall about three deviations short."""
-    with running(folder := checkpoint(family), dtype=dtype, quantize=quantize, max_batch=4) as model:
-        assert model.plan.graphs == (quantize != "8bit"), model.plan.notes
+    with running(checkpoint(family), dtype=dtype, quantize=quantize, max_batch=4) as model:
+        assert_fast_paths_kept(model.plan.notes)
         replies = model.ask_together(QUESTION, user("One?"), user("Two, and more?"))
         assert model.ask(user(files["clip"], "What is this?")).completion_tokens
-    reference = stock_alike(folder, model)
+    reference = stock_alike(model)
     for number, reply in enumerate(replies):
         assert shortfall(reference, model.sequences[number].prompt.ids, reply.ids) < 1
 
@@ -164,6 +166,24 @@ def test_batched_attention_agrees_with_sdpa(dtype, heads, kv_heads, size):
         pytest.skip("Triton does not support this card")
     for lengths in ([1], [9000], [1, 2, 63, 64, 65, 129, 5000], list(range(100, 131))):
         assert_like_sdpa(torch.device("cuda", 0), dtype, heads, kv_heads, size, lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_products_agree_with_the_plain_path_and_repeat_exactly(format, dtype):
+    if torch.cuda.get_device_capability(0)[0] < 8:
+        pytest.skip("Triton does not support this card")
+    for rows, outputs, columns in ((1, 3584, 18944), (32, 4608, 3584), (45, 1282, 3420), (7, 6, 70)):
+        assert_product_like_plain(format, dtype, rows, outputs, columns)
+    assert_experts_like_plain(format, dtype, tokens=37, experts=16, slots=4, width=2048, inner=768)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_packed_checkpoint_answers_as_its_plain_twin(name, checkpoint, tmp_path):
+    packed, plain = LAYOUTS[name](checkpoint("qwen2-4"), tmp_path)
+    with running(packed) as model:
+        assert model.ask(QUESTION).ids == stock.answer(plain, [QUESTION], [], 12)[1]
+    assert_fast_paths_kept(model.plan.notes)
 
 
 def test_a_schema_penalties_and_log_probabilities_share_a_batch(checkpoint):

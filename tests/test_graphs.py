@@ -63,7 +63,7 @@ def test_graphs_that_replay_wrongly_are_found_out(checkpoint, rig, monkeypatch):
 @pytest.mark.parametrize(("trouble", "said"), [("die", "process ended"), ("fault", "illegal memory"), ("hang", "hung")])
 def test_a_worker_lost_in_capture_is_followed_by_one_without_graphs(trouble, said, monkeypatch):
     monkeypatch.setattr(local, "WORKER", "tests.scripted_worker")
-    monkeypatch.setattr(local, "CAPTURE_PATIENCE", 0.01)
+    monkeypatch.setitem(local.TRIAL_PATIENCE, "capture", 0.01)
     with contextlib.closing(local.LocalBackend(Settings(gpus="cpu", model=f"{trouble} in capture"))) as backend:
         backend.start(lambda progress: None)
         assert said in why_not(backend.plan) and backend.notes == backend.plan.notes
@@ -81,12 +81,12 @@ def test_a_capture_that_crashes_the_real_worker_costs_only_the_graphs(checkpoint
     assert reply["completion_tokens"] == 4 and any("while they were being captured" in note for note in reply["notes"])
 
 
-def test_8_bit_is_not_captured_and_is_still_batched(checkpoint, rig):
+def test_8_bit_is_captured_and_batched_on_the_plain_path_too(checkpoint, rig):
     machine = rig("2x24GiB").attach()
     with running(checkpoint("qwen2-4"), quantize="8bit", dtype="float16", max_batch=2) as model:
         sizes = watch_batches(model)
         model.ask_together(user("One?"), user("Two?"), tokens=3)
-    assert "8-bit" in why_not(model.plan) and 2 in sizes and machine.graph_kernels == 0
+    assert model.plan.graphs and 2 in sizes and machine.graph_kernels
 
 
 def test_dynamic_rope_is_not_captured(checkpoint, rig, tmp_path):

@@ -59,11 +59,24 @@ def test_the_context_is_lowered_before_anything_is_quantized(plan):
 def test_two_8_gb_cards_take_the_7b_in_8_bit_and_refuse_the_72b(plan):
     small, large = plan("7B", "2x7.5GiB"), plan("72B", "2x7.5GiB")
     assert small.fits and small.quantize == "8bit"
-    assert any("take turns" in note for note in small.notes)
+    assert small.graphs and small.kernels
     assert not large.fits
     assert "15.0 GiB is free" in large.refusal and "7 cards with 7.5 GiB" in large.refusal
     assert plan("72B", "7x7.5GiB").fits, "the remedy is true"
     assert plan("72B", "8x7.5GiB").fits
+
+
+def test_without_its_kernel_8_bit_is_passed_over_unless_it_is_asked_for(plan):
+    chosen = plan("7B", "2x7.5GiB", kernels="off")
+    assert chosen.quantize == "4bit" and any("8-bit is several times slower" in note for note in chosen.notes)
+    assert plan("7B", "2x7.5GiB", kernels="off", quantize="8bit").fits
+    assert "`--quantize 4bit`" in plan("7B", "2x7.5GiB", kernels="off", quantize="none").refusal
+
+
+def test_the_default_model_does_not_depend_on_the_kernels():
+    for kernels, quantize in (("auto", "8bit"), ("off", "4bit")):
+        chosen = make_plan(Settings(kernels=kernels), imagined("2x7.5GiB"))[1]
+        assert (chosen.model, chosen.quantize) == ("Qwen/Qwen2-VL-7B-Instruct", quantize)
 
 
 def test_a_demand_is_kept_or_refused_with_the_flag_that_would_do(plan):

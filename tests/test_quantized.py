@@ -1,5 +1,6 @@
 """Checkpoints that come quantized. The real ones are SmolLM2-135M's weights, rounded here into each format."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -9,15 +10,18 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 
-from models.engine.kernels import PORTABLE
+from models.engine.loading.quantizers import PORTABLE
+from models.engine.packed import PackedLinear
 from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
 from models.settings import Settings
 from tests import packing, stock
-from tests.checkpoints import edit_config, full_size_qwen, text_only
+from tests.checkpoints import EXPERTS, edit_config, full_size_qwen, qwen3, qwen3_5, text_only
 from tests.harness import running, user
 from tests.program import SMOLLM, refused, run_json
 
@@ -52,24 +56,27 @@ def test_a_vision_model_saved_by_bitsandbytes_is_planned_at_its_size(bits, check
 
 
 @pytest.mark.slow
-@needs_gptqmodel
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_real_weights_through_gptqmodel_answer(method, real, tmp_path):
+def test_real_weights_in_gptq_and_awq_answer(method, real, tmp_path):
+    """Through gptqmodel if it is installed, and else unpacked."""
     reply = run_json(*FRANCE, "--model", packing.packed(real, tmp_path, method)[0], "--gpus", "cpu")
-    assert "Paris" in reply["text"] and any(f"already quantized ({method})" in note for note in reply["notes"])
+    assert "Paris" in reply["text"] and any(f"quantized ({method})" in note for note in reply["notes"])
 
 
 @pytest.mark.slow
 @needs_gptqmodel
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize(
+    ("method", "changes"), [("gptq", {}), ("gptq", {"sym": False, "desc_act": True, "group_size": 32}), ("awq", {})]
+)
 @pytest.mark.parametrize("cards", [None, "3x24GiB"])
 def test_a_vision_model_through_gptqmodel_answers_as_its_rounded_weights(
-    method, cards, checkpoint, files, rig, tmp_path
+    method, changes, cards, checkpoint, files, rig, tmp_path
 ):
+    """This also shows that the tests' own packing is the real one."""
     question = ["ask", "What is this?", "--attach", files["photo"], "--max-new-tokens", 3, "--dtype", "float16"]
     # Without a compiler gptqmodel cannot build its CUDA kernels, which simulated cards could not run.
     env = rig(cards).env | {"CUDA_HOME": str(tmp_path)} if cards else {"CUDA_VISIBLE_DEVICES": ""}
-    folders = packing.packed(checkpoint("qwen2"), tmp_path, method)
+    folders = packing.packed(checkpoint("qwen2"), tmp_path, method, **changes)
     quantized, plain = (run_json(*question, "--model", folder, env=env)["text"] for folder in folders)
     assert quantized == plain
 
@@ -78,7 +85,7 @@ def test_a_vision_model_through_gptqmodel_answers_as_its_rounded_weights(
 def test_a_kernel_package_is_named_before_any_weight_is_read(fault, checkpoint, tmp_path, monkeypatch):
     (folder := tmp_path / "Command-R-GPTQ").mkdir()  # it has no weights to read
     (folder / "config.json").write_text((checkpoint("text-cohere") / "config.json").read_text())
-    edit_config(folder, lambda config: config.update(quantization_config=packing.CONFIGS["gptq"]))
+    edit_config(folder, lambda config: config.update(quantization_config=packing.CONFIGS["gptq"] | {"bits": 3}))
     for package in ("gptqmodel", "optimum"):
         (tmp_path / f"{package}.py").write_text("raise ImportError('undefined symbol: _ZN3c106detail')")
         monkeypatch.setitem(sys.modules, package, None)
@@ -96,13 +103,32 @@ def test_an_unknown_format_is_refused_and_not_planned_as_another(checkpoint, tmp
     assert "quantized with hqq" in refused("plan", "--model", tmp_path, "--cards", "8GiB", here=True)
 
 
-UNPACKED = {
+def compressed(scheme, **weights):
+    return lambda *folders: packing.with_compressed_tensors(*folders, scheme, **weights)
+
+
+LAYOUTS = {
     "fp8-blocks": packing.in_fp8_blocks,
-    "w4a16": lambda *folders: packing.with_compressed_tensors(*folders, "W4A16", group_size=32),
-    "w4a16-asymmetric": lambda *folders: packing.with_compressed_tensors(*folders, "W4A16_ASYM", group_size=32),
-    "w8a16": lambda *folders: packing.with_compressed_tensors(*folders, "W8A16", group_size=64),
-    "fp8-channels": lambda *folders: packing.with_compressed_tensors(*folders, "FP8_DYNAMIC"),
+    "fp8-small-blocks": functools.partial(packing.in_fp8_blocks, block=16),
+    "fp8-channels": compressed("FP8_DYNAMIC"),
+    "w4a16": compressed("W4A16", group_size=32),
+    "w4a16-asymmetric": compressed("W4A16_ASYM", group_size=32),
+    "w8a16": compressed("W8A16", group_size=64),
+    "gptq": functools.partial(packing.packed, method="gptq"),
+    "gptq-act-order": functools.partial(packing.packed, method="gptq", sym=False, desc_act=True, group_size=16),
+    "gptq-8-bit": functools.partial(packing.packed, method="gptq", bits=8, sym=False, group_size=-1),
+    "gptq-v2": functools.partial(packing.packed, method="gptq", sym=False, checkpoint_format="gptq_v2"),
+    "awq": functools.partial(packing.packed, method="awq", group_size=32),
 }
+
+
+def layouts(*quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in LAYOUTS]
+
+
+@pytest.fixture
+def without_gptqmodel(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
 
 
 def assert_planned_truly(model, machine):
@@ -111,9 +137,96 @@ def assert_planned_truly(model, machine):
         assert share.weights + share.vision_copy <= 1.1 * card.used and card.peak_ever <= share.planned
 
 
-@pytest.mark.parametrize("name", ["fp8-blocks", *(pytest.param(n, marks=pytest.mark.slow) for n in [*UNPACKED][1:])])
-def test_compressed_weights_answer_as_their_plain_twin(name, checkpoint, files, rig, tmp_path):
-    packed, plain = UNPACKED[name](checkpoint("qwen2-4"), tmp_path)
+def matrix_bytes(folder):
+    """Of the tensors that stand for the layers' matrices in a checkpoint's file."""
+    tensors = load_file(folder / "model.safetensors")
+    return sum(one.nbytes for name, one in tensors.items() if ".layers." in name and one.dim() > 1)
+
+
+def assert_stays_packed(packed, plain, machine, question, **options):
+    with running(packed, **options) as model:
+        assert_planned_truly(model, machine)
+        reply = model.ask(question, tokens=4)
+    assert reply.ids == stock.answer(plain, [question], reply.media, 4)[1]
+    assert model.plan.kernels and model.plan.graphs and not any("unpacked" in note for note in model.plan.notes)
+    layers = [part for part in model.plan.footprint.parts if part.role == "layer"]
+    assert sum(part.weights for part in layers) < matrix_bytes(plain) / 2 and machine.races == 0
+    return model
+
+
+@pytest.mark.parametrize("name", layouts("fp8-blocks", "w4a16-asymmetric", "gptq-act-order", "awq"))
+def test_packed_weights_stay_so_and_answer_as_their_plain_twin(
+    name, checkpoint, files, rig, tmp_path, without_gptqmodel
+):
+    packed, plain = LAYOUTS[name](checkpoint("qwen2-2"), tmp_path)
+    machine = rig("2x24GiB", broken_peer=True, triton=True).attach()
+    model = assert_stays_packed(packed, plain, machine, user(files["photo"], "What is this?"))
+    kept = [layer.matrix for layer in model.runner.model.modules() if isinstance(layer, PackedLinear)]
+    assert sum(one.nbytes for matrix in kept for one in (matrix.values, matrix.scales)) <= 1.05 * matrix_bytes(packed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("Qwen3VLMoe", functools.partial(packing.in_fp8_blocks, block=32, by_expert=False)),
+        pytest.param("Qwen3VLMoe", LAYOUTS["awq"], marks=pytest.mark.slow),
+        pytest.param("Qwen3_5Moe", LAYOUTS["fp8-blocks"], marks=pytest.mark.slow),
+        pytest.param("Qwen3_5Moe", LAYOUTS["gptq"], marks=pytest.mark.slow),
+    ],
+)
+def test_packed_experts_stay_so_and_are_unpacked_without_the_kernels(kind, layout, rig, tmp_path):
+    """Qwen3-VL's stacks are stored transposed, which shows only where an expert is not square."""
+    sizes = EXPERTS | {"moe_intermediate_size": 96, "layers": 4, "shared_expert_intermediate_size": 32}
+    source = (qwen3 if "VL" in kind else qwen3_5)(tmp_path / "source", kind, **sizes)
+    (packed, plain), question = layout(source, tmp_path), user("Why?")
+    assert_stays_packed(packed, plain, rig("2x24GiB", triton=True).attach(), question)
+    with running(packed, kernels="off") as model:
+        assert model.ask(question, tokens=4).ids == stock.answer(plain, [question], [], 4)[1]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        functools.partial(packing.in_fp8_blocks, dtype=torch.float8_e5m2),
+        pytest.param(functools.partial(packing.packed, method="gptq", group_size=24), marks=pytest.mark.slow),
+        pytest.param(compressed("W4A16", group_size=32, num_bits=2), marks=pytest.mark.slow),
+    ],
+)
+def test_a_layout_that_no_kernel_reads_is_unpacked_with_a_note(layout, checkpoint, rig, tmp_path, without_gptqmodel):
+    (packed, plain), machine = layout(checkpoint("qwen2-2"), tmp_path), rig("24GiB", triton=True).attach()
+    with running(packed) as model:
+        assert_planned_truly(model, machine)
+        assert model.ask(user("Why?"), tokens=3).ids == stock.answer(plain, [user("Why?")], [], 3)[1]
+    assert any("no kernel reads its layout" in note for note in model.plan.notes)
+
+
+@pytest.mark.parametrize("changes", [{"version": "gemv"}, {"bits": 3}, {"zero_point": False}])
+def test_a_layout_that_we_cannot_read_is_left_to_gptqmodel(changes, tmp_path):
+    stored = packing.CONFIGS["awq"] | changes
+    edit_config(full_size_qwen(tmp_path, "2B"), lambda config: config.update(quantization_config=stored))
+    notes = make_plan(Settings(model=str(tmp_path)), imagined("24GiB"))[1].notes
+    assert any("No kernel of ours reads its layout" in note for note in notes)
+
+
+def test_scales_that_fit_no_block_are_refused(checkpoint, tmp_path):
+    packed, _ = packing.in_fp8_blocks(checkpoint("qwen2-2"), tmp_path, block=40)
+    edit_config(packed, lambda config: config["quantization_config"].update(weight_block_size=[128, 128]))
+    assert "do not fit each other or the config" in refused("plan", "--model", packed, "--cards", "8GiB", here=True)
+
+
+def test_the_plan_counts_a_packed_checkpoint_from_its_config_alone(tmp_path):
+    edit_config(
+        full_size_qwen(tmp_path, "7B"), lambda config: config.update(quantization_config=packing.CONFIGS["awq"])
+    )
+    layers, rest = 6_525_288_448, 1_766_087_168  # parameters: the language model's matrices, and all others
+    plan = make_plan(Settings(model=str(tmp_path)), imagined("8.3GiB"))[1]
+    assert plan.shares[0].weights == pytest.approx(layers * (1 / 2 + 3 / 64) + 2 * rest, rel=0.001)
+    assert plan.fits and plan.quantize == "none" and plan.shape.context < 32768, "it is not rounded a second time"
+
+
+@pytest.mark.parametrize("name", layouts("fp8-blocks", "gptq-act-order"))
+def test_without_the_kernels_they_are_unpacked(name, checkpoint, files, rig, tmp_path, without_gptqmodel):
+    packed, plain = LAYOUTS[name](checkpoint("qwen2-4"), tmp_path)
     machine, question = rig("2x24GiB", broken_peer=True).attach(), user(files["photo"], "What is this?")
     with running(packed) as model:
         assert_planned_truly(model, machine)
@@ -153,7 +266,7 @@ def test_layers_that_a_4_bit_checkpoint_left_alone_stay_so(checkpoint, files, tm
     plain = {name for name, kind in kinds.items() if kind == "Linear"}
     assert len(plain) == 8 and all(name.startswith(tuple(skipped)) for name in plain)
     outline = shutil.copytree(folder, tmp_path / "outline", ignore=shutil.ignore_patterns("*.safetensors"))
-    planned = make_plan(Settings(model=str(outline), dtype="float32"), imagined("8GiB"))[1]
+    planned = make_plan(Settings(model=str(outline), dtype="float32", kernels="off"), imagined("8GiB"))[1]
     assert planned.footprint.parts == model.plan.footprint.parts
 
 

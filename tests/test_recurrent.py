@@ -69,12 +69,14 @@ def test_the_plan_has_keys_only_where_there_are_any_and_the_state(model, paramet
     assert share.kv_cache - share.states == layers_with_kv * 32_768 * 2 * 4 * 256 * 2
 
 
-def test_experts_are_never_counted_as_quantized():
+def test_experts_fit_two_cards_in_8_bits_and_are_refused_4():
     model = "Qwen/Qwen3-VL-30B-A3B-Instruct"
-    plan = make_plan(Settings(model=model), imagined("2x24GiB"))[1]
-    assert not plan.fits and "--quantize" not in plan.refusal
-    assert sum(share.weights for share in plan.shares) == pytest.approx(2 * 31_070_754_032, rel=0.001)
-    with pytest.raises(UserError, match=r"--quantize 4bit cannot shrink Qwen3-VL-30B-A3B-Instruct: .* experts"):
+    plan = make_plan(Settings(model=model), imagined("2x23.2GiB"))[1]
+    assert plan.fits and plan.graphs and (plan.quantize, plan.shape.context) == ("8bit", 32768)
+    assert sum(share.weights for share in plan.shares) == pytest.approx(31_070_754_032, rel=0.05)
+    with pytest.raises(
+        UserError, match=r"--quantize 4bit cannot shrink Qwen3-VL-30B-A3B-Instruct: .* experts. Use --quantize 8bit"
+    ):
         make_plan(Settings(model=model, quantize="4bit"), imagined("2x24GiB"))
 
 

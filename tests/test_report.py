@@ -60,7 +60,25 @@ def test_it_measures_everything_and_names_nobody(doctor, rig):
         row(report, "Tokens a second, stock transformers")
         == "Not measured: [model] is locked: [model][path], [path], [path], [name]."
     )
+    assert row(report, "8bit") == "Not measured: the kernels do not run" and "Triton is not available" in report
     assert not any(word in report for word in ("Ada", "adas", "/tmp")) and "| GPU 1 | layers" in report
+
+
+@pytest.mark.slow
+def test_it_times_both_paths_in_each_precision(doctor, rig):
+    rig("24GiB", triton=True).attach()
+    status, report = doctor()
+    assert status == 0 and "| GPU 0 | ok |" in report
+    for quantize in ("none", "8bit", "4bit"):
+        assert re.search(rf"^\| {quantize} \| [\d.]+ \| [\d.]+ \|$", report, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_it_names_the_remedy_for_a_missing_compiler(doctor, rig, monkeypatch):
+    rig("24GiB", triton=True).attach()
+    monkeypatch.setenv("CC", "/absent/gcc")
+    status, report = doctor()
+    assert status == 1 and "no C compiler. Install gcc" in report
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import threading
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 MIB = 2**20
 
@@ -261,3 +263,33 @@ def test_graphs_keep_their_memory_and_share_it_in_a_pool(shared, held):
     assert torch.cuda.memory_allocated(0) == held * MIB
     graphs.clear()
     assert torch.cuda.memory_allocated(0) == 0
+
+
+@triton.jit
+def double_a_row(source, target, row, WIDTH: tl.constexpr):
+    places = tl.arange(0, WIDTH)
+    tl.store(target + places, 2 * tl.load(source + tl.load(row) * WIDTH + places))
+
+
+def test_a_triton_kernel_is_one_launch_on_the_current_card_and_counts_the_bytes_that_it_touches(rig):
+    machine = rig("2x16MiB", triton=True).attach()
+    source = torch.randn(8, 64).to("cuda:0", torch.bfloat16)
+    target, row = torch.zeros_like(source[0]), torch.tensor([3]).to(0)
+    launches, moved = machine.launches, machine.bytes_moved
+    double_a_row[(1,)](source, target, row, 64)
+    assert (machine.launches - launches, machine.bytes_moved - moved) == (1, 2 * 128 + 32)
+    assert torch.equal(target, 2 * source[3])
+    with torch.cuda.device(1), pytest.raises(ValueError, match="cannot reach a tensor on cuda:0"):
+        double_a_row[(1,)](source, target, row, 64)
+
+
+def test_a_graph_holds_a_triton_kernel_and_counts_the_bytes_of_both_kinds(rig):
+    machine = rig("16MiB", triton=True).attach()
+    source, target, row = torch.randn(8, 64).to(0), torch.zeros(64, device="cuda:0"), torch.tensor([3]).to(0)
+    graph, _ = captured(lambda: double_a_row[(1,)](source + 1, target, row, 64))
+    assert not target.any()
+    row.fill_(5)
+    moved = machine.bytes_moved
+    graph.replay()
+    assert machine.bytes_moved - moved == 2 * source.nbytes + 2 * target.nbytes + 32
+    assert torch.equal(target, 2 * (source[5] + 1))

@@ -18,7 +18,8 @@ from .base import Backend, Sink
 
 WORKER = "models.engine.worker"
 LATE_SECONDS = 3.0  # without a pulse, after which the worker is no longer called healthy
-LOADING_PATIENCE, CAPTURE_PATIENCE, CPU_STEP_PATIENCE, GPU_STEP_PATIENCE = 20, 4, 20, 2  # in units of --hang-timeout
+LOADING_PATIENCE, CPU_STEP_PATIENCE, GPU_STEP_PATIENCE = 20, 20, 2  # in units of --hang-timeout
+TRIAL_PATIENCE = {"kernels": 10, "capture": 4}  # likewise, between two reports. Compiling a kernel takes seconds
 
 
 class WorkerLostError(Exception):
@@ -38,37 +39,43 @@ class LocalBackend(Backend):
         self._sinks: dict[int, Sink] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._heard, self._capturing_since = time.monotonic(), 0.0
+        self._heard = time.monotonic()
+        self._stage, self._stage_since = "start", 0.0  # of a load, and when it last made progress
 
     @property
     def responsive(self) -> bool:
         return time.monotonic() - self._heard < LATE_SECONDS
 
     def start(self, report: Callable[[Progress], None]) -> None:
-        try:
+        """A worker that is lost while it tries the kernels or the graphs is followed by one that does without them."""
+        settings, kernel_fault, notes = self.settings, "", list[str]()
+        while True:
             try:
-                plan = self._load(self.settings, report)
+                plan = self._load(settings, kernel_fault, report)
+                break
             except WorkerLostError as error:
-                if not self._capturing_since:
-                    raise
-                plan = self._load(self.settings.replace(graphs="off"), report)
-                cause = Text("while they were being captured, {cause}", cause=error)
-                plan.notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
-        except WorkerLostError as error:
-            raise UserError("The model did not load: {cause}.", "unavailable", cause=error) from None
+                if self._stage == "kernels" and not kernel_fault:
+                    kernel_fault = Text("while they were being tested, {cause}", cause=error)
+                elif self._stage == "capture" and settings.graphs == "auto":
+                    settings = settings.replace(graphs="off")
+                    cause = Text("while they were being captured, {cause}", cause=error)
+                    notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
+                else:
+                    raise UserError("The model did not load: {cause}.", "unavailable", cause=error) from None
+        plan.notes += notes
         self.plan, self.model, self.notes = plan, plan.model, plan.notes
         threading.Thread(target=self._relay, daemon=True).start()
 
-    def _load(self, settings: Settings, report: Callable[[Progress], None]) -> Plan:
+    def _load(self, settings: Settings, kernel_fault: str, report: Callable[[Progress], None]) -> Plan:
         if self._child:
             self._child.close()
-        chosen, self._capturing_since = gpus.select(settings.gpus), 0.0
+        chosen, self._stage = gpus.select(settings.gpus), "start"
         env = gpus.environment_for(chosen) | gpus.allocator_environment()
         with self._lock:
             if self.failure:
                 raise UserError(self.failure, "unavailable")
             self._child = Child(WORKER, env)
-        self._child.send(Load(settings, chosen))
+        self._child.send(Load(settings, chosen, kernel_fault))
         while True:
             match message := self._receive(LOADING_PATIENCE):
                 case Ready(plan):
@@ -76,11 +83,11 @@ class LocalBackend(Backend):
                 case UserError():
                     raise message
                 case Progress(stage):
-                    if stage == "capture":  # from here on, a lost worker is blamed on the graphs
-                        self._capturing_since = time.monotonic()
+                    self._stage, self._stage_since = stage, time.monotonic()
                     report(message)
-                case Pulse() if self._capturing_since:
-                    if (seconds := time.monotonic() - self._capturing_since) > settings.hang_timeout * CAPTURE_PATIENCE:
+                case Pulse() if self._stage in TRIAL_PATIENCE:
+                    seconds = time.monotonic() - self._stage_since
+                    if seconds > settings.hang_timeout * TRIAL_PATIENCE[self._stage]:
                         raise _hung(seconds)
 
     def _receive(self, patience: int) -> Any:

@@ -12,13 +12,13 @@ from ..errors import UserError, gist
 from . import disk, gguf, hub, manifest
 from .catalogue import MODELS
 from .files import ADAPTER_CONFIG, CONFIG, WEIGHTS, read_json, weight_files
+from .formats import method_of
 from .hub import Report
 from .manifest import Needs
 from .processor_files import has_tokenizer
 
 KERNEL_PACKAGES = {"bitsandbytes": ["bitsandbytes"], "gptq": ["gptqmodel", "optimum"], "awq": ["gptqmodel"]}
 Reader = Callable[[str, str | None], "Checkpoint"]  # from a source and a revision
-UNPACKED_METHODS = ("compressed-tensors", "fp8")  # their weights are unpacked as they load
 
 
 @dataclass(frozen=True)
@@ -67,21 +67,7 @@ class Checkpoint:
     @property
     def stored_as(self) -> str:
         """The method by which the files are quantized, or ""."""
-        stored = self.quantization_config
-        return str(stored.get("quant_method", "bitsandbytes")).lower() if stored else ""
-
-    @property
-    def is_unpacked_at_load(self) -> bool:
-        return self.stored_as in UNPACKED_METHODS
-
-    @property
-    def packing(self) -> dict[str, Any] | None:
-        """How the weights are quantized, if they come that way and stay that way in memory."""
-        return None if self.is_unpacked_at_load else self.quantization_config or None
-
-    @property
-    def quantized_by(self) -> str:
-        return self.stored_as if self.packing else ""
+        return method_of(self.quantization_config)
 
     def weights_at_hand(self) -> list[Path]:
         """The whole model's weight files, if they need no download."""

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from ..errors import gist
+from ..hardware import toolchain
 from ..hardware.survey import count, open_cards
 from ..utils.i18n import Text
 from ..utils.units import MIB
+from .kernels import KernelError, on_trial
 from .transfer import CPU, Transfers, activate
 
 
@@ -57,6 +59,26 @@ def _graph_fault(device: torch.device) -> str:
         return "" if torch.equal(square, matrix @ matrix) else Text("it gave a wrong result")
     except RuntimeError as error:
         return gist(error)
+
+
+def kernels(gpus: list[int]) -> list[toolchain.Hindrance | None]:
+    """For each card, what keeps the engine's Triton kernels from running on it."""
+    return [_kernel_hindrance(gpu, torch.device("cuda", index)) for index, gpu in enumerate(gpus)]
+
+
+def _kernel_hindrance(gpu: int, device: torch.device) -> toolchain.Hindrance | None:
+    if found := toolchain.hindrance(gpu, torch.cuda.get_device_properties(device).major):
+        return found
+    try:
+        with on_trial():
+            from .kernels.trials import try_card
+
+            try_card(device, torch.bfloat16)
+    except torch.OutOfMemoryError:  # a full card is a problem of its own
+        return None
+    except KernelError as error:
+        return toolchain.failed_trial(error.args[0])
+    return None
 
 
 def extension(module: str) -> str:

@@ -1,20 +1,21 @@
 """A decode step's batch: one token of each sequence, which attends to that sequence's own cache.
 
 Everything else in a layer treats the rows alike, and runs once for all of them. Attention reads each cache where it
-lies, so caches may have any lengths, and nothing is padded or gathered. Without `batched_attention.py`, it goes row by
-row.
+lies, so caches may have any lengths, and nothing is padded or gathered. Without the kernels, it goes row by row.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .batched_attention import BatchedAttention
 from .kv_cache import Row, State, StateCache
+
+if TYPE_CHECKING:
+    from .kernels.attention import BatchedAttention
 
 
 class StepHooks(Protocol):
@@ -54,12 +55,12 @@ class BatchStates(StateCache):
 class DecodeBatch:
     rows: list[Row]
     send: Callable[[Tensor, torch.device], Tensor]
-    batched: BatchedAttention | None = None
+    batched: "BatchedAttention | None" = None
 
     def begin(self) -> Tensor:
         """Called before each run of the step. Gives [rows, 2] on the host: each row's token and position."""
         if self.batched:
-            self.batched.prepare(self.rows)
+            self.batched.tables.fill(self.rows)
         return torch.tensor([(row.token, row.position) for row in self.rows])
 
     def load_state(self, layer: int, out: State | None = None) -> State:

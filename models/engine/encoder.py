@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..families.base import Batch, Family
 from .features import Features
-from .loader import Tower
+from .loading.loader import Tower
 from .transfer import Pending, activate, fetch, put
 
 

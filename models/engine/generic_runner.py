@@ -17,7 +17,7 @@ from ..families.generic import TRIAL_SIDE, TRIAL_TEXT, Clip, Generic
 from ..utils.i18n import Text
 from . import memory
 from .device_guard import DeviceGuard
-from .loader import Loaded
+from .loading.loader import Loaded
 from .transfer import activate, put
 
 SUPPRESSED = -1e30  # in place of the minus infinity by which a generation config bans a token

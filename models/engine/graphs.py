@@ -1,7 +1,7 @@
 """The decode step as CUDA graphs, captured from the untouched model.
 
 A graph cannot span cards, and fixes every length. So the step is captured piecewise: a graph ends wherever the
-data changes cards, and wherever a sequence's cache is used other than by batched attention. Those parts run eagerly
+data changes cards, and wherever a sequence's cache is used other than by a kernel. Those parts run eagerly
 between the replays. A batch is padded to the next captured size, and all the graphs of a card share one memory pool.
 """
 
@@ -9,15 +9,17 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .batched_attention import BatchedAttention
 from .decode import DecodeBatch, StepHooks
 from .kv_cache import Layout, State
 from .transfer import Transfers
+
+if TYPE_CHECKING:
+    from .kernels.attention import BatchedAttention
 
 Forward = Callable[[Tensor, StepHooks], Tensor]  # from `DecodeBatch.begin` to hidden states
 
@@ -60,7 +62,7 @@ class DecodeGraphs:
         self.pool = torch.cuda.graph_pool_handle()  # each card's allocator keeps its own under this name
         self.steps: dict[int, CapturedStep] = {}
 
-    def capture(self, size: int, forward: Forward, batched: BatchedAttention | None) -> None:
+    def capture(self, size: int, forward: Forward, batched: "BatchedAttention | None") -> None:
         self.transfers.recorder = capture = _Capture(self, size, batched)
         try:
             capture.begin(self.inputs.device)
@@ -85,7 +87,7 @@ class DecodeGraphs:
 class _Capture:
     """Cuts one forward pass into pieces as it runs."""
 
-    def __init__(self, graphs: DecodeGraphs, rows: int, batched: BatchedAttention | None) -> None:
+    def __init__(self, graphs: DecodeGraphs, rows: int, batched: "BatchedAttention | None") -> None:
         self.graphs, self.rows, self.batched, self.step = graphs, rows, batched, CapturedStep()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.copies: dict[tuple[int, torch.device], Tensor] = {}

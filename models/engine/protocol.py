@@ -12,6 +12,7 @@ from ..settings import Settings
 class Load:
     settings: Settings
     gpus: list[int] | None
+    kernel_fault: str = ""  # what became of an earlier worker that tried the kernels
 
 
 @dataclass

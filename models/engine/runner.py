@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,16 +12,18 @@ from ..families.base import ModelInput
 from ..families.experts import MixtureOfExperts
 from ..families.recurrent import Recurrent
 from . import attention, experts
-from .batched_attention import BatchedAttention
 from .decode import BatchStates, DecodeBatch, StepHooks
 from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout, Row
-from .loader import Loaded
+from .loading.loader import Loaded
 from .logprobs import Sampled, fetch_sampled
 from .sampler import SamplingState, sample
 from .sequence import Sequence
 from .transfer import CPU, Pending, activate, mark, put
+
+if TYPE_CHECKING:
+    from .kernels.attention import BatchedAttention
 
 
 class ModelRunner:
@@ -46,6 +48,16 @@ class ModelRunner:
         self.encoder = VisionEncoder(self.family, loaded.towers, self.plan.dtype)
         self.graphs: DecodeGraphs | None = None
         self.batched: BatchedAttention | None = None
+
+    @property
+    def can_batch_attention(self) -> bool:
+        """The kernels know neither cross-attention nor a bias, and cannot reach a cache on the host."""
+        return self.family.causal and CPU not in (self.layout.devices | self.layout.recurrent).values()
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the kernels do all that touches the caches, so that a step is one graph for each card."""
+        return bool(self.batched and self.family.layer_style)
 
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)

@@ -1,42 +1,97 @@
-"""From settings to an engine that is ready to run: plan, load, warm up."""
+"""From settings to an engine that is ready to run: plan, load, test the kernels, warm up."""
 
+import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
+from ..checkpoints.checkpoint import fetch_all
 from ..conversation import Event, Progress
 from ..errors import UserError
+from ..families.base import Family
 from ..families.generic import Generic
+from ..families.storage import is_left_to_a_library
 from ..hardware.cards import Card
 from ..media.library import Library
+from ..placement.plan import Plan
 from ..planning import make_plan
 from ..settings import Settings
-from . import loader, memory
+from . import memory
 from .engine import Engine
 from .generic_engine import GenericEngine
 from .generic_runner import GenericRunner
+from .kernels import KernelError, on_trial
+from .loading import loader
 from .runner import ModelRunner
 from .warmup import warm_up
 
+Report = Callable[[Progress], None]
+
 
 def start_engine(
-    settings: Settings,
-    cards: list[Card],
-    library: Library,
-    emit: Callable[[int, Event], None],
-    report: Callable[[Progress], None],
+    settings: Settings, cards: list[Card], library: Library, emit: Callable[[int, Event], None], report: Report
 ) -> Engine | GenericEngine:
-    family, plan = make_plan(settings, cards, to_load=True)
-    if not plan.fits:
-        raise UserError(plan.refusal)
-    devices = loader.devices_of(cards)
+    """If the kernels fail, it plans and loads again without them, since that may change the precision."""
     try:
+        runner = _make_runner(settings, cards, report)
+    except KernelError as error:
+        cards, runner = [replace(card, kernel_fault=error.args[0]) for card in cards], None
+    if runner is None:  # outside the handler, whose traceback holds the first model
+        gc.collect()
+        torch.cuda.empty_cache()
+        runner = _make_runner(settings, cards, report)
+    if isinstance(runner, GenericRunner):
+        return GenericEngine(runner, settings, library, emit)
+    return Engine(runner, settings, library, emit)
+
+
+def _make_runner(settings: Settings, cards: list[Card], report: Report) -> ModelRunner | GenericRunner:
+    family, plan = _plan(settings, cards, report)
+    devices = loader.devices_of(cards)
+    has_kernels = plan.kernels and (family.batched or plan.quantize == "8bit" or bool(plan.footprint.quantized_by))
+    try:
+        if has_kernels:
+            _try_cards(plan, loader.cards_in_use(plan, devices), report)
         loaded = loader.load(family, plan, settings, devices, report)
-        if isinstance(family, Generic):
-            (stock := GenericRunner(loaded, family)).prove()
-            return GenericEngine(stock, settings, library, emit)
-        runner = ModelRunner(loaded)
-        warm_up(runner, report)
+        runner = GenericRunner(loaded, family) if isinstance(family, Generic) else ModelRunner(loaded)
+        if has_kernels:
+            _install_kernels(runner, report)
+        runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
-    return Engine(runner, settings, library, emit)
+    return runner
+
+
+def _plan(settings: Settings, cards: list[Card], report: Report) -> tuple[Family, Plan]:
+    """A packed checkpoint is planned again once it is downloaded, since only its files tell what stays packed."""
+    family, plan = make_plan(settings, cards, to_load=True)
+    is_packed = family.text_checkpoint.stored_as and not is_left_to_a_library(family, plan.kernels)
+    if plan.fits and is_packed and not family.weights:
+        fetch_all(family.checkpoint, family.language_model, report)
+        family, plan = make_plan(settings, cards, to_load=True)
+    if not plan.fits:
+        raise UserError(plan.refusal)
+    return family, plan
+
+
+def _try_cards(plan: Plan, devices: list[torch.device], report: Report) -> None:
+    report(Progress("kernels"))
+    with on_trial():
+        from .kernels.trials import try_card
+
+        for device in devices:
+            try_card(device, getattr(torch, plan.dtype))
+    report(Progress("start"))
+
+
+def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> None:
+    report(Progress("kernels"))
+    with on_trial():
+        from .kernels.install import install
+
+        if isinstance(runner, GenericRunner):
+            install(runner.loaded, None, report)
+        else:
+            runner.batched = install(runner.loaded, runner.layout if runner.can_batch_attention else None, report)
+    torch.cuda.empty_cache()

@@ -22,10 +22,9 @@ from ..hardware.survey import open_cards
 from ..media.library import Library
 from ..planning import make_plan
 from ..settings import Generation, Settings
-from . import kernels, loader
 from .engine import Engine
+from .loading import loader
 from .startup import start_engine
-from .transfer import CPU
 
 QUESTION, ABOUT_A_PICTURE = "Write a long story about a lighthouse.", "Describe this picture."
 ANSWER_TOKENS, USERS, CHUNKS_A_CARD, LARGE_PICTURE = 64, 8, 4, 3000
@@ -148,6 +147,7 @@ def as_planned(settings: Settings, gpus: list[int] | None, report: Report) -> di
             "model_type": family.config.model_type,
             "base": family.checkpoint.whole.name,
             "is_listed": plan.model in MODELS,
+            "comes_quantized": bool(family.text_checkpoint.stored_as),
             "ours": trial.answers(),
             "peaks": trial.peaks() if trial.used else [],
             "users": users,
@@ -168,15 +168,22 @@ def answers(settings: Settings, gpus: list[int] | None, report: Report) -> dict[
         return trial.answers()
 
 
+def speed(settings: Settings, gpus: list[int] | None, report: Report) -> dict[str, Any]:
+    """One user's tokens a second, and whether the kernels wrote them."""
+    with contextlib.closing(Trial(settings, gpus, report)) as trial:
+        return trial.ask([QUESTION], trial.tokens) | {"kernels": trial.plan.kernels}
+
+
 def stock(settings: Settings, gpus: list[int] | None, prompt: list[int], tokens: int, report: Report) -> dict[str, Any]:
     """transformers' own `generate`, with its own attention, cache and hooks, on the map of `device_map="auto"`."""
     cards = open_cards(gpus)
-    family, plan = make_plan(settings.replace(placement="accelerate", device_map=None, context=64), cards, to_load=True)
+    settings = settings.replace(placement="accelerate", device_map=None, context=64, kernels="off")
+    family, plan = make_plan(settings, cards, to_load=True)
     if not plan.fits:
         raise UserError(plan.refusal)
-    devices = loader.devices_of(cards)
-    used = [devices[place] for place in set(plan.assignment.values()) - {"cpu"}]
-    model = loader.load_weights(family, plan, settings, devices, report, **kernels.prepare(family, plan, used or [CPU]))
+    if plan.footprint.has_experts and plan.quantize != "none":
+        raise UserError("Stock transformers cannot quantize experts.")
+    model = loader.load_weights(family, plan, settings, loader.devices_of(cards), report, as_stock=True)
     ids = torch.tensor([prompt], device=model.get_input_embeddings().weight.device)
     generate = functools.partial(
         family.generator(model).generate,

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import UserError, gist
@@ -50,8 +51,12 @@ class Worker:
             from ..hardware.survey import open_cards
             from .startup import start_engine
 
-        self.cards, send = open_cards(self.order.gpus), self.channel.send
-        self.engine = start_engine(self.order.settings, self.cards, self.library, lambda *event: send(event), send)
+        cards, send = open_cards(self.order.gpus), self.channel.send
+        cards = [replace(card, kernel_fault=self.order.kernel_fault or card.kernel_fault) for card in cards]
+        engine = start_engine(self.order.settings, cards, self.library, lambda *event: send(event), send)
+        fault = engine.plan.shares[0].card.kernel_fault  # so that the page's plans follow what the trials found
+        self.cards = [replace(card, kernel_fault=card.kernel_fault or fault) for card in cards]
+        self.engine = engine
         return self.engine
 
     def _listen(self) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -12,10 +13,19 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.files import read_tensors
 from ..errors import UserError, gist
 from ..media.fitter import Sees
-from ..placement.footprint import EIGHT_BIT_WAITS, PartRole, Working
+from ..placement.footprint import PartRole, Working
 from ..utils.i18n import Text
 from .adapted import match_adapter
 from .names import Names
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class LayerStyle:
+    """How a family's layers differ from LLaMA's, where they are alike enough for the engine's fused layer."""
+
+    zero_centered_norms: bool = False  # a norm multiplies by one plus its weight
+    gated_attention: bool = False  # each head's query is followed by a gate for its output
 
 
 class Anatomy:
@@ -29,6 +39,7 @@ class Anatomy:
     head: ClassVar[str] = "lm_head"
     decoder: str = "model"
     norms: ClassVar[tuple[str, ...]] = ("norm",)  # what follows the last layer, inside the decoder
+    text_prefix: ClassVar[str] = ""  # where the language model goes, if it is loaded from a checkpoint of its own
 
     # What it can do.
     sees: Sees = "everything"
@@ -113,13 +124,21 @@ class Anatomy:
         head = self.adapter.replaced.get(f"{self.head}.weight")
         return int(self.text.vocab_size if head is None else len(head))
 
+    @functools.cached_property
+    def weights(self) -> Weights | None:
+        """The language model's checkpoint, mapped into memory, or None if it has not been downloaded."""
+        files = self.text_checkpoint.weights_at_hand()
+        return Weights.read(files, self.text_checkpoint.quantization_config, self.names) if files else None
+
     @property
     def unquantized(self) -> list[str]:
-        """The modules that stay at full size. A quantized checkpoint's files say which, or until then its config."""
-        checkpoint = self.text_checkpoint
-        if not checkpoint.packing:
-            return [*self.vision, self.head, *(self.skeleton._keep_in_fp32_modules or ())]
-        if files := checkpoint.weights_at_hand():
+        """The modules that --quantize leaves at full size."""
+        return [*self.vision, self.head, *(self.skeleton._keep_in_fp32_modules or ())]
+
+    @property
+    def plain_in_checkpoint(self) -> list[str]:
+        """The modules that a quantized checkpoint holds at full size. Its files say which, or until then its config."""
+        if files := self.text_checkpoint.weights_at_hand():
             spared = self.vision if self.language_model else ()
             return [*spared, *self.names.linears_not_packed(list(read_tensors(files)), self.head)]
         return self.skipped_by_config
@@ -153,11 +172,15 @@ class Anatomy:
     @property
     def uncapturable(self) -> str:
         """Why its decode step cannot be a CUDA graph, or "" if it can."""
-        if (self.text_checkpoint.packing or {}).get("load_in_8bit"):
-            return EIGHT_BIT_WAITS
         if (getattr(self.text, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
             return Text("this model's rotary embedding makes the host check the length in every step")
         return ""
+
+    @property
+    def layer_style(self) -> LayerStyle | None:
+        """None if its layers cannot be fused."""
+        is_like_llama = self.text.model_type.startswith(("llama", "qwen"))
+        return LayerStyle() if self.batched and is_like_llama and self.text.hidden_act == "silu" else None
 
     @property
     def heads(self) -> int:
@@ -188,14 +211,14 @@ class Anatomy:
         """The bytes that a layer keeps for each sequence, whatever its length."""
         return 0
 
-    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+    def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """Counts the tensors that are alive together at each stage of a layer; `item` is one number's bytes."""
         width, queries = self.text.hidden_size, self.text.num_attention_heads * self.head_size
         gated, inner = hasattr(self.text, "intermediate_size"), self.feed_forward_width
         held = (2 + self.feature_depth) * width * item + 4 * self.head_size * item + 64  # inputs, rotary tables, ids
         norm = 2 * width * item + 3 * width * 4
         attention = (width + 5 * queries + 2 * self.kv_per_token(layer)) * item + 2 * queries * 4 * (item < 4)
-        feed_forward = 2 * width * item + inner * max((3 if gated else 2) * item, 8 * quantized)  # int32 sums
+        feed_forward = 2 * width * item + inner * (3 if gated else 2) * item
         most = max(norm, attention, feed_forward)
         return Working(fixed, per_chunk_token=held + most, per_sequence=held + most, per_context_token=8 * (not gated))
 
@@ -207,7 +230,6 @@ class Anatomy:
 def config_of(checkpoint: Checkpoint) -> Any:
     """Always transformers' own class: a checkpoint's `auto_map` is never followed."""
     values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key != "auto_map"})
-    if checkpoint.is_unpacked_at_load:
-        for section in (values, values.get("text_config") or {}):
-            section.pop("quantization_config", None)
+    for section in (values, values.get("text_config") or {}):  # the loader says who reads the quantized weights
+        section.pop("quantization_config", None)
     return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)

@@ -224,13 +224,7 @@ def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False,
         model_class, source = model_class._model_mapping[type(options["config"])], None
     model, info = model_class.from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     if lacking := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
-        raise UserError(
-            "{name} lacks {count} of the model's weights, or has them in another shape: {names}. "
-            "Download it again, or check that it matches its config.",
-            name=name,
-            count=len(lacking),
-            names=", ".join(lacking[:4]),
-        )
+        raise say_lacking(name, lacking)
     if exactly and (spare := sorted(info["unexpected_keys"])):
         raise UserError(
             "{name} has {count} weights that the model has no place for: {names}.",
@@ -241,6 +235,16 @@ def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False,
     if source is None:
         read_generation_config(model, folder)
     return model
+
+
+def say_lacking(name: str, weights: list[str]) -> UserError:
+    return UserError(
+        "{name} lacks {count} of the model's weights, or has them in another shape: {names}. "
+        "Download it again, or check that it matches its config.",
+        name=name,
+        count=len(weights),
+        names=", ".join(weights[:4]),
+    )
 
 
 def read_generation_config(model: Any, folder: Path) -> None:

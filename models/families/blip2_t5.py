@@ -52,12 +52,12 @@ class Blip2T5(Blip2):
         """A decoder layer keeps keys and values of both the prompt and the answer."""
         return super().kv_per_token(layer) if layer.startswith(DECODER) else 0
 
-    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+    def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """Where `wo` stays in float32, so do the hidden states between the layers."""
         width, inner, heads = self.text.d_model, self.text.d_ff, self.text.num_heads
         keys, token = heads * self.head_size * item, 2 * width * item + 3 * width * 4
         if layer.startswith(DECODER):  # the encoder's output, and one layer's keys and values as they are made
-            cross = width * item + 3 * keys + quantized * 4 * width
+            cross = width * item + 3 * keys
             return Working(fixed, per_sequence=token + 7 * keys + inner * (4 * item + 4), per_context_token=cross)
         attention = token + 5 * keys + 2 * heads * item * self.limit  # the position bias, and SDPA's copy of it
         feed_forward = token + inner * (4 * item + 4) + heads * item * self.limit

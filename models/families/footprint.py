@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,79 +10,88 @@ from torch import nn
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..checkpoints.adapter import Lora
-from ..checkpoints.checkpoint import UNPACKED_METHODS
-from ..checkpoints.compressed import weight_schemes
-from ..placement.footprint import Cuts, Footprint, Part, PartRole, Working
-from ..settings import Dtype, Quantize
+from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, weight_schemes
+from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, Working, most_splits
+from ..settings import Dtype
 from .anatomy import Anatomy
+from .storage import Storage, has_experts, is_experts, quantizations, storage_in_vllm, storage_of
 
 ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
-PACKINGS: dict[Quantize, dict[str, Any]] = {  # bitsandbytes' options for each value of --quantize
-    "8bit": {"load_in_8bit": True},
-    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
-}
+JOINED_IN_4_BITS = ("q_proj.weight", "k_proj.weight", "v_proj.weight")  # by the fused layer, with plain scales
 
 
-def measure(family: Anatomy, dtype: Dtype, as_stored: bool = False) -> Footprint:
-    """`as_stored` is for vLLM, which keeps every format packed."""
-    checkpoint = family.text_checkpoint
-    stored = checkpoint.quantization_config if as_stored else checkpoint.packing
-    has_experts = any(_is_experts(name, weight) for name, weight in family.skeleton.named_parameters())
+def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False) -> Footprint:
+    """`kernels` says whether the engine's Triton kernels will run."""
+    storage = storage_in_vllm(family) if for_vllm else storage_of(family, "none", kernels)
+    others = [] if for_vllm else quantizations(family, kernels)
     return Footprint(
         family.name,
         dtype,
-        _parts(family, dtype, stored, as_stored),
+        _parts(family, dtype, storage, kernels, for_vllm),
         width=family.text.hidden_size,
         limit=family.limit,
         chunked=family.causal,
         pixels_per_token=family.pixels_per_token,
         least_picture=family.least_picture,
         takes_video=family.sees == "everything",
-        quantized={}
-        if stored or has_experts
-        else {name: _parts(family, dtype, packing) for name, packing in PACKINGS.items()},
-        quantized_by=checkpoint.stored_as if stored else "",
+        quantized={one: _parts(family, dtype, storage_of(family, one, kernels), kernels) for one in others},
+        quantized_by=family.text_checkpoint.stored_as if storage.packing or storage.formats else "",
+        packed_bits=max((4 if one.kind == "int4" else 8 for one in storage.formats.values()), default=0),
+        kernels=kernels,
         uncapturable=family.uncapturable,
-        has_experts=has_experts,
+        has_experts=has_experts(family),
         batched=family.batched,
         renames=family.renames,
         cuts=_cuts(family) if "run" in family.vllm_can else None,
     )
 
 
-def _parts(family: Anatomy, dtype: Dtype, packing: dict[str, Any] | None, as_stored: bool = False) -> tuple[Part, ...]:
+def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_vllm: bool = False) -> tuple[Part, ...]:
     model, item = family.skeleton, getattr(torch, dtype).itemsize
-    is_compressed = as_stored and family.text_checkpoint.is_unpacked_at_load
-    skipped = [] if not packing else family.skipped_by_config if is_compressed else family.unquantized
-    unpacking = item if as_stored or not packing else _unpacking_bytes(packing, item)
-    adapter, untied = family.adapter, _untied(family)
+    is_ours = not storage.packing or bool(storage.packing.get("load_in_8bit"))  # else a library multiplies
+    unpacking = item if for_vllm or not storage.packing else _unpacking_bytes(storage.packing, item)
+    adapter, untied, is_fused = family.adapter, _untied(family), kernels and bool(family.layer_style)
     owners: dict[int, str] = {}
-    parts = []
+    parts: list[Part] = []
     for name, piece in sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0])):
         role = family.role(name)
         tensors, tied_to, unpacked = {}, family.together.get(name), 0
         for full_name, tensor, module in _tensors(name, piece):
             if is_shared := owners.setdefault(id(tensor), name) != name:
                 tied_to = owners[id(tensor)]
+            is_joined = is_fused and role == "layer" and full_name.endswith(JOINED_IN_4_BITS)
+            sizes = (
+                [] if full_name in adapter.replaced else _packed_sizes(full_name, tensor, module, storage, is_joined)
+            )
             if is_shared and id(tensor) not in untied:
                 tensors[full_name] = 0
-            elif (
-                packing
-                and full_name not in adapter.replaced
-                and _is_packed(full_name, tensor, module, packing, skipped)
-            ):
+            elif sizes:
                 lora = adapter.loras.get(full_name.removesuffix(".weight"))
-                tensors[full_name] = sum(map(_allocated, _packed_sizes(tensor, packing) + _lora_sizes(lora, item)))
+                tensors[full_name] = sum(map(_allocated, sizes + _lora_sizes(lora, item)))
                 unpacked = max(unpacked, int(math.prod(tensor.shape[-2:]) * unpacking))
             else:
                 count = adapter.replaced.get(full_name, tensor).numel()
                 tensors[full_name] = _allocated(count * _item_size(model, full_name, tensor, dtype))
+        if role == "head" and storage.packing and storage.formats:  # it is quantized in slices, and never unpacked
+            unpacked //= 8
+        working, captured = _working(family, role, name, item, unpacked), None
+        if role == "layer" and kernels and family.batched:
+            working = _with_kernels(family, working, piece, is_split=bool(unpacked) and is_ours)
+            captured = replace(working, fixed=working.fixed - 2 * unpacked * is_ours)
+            captured = replace(captured, per_state=0, per_decode_step=0) if is_fused else captured
         kv = family.kv_per_token(name) * item if role == "layer" else 0
-        working = _working(family, role, name, item, unpacked)
         state = family.recurrent_state(name, item) if role == "layer" else 0
-        parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state))
+        parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured))
     return tuple(parts)
+
+
+def _with_kernels(family: Anatomy, working: Working, layer: Any, is_split: bool) -> Working:
+    """Adds the float32 partial sums that the kernels leave: one for each span of keys, and each split of a product."""
+    span = family.heads * (family.head_size + 1) * 4
+    linears = [module for module in layer.modules() if isinstance(module, nn.Linear) and is_split]
+    sums = max((4 * one.out_features * most_splits(one.in_features, one.out_features) for one in linears), default=0)
+    return replace(working, fixed=working.fixed + SPANS * span, per_sequence=working.per_sequence + span + sums)
 
 
 def _untied(family: Anatomy) -> set[int]:
@@ -93,7 +103,7 @@ def _untied(family: Anatomy) -> set[int]:
 def _cuts(family: Anatomy) -> Cuts:
     """A quantized matrix can be cut only between its groups."""
     text, stored = family.text, family.checkpoint.quantization_config
-    schemes = weight_schemes(stored) if family.checkpoint.is_unpacked_at_load else [stored]
+    schemes = weight_schemes(stored) if family.checkpoint.stored_as in COMPRESSED_METHODS else [stored]
     group = max([1, *(one.get("group_size") or (one.get("block_structure") or [1])[-1] for one in schemes)])
     queries = text.num_attention_heads * family.head_size
     sizes = (family.feed_forward_width // group, queries // group, -(-text.vocab_size // 64) * 64)
@@ -131,20 +141,8 @@ def _tensors(name: str, piece: nn.Module | nn.Parameter) -> Iterator[tuple[str, 
             yield f"{path}.{own}", tensor, module
 
 
-def _is_experts(name: str, tensor: torch.Tensor) -> bool:
-    return tensor.dim() == 3 and "experts" in name
-
-
 def _is_bitsandbytes(packing: dict[str, Any]) -> bool:
     return bool(packing.get("load_in_8bit") or packing.get("load_in_4bit"))
-
-
-def _is_packed(
-    name: str, tensor: torch.Tensor, module: nn.Module | None, packing: dict[str, Any], skipped: list[str]
-) -> bool:
-    is_matrix = isinstance(module, nn.Linear) and tensor.dim() == 2
-    is_packable = is_matrix or (_is_experts(name, tensor) and not _is_bitsandbytes(packing))
-    return is_packable and should_convert_module(name.rpartition(".")[0], skipped)
 
 
 def _unpacking_bytes(packing: dict[str, Any], item: int) -> float:
@@ -160,17 +158,25 @@ def _lora_sizes(lora: Lora | None, item: int) -> list[int]:
     return [tensor.numel() * item for tensor in tensors if tensor is not None]
 
 
-def _packed_sizes(matrix: torch.Tensor, packing: dict[str, Any]) -> list[int]:
-    """The bytes of each tensor that stands in for a quantized matrix, or for a stack of them."""
+def _packed_sizes(
+    name: str, matrix: torch.Tensor, module: nn.Module | None, storage: Storage, is_joined: bool
+) -> list[int]:
+    """The bytes of each tensor that stands in for a quantized matrix or a stack of them; none if it stays plain."""
+    if name in storage.formats:
+        return storage.formats[name].sizes(matrix.numel() // matrix.shape[-1], matrix.shape[-1])
+    packing, is_matrix = storage.packing, isinstance(module, nn.Linear) and matrix.dim() == 2
+    is_packable = is_matrix or (is_experts(name, matrix) and not _is_bitsandbytes(packing))
+    if not (packing and is_packable and should_convert_module(name.rpartition(".")[0], storage.skipped)):
+        return []
     count, columns = matrix.numel(), matrix.shape[-1]
     rows = count // columns
     if packing.get("load_in_8bit"):
-        return [count, 4 * rows, 8]  # values, scales, and the outliers of its last call
+        return INT8_ROWS.sizes(rows, columns)
     if packing.get("load_in_4bit"):
         blocks = math.ceil(count / 64)
-        nested = packing.get("bnb_4bit_use_double_quant")
+        nested = packing.get("bnb_4bit_use_double_quant") and not is_joined
         return [count // 2, 64, *([blocks, 4 * math.ceil(blocks / 256), 1024, 4] if nested else [4 * blocks])]
-    if packing.get("quant_method") in UNPACKED_METHODS:  # of several schemes, the widest is counted
+    if packing.get("quant_method") in COMPRESSED_METHODS:  # of several schemes, the widest is counted
         scheme: dict[str, Any] = max(weight_schemes(packing), key=lambda one: one["num_bits"], default={"num_bits": 16})
         block = math.prod(scheme.get("block_structure") or [max(scheme.get("group_size") or 0, 0) or columns])
         return [count * scheme["num_bits"] // 8, math.ceil(count / block) * (2 if scheme.get("group_size") else 4)]
@@ -191,13 +197,13 @@ def _allocated(size: int) -> int:
 
 
 def _working(family: Anatomy, role: PartRole, name: str, item: int, unpacked: int) -> Working:
-    """`unpacked` is the part's largest quantized matrix at full size: loading and the 4-bit kernels both unpack it."""
+    """`unpacked` is the part's largest quantized matrix at full size: loading and a prompt both unpack it."""
     small = 16 * ALLOCATION  # the scalars and indices that any step makes
     width = family.text.hidden_size
     if role in ("vision", "vision_block"):
         return Working(small + 2 * unpacked, per_picture_token=family.vision_bytes(item))
     if role == "layer":
-        return family.layer_working(name, item, small + 2 * unpacked, quantized=bool(unpacked))
+        return family.layer_working(name, item, small + 2 * unpacked)
     if role == "head":
         # Each row's logits, in float32 too, and the sampler's copy; and the sampler sorts one vocabulary at a time.
         return Working(small + 2 * unpacked + family.vocabulary * 40, per_sequence=family.vocabulary * (item + 8))

@@ -181,7 +181,7 @@ class GenericAnatomy(Anatomy):
     def _widest(self, layer: str) -> int:
         return max(max(w.shape[-2:]) for w in self.skeleton.get_submodule(layer).parameters() if w.dim())
 
-    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+    def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """The whole prompt goes through at once, beside its masks."""
         (config, cache), width, widest = self._layer(layer), self.text.hidden_size, self._widest(layer)
         heads = first_of(config, "num_attention_heads", default=1)
@@ -192,7 +192,7 @@ class GenericAnatomy(Anatomy):
         attention = heads * size * (5 * item + 8) + 2 * self._kv_width(layer) * item
         experts = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
         expert_width = first_of(config, "moe_intermediate_size", "expert_intermediate_size", default=widest)
-        feed_forward = widest * max(4 * item, 8 * quantized) + experts * (4 * expert_width * item + 3 * width * 4)
+        feed_forward = widest * 4 * item + experts * (4 * expert_width * item + 3 * width * 4)
         recurrence = 16 * widest * 4 * hasattr(cache, "conv_states")
         logits = 0 if self.skeleton._supports_logits_to_keep() else 2 * self.text.vocab_size * item
         token = held + max(attention, feed_forward + 2 * width * item, 4 * width * 4, recurrence, logits)

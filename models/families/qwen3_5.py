@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..placement.footprint import Working
+from .anatomy import LayerStyle
 from .experts import MixtureOfExperts
 from .qwen3_vl import Qwen3VL
 from .recurrent import Recurrent, StateShapes
@@ -21,18 +22,20 @@ class Qwen35(Recurrent, Qwen3VL):
     vllm_tool_parser = "qwen3_coder"
 
     @property
+    def layer_style(self) -> LayerStyle | None:
+        return super().layer_style and LayerStyle(zero_centered_norms=True, gated_attention=True)
+
+    @property
     def state_shapes(self) -> StateShapes:
         text = self.text
         heads, keys, values = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
         channels = 2 * text.linear_num_key_heads * keys + heads * values
         return (channels, text.linear_conv_kernel_dim), (heads, keys, values)
 
-    def layer_working(self, layer: str, item: int, fixed: int, quantized: bool) -> Working:
+    def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """Linear attention works in float32, with about ten tensors as wide as its values alive together."""
-        working, ((channels, _), (heads, keys, values)) = (
-            super().layer_working(layer, item, fixed, quantized),
-            self.state_shapes,
-        )
+        working = super().layer_working(layer, item, fixed)
+        (channels, _), (heads, keys, values) = self.state_shapes
         around = 4 * self.text.hidden_size * item + 4 * self.head_size * item + 64
         if self.is_recurrent(layer):
             mixing = (channels + 2 * heads * values) * item + heads * (10 * max(keys, values) + 3 * SCAN_BLOCK + 8) * 4

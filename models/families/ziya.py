@@ -35,6 +35,7 @@ class VisionSide(blip.Blip2PreTrainedModel):
 
 
 class Ziya(Blip2):
+    text_prefix = INNER
     vllm_can = ()
 
     @classmethod
@@ -66,10 +67,6 @@ class Ziya(Blip2):
                 "{model} holds only the vision side. Name its LLaMA with --language-model.", model=self.name
             )
 
-    @property
-    def unquantized(self) -> list[str]:
-        return [spelling for name in super().unquantized for spelling in (name, name.removeprefix(INNER))]
-
     def open(self, folders: list[Path], trust_remote_code: bool) -> None:
         side = self.config.vision_config.image_size
         pictures = transformers.BlipImageProcessor(size={"height": side, "width": side})  # CLIP's mean and deviation
@@ -84,7 +81,6 @@ class Ziya(Blip2):
         outer = {name: place for name, place in places.items() if not name.startswith(INNER)}
         inner = {name.removeprefix(INNER): place for name, place in places.items() if name not in outer}
         config = copy.deepcopy(self.config)
-        vars(config.text_config).pop("quantization_config", None)  # transformers would apply it to the vision side
         model = load_whole(VisionSide, folders[0], self.name, exactly=True, config=config, device_map=outer, **options)
         options |= {"device_map": inner, **quantization}
         language = load_whole(transformers.AutoModelForCausalLM, folders[1], self.text_checkpoint.name, **options)

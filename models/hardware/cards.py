@@ -20,6 +20,7 @@ class Card:
     native_bfloat16: bool = True  # Ampere or newer, which is also what flash-attn needs
     has_peers: bool = True  # direct copies to and from the other cards work, or have not been tested
     mig_id: str = ""  # how CUDA_VISIBLE_DEVICES names it, where that has MIG instances; `gpu` is then its place there
+    kernel_fault: str = ""  # why the engine's Triton kernels cannot run on it, as far as that is known
 
 
 @dataclass(frozen=True)

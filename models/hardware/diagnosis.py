@@ -10,11 +10,11 @@ from .. import __version__
 from ..errors import UserError
 from ..settings import Settings
 from ..utils.units import format_size
-from . import builds, driver, gpus
+from . import builds, driver, gpus, toolchain
 from .cards import Card
 from .remedies import UnusableCardsError, say_install
 
-VERSIONS = ("torch", "transformers", "accelerate", "gradio", "qwen-vl-utils", "pillow")
+VERSIONS = ("torch", "triton", "transformers", "accelerate", "gradio", "qwen-vl-utils", "pillow")
 EXTENSIONS = {  # module: (package, what needs it if it is optional)
     "torchvision": ("torchvision", ""),
     "av": ("av", ""),
@@ -45,6 +45,7 @@ def examine(settings: Settings) -> dict[str, Any]:
         problems = [(str(error.text.values["problem"]), str(error.text.values["remedy"]))]
     with ThreadPoolExecutor(2) as pool:
         graph_faults = pool.submit(_graph_faults, len(found["cards"]), env)
+        hindrances = pool.submit(_kernel_hindrances, [card.gpu for card in found["cards"]], env)
         extensions = list(pool.map(lambda module: _extension(module, env), EXTENSIONS))
     graphs = [
         {"gpu": card.gpu, "ok": not fault, "detail": fault}
@@ -53,6 +54,13 @@ def examine(settings: Settings) -> dict[str, Any]:
     if settings.graphs == "auto" and (failed := [one for one in graphs if not one["ok"]]):
         problem = f"CUDA graphs do not work on GPU {failed[0]['gpu']}: {failed[0]['detail']}."
         problems.append((problem, "ShardChat decodes without them, more slowly. --graphs off spares it the attempt."))
+    kernels = [
+        {"gpu": card.gpu, "ok": not one, "detail": one.cause if one else "", "remedy": one.remedy if one else ""}
+        for card, one in zip(found["cards"], hindrances.result(), strict=True)
+    ]
+    for one in dict.fromkeys(hindrances.result()) if settings.kernels == "auto" else ():
+        if one and one.is_a_problem:
+            problems.append((f"The Triton kernels cannot run, so decoding is slower: {one.cause}.", one.remedy))
     for extension in extensions:
         name = extension["name"]
         if extension["status"] == "broken":
@@ -67,6 +75,7 @@ def examine(settings: Settings) -> dict[str, Any]:
         "cards": [asdict(card) for card in found["cards"]],
         "copies": found["copies"],
         "graphs": graphs,
+        "kernels": kernels,
         "versions": versions | {package: version(package) for package in VERSIONS},
         "extensions": extensions,
         "problems": [{"problem": problem, "remedy": remedy} for problem, remedy in problems],
@@ -78,6 +87,13 @@ def _graph_faults(cards: int, env: dict[str, str]) -> list[str]:
         return list(gpus.inquire(gpus.CHECKUP, "graphs", env=env | gpus.allocator_environment())) if cards else []
     except UserError:
         return ["the capture crashed or hung its process"] * cards
+
+
+def _kernel_hindrances(named: list[int], env: dict[str, str]) -> list[toolchain.Hindrance | None]:
+    try:
+        return list(gpus.inquire(gpus.CHECKUP, "kernels", named, env=env)) if named else []
+    except UserError:
+        return [toolchain.failed_trial("their trial crashed or hung its process")] * len(named)
 
 
 def _reinstall(package: str, cuda: str | None) -> str:

@@ -1,16 +1,18 @@
 """What `doctor --report` measures with a real model. A trial that fails leaves its error in place of its result."""
 
 import functools
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 from ..conversation import Progress
 from ..errors import UserError
-from ..settings import Settings
+from ..settings import Quantize, Settings
 from . import gpus
 
 TRIALS = "models.engine.trials"
+BRIEF_CONTEXT = 2048  # for timing the other precisions, which may not fit with the planned one
 Result = dict[str, Any] | UserError
 
 
@@ -18,9 +20,11 @@ Result = dict[str, Any] | UserError
 class Measurements:
     as_planned: Result
     lost_in_capture: UserError | None = None  # what ended a first try, with CUDA graphs
+    lost_in_kernels: UserError | None = None  # likewise, with the Triton kernels
     unsplit: Result | None = None  # on one card
     through_host: Result | None = None  # where one card is too small: the same split by another route
     stock: Result | None = None
+    speeds: dict[tuple[Quantize, bool], Result] = field(default_factory=dict)  # by precision, with kernels or without
 
 
 def measure(settings: Settings, report: Callable[[str, Progress], None]) -> Measurements:
@@ -41,19 +45,26 @@ def measure(settings: Settings, report: Callable[[str, Progress], None]) -> Meas
 
     as_planned = functools.partial(run, "As planned", "as_planned")
     found = Measurements(as_planned(settings))
+    if isinstance(found.as_planned, UserError) and stages[-1] == "kernels":
+        settings = settings.replace(kernels="off")
+        found.lost_in_kernels, found.as_planned = found.as_planned, as_planned(settings)
     if isinstance(found.as_planned, UserError) and stages[-1] == "capture":
         settings = settings.replace(graphs="off")
-        found = Measurements(as_planned(settings), lost_in_capture=found.as_planned)
+        found.lost_in_capture, found.as_planned = found.as_planned, as_planned(settings)
     if isinstance(found.as_planned, UserError):
         return found
     plan, ours = found.as_planned["plan"], found.as_planned["ours"]
-    quantize = "auto" if plan.footprint.quantized_by else plan.quantize
-    same = settings.replace(
-        model=plan.model, dtype=plan.dtype, quantize=quantize, graphs="auto" if plan.graphs else "off"
-    )
+    used = {name: "auto" if getattr(plan, name) else "off" for name in ("graphs", "kernels")}
+    same = settings.replace(model=plan.model, dtype=plan.dtype, quantize=plan.quantize, **used)
     if len(set(plan.assignment.values())) > 1:
         found.unsplit = run("On one card", "answers", same.replace(placement="single", device_map=None))
         if isinstance(found.unsplit, UserError):
             found.through_host = run("Through the host", "answers", same.replace(transfer="host"))
     found.stock = run("Stock transformers", "stock", same, ours["prompt"], len(ours["tokens"]))
+    brief = same.replace(context=min(plan.shape.context, BRIEF_CONTEXT), graphs=settings.graphs)
+    precisions: tuple[Quantize, ...] = ("none",) if found.as_planned["comes_quantized"] else get_args(Quantize)
+    for quantize, kernels in itertools.product(precisions, dict.fromkeys([plan.kernels, False])):
+        timed = brief.replace(quantize=quantize, kernels="auto" if kernels else "off")
+        is_done = (quantize, kernels) == (plan.quantize, plan.kernels)
+        found.speeds[quantize, kernels] = ours if is_done else run(f"Quantization {quantize}", "speed", timed)
     return found

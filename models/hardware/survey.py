@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..errors import UserError, gist
-from . import driver, remedies
+from . import driver, remedies, toolchain
 from . import gpus as selection
 from .cards import Card
 from .host import host_card
@@ -87,7 +87,8 @@ def _open_card(index: int, gpus: list[int]) -> Card:
             "GPU {gpu} cannot be opened ({cause}). Leave it out of --gpus.", gpu=gpu, cause=gist(error)
         ) from None
     properties = torch.cuda.get_device_properties(index)
-    return Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8)
+    fault = hindrance.cause if (hindrance := toolchain.hindrance(gpu, properties.major)) else ""
+    return Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8, kernel_fault=fault)
 
 
 def _try_kernel(index: int) -> None:

@@ -4,11 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..settings import Dtype, Quantize
-from ..utils.i18n import Text
 
 PartRole = Literal["vision", "vision_block", "embedding", "layer", "norm", "head"]
-EIGHT_BIT_WAITS = Text("8-bit makes the host look for outliers in every layer")
 GRAPH_SCALARS = 32 * 1024  # the small tensors that graphs keep, each rounded up by the allocator
+SPANS = 64  # the most that batched attention cuts one row's keys into. A batch has so many, and one more for each row
+MOST_SPLITS, SHORTEST_SPLIT, MOST_PARTIAL_SUMS = 8, 512, 65536
+
+
+def most_splits(columns: int, outputs: int) -> int:
+    """A kernel may cut a product along its columns, to keep a card busy. Each split leaves its own sums."""
+    return max(1, min(MOST_SPLITS, columns // SHORTEST_SPLIT, MOST_PARTIAL_SUMS // outputs))
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Part:
     tensors: dict[str, int] = field(default_factory=dict)  # each one's bytes, by its full name
     tied_to: str | None = None  # the part that owns the weights that this one shares
     state: int = 0  # of a recurrent layer, for each sequence
+    captured: Working | None = None  # what a decode step needs, where the kernels make that less than `working`
 
     @property
     def is_vision(self) -> bool:
@@ -111,9 +117,11 @@ class Footprint:
     least_picture: int = 0  # where they do not: the tokens of one picture
     takes_video: bool = False
     quantized: dict[Quantize, tuple[Part, ...]] = field(default_factory=dict)  # the parts, if quantized at loading
-    quantized_by: str = ""  # the method, if the checkpoint comes quantized
+    quantized_by: str = ""  # the method, if the checkpoint comes quantized and stays so
+    packed_bits: int = 0  # of its widest matrices, if the engine's kernels read them as the checkpoint stores them
+    kernels: bool = True  # whether the engine's Triton kernels run
     uncapturable: str = ""  # why it cannot decode from CUDA graphs, if it cannot
-    has_experts: bool = False  # which bitsandbytes leaves as they are
+    has_experts: bool = False
     batched: bool = True  # if not, one request runs at a time
     renames: dict[str, str] = field(default_factory=dict)  # module names in older releases of transformers
     cuts: Cuts | None = None  # None if vLLM cannot run it
@@ -125,13 +133,11 @@ class Footprint:
 
     def at(self, quantize: Quantize) -> "Footprint":
         parts = self.parts if quantize == "none" else self.quantized[quantize]
-        return replace(
-            self, parts=parts, quantized={}, uncapturable=EIGHT_BIT_WAITS if quantize == "8bit" else self.uncapturable
-        )
+        return replace(self, parts=parts, quantized={})
 
     def graph_memory(self, shape: Shape) -> int:
         """What CUDA graphs keep on a card: one layer's working memory, and as much for their inputs and outputs."""
-        layers = (part.working for part in self.parts if part.role == "layer")
+        layers = (part.captured or part.working for part in self.parts if part.role == "layer")
         return GRAPH_SCALARS + max(
             one.fixed + one.decoding(shape.batch) + one.per_sequence * shape.batch for one in layers
         )

@@ -70,6 +70,11 @@ class Plan:
         return min(share.card.free - share.weights - share.kv_cache for share in used)
 
     @property
+    def kernels(self) -> bool:
+        """Whether the engine's Triton kernels run."""
+        return self.footprint.kernels
+
+    @property
     def on_cpu(self) -> bool:
         return set(self.assignment.values()) == {"cpu"}
 
@@ -109,6 +114,7 @@ class Plan:
             "chunk": self.shape.chunk,
             "max_batch": self.shape.batch,
             "graphs": self.graphs,
+            "kernels": self.kernels,
             "notes": [self.refusal, *self.notes] if self.refusal else self.notes,
             "device_map": self.device_map,
             "cards": [share.to_json() for share in self.shares if share.card.gpu != "cpu"],

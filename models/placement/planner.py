@@ -41,12 +41,14 @@ def plan_for_engine(
     footprint: Footprint, cards: list[Card], host: Card, settings: Settings, maps: Mapping[Quantize, DeviceMap]
 ) -> Plan:
     """`maps` is empty, or has a map made elsewhere for each quantization. Only such a map can name the `host`."""
-    if footprint.has_experts and settings.quantize not in ("auto", "none"):
+    if settings.quantize not in ("auto", *footprint.quantizations):
         raise UserError(
-            "--quantize {quantize} cannot shrink {name}: most of its weights are experts, which bitsandbytes leaves as "
-            "they are. Leave the flag out, or choose a dense model.",
+            "--quantize {quantize} cannot shrink {name}: most of its weights are experts. {remedy}",
             quantize=settings.quantize,
             name=footprint.name,
+            remedy=Text("Use --quantize 8bit, or a checkpoint that was saved in 4 bits.")
+            if footprint.quantized
+            else Text("Leave the flag out, or choose a dense model."),
         )
     places = [card.gpu for card in cards]
     given = {quantize: manual.correct(one, footprint.at(quantize), places) for quantize, one in maps.items()}
@@ -76,9 +78,10 @@ class Planner:
         demanded, limit = self.settings.context, self.footprint.limit
         check_context(demanded, limit, self.footprint.name)
         wanted = demanded or min(limit, LONGEST_DEFAULT)
-        choices = self.footprint.quantizations if self.settings.quantize == "auto" else (self.settings.quantize,)
+        choices = self._automatic if self.settings.quantize == "auto" else (self.settings.quantize,)
         for quantize in choices:
-            floor = BEFORE_QUANTIZING if quantize == "none" and len(choices) > 1 else SHORTEST
+            is_first_loss = quantize == "none" and len(choices) > 1 and not self.footprint.packed_bits
+            floor = BEFORE_QUANTIZING if is_first_loss else SHORTEST
             if plan := self._longest(quantize, wanted, demanded or min(wanted, floor)):
                 self._add_vision_copies(plan)
                 plan.notes += self._explain(plan, wanted)
@@ -86,6 +89,18 @@ class Planner:
         plan = self._place(choices[0], wanted)
         plan.refusal = two_sentences(self._shortfall(plan), self._remedy(wanted))
         return plan
+
+    @property
+    def _automatic(self) -> tuple[Quantize, ...]:
+        """What --quantize auto tries, in order. A packed checkpoint is quantized again only to fewer bits."""
+        bits = self.footprint.packed_bits
+        passed_over = {"8bit": bool(bits) or self._is_8_bit_slow, "4bit": bits == 4}
+        return tuple(one for one in self.footprint.quantizations if not passed_over.get(one))
+
+    @property
+    def _is_8_bit_slow(self) -> bool:
+        """Without its kernel, a card unpacks every matrix for every token. bitsandbytes has a 4-bit kernel."""
+        return not self.footprint.kernels and self.cards[0].gpu != "cpu" and "4bit" in self.footprint.quantized
 
     def _longest(self, quantize: Quantize, wanted: int, floor: int) -> Plan | None:
         """With CUDA graphs, unless they are impossible or would cost too much of the context."""
@@ -154,21 +169,9 @@ class Planner:
     def _explain(self, plan: Plan, wanted: int) -> list[str]:
         notes: list[str] = []
         if plan.quantize != "none" and self.settings.quantize == "auto":
-            least = self.settings.context or min(wanted, BEFORE_QUANTIZING)
-            notes.append(
-                Text(
-                    "Quantized to {quantize}, the least that fits: unquantized it needs {size} at {context:,} tokens.",
-                    quantize=plan.quantize,
-                    size=format_size(_need(self._place("none", least))),
-                    context=least,
-                )
-            )
+            notes.append(self._say_quantized(plan.quantize, self.settings.context or min(wanted, BEFORE_QUANTIZING)))
         if plan.shape.context < wanted:
             notes.append(say_lowered(wanted, plan.shape.context))
-        if plan.quantize == "8bit" and len(set(plan.assignment.values())) > 1:
-            notes.append(
-                Text("8-bit looks for outliers in every layer, which makes the cards take turns, not overlap.")
-            )
         if (idle := [s for s in plan.shares if not s.holds]) and self.settings.placement == "balanced":
             notes.append(Text("Left unused, for want of room or of layers: {cards}.", cards=_names(idle)))
         if copies := [share for share in plan.shares if share.vision_copy]:
@@ -186,6 +189,18 @@ class Planner:
             size = format_size(feature_cache_bytes(plan.footprint, plan.shape))
             notes.append(Text("Vision features are cached in up to {size} of host memory.", size=size))
         return notes
+
+    def _say_quantized(self, quantize: Quantize, context: int) -> str:
+        values = {"quantize": quantize, "size": format_size(_need(self._place("none", context))), "context": context}
+        if self._is_8_bit_slow:
+            return Text(
+                "Quantized to {quantize}: unquantized it needs {size} at {context:,} tokens, "
+                "and without the Triton kernels 8-bit is several times slower.",
+                **values,
+            )
+        return Text(
+            "Quantized to {quantize}, the least that fits: unquantized it needs {size} at {context:,} tokens.", **values
+        )
 
     def _shortfall(self, plan: Plan) -> str:
         used = [share for share in plan.shares if share.holds]
@@ -212,7 +227,7 @@ class Planner:
             settings=self.settings.replace(placement="balanced"),
         )
         for planner, prefix in ((self, []), (balanced, ["--placement balanced"])):
-            for quantize in self.footprint.quantizations:
+            for quantize in self._automatic:
                 if plan := planner._longest(quantize, wanted, floor):
                     flags = list(prefix)
                     if self.settings.quantize not in ("auto", quantize):
@@ -220,7 +235,7 @@ class Planner:
                     if plan.shape.context < wanted:
                         flags.append(f"--context {plan.shape.context}")
                     return Text("It fits with `{flags}`.", flags=" ".join(flags))
-        least = balanced._place(self.footprint.quantizations[-1], floor)
+        least = balanced._place(self._automatic[-1], floor)
         remedy = Text(
             "At its smallest (quantization {quantize}, {context:,} tokens) it needs {size}.",
             quantize=least.quantize,

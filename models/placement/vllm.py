@@ -54,7 +54,7 @@ class VllmPlan(Plan):
         return replace(self, own_flags=[]).commands
 
     def to_json(self) -> dict[str, Any]:
-        engines_own = ("device_map", "chunk", "max_batch", "graphs")
+        engines_own = ("device_map", "chunk", "max_batch", "graphs", "kernels")
         common = {key: value for key, value in super().to_json().items() if key not in engines_own}
         layout = {"tensor_parallel": self.tensor, "pipeline_parallel": len(self.stages), "stages": self.stages}
         return common | layout | {"command": self.commands[0], "commands": self.commands}

@@ -253,6 +253,8 @@ def remove() -> None:
     """Take the cards out. Work on the CPU is then several times as fast."""
     if rules:
         rules.pop().__exit__(None, None, None)
+        if kernels := sys.modules.get(f"{__package__}.kernels"):
+            kernels.remove()
         with machine.lock:
             machine.__dict__.pop("cards", None)
             machine.latched = []
@@ -265,6 +267,10 @@ def install(folder: str | Path) -> None:
         machine.power_on(Path(folder))
     if not rules:
         rules.append(CudaRules().__enter__())
+    if machine.settings["triton"]:
+        from . import kernels
+
+        kernels.install()
     if not is_first:
         return
     for module in (torch.cuda, torch.cuda.memory, torch.accelerator):
@@ -273,7 +279,7 @@ def install(folder: str | Path) -> None:
                 setattr(module, name, value)
     torch.Tensor.record_stream = record_stream
     torch.Generator = Generator
-    torch.utils._triton.has_triton = lambda: False  # its kernels need a real card
+    torch.utils._triton.has_triton = lambda: bool(rules) and machine.settings["triton"]
     torch._C._host_emptyCache = lambda: None  # `torch.cuda.graph` calls it
 
     start_thread = threading.Thread._bootstrap_inner

@@ -89,5 +89,8 @@ class CUDAGraph:
                 results = [result] if isinstance(result, Tensor) else tree_leaves(result)
                 for place, output in outputs:
                     output.copy_(results[place])
+                if not hasattr(func, "is_triton"):  # which counts what it touches as it runs
+                    inputs = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
+                    machine.count_bytes(getattr(func, "__name__", ""), inputs, [output for _, output in outputs])
             machine.launch(machine.queue(self.queue.card), "a graph", reads, writes, time.thread_time() - start)
             machine.graph_kernels += len(self.kernels)

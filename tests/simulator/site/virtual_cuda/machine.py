@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import os
 import threading
 import time
@@ -15,7 +16,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-COUNTERS = ("races", "early_frees", "out_of_memory", "peer_copies", "host_syncs", "launches", "graph_kernels")
+COUNTERS = ("races", "early_frees", "out_of_memory", "peer_copies", "host_syncs")
+COUNTERS += ("launches", "graph_kernels", "bytes_moved")
+LOOKUPS = {"embedding", "index_select", "gather", "__getitem__"}  # these read no more than they write
 
 
 @dataclass
@@ -223,6 +226,14 @@ class Machine:
         if seconds:
             now.time = queue.card.free_at = max(now.time, queue.card.free_at) + seconds
             queue.card.work_seconds += seconds
+
+    def count_bytes(self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """A PyTorch kernel touches each number of its operands once. One that is broadcast is there only once."""
+        for tensor in [*outputs, *(outputs if name in LOOKUPS else inputs)]:
+            sizes = (
+                size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            self.bytes_moved += tensor.element_size() * math.prod(sizes)
 
     def wait(self, moment: Moment) -> None:
         self.check_health()

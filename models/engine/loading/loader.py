@@ -16,21 +16,23 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from ..checkpoints import compressed, processor_files
-from ..checkpoints.checkpoint import fetch_all
-from ..checkpoints.files import ADAPTER_CONFIG, read_tensors, weight_files
-from ..checkpoints.hub import progress_bar
-from ..conversation import Progress
-from ..errors import UserError, gist
-from ..families.base import Family, read_generation_config
-from ..hardware.cards import Card, Place, label
-from ..placement.plan import Plan
-from ..settings import Settings
-from ..utils.i18n import Text
-from . import attention, cpu, kernels
+from ...checkpoints import processor_files
+from ...checkpoints.checkpoint import fetch_all
+from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES, read_tensors, weight_files
+from ...checkpoints.hub import progress_bar
+from ...conversation import Progress
+from ...errors import UserError, gist
+from ...families.base import Family, read_generation_config, say_lacking
+from ...families.storage import Storage, storage_of
+from ...hardware.cards import Card, Place, label
+from ...placement.plan import Plan
+from ...settings import Settings
+from ...utils.i18n import Text
+from .. import attention, cpu
+from ..transfer import CPU, Transfers, broken_route
+from . import packing, patches, quantizers
 from .adapters import apply_adapter
 from .replicas import replicate
-from .transfer import CPU, Transfers, broken_route
 
 
 @dataclass
@@ -58,6 +60,10 @@ def devices_of(cards: list[Card]) -> dict[Place, torch.device]:
     return {**{gpu: torch.device("cuda", index) for index, gpu in enumerate(gpus)}, "cpu": CPU}
 
 
+def cards_in_use(plan: Plan, devices: dict[Place, torch.device]) -> list[torch.device]:
+    return list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
+
+
 def load(
     family: Family,
     plan: Plan,
@@ -68,7 +74,7 @@ def load(
     family.check_loadable()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for every new length of the cache
     torch.backends.cudnn.allow_tf32 = False  # else a tower's patch convolution keeps only 10 bits of a float32
-    used = list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
+    used = cards_in_use(plan, devices)
     if settings.max_memory:
         for device in used:
             total = torch.cuda.get_device_properties(device).total_memory
@@ -77,12 +83,12 @@ def load(
     if plan.attention == "flash" and (fault := attention.flash_fault(used, dtype)):
         plan.attention = "sdpa"
         plan.notes.append(Text("Attention uses SDPA: flash-attn failed its trial call ({cause}).", cause=fault))
-    quantization = kernels.prepare(family, plan, used or [CPU])
     transfers = _test_transfers(plan, settings, used, {device: label(place) for place, device in devices.items()})
 
     own = {"attn_implementation": attention.NAMES[plan.attention]} if family.batched else {}
-    model = load_weights(family, plan, settings, devices, report, **own, **quantization)
+    model = load_weights(family, plan, settings, devices, report, **own)
     remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
+    patches.run_as_linear_layers(model)
     if plan.on_cpu:
         cpu.speed_up_linear_layers(model)
     loaded = Loaded(family, plan, model, devices, transfers, [])
@@ -105,15 +111,20 @@ def load_weights(
     settings: Settings,
     devices: dict[Place, torch.device],
     report: Callable[[Progress], None],
+    as_stock: bool = False,
     **options: Any,
 ) -> Any:
-    """The model as transformers leaves it, with each part where the plan puts it."""
+    """The model, with each part where the plan puts it. `as_stock` leaves 8-bit layers to bitsandbytes' own product."""
     _quieten(report)
+    planned = storage_of(family, plan.quantize, plan.kernels)
+    backend = quantizers.prove(family, plan, planned.packing, cards_in_use(plan, devices) or [CPU])
     folders = fetch_all(family.checkpoint, family.language_model, report)
     _open(family, folders, settings, report)
     report(Progress("load"))
-    if family.text_checkpoint.packing:
-        kernels.name_skipped_layers(family, options["config"])
+    storage = storage_of(family, plan.quantize, plan.kernels)  # the files tell more than the config did
+    options |= quantizers.options(family, plan, storage.packing | backend, storage.skipped)
+    if modules := sorted({name.rpartition(".")[0].removeprefix(family.text_prefix) for name in storage.formats}):
+        options["quantization_config"] = packing.leave_empty(modules, options.get("quantization_config"))
     options |= {
         "dtype": getattr(torch, plan.dtype),
         "device_map": {
@@ -121,11 +132,19 @@ def load_weights(
         },
         "use_kernels": False,  # else they are downloaded from the hub
         "trust_remote_code": False,
-        "key_mapping": {r"^_orig_mod\.": "", r"^module\.": ""},  # left by torch.compile and by data-parallel training
+        "key_mapping": dict.fromkeys(TRAINING_PREFIXES, ""),
     }
     try:
-        model = family.load(folders, **_state_dict(family, folders[-1]) | options).eval()
-        kernels.settle(model, family, plan)
+        model = family.load(folders, **_state_dict(family, plan, storage, folders[-1]) | options).eval()
+        quantizers.settle(model, family, plan)
+        if storage.formats:
+            assert family.weights
+            places = {
+                name: devices[plan.assignment[part.name]] for part in plan.footprint.parts for name in part.tensors
+            }
+            packing.fill(model, family.weights.matrices, storage.formats, places, plan.quantize != "none", report)
+        if not as_stock:
+            packing.adopt_8_bit_layers(model)
         if family.checkpoint.adapter_config is not None:
             apply_adapter(model, family, options["dtype"])
             read_generation_config(model, family.checkpoint.fetch_files(report))
@@ -133,6 +152,7 @@ def load_weights(
         raise
     except Exception as error:  # a file is missing, cut off or of another model: each library says so in its own way
         raise UserError("{model} could not be loaded ({cause}).", model=family.name, cause=gist(error)) from error
+    vars(family).pop("weights", None)  # the files' pages would else count as this process's memory
     return model
 
 
@@ -160,19 +180,21 @@ def _open(family: Family, folders: list[Path], settings: Settings, report: Calla
             ) from error
 
 
-def _state_dict(family: Family, folder: Path) -> dict[str, Any]:
+def _state_dict(family: Family, plan: Plan, storage: Storage, folder: Path) -> dict[str, Any]:
     """The options that hand transformers the weights themselves, where it cannot be left to read the folder.
 
-    It would keep compressed weights until a hook on the outer model fires, and apply an adapter that lies beside them
-    without checking it.
+    It would need a library for quantized weights, and would apply an adapter that lies beside them without checking it.
     """
-    checkpoint = family.text_checkpoint
-    if not checkpoint.is_unpacked_at_load and not (folder / ADAPTER_CONFIG).exists():
-        return {}
-    tensors = read_tensors(weight_files(folder))
-    if checkpoint.is_unpacked_at_load:
-        tensors = compressed.unpacked(tensors, checkpoint.quantization_config)
-    return {"state_dict": tensors, "config": copy.deepcopy(family.text if family.language_model else family.config)}
+    is_read_by_a_library = storage.packing and plan.quantize == "none"
+    config = copy.deepcopy(family.text if family.language_model else family.config)
+    if is_read_by_a_library or not (storage.formats or family.text_checkpoint.stored_as):
+        has_adapter = (folder / ADAPTER_CONFIG).exists()
+        return {"state_dict": read_tensors(weight_files(folder)), "config": config} if has_adapter else {}
+    if not family.weights:
+        raise FileNotFoundError("a file of its weights is missing")
+    if lacking := sorted(storage.formats.keys() - family.weights.matrices.keys()):
+        raise say_lacking(family.name, lacking)
+    return {"state_dict": family.weights.state_dict(without=storage.formats), "config": config}
 
 
 def _quieten(report: Callable[[Progress], None]) -> None:

@@ -7,19 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .transfer import CPU, Transfers
+from ..packed import Matrix
+from ..transfer import CPU, Transfers
 
 
 def replicate(modules: dict[str, Any], device: torch.device, transfers: Transfers) -> dict[str, Any]:
     tensors = [tensor for tensor in _tensors_in(modules, set()) if tensor.device != CPU]
-    arrived: dict[Any, Tensor] = {}
     memo: dict[int, Any] = {}
     for tensor in tensors:
-        memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape  # an 8-bit weight goes by two names
-        if memory not in arrived:
-            arrived[memory] = transfers.start(tensor.data, device).await_on(device)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        memo[id(tensor)] = Tensor._make_subclass(type(tensor), arrived[memory]) if is_parameter else arrived[memory]
+        arrived = transfers.start(tensor.data, device).await_on(device)
+        memo[id(tensor)] = Tensor._make_subclass(type(tensor), arrived) if isinstance(tensor, nn.Parameter) else arrived
     replica = copy.deepcopy(modules, memo)
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter) and type(tensor) is not nn.Parameter:
@@ -33,7 +30,7 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
     seen.add(id(value))
     if isinstance(value, Tensor):
         yield value
-    if isinstance(value, nn.Module | nn.Parameter) or type(value).__module__.startswith("bitsandbytes"):
+    if isinstance(value, nn.Module | nn.Parameter | Matrix) or type(value).__module__.startswith("bitsandbytes"):
         value = getattr(value, "__dict__", {})
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:

@@ -1,4 +1,4 @@
-"""What quantized weights need: kernels that are tried before any load, and the right options for `from_pretrained`."""
+"""The libraries that quantize, bitsandbytes and gptqmodel: a trial before any load, and their options."""
 
 import contextlib
 import copy
@@ -15,13 +15,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import KERNEL_PACKAGES
-from ..errors import UserError, gist
-from ..families.base import Family
-from ..families.footprint import PACKINGS
-from ..placement.plan import Plan
-from ..utils.i18n import Text
-from .transfer import activate
+from ...checkpoints.checkpoint import KERNEL_PACKAGES
+from ...checkpoints.formats import method_of
+from ...errors import UserError, gist
+from ...families.base import Family
+from ...placement.plan import Plan
+from ...utils.i18n import Text
+from ..transfer import activate
 
 PORTABLE = {"gptq": "gptq_torch", "awq": "torch_awq"}  # gptqmodel's kernels in plain PyTorch
 SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "awq": "modules_to_not_convert"}
@@ -29,10 +29,10 @@ TRIAL_WIDTH = 256
 AWQ_SLICES = 5  # the portable AWQ kernel takes 28 bytes for each weight that it unpacks, and the plan allows 6.5
 
 
-def prepare(family: Family, plan: Plan, devices: list[torch.device]) -> dict[str, Any]:
-    """The options for loading. A package that is missing, or was built for another torch, is named here."""
+def prove(family: Family, plan: Plan, packing: dict[str, Any], devices: list[torch.device]) -> dict[str, Any]:
+    """Names a package that is missing, or was built for another torch. Gives what `packing` needs added to work."""
     checkpoint = family.text_checkpoint
-    method = checkpoint.quantized_by or ("bitsandbytes" if plan.quantize != "none" else "")
+    method = "bitsandbytes" if plan.quantize != "none" else checkpoint.stored_as if packing else ""
     if not method:
         return {}
     if missing := [package for package in KERNEL_PACKAGES[method] if util.find_spec(package) is None]:
@@ -43,15 +43,14 @@ def prepare(family: Family, plan: Plan, devices: list[torch.device]) -> dict[str
             method=method,
             packages=" ".join(missing),
         )
-    packing = dict(checkpoint.packing or {})
     try:
-        bitsandbytes = _import_bitsandbytes()  # gptqmodel imports it too
+        bitsandbytes = import_bitsandbytes()  # gptqmodel imports it too
         if method == "bitsandbytes":
             for device in devices:
                 activate(device)
                 bitsandbytes.functional.int8_vectorwise_quant(torch.ones(8, 8, dtype=torch.float16, device=device))
-        else:
-            packing = _with_working_kernel(packing, method, plan, devices)
+            return {}
+        return _working_kernel(packing, method, plan, devices)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an extension built for another torch fails in many ways
@@ -63,24 +62,25 @@ def prepare(family: Family, plan: Plan, devices: list[torch.device]) -> dict[str
             version=torch.__version__,
             cause=gist(error),
         ) from None
+
+
+def options(family: Family, plan: Plan, packing: dict[str, Any], skipped: list[str]) -> dict[str, Any]:
+    """For `from_pretrained`. A checkpoint's own list of skipped layers may be in an older transformers' names."""
     if not packing:
-        kind = PACKINGS[plan.quantize] | {"bnb_4bit_compute_dtype": plan.dtype}
-        skipped = family.unquantized
-        return {"quantization_config": transformers.BitsAndBytesConfig(**kind, llm_int8_skip_modules=skipped)}
+        return {}
     if packing.get("load_in_4bit"):
-        packing["bnb_4bit_compute_dtype"] = plan.dtype
+        packing = packing | {"bnb_4bit_compute_dtype": plan.dtype}
+    if key := SKIP_LISTS.get(method_of(packing)):
+        packing = packing | {key: [*skipped, *{name.removeprefix(family.text_prefix) for name in skipped} - {*skipped}]}
+    if plan.quantize != "none":
+        return {"quantization_config": transformers.BitsAndBytesConfig(**packing)}
     config = copy.deepcopy(family.text if family.language_model else family.config)
     config.quantization_config = packing
     return {"config": config}
 
 
-def name_skipped_layers(family: Family, config: Any) -> None:
-    """A checkpoint's own list may be in an older transformers' names, which match nothing."""
-    if key := SKIP_LISTS.get(family.text_checkpoint.quantized_by):
-        config.quantization_config[key] = family.unquantized
-
-
-def _import_bitsandbytes() -> Any:
+@functools.cache
+def import_bitsandbytes() -> Any:
     """On some CPUs it would fetch a kernel from the hub as it is imported, and run it."""
     hub_kernels = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -94,9 +94,7 @@ def _import_bitsandbytes() -> Any:
     return package
 
 
-def _with_working_kernel(
-    packing: dict[str, Any], method: str, plan: Plan, devices: list[torch.device]
-) -> dict[str, Any]:
+def _working_kernel(packing: dict[str, Any], method: str, plan: Plan, devices: list[torch.device]) -> dict[str, Any]:
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling in the middle of a request would look like a hang
     os.environ.setdefault("GPTQ_TORCH_TRITON_DEQUANT", "0")  # the last resort must need no compiler
     with contextlib.redirect_stdout(io.StringIO()):  # it greets with a banner
@@ -105,12 +103,12 @@ def _with_working_kernel(
     try:
         _trial(packing, plan, devices)
     except Exception as error:
-        packing = packing | {"backend": PORTABLE[method]}
-        _trial(packing, plan, devices)
+        _trial(packing | (backend := {"backend": PORTABLE[method]}), plan, devices)
         plan.notes.append(
             Text("gptqmodel's fast kernel failed its trial call ({cause}), so its slow one is used.", cause=gist(error))
         )
-    return packing
+        return backend
+    return {}
 
 
 @torch.no_grad()
@@ -142,7 +140,7 @@ def settle(model: Any, family: Family, plan: Plan) -> None:
             module.forward = functools.partial(_awq_in_slices, module)
         if type(module).__name__ == "TorchLinear":  # GPTQ's portable kernel would keep its unpacked zero points
             module.register_forward_hook(lambda layer, *_: setattr(layer, "_zeros_cache", None))
-    if family.text_checkpoint.packing:  # what is not packed keeps the checkpoint's precision, whatever was asked for
+    if plan.footprint.quantized_by:  # what is not packed keeps the checkpoint's precision, whatever was asked for
         kept = set(family.skeleton._keep_in_fp32_modules or ()) if plan.dtype == "float16" else set()
         for name, weight in model.named_parameters():
             if type(weight) is nn.Parameter and weight.is_floating_point() and not kept & set(name.split(".")):

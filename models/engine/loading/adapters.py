@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..checkpoints.adapter import Adapter, Lora
-from ..errors import UserError
-from ..families.base import Family
-from .transfer import CPU, activate
+from ...checkpoints.adapter import Adapter, Lora
+from ...errors import UserError
+from ...families.base import Family
+from ..packed import PackedLinear
+from ..transfer import CPU, activate
 
 PROBE_ROWS = 32  # of the identity matrix, through a quantized layer at once
 
@@ -39,11 +40,11 @@ def apply_adapter(model: Any, family: Family, dtype: torch.dtype) -> None:
 
 
 def _is_quantized(layer: nn.Module) -> bool:
-    return hasattr(layer, "qweight") or type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
+    return isinstance(layer, PackedLinear) or hasattr(layer, "qweight") or type(layer).__name__ == "Linear4bit"
 
 
-def _device(layer: nn.Module) -> torch.device:
-    return next(iter([*layer.parameters(), *layer.buffers()])).device
+def _device(layer: Any) -> torch.device:
+    return (layer.qweight if hasattr(layer, "qweight") else layer.weight).device
 
 
 def _replace(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> None:

@@ -1,0 +1,247 @@
+"""Products with packed matrices. A kernel reads each weight once where it lies, and unpacks it in registers.
+
+The weights are the first operand of each `tl.dot`, so that the tensor cores' short side goes to the few rows of inputs.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ...checkpoints.formats import INT8_ROWS
+from ...placement.footprint import most_splits
+from ..attention import is_decoding
+from ..packed import Matrix, PackedLinear
+from ..transfer import activate
+from . import sums
+from .tiles import Tile, rows_at_once, tile_for
+
+UNPACKED_ROWS, UNPACKED_COLUMNS = 32, 256  # for one program
+
+
+def as_argument(matrix: Matrix) -> tuple[Any, ...]:
+    """For a kernel: the values, scales and zeros, and then the kind, columns, group and block rows as constants."""
+    format = matrix.format
+    constants = (format.kind, matrix.columns, format.group, format.block_rows)
+    return matrix.values, matrix.scales, matrix.zeros, *map(tl.constexpr, constants)
+
+
+def launch_options(tile: Tile, rows: int) -> dict[str, int]:
+    blocks = {"BLOCK_M": rows, "BLOCK_N": tile.outputs, "BLOCK_K": tile.columns}
+    return blocks | {"num_warps": tile.warps, "num_stages": tile.stages}
+
+
+@triton.jit
+def _first_tile(matrix: tl.tuple, lines: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """The addresses of the first tile of some rows, and each one's place in its row."""
+    PER_BYTE: tl.constexpr = 2 if matrix[3] == "int4" else 1
+    within = tl.arange(0, BLOCK_K // PER_BYTE)[None, :]
+    return matrix[0] + lines[:, None] * ((matrix[4] + PER_BYTE - 1) // PER_BYTE) + within, within
+
+
+@triton.jit
+def _read(
+    matrix: tl.tuple, lines: tl.tensor, origin: tl.tuple, first: tl.tensor, DTYPE: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """A tile of some rows, from column `first` on, less its zero points. Then each row's scale for that tile.
+
+    A tile that spans several groups comes scaled already. Any other holds small integers, which 16 bits keep exactly,
+    and so it is cheaper and more exact to scale its product.
+    """
+    scales, zeros = matrix[1], matrix[2]
+    KIND: tl.constexpr = matrix[3]
+    COLUMNS: tl.constexpr = matrix[4]
+    GROUP: tl.constexpr = matrix[5]
+    BLOCK_N: tl.constexpr = lines.shape[0]
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    PER_BYTE: tl.constexpr = 2 if KIND == "int4" else 1
+    if COLUMNS % BLOCK_K == 0:
+        tile = tl.load(origin[0] + first // PER_BYTE)
+    else:
+        tile = tl.load(origin[0] + first // PER_BYTE, origin[1] * PER_BYTE + first < COLUMNS, 0)
+
+    if KIND == "int4":  # each half of a byte becomes the low bits of a 16-bit float, which needs no conversion
+        BITS: tl.constexpr = 0x43004300 if tl.bfloat16 == HALF else 0x64006400  # twice 128, or twice 1024
+        pairs = tile.to(tl.uint8).to(tl.int32) * 0x1001 & 0x000F000F | BITS
+        tile = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), [BLOCK_N, BLOCK_K])
+        tile = tile.to(HALF, bitcast=True) - (136 if tl.bfloat16 == HALF else 1032)
+    elif KIND == "fp8":  # by shifts, since cards before Ada have no FP8. The factor corrects the exponent's bias
+        if tl.bfloat16 == HALF:
+            tile = (tile.to(tl.int16) << 4 & ~0x780F).to(HALF, bitcast=True) * tl.full([1, 1], 2.0**120, HALF)
+        else:
+            tile = (tile.to(tl.int16) << 7 & ~0x4000).to(HALF, bitcast=True) * 256
+    tile = tile.to(DTYPE)
+
+    scale = 1.0
+    if GROUP > 0:
+        GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+        blocks = (lines // matrix[6] * GROUPS)[:, None]
+        if GROUP >= BLOCK_K:
+            blocks += first // GROUP
+            if zeros is not None:
+                tile -= tl.load(zeros + blocks).to(DTYPE)
+            scale = tl.load(scales + blocks).to(tl.float32)
+        else:
+            blocks += tl.minimum(tl.arange(0, BLOCK_K // GROUP) + first // GROUP, GROUPS - 1)[None, :]
+            groups = tl.reshape(tile, [BLOCK_N, BLOCK_K // GROUP, GROUP])
+            if zeros is not None:
+                groups -= tl.load(zeros + blocks).to(DTYPE)[:, :, None]
+            groups = groups.to(tl.float32) * tl.load(scales + blocks).to(tl.float32)[:, :, None]
+            tile = tl.reshape(groups.to(DTYPE), [BLOCK_N, BLOCK_K])
+    elif zeros is not None:
+        tile -= tl.load(zeros + lines // matrix[6]).to(DTYPE)[:, None]
+    return tile, scale
+
+
+@triton.jit
+def _scale_rows(result: tl.tensor, matrix: tl.tuple, lines: tl.tensor) -> tl.tensor:
+    """Applies the scales of a matrix that has no groups, which `_read` leaves out."""
+    if matrix[1] is not None and matrix[5] == 0:
+        result *= tl.load(matrix[1] + lines // matrix[6]).to(tl.float32)[:, None]
+    return result
+
+
+@triton.jit
+def multiply_tile(
+    inputs: tl.tensor,  # the address of each row's first number: [BLOCK_M]
+    outputs: tl.tensor,  # likewise
+    is_row: tl.tensor,
+    matrix: tl.tuple,
+    bias: tl.tensor,
+    factors: tl.tensor,  # for each row's results, or None
+    first_line: tl.tensor,  # of the matrix, which may be one of a stack
+    start: tl.tensor,  # the columns to sum over
+    end: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,  # the matrix has so many gate rows and then so many up rows, and SiLU joins them
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Stores the run of outputs that belongs to this program's second number."""
+    dtype: tl.constexpr = inputs.dtype.element_ty
+    COLUMNS: tl.constexpr = matrix[4]
+    BLOCK_M: tl.constexpr = inputs.shape[0]
+    STORED: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    within = tl.arange(0, BLOCK_N)
+    if GATED:  # an output's gate row and its up row are neighbours in the tile
+        lines = tl.minimum(tl.program_id(1) * STORED + within // 2, OUTPUTS - 1) + within % 2 * OUTPUTS
+    else:
+        lines = tl.minimum(tl.program_id(1) * STORED + within, OUTPUTS - 1)
+    in_stack = first_line + lines.to(tl.int64)
+    result = tl.full([BLOCK_N, BLOCK_M], 0.0, tl.float32)
+    origin, places = _first_tile(matrix, in_stack, BLOCK_K), tl.arange(0, BLOCK_K)[:, None]
+    sources, is_source = inputs[None, :] + places, is_row[None, :]
+    for first in range(start, end, BLOCK_K):
+        is_input = is_source if COLUMNS % BLOCK_K == 0 else is_source & (places + first < COLUMNS)
+        numbers = tl.load(sources + first, is_input, 0.0)
+        tile, scale = _read(matrix, in_stack, origin, first, dtype, BLOCK_K)
+        if matrix[5] >= BLOCK_K:
+            result += tl.dot(tile, numbers, input_precision="ieee") * scale
+        else:
+            result = tl.dot(tile, numbers, result, input_precision="ieee")
+    result = _scale_rows(result, matrix, in_stack)
+    if bias is not None:
+        result += tl.where(start == 0, tl.load(bias + lines).to(tl.float32), 0.0)[:, None]
+
+    results = tl.trans(result)
+    if GATED:
+        gate, up = tl.split(tl.reshape(results, [BLOCK_M, STORED, 2]))
+        results = gate / (1 + tl.exp(-gate)) * up
+    if factors is not None:
+        results *= factors[:, None]
+    targets = (tl.program_id(1) * STORED + tl.arange(0, STORED))[None, :]
+    tl.store(outputs[:, None] + targets, results.to(outputs.dtype.element_ty), is_row[:, None] & (targets < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(
+    inputs: tl.tensor,  # [rows, columns]
+    outputs: tl.tensor,  # [rows, splits, outputs]
+    count: tl.tensor,
+    matrix: tl.tuple,
+    bias: tl.tensor,
+    SPAN: tl.constexpr,  # the columns of one split
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program for each block of rows, run of outputs and split. Those that read the same weights run together."""
+    COLUMNS: tl.constexpr = matrix[4]
+    rows, split = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64), tl.program_id(2)
+    targets = outputs + (rows * tl.num_programs(2) + split) * OUTPUTS
+    start, end = split * SPAN, tl.minimum(split * SPAN + SPAN, COLUMNS)
+    sources, is_row = inputs + rows * COLUMNS, rows < count
+    multiply_tile(sources, targets, is_row, matrix, bias, None, 0, start, end, OUTPUTS, GATED, BLOCK_N, BLOCK_K)
+
+
+def multiply(inputs: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
+    """From [rows, columns] to partial sums. With `gated` there is one split, which has been through the activation."""
+    rows, outputs, block = len(inputs), matrix.rows // (1 + gated), rows_at_once(len(inputs))
+    tile = tile_for(matrix.format.kind, block, inputs)
+    runs = triton.cdiv(matrix.rows, tile.outputs)
+    wanted = 1 if gated else min(most_splits(matrix.columns, outputs), max(1, tile.programs // runs))
+    span = tile.columns * triton.cdiv(matrix.columns, tile.columns * wanted)
+    splits = triton.cdiv(matrix.columns, span)
+    result = inputs.new_empty(rows, splits, outputs, dtype=torch.float32 if splits > 1 else inputs.dtype)
+    _multiply[triton.cdiv(rows, block), runs, splits](
+        *(
+            matrix.sort_inputs(inputs).contiguous(),
+            result,
+            rows,
+            as_argument(matrix),
+            None if bias is None else bias.data,
+        ),
+        SPAN=span,
+        OUTPUTS=outputs,
+        GATED=gated,
+        **launch_options(tile, block),
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["count"])
+def _unpack(
+    matrix: tl.tuple, weights: tl.tensor, count: tl.tensor, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = weights.dtype.element_ty
+    lines, first = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64), tl.program_id(1) * BLOCK_K
+    existing = tl.minimum(lines, count - 1)
+    tile, scale = _read(matrix, existing, _first_tile(matrix, existing, BLOCK_K), first, dtype, BLOCK_K)
+    tile = _scale_rows(tile.to(tl.float32) * scale, matrix, existing)
+    places = (first + tl.arange(0, BLOCK_K))[None, :]
+    mask = (lines < count)[:, None] & (places < matrix[4])
+    tl.store(weights + lines[:, None] * matrix[4] + places, tile.to(dtype), mask)
+
+
+def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """`Matrix.unpack`, in one kernel."""
+    if matrix.format == INT8_ROWS:
+        return matrix.unpack(dtype)
+    weights = matrix.values.new_empty(matrix.rows, matrix.columns, dtype=dtype)
+    grid = triton.cdiv(matrix.rows, UNPACKED_ROWS), triton.cdiv(matrix.columns, UNPACKED_COLUMNS)
+    _unpack[grid](as_argument(matrix), weights, matrix.rows, BLOCK_N=UNPACKED_ROWS, BLOCK_K=UNPACKED_COLUMNS)
+    return weights
+
+
+def by_unpacking(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    """A layer's forward for a prompt, where cuBLAS is worth the cost of unpacking the matrix."""
+    activate(inputs.device)
+    return linear(layer.matrix.sort_inputs(inputs), unpack(layer.matrix, inputs.dtype), layer.bias_in(inputs.dtype))
+
+
+def by_multiplying(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    """A layer's forward for one token of each sequence."""
+    activate(inputs.device)
+    result = multiply(inputs.reshape(-1, layer.in_features), layer.matrix, layer.bias)
+    result = result if result.shape[1] == 1 else sums.add(None, result, inputs.dtype)
+    return result.view(*inputs.shape[:-1], -1)
+
+
+def forward(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    is_one_token = is_decoding() or inputs.dim() == 1 or inputs.shape[-2] == 1
+    return (by_multiplying if is_one_token and inputs.numel() else by_unpacking)(layer, inputs)

@@ -1,0 +1,178 @@
+"""Runs each kernel beside the plain path, on a card and with the model's own weights."""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ...checkpoints.formats import INT8_ROWS
+from ...utils.i18n import Text
+from .. import attention
+from ..decode import BatchStates, DecodeBatch
+from ..kv_cache import Row
+from ..noise import NoisyCaches, noise
+from ..packed import Matrix, PackedLinear
+from ..transfer import activate, put
+from . import KernelError, experts, products
+from .attention import BatchedAttention
+from .fused import FusedLayer, Mixture
+from .tables import SHORTEST_SPAN
+from .tiles import FEW_ROWS
+
+# By how much a row of a product may differ, as a share of its length. Rounding alone gives a quarter of this or less.
+TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.003, torch.float32: 0.0002}
+FOR_A_LAYER = 4  # times as much, since a layer's roundings add up
+NEAR_A_TIE = 0.2  # in deviations of a router's logits: so near, rounding may decide between two experts
+
+
+def row_counts(max_batch: int) -> list[int]:
+    """One batch for each size of tile that will run."""
+    return [min(2, max_batch), *[FEW_ROWS + 1] * (max_batch > FEW_ROWS)]
+
+
+def _compare(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
+    """A row in which the plain path overflows says nothing."""
+    got, expected = (tensor.flatten(1).cpu().double() for tensor in (got, expected))
+    is_close = (got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)
+    if not (is_close | ~expected.isfinite().all(1)).all():
+        raise KernelError(Text("in a test, {what} gave another result than the plain path", what=what))
+
+
+def try_card(device: torch.device, dtype: torch.dtype) -> None:
+    """A small product, which shows whether Triton works at all before any time goes into loading a model."""
+    layer, values = (
+        PackedLinear(96, 48, None),
+        (40 * noise(48, 96, dtype=torch.float32, device=device)).clamp(-127, 127),
+    )
+    layer.matrix = Matrix(INT8_ROWS, 96, values.to(torch.int8), torch.full((48, 1), 0.01, device=device))
+    try_product(layer, dtype, 1)
+
+
+def try_product(layer: PackedLinear, dtype: torch.dtype, max_batch: int) -> None:
+    activate(device := layer.weight.device)
+    for rows in row_counts(max_batch):
+        inputs = noise(rows, layer.in_features, dtype=dtype, device=device)
+        ordered = layer.matrix.sort_inputs(inputs)
+        expected = torch.cat([linear(ordered, part.unpack(dtype)) for part in layer.matrix.slices()], 1)
+        expected = expected if layer.bias is None else expected + layer.bias
+        _compare(Text("a quantized product"), products.by_multiplying(layer, inputs), expected, TOLERANCES[dtype])
+
+
+def try_unpacking(layer: PackedLinear, dtype: torch.dtype) -> None:
+    activate(layer.weight.device)
+    part = layer.matrix.slices()[0]
+    _compare(Text("unpacking a matrix"), products.unpack(part, dtype), part.unpack(dtype), TOLERANCES[dtype])
+
+
+def try_experts(module: Any, slots: int, dtype: torch.dtype) -> None:
+    """The kernel for a prompt. That for decoding is a part of the fused layer."""
+    gate_up, _ = experts.stacks_of(module)
+    activate(device := gate_up.values.device)
+    weights, chosen = noise(3, module.num_experts, dtype=torch.float32, device=torch.device("cpu")).topk(slots)
+    inputs = noise(3, gate_up.columns, dtype=dtype, device=device)
+    arguments = inputs, put(chosen, device), put(weights.softmax(1).to(dtype), device)
+    tolerance = FOR_A_LAYER * TOLERANCES[dtype]
+    _compare(Text("the experts' kernel"), experts.prefill(module, *arguments), module(*arguments), tolerance)
+
+
+def try_attention(batched: BatchedAttention, layer: int, max_batch: int) -> None:
+    """For a row of two spans and, if batches are allowed, a short row."""
+    layout, tokens, results = batched.layout, SHORTEST_SPAN + 6, []
+    activate(device := layout.devices[layer])
+    noisy = NoisyCaches(layout, tokens, 1, own_states=False)
+    rows = [Row(0, 0, noisy.caches[0], tokens - 1, 3), Row(0, 0, noisy.caches[0], 2)][:max_batch]
+    inputs = [
+        noise(len(rows), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
+        for seed, heads in enumerate((batched.heads, layout.heads, layout.heads), start=1)
+    ]
+    for way in (batched, None):
+        noisy.reset()
+        (batch := DecodeBatch(rows, put, way)).begin()
+        output = batch.attention(SimpleNamespace(layer_idx=layer, is_causal=True), *inputs, None)
+        results.append([output.cpu(), *(one[0].transpose(0, 1).cpu() for one in rows[0].cache.span(layer, 0, tokens))])
+    for got, expected in zip(*results, strict=True):
+        _compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
+
+
+def try_layer(fused: FusedLayer, batched: BatchedAttention, index: int, rotated: int, rows: int) -> None:
+    """Compares what the layer adds, its queries, and what it leaves in the caches.
+
+    Each row attends to its own token alone. With real weights, a softmax over noise would magnify rounding.
+    """
+    layout, results = batched.layout, []
+    activate(device := (layout.devices | layout.recurrent)[index])
+    noisy = NoisyCaches(layout, rows, rows, own_states=True)
+    batch = [Row(0, 0, cache, row, row) for row, cache in enumerate(noisy.caches)]
+    hidden = noise(rows, 1, len(fused.layer.input_layernorm.weight), dtype=layout.dtype, device=device) / 32
+    angles = noise(rows, 1, rotated // 2, dtype=layout.dtype, device=device, seed=1).repeat(1, 1, 2)
+    with _same_experts(fused):
+        for forward, step in ((fused, _Step(batch, put, batched)), (fused.plain, _Step(batch, put))):
+            noisy.reset()
+            with attention.decoding(step.attention), step.watching():
+                states = BatchStates(step) if layout.recurrent else None
+                output = forward(hidden, position_embeddings=(angles.cos(), angles.sin()), cache=states)
+            results.append([(output.float() - hidden).cpu(), *step.queries, *step.cached(index)])
+    for got, expected in zip(*results, strict=True):
+        _compare(Text("the fused layer"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
+
+
+class _Step(DecodeBatch):
+    """A decode step that keeps the queries which reach attention."""
+
+    queries: list[Tensor]
+
+    def attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        self.queries.append(query.cpu())
+        return super().attention(module, query, key, value, scale)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self.queries = []
+        self.begin()
+        with _recording(self.batched, "store") if self.batched else contextlib.nullcontext([]) as stored:
+            yield
+        self.queries += [queries.cpu() for queries in stored]
+
+    def cached(self, layer: int) -> list[Tensor]:
+        cache = self.rows[0].cache
+        if layer in cache.states:
+            return [torch.cat([row.cache.states[layer][part].cpu() for row in self.rows]) for part in (0, 1)]
+        return [one[0].transpose(0, 1).cpu() for one in cache.span(layer, 0, len(self.rows))]
+
+
+@contextlib.contextmanager
+def _recording(owner: Any, name: str) -> Iterator[list[Any]]:
+    """Collects what one of an object's methods returns."""
+    method, results = getattr(owner, name), list[Any]()
+
+    def recorded(*arguments: Any) -> Any:
+        results.append(method(*arguments))
+        return results[-1]
+
+    setattr(owner, name, recorded)
+    try:
+        yield results
+    finally:
+        delattr(owner, name)
+
+
+@contextlib.contextmanager
+def _same_experts(fused: FusedLayer) -> Iterator[None]:
+    """Has the plain router take the experts that the kernel took, once they are seen to be among the likeliest."""
+    if not isinstance(mixture := fused.feed_forward, Mixture):
+        yield
+        return
+
+    def follow(_: Any, __: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        (logits, weights, own), chosen = outputs, routes[0][0].long()
+        taken, best = (logits.float().gather(1, experts) for experts in (chosen, own))
+        if ((best - taken).abs() > NEAR_A_TIE * logits.float().std(1, keepdim=True)).any():
+            raise KernelError(Text("in a test, the router's kernel chose other experts than the plain path"))
+        return logits, taken.softmax(1).to(weights.dtype), chosen
+
+    with _recording(mixture, "route") as routes, mixture.module.gate.register_forward_hook(follow):
+        yield
