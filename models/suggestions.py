@@ -70,7 +70,7 @@ def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
             if family_of(Checkpoint.outline(model)).sees != "everything":
                 continue
             family, plan = make_plan(settings.replace(model=model), cards)
-        except UserError as error:  # such as --quantize for a mixture of experts
+        except UserError as error:  # such as 4 bits for a mixture of experts
             refusal = refusal or error.text
             continue
         parameters = sum(weight.numel() for weight in family.skeleton.parameters())

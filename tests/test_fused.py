@@ -110,7 +110,7 @@ def test_experts_in_8_bits_stay_near_the_unquantized_model(rig, tmp_path):
 
 @slow
 def test_a_model_without_a_family_takes_the_8_bit_kernel(rig, tmp_path, monkeypatch):
-    folder, answers, calls = generic_checkpoints.BUILDERS["gemma3"](tmp_path / "gemma"), [], []
+    folder, answers, calls = generic_checkpoints.BUILDERS["gemma4"](tmp_path / "gemma"), [], []
     multiply = products.multiply
     monkeypatch.setattr(products, "multiply", lambda *given: calls.append(1) or multiply(*given))
     rig("2x24GiB", triton=True).attach()

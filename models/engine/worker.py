@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import UserError, gist
-from ..hardware.cards import Card
+from ..hardware.cards import Card, Usage
 from ..media.library import Library
 from ..utils.process import Channel, kill_descendants, parent_channel
 from ..utils.startup import lasting_imports
@@ -29,9 +29,11 @@ class Worker:
         self.engine: Engine | GenericEngine | None = None
         self.cards: list[Card] = []
         self.library = Library(order.settings)
+        self.usage: list[Usage] = []
+        self.asking_since: float | None = None  # when the driver was asked for the usage, until it answers
 
     def serve(self) -> None:
-        for task in (self._listen, self._pulse):
+        for task in (self._listen, self._pulse, self._watch_cards):
             threading.Thread(target=task, daemon=True).start()
         self.library.warm()
         try:
@@ -73,17 +75,23 @@ class Worker:
         _die()
 
     def _pulse(self) -> None:
+        """It never calls the driver, which may make a caller wait for as long as a step takes."""
         while True:
-            pulse = Pulse()
+            now, starts = time.monotonic(), (self.asking_since, self.engine and self.engine.busy_since)
+            self.channel.send(Pulse(self.usage, max(now - (start or now) for start in starts)))
+            time.sleep(PULSE_SECONDS)
+
+    def _watch_cards(self) -> None:
+        while True:
             if engine := self.engine:
                 from . import memory
 
+                self.asking_since = time.monotonic()
                 try:
-                    pulse.usage = memory.usage(self.cards, engine.devices)
+                    self.usage = memory.usage(self.cards, engine.devices)
                 except RuntimeError as error:
                     self._abort(error)
-                pulse.step_seconds = time.monotonic() - (engine.busy_since or time.monotonic())
-            self.channel.send(pulse)
+                self.asking_since = None
             time.sleep(PULSE_SECONDS)
 
     def _abort(self, error: Exception) -> NoReturn:

@@ -196,7 +196,8 @@ class BatchedAttention:
 
     def attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """For a layer that is not fused, and has done its own rotation: [rows, heads, 1, size] to [rows, 1, ...]."""
-        queries = self.store(module.layer_idx, *(one.reshape(len(one), 1, -1) for one in (query, key, value)))
+        query, key, value = (one.reshape(len(one), 1, -1) for one in (query, key, value))
+        queries = self.store(module.layer_idx, query, key, value)
         return self.attend(module.layer_idx, queries, scale).view(len(query), 1, self.heads, -1)
 
     def store(

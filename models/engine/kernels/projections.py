@@ -44,7 +44,8 @@ class Projection:
         """For a gate and an up projection: SiLU of the first times the second."""
         if len(self.joined) == 1 and isinstance(layer := self.joined[0], PackedLinear):
             return products.multiply(inputs, layer.matrix, layer.bias, gated=True)[:, 0]
-        return sums.activate(*self(inputs), dtype=inputs.dtype)
+        gate, up = self(inputs)
+        return sums.activate(gate, up, inputs.dtype)
 
     def add_to(self, hidden: Tensor, inputs: Tensor) -> Tensor:
         """For one layer: the residual plus its output. The residual may be overwritten."""

@@ -85,14 +85,14 @@ def try_attention(batched: BatchedAttention, layer: int, max_batch: int) -> None
     activate(device := layout.devices[layer])
     noisy = NoisyCaches(layout, tokens, 1, own_states=False)
     rows = [Row(0, 0, noisy.caches[0], tokens - 1, 3), Row(0, 0, noisy.caches[0], 2)][:max_batch]
-    inputs = [
+    query, key, value = [
         noise(len(rows), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
         for seed, heads in enumerate((batched.heads, layout.heads, layout.heads), start=1)
     ]
     for way in (batched, None):
         noisy.reset()
         (batch := DecodeBatch(rows, put, way)).begin()
-        output = batch.attention(SimpleNamespace(layer_idx=layer, is_causal=True), *inputs, None)
+        output = batch.attention(SimpleNamespace(layer_idx=layer, is_causal=True), query, key, value, None)
         results.append([output.cpu(), *(one[0].transpose(0, 1).cpu() for one in rows[0].cache.span(layer, 0, tokens))])
     for got, expected in zip(*results, strict=True):
         _compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
@@ -133,7 +133,8 @@ class _Step(DecodeBatch):
     def watching(self) -> Iterator[None]:
         self.queries = []
         self.begin()
-        with _recording(self.batched, "store") if self.batched else contextlib.nullcontext([]) as stored:
+        with contextlib.ExitStack() as stack:
+            stored = stack.enter_context(_recording(self.batched, "store")) if self.batched else []
             yield
         self.queries += [queries.cpu() for queries in stored]
 

@@ -85,7 +85,7 @@ def load(
         plan.notes.append(Text("Attention uses SDPA: flash-attn failed its trial call ({cause}).", cause=fault))
     transfers = _test_transfers(plan, settings, used, {device: label(place) for place, device in devices.items()})
 
-    own = {"attn_implementation": attention.NAMES[plan.attention]} if family.batched else {}
+    own: dict[str, Any] = {"attn_implementation": attention.NAMES[plan.attention]} if family.batched else {}
     model = load_weights(family, plan, settings, devices, report, **own)
     remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
     patches.run_as_linear_layers(model)
