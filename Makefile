@@ -22,7 +22,7 @@ test-all: .venv/installed-dev browser  ## the slow tests too, and then the soak
 	$(BIN)/pytest -n 2 $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks soak)
 
-test-quantized: .venv/installed-dev  ## GPTQ and AWQ too, whose packages are slow to install
+test-quantized: .venv/installed-dev  ## also the tests of gptqmodel, which is slow to install
 	$(BIN)/pip install -c requirements.txt gptqmodel==7.7.0 optimum==2.3.0
 	$(BIN)/pytest -n 2 tests/test_quantized.py
 
