@@ -43,7 +43,7 @@ TILES: dict[tuple[int, int], Table] = {
     },
 }
 FOR_A_PROMPT = Tile(128, 64, 8, 3, 0)  # of experts, which have many tokens each
-IN_FLOAT32 = Tile(64, 32, 8, 2, 320)  # tensor cores would round, so each thread holds its own operands
+IN_FLOAT32 = Tile(32, 32, 8, 2, 320)  # tensor cores would round, so each thread holds its own operands
 
 
 def rows_at_once(rows: int) -> int:
