@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from cli import flags
 from models.errors import UserError, printable
 from models.settings import Settings
+from models.utils import scratch
 from models.utils.process import QUIET_LIBRARIES
 from models.utils.startup import lasting_imports
 
@@ -26,6 +27,7 @@ def main(words: list[str] | None = None) -> int:
         arguments = flags.parse(sys.argv[1:] if words is None else words)
         settings = Settings.parse(flags.given(arguments, Settings))
         settings.check_one_machine(planning=arguments.command == "plan")
+        scratch.sweep()
         with lasting_imports():
             command = importlib.import_module(f"cli.{arguments.command}")
         return int(command.run(arguments, settings))

@@ -21,9 +21,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     files = [Attachment(path, path.name, pages=pages, crop=crop) for path in paths]
     if crop and not files:
         raise UserError("--crop needs a picture or a video. Give one with --attach.")
+    if pages and not files:
+        raise UserError("--pages needs a document. Give one with --attach.")
     asked = question(_prompt(arguments.prompt), files)
     request = Request((asked,), settings.generation, **flags.answer_form(arguments))
-    with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
+    with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
         loading = manager.apply(settings)
         manager.check(request)  # and the files are opened while the model loads, so that a wrong one is found at once
         arranged = arrange(manager.library, request, arguments.start, arguments.end, arguments.clock or "")

@@ -2,23 +2,25 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import signal
 import sqlite3
 import tarfile
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from cli import flags
 from cli.terminal import print_json
 from models.errors import UserError, gist
+from models.output import OutputFile, replacing
 from models.settings import Serving, Settings
 from models.utils.units import format_size
 from webapp.site import OWN_FOLDERS, SAVED_FILES
 
-LOCK_SECONDS = 30
+LOCK_SECONDS, MEMBERS_CHECKED = 30, 100
+MEMBER = re.compile(r"files(/[0-9a-f]{32}(/.+)?)?|(shardchat|people)\.db")
 COMPRESSION = {".gz": "gz", ".tgz": "gz", ".bz2": "bz2", ".xz": "xz"}
 UNFINISHED = re.compile(r".*\.(part|json\.[0-9a-f]{8})")  # files that are renamed once they are written
 
@@ -28,7 +30,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     target = Path(arguments.file).expanduser().resolve()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished archive is removed
     try:
-        _write(data, target)
+        _write(data, target, arguments.overwrite)
     except (OSError, sqlite3.Error) as error:
         raise UserError(f"The backup of {data} to {target} failed ({gist(error)}). Nothing was written.") from None
     finally:
@@ -40,7 +42,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _write(data: Path, target: Path) -> None:
+def _write(data: Path, target: Path, overwrite: bool) -> None:
     if not (databases := [data / name for name in sorted(os.listdir(data)) if name.endswith(".db")]):
         raise UserError(f"{data} holds no database, so there is nothing to back up. Check --data-dir.")
     if target in databases or any(target.is_relative_to(data / name) for name in OWN_FOLDERS):
@@ -49,19 +51,24 @@ def _write(data: Path, target: Path) -> None:
         raise UserError(f"{target} is not a file. Name the archive itself, such as backup.tar.")
     if not target.parent.is_dir():
         raise UserError(f"There is no folder {target.parent}. Make it first.")
+    OutputFile(target, _is_a_backup, overwrite).check()
     mode: Any = f"w:{COMPRESSION.get(target.suffix.lower(), '')}"
-    with tempfile.TemporaryDirectory(prefix=".shardchat-backup-", dir=target.parent) as scratch:
-        (unfinished := Path(scratch, "archive")).touch(0o600)
-        with unfinished.open("wb") as file:
-            with tarfile.open(fileobj=file, mode=mode) as tar:
-                archive = Archive(tar, data)
-                archive.add_changes(data / SAVED_FILES)  # the long part, so that the databases are taken late
-                for database in databases:
-                    archive.add_database(database, Path(scratch, database.name))
-                archive.add_changes(data / SAVED_FILES)  # what the databases have come to refer to meanwhile
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(target)
+    with replacing(target) as file:
+        os.chmod(file.name, 0o600)
+        with tarfile.open(fileobj=file, mode=mode) as tar:
+            archive = Archive(tar, data)
+            archive.add_changes(data / SAVED_FILES)  # the long part, so that the databases are taken late
+            for database in databases:
+                archive.add_database(database, Path(file.name).with_name(database.name))
+            archive.add_changes(data / SAVED_FILES)  # what the databases have come to refer to meanwhile
+
+
+def _is_a_backup(path: Path) -> bool:
+    """By its first members, since reading a compressed archive through takes long."""
+    with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(path) as tar:
+        names = [member.name for member in itertools.islice(tar, MEMBERS_CHECKED)]
+        return bool(names) and all(map(MEMBER.fullmatch, names))
+    return False
 
 
 class Archive:

@@ -29,19 +29,16 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UserError("An input is empty. Give a folder, a file or a .jsonl list.")
     *inputs, output = (Path(os.path.expanduser(name)) for name in [*arguments.inputs, arguments.output])
     stopped = ""
-    with Batch(inputs, template, settings, output, arguments.captions) as batch, contextlib.ExitStack() as stack:
-        manager: Manager | None = None
+    batch = Batch(inputs, template, settings, output, arguments.captions, arguments.overwrite)
+    with batch, contextlib.ExitStack() as stack:
         notes = list(batch.notes)
         if not arguments.json:
             print_notes(notes)
-        if batch.needs_model:
-            manager = Manager(settings, cache_folder=flags.cache_folder(arguments))
-            stack.callback(manager.close)
-            manager.check(template)
-            follow_loading(manager, manager.apply(settings))
-            notes += (model_notes := list(manager.backend.notes) if manager.backend else [])
-            if not arguments.json:
-                print_notes(model_notes)
+        manager = _load(batch, arguments, stack) if batch.needs_model() else None
+        later = [*(manager.notes if manager else []), *batch.begin(manager)]
+        notes += later
+        if not arguments.json:
+            print_notes(later)
         try:
             _follow(batch, manager)
         except BackendDownError as error:
@@ -55,6 +52,20 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     else:
         err.print(printable(_in_words(summary)))
     return int(bool(batch.failed or (batch.captions and batch.captions.failed)))
+
+
+def _load(batch: Batch, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Manager | None:
+    """A finished batch does without a model that cannot be had."""
+    manager = Manager(batch.settings, cache=flags.cache(arguments))
+    stack.callback(manager.close)
+    manager.check(batch.template)
+    try:
+        follow_loading(manager, manager.apply(batch.settings))
+    except UserError:
+        if batch.has_questions:
+            raise
+        return None
+    return manager
 
 
 def _follow(batch: Batch, manager: Manager | None) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 import rich.table
 from rich import box
 
-from cli.report import Table, markdown, problems_of
+from cli.report import HEADING, Table, markdown, problems_of
 from cli.terminal import err, out, print_json
 from models.errors import UserError
 from models.hardware.diagnosis import examine
 from models.hardware.measurements import measure
+from models.output import OutputFile, is_unchanged, read_text, sealed
 from models.settings import Settings
 from models.utils.units import format_size
 
@@ -20,7 +21,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if path := arguments.report and Path(arguments.report).expanduser():
         if settings.backend != "local":
             raise UserError("--report measures ShardChat's own engine. Leave out --backend.")
-        _write(path, "", "a")  # so that a wrong path is not found out minutes later
+        (report := OutputFile(path, lambda path: is_unchanged(read_text(path), HEADING), arguments.overwrite)).check()
     with err.status("Testing the cards and the packages") as status:
         findings = examine(settings)
         if path:
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 {"problem": problem, "remedy": remedy} for problem, remedy in problems_of(measured)
             ]
             findings["ok"] = not findings["problems"]
-            _write(path, markdown(findings, _tables(findings), measured, settings), "w")
+            report.write(sealed(markdown(findings, _tables(findings), measured, settings)))
     if arguments.json:
         print_json(findings)
     else:
@@ -37,14 +38,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if path:
         err.print(f"The report is in {path}.")
     return 0 if findings["ok"] else 1
-
-
-def _write(path: Path, text: str, mode: str) -> None:
-    try:
-        with path.open(mode, encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise UserError("The report cannot be written to {path}: {cause}.", path=path, cause=error.strerror) from None
 
 
 def _tables(findings: dict[str, Any]) -> list[Table]:

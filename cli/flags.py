@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from cli import config
+from cli import layers
 from cli.space import surroundings
 from models import __version__
 from models.conversation import Crop
 from models.errors import UserError
 from models.media.time_range import Bound, read_bound
-from models.settings import Options, Serving, Settings, flag, variable, with_device_map
+from models.settings import Options, Serving, Settings, flag, layered, with_device_map
 from models.structured.schema import read_schema
+from models.utils.cache import Cache
 from models.utils.pages import parse_pages
 from models.utils.units import format_size
 
@@ -84,9 +85,7 @@ def build_parser() -> Parser:
         for name, text in COMMANDS.items()
     }
     sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question, or - to read it from standard input.")
-    sub["ask"].add_argument(
-        "--attach", action="append", default=[], metavar="FILE", help="A picture, a video or a PDF."
-    )
+    sub["ask"].add_argument("--attach", action="append", metavar="FILE", help="A picture, a video or a PDF.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"]):
             forms = "90, 1:30, or a time of day such as @8:20:30"
@@ -96,18 +95,11 @@ def build_parser() -> Parser:
     for command in (sub["ask"], sub["batch"]):
         command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
         command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
-        command.add_argument(
-            "--pages",
-            type=_pages,
-            default=variable("pages"),
-            metavar="LIST",
-            help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.",
-        )
+        command.add_argument("--pages", type=_pages, metavar="LIST", help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.")
     for command in (sub["ask"], sub["scan"]):
         command.add_argument(
             "--crop",
             type=Crop.parse,
-            default=variable("crop"),
             metavar="X,Y,W,H",
             help="Use only this part of each picture or frame, in the upright original's pixels.",
         )
@@ -115,19 +107,25 @@ def build_parser() -> Parser:
     _add_batch(sub["batch"])
     _add_people(sub["users"], sub["keys"])
     sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
-    sub["plan"].add_argument("--suggest", action="store_true", help="List the best of the listed models that fit.")
+    _add_switch(sub["plan"], "--suggest", "List the best of the listed models that fit.")
     sub["doctor"].add_argument(
         "--report", metavar="FILE", help="Also measure the model, and write a report in Markdown."
     )
     sub["pull"].add_argument("name", metavar="MODEL", help="A hub id, of a model, an adapter or a Whisper.")
     sub["backup"].add_argument("file", metavar="FILE", help="The archive: .tar, or .tar.gz to compress it.")
+    for name in ("scan", "batch", "doctor", "backup"):
+        _add_switch(sub[name], "--overwrite", "Replace a file that ShardChat did not write, or that has been edited.")
     for name, command in sub.items():
         command.add_argument("--config", metavar="FILE", help="A TOML file of flags. Variables and flags override it.")
         if name != "serve":
-            command.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+            _add_switch(command, "--json", "Print one JSON object and nothing else.")
         _add_options(command.add_argument_group("model and generation"), Settings)
         _add_options(command.add_argument_group("server"), Serving)
     return parser
+
+
+def _add_switch(command: Parser, name: str, text: str) -> None:
+    command.add_argument(name, action="store_true", default=None, help=text)
 
 
 def _add_scan(command: Parser) -> None:
@@ -142,17 +140,18 @@ def _add_batch(command: Parser) -> None:
     command.add_argument("inputs", nargs="+", metavar="INPUT", help="Folders, files, or a .jsonl list of files.")
     command.add_argument("--prompt", metavar="TEXT", help="The question for each file.")
     command.add_argument("--output", metavar="FILE", help="A .jsonl or .csv file. If it is there, the batch resumes.")
-    command.add_argument("--captions", action="store_true", help="Also write NAME.txt beside each file that has none.")
+    _add_switch(command, "--captions", "Also write NAME.txt beside each file that has none.")
 
 
 def _add_people(users: Parser, keys: Parser) -> None:
     users.add_argument(
         "action",
-        choices=["add", "passwd", "list", "remove", "open"],
-        help="add and passwd read a password from the terminal or standard input. open admits all again.",
+        choices=["add", "passwd", "list", "remove", "claim", "open"],
+        help="add and passwd read a password from the terminal or standard input. claim gives an account the "
+        "conversations that browsers made while the server was open. open admits all again.",
     )
-    users.add_argument("name", metavar="NAME", help="The account, for add, passwd and remove.").required = False
-    users.add_argument("--purge", action="store_true", help="With remove: also delete its conversations and files.")
+    users.add_argument("name", metavar="NAME", help="The account, for add, passwd, remove and claim.").required = False
+    _add_switch(users, "--purge", "With remove: also delete its conversations and files.")
     keys.add_argument("action", choices=["add", "revoke"], help="What to do.")
     keys.add_argument("name", metavar="NAME", help="The account.")
 
@@ -171,45 +170,24 @@ def _pages(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _takes_a_value(word: str) -> bool:
-    fields = Settings.model_fields | Serving.model_fields
-    switches = {
-        "--help",
-        "--version",
-        "--json",
-        "--suggest",
-        "--captions",
-        "--purge",
-        *(flag(name) for name, field in fields.items() if field.annotation is bool),
-    }
-    return word.startswith("--") and "=" not in word and word not in switches
-
-
 def parse(arguments: list[str]) -> argparse.Namespace:
     """Flags may also come before the command."""
+    parser = build_parser()
+    actions = [action for command in layers.commands(parser).values() for action in command._actions]
+    with_values = {name for action in actions if action.nargs != 0 for name in action.option_strings}
     pairs = enumerate(zip(["", *arguments], arguments, strict=False))
-    position = next((i for i, (before, word) in pairs if word in COMMANDS and not _takes_a_value(before)), None)
+    position = next((i for i, (before, word) in pairs if word in COMMANDS and before not in with_values), None)
     if position is not None:
         arguments = [arguments[position], *arguments[:position], *arguments[position + 1 :]]
     elif not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
         arguments = ["serve", *arguments]
-    namespace = (parser := build_parser()).parse_args(arguments)
-    for name, value in (
-        *(
-            (name, variable(name))
-            for name in ("cards", "clock", "report", "prompt", "find", "window", "output", "prefix", "schema")
-        ),
-        *((switch, variable(switch) not in (None, "0", "false")) for switch in ("json", "suggest", "captions")),
-    ):
-        if getattr(namespace, name, True) in (None, False):
-            setattr(namespace, name, value)
-    config.apply(namespace, parser)
+    layers.fill_in(namespace := parser.parse_args(arguments), parser)
     return namespace
 
 
 def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
     """The values that the user set: by flag, or else in the environment, or else in the file of --config."""
-    values = surroundings(namespace.configured) | options.from_environment() | vars(namespace)
+    values = layered(surroundings(namespace.configured), options.from_environment(), vars(namespace))
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
 
 
@@ -217,8 +195,8 @@ def data_folder(namespace: argparse.Namespace) -> Path:
     return Serving.parse(given(namespace, Serving)).data_dir.expanduser().resolve()
 
 
-def cache_folder(namespace: argparse.Namespace) -> Path | None:
-    return Serving.parse(given(namespace, Serving)).cache_folder
+def cache(namespace: argparse.Namespace) -> Cache:
+    return Serving.parse(given(namespace, Serving)).open_cache()
 
 
 def answer_form(namespace: argparse.Namespace) -> dict[str, Any]:

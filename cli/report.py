@@ -14,6 +14,7 @@ from models.settings import Settings
 from models.utils.units import format_size
 
 PATH = re.compile(r"""(?<![\w.:/])(?:[A-Za-z]:\\|~?/|\.\.?/)[^\s'"`,;()]*[^\s'"`,;().]""")
+HEADING = "# ShardChat report"
 Table = tuple[list[str], Iterable[Iterable[object]]]
 
 
@@ -49,7 +50,7 @@ def problems_of(found: Measurements) -> list[tuple[str, str]]:
 
 def markdown(examined: dict[str, Any], tables: list[Table], found: Measurements, settings: Settings) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in examined["versions"].items() if version)
-    blocks = ["# ShardChat report", f"{versions}, on {platform.system()} {platform.machine()}."]
+    blocks = [HEADING, f"{versions}, on {platform.system()} {platform.machine()}."]
     blocks += [f"- **Problem:** {one['problem']} {one['remedy']}" for one in examined["problems"]] or [
         "No problems found."
     ]

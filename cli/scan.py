@@ -21,9 +21,8 @@ from models.tasks.timeline import ScanOptions, Timeline
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     given = {name: value for name in ScanOptions.model_fields if (value := getattr(arguments, name)) is not None}
     options, files = ScanOptions.parse(given), videos_in([Path(name).expanduser() for name in arguments.videos])
-    if output := arguments.output and Path(arguments.output).expanduser():
-        scan_formats.check_output(output)
-    with contextlib.closing(Manager(settings, cache_folder=flags.cache_folder(arguments))) as manager:
+    output = arguments.output and scan_formats.output_file(Path(arguments.output).expanduser(), arguments.overwrite)
+    with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
         scan = Scan(manager, files, options, settings.generation)
         manager.apply(settings)
         with progress_bar() as show, contextlib.closing(scan.events()) as events:

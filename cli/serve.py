@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             try:
                 follow_loading(site.manager, loading)
             except UserError as error:
-                _recover(site, error, settings, tried_saved=wanted != settings)
+                _recover(site, error, wanted, settings)
             if backend := site.manager.backend:
                 print_notes(backend.notes)
                 log.info("%s is ready", backend.model)
@@ -52,14 +52,18 @@ def _stop_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, stop)
 
 
-def _recover(site: Site, error: UserError, settings: Settings, tried_saved: bool) -> None:
+def _recover(site: Site, error: UserError, wanted: Settings, settings: Settings) -> None:
     """A mistake in the flags ends the program. Without one, the page stays up, where another model can be chosen."""
-    if tried_saved:
-        saved_settings.note(site, saved_settings.passed_over(error))
+    first = error
+    for other in saved_settings.fallbacks(wanted, settings):
         try:
-            return follow_loading(site.manager, site.manager.apply(settings))
-        except UserError as second:
-            error = second
+            follow_loading(site.manager, site.manager.apply(other))
+        except UserError as later:
+            error = later
+        else:
+            return saved_settings.note(site, saved_settings.passed_over(wanted, other, first))
+    if error is not first:
+        saved_settings.note(site, saved_settings.passed_over(wanted, site.manager.settings, first))
     if not settings.loads_like(Settings()) or "CUDA_VISIBLE_DEVICES" in str(error):
         raise error
     return err.print(f"No model is loaded: {error}")

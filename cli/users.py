@@ -11,7 +11,7 @@ from cli.terminal import print_json
 from models.errors import UserError
 from models.settings import Settings
 from webapp.access import auth_owner
-from webapp.people import belongings
+from webapp.people import belongings, closure
 from webapp.people.accounts import Accounts
 from webapp.people.database import Database
 
@@ -37,8 +37,13 @@ def run(arguments: argparse.Namespace, _: Settings) -> int:
             said = f"{name} has a new password, and is signed out everywhere. Any keys still work."
         case "remove":
             said = _remove(accounts, folder, name, arguments.purge)
+        case "claim":
+            owner, owners = accounts.owner(name), belongings.of_browsers(folder)
+            belongings.hand_over(folder, owners, owner)
+            said = f"Conversations that {name} now has from browsers: {len(owners)}."
         case "open":
             accounts.reopen()
+            closure.record(folder, False)
             said = "The server is open to all again, unless --auth or --api-key closes it."
     if said:
         print(said, file=sys.stderr)
@@ -51,15 +56,26 @@ def _add(accounts: Accounts, folder: Path, name: str) -> str:
     accounts.check_new(name)
     earlier, was_closed = auth_owner(name), accounts.roster().closed
     owner = accounts.add(name, _read_password(), earlier if belongings.exist(folder, earlier) else None)
+    closure.record(folder, True)
     said = f"Added {name} to {folder}."
+    if (operator := accounts.roster().operator) and operator.owner == owner:
+        said += f" As the first account, {name} is the operator, unless the server's --operator names others."
     if owner == earlier:
         said += " The account has the conversations and settings of the --auth user of that name."
-    return said if was_closed else f"{said} The server is now closed to all without an account."
+    if not was_closed:
+        said += " The server is now closed to all without an account."
+    if owners := belongings.of_browsers(folder):
+        said += (
+            f" Conversations that browsers made while it was open, and that no account sees: {len(owners)}. "
+            f"`shardchat users claim {name}` gives them all to {name}."
+        )
+    return said
 
 
 def _remove(accounts: Accounts, folder: Path, name: str, purge: bool) -> str:
     """--purge also reaches accounts of that name that were removed earlier."""
     roster = accounts.roster()
+    was_operator = roster.operator and roster.operator.name == name
     if name in roster.accounts or not (purge and any(one.name == name for one in roster.removed)):
         accounts.remove(name)
     roster = accounts.roster()
@@ -67,6 +83,8 @@ def _remove(accounts: Accounts, folder: Path, name: str, purge: bool) -> str:
     if purge:
         count = sum(belongings.delete(folder, one.owner) for one in roster.removed if one.name == name)
         said = f"Removed {name}, with all files and settings. Conversations deleted: {count}."
+    if was_operator and roster.accounts:
+        said += " That was the first account, so name the server's operators with --operator."
     if roster.closed and not roster.accounts:
         said += " No account is left, and the server stays closed. `users open` opens it to all."
     return said

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 
 from .conversation import Delta, Event, Progress, Reply, Request, Stage
-from .errors import UserError
+from .errors import CutOffError, UserError
 from .grounding.boxes import add_boxes
 from .grounding.conventions import ModelIdentity
 from .speech.prompt import Told
@@ -42,13 +42,14 @@ class Answer:
         self.asked_at = self.stage_since = time.monotonic()
         self.stage: Stage | None = "start"  # None while its text is coming
         self.place = 0  # in the queue
+        self.spent = Reply()  # the tokens so far, which count even if it ends in an error
         self.card_seconds = 0.0  # its share of the backend's time, once it has ended
         self._activity: Activity = "waiting"
         self._attempt = 0  # how often it has been taken back from the backend
         self._cancelled_because = ""
         self._seconds, self._worked = float("inf"), 0.0  # its time limit, and what it had used when it last waited
         self._working_since: float | None = None
-        self._first_text_at = 0.0
+        self._first_text_at, self._prompt_tokens = 0.0, 0
         self._echo = request.prefix if request.echo else ""
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
@@ -100,6 +101,7 @@ class Answer:
             if isinstance(event, Reply):
                 if self._echo and not self._first_text_at:  # the model added nothing to the prefix
                     self.put(Delta(""))
+                self.spent = event if event.prompt_tokens or event.completion_tokens else self.spent
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
                 self.card_seconds = self._clock.finish(self)
@@ -112,6 +114,11 @@ class Answer:
     def _follow(self, event: Progress | Delta) -> None:
         stage = event.stage if isinstance(event, Progress) else None
         self.place = event.done if isinstance(event, Progress) and stage == "queue" else 0
+        if isinstance(event, Delta):
+            self.spent.prompt_tokens = self._prompt_tokens
+            self.spent.completion_tokens += 1
+        elif stage == "prompt":
+            self.spent.prompt_tokens, self._prompt_tokens = event.done, event.total
         if stage != self.stage:
             self.stage, self.stage_since = stage, time.monotonic()
         activity: Activity = "decode" if stage is None else "prefill" if stage in ON_THE_CARDS else "waiting"
@@ -140,6 +147,9 @@ class Answer:
             )
             if not reply.text and not reply.reasoning:
                 return UserError(limit, "unavailable")
+            if self.request.bulk:
+                (cut := CutOffError(limit, "unavailable")).text_so_far = self._echo + reply.text
+                return cut
             reply.finish_reason = "length"
             reply.notes.append(limit)
         add_boxes(reply, self.request, self.model)

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .environment import read_variables
 from .errors import UserError, gist
-from .settings import COMMAND_LINE_ONLY, Serving, Settings, flag, variable
+from .settings import COMMAND_LINE_ONLY, Serving, Settings, flag
 
 PATHS = ("FILE", "FOLDER")
 FIELDS = Settings.model_fields | Serving.model_fields
@@ -20,7 +21,7 @@ def read_config(named: str | os.PathLike[str] | None, others: Mapping[str, str] 
 
     `others` has the metavar of each further key that is allowed.
     """
-    if not (source := named or variable("config")):
+    if not (source := named or read_variables(["config"]).get("config")):
         return {}
     path = Path(os.path.expanduser(source)).absolute()
     metavars = {**(others or {}), **{name: field.title or "" for name, field in FIELDS.items()}}

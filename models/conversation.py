@@ -1,7 +1,7 @@
 """What goes to a backend, and what comes back."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -170,6 +170,10 @@ class Message(Generic[Attached]):
             parts += [part] if isinstance(part, str) else change(part)
         return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id)
 
+    def with_attachments(self, files: Iterable[Converted]) -> "Message[Converted]":
+        pending = iter(files)
+        return self.convert(lambda _: [next(pending)])
+
 
 def question(prompt: str, files: list[Attachment]) -> Message[Attachment]:
     if not files and not prompt.strip():
@@ -182,8 +186,13 @@ class Sender:
     """Who a request is from, on a server with several users."""
 
     name: str = ""  # as the log and the operators see it
-    user: str = ""  # requests with the same one share their turns
+    user: str = ""  # requests with the same one share their turns and their caches
     request_id: str = ""
+    scope: str = ""  # the conversation or the scan with which all that is cached for the request is deleted
+    credential: str = ""  # tells which of an account's keys or passwords it came with
+
+    def is_among(self, scopes: Container[str]) -> bool:
+        return self.scope in scopes or self.user in scopes
 
 
 @dataclass(frozen=True)
@@ -202,6 +211,7 @@ class Request:
     required_tool: str = ""  # the one that must be called, if it is named
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
+    cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
 
     def __post_init__(self) -> None:
         if self.prefix and (self.schema is not None or self.tool_choice == "required"):
@@ -218,6 +228,11 @@ class Request:
     @property
     def line(self) -> Line:
         return Line(self.sender.user, self.bulk)
+
+    @property
+    def cache_owner(self) -> str:
+        """Nothing that is cached for a request serves one with another owner."""
+        return f"{self.sender.user}\n{self.cache_salt}" if self.cache_salt else self.sender.user
 
     @property
     def has_tool_history(self) -> bool:
@@ -345,6 +360,7 @@ class Reply:
     tokens_per_second: float = 0.0
     transcript: list[Spoken] = field(default_factory=list, kw_only=True)
     run: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the model and the settings that made it
+    fingerprint: str = field(default="", kw_only=True)  # of the model that made it
     reasoning: str = ""  # what the model thought before `text`
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -353,7 +369,7 @@ class Reply:
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
-        internal = ("logprobs", "tool_calls", "marked_text")
+        internal = ("logprobs", "tool_calls", "marked_text", "fingerprint")
         return {name: value for name, value in vars(self).items() if name not in internal} | {
             "notes": [*map(str, model_notes + self.notes)],
             "media": [shown.to_json() for shown in self.media],

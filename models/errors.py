@@ -18,6 +18,12 @@ class UserError(Exception):
         super().__init__(self.text)
 
 
+class CutOffError(UserError):
+    """A task's request reached the time limit. Its text so far must not be kept as if it were the answer."""
+
+    text_so_far = ""
+
+
 def queue_full(length: int) -> UserError:
     return UserError("The queue is full: {count} requests are waiting. Try again shortly.", "busy", count=length)
 
@@ -45,6 +51,10 @@ def unavailable(error: BaseException) -> UserError:
 
 def say_stopped(how: Text | Exception) -> Text:
     return Text("The model stopped: {cause}. It is being loaded again; try again shortly.", cause=how)
+
+
+def say_other_model(named: str, loaded: str) -> Text:
+    return Text("'{named}' is not loaded, so the answer is by {loaded}.", named=named[:200], loaded=loaded)
 
 
 def gist(error: BaseException) -> str:

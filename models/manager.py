@@ -5,9 +5,8 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Literal
 
 from . import limits
@@ -17,7 +16,7 @@ from .backends.base import Backend, most_requests
 from .backends.local import LocalBackend
 from .backends.run import describe, recording
 from .backends.setbacks import setbacks
-from .conversation import Attachment, Progress, Reply, Request, Transcript
+from .conversation import Attachment, Progress, Reply, Request, Sender, Transcript
 from .errors import UserError, gist, queue_full, unavailable
 from .hardware import gpus
 from .hardware.cards import Card
@@ -26,7 +25,7 @@ from .placement.plan import Plan
 from .settings import Generation, Settings
 from .speech.prompt import tell
 from .speech.transcriber import Transcriber
-from .utils.cache import Cache
+from .utils.cache import Cache, UserCache
 from .utils.i18n import Text, two_sentences
 from .utils.shared_clock import SharedClock
 from .utils.slots import CancelledError
@@ -56,20 +55,23 @@ class Manager:
     """One thread of its own does all loading and unloading; requests that come meanwhile wait for it."""
 
     def __init__(
-        self, settings: Settings, make_backend: MakeBackend = make_backend, cache_folder: Path | None = None
+        self, settings: Settings, make_backend: MakeBackend = make_backend, cache: Cache | None = None
     ) -> None:
         self.settings, self._make_backend = settings, make_backend
-        self.library, self.cache = Library(settings), Cache(cache_folder)  # for all that is read outside a backend
-        self._transcriber = Transcriber(self.library, self.cache)
+        self.library, self.cache = Library(settings), cache or Cache()  # for all that is read outside a backend
+        self._transcriber = Transcriber(self.library)
         self.backend: Backend | None = None  # only while it is ready
         self.progress = Progress("start")
         self.error = ""
         self.restarts = 0
-        self._loaded_model = ""
+        self._loaded_model = self._loaded_fingerprint = ""
         self._first_plan: tuple[Settings, Plan | None] | None = None  # of the settings in force
         self._setbacks: list[str] = []  # against that plan
         self._fetches_first, self._fetching = False, threading.Lock()
         self.draining = False
+        self.refusal_of: Callable[[Sender], str] = lambda _: ""  # why a sender may no longer ask, if so
+        self._admitted: list[object] = []  # see `admitting`
+        self._is_wanted = False  # loaded, though no request is waiting
         self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
         self._state: State = "loading"
         self._starting: Backend | None = None
@@ -96,7 +98,14 @@ class Manager:
     @property
     def model(self) -> str:
         """The default is known only once it has been loaded."""
-        return self._loaded_model or self.settings.model or ""
+        backend = self.backend
+        return backend.model if backend else self._loaded_model or self.settings.model or ""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the model that is loaded, or else of the last one."""
+        backend = self.backend
+        return backend.fingerprint if backend else self._loaded_fingerprint
 
     @property
     def notes(self) -> list[str]:
@@ -161,20 +170,57 @@ class Manager:
         """Refuses new requests, and gives those that it has so long to finish."""
         self.draining, deadline = True, time.monotonic() + seconds
         try:
-            while self.requests and time.monotonic() < deadline:
+            while (self.requests or self._admitted) and time.monotonic() < deadline:
                 time.sleep(TICK)
         finally:
+            self._admitted.clear()
             self._refuse_waiting(SHUTTING_DOWN)
             for answer in list(self._running):
                 answer.put(UserError(SHUTTING_DOWN, "unavailable"))
 
-    def submit(self, request: Request) -> Answer:
+    @contextlib.contextmanager
+    def admitting(self) -> Iterator[Callable[[Request], Answer]]:
+        """Gives a `submit` for work that has begun. `drain` waits for that work, and does not refuse its requests."""
+        ticket = object()
+        self._admitted += [] if self.draining else [ticket]
+        try:
+            yield lambda request: self.submit(request, ticket in self._admitted)
+        finally:
+            with contextlib.suppress(ValueError):
+                self._admitted.remove(ticket)
+
+    def wait_until_ready(self, cancelled: threading.Event, report: Callable[[Progress], None]) -> Backend:
+        """Has a model that was idle loaded again. Raises CancelledError once `cancelled` is set."""
+        has_tried = False
+        while not ((backend := self.backend) and not backend.failure and self._state == "ready"):
+            if self._closed.is_set():
+                raise UserError(SHUTTING_DOWN, "unavailable")
+            if self._state == "failed" or (has_tried and self._state == "unloaded" and not self._is_wanted):
+                raise UserError(self.error, "unavailable")
+            if self._state == "unloaded":
+                self._is_wanted = has_tried = True
+                self._orders.put(None)
+            report(self.progress)
+            if cancelled.wait(TICK):
+                raise CancelledError
+        return backend
+
+    def forget(self, scopes: Collection[str]) -> None:
+        """Deletes all that is cached for these conversations, scans or users."""
+        if not self.cache.forget(scopes):
+            log.warning("What is cached for a deleted conversation cannot be removed: %s", self.cache.failure)
+        if scopes and (backend := self.backend):
+            backend.forget(frozenset(scopes))
+
+    def submit(self, request: Request, is_admitted: bool = False) -> Answer:
         answer = Answer(request, self._ended, self._clock)
         may_speak = not request.transcribed and any(not file.frames for file in request.attachments)
         try:
             self.check(request)
+            if refusal := self.refusal_of(request.sender):
+                raise UserError(refusal, "forbidden")
             with self._lock:
-                if self._closed.is_set() or self.draining:
+                if self._closed.is_set() or (self.draining and not is_admitted):
                     raise UserError(SHUTTING_DOWN, "unavailable")
                 if self._state == "failed":
                     raise UserError(self.error, "unavailable")
@@ -183,8 +229,8 @@ class Manager:
                 self._waiting.append(answer)
                 if may_speak:
                     self._transcripts[answer] = None
-        except UserError as refusal:
-            answer.put(refusal)
+        except UserError as error:
+            answer.put(error)
             return answer
         if self.state != "ready":
             answer.put(self.progress)
@@ -195,17 +241,18 @@ class Manager:
         return answer
 
     def transcribe(
-        self, video: Attachment, generation: Generation, cancelled: threading.Event, report: Report
+        self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report
     ) -> Transcript:
         """The words in a video's time range, however long that takes. Raises CancelledError once `cancelled` is set."""
-        return self._transcriber.transcribe(video, generation.speech, self.settings, False, cancelled, report)
+        return self._transcriber.transcribe(video, speech, self.settings, cache, False, cancelled, report)
 
     def _find_words(self, answer: Answer) -> None:
         """In a thread of the request's own, while the model may still be loading."""
         speech = answer.request.generation.speech
+        cache = self.cache.of(answer.request.cache_owner, answer.request.sender.scope or answer.request.sender.user)
         try:
             found = [
-                self._transcriber.transcribe(file, speech, self.settings, True, answer.ended, answer.put)
+                self._transcriber.transcribe(file, speech, self.settings, cache, True, answer.ended, answer.put)
                 for file in answer.request.attachments
             ]
         except CancelledError:
@@ -365,8 +412,9 @@ class Manager:
         elif self._state == "restarting" and time.monotonic() > self._retry_at:
             if not self._try_load("restarting", "restarting"):
                 self._back_off()
-        elif self._state == "unloaded" and self._waiting:
+        elif self._state == "unloaded" and (self._waiting or self._is_wanted):
             self._try_load("loading", "unloaded")
+            self._is_wanted = False
         elif backend and minutes and not self.requests and time.monotonic() - self._last_used > minutes * 60:
             self._unload()
 
@@ -434,6 +482,7 @@ class Manager:
             self._starting, self.progress = None, Progress("start")  # else the next load would open at 100%
         self._last_used = self.ready_at = time.monotonic()
         self._loaded_model, self._fetches_first = backend.model, backend.reads_files
+        self._loaded_fingerprint = backend.fingerprint
         self._note_setbacks(settings, backend)
         log.info("Loaded %s in %.1f seconds", backend.model, self.ready_at - began)
         self._clock.prefill_may_wait = settings.backend != "local"

@@ -17,7 +17,7 @@ from .hardware.cards import Card
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
 from .placement.footprint import Footprint
-from .placement.manual import read_map
+from .placement.map_text import read_map
 from .placement.plan import DeviceMap, Plan
 from .placement.planner import plan_for_engine, usable
 from .placement.vllm import plan_for_vllm

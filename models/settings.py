@@ -14,13 +14,17 @@ from platformdirs import user_data_path
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from . import limits
+from .environment import read_variables
 from .errors import UserError
+from .utils.cache import DAY, KEPT_SECONDS, Cache
 from .utils.i18n import Text
-from .utils.units import GIB, MIB, parse_size, parse_time, ungroup
+from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v), Field(ge=0)]
-Seconds = Annotated[float, BeforeValidator(lambda v: parse_time(v) if isinstance(v, str) else v), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v)]
+Seconds = Annotated[
+    float, BeforeValidator(lambda v: parse_time(v) if isinstance(v, str) else v), Field(ge=0, le=LONGEST_TIME)
+]
+Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v), Field(le=2**64)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
 CACHE = "cache"  # in the data folder
@@ -35,8 +39,16 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def variable(field: str) -> str | None:
-    return os.environ.get(f"SHARDCHAT_{field.upper()}") or None
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Each layer overrides those before it. A placement and a device map are one choice, and are overridden as one."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("placement", "manual") != "manual":
+            values.pop("device_map", None)
+        if layer.get("device_map") is not None:
+            values.pop("placement", None)
+        values |= layer
+    return values
 
 
 def with_device_map(values: dict[str, Any]) -> dict[str, Any]:
@@ -90,8 +102,10 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
+        """Empty text stands for the automatic value, in an option that has one."""
+        emptied = {name: None for name, field in cls.model_fields.items() if field.default is None}
         try:
-            return cls.model_validate(values)
+            return cls.model_validate({name: emptied.get(name, v) if v == "" else v for name, v in values.items()})
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(
@@ -101,11 +115,16 @@ class Options(BaseModel):
     @classmethod
     def from_environment(cls) -> dict[str, Any]:
         """The values of the SHARDCHAT_ variables that are set."""
+        fields = {name: field for name, field in cls.model_fields.items() if name not in COMMAND_LINE_ONLY}
+        found = read_variables(fields, [name for name, field in fields.items() if field.annotation is bool])
         return {
-            name: text.split() if typing.get_origin(field.annotation) is tuple and name != "api_key" else text
-            for name, field in cls.model_fields.items()
-            if name not in COMMAND_LINE_ONLY and (text := variable(name))
+            name: value.split() if typing.get_origin(fields[name].annotation) is tuple and name != "api_key" else value
+            for name, value in found.items()
         }
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user set it, even if to the value that is its default."""
+        return name in self.model_fields_set
 
     def replace(self, **changes: Any) -> Self:
         return self.parse({name: getattr(self, name) for name in self.model_fields_set} | changes)
@@ -148,8 +167,9 @@ class Generation(Options):
         """With nothing that costs time set above the ceiling's."""
         names = ("max_new_tokens", "max_frames", "fps", "max_pixels")
         tops = {name: top for name in names if (top := getattr(ceiling, name))}
-        speech = min(self.speech, ceiling.speech, key=("off", "subtitles", "auto", "on").index)
-        return self.replace(speech=speech, **{name: min(getattr(self, name) or top, top) for name, top in tops.items()})
+        capped: dict[str, Any] = {name: min(getattr(self, name) or top, top) for name, top in tops.items()}
+        capped["speech"] = min(self.speech, ceiling.speech, key=("off", "subtitles", "auto", "on").index)
+        return self.replace(**{name: value for name, value in capped.items() if value != getattr(self, name)})
 
 
 class Settings(Generation):
@@ -210,7 +230,13 @@ class Settings(Generation):
     time_limit: Seconds = option(
         600, "SECONDS", "The longest that one request may take, not counting its wait in the queue.", gt=0
     )
-    hang_timeout: Seconds = option(30, "SECONDS", "A worker or decoder that is silent this long is killed.", gt=0)
+    hang_timeout: Seconds = option(
+        30,
+        "SECONDS",
+        "A worker or decoder that is silent this long is killed, and a client that reads nothing is dropped.",
+        gt=0,
+        le=10**7,
+    )
     idle_unload: float | None = option(None, "MINUTES", "Give the cards back after this long without requests.", gt=0)
     max_queue: int = option(32, "N", "The most requests that may wait.", ge=0)
     max_upload: Size = option(
@@ -265,7 +291,7 @@ class Settings(Generation):
     @property
     def given_max_batch(self) -> int | None:
         """The default suits our own engine, and would hold another server back."""
-        return self.max_batch if "max_batch" in self.model_fields_set else None
+        return self.max_batch if self.is_given("max_batch") else None
 
     @property
     def vllm_program(self) -> str:
@@ -279,7 +305,7 @@ class Settings(Generation):
 
     @property
     def generation(self) -> Generation:
-        return Generation(**{name: getattr(self, name) for name in Generation.model_fields})
+        return Generation(**{name: getattr(self, name) for name in Generation.model_fields if self.is_given(name)})
 
 
 class Serving(Options):
@@ -305,7 +331,7 @@ class Serving(Options):
         (), "KEY", "Close the page and the API to anyone without this key. Repeat for more; the variable holds one."
     )
     operator: tuple[str, ...] = option(
-        (), "USER", "This account or user of --auth is an operator, and loopback alone no longer is. Repeat for more."
+        (), "USER", "This account or user of --auth is an operator. Repeat for more. Default: the first account."
     )
     lock_settings: bool = option(False, "", "Nobody may change the model, or exceed the configured generation limits.")
     no_history: bool = option(False, "", "Store no conversations or settings on the server.")
@@ -337,9 +363,10 @@ class Serving(Options):
         """The variable's text is one key, even if it has spaces."""
         return (value,) if isinstance(value, str) else value
 
-    @property
-    def cache_folder(self) -> Path | None:
-        return None if self.no_history else self.data_dir.expanduser().absolute() / CACHE
+    def open_cache(self) -> Cache:
+        """Nothing in it outlasts --keep-days."""
+        folder = None if self.no_history else self.data_dir.expanduser().absolute() / CACHE
+        return Cache(folder, min(KEPT_SECONDS, (self.keep_days or KEPT_SECONDS) * DAY))
 
     @field_validator("root_path")
     @classmethod

@@ -15,12 +15,14 @@ from babel.messages.pofile import read_po, write_po
 ROOT = Path(__file__).resolve().parent.parent
 CATALOGUE = ROOT / "webapp/locale/zh.po"
 SHOWN = (
+    "access",
     "bodies",
     "chats",
     "conversation",
     "drafts",
     "files",
     "history",
+    "journal",
     "media_dirs",
     "migrations",
     "picker",
@@ -33,7 +35,7 @@ SHOWN = (
 )  # in the page
 SOURCES = ("models/**/*.py", "webapp/page/*.py", *(f"webapp/{name}.py" for name in SHOWN))
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
-TAKES_A_TEMPLATE = re.compile(r"Text|UserError|UnreadableError|GoneError|(.*\.)?t")
+TAKES_A_TEMPLATE = re.compile(r"Text|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
 
 
 def sources() -> list[str]:

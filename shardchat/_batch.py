@@ -40,6 +40,7 @@ def rows_of(
     inputs: File | Iterable[File],
     prompt: str,
     output: StrPath | None,
+    overwrite: bool,
     captions: bool,
     pages: Pages | None,
     options: AnswerOptions,
@@ -60,12 +61,13 @@ def rows_of(
     paths = [attachment.path for attachment in saved.attach(files)]
     images = {os.path.realpath(path) for path, file in zip(paths, files, strict=True) if isinstance(file, Image.Image)}
     target = None if output is None else Path(os.path.expanduser(output))
-    batch = Batch(paths, template, settings, target, captions)
+    batch = Batch(paths, template, settings, target, captions, overwrite)
 
     def in_order(_: Files) -> Generator[Row, None, None]:
         """The argument keeps the Pillow images' files in place."""
         ready: dict[Item, Row] = {}
         with batch, contextlib.closing(batch.run(manager())) as rows:
+            batch.notes += batch.begin(manager())
             for wanted in batch.items:
                 while wanted not in ready:
                     manager()  # which raises once the model is closed

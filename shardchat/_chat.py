@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Self, Unpack
 
-from ._files import File, Files, time_bound
+from ._files import File, Files, page_range, time_bound
 from ._options import AskOptions, GenerationOptions, given, pop_form
 from ._results import Reply, as_reply
 from .models import conversation
@@ -13,7 +13,7 @@ from .models.conversation import Attachment, Crop, Delta, Message, Request
 from .models.errors import UserError
 from .models.manager import Manager
 from .models.media.recordings import Recording
-from .models.media.sequence import Arranged, arrange, with_times
+from .models.media.sequence import Arranged, arrange, with_pages, with_times
 from .models.media.time_range import Bound
 
 
@@ -65,7 +65,7 @@ class Chat:
         if not isinstance(prompt, str):
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
-        attachments = self._files.attach(files, values.pop("pages", None))
+        attachments = self._files.attach(files, pages := page_range(values.pop("pages", None)))
         times = time_bound(values.pop("start", None)), time_bound(values.pop("end", None)), str(values.pop("clock", ""))
         if "crop" in values:
             crop = Crop.parse(values.pop("crop"))
@@ -74,12 +74,14 @@ class Chat:
                 raise UserError("`crop` is for the files of this question, and it has none. Attach the file again.")
         messages = (*self._messages, conversation.question(prompt, attachments))
         form = pop_form(values)
-        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), times))
+        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), times, pages))
 
-    def _answer(self, request: Request, times: tuple[Bound, Bound, str]) -> Generator[str, None, Reply]:
+    def _answer(self, request: Request, times: tuple[Bound, Bound, str], pages: str) -> Generator[str, None, Reply]:
         manager, text = self._manager(), ""
         manager.check(request)
-        arranged = arrange(manager.library, request, *times)
+        if pages and not request.messages[-1].attachments:
+            request = with_pages(manager.library, request, pages)
+        arranged = arrange(manager.library, request, *times, self._recordings)
         answer = manager.submit(arranged.request)
         try:
             for event in answer:
@@ -94,8 +96,10 @@ class Chat:
         assert isinstance(event, conversation.Reply)
         self._remember(arranged, text)
         event.notes += arranged.notes
-        return as_reply(with_times(event.to_json(manager.notes), self._recordings))
+        return as_reply(with_times(event.to_json(manager.notes), self._recordings | arranged.recordings))
 
     def _remember(self, arranged: Arranged, text: str) -> None:
-        self._recordings |= arranged.recordings
+        """What a question chose of an earlier turn's files held for that question alone."""
+        earlier = sum(len(message.attachments) for message in self._messages)
+        self._recordings |= {index: one for index, one in arranged.recordings.items() if index >= earlier}
         self._messages += [arranged.request.messages[-1], Message("assistant", (text,))]

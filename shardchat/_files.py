@@ -2,9 +2,6 @@
 
 import datetime
 import os
-import shutil
-import tempfile
-import weakref
 from pathlib import Path
 
 from PIL import Image
@@ -14,6 +11,7 @@ from .models.conversation import Attachment
 from .models.errors import UserError, gist
 from .models.media.time_range import Bound, read_bound
 from .models.utils.pages import format_pages, parse_pages
+from .models.utils.scratch import Scratch
 
 File = StrPath | Image.Image
 
@@ -22,12 +20,11 @@ class Files:
     """One conversation's. Its Pillow images are kept in a temporary folder for as long as this object lives."""
 
     def __init__(self) -> None:
-        self._folder: Path | None = None
+        self._folder: Scratch | None = None
         self._images = 0
 
-    def attach(self, files: tuple[File, ...], pages: object = None) -> list[Attachment]:
-        chosen = page_range(pages)
-        return [Attachment(path, path.name, pages=chosen) for path in map(self._path, files)]
+    def attach(self, files: tuple[File, ...], pages: str = "") -> list[Attachment]:
+        return [Attachment(path, path.name, pages=pages) for path in map(self._path, files)]
 
     def _path(self, file: File) -> Path:
         if isinstance(file, Image.Image):
@@ -41,12 +38,11 @@ class Files:
 
         if self._folder is None:
             try:
-                self._folder = Path(tempfile.mkdtemp(prefix="shardchat-"))
+                self._folder = Scratch()
             except OSError as error:
                 raise UserError(f"A Pillow image needs a temporary folder ({gist(error)}). Set TMPDIR.") from None
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._images += 1
-        path = self._folder / f"image {self._images}"
+        path = self._folder.path / f"image {self._images}"
         try:
             upright_srgb(image).save(path, "PNG", compress_level=1)
         except Exception as error:  # Pillow reads a file late, and fails in many ways on one that is damaged or closed

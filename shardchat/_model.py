@@ -4,19 +4,20 @@ import os
 import weakref
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Self, Unpack
 
 from ._batch import Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
-from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, Pages, StrPath, cache_folder, settings_of
+from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, Pages, StrPath, cache_of, settings_of
 from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
 from .models.errors import UserError
 from .models.manager import MakeBackend, Manager, make_backend
 from .models.settings import Settings
+from .models.utils import scratch
+from .models.utils.cache import Cache
 
 
 def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
@@ -30,7 +31,7 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
     # A worker that is started again after a fault must find the folders, wherever the program has moved to.
     named = settings.model_dump(include={"model", "base_model", "language_model", "speech_model"}, exclude_none=True)
     folders = {name: os.path.abspath(path) for name, path in named.items() if os.path.isdir(path)}
-    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_folder(options))
+    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_of(options))
 
 
 def connect(url: str, model: str | None = None, *, api_key: str | None = None, **options: Unpack[Options]) -> "Model":
@@ -47,7 +48,7 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, *
     settings = settings_of(model, {"backend_key": api_key, **options, "backend": str(url)})
     if not settings.is_remote:
         raise UserError(f"'{url}' is not a URL such as http://127.0.0.1:7860.")
-    return Model(settings, PeerBackend, cache_folder(options))
+    return Model(settings, PeerBackend, cache_of(options))
 
 
 class Model:
@@ -56,7 +57,8 @@ class Model:
     Leaving its `with` block, `close`, dropping the last reference and leaving the interpreter all free the cards.
     """
 
-    def __init__(self, settings: Settings, backend: MakeBackend, cache: Path | None = None) -> None:
+    def __init__(self, settings: Settings, backend: MakeBackend, cache: Cache | None = None) -> None:
+        scratch.sweep()
         settings.check_one_machine()
         self._manager = Manager(settings, backend, cache)
         self._finalizer = weakref.finalize(self, self._manager.close)
@@ -98,6 +100,7 @@ class Model:
         find: str | None = None,
         window: float | None = None,
         output: StrPath | None = None,
+        overwrite: bool = False,
         **options: Unpack[AskOptions],
     ) -> Timeline:
         """Watch footage of any length. Running it again resumes, and repeats no finished window.
@@ -108,9 +111,11 @@ class Model:
             find: Give only the stretches in which this is in view, as `matches`.
             window: The most seconds in a window with change in it; 30 by default.
             output: Also write a `.json`, `.csv`, `.md`, `.srt` or `.vtt` file.
+            overwrite: Let `output` replace a file that no scan wrote, or that has been edited.
             options: For this scan alone, such as `start="1:00:00"` or `speech="off"`.
         """
-        return timeline_of(self._running(), videos, output, {"prompt": prompt, "find": find, "window": window}, options)
+        asked = {"prompt": prompt, "find": find, "window": window}
+        return timeline_of(self._running(), videos, output, overwrite, asked, options)
 
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation. The options, such as `system`, hold for all of it."""
@@ -122,6 +127,7 @@ class Model:
         prompt: str = "",
         *,
         output: StrPath | None = None,
+        overwrite: bool = False,
         captions: bool = False,
         pages: Pages | None = None,
         **options: Unpack[AnswerOptions],
@@ -132,11 +138,12 @@ class Model:
             inputs: Folders, files, `.jsonl` lists of files, and Pillow images.
             prompt: The question, for each file that a list gives no prompt of its own.
             output: A `.jsonl` or `.csv` file for the rows. Those that it holds already are given without asking again.
+            overwrite: Let `output` replace a file that holds anything but the answers to this question.
             captions: Also write NAME.txt beside each file that has none.
             pages: Of each PDF or TIFF, such as 1 or "5-6".
             options: For this batch alone, such as `max_new_tokens=40`.
         """
-        return rows_of(self._running, inputs, prompt, output, captions, pages, options)
+        return rows_of(self._running, inputs, prompt, output, overwrite, captions, pages, options)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""

@@ -4,13 +4,13 @@ import datetime
 import difflib
 import os
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from .models.config import read_config
 from .models.errors import UserError
-from .models.settings import Serving, Settings, with_device_map
+from .models.settings import Serving, Settings, layered, with_device_map
 from .models.structured.schema import read_schema
+from .models.utils.cache import Cache
 
 StrPath = str | os.PathLike[str]
 Pages = int | str | Sequence[int]
@@ -117,10 +117,10 @@ def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     if isinstance(gpus := values.get("gpus"), int | list | tuple | range):
         values["gpus"] = ",".join(map(str, [gpus] if isinstance(gpus, int) else gpus))
-    return Settings.parse(with_device_map(configured | Settings.from_environment() | values))
+    return Settings.parse(with_device_map(layered(configured, Settings.from_environment(), values)))
 
 
-def cache_folder(options: Mapping[str, Any]) -> Path | None:
+def cache_of(options: Mapping[str, Any]) -> Cache:
     values = read_config(options.get("config")) | Serving.from_environment()
     values |= {name: value for name, value in options.items() if value is not None}
-    return Serving.parse({name: values[name] for name in STORAGE if name in values}).cache_folder
+    return Serving.parse({name: values[name] for name in STORAGE if name in values}).open_cache()

@@ -4,9 +4,10 @@ from typing import Unpack
 
 from ._options import Options, StrPath, settings_of
 from ._results import Plan, Suggestion, as_plan
+from .models.environment import read_variables
 from .models.hardware import gpus
 from .models.hardware.cards import Card
-from .models.settings import Settings, variable
+from .models.settings import Settings
 
 
 def plan(model: StrPath | None = None, cards: str | None = None, **options: Unpack[Options]) -> Plan:
@@ -37,4 +38,4 @@ def suggest(cards: str | None = None, **options: Unpack[Options]) -> list[Sugges
 
 def _cards(settings: Settings, cards: str | None) -> list[Card]:
     settings.check_one_machine(planning=True)
-    return gpus.cards_to_plan_for(settings, variable("cards") if cards is None else str(cards))
+    return gpus.cards_to_plan_for(settings, read_variables(["cards"]).get("cards") if cards is None else str(cards))

@@ -71,7 +71,12 @@ LISTS = {"files": Recording, "windows": Window, "matches": Match, "transcript": 
 
 
 def timeline_of(
-    manager: Manager, videos: Iterable[object], output: StrPath | None, asked: dict[str, Any], more: Mapping[str, Any]
+    manager: Manager,
+    videos: Iterable[object],
+    output: StrPath | None,
+    overwrite: bool,
+    asked: dict[str, Any],
+    more: Mapping[str, Any],
 ) -> Timeline:
     values = given(more, AskOptions.__annotations__)
     asked |= {name: time_bound(values.pop(name, None)) for name in ("start", "end")}
@@ -81,8 +86,7 @@ def timeline_of(
     paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
     if not paths:
         raise UserError("Name a video or a folder to scan.")
-    if target := None if output is None else _path(output):
-        scan_formats.check_output(target)
+    target = None if output is None else scan_formats.output_file(_path(output), overwrite)
     from .models.tasks.footage import videos_in  # late, since they import numpy
     from .models.tasks.scan import Scan
 

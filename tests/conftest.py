@@ -1,8 +1,10 @@
 import contextlib
 import gc
+import io
 import itertools
 import os
 import tempfile
+from unittest import mock
 
 USER_DATA = tempfile.TemporaryDirectory(prefix="user-data-")  # so that no test uses the real default data folder
 os.environ["XDG_DATA_HOME"] = USER_DATA.name
@@ -17,7 +19,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 from tests import browser, checkpoints, clips, simulator
-from tests.program import EXACT, Server
+from tests.program import EXACT, Server, run
 from tests.scripted import InProcess, Script
 from tests.simulator import Rig
 
@@ -117,3 +119,16 @@ def person(chromium):
         one.context.close()
     for one in people:
         one.check()
+
+
+@pytest.fixture
+def admin(tmp_path):
+    """Runs a command such as `users add` on the data folder of `serve`."""
+
+    def admin(*words, password="", how=run):
+        with mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{password}\r\n".encode()))):
+            result = how(*words, "--data-dir", tmp_path / "data", here=True)
+        assert how is not run or result.returncode == 0, result.stderr
+        return result
+
+    return admin

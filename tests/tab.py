@@ -43,6 +43,11 @@ class Tab(contextlib.ExitStack):
         until(lambda: "writing" not in self.look())
         return self.exported()[-1]
 
+    def upload(self, path, **chosen):
+        """The file as the message box holds it."""
+        [kept] = self.http.post("/gradio_api/upload", files={"files": (path.name, path.read_bytes())}).json()
+        return {"path": kept, "name": path.name, **chosen}
+
     def file(self, name, **headers):
         return self.http.get(f"/files/{self.conversation}/{name}", headers=headers)
 

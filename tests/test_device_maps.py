@@ -1,13 +1,14 @@
 """Manual maps: read as people save them, corrected aloud, refused by name, and run."""
 
 import json
+import textwrap
 
 import pytest
 
 from cli import flags
 from models.errors import UserError
 from models.hardware.cards import imagined
-from models.placement.manual import read_map
+from models.placement.map_text import read_map
 from models.planning import make_plan
 from models.settings import Settings
 from tests import stock
@@ -135,3 +136,35 @@ def test_a_planned_map_loads_in_a_users_own_script(family, checkpoint, rig):
     device_map = make_plan(Settings(model=str(checkpoint(family))), imagined("3x24GiB"))[1].device_map
     model = AutoModelForImageTextToText.from_pretrained(checkpoint(family), device_map=device_map, use_kernels=False)
     assert {weight.device.index for weight in model.parameters()} == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "device_map['b'] = 1",
+        "device_map.update({'b': 1})\nprint(device_map, device_map.get('a'))",
+        "device_map |= {'b': 'cuda:1', 'c': 0}\ndel device_map['c']",
+        "device_map = {'a': 0, 'b': 1}\nmodel = load(device_map=device_map)",
+    ],
+)
+def test_lines_after_the_map_apply(later):
+    script = f"device_map = {{'a': 0, 'b': 0}}\n{later}"
+    in_a_function = f"def split():\n{textwrap.indent(script, '  ')}\n  return device_map\ndevice_map = split()"
+    for text in (script, in_a_function, script.replace("device_map", "mine").replace("mine=", "device_map=")):
+        assert read_map(text) == {"a": 0, "b": 1}
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "for i in range(2): device_map[f'layers.{i}'] = 1",
+        "if many: device_map['b'] = 1",
+        "device_map['b'] = last",
+        "device_map.pop('a')",
+        "other = device_map",
+        "device_map = 'auto'",
+    ],
+)
+def test_a_line_that_cannot_be_followed_is_refused_by_its_number(later):
+    with pytest.raises(UserError, match="Line 3 "):
+        read_map(f"\ndevice_map = {{'a': 0}}\n{later}")

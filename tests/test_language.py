@@ -18,7 +18,7 @@ from scripts import translations
 from webapp.language import Translator, preferred
 
 CHINESE = Translator("zh")
-NOT_FOR_THE_PAGE = {"models/hardware/diagnosis.py", "models/engine/trials.py"}
+NOT_FOR_THE_PAGE = {"models/hardware/diagnosis.py", "models/hardware/toolchain.py", "models/engine/trials.py"}
 NOT_FOR_THE_PAGE |= {f"models/tasks/{name}.py" for name in ("odds", "summary", "watchers")}  # these speak to the model
 
 

@@ -1,7 +1,6 @@
 """Accounts, keys, sessions, usage, the operator's view and the log, through the commands and HTTP."""
 
 import contextlib
-import io
 import logging
 import sqlite3
 import subprocess
@@ -15,23 +14,12 @@ from playwright.sync_api import expect
 
 from cli import flags
 from models.settings import Serving
-from tests.program import APP, asking, refused, run, run_json, until
+from tests.program import APP, asking, refused, run_json, until
 from tests.tab import Tab
 from webapp import logs
 from webapp.people import passwords
 
 ANN, BOB = ("ann", "pass:wörd"), ("bob", "other one")
-
-
-@pytest.fixture
-def admin(tmp_path):
-    def admin(*words, password="", how=run):
-        with mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{password}\r\n".encode()))):
-            result = how(*words, "--data-dir", tmp_path / "data", here=True)
-        assert how is not run or result.returncode == 0, result.stderr
-        return result
-
-    return admin
 
 
 def status(server, credential=None, **headers):

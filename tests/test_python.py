@@ -19,7 +19,7 @@ import shardchat
 from models.conversation import Reply
 from models.settings import Generation, Settings
 from shardchat import _options
-from tests import clips, stock
+from tests import clips, pdfs, stock
 from tests.harness import said, user
 from tests.program import ROOT, asking, free_port, is_gone, part, run_json, until
 from tests.stand_in import StandIn
@@ -213,3 +213,13 @@ def test_a_script_leaves_no_process_however_it_ends(how, checkpoint, tmp_path):
         script.send_signal(sent)
     script.communicate(b"" if sent else b"\n", timeout=60)
     until(lambda: all(map(is_gone, started)), 20 if sent == signal.SIGKILL else 1)
+
+
+def test_a_range_or_pages_without_a_file_are_for_the_earlier_one_and_for_that_question_alone(model, files, tmp_path):
+    chat = model.chat(max_new_tokens=1, max_pixels=4096)
+    whole = chat.ask("A", files["clip"], pdfs.pdf(tmp_path / "a.pdf")).media
+    ranged, paged = chat.ask("B", start=2, end=3).media, chat.ask("C", pages=2).media
+    assert (ranged[0].timestamps[0], ranged[0].timestamps[-1]) == (2, 3)
+    assert [one.page for one in paged] == [None, 2] and chat.ask("D").media == whole
+    with pytest.raises(shardchat.Error, match="needs a video"):
+        model.ask("E", files["photo"], start=1)

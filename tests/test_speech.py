@@ -21,6 +21,7 @@ from models.manager import Manager
 from models.media import sound, subtitles
 from models.settings import Generation, Settings
 from models.speech import files as speech_files
+from models.utils.cache import Cache
 from models.utils.slots import CancelledError
 from tests import clips
 from tests.harness import said, user
@@ -87,7 +88,7 @@ def subtitled(files, tmp_path):
 
 @contextlib.contextmanager
 def managing(cache=None, **settings):
-    with contextlib.closing(Manager(Settings(**settings), script := Script(), cache)) as manager:
+    with contextlib.closing(Manager(Settings(**settings), script := Script(), Cache(cache))) as manager:
         manager.script = script
         manager.apply(manager.settings).result()
         yield manager

@@ -23,6 +23,9 @@ class Watchman(ThreadingHTTPServer):
     def __init__(self, odds=None, context=100_000, budget=math.inf):
         super().__init__(("127.0.0.1", 0), Handler)
         self.odds, self.context, self.budget, self.lock = odds, context, budget, threading.Lock()
+        self.card = {"id": "watchman"}  # as it lists its model
+        self.stalls = False  # whether it begins an answer about a picture, and never ends it
+        self.bodies = []
         self.asked = []  # the text of each request that was answered, with the number of its pictures
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -48,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
     def do_GET(self):
-        self.reply(200, json.dumps({"data": [{"id": "watchman"}]}))
+        self.reply(200, json.dumps({"data": [self.server.card]}))
 
     def do_POST(self):
         body, server = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server
@@ -64,6 +67,10 @@ class Handler(BaseHTTPRequestHandler):
             if len(server.asked) >= server.budget:
                 return self.reply(400, json.dumps({"error": {"message": "Out of credit."}}))
             server.asked.append((text, len(seen)))
+            server.bodies.append(body)
+        if server.stalls and seen:
+            self.reply(200, f"data: {json.dumps({'choices': [{'delta': {'content': 'Half'}}]})}\n\n")
+            return self.rfile.read(1)
         choice = {"delta": {"content": "=Something red <b>--> passes." if any(seen) else "An empty yard."}}
         if not seen:
             choice = {"delta": {"content": f"Red things: {count_red(text)}."}}

@@ -3,13 +3,14 @@
 import base64
 import binascii
 import contextlib
+import hashlib
 import hmac
 import ipaddress
 import logging
 import re
 import secrets
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from starlette.requests import HTTPConnection
@@ -17,6 +18,7 @@ from starlette.requests import HTTPConnection
 from models.conversation import Sender
 from models.errors import UserError
 from models.settings import Serving
+from models.utils.i18n import Text
 from webapp import logs
 from webapp.people.accounts import KEY, Account, Roster, read_roster
 from webapp.people.database import Database
@@ -25,6 +27,7 @@ from webapp.people.passwords import Throttle, Verifier
 from webapp.people.sessions import Sessions, read_sessions, session_id
 
 COOKIE, SESSION_COOKIE = "shardchat_browser", "shardchat_session"
+BROWSER = "browser:"  # how the owner begins that a cookie stands for
 NOBODY = "nobody"  # a client that keeps no cookie; nothing is saved for it
 ANONYMOUS = "(anonymous)"  # no account's name has brackets
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
@@ -48,12 +51,18 @@ class Visitor:
     is_operator: bool  # and may change the settings
     oversees: bool  # may use the operator's view, which --lock-settings leaves to operators
 
+    @property
+    def tag(self) -> str:
+        """By this a tab can tell that someone else has signed in. It is empty on an open server."""
+        return "" if self.sender.name == ANONYMOUS else _tag(f"{self.sender.name} {self.sender.user}")
+
 
 class Access:
     def __init__(self, serving: Serving, folder: Path) -> None:
         """Accounts are those of --data-dir. Sessions go to `folder`, which is another with --no-history."""
         self.serving = serving
-        self.roster, self.sessions = Latest(Database(serving.data_dir), read_roster), Sessions(Database(folder))
+        self.roster = Latest(Database(serving.data_dir), read_roster)
+        self.sessions = Sessions(Database(folder, lambda: self.roster.value.closed and not serving.no_history))
         self._sessions = Latest(self.sessions.database, read_sessions)
         self._verifier, self._throttle = Verifier(), Throttle()
         self._users = [Login(name := pair.partition(":")[0], auth_owner(name), pair) for pair in serving.auth]
@@ -91,7 +100,7 @@ class Access:
             return None
         roster, login = self.roster.value, None
         try:
-            login = await self._by_key(secret, roster)
+            login = await self._by_key(secret, roster, _source(request), is_bearer=name is None)
             if name is not None and login is None:
                 is_known = name in roster.accounts or any(one.name == name for one in self._users)
                 login = await self._throttle.attempt(
@@ -105,10 +114,21 @@ class Access:
                 log.warning("login failed %s address=%s", who, logs.quoted(_address(request)))
         return login
 
-    async def _by_key(self, secret: str, roster: Roster) -> Login | None:
-        if (parts := KEY.fullmatch(secret)) and (key := roster.keys.get(parts[1])):
-            return _login(key.account, key.hash) if await self._verifier.verify(key.hash, secret) else None
-        return next((one for one in self._keys if _same(secret, one.credential)), None)
+    async def _by_key(self, secret: str, roster: Roster, source: str, is_bearer: bool) -> Login | None:
+        """A key that is known to be right never waits. Wrong ones are slowed by the key that they resemble, if any."""
+        parts = KEY.fullmatch(secret)
+        key = roster.keys.get(parts[1]) if parts else None
+
+        async def check() -> Login | None:
+            return _login(key.account, key.hash) if key and await self._verifier.verify(key.hash, secret) else None
+
+        if key and self._verifier.is_known(key.hash, secret):
+            return await check()
+        if (login := next((one for one in self._keys if _same(secret, one.credential)), None)) or not (
+            key or is_bearer
+        ):
+            return login
+        return await self._throttle.attempt(f"(key {parts[1] if parts and key else ''})", source, check)
 
     def _by_flag(self, name: str, password: str) -> Login | None:
         return next((one for one in self._users if _same(f"{name}:{password}", one.credential)), None)
@@ -130,23 +150,49 @@ class Access:
 
     def _visitor(self, request: HTTPConnection, request_id: str, login: Login) -> Visitor:
         serving = self.serving
-        entitled = login.name in serving.operator if serving.operator else _is_local(request, serving)
-        sender = Sender(login.name, login.owner or f"{login.name} {_source(request)}", request_id)
-        return Visitor(
-            login.owner or _browser(request) or NOBODY, sender, entitled and not serving.lock_settings, entitled
-        )
+        entitled, owner = self._is_operator(request, login), login.owner or browser_owner(request)
+        is_key = any(key.hash == login.credential for key in self.roster.value.keys.values())
+        is_account = login.owner and login not in self._users
+        credential = ("key " if is_key else "password ") + _tag(login.credential) if is_account else ""
+        sender = Sender(login.name, owner or f"{login.name} {_address(request)}", request_id, credential=credential)
+        return Visitor(owner or NOBODY, sender, entitled and not serving.lock_settings, entitled)
 
-    def sender(self, owner: str) -> Sender:
-        """Of the request at hand. A scan that resumes as the server starts has none, so it goes by its owner."""
-        if sender := SENDER.get():
-            return sender
+    def _is_operator(self, request: HTTPConnection, login: Login) -> bool:
+        """Where there are several people, loopback is not enough: whoever comes through `ssh -L` is on it."""
+        if self.serving.operator:
+            return login.name in self.serving.operator
+        if (roster := self.roster.value).closed:
+            return bool(roster.operator and roster.operator.owner == login.owner)
+        return _is_local(request, self.serving) and self._users[:1] in ([], [login])
+
+    def sender(self, owner: str, scope: str) -> Sender:
+        """Of the request at hand. A scan that resumes by itself has none, so it goes by its owner."""
+        if (sender := SENDER.get()) and sender.user:
+            return replace(sender, scope=scope)
         names = {one.owner: one.name for one in (*self.roster.value.accounts.values(), *self.roster.value.removed)}
         name = names.get(owner) or (owner.removeprefix("user:") if owner.startswith("user:") else ANONYMOUS)
-        return Sender(name, owner, new_request_id())
+        return Sender(name, owner, new_request_id(), scope)
 
-    async def shut_out(self) -> set[str]:
+    @property
+    def removed(self) -> set[str]:
         """The owners whose accounts have been removed."""
-        return {one.owner for one in (await self.roster.get()).removed} - {one.owner for one in self._users}
+        return {one.owner for one in self.roster.value.removed} - {one.owner for one in self._users}
+
+    def refusal_of(self, sender: Sender) -> str:
+        """Why work that has begun may not go on. A new password leaves the answers and scans of the page alone."""
+        if sender.user in self.removed:
+            return Text("The account has been removed.")
+        roster, (kind, _, tag) = self.roster.value, sender.credential.partition(" ")
+        if kind == "key" and tag not in {_tag(key.hash) for key in roster.keys.values()}:
+            return Text("The key has been revoked.")
+        passwords = (_tag(account.password or "") for account in roster.accounts.values())
+        if kind == "password" and not sender.scope and tag not in passwords:
+            return Text("The password has been changed.")
+        return ""
+
+
+def _tag(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def auth_owner(name: str) -> str:
@@ -161,9 +207,9 @@ def _login(account: Account, hashed: str) -> Login:
     return Login(account.name, account.owner, hashed)
 
 
-def _browser(request: HTTPConnection) -> str:
+def browser_owner(request: HTTPConnection) -> str:
     cookie = request.cookies.get(COOKIE, "")
-    return f"browser:{cookie}" if re.fullmatch("[0-9a-f]{32}", cookie) else ""
+    return BROWSER + cookie if re.fullmatch("[0-9a-f]{32}", cookie) else ""
 
 
 def _address(request: HTTPConnection) -> str:
@@ -174,7 +220,7 @@ def _address(request: HTTPConnection) -> str:
 
 
 def _source(request: HTTPConnection) -> str:
-    return _browser(request) or _address(request)
+    return browser_owner(request) or _address(request)
 
 
 def is_loopback(host: str | None) -> bool:
@@ -186,8 +232,12 @@ def is_loopback(host: str | None) -> bool:
 
 def _is_local(request: HTTPConnection, serving: Serving) -> bool:
     """A proxy or a tunnel also connects from loopback, and so does a page elsewhere whose name resolves to it."""
-    relayed = serving.share or any(header in request.headers for header in PROXY_HEADERS)
-    return not relayed and is_loopback(request.client and request.client.host) and is_loopback(request.url.hostname)
+    is_direct = not serving.share and not is_relayed(request)
+    return is_direct and is_loopback(request.client and request.client.host) and is_loopback(request.url.hostname)
+
+
+def is_relayed(request: HTTPConnection) -> bool:
+    return any(header in request.headers for header in PROXY_HEADERS)
 
 
 def _credential(header: str) -> tuple[str | None, str]:

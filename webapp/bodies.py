@@ -25,8 +25,12 @@ def check_values(body: bytes) -> None:
     pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MOST_VALUES)
     outside_strings = b"".join(pieces[::2])
     if len(pieces) > 2 * MOST_VALUES or sum(map(outside_strings.count, (b",", b"[", b"{"))) > MOST_VALUES:
-        raise UserError(
-            "The request holds over {limit:,} JSON values. The limit on a conversation's messages is {messages}.",
-            limit=MOST_VALUES,
-            messages=limits.MESSAGES,
-        )
+        raise too_many_values()
+
+
+def too_many_values() -> UserError:
+    return UserError(
+        "The request holds over {limit:,} JSON values. The limit on a conversation's messages is {messages}.",
+        limit=MOST_VALUES,
+        messages=limits.MESSAGES,
+    )

@@ -18,6 +18,7 @@ from webapp.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredS
 from webapp.drafts import Draft, DraftFile, Span
 from webapp.files import EXPIRY_SECONDS, not_yours
 from webapp.history import GoneError
+from webapp.people import belongings
 from webapp.scans import Scans, scan_in
 from webapp.site import Site
 from webapp.writing import Writing
@@ -104,7 +105,9 @@ class Chats:
                     raise UserError("There is no video to scan in what was chosen.")
                 if still := next((file for file in files if file.kind != "video"), None):
                     raise picker.not_a_video(still.name)
-                asked = StoredScan(files=files, options=options, generation=generation)
+                asked = StoredScan(
+                    files=files, options=options, generation=generation, given=[*generation.model_fields_set]
+                )
                 stored.add(Entry(parent=stored.head, role="user", text=draft.text))
                 stored.add(entry := Entry(parent=stored.head, role="assistant", text="", scan=asked))
                 self.site.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
@@ -140,7 +143,7 @@ class Chats:
             with self._change(owner, conversation, is_new) as stored:
                 question = ask(stored)
                 messages, notes = self._messages(stored, question)
-                request = Request(messages, generation, sender=self.site.access.sender(owner))
+                request = Request(messages, generation, sender=self.site.access.sender(owner, conversation))
                 self.site.manager.check(request)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             answer = self.site.manager.submit(request)
@@ -234,6 +237,7 @@ class Chats:
                 if not file.url:
                     file.path = self.site.uploads.offer(owner, file.path, file.name)
         self.scans.end(owner, conversation, unused)
+        self.site.manager.forget({*unused, conversation} if unused or not stored.entries else ())
         self.site.store(owner).attachments.remove(owner, conversation, unused)
         return draft
 
@@ -265,7 +269,18 @@ class Chats:
                 stored.entries = []
             self.stop(owner, conversation)
             self.scans.end(owner, conversation)
-            store.attachments.remove_all(owner, conversation)
+            self.site.remove_derived(owner, conversation)
+
+    def hand_over(self, old: str, new: str) -> None:
+        """Gives one browser's conversations to another."""
+        if not self.site.saved.lasts or old == new:
+            return
+        with self._lock:
+            owners = {conversation: old for conversation, _ in self.site.saved.history.titles(old)}
+            for conversation in owners:
+                self.scans.end(old, conversation)
+            belongings.hand_over(self.site.folder, owners, new)
+            self.scans.resume_interrupted()
 
     def keep_open(self, owner: str, conversation: str, seconds: float) -> None:
         """A tab shows this conversation, and will say so again within so long. One that is not saved needs that."""
@@ -289,7 +304,12 @@ class Chats:
         for conversation, owner in owners.items():
             if conversation not in self._seen:
                 self.delete(owner, conversation)
+        before = self.site.unsaved.attachments.scopes()
         self.site.unsaved.attachments.sweep(keep=owners)
+        self.site.manager.forget(before - self.site.unsaved.attachments.scopes())
+        self.site.manager.cache.sweep()
+        with self._lock:  # those of conversations that `users claim` has moved while they ran
+            self.scans.resume_interrupted()
 
     def expire(self, before: float) -> int:
         """Deletes the saved conversations that last changed before then, unless they are in use. Gives how many."""
@@ -301,7 +321,7 @@ class Chats:
                 if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
                     with store.history.change(owner, conversation) as stored:
                         stored.entries = []
-                    store.attachments.remove_all(owner, conversation)
+                    self.site.remove_derived(owner, conversation)
                     count += 1
         return count
 

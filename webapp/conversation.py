@@ -18,7 +18,7 @@ StoredText = Annotated[
     PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
     PlainSerializer(Text.to_json),
 ]
-NOT_STORED = ("reasoning", "logprobs", "marked_text")  # of a reply; its entry holds the reasoning
+NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint")  # of a reply; its entry holds the reasoning
 STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript")
 TITLE_LENGTH = 60
 
@@ -88,6 +88,12 @@ class StoredScan(BaseModel):
     options: ScanOptions
     generation: Generation
     state: Literal["running", "stopped", "failed", "finished"] = "running"
+    given: list[str] = []  # the settings of `generation` that the user set, even if to their defaults
+
+    @property
+    def asked_generation(self) -> Generation:
+        values = self.generation.model_dump(exclude_defaults=True) | self.generation.model_dump(include={*self.given})
+        return Generation.parse(values)
 
 
 class Entry(BaseModel):

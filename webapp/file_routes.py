@@ -16,7 +16,6 @@ from webapp.responses import error_response
 from webapp.site import Site
 
 PAGE = re.compile(r"page([1-9][0-9]{0,8})\.jpg")
-KEEP = {"cache-control": "private, max-age=3600"}
 TYPES = {".jpg": "image/jpeg", ".mp4": "video/mp4"}  # an attachment itself has none: players go by the content
 
 
@@ -31,11 +30,13 @@ def routes(site: Site) -> fastapi.APIRouter:
         path = site.folder_of(owner, conversation) / name
         file, _, ending = name.partition(".")
         if (page := PAGE.fullmatch(ending)) and (original := find(owner, conversation, file)):
-            return Response(previews.page(site.library, original, int(page[1])), media_type="image/jpeg", headers=KEEP)
+            return Response(previews.page(site.library, original, int(page[1])), media_type="image/jpeg")
         if ending in ("", "origin", "mp4") and (original := find(owner, conversation, file)):
             if ending == "origin":
                 return JSONResponse(site.library.origin(Attachment(original, original.name)))
             if not ending:
+                if original != path:  # under --media-dir, where a file's name says nothing of what it holds
+                    site.library.check_is_media(Attachment(original, original.name))
                 path = original
             elif not path.exists():
                 with one_copy_at_a_time:
@@ -46,7 +47,7 @@ def routes(site: Site) -> fastapi.APIRouter:
         kind = TYPES.get(Path(name).suffix, "application/octet-stream")
         stored = None if ending else site.store(owner).history.load(owner, conversation)
         named = downloads.named(known.name) if stored and (known := stored.files().get(file)) else {}
-        return FileResponse(path, media_type=kind, headers=KEEP | named)
+        return FileResponse(path, media_type=kind, headers=named)
 
     def find(owner: str, conversation: str, file: str) -> Path | None:
         """An attachment's content: in its conversation's folder, or else under --media-dir."""

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 
 from models.errors import UserError
+from models.utils import scratch
 from models.utils.lru import Lru
 
 EXPIRY_SECONDS = 6 * 3600
@@ -81,6 +82,7 @@ class Uploads:
         self.discard(owner, list(self.folder.glob("*/*")))
 
     def sweep(self) -> None:
+        scratch.sweep(self.folder)
         _remove_old(self.folder, "*")
 
 
@@ -119,6 +121,16 @@ class Attachments:
     def remove_all(self, owner: str, conversation: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder(owner, conversation))
+
+    def hand_over(self, old: str, new: str, conversation: str) -> None:
+        if (source := self.folder(old, conversation)).exists():
+            (target := self.folder(new, conversation)).parent.mkdir(exist_ok=True)
+            source.rename(target)
+
+    def scopes(self, owner: str = "", conversation: str = "*") -> set[str]:
+        """The ids of conversations and of their scans, by the names of their files. With no owner, everyone's."""
+        folders = list(self.root.glob(f"{_hashed(owner) if owner else '*'}/{conversation}"))
+        return {path.name.partition(".")[0] for folder in folders for path in (folder, *folder.glob("*.json"))}
 
     def remove_owner(self, owner: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import secrets
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -16,8 +17,9 @@ from models.conversation import Sender
 from models.errors import UserError, unavailable
 from models.utils.units import MIB, format_size
 from webapp import bodies, disk_space, gradio_internals, logs
-from webapp.access import COOKIE, SENDER, Visitor, new_request_id
+from webapp.access import BROWSER, COOKIE, SENDER, Visitor, browser_owner, new_request_id
 from webapp.language import translator_for
+from webapp.loopback import OneName
 from webapp.page import sign_in
 from webapp.responses import error_response, refusal
 from webapp.site import Site
@@ -34,8 +36,8 @@ log = logging.getLogger("shardchat")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, site: Site) -> None:
-        self.app, self.site = app, site
+    def __init__(self, app: ASGIApp, site: Site, hand_over: Callable[[str, str], object]) -> None:
+        self.app, self.site, self.one_name = app, site, OneName(site.serving, hand_over)
         self.prefix = urlsplit(site.serving.root_path).path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,6 +47,7 @@ class Gate:
             scope = {**scope, "path": scope["path"].removeprefix(self.prefix) or "/"}
         request, path = Request(scope, receive), scope["path"]
         scope["request_id"], scope["visitor"] = new_request_id(), None
+        scope["browser"] = browser_owner(request).removeprefix(BROWSER) or secrets.token_hex(16)
         SENDER.set(Sender(request_id=scope["request_id"]))
         send = _with_headers(request, send)
         if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
@@ -53,13 +56,16 @@ class Gate:
         if path in sign_in.OPEN_ROUTES:
             return await _explaining_errors(self.app, scope, receive, send)
         try:
+            if redirect := await self.one_name.redirect(request):
+                return await redirect(scope, receive, send)
             scope["visitor"] = await self.site.access.identify(request, scope["request_id"])
-        except UserError as error:  # too many wrong passwords
+        except UserError as error:  # such as too many wrong passwords
             if path not in HEALTH_ROUTES:
                 return await _refusal(scope, error)(scope, receive, send)
         if path in HEALTH_ROUTES:
             return await self.app(scope, receive, send)
-        if (visitor := scope["visitor"]) is None:
+        visitor = scope["visitor"]
+        if visitor is None or request.headers.get(sign_in.TAB_HEADER, visitor.tag) != visitor.tag:
             return await sign_in.turn_away(request, self.site)(scope, receive, send)
         SENDER.set(visitor.sender)
         log.debug(
@@ -166,9 +172,10 @@ def _with_headers(request: Request, send: Send) -> Send:
             headers["x-request-id"] = request.scope["request_id"]
             for name, value in HEADERS.items():
                 headers.setdefault(name, value)
+            if not gradio_internals.ASSETS.fullmatch(request.scope["path"]):  # else it would outlast a sign-out
+                headers["cache-control"] = "no-store"
             if request.scope["path"] == "/":
-                known = request.cookies.get(COOKIE, "")
-                value = known if re.fullmatch("[0-9a-f]{32}", known) else secrets.token_hex(16)
+                value = request.scope["browser"]
                 framed = request.headers.get("x-forwarded-proto") == "https"  # as on a Space, inside an iframe
                 rule = "SameSite=None; Secure; Partitioned" if framed else "SameSite=Lax"
                 headers.append("set-cookie", f"{COOKIE}={value}; Path=/; Max-Age={400 * 86400}; HttpOnly; {rule}")

@@ -20,6 +20,7 @@ ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|robots\.txt|(assets|static|svelte)/.+"
     r"|gradio_api/(info|app_id|startup-events|upload|upload_progress|queue/(join|data)|cancel|heartbeat/\w+|file=.+))"
 )
+ASSETS = re.compile(r"/(theme\.css|favicon\.ico|(assets|static|svelte)/.+)")  # the same for everyone
 API_PREFIX, UPLOAD_ROUTE, FILE_ROUTE = "/gradio_api/", "/gradio_api/upload", "/gradio_api/file="
 QUEUE_SECONDS = 0.1  # between looks; only the settings panel uses the queue
 

@@ -14,7 +14,7 @@ from models.errors import UserError, gist
 from webapp import migrations
 from webapp.conversation import Conversation
 
-FORMAT_VERSION = len(migrations.STEPS)
+DATABASE, FORMAT_VERSION = "shardchat.db", len(migrations.STEPS)
 LOCK_SECONDS = 3  # how long another program's lock is waited for
 
 
@@ -26,6 +26,7 @@ class History:
         self._memory = None if path else sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
         try:
             if path and not path.exists():
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.touch(0o600)  # SQLite gives its journal the same permissions
             with self._connection() as db:
                 [(version,)] = db.execute("PRAGMA user_version")
@@ -90,6 +91,13 @@ class History:
         """Of every conversation, by its id."""
         return dict(self._read("SELECT id, owner FROM conversations"))
 
+    def has_owners(self, kind: str) -> bool:
+        """Whether an owner whose name begins so has conversations or settings."""
+        query = (
+            "SELECT 1 FROM conversations WHERE owner GLOB ? UNION ALL SELECT 1 FROM settings WHERE name GLOB ? LIMIT 1"
+        )
+        return bool(self._read(query, f"{kind}*", f"*:{kind}*"))
+
     def unchanged_since(self, moment: float) -> list[tuple[str, str]]:
         """The owner and the id of each."""
         return self._read("SELECT owner, id FROM conversations WHERE updated < ?", moment)
@@ -137,6 +145,15 @@ class History:
         with self._transaction() as db:
             db.execute("DELETE FROM settings WHERE name = ?", [settings])
             return db.execute("DELETE FROM conversations WHERE owner = ?", [owner]).rowcount
+
+    def set_owner(self, conversation: str, owner: str) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE conversations SET owner = ? WHERE id = ?", [owner, conversation])
+
+    def rename_settings(self, old: str, new: str) -> None:
+        """Unless there is such a row already."""
+        with self._transaction() as db:
+            db.execute("UPDATE OR IGNORE settings SET name = ? WHERE name = ?", [new, old])
 
     def settings(self, name: str) -> dict[str, Any]:
         with self._transaction(writes=False) as db:

@@ -39,19 +39,17 @@ class Monitor:
         self.requests.labels(name).inc()
         self.duration.observe(seconds)
         line = f"request outcome={name} seconds={seconds:.2f} attachments={len(answer.request.attachments)}"
-        if isinstance(outcome, Reply):
-            for kind in ("prompt", "cached", "completion"):
-                self.tokens.labels(kind).inc(count := getattr(outcome, f"{kind}_tokens"))
-                line += f" {kind}_tokens={count}"
-            if outcome.text:
-                self.first_token.observe(outcome.first_token_seconds)
-                line += f" first_token_seconds={outcome.first_token_seconds:.2f}"
-        log.info("%s card_seconds=%.2f %s", line, answer.card_seconds, logs.about(sender := answer.request.sender))
-        reply = outcome if isinstance(outcome, Reply) else Reply()
-        if reply.prompt_tokens or reply.completion_tokens or answer.card_seconds:
-            self.usage.record(
-                sender.name or ANONYMOUS, reply.prompt_tokens, reply.completion_tokens, answer.card_seconds
-            )
+        spent, sender = answer.spent, answer.request.sender
+        for kind in ("prompt", "cached", "completion"):
+            self.tokens.labels(kind).inc(count := getattr(spent, f"{kind}_tokens"))
+            line += f" {kind}_tokens={count}"
+        if isinstance(outcome, Reply) and outcome.text:
+            self.first_token.observe(outcome.first_token_seconds)
+            line += f" first_token_seconds={outcome.first_token_seconds:.2f}"
+        log.info("%s card_seconds=%.2f %s", line, answer.card_seconds, logs.about(sender))
+        if spent.prompt_tokens or spent.completion_tokens or answer.card_seconds:
+            name = sender.name or ANONYMOUS
+            self.usage.record(name, spent.prompt_tokens, spent.completion_tokens, answer.card_seconds)
 
     def collect(self) -> Iterator[Metric]:
         manager, backend = self.manager, self.manager.backend

@@ -1,7 +1,7 @@
 """Settings that outlast a restart: those that an operator applied for everyone, and each user's own."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from models.errors import UserError
@@ -12,6 +12,10 @@ from webapp.site import Site
 
 APPLIED = "applied"
 OF_ONE_MODEL = ("revision", "base_model", "language_model")  # settings that mean nothing to another model
+# When the saved settings no longer load, each of these groups is left out in turn, until the rest load.
+MAP, MODEL = {"placement", "device_map"}, {"model", *OF_ONE_MODEL}
+LAYOUT = {*MAP, "gpus", "quantize", "dtype", "attention", "context"}
+FALLBACKS = (MAP, {*MAP, "gpus"}, LAYOUT, MODEL, MODEL | MAP, MODEL | LAYOUT)
 LONGEST_QUOTED = 80  # characters of a value
 log = logging.getLogger("shardchat")
 
@@ -42,11 +46,28 @@ def at_start(site: Site, settings: Settings, given: Collection[str]) -> Settings
                     saved=_quoted(value),
                 ),
             )
-    return settings.replace(**{name: value for name, value in saved.items() if name not in given})
+    changed = {name: value for name, value in saved.items() if name not in given and value != getattr(settings, name)}
+    return settings.replace(**changed)
 
 
-def passed_over(error: UserError) -> Text:
-    return Text("The settings saved from the page no longer load, and are passed over: {cause}", cause=error)
+def fallbacks(wanted: Settings, settings: Settings) -> Iterator[Settings]:
+    """What to try when `wanted` does not load, with ever more of what was saved put back as `settings` has it."""
+    tried = [wanted]
+    for names in FALLBACKS:
+        values = wanted.model_dump(exclude=names, exclude_unset=True)
+        other = Settings.parse(values | settings.model_dump(include=names, exclude_unset=True))
+        if not any(map(other.loads_like, tried)):
+            tried.append(other)
+            yield other
+
+
+def passed_over(wanted: Settings, loaded: Settings, error: UserError) -> Text:
+    names = [flag(name) for name in Settings.model_fields if getattr(wanted, name) != getattr(loaded, name)]
+    return Text(
+        "These settings saved from the page no longer load, and are passed over: {flags}. {cause}",
+        flags=", ".join(names),
+        cause=error,
+    )
 
 
 def note(site: Site, text: Text) -> None:
@@ -64,6 +85,10 @@ def _quoted(value: object) -> str:
 def save_applied(site: Site, settings: Settings, names: Collection[str]) -> None:
     with site.saved.history.change_settings(APPLIED) as saved:
         saved |= settings.model_dump(include=set(names))
+
+
+def applied(site: Site) -> dict[str, Any]:
+    return site.saved.history.settings(APPLIED)
 
 
 def row_of(owner: str) -> str:
@@ -84,6 +109,12 @@ def prefer(site: Site, owner: str, name: str, typed: Any) -> None:
             saved[name], default = typed, getattr(site.manager.settings, name)
             if not _is_set(name, typed) or typed in (default, str(default)):
                 del saved[name]
+
+
+def follow_defaults(site: Site, owner: str) -> None:
+    """For one whose own settings have become the defaults."""
+    with site.saved.history.change_settings(row_of(owner)) as saved:
+        saved.clear()
 
 
 def generation(site: Site, typed: dict[str, Any]) -> Generation:

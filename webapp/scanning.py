@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
@@ -30,23 +28,13 @@ CHECKPOINT_SECONDS = 5
 log = logging.getLogger("shardchat")
 
 
-class ScanCache(Cache):
-    """One scan's answers, in its conversation's folder, so that they and their thumbnails are deleted with it."""
-
-    def __init__(self, folder: Path, guarded: Callable[..., None]) -> None:
-        super().__init__(folder)
-        self._guarded = guarded
-
-    def put(self, value: Any, *key: object) -> None:
-        self._guarded(super().put, value, *key)
-
-
 class Scanning:
     def __init__(self, site: Site, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
         self.site, self.owner, self.conversation, self.entry, self._asked = site, owner, conversation, entry, asked
-        self._sender = site.access.sender(owner)
+        self._sender = site.access.sender(owner, entry)
         self.progress = TaskProgress(Text("Preparing the scan"))
         self._store = ScanStore(site.folder_of(owner, conversation), entry)
+        self._answers = Cache(self._store.answers)  # in the conversation's folder, and so in its backups
         self._earlier = self._store.load()  # what a run before this one had found
         self._revision = new_id()
         self._scan: Scan | None = None
@@ -69,6 +57,7 @@ class Scanning:
             if self._closed.is_set():
                 return
             self._closed.set()
+            self._answers.close()
             if self._scan:
                 self._scan.cancel()
             with contextlib.suppress(OSError):  # the last checkpoint stands
@@ -82,11 +71,15 @@ class Scanning:
 
     def _run(self, turns: Slots, on_end: Callable[[], object]) -> None:
         try:
-            with contextlib.suppress(CancelledError, GoneError):
+            with contextlib.suppress(CancelledError):
                 self._record(error := self._outcome(turns))
                 if not error:  # it will not be resumed
                     shutil.rmtree(self._store.answers, ignore_errors=True)
+        except GoneError:  # `users remove --purge` has deleted it, and cannot know what was written since
+            self.site.manager.forget({self.entry})
+            self.site.remove_derived(self.owner, self.conversation)
         finally:
+            self._answers.close()
             on_end()
 
     def _outcome(self, turns: Slots) -> Text | None:
@@ -102,7 +95,7 @@ class Scanning:
             with contextlib.suppress(OSError):
                 self._write(self._store.save, self.snapshot().in_order())
             return unavailable(error).text
-        return None
+        return self._scan and self._scan.unfinished
 
     def _note_place(self, place: int) -> None:
         self.progress = TaskProgress(Progress("queue", place).text)
@@ -110,15 +103,14 @@ class Scanning:
     def _watch(self) -> None:
         asked = self._asked
         files = [Attachment(self.site.locate(self.owner, self.conversation, file), file.name) for file in asked.files]
-        answers = ScanCache(self._store.answers, self._write)
         clocks = recordings.typed_clocks(asked.files)
         scan = self._scan = Scan(
             self.site.manager,
             files,
             asked.options,
-            asked.generation,
+            asked.asked_generation,
             shares_backend=True,
-            answers=answers,
+            answers=self._answers.of(""),
             clocks=clocks,
             sender=self._sender,
         )

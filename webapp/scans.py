@@ -64,14 +64,15 @@ class Scans:
             self.start(owner, conversation, entry, asked)
 
     def resume_interrupted(self) -> None:
-        """Those that were running when the server last ended."""
+        """Those that were running when the server last ended, or when their owner changed."""
         history = self.site.saved.history
         for owner, conversation in history.with_running_scans():
             try:
-                stored = history.load(owner, conversation) or Conversation(owner=owner)
-                for entry in stored.entries:
-                    if entry.scan and entry.scan.state == "running":
-                        self.start(owner, conversation, entry.id, entry.scan)
+                with self._lock:
+                    stored = history.load(owner, conversation) or Conversation(owner=owner)
+                    for entry in (one for one in stored.entries if not self.running(owner, conversation, one.id)):
+                        if entry.scan and entry.scan.state == "running":
+                            self.start(owner, conversation, entry.id, entry.scan)
             except (UserError, ValueError, OSError) as error:  # one damaged conversation must not stop the server
                 log.warning("A scan in conversation %s cannot be resumed: %s", conversation, error)
 

@@ -15,10 +15,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import UserError
-from models.utils.i18n import Text
+from models.utils.cache import DAY
 from models.utils.startup import lasting_imports
-from webapp import api, file_routes, gradio_internals
+from webapp import api, file_routes, gradio_internals, journal
 from webapp.chats import Chats
+from webapp.connections import dropping_idle_readers
 from webapp.gate import OURS, Gate
 from webapp.language import LANGUAGES, preferred
 from webapp.monitoring import Monitor
@@ -26,8 +27,7 @@ from webapp.page import activity, sign_in
 from webapp.responses import error_response
 from webapp.site import Site
 
-SWEEP_SECONDS, REMOVAL_SECONDS = 600, 1
-DAY = 24 * 3600
+SWEEP_SECONDS, ACCOUNT_SECONDS = 600, 1
 log = logging.getLogger("shardchat")
 
 
@@ -39,9 +39,15 @@ class Terminated(KeyboardInterrupt):
 def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serves in the thread that it gives, until the block ends."""
     chats = Chats(site)
+    journal.recover(site.saved)
     chats.scans.resume_interrupted()
     config = uvicorn.Config(
-        build(site, chats), log_level="warning", proxy_headers=False, ws="none", timeout_graceful_shutdown=1
+        build(site, chats),
+        log_level="warning",
+        proxy_headers=False,
+        http=dropping_idle_readers(site.manager.settings.hang_timeout),
+        ws="none",
+        timeout_graceful_shutdown=1,
     )
     web, errors = uvicorn.Server(config), logging.getLogger("uvicorn.error")
 
@@ -81,7 +87,7 @@ def build(site: Site, chats: Chats) -> ASGIApp:
             for page in pages.values():
                 await stack.enter_async_context(page.router.lifespan_context(page))
             stack.callback(asyncio.create_task(_keep_sweeping(chats)).cancel)
-            stack.callback(asyncio.create_task(_follow_removals(site)).cancel)
+            stack.callback(asyncio.create_task(_follow_accounts(site)).cancel)
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
@@ -101,7 +107,7 @@ def build(site: Site, chats: Chats) -> ASGIApp:
             return await app(scope, receive, send)
         return await pages[preferred(Headers(scope=scope).get("accept-language", ""))](scope, receive, send)
 
-    return Gate(route, site)
+    return Gate(route, site, chats.hand_over)
 
 
 async def _keep_sweeping(chats: Chats) -> None:
@@ -114,11 +120,15 @@ async def _keep_sweeping(chats: Chats) -> None:
         await asyncio.sleep(min(SWEEP_SECONDS, max(1, kept_seconds or SWEEP_SECONDS)))
 
 
-async def _follow_removals(site: Site) -> None:
-    """Ends what a removed account still has running or waiting, its scans included."""
+async def _follow_accounts(site: Site) -> None:
+    """Ends what a removed account or a revoked key has running or waiting, and drops a removed account's caches."""
+    access, forgotten = site.access, site.access.removed
     while True:
-        await asyncio.sleep(REMOVAL_SECONDS)
-        removed = await site.access.shut_out() if site.manager.requests else set()
+        await asyncio.sleep(ACCOUNT_SECONDS)
+        await access.roster.get()
         for answer in site.manager.answers:
-            if answer.request.sender.user in removed:
-                answer.cancel(Text("The account has been removed."))
+            if refusal := access.refusal_of(answer.request.sender):
+                answer.cancel(refusal)
+        if removed := access.removed - forgotten:
+            forgotten |= removed
+            await asyncio.to_thread(site.manager.forget, removed)

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import shutil
-import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +9,15 @@ from pathlib import Path
 from models.errors import UserError
 from models.manager import MakeBackend, Manager, make_backend
 from models.settings import CACHE, Generation, Serving, Settings
+from models.utils.scratch import Scratch
 from webapp.access import NOBODY, Access
 from webapp.conversation import File
 from webapp.files import Attachments, Uploads
-from webapp.history import History
+from webapp.history import DATABASE, History
 from webapp.media_dirs import MediaDirs
-from webapp.people import database, usage
+from webapp.people import closure, database, usage
 
-DATABASE, SAVED_FILES, UNSAVED_FILES, UPLOADS = "shardchat.db", "files", "unsaved", "uploads"
+SAVED_FILES, UNSAVED_FILES, UPLOADS = "files", "unsaved", "uploads"
 OWN_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE)
 log = logging.getLogger("shardchat")
 
@@ -37,8 +36,8 @@ class Site:
         self.start_notes: list[str] = []  # for operators: which saved settings are not in force, and why
         self.media = MediaDirs(serving.media_dir)
         try:
-            folder = Path(tempfile.mkdtemp(prefix="shardchat-")) if serving.no_history else serving.data_dir
-            self.folder = folder.expanduser().resolve()
+            self._scratch = Scratch() if serving.no_history else None
+            self.folder = (self._scratch.path if self._scratch else serving.data_dir).expanduser().resolve()
             _make_private(self.folder)
         except OSError as error:
             raise UserError(
@@ -48,18 +47,22 @@ class Site:
         for data in (self.folder, serving.data_dir.expanduser()):  # they differ with --no-history
             self.media.keep_private(data / name for name in (*OWN_FOLDERS, DATABASE, database.FILE))
         self.access = Access(serving, self.folder)
+        closure.check(serving.data_dir.expanduser(), roster := self.access.roster.value)
         self.uploads = Uploads(self.folder / UPLOADS)
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
             self.saved = Store(History(self.folder / DATABASE), Attachments(self.folder / SAVED_FILES), lasts=True)
+            if roster.closed:
+                closure.record(self.folder, True)
             if strays := self.saved.attachments.conversations() - set(self.saved.history.owners()):
                 log.warning(
                     "%s has the attachments of %d conversations that the database does not hold. They are kept.",
                     self.saved.attachments.root,
                     len(strays),
                 )
-        self.usage = usage.Recorder(database.Database(self.folder))
-        self.manager = Manager(settings, make_backend, serving.cache_folder)
+        self.usage = usage.Recorder(self.access.sessions.database)
+        self.manager = Manager(settings, make_backend, serving.open_cache())
+        self.manager.refusal_of = self.access.refusal_of
         self.library = self.manager.library
 
     def store(self, owner: str) -> Store:
@@ -72,6 +75,12 @@ class Site:
         """Where a file's content is. One under --media-dir may have moved since, or its folder have been closed."""
         return self.media.find(file.url, file.name) if file.url else self.folder_of(owner, conversation) / file.id
 
+    def remove_derived(self, owner: str, conversation: str) -> None:
+        """Once a conversation is deleted: its files, and all that is cached for it and for its scans."""
+        attachments = self.store(owner).attachments
+        self.manager.forget({conversation, *attachments.scopes(owner, conversation)})
+        attachments.remove_all(owner, conversation)
+
     def generation(self, **changes: object) -> Generation:
         """The configured values, with one request's changes."""
         configured = self.manager.settings.generation
@@ -81,8 +90,8 @@ class Site:
     def close(self) -> None:
         self.manager.close()
         self.usage.close()
-        if self.serving.no_history:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if self._scratch:
+            self._scratch.close()
 
 
 def _make_private(folder: Path) -> None:

@@ -14,6 +14,7 @@ from models.utils.i18n import Text, two_sentences
 from webapp import previews
 from webapp.conversation import Entry
 from webapp.history import GoneError
+from webapp.journal import Journal
 from webapp.site import Site
 
 SAVE_AGAIN_SECONDS = 2
@@ -35,6 +36,7 @@ class Writing:
         self._files, self._notes = files, notes
         self.site, self.owner, self.conversation, self._answer = site, owner, conversation, answer
         self.entry = Entry(parent=question, role="assistant", text="")  # stored when it ends
+        self._journal = Journal(site.folder_of(owner, conversation), self.entry)
         self.pieces: list[str] = []
         self.thoughts: list[str] = []  # the pieces of the reasoning
         self.progress: Progress | None = None
@@ -59,12 +61,15 @@ class Writing:
         self._thread.join(patience)
 
     def _run(self) -> None:
+        is_stored = False
         try:
             self._listen()
+            self._journal.record(self.entry)
             if not self._closing.is_set():
                 self._add_strips()
-            self._save()
+            is_stored = self._save()
         finally:
+            self._journal.close(is_stored)
             self._on_end()
 
     def _listen(self) -> None:
@@ -72,6 +77,7 @@ class Writing:
             for event in self._answer:
                 if isinstance(event, Delta):
                     text = event.text.encode(errors="replace").decode()  # another server may split a character
+                    self._journal.add(text, event.is_reasoning)
                     (self.thoughts if event.is_reasoning else self.pieces).append(text)
                 elif isinstance(event, Progress):
                     self.progress = event
@@ -94,20 +100,20 @@ class Writing:
                     home = self.site.folder_of(self.owner, self.conversation) / self._files[shown.index]
                     self.entry.strips.append(previews.strip(self.site.library, files[shown.index], shown, home))
 
-    def _save(self) -> None:
+    def _save(self) -> bool:
         """While the database is locked or the disk is full, the answer stays on show and is tried again."""
         store = self.site.store(self.owner)
         while True:
             try:
                 with store.history.change(self.owner, self.conversation) as conversation:
                     conversation.add(self.entry)
-                return
+                return True
             except GoneError:  # deleted meanwhile, perhaps while a strip was being made
-                store.attachments.remove_all(self.owner, self.conversation)
-                return
+                self.site.remove_derived(self.owner, self.conversation)
+                return True
             except Exception as error:
                 if not self.unsaved:
                     log.warning("An answer cannot be saved yet: %s", error)
                 self.unsaved = two_sentences(Text("This answer is not saved yet."), unavailable(error).text)
             if self._closing.wait(SAVE_AGAIN_SECONDS):
-                return
+                return False

@@ -45,6 +45,11 @@ class Backend(ABC):
         return ModelIdentity(self.plan.architecture if self.plan else "", (self.model,))
 
     @property
+    def fingerprint(self) -> str:
+        """Of what is loaded, whatever was asked for. All answers that are stored for reuse are keyed by it."""
+        return self.plan.fingerprint if self.plan else self.model
+
+    @property
     def context(self) -> int | None:
         """In tokens, where it is known."""
         return self.plan.shape.context if self.plan else None
@@ -64,6 +69,9 @@ class Backend(ABC):
 
         A request counts as waiting until its first event, and from a Progress of the stage "queue" until the next.
         """
+
+    def forget(self, scopes: frozenset[str]) -> None:  # noqa: B027 - another server's caches are out of reach
+        """Drops what is cached for these conversations, scans or users."""
 
     @abstractmethod
     def close(self) -> None:

@@ -29,6 +29,7 @@ class DeltaReader:
 
     def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool, prefix: str = "") -> None:
         self.reply, self._sink, self._output = reply, sink, Output(stop, prefix)
+        self.is_sent = False  # whether the request has gone to the server
         self.first_at, reply.logprobs = 0.0, self._output.logprobs
         self._parser: ReasoningParser | None = ReasoningParser(
             has_begun=bool(prefix)
@@ -63,6 +64,7 @@ class DeltaReader:
     def _add_to_call(self, piece: Any) -> None:
         if not self._calls:  # a call comes whole, so this tells that the answer has begun
             self._sink(Delta(""))
+        self.reply.completion_tokens += 1
         call, function = self._calls.get(piece.index) or new_call("", ""), piece.function
         name, arguments = (getattr(function, field, None) or "" for field in ("name", "arguments"))
         self._calls[piece.index] = ToolCall(piece.id or call.id, call.name or name, call.arguments + arguments)

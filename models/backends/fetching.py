@@ -1,10 +1,12 @@
-"""Gets the next model onto the disk while the present one goes on answering."""
+"""What is done about a model without loading it: getting it onto the disk, and telling what it is."""
 
 from collections.abc import Callable
 
 from ..checkpoints import disk
 from ..checkpoints.checkpoint import Checkpoint, fetch_all
+from ..checkpoints.fingerprint import files_fingerprint
 from ..conversation import Progress
+from ..hardware import gpus
 from ..hardware.cards import Card
 from ..settings import Settings
 
@@ -23,3 +25,12 @@ def fetch_model(
     folders = fetch_all(checkpoint, language_model, report)
     for folder in [*folders, *filter(None, [checkpoint.folder])]:
         disk.check_whole(folder)
+
+
+def planned_fingerprint(settings: Settings) -> str:
+    """The fingerprint that a model on this machine would have now, found without loading anything."""
+    from ..planning import make_plan
+
+    family, plan = make_plan(settings, gpus.survey(settings), to_load=True)
+    plan.files = files_fingerprint(family.checkpoint, family.language_model)
+    return plan.fingerprint if plan.fits else ""

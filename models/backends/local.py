@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..conversation import Progress, Reply, Request
-from ..engine.protocol import Ask, Cancel, Fault, Load, Pulse, Ready
+from ..engine.protocol import Ask, Cancel, Fault, Forget, Load, Pulse, Ready
 from ..errors import UserError, say_stopped
 from ..hardware import gpus
 from ..placement.plan import Plan
@@ -142,6 +142,10 @@ class LocalBackend(Backend):
         if self.failure:
             self._give_up(self.failure)
         return lambda: child.send(Cancel(number))
+
+    def forget(self, scopes: frozenset[str]) -> None:
+        if self._child:
+            self._child.send(Forget(scopes))
 
     def close(self) -> None:
         self._give_up(Text("The model was unloaded."))

@@ -34,9 +34,10 @@ class PeerBackend(RemoteBackend):
         return await super().write_messages(request, opened, reply, sink, cancelled)
 
     def options(self, request: Request) -> dict[str, Any]:
-        sampling = request.generation.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
-        extras = sampling | {"transcribed": True}  # the manager here has seen to the words, whatever it found
-        return super().options(request) | ({"extra_body": extras} if self.is_shardchat else {})
+        options = super().options(request)
+        if self.is_shardchat:  # the manager here has seen to the words, whatever it found
+            options["extra_body"]["transcribed"] = True
+        return options
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.is_shardchat or "notes" not in extras:

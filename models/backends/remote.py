@@ -4,8 +4,12 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import hashlib
+import hmac
+import json
 import math
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -15,13 +19,13 @@ from typing import Any
 import openai
 
 from ..conversation import BULK_HEADER, Message, Progress, Reply, Request
-from ..errors import Code, UserError, gist, unavailable
+from ..errors import Code, UserError, gist, say_other_model, unavailable
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
 from ..media.fitter import fit, open_files
 from ..media.library import Library
 from ..media.source import Media
-from ..settings import Settings
+from ..settings import Settings, flag
 from ..structured.plain_tools import without_a_place_for_tools
 from ..utils.i18n import Text
 from ..utils.slots import CancelledError
@@ -35,6 +39,9 @@ TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too lo
 SWITCH = "chat_template_kwargs"
 TAKE_THE_SWITCH = ("shardchat", "vllm", "llamacpp", "sglang")  # as each calls itself in its list of models
 TAKE_A_PREFIX = ("shardchat", "vllm", "sglang")
+TAKE_A_SALT = ("shardchat", "vllm", "sglang")  # a `cache_salt`, which keeps one user's cache from another
+# The fields of a listed model that tell what is loaded. Only Ollama's `created` is the model's, and not the server's.
+TELL_THE_MODEL = ("id", "root", "parent", "meta", "digest", "fingerprint")
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 # vLLM samples a clip again as it decodes it: to 32 frames, or for Qwen to 2 a second, unless the plain "opencv" loader
 # is named. If the loader dropped no frame, Qwen3-VL's processor then samples in its place.
@@ -56,6 +63,7 @@ class RemoteBackend(Backend):
         self.format = EstimatedFormat()
         self.model_card: openai.types.Model | None = None  # as the server lists it
         self.library = Library(settings)
+        self._secret, self._cache_owners = secrets.token_bytes(32), set[str]()
         self._loop = asyncio.new_event_loop()
         # A thread for every request, so that none stands behind those that wait for a decoder.
         self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(most_requests(settings)))
@@ -76,12 +84,29 @@ class RemoteBackend(Backend):
         return replace(super().identity, names=(str(getattr(self.model_card, "root", "")), self.model))
 
     @property
+    def fingerprint(self) -> str:
+        card = self.model_card.model_dump(warnings=False) if self.model_card else {}
+        if self.is_shardchat and card.get("fingerprint"):
+            return str(card["fingerprint"])
+        told = [self.model, *map(card.get, TELL_THE_MODEL), card.get("owned_by") == "library" and card.get("created")]
+        return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
     def is_vllm(self) -> bool:
         return getattr(self.model_card, "owned_by", None) == "vllm"
 
     @property
     def is_shardchat(self) -> bool:
         return getattr(self.model_card, "owned_by", None) == "shardchat"
+
+    @property
+    def takes_top_k(self) -> bool:
+        """And a repetition penalty. Neither is in OpenAI's protocol."""
+        return self.is_vllm or self.is_shardchat
+
+    @property
+    def _takes_a_salt(self) -> bool:
+        return self.is_vllm or getattr(self.model_card, "owned_by", None) in TAKE_A_SALT
 
     @property
     def context(self) -> int | None:
@@ -121,11 +146,16 @@ class RemoteBackend(Backend):
                 count=len(listed),
                 models=", ".join(listed)[:500],
             )
-        self.model = self.model or next(iter(listed))
-        self.model_card = listed.get(self.model)
-        self.format = EstimatedFormat(min(filter(None, [self.settings.context, self.max_model_len]), default=None))
+        self._follow(listed)
         self.notes = [Text("Another server answers, so the settings for cards and precision do not apply.")]
         self.spawn(self.watch())
+
+    def _follow(self, listed: dict[str, openai.types.Model]) -> None:
+        """A server that lists one model may answer with it under any name, and may change it while it runs."""
+        only = next(iter(listed.values())) if len(listed) == 1 else None
+        self.model = self.settings.model or (only.id if only else self.model)
+        self.model_card = listed.get(self.model) or only
+        self.format = EstimatedFormat(min(filter(None, [self.settings.context, self.max_model_len]), default=None))
 
     async def list_models(self) -> dict[str, openai.types.Model]:
         page = await self.client.models.list(timeout=self.settings.hang_timeout)
@@ -149,9 +179,10 @@ class RemoteBackend(Backend):
             raise UserError(self.failure, "unavailable")
         return future.result()
 
-    async def is_up(self) -> bool:
+    async def poll(self) -> bool:
+        """Whether the server is up."""
         try:
-            await self.list_models()
+            self._follow(await self.list_models())
         except openai.OpenAIError:
             return False
         return True
@@ -160,7 +191,7 @@ class RemoteBackend(Backend):
         up_at = time.monotonic()
         while not self.failure:
             await asyncio.sleep(self.poll_seconds)
-            self._reachable = await self.is_up()
+            self._reachable = await self.poll()
             if self._reachable:
                 up_at = time.monotonic()
             else:
@@ -182,6 +213,8 @@ class RemoteBackend(Backend):
             if self.failure:
                 sink(UserError(self.failure, "unavailable"))
             elif future.cancelled():
+                if reader.is_sent and not reply.prompt_tokens:  # most servers give their own counts only at the end
+                    reply.prompt_tokens = self.format.prompt_tokens(request, reply.media)
                 sink(replace(reply, finish_reason="cancelled"))
             else:
                 error = future.exception()
@@ -210,6 +243,11 @@ class RemoteBackend(Backend):
             reader.reply.notes += notes
             if request.prefix_words:
                 messages.append({"role": "assistant", "content": self.format.as_plain_text(request.prefix_words)})
+            unsent = [flag(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
+            if unsent and not self.takes_top_k:
+                reader.reply.notes.append(
+                    Text("OpenAI's protocol has no {flags}, so the server used its own.", flags=", ".join(unsent))
+                )
             sink(Progress("prompt"))
             await self._stream(messages, request, reader)
             reader.finish()
@@ -236,13 +274,15 @@ class RemoteBackend(Backend):
             reply.boxes = relayed(extras["boxes"], reply.media)
 
     def options(self, request: Request) -> dict[str, Any]:
-        """Only what OpenAI's protocol has: some servers refuse a request for any other field."""
+        """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
         wishes = request.generation
-        top_p = wishes.top_p if wishes.top_p < 1 else None
+        top_p = wishes.top_p if wishes.is_given("top_p") else None
         optional: dict[str, Any] = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
         optional |= {name: getattr(wishes, name) or None for name in ("presence_penalty", "frequency_penalty")}
         if request.logprobs is not None:
             optional |= {"logprobs": True, "top_logprobs": request.logprobs}
+        if self.takes_top_k:
+            optional["extra_body"] = wishes.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
         given = {name: value for name, value in optional.items() if value is not None}
         return {
             "max_tokens": wishes.max_new_tokens,
@@ -284,7 +324,7 @@ class RemoteBackend(Backend):
             thinks = False
             reply.notes.append(Text("The answer's beginning was given, so the model did not think first."))
         is_known = self.is_vllm or getattr(self.model_card, "owned_by", None) in TAKE_THE_SWITCH
-        if is_known or thinks or "thinking" in self.settings.model_fields_set:
+        if is_known or thinks or request.generation.is_given("thinking"):
             try:
                 return await self._open_stream(messages, request, reply, {SWITCH: {"enable_thinking": thinks}})
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
@@ -298,6 +338,9 @@ class RemoteBackend(Backend):
         options = self.options(request)
         if self.is_vllm and self._takes_video and any(shown.kind == "video" for shown in reply.media):
             extras = extras | VLLM_KEEPS_EVERY_FRAME
+        if self._takes_a_salt and request.cache_owner:
+            salt = hmac.new(self._secret, request.cache_owner.encode(errors="replace"), "sha256").hexdigest()
+            extras = extras | {"cache_salt": salt}
         options["extra_body"] = options.get("extra_body", {}) | extras | (CONTINUE if request.prefix_words else {})
         create = functools.partial(
             self.client.chat.completions.create,
@@ -305,7 +348,7 @@ class RemoteBackend(Backend):
             messages=messages,
             stream=True,
             extra_headers={BULK_HEADER: "1"} if request.bulk and self.is_shardchat else None,
-            stream_options={"include_usage": True},
+            stream_options={"include_usage": True} | ({"continuous_usage_stats": True} if self.is_vllm else {}),
             **options,
         )
         context, wanted = self.max_model_len, request.generation.max_new_tokens
@@ -328,18 +371,23 @@ class RemoteBackend(Backend):
         return (getattr(answer, "usage", None) and answer.usage.prompt_tokens) or 0
 
     async def _stream(self, messages: list[Any], request: Request, reader: DeltaReader) -> None:
-        reply, finished = reader.reply, False
+        reply, finished, reader.is_sent = reader.reply, False, True
+        if len(self._cache_owners) < 2:
+            self._cache_owners.add(request.cache_owner)
+        # Where users share the server's cache, its count would tell one of them what another has asked.
+        tells_cached = self._takes_a_salt or len(self._cache_owners) < 2
         stream = await self._open_with_tools(messages, request, reply)
         async with stream:
             async for chunk in stream:
                 for choice in chunk.choices or []:
                     reader.add(choice)
-                    if choice.finish_reason:
+                    if choice.finish_reason and choice.finish_reason not in ("abort", "error"):
                         reply.finish_reason, finished = "length" if choice.finish_reason == "length" else "stop", True
                 self.read_extras(chunk.model_extra or {}, request, reply)
+                self._credit(chunk, reply)
                 if usage := chunk.usage:
                     reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
-                    reply.cached_tokens = getattr(usage.prompt_tokens_details, "cached_tokens", 0) or 0
+                    reply.cached_tokens = tells_cached * (getattr(usage.prompt_tokens_details, "cached_tokens", 0) or 0)
                 if reader.stopped:
                     reply.finish_reason, finished = "stop", True
                     break
@@ -347,6 +395,14 @@ class RemoteBackend(Backend):
             raise UserError("{name} ended its answer without finishing it. Try again.", "unavailable", name=self.name)
         if reader.first_at and reply.completion_tokens > 1:
             reply.tokens_per_second = (reply.completion_tokens - 1) / (time.monotonic() - reader.first_at)
+
+    def _credit(self, chunk: Any, reply: Reply) -> None:
+        """Records which model answered, where the server tells that it is not the one that was named."""
+        if self.is_shardchat:
+            reply.fingerprint = chunk.system_fingerprint or reply.fingerprint
+        if self.model_card and self.model != chunk.model == self.model_card.id != reply.run.get("model"):
+            reply.run["model"] = chunk.model
+            reply.notes.append(say_other_model(self.model, chunk.model))
 
     async def _ask_about_video(self) -> bool:
         """A server may refuse `video_url`, or skip it and answer blind. So a tiny clip must lengthen a prompt."""

@@ -23,10 +23,12 @@ def recording(backend: Backend) -> Callable[[Request, Sink], Callable[[], None]]
             request = replace(request, generation=request.generation.replace(seed=secrets.randbits(SEED_BITS)))
         first = request.with_system()[0]
         run = describe(backend, request.generation) | {"system": first.text if first.role == "system" else ""}
+        fingerprint = backend.fingerprint
 
         def put(event: Event) -> None:
             if isinstance(event, Reply):
                 event.run = run | event.run  # another ShardChat knows better what it ran
+                event.fingerprint = event.fingerprint or fingerprint
             sink(event)
 
         return backend.submit(request, put)

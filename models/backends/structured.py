@@ -1,14 +1,19 @@
 """Schemas and tools for another server: the fields that ask for them, and the check that it did as it was asked."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jsonschema
 import referencing
+import regex
 
 from ..conversation import Reply, Request, Schema
 from ..errors import UserError, gist
 from ..structured.schema import ANY_OBJECT
+
+PATTERN_SECONDS = 0.05
 
 
 def fields(request: Request) -> dict[str, Any]:
@@ -50,11 +55,22 @@ def check(request: Request, reply: Reply, server: str) -> None:
 
 
 def _mismatch(text: str, schema: Schema) -> str:
-    """A schema with a pattern is left to the server: Python's matching of a user's pattern might never end."""
+    """Matching a user's pattern might never end. jsonschema sets no limit on that for the names of properties."""
     try:
         value = json.loads(text)
-        if '"pattern' not in json.dumps(schema):
-            jsonschema.Draft202012Validator(schema, registry=referencing.Registry()).validate(value)
+        if '"patternProperties"' not in (written := json.dumps(schema)):
+            # A schema that names its draft would be checked by that draft's own class, with no limit either.
+            rules = json.loads(written, object_hook=lambda one: {key: one[key] for key in one if key != "$schema"})
+            Validator(rules, registry=referencing.Registry()).validate(value)
     except (ValueError, RecursionError, jsonschema.ValidationError) as error:
         return gist(error)
     return ""
+
+
+def _match(_: Any, pattern: str, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+    with contextlib.suppress(TimeoutError, regex.error):
+        if isinstance(value, str) and not regex.search(pattern, value, timeout=PATTERN_SECONDS):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": _match})

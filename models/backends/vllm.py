@@ -17,6 +17,7 @@ from typing import Any
 
 import openai
 
+from ..checkpoints.fingerprint import files_fingerprint
 from ..conversation import Progress, Request
 from ..errors import UserError, printable, say_stopped
 from ..hardware import gpus
@@ -60,6 +61,10 @@ class VllmBackend(RemoteBackend):
         return self._surveyed
 
     @property
+    def fingerprint(self) -> str:
+        return self.plan.fingerprint if self.plan else ""
+
+    @property
     def is_vllm(self) -> bool:
         return True
 
@@ -77,7 +82,7 @@ class VllmBackend(RemoteBackend):
         if not plan.fits:
             raise UserError(plan.refusal)
         folder = family.checkpoint.fetch(functools.partial(self._report_unless_closed, report))
-        local = plan
+        local, plan.files = plan, files_fingerprint(family.checkpoint)
         if folder != Path(plan.model):  # given the id, vLLM would ask the hub
             local = replace(plan, model=str(folder), flags=[*plan.flags, "--served-model-name", plan.model])
         offline = {} if plan.own_flags else {"HF_HUB_OFFLINE": "1"}  # the user's flags may name other models
@@ -96,7 +101,7 @@ class VllmBackend(RemoteBackend):
         threading.Thread(target=self._follow_output, daemon=True).start()
         report(Progress("load"))
         self._printed_at, patience = time.monotonic(), self.settings.hang_timeout * LOADING_PATIENCE
-        while not self.wait_for(self.is_up()):
+        while not self.wait_for(self.poll()):
             if time.monotonic() - self._printed_at > patience:
                 raise UserError(
                     "The model did not load: vLLM hung for {seconds:.0f} seconds.", "unavailable", seconds=patience
@@ -130,7 +135,7 @@ class VllmBackend(RemoteBackend):
             )
             plan.shape = replace(plan.shape, context=context)
 
-    async def is_up(self) -> bool:
+    async def poll(self) -> bool:
         """After its engine has died, vLLM may go on listing its model. Only /health tells."""
         try:
             await self.client.get(self._health, cast_to=bytes, options={"timeout": self.settings.hang_timeout})
@@ -159,9 +164,7 @@ class VllmBackend(RemoteBackend):
 
     def options(self, request: Request) -> dict[str, Any]:
         """Stated, since vLLM would else take Qwen's own `top_k` and `top_p`, with which temperature does nothing."""
-        wishes = request.generation
-        penalty = {"repetition_penalty": wishes.repetition_penalty} if wishes.repetition_penalty else {}
-        return super().options(request) | {"top_p": wishes.top_p, "extra_body": {"top_k": wishes.top_k, **penalty}}
+        return super().options(request) | {"top_p": request.generation.top_p}
 
     def close(self) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -86,6 +86,18 @@ class Engine(BaseEngine):
             sequence.cancelled.set()
             self.inbox.put(functools.partial(self._finish, sequence, "cancelled"))
 
+    def forget(self, scopes: Container[str]) -> None:
+        """Ends these conversations' or users' requests, and drops what is cached for them."""
+
+        def forget() -> None:
+            for sequence in [one for one in list(self.sequences.values()) if one.request.sender.is_among(scopes)]:
+                sequence.cancelled.set()
+                self._finish(sequence, "cancelled")
+            self.prefix_cache.forget(scopes)
+            self.feature_cache.discard(lambda features: features.sender.is_among(scopes))
+
+        self.inbox.put(forget)
+
     def close(self) -> None:
         self.inbox.put(None)
 
@@ -147,7 +159,8 @@ class Engine(BaseEngine):
         while sequence := self.scheduler.next_to_admit():
             with self._on_behalf_of(sequence):
                 self.scheduler.admit(sequence)
-                sequence.place_in_queue = 0
+                assert sequence.slot
+                sequence.slot.sender, sequence.place_in_queue = sequence.request.sender, 0
                 if not sequence.num_output_tokens:
                     sequence.num_cached_tokens = sequence.num_computed_tokens
                 self._gather_features(sequence)
@@ -160,8 +173,9 @@ class Engine(BaseEngine):
         """Find the features that the KV cache does not cover in the feature cache, or else start reading the files."""
         for view, places in zip(sequence.prompt.views, sequence.places, strict=True):
             if places[-1] >= sequence.num_computed_tokens and view.key not in sequence.features:
-                sequence.features[view.key] = self.feature_cache.get(view.key) or Features()
-                if not sequence.features[view.key].pieces:
+                features = self.feature_cache.get(sequence.feature_key(view)) or Features()
+                sequence.features[view.key], features.sender = features, sequence.request.sender
+                if not features.pieces:
                     sequence.unencoded.append(view)
         if sequence.unencoded:
             sequence.prefetcher = Prefetcher(
@@ -208,7 +222,7 @@ class Engine(BaseEngine):
                 ):  # nothing reads them before they are checked
                     if step.kind == "encode" and sequence in step.rows:
                         step.wait()
-                self.feature_cache.put(sequence.unencoded.pop(0).key, features, features.bytes)
+                self.feature_cache.put(sequence.feature_key(sequence.unencoded.pop(0)), features, features.bytes)
                 sequence.prefetcher = sequence.prefetcher if sequence.unencoded else None
 
     def _prefill(self, sequence: Sequence) -> None:
@@ -256,8 +270,10 @@ class Engine(BaseEngine):
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         if any(features.overflowed for features in sequence.features.values()):
             sequence.notes.append(Text("The vision tower overflowed in float16, so it was run again in float32."))
+        read = sequence.num_computed_tokens
         if self._retire(sequence):
             reply = sequence.completion.finish(reason)
+            reply.prompt_tokens = reply.prompt_tokens if reply.completion_tokens else min(read, reply.prompt_tokens)
             reply.cached_tokens = sequence.num_cached_tokens
             reply.notes += sequence.notes
             self.emit(sequence.number, reply)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ..conversation import Sender
 from ..families.base import Batch, Family
 from ..media.library import Library, Report
 from ..media.source import View
@@ -20,6 +21,7 @@ class Features:
     """Kept on the host, so that a card's memory does not grow with the video, and any card can have made them."""
 
     pieces: list[Pending] = field(default_factory=list)  # each [tokens, width]
+    sender: Sender = field(default_factory=Sender)  # of the latest request that used them
     overflowed: bool = False  # in float16, so that some were made again in float32
 
     @property

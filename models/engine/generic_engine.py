@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import torch
@@ -90,6 +90,9 @@ class GenericEngine(BaseEngine):
                 sequence.cancelled.set()
                 if sequence is not self.sequences[0]:
                     self._retire(sequence, Reply(finish_reason="cancelled"))
+
+    def forget(self, scopes: Container[str]) -> None:
+        """This engine caches nothing."""
 
     def close(self) -> None:
         with self._changed:

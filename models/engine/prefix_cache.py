@@ -5,12 +5,14 @@ It counts tokens, and knows nothing of tensors.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ..conversation import Sender
 
 Keys = NDArray[np.int64]  # one for each token; features have one that comes from their content
 MOST_IDLE = 256  # each new request is compared with every one
@@ -26,6 +28,7 @@ class Slot:
     cache: Any  # has length, capacity, resumable, fill_from, resize and free
     keys: Keys  # good up to the cache's length
     prompt_length: int
+    sender: Sender = field(default_factory=Sender)  # of the latest request that used it
 
     def shared_with(self, keys: Keys) -> int:
         length = min(self.cache.length, len(keys))
@@ -107,6 +110,10 @@ class PrefixCache:
     def clear(self) -> None:
         while self.idle:
             self._drop(self.idle[0])
+
+    def forget(self, scopes: Container[str]) -> None:
+        for slot in [slot for slot in self.idle if slot.sender.is_among(scopes)]:
+            self._drop(slot)
 
     def _evict(self, tokens: int, sequences: int, spare: Slot | None = None) -> None:
         """Free idle caches until there is room for so much more."""

@@ -27,6 +27,11 @@ class Cancel:
 
 
 @dataclass
+class Forget:
+    scopes: frozenset[str]
+
+
+@dataclass
 class Ready:
     plan: Plan
 

@@ -61,7 +61,8 @@ class Sequence:
         ends = np.cumsum([view.tokens for view in prompt.views], dtype=int)
         self.places = np.split(np.flatnonzero(prompt.is_feature), ends)[:-1]
         for view, places in zip(prompt.views, self.places, strict=True):
-            self.keys[places] = -1 - int.from_bytes(hashlib.sha256(view.key.encode()).digest()[:8]) // 2
+            self.keys[places] = _as_key(view.key)
+        self.keys[0] = _as_key(f"{self.keys[0]} {self.request.cache_owner}")  # so no prefix is shared between owners
 
     @property
     def line(self) -> Line:
@@ -108,11 +109,14 @@ class Sequence:
 
     @property
     def encoding(self) -> set[str]:
-        return {view.key for view in self.unencoded}
+        return {*map(self.feature_key, self.unencoded)}
 
     @property
     def view_keys(self) -> set[str]:
-        return {view.key for view in self.prompt.views}
+        return {*map(self.feature_key, self.prompt.views)}
+
+    def feature_key(self, view: View) -> str:
+        return f"{view.key}\n{self.request.cache_owner}"
 
     def piece(self, tokens: int) -> int:
         """How many tokens it takes at once, where the plan allows so many."""
@@ -137,3 +141,8 @@ class Sequence:
         if self.prefetcher:
             self.prefetcher.close()
         self.features, self.unencoded, self.prefetcher = {}, [], None
+
+
+def _as_key(text: str) -> int:
+    """Below zero, so that it is no token's."""
+    return -1 - int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) // 2

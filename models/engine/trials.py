@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import queue
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from ..hardware.survey import open_cards
 from ..media.library import Library
 from ..planning import make_plan
 from ..settings import Generation, Settings
+from ..utils.scratch import Scratch
 from .engine import Engine
 from .loading import loader
 from .startup import start_engine
@@ -35,7 +35,7 @@ class Trial:
     """An engine in this process. Its answers never end early, and begin with empty KV caches."""
 
     def __init__(self, settings: Settings, gpus: list[int] | None, report: Report) -> None:
-        self.report, self.library, self.folder = report, Library(settings), tempfile.TemporaryDirectory()
+        self.report, self.library, self.folder = report, Library(settings), Scratch()
         self.endings: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
         self.engine: Any = start_engine(settings, open_cards(gpus), self.library, self._emit, report)
         self.engine.eos_ids, self.plan, self.numbers = set(), self.engine.plan, itertools.count()
@@ -59,7 +59,7 @@ class Trial:
     def close(self) -> None:
         self.engine.close()
         self.library.close()
-        self.folder.cleanup()
+        self.folder.close()
 
     def ask(self, texts: list[str], tokens: int, files: list[Attachment] | None = None) -> dict[str, Any]:
         """All at once. Gives the first one's tokens, and everyone's tokens a second from the first token on."""
@@ -77,7 +77,7 @@ class Trial:
 
     def picture(self, side: int, seed: int = 0) -> list[Attachment]:
         pixels = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
-        Image.fromarray(pixels).resize((side, side)).save(path := Path(self.folder.name, f"{side}-{seed}.bmp"))
+        Image.fromarray(pixels).resize((side, side)).save(path := Path(self.folder.path, f"{side}-{seed}.bmp"))
         return [Attachment(path, "picture")]
 
     def text(self, tokens: int) -> str:

@@ -13,7 +13,7 @@ from ..hardware.cards import Card, Usage
 from ..media.library import Library
 from ..utils.process import Channel, kill_descendants, parent_channel
 from ..utils.startup import lasting_imports
-from .protocol import Ask, Cancel, Fault, Load, Pulse, Ready
+from .protocol import Ask, Cancel, Fault, Forget, Load, Pulse, Ready
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -69,6 +69,8 @@ class Worker:
                         self.engine.submit(number, request)
                     case Cancel(number) if self.engine:
                         self.engine.cancel(number)
+                    case Forget(scopes) if self.engine:
+                        self.engine.forget(scopes)
         if self.engine:
             self.engine.close()
             time.sleep(GRACE_SECONDS)

@@ -47,6 +47,9 @@ class Decoder:
     def probe(self, path: Path, longest: float) -> Iterator[Source]:
         yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive)
 
+    def check_is_media(self, path: Path) -> Iterator[object]:
+        yield pictures.probe(path) or pdf.probe(path) or video.origin(path)
+
     def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
         yield tuple(pdf.pages(path, numbers))
 

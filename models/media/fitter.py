@@ -90,7 +90,7 @@ def open_files(
 
     def opened(file: Attachment) -> list[Any]:
         number, caption = next(numbers), [file.caption] if file.caption and model.sees != "one picture" else []
-        return [] if file.omitted else [*caption, library.open(number, file, cancelled, report)]
+        return [] if file.omitted else [*caption, library.open(number, file, cancelled, report, request.cache_owner)]
 
     return [message.convert(opened) for message in request.with_system()]
 

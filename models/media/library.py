@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Library:
         # A video's decoder is held for as long as its frames are being encoded, so quick tasks have their own slots.
         self._quick, self._streaming = Slots(CORES), Slots(CORES)
         self._digests: Lru[str] = Lru(1024)
+        self._are_media: Lru[bool] = Lru(1024)
         self._sources: Lru[Source] = Lru(FRAMES_INDEXED)
 
     def warm(self) -> None:
@@ -53,10 +54,16 @@ class Library:
         self._give_back(self._borrow())
 
     def open(
-        self, index: int, attachment: Attachment, cancelled: threading.Event, report: Report = lambda _: None
+        self,
+        index: int,
+        attachment: Attachment,
+        cancelled: threading.Event,
+        report: Report = lambda _: None,
+        user: str = "",
     ) -> Media:
+        """What was found in one file serves its copies only for the same `user`, since the time saved would show."""
         if attachment.frames:
-            return select(self._open_frames(index, attachment, cancelled, report))
+            return select(self._open_frames(index, attachment, cancelled, report, user))
         path = attachment.path.absolute()
         with _naming(attachment):
             try:
@@ -75,17 +82,17 @@ class Library:
                     limit=format_size(limit),
                 )
             identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, path)
-            digest = self._digests.get(identity)
-            if digest is None or (source := self._sources.get(digest)) is None:
+            digest, owner = self._digests.get(identity), user or identity[:2]
+            if digest is None or (source := self._sources.get((owner, digest))) is None:
                 with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
                     report(Progress("decode"))
-                    digest, source = self._read(path, cancelled)
+                    digest, source = self._read(path, owner, digest, cancelled)
                 self._digests.put(identity, digest)
             if source.page_count:
-                source = self._choose_pages(attachment, digest, source, cancelled)
+                source = self._choose_pages(attachment, (owner, digest), source, cancelled)
         return select(Media(index, attachment, digest, source))
 
-    def _choose_pages(self, document: Attachment, digest: str, source: Source, cancelled: threading.Event) -> Source:
+    def _choose_pages(self, document: Attachment, key: Hashable, source: Source, cancelled: threading.Event) -> Source:
         """With only the pages that could be shown, so that the rest cost nothing."""
         chosen = itertools.chain.from_iterable(chosen_pages(document.pages, source.page_count))
         if not (numbers := list(itertools.islice(chosen, limits.PAGES_SHOWN))):
@@ -94,7 +101,7 @@ class Library:
                 count=source.page_count,
                 pages=document.pages,
             )
-        if known := self._sources.get(key := (digest, document.pages)):
+        if known := self._sources.get(key := (key, document.pages)):
             return known
         if source.reader == "pdfium":
             with self._quick.take(cancelled, lambda _: None):
@@ -105,8 +112,10 @@ class Library:
         self._sources.put(key, source, 10 * len(pages) + 1000)
         return source
 
-    def _open_frames(self, index: int, video: Attachment, cancelled: threading.Event, report: Report) -> Media:
-        pictures = [self.open(index, Attachment(frame.path, video.name), cancelled, report) for frame in video.frames]
+    def _open_frames(
+        self, index: int, video: Attachment, cancelled: threading.Event, report: Report, user: str
+    ) -> Media:
+        pictures = [self.open(index, Attachment(one.path, video.name), cancelled, report, user) for one in video.frames]
         times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
         with _naming(video):
             if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
@@ -115,12 +124,22 @@ class Library:
         digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
         return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
 
-    def _read(self, path: Path, cancelled: threading.Event) -> tuple[str, Source]:
-        [digest] = self._call("digest", (path,), cancelled)
-        if (source := self._sources.get(digest)) is None:
+    def _read(self, path: Path, owner: Hashable, digest: str | None, cancelled: threading.Event) -> tuple[str, Source]:
+        [digest] = [digest] if digest else self._call("digest", (path,), cancelled)
+        if (source := self._sources.get((owner, digest))) is None:
             [source] = self._call("probe", (path, self.settings.max_duration), cancelled)
-            self._sources.put(digest, source, len(source.times) + 1000)
-        return digest, source
+            self._sources.put((owner, digest), source, len(source.times) + 1000)
+        return str(digest), source
+
+    def check_is_media(self, attachment: Attachment) -> None:
+        """Refuses a file that is no picture, video or PDF. It takes a moment, however large the file is."""
+        status = attachment.path.stat()
+        if not self._are_media.get(identity := (status.st_dev, status.st_ino, status.st_ctime_ns)):
+            with _naming(attachment), self._quick.take(never := threading.Event(), lambda _: None):
+                if not stat.S_ISREG(status.st_mode):
+                    raise UnreadableError("it is not a file")
+                list(self._call("check_is_media", (attachment.path,), never))
+            self._are_media.put(identity, True)
 
     def origin(self, attachment: Attachment) -> float:
         """A video's first frame on the file's own clock. It takes a moment, however large the file is."""

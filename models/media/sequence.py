@@ -18,32 +18,64 @@ from .time_range import Bound, Part, elapsed, is_for_each, select
 @dataclass(frozen=True)
 class Arranged:
     request: Request
-    recordings: dict[int, Recording]  # of the last message's videos, by their index among the request's files
+    recordings: dict[int, Recording]  # of the videos that the range is for, by their index among the request's files
     notes: list[Text]
 
 
-def arrange(library: Library, request: Request, start: Bound, end: Bound, clock: str = "") -> Arranged:
-    """Gives each video of the last message its part of the range, and its caption. It refuses an unreadable file."""
-    *earlier, message = request.messages
-    files, before = message.attachments, sum(len(one.attachments) for one in earlier)
-    opened = [library.open(index, file, threading.Event()) for index, file in enumerate(files)]
-    if not (videos := [media for media in opened if media.source.kind == "video"]):
+def arrange(
+    library: Library,
+    request: Request,
+    start: Bound,
+    end: Bound,
+    clock: str = "",
+    known: Mapping[int, Recording] | None = None,
+) -> Arranged:
+    """Gives each video of the last message its part of the range, and its caption. It refuses an unreadable file.
+
+    If that message has no video, a range or a clock is for the videos that came last. `known` has their recordings.
+    """
+    messages, known = list(request.messages), known or {}
+    is_chosen = bool(clock) or (start, end) != (None, None)
+    for place in reversed(range(0 if is_chosen else len(messages) - 1, len(messages))):
+        files, before = messages[place].attachments, sum(len(one.attachments) for one in messages[:place])
+        opened = [library.open(index, file, threading.Event()) for index, file in enumerate(files)]
+        if videos := [media for media in opened if media.source.kind == "video"]:
+            break
+    else:
         if clock:
             raise UserError("--clock gives the time of day of a video, and there is none.")
+        if is_chosen:
+            raise UserError("A time range needs a video, and there is none. For a document, choose pages.")
         return Arranged(request, {}, [])
-    recordings = lay_out(videos, {videos[0].index: clock})
+    typed = {index - before: one.clock for index, one in known.items() if one.clock_source == "user"}
+    recordings = lay_out(videos, typed | ({videos[0].index: clock} if clock else {}))
     parts, notes = choose(recordings, start, end)
+    if (start, end) == (None, None):  # an earlier video keeps the part that it had
+        chosen = (files[one.index] for one in recordings)
+        parts = [None if file.omitted else (file.start, file.end) for file in chosen]
     for one, part in zip(recordings, parts, strict=True):
         first, last = part or (None, None)
         told = caption(recordings, one, first, last)
         files[one.index] = replace(files[one.index], start=first, end=last, omitted=not part, caption=told)
-    pending = iter(files)
-    request = replace(request, messages=(*earlier, message.convert(lambda _: [next(pending)])))
+    messages[place] = messages[place].with_attachments(files)
     return Arranged(
-        request,
+        replace(request, messages=tuple(messages)),
         {before + one.index: one for one in recordings},
         clock_notes(recordings, is_untold=len(recordings) == 1) + notes,
     )
+
+
+def with_pages(library: Library, request: Request, pages: str) -> Request:
+    """For a question without files: with those pages of the documents that came last."""
+    messages = list(request.messages)
+    for place in reversed(range(len(messages))):
+        files = messages[place].attachments
+        counts = [library.open(0, file, threading.Event()).source.page_count for file in files]
+        if any(counts):
+            chosen = (replace(file, pages=pages) if count else file for file, count in zip(files, counts, strict=True))
+            messages[place] = messages[place].with_attachments(chosen)
+            return replace(request, messages=tuple(messages))
+    raise UserError("Pages were chosen, and there is no document.")
 
 
 def choose(recordings: Sequence[Recording], start: Bound, end: Bound) -> tuple[list[Part | None], list[Text]]:

@@ -13,6 +13,7 @@ import chardet
 from .. import limits
 from ..conversation import Cue
 from ..errors import printable
+from ..output import has_seal
 from ..utils.units import format_size
 from . import tracks, video
 from .source import Subtitles, UnreadableError
@@ -39,9 +40,9 @@ def read_file(path: Path) -> Subtitles:
         encoding := chardet.detect(saved, max_bytes=limits.SUBTITLE_BYTES, include_encodings=ENCODINGS)["encoding"]
     ):
         raise UnreadableError("it is not text in a known encoding; save it as UTF-8")
-    data = io.BytesIO(
-        "\n".join([*map(printable, saved.decode(encoding, "replace").strip().splitlines()), "", ""]).encode()
-    )
+    if has_seal(text := saved.decode(encoding, "replace")):
+        raise UnreadableError("it holds a scan's descriptions, which are not speech")
+    data = io.BytesIO("\n".join([*map(printable, text.strip().splitlines()), "", ""]).encode())
     try:
         container = av.open(data, "r", container_options={"format_whitelist": "srt,webvtt,ass"})
     except (av.FFmpegError, EOFError):

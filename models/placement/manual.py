@@ -1,73 +1,13 @@
-"""A user's device map: read as people paste it, and corrected aloud."""
+"""Corrects a user's device map, and says what it changed."""
 
-import ast
 import re
-import textwrap
-import unicodedata
 from collections import Counter
 
-from .. import limits
 from ..errors import UserError
 from ..hardware.cards import Place, label
 from ..utils.i18n import Text
 from .footprint import Footprint, Part
 from .plan import Assignment, DeviceMap
-
-TYPOGRAPHY = str.maketrans("“”‘’", "\"\"''", "\ufeff\u200b")
-FENCES_AND_COMMENTS = re.compile(r"(?m)^[ \t]*```.*|(^|(?<=[,{]))[ \t]*//.*")  # Markdown's, and those of editors' JSON
-
-
-def read_map(text: str) -> DeviceMap:
-    """The map in JSON or in a piece of Python, which is parsed and never run."""
-    if len(text) > limits.MAP_CHARACTERS:
-        raise UserError("The device map is longer than {limit:,} characters.", limit=limits.MAP_CHARACTERS)
-    source = unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY)
-    source = textwrap.dedent(FENCES_AND_COMMENTS.sub("", source)).strip()
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise UserError("The device map is neither JSON nor a Python dict: {cause}.", cause=error) from None
-    node = _named_map(tree) or next((n for n in ast.walk(tree) if isinstance(n, ast.Dict)), None)
-    if node is None or not node.keys:
-        raise UserError('The device map is empty. Write it as {"module name": GPU number, ...}.')
-    result: DeviceMap = {}
-    for key, value in zip(node.keys, node.values, strict=True):
-        if not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
-            raise UserError(
-                "Line {line} of the device map is computed. Write each module name out in quotes.", line=value.lineno
-            )
-        name = key.value.strip()
-        if result.setdefault(name, place := _place(name, value)) != place:
-            raise UserError("The device map names '{name}' twice, on different cards.", name=name)
-    return result
-
-
-def _named_map(tree: ast.AST) -> ast.Dict | None:
-    """The dict that is called device_map, in a script or in the output of `plan --json`."""
-    for node in ast.walk(tree):
-        pairs: list[tuple[object, ast.expr]] = []
-        if isinstance(node, ast.Assign):
-            pairs = [(getattr(node.targets[0], "id", None), node.value)]
-        elif isinstance(node, ast.keyword):
-            pairs = [(node.arg, node.value)]
-        elif isinstance(node, ast.Dict):
-            pairs = [(getattr(key, "value", None), value) for key, value in zip(node.keys, node.values, strict=True)]
-        for name, value in pairs:
-            if name == "device_map" and isinstance(value, ast.Dict):
-                return value
-    return None
-
-
-def _place(name: str, value: ast.expr) -> Place:
-    written = ast.unparse(value)
-    word = re.sub(r"torch\.device|[()'\s]", "", written).lower()
-    if word == "cpu":
-        return "cpu"
-    if match := re.fullmatch(r"cuda|(?:cuda[:,])?(\d+)", word):
-        return int(match[1] or 0)
-    raise UserError(
-        "The device map puts '{name}' on {written}. Use a GPU's number, or \"cpu\".", name=name, written=written
-    )
 
 
 def correct(written: DeviceMap, footprint: Footprint, places: list[Place]) -> tuple[Assignment, list[str]]:

@@ -1,5 +1,6 @@
 """A finished plan: what goes where, and what it will take on each card."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +59,12 @@ class Plan:
     refusal: str = ""  # why it does not fit, and what would
     revision: str | None = None  # the commit, of a model from the hub
     architecture: str = ""  # the config's `model_type`
+    files: str = ""  # the fingerprint of the model's files, once they are at hand
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs between two loads whose answers would differ by more than rounding."""
+        return hashlib.sha256(f"{self.files or self.model} {self.dtype} {self.quantize}".encode()).hexdigest()[:16]
 
     @property
     def fits(self) -> bool:

@@ -14,7 +14,7 @@ from ..media.budget import span
 from ..media.library import CORES, Library, Report
 from ..media.source import Tracks
 from ..settings import Settings
-from ..utils.cache import Cache
+from ..utils.cache import UserCache
 from ..utils.i18n import Text, two_sentences
 from ..utils.lru import Lru
 from ..utils.slots import Slots
@@ -37,8 +37,8 @@ TOO_LONG = Text(
 class Transcriber:
     """What all requests share."""
 
-    def __init__(self, library: Library, cache: Cache) -> None:
-        self.library, self.cache, self.listener = library, cache, Listener()
+    def __init__(self, library: Library) -> None:
+        self.library, self.listener = library, Listener()
         self.failures: dict[str, tuple[float, str]] = {}  # by model: when it last failed, and why
         # Each holder has a decoder process. Long listening has slots of its own, so that it holds up no question.
         self._reading, self.quick, self.long = Slots(max(2, CORES)), Slots(2), Slots(4)
@@ -49,6 +49,7 @@ class Transcriber:
         video: Attachment,
         speech: str,
         settings: Settings,
+        cache: UserCache,
         hurry: bool,
         cancelled: threading.Event,
         report: Report,
@@ -60,7 +61,7 @@ class Transcriber:
             tracks = self.read("tracks", video, cancelled)
         except UserError:  # whoever opens it for its frames says why
             return Transcript()
-        return Transcription(self, video, tracks, settings, cancelled, report).run(speech, hurry)
+        return Transcription(self, video, tracks, settings, cache, cancelled, report).run(speech, hurry)
 
     def read(self, task: str, file: Attachment, cancelled: threading.Event, *arguments: object) -> Any:
         """A decoder task's one result, which is remembered while the file stays as it is."""
@@ -87,6 +88,7 @@ class Transcription:
     video: Attachment
     tracks: Tracks
     settings: Settings
+    cache: UserCache
     cancelled: threading.Event
     report: Report
 
@@ -103,7 +105,7 @@ class Transcription:
 
     def _open(self) -> None:
         """Left until there may be words, since it reads the whole file."""
-        media = self.shared.library.open(0, self.video, self.cancelled)
+        media = self.shared.library.open(0, self.video, self.cancelled, user=self.cache.user)
         span(media)  # refuses a range that holds nothing
         stated = 0.0 if media.source.breaks or media.source.cut_off else self.tracks.sound_end
         self.digest, self.length = media.digest, max(media.source.duration, min(stated, self.settings.max_duration))
@@ -218,11 +220,11 @@ class Transcription:
             except UserError as error:
                 shared.failures[self.model] = time.monotonic(), error.text
                 raise
-        shared.cache.put(asdict(piece), *self._key(number))
+        self.cache.put(asdict(piece), *self._key(number))
         return piece
 
     def _stored(self, number: int) -> Piece | None:
-        found = self.shared.cache.get(*self._key(number))
+        found = self.cache.get(*self._key(number))
         return found and Piece(found["start"], found["end"], [Cue(**cue) for cue in found["cues"]])
 
     def _key(self, number: int) -> tuple[object, ...]:

@@ -5,18 +5,17 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from ..backends.base import Backend
 from ..conversation import Reply, Request, Sender
-from ..errors import UserError
+from ..errors import CutOffError, UserError
 from ..manager import Manager
-from ..utils.cache import Cache
+from ..utils.cache import UserCache
 from .pool import Pool
 
 SIDE_BY_SIDE, SIDE_BY_SIDE_ON_CPU = 16, 4  # on a CPU a request's time limit runs out while it shares the cores
 Key = tuple[object, ...]
-DECIDE_THE_MODEL = {"backend", "revision", "base_model", "language_model", "quantize", "dtype"}
 
 
 @dataclass(frozen=True)
@@ -29,30 +28,44 @@ class Question:
 
 class Asker:
     def __init__(
-        self, manager: Manager, cancelled: threading.Event, shares_backend: bool, cache: Cache, sender: Sender
+        self,
+        manager: Manager,
+        backend: Backend,
+        cancelled: threading.Event,
+        shares_backend: bool,
+        cache: UserCache,
+        sender: Sender,
     ) -> None:
         """Where others use the backend too, half of its batch is left to them."""
-        self.manager, self.model, self.plan = manager, _model(manager), manager.backend and manager.backend.plan
-        self.cache, self.sender = cache, sender
-        self.cancelled = cancelled
-        self.on_cpu = bool(self.plan and self.plan.on_cpu)
-        width = min(SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE, manager.settings.max_batch)
+        self.manager, self.cache, self.sender, self.cancelled = manager, cache, sender, cancelled
+        # Two servers may list different models alike, so the address counts too.
+        self._fingerprint, self._address = backend.fingerprint, manager.settings.backend
+        self.on_cpu = bool(backend.plan and backend.plan.on_cpu)
+        self.cut_off = 0  # how many answers the time limit has cut off
+        width = manager.settings.given_max_batch or (SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE)
         self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)
 
     def recall(self, key: Key) -> Any:
-        return self.cache.get(self.model, *key)
+        return self.cache.get("answer", self._fingerprint, self._address, *key)
+
+    def remember(self, key: Key, value: Any) -> None:
+        self.cache.put(value, "answer", self._fingerprint, self._address, *key)
 
     def ask(self, questions: Iterable[Question]) -> None:
-        """Raises the first error. What was answered before it is kept."""
+        """Raises the first error. What was answered before it is kept. An answer that is cut off is used only once."""
         requests = ((one, replace(one.request, sender=self.sender)) for one in questions)
         with contextlib.closing(self._pool.ask(requests)) as outcomes:
             for question, outcome in outcomes:
-                if _model(self.manager) != self.model:
-                    raise UserError("The model was changed during the scan. Start the scan again.", "unavailable")
+                if isinstance(outcome, CutOffError):
+                    self.cut_off += 1
+                    question.done(question.read(Reply(outcome.text_so_far, "cancelled")))
+                    continue
                 if isinstance(outcome, UserError):
                     raise outcome
+                if outcome.fingerprint != self._fingerprint:
+                    raise UserError("The model was changed during the scan. Start the scan again.", "unavailable")
                 if (kept := question.read(outcome)) is not None:
-                    self.cache.put(kept, self.model, *question.key)
+                    self.remember(question.key, kept)
                 question.done(kept)
 
     def answers(self, asked: Sequence[tuple[Key, Request]], read: Callable[[Reply], Any]) -> Iterator[Any]:
@@ -66,11 +79,3 @@ class Asker:
             ]
         )
         return (found[n] for n in range(len(asked)))
-
-
-def _model(manager: Manager) -> list[object]:
-    """A folder's model is another one once it has been trained further."""
-    folder, written = Path(manager.model).expanduser(), 0.0
-    with contextlib.suppress(OSError, ValueError):
-        written = max(file.stat().st_mtime for file in folder.glob("*.safetensors"))
-    return ["answer", manager.model, written, manager.settings.model_dump(include=DECIDE_THE_MODEL)]

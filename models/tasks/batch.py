@@ -6,16 +6,18 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
+from ..backends.fetching import planned_fingerprint
 from ..conversation import Message, Reply, Request
 from ..errors import UserError
 from ..manager import Manager
 from ..settings import Settings
 from ..utils.i18n import Text
 from .batch_captions import Captions
+from .batch_files import FileFingerprints, recorded
 from .batch_formats import Row
 from .batch_inputs import Inputs, Item, Key, key_of
 from .batch_output import Output
-from .batch_question import compare, describe, request_for
+from .batch_question import OtherQuestionError, compare, describe, fingerprint, request_for
 from .inputs import PICTURE_ENDINGS
 from .pace import Pace, TaskProgress
 from .pool import Outcome, Pool
@@ -34,7 +36,13 @@ class Batch(contextlib.ExitStack):
     """Making one finds every mistake that can be found without the model. It holds the output until it is closed."""
 
     def __init__(
-        self, paths: Iterable[Path], template: Request, settings: Settings, output: Path | None, captions: bool
+        self,
+        paths: Iterable[Path],
+        template: Request,
+        settings: Settings,
+        output: Path | None,
+        captions: bool,
+        overwrite: bool,
     ) -> None:
         """`template` is the request for each file, with EACH_FILE in the file's place."""
         super().__init__()
@@ -45,8 +53,10 @@ class Batch(contextlib.ExitStack):
         self.captions = Captions(self.items) if captions else None
         self.earlier: dict[Key, Row] = {}  # the answers that the output holds already
         self.answered = self.failed = 0  # the first counts this run's rows, the second all of the output's
-        self._kept: list[Row] = []
-        self.output = None if output is None else self.enter_context(Output(output))
+        self._question, self._files = fingerprint(describe(template, settings, "")), FileFingerprints()
+        self._outdated: dict[Key, Row] = {}  # the answers that it holds, but which are to be asked for again
+        self._sources: dict[int, Row] = {}  # the fingerprint of each file that is being asked about, by its place
+        self.output = None if output is None else self.enter_context(Output(output, overwrite))
         try:
             if self.output:
                 self._resume(self.output)
@@ -56,70 +66,125 @@ class Batch(contextlib.ExitStack):
         self.pending = [item for item in self.items if item.key not in self.earlier]
 
     def _resume(self, output: Output) -> None:
-        """A failed row goes if its file is to be asked about again, or is no longer there. Other rows stay."""
-        wanted = {item.key for item in self.items}
-        for record in output.records:
-            row = output.format.row(record)
-            key = key_of(row.get("file", ""), str(row.get("prompt", "")))
-            if row.get("finish_reason") and not row.get("error"):
-                self.earlier[key] = row
-            elif key in wanted or (row.get("error") and "file" in row and not os.path.lexists(row["file"])):
-                continue
-            self.failed += bool(row.get("error"))
-            self._kept.append(record)
-        if self.earlier:
-            self.notes += compare(output.asked, describe(self.template, self.settings, ""), output.name)
+        rows = {_key(row): row for row in map(output.format.row, output.records) if _is_answer(row)}
+        self.notes += self._compare(output, rows, "")
+        for item in self.items if output.records else ():
+            if row := rows.get(item.key):
+                is_current = self._files.is_current(item.file, row, output.written_at) and not _is_cut_off(row)
+                (self.earlier if is_current else self._outdated)[item.key] = row
+        if self._outdated:
+            note = Text(
+                "Rows whose files have changed, or that the time limit cut off, are asked for again: {count:,}.",
+                count=len(self._outdated),
+            )
+            self.notes.append(note)
+
+    def _compare(self, output: Output, rows: dict[Key, Row], model: str) -> list[str]:
+        """Refuses an output with the answers to another question, or with --overwrite starts it again."""
+        try:
+            notes = compare(output.asked, describe(self.template, self.settings, model), output.name) if rows else []
+            if any(recorded(row).get("question", self._question) != self._question for row in rows.values()):
+                raise OtherQuestionError(
+                    "The rows in '{name}' answer another question. "
+                    "Give another --output, or start again with --overwrite.",
+                    name=output.name,
+                )
+        except OtherQuestionError:
+            if not output.overwrite:
+                raise
+            output.start_again()
+            self._outdated |= self.earlier
+            self.earlier = {}
+            return []
+        if not output.asked and not all(map(recorded, rows.values())):
+            note = Text("It is not known what the rows in '{name}' were asked. They are kept.", name=output.name)
+            return [note]
+        return notes
 
     @property
-    def needs_model(self) -> bool:
+    def has_questions(self) -> bool:
         return any(not item.error for item in self.pending)
+
+    def needs_model(self) -> bool:
+        """Even a finished batch does, if another model would answer now. Only another server has to be asked that."""
+        if self.has_questions or not any(map(recorded, self.earlier.values())):
+            return self.has_questions
+        if self.settings.is_remote:
+            return True
+        with contextlib.suppress(UserError):
+            return bool((model := planned_fingerprint(self.settings)) and self._by_another_model(model))
+        return False
+
+    def _by_another_model(self, model: str) -> list[Key]:
+        return [key for key, row in self.earlier.items() if recorded(row).get("model", model) != model]
+
+    def begin(self, manager: Manager | None) -> list[str]:
+        """Settles what is to be asked, and returns the notes on that. A batch that has questions needs a manager."""
+        if not (output := self.output):
+            return []
+        notes, model = list[str](), ""
+        if manager:
+            backend = manager.wait_until_ready(threading.Event(), lambda _: None)
+            self._compare(output, self.earlier, model := backend.model)  # only now is a default model known
+            if others := self._by_another_model(backend.fingerprint):
+                self._outdated |= {key: self.earlier.pop(key) for key in others}
+                note = Text(
+                    "The model's weights or precision have changed, so {count:,} rows are asked for again. "
+                    "The earlier ones are kept in '{name}'.",
+                    count=len(others),
+                    name=output.keep_copy(),
+                )
+                notes.append(note)
+        self.pending = [item for item in self.items if item.key not in self.earlier]
+        for item in self.pending:
+            if self.captions and (row := self._outdated.get(item.key)):
+                self.captions.withdraw(item, str(row["text"]))
+        asked_again = {item.key for item in self.pending}
+        kept = [one for one in output.records if not _goes(output.format.row(one), asked_again)]
+        self.failed = sum(bool(output.format.row(one).get("error")) for one in kept)
+        if self.pending or kept != output.records or not output.is_whole:
+            output.replace(kept)
+        if not self.earlier:
+            output.remember(describe(self.template, self.settings, model))
+        return notes
 
     def run(
         self, manager: Manager | None, report: Callable[[TaskProgress], None] = lambda _: None
     ) -> Generator[tuple[Item, Row, list[str]], None, None]:
-        """Each item's row and what is to be said of its caption: the earlier ones first, then the rest as they come.
-
-        The manager has loaded its model, and may be None unless the batch `needs_model`.
-        """
-        if self.output:
-            self._begin(self.output, manager.model if manager else "")
+        """After `begin`. Each item's row and the notes on its caption: the earlier ones, then the rest as they come."""
         for item in self.items:
             if row := self.earlier.get(item.key):
                 yield item, row, self.captions.write(item, str(row["text"])) if self.captions else []
-        done = len(self.items) - len(self.pending)
-        order: list[int] = []  # of the new rows' items, as they were written
-        pace = Pace(Text("Answering"), len(self.items), done)
-        model_notes = list(manager.backend.notes) if manager and manager.backend else []
+        before = len(self.items) - len(self.pending)
+        pace = Pace(Text("Answering"), len(self.items), before)
         if self.pending:
-            report(pace.at(done))
+            report(pace.at(before))
         with contextlib.closing(self._outcomes(manager)) as outcomes:
-            for place, outcome in outcomes:
-                item = self.pending[place]
-                row, notes = self._store(item, outcome, model_notes)
-                order.append(place)
-                pace.step = Text("{done:,} of {total:,} files", done=done + len(order), total=len(self.items))
-                report(pace.at(done + len(order)))
-                yield item, row, notes
-        if self.output and order != sorted(order):
-            new = dict(zip(order, self.output.records[len(self._kept) :], strict=True))
-            self.output.replace(self._kept + [new[place] for place in sorted(new)])
+            for done, (place, outcome) in enumerate(outcomes, start=before + 1):
+                row, notes = self._store(place, outcome, manager.notes if manager else [])
+                pace.step = Text("{done:,} of {total:,} files", done=done, total=len(self.items))
+                report(pace.at(done))
+                yield self.pending[place], row, notes
+        if self.output:
+            self._put_in_order(self.output)
 
-    def _begin(self, output: Output, model: str) -> None:
-        asked = describe(self.template, self.settings, model)
-        if self.earlier:
-            compare(output.asked, asked, output.name)  # only now is a default model known
-        else:
-            output.remember(asked)
-        if self.pending or self._kept != output.records or not output.is_whole:
-            output.replace(list(self._kept))
+    def _put_in_order(self, output: Output) -> None:
+        """The rows of files that are not among this run's inputs come first."""
+        places = {item.key: place for place, item in enumerate(self.items)}
+        ordered = sorted(output.records, key=lambda record: places.get(_key(output.format.row(record)), -1))
+        if ordered != output.records:
+            output.replace(ordered)
 
-    def _store(self, item: Item, outcome: Outcome, model_notes: list[str]) -> tuple[Row, list[str]]:
+    def _store(self, place: int, outcome: Outcome, model_notes: list[str]) -> tuple[Row, list[str]]:
+        item, source = self.pending[place], self._sources.pop(place, {})
         row: Row = {"file": item.file} | ({"prompt": item.prompt} if item.prompt else {})
         notes: list[str] = []
         if isinstance(outcome, Reply):
             notes = self.captions.write(item, outcome.text) if self.captions else []
             outcome.notes = outcome.notes + notes
             row |= outcome.to_json(model_notes)
+            if self.output:
+                row["fingerprint"] = source | {"question": self._question, "model": outcome.fingerprint}
         else:
             row["error"] = str(outcome)
         if self.output:
@@ -144,7 +209,10 @@ class Batch(contextlib.ExitStack):
                     failures = 0
 
     def _requests(self) -> Iterator[tuple[int, Request]]:
-        return ((place, request_for(item, self.template)) for place, item in enumerate(self.pending) if not item.error)
+        for place, item in enumerate(self.pending):
+            if not item.error:
+                self._sources[place] = self._files.of(item.file) if self.output else {}
+                yield place, request_for(item, self.template)
 
     def _check_backend(self, pool: Pool[int]) -> None:
         """A question without a file tells a backend that is down from a run of files that it cannot take."""
@@ -155,6 +223,23 @@ class Batch(contextlib.ExitStack):
                 "The batch stopped, since the model no longer answers. {cause} Run it again to go on.", cause=outcome
             )
             raise BackendDownError(reason, "unavailable")
+
+
+def _key(row: Row) -> Key:
+    return key_of(row.get("file", ""), str(row.get("prompt", "")))
+
+
+def _is_answer(row: Row) -> bool:
+    return bool(row.get("finish_reason") and not row.get("error"))
+
+
+def _is_cut_off(row: Row) -> bool:
+    return row["finish_reason"] == "length" and "(--time-limit)" in str(row.get("notes"))
+
+
+def _goes(row: Row, asked_again: set[Key]) -> bool:
+    """A row goes if its file is to be asked about again. A failed one also goes if its file is no longer there."""
+    return _key(row) in asked_again or bool(row.get("error") and "file" in row and not os.path.lexists(row["file"]))
 
 
 def _is_backend_failure(outcome: Outcome) -> bool:

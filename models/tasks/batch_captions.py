@@ -1,4 +1,4 @@
-"""`NAME.txt` beside each file, as training tools read captions. One that is there is never overwritten."""
+"""`NAME.txt` beside each file, as training tools read captions. One that the user has written is never replaced."""
 
 import contextlib
 import os
@@ -14,6 +14,12 @@ class Captions:
         self.written = self.kept = self.failed = 0
         # Of `a.jpg` and `a.png`, the first in order has `a.txt`, whichever is answered first.
         self._owners = {_caption_of(item): item for item in reversed(items)}
+
+    def withdraw(self, item: Item, text: str) -> None:
+        """Removes the caption that was written from an answer which no longer holds."""
+        with contextlib.suppress(OSError):
+            if (path := Path(_caption_of(item))).read_bytes() == text.encode(errors="replace"):
+                path.unlink()
 
     def write(self, item: Item, text: str) -> list[str]:
         """Returns the notes for the item's row."""

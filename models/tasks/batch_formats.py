@@ -62,7 +62,7 @@ class Csv:
 
     def __init__(self) -> None:
         self.blank = Reply().to_json([])
-        self.columns, self.delimiter = ["file", *self.blank, "error"], ","
+        self.columns, self.delimiter = ["file", *self.blank, "fingerprint", "error"], ","
 
     def parse(self, data: bytes) -> list[Row]:
         if self.header([]).startswith(data):
@@ -116,7 +116,7 @@ class Csv:
 
     def row(self, record: Row) -> Row:
         row = {name: from_text(record[name]) for name in ("file", "prompt", "error") if record.get(name)}
-        for name, blank in self.blank.items() if "error" not in row else ():
+        for name, blank in (self.blank | {"fingerprint": {}}).items() if "error" not in row else ():
             row[name] = from_text(record.get(name, "")) if isinstance(blank, str) else blank
             if not isinstance(blank, str):
                 with contextlib.suppress(KeyError, ValueError):  # a spreadsheet may have written a number its own way

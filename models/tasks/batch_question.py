@@ -1,5 +1,6 @@
 """What a batch asks of each file, and whether the rows of an earlier run were asked the same."""
 
+import hashlib
 import json
 import os
 from dataclasses import fields, replace
@@ -18,9 +19,13 @@ ADJUSTABLE = frozenset(
     [
         *("temperature", "top_p", "top_k", "repetition_penalty", "seed", "thinking"),
         *("presence_penalty", "frequency_penalty"),
-        *("max_new_tokens", "max_frames", "fps", "max_pixels", "speech", "quantize", "dtype"),
+        *("max_new_tokens", "max_frames", "fps", "max_pixels", "speech"),
     ]
 )
+
+
+class OtherQuestionError(UserError):
+    pass
 
 
 def request_for(item: Item, template: Request) -> Request:
@@ -37,12 +42,18 @@ def describe(template: Request, settings: Settings, model: str) -> dict[str, Any
     asked = {
         "prompt": first.text,
         "model": os.path.realpath(model) if os.path.isdir(model) and not settings.is_remote else model,
-        **settings.model_dump(include={"revision", "quantize", "dtype"}, exclude_defaults=True),
+        "revision": settings.revision,
         **template.generation.model_dump(exclude_defaults=True),
         **_changed(template, Request(template.messages, template.generation)),
         **_changed(first.attachments[0], EACH_FILE),
     }
     return dict(json.loads(json.dumps({name: v for name, v in asked.items() if v not in (None, "")}, default=repr)))
+
+
+def fingerprint(asked: dict[str, Any]) -> str:
+    """Of the question, without the model and the settings that may change."""
+    fixed = {name: value for name, value in asked.items() if name not in {*ADJUSTABLE, "model", "revision"}}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _changed(value: Any, plain: Any) -> dict[str, Any]:
@@ -51,14 +62,15 @@ def _changed(value: Any, plain: Any) -> dict[str, Any]:
 
 def compare(before: dict[str, Any], now: dict[str, Any], output: str) -> list[str]:
     """Refuses to mix the answers to different questions in one output. Returns notes on lesser differences."""
-    if not before:
-        return [Text("It is not known what the rows in '{name}' were asked. They are kept as they are.", name=output)]
-    changed = [name for name in before | now if before.get(name) != now.get(name) and (name != "model" or name in now)]
+    passed_over = {"quantize", "dtype"} | ({"model"} - set(now))  # the model's fingerprint tells about these
+    changed = [
+        name for name in before | now if before and before.get(name) != now.get(name) and name not in passed_over
+    ]
     for name in changed:
         if name not in ADJUSTABLE:
-            raise UserError(
+            raise OtherQuestionError(
                 "The answers in '{name}' were made with another {flag} ({before}). "
-                "Give another --output, or delete it to start again.",
+                "Give another --output, or start again with --overwrite.",
                 name=output,
                 flag=flag(name),
                 before=repr(before[name])[:200] if name in before else Text("none"),

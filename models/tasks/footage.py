@@ -15,6 +15,7 @@ from ..media import budget, change
 from ..media.recordings import Recording
 from ..media.source import Media
 from ..media.time_range import select
+from ..utils.cache import UserCache
 from ..utils.i18n import Text
 from .inputs import VIDEO_ENDINGS, files_in
 from .timeline import ScanOptions
@@ -49,24 +50,26 @@ def in_range(videos: list[Media], placed: list[Recording], options: ScanOptions)
     return reels, selection.notes
 
 
-def open_video(manager: Manager, index: int, file: Attachment, cancelled: threading.Event) -> Media:
-    media = manager.library.open(index, replace(file, start=None, end=None), cancelled)
+def open_video(manager: Manager, index: int, file: Attachment, cancelled: threading.Event, user: str) -> Media:
+    media = manager.library.open(index, replace(file, start=None, end=None), cancelled, user=user)
     if media.source.kind != "video":
         raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=Text("it is not a video"))
     return media
 
 
-def changes(manager: Manager, reel: Reel, cancelled: threading.Event, report: Callable[[float], None]) -> list[int]:
+def changes(
+    manager: Manager, cache: UserCache, reel: Reel, cancelled: threading.Event, report: Callable[[float], None]
+) -> list[int]:
     """The frames that differ from what came before. `report` is told how many seconds have been looked through."""
     media = reel.media
     span = budget.span(replace(media, attachment=reel.attachment))
     key = ("changes", change.VERSION, media.pixels_key, span.start, span.stop)
-    if (found := manager.cache.get(*key)) is None:
+    if (found := cache.get(*key)) is None:
         found = []
         for reached, frames in manager.library.stream("changes", media.attachment, (media.source, span), cancelled):
             found += frames
             report(max(0.0, media.source.times[reached] - reel.start))
-        manager.cache.put(found, *key)
+        cache.put(found, *key)
     return [frame for frame in found if media.source.times[frame] < reel.end]
 
 

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import itertools
 import queue
-import tempfile
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,9 @@ from ..manager import Manager
 from ..media import recordings
 from ..media.notes import describe_source
 from ..settings import Generation
-from ..utils.cache import Cache
+from ..utils.cache import UserCache
 from ..utils.i18n import Text
+from ..utils.scratch import Scratch
 from ..utils.slots import CancelledError
 from . import footage
 from .asker import Asker
@@ -46,7 +46,7 @@ class Scan:
         options: ScanOptions,
         generation: Generation,
         shares_backend: bool = False,
-        answers: Cache | None = None,
+        answers: UserCache | None = None,
         clocks: Mapping[int, str] | None = None,
         sender: Sender | None = None,
     ) -> None:
@@ -65,7 +65,9 @@ class Scan:
         self.generation, self.timeline = generation, Timeline(find=options.find)
         self._cancelled, self._lock = threading.Event(), threading.Lock()
         self._events: queue.SimpleQueue[TaskProgress | Watched | BaseException | None] = queue.SimpleQueue()
-        self._answers = answers or manager.cache
+        self._cache = manager.cache.of(self.sender.user, self.sender.scope)
+        self._answers = answers or self._cache
+        self.unfinished: Text | None = None  # why a scan that has ended should be run again
         self._file_notes: list[str] = []
         self._clocks = dict(clocks or {})
 
@@ -90,12 +92,9 @@ class Scan:
 
     def _work(self) -> None:
         try:
-            with (
-                tempfile.TemporaryDirectory(prefix="shardchat-", ignore_cleanup_errors=True) as folder,
-                ThreadPoolExecutor(1) as ahead,
-            ):
+            with Scratch() as folder, ThreadPoolExecutor(1) as ahead:
                 try:
-                    self._run(Path(folder), ahead)
+                    self._run(folder, ahead)
                 finally:
                     self.cancel()
                     ahead.shutdown(cancel_futures=True)
@@ -107,19 +106,23 @@ class Scan:
         self._folder, self._reels = folder, self._open()
         self._looking = TaskProgress(Text("Looking for change"))
         self._changes = [ahead.submit(self._find_changes, reel) for reel in self._reels]
-        while self.manager.state in ("loading", "switching", "restarting"):
-            self._pause(TaskProgress(self.manager.progress.text))
-        if self.manager.state == "failed":
-            raise UserError(self.manager.error, "unavailable")
-        self._asker = Asker(self.manager, self._cancelled, self.shares_backend, self._answers, self.sender)
+        backend = self.manager.wait_until_ready(self._cancelled, lambda step: self._events.put(TaskProgress(step.text)))
+        self._asker = Asker(self.manager, backend, self._cancelled, self.shares_backend, self._answers, self.sender)
         watcher = self._watcher()
-        self.timeline.run = self.manager.describe(self.generation)
+        self.timeline.run = self.manager.describe(self._limited(self.generation, WINDOW_TOKENS))
         self._watching = Watching(self._asker, watcher, self._reels, self.timeline, folder, self._events.put)
         self._watching.run(self._divide)
         self._note(*watcher.notes())
         if not self.options.find:
             self._sum_up()
-        if cause := self._answers.failure:
+        if self._asker.cut_off:
+            self.unfinished = Text(
+                "The time limit (--time-limit) cut off {count:,} of the answers. "
+                "They are asked for again when the scan is run again.",
+                count=self._asker.cut_off,
+            )
+            self._note(self.unfinished)
+        if cause := self._answers.cache.failure:
             self._note(Text("The data folder cannot be written ({cause}), so a scan cannot resume.", cause=cause))
 
     def _pause(self, progress: TaskProgress) -> None:
@@ -144,7 +147,7 @@ class Scan:
             self._events.put(pace.at(index) if len(self.files) > 1 else TaskProgress(pace.step))
             chosen = replace(file, crop=self.options.crop)
             try:
-                videos.append(footage.open_video(self.manager, index, chosen, self._cancelled))
+                videos.append(footage.open_video(self.manager, index, chosen, self._cancelled, self.sender.user))
             except UserError as error:
                 if not videos and index == len(self.files) - 1:
                     raise
@@ -164,19 +167,23 @@ class Scan:
             self._looking = pace.at(seconds)
 
         report(0)
-        return footage.changes(self.manager, reel, self._cancelled, report)
+        return footage.changes(self.manager, self._cache, reel, self._cancelled, report)
 
-    def _limited(self, tokens: int) -> Generation:
-        """Small models ramble, so the usual limit on an answer is lowered, unless the user has set another."""
-        is_usual = self.generation.max_new_tokens == Generation().max_new_tokens and self.generation.thinking == "off"
-        generation = self.generation.replace(fps=None, max_frames=None, speech="off")
+    @staticmethod
+    def _limited(generation: Generation, tokens: int) -> Generation:
+        """Small models ramble, so the usual limit on an answer is lowered, unless the user has set a limit."""
+        is_usual = not generation.is_given("max_new_tokens") and generation.thinking == "off"
         return generation.replace(max_new_tokens=tokens) if is_usual else generation
+
+    def _for_requests(self, tokens: int) -> Generation:
+        """The scan itself chooses the frames, and finds the words."""
+        return self._limited(self.generation, tokens).replace(fps=None, max_frames=None, speech="off")
 
     def _watcher(self) -> Watcher:
         if not self.options.find:
-            return Describer(self._asker, self.options.prompt, self._limited(WINDOW_TOKENS))
+            return Describer(self._asker, self.options.prompt, self._for_requests(WINDOW_TOKENS))
         self._events.put(TaskProgress(Text("Trying the model on pictures whose answers are known")))
-        return Finder(self._asker, self.options.find, self._limited(WINDOW_TOKENS), self._folder)
+        return Finder(self._asker, self.options.find, self._for_requests(WINDOW_TOKENS), self._folder)
 
     def _divide(self, number: int) -> list[Job]:
         reel, changes = self._reels[number], self._changes[number]
@@ -208,7 +215,7 @@ class Scan:
             pace = paces.setdefault(step, Pace(step, 0 if place else progress.total, progress.done))
             self._events.put(pace.at(progress.done))
 
-        heard = self.manager.transcribe(reel.attachment, generation, self._cancelled, report)
+        heard = self.manager.transcribe(reel.attachment, generation.speech, self._cache, self._cancelled, report)
         cues = [Cue(reel.on_timeline(cue.start), reel.on_timeline(cue.end), cue.text) for cue in heard.cues]
         self.timeline.transcript = self.timeline.transcript + cues
         self._note_on_file(*heard.notes)
@@ -220,7 +227,7 @@ class Scan:
         notes += [replace(cue, text=f'Someone says: "{cue.text}"') for cue in self._watching.untold]
         notes.sort(key=lambda note: note.start)
         try:
-            generation = self._limited(SUMMARY_TOKENS)
+            generation = self._for_requests(SUMMARY_TOKENS)
             self.timeline.summary, is_cut = summarize(self._asker, notes, self.options.prompt, generation)
             if is_cut:
                 self._note(Text("The summary stops at its limit. --max-new-tokens allows more."))

@@ -10,11 +10,16 @@ from pathlib import Path
 
 from ..conversation import Cue
 from ..errors import UserError
+from ..output import OutputFile, is_unchanged, read_text, sealed
 from ..utils.i18n import Text
 from ..utils.time_of_day import readable
 from ..utils.units import format_time
 from .tables import as_text
 from .timeline import Timeline
+
+HEADING = "# Scan of "
+CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?\n")
+JSON_OPENING = re.compile(r'\{\n  "duration": [\d.e+]+,\n  "find": ')
 
 
 def as_json(timeline: Timeline) -> str:
@@ -75,7 +80,7 @@ def as_markdown(timeline: Timeline) -> str:
         "Run": [f"- {name}: {_plain(str(value))}" for name, value in timeline.run.items() if value not in (None, "")],
     }
     parts = [f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items() if lines]
-    return "\n\n".join([f"# Scan of {_plain(title)}", *parts]) + "\n"
+    return sealed("\n\n".join([f"{HEADING}{_plain(title)}", *parts]) + "\n")
 
 
 def _plain(text: str) -> str:
@@ -104,12 +109,12 @@ def as_srt(timeline: Timeline) -> str:
     """SubRip has no escapes, so brackets give way to ones that look alike."""
     alike = str.maketrans("<>{}", "＜＞｛｝")
     cues = enumerate(_cues(timeline), start=1)
-    return "".join(f"{number}\n{_stamps(cue, ',')}\n{cue.text.translate(alike)}\n\n" for number, cue in cues)
+    return sealed("".join(f"{n}\n{_stamps(cue, ',')}\n{cue.text.translate(alike)}\n\n" for n, cue in cues))
 
 
 def as_vtt(timeline: Timeline) -> str:
     cues = (f"{_stamps(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(timeline))
-    return "WEBVTT\n\n" + "".join(cues)
+    return sealed("WEBVTT\n\n" + "".join(cues))
 
 
 FORMATS: dict[str, Callable[[Timeline], str]] = {
@@ -121,23 +126,18 @@ FORMATS: dict[str, Callable[[Timeline], str]] = {
 }
 
 
-def check_output(path: Path) -> None:
-    """Before the scan, so that a night's work does not end in a refusal."""
+def output_file(path: Path, overwrite: bool) -> OutputFile:
+    """One that is known to be writable."""
     if path.suffix.lower() not in FORMATS:
         raise UserError("--output must end in one of {endings}.", endings=", ".join(FORMATS))
-    is_new = not path.exists()
-    _write(path, "ab", "")
-    if is_new:
-        path.unlink()
+    (output := OutputFile(path, _is_a_scans, overwrite)).check()
+    return output
 
 
-def save(timeline: Timeline, path: Path) -> None:
-    _write(path, "wb", FORMATS[path.suffix.lower()](timeline))
+def save(timeline: Timeline, output: OutputFile) -> None:
+    output.write(FORMATS[output.path.suffix.lower()](timeline))
 
 
-def _write(path: Path, mode: str, text: str) -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(text.encode(errors="replace"))
-    except OSError as error:
-        raise UserError("{path} cannot be written: {cause}.", path=path, cause=error.strerror) from None
+def _is_a_scans(path: Path) -> bool:
+    text = read_text(path)
+    return bool(CSV_HEADER.match(text) or JSON_OPENING.match(text)) or is_unchanged(text, HEADING)

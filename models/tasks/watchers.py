@@ -108,7 +108,7 @@ class Describer(Watcher):
         shown = len(reply.media[0].timestamps) if reply.media else len(look.moments)
         if 0 < shown < len({moment.frame for moment in look.moments}):
             self.frames_at_once = min(shown, self.frames_at_once or shown)
-            self.asker.cache.put(self.frames_at_once, self.asker.model, *self._limit_key)
+            self.asker.remember(self._limit_key, self.frames_at_once)
             return None
         return {"text": reply.text.strip(), "is_cut": reply.finish_reason == "length"}
 
@@ -132,7 +132,8 @@ class Describer(Watcher):
 class Finder(Watcher):
     def __init__(self, asker: Asker, thing: str, generation: Generation, folder: Path) -> None:
         self.asker, self.thing, self._folder = asker, thing, folder
-        self.generation = generation.replace(temperature=0, thinking="off", max_new_tokens=WORD_TOKENS, seed=None)
+        generation = generation.replace(thinking="off") if generation.thinking == "on" else generation
+        self.generation = generation.replace(temperature=0, max_new_tokens=WORD_TOKENS, seed=None)
         self.calibration = odds.calibrate(thing, self._ask_about_drawings)
         self._unclear = self._by_word = 0
         self._margins: list[tuple[float, float, float]] = []  # each frame's, after the start and end of its stretch

@@ -1,65 +1,138 @@
-"""Results that are slow to work out, kept in a folder under a hash of all that they depend on."""
+"""Results that are slow to work out, such as transcripts, kept under a hash of all that they depend on.
+
+Each entry belongs to one user, and to a scope: the conversation or the scan with which it is to be deleted. What a user
+asks outside the page has the user for its scope.
+"""
 
 import contextlib
 import hashlib
 import json
-import os
-import secrets
+import shutil
+import sqlite3
+import threading
 import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .lru import Lru
-from .units import MIB
+import diskcache
 
-KEPT_SECONDS = 30 * 24 * 3600  # since an entry was last used
-KEPT_IN_MEMORY = 64 * MIB
+from .lru import Lru
+from .units import GIB, MIB
+
+DAY = 24 * 3600
+KEPT_SECONDS = 30 * DAY  # since an entry was last used
+KEPT_ON_DISK, KEPT_IN_MEMORY = GIB, 64 * MIB
+LOCK_SECONDS = 10
+# With SQLite's defaults, a deleted entry's text would stay in free pages and in the write-ahead log.
+LEAVING_NO_TRACE = {"sqlite_secure_delete": 1, "sqlite_journal_mode": "truncate", "sqlite_mmap_size": 0}
 
 
 class Cache:
-    """Keys and values are whatever JSON can hold. Processes may share the folder.
+    """Processes may share the folder. Without one, or while it cannot be used, entries last as long as this object."""
 
-    Without a folder, or while it cannot be written, entries last as long as this object.
-    """
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None = None, kept_seconds: float = KEPT_SECONDS) -> None:
+        self.folder, self.kept_seconds = folder, kept_seconds
         self.failure = ""  # why the latest entry did not reach the folder
-        self._memory: Lru[str] = Lru(KEPT_IN_MEMORY)
-        self._sweep_at = 0.0
+        self._disk: diskcache.Cache | None = None
+        self._memory: Lru[tuple[str, str]] = Lru(KEPT_IN_MEMORY)  # each entry's text and tag
+        self._forgotten_at: Lru[float] = Lru(10_000)  # by scope
+        self._lock = threading.Lock()
+
+    def of(self, user: str, scope: str = "") -> "UserCache":
+        return UserCache(self, user, scope or user)
+
+    def forget(self, scopes: Collection[str]) -> bool:
+        """Deletes their entries, and any that work which has already begun would add. Returns whether it could."""
+        tags = {*map(_hash, scopes)}
+        for scope in scopes:
+            self._forgotten_at.put(scope, time.monotonic())
+        with self._using(create=False) as disk:
+            self._memory.discard(lambda entry: entry[1] in tags)
+            for tag in tags if disk is not None else ():
+                disk.evict(tag)
+        return not self.failure
+
+    def close(self) -> None:
+        """Once it returns, nothing more is written to the folder."""
+        with self._lock:
+            if self._disk is not None:
+                self._disk.close()
+            self.folder = self._disk = None
+
+    def sweep(self) -> None:
+        with self._using(create=False) as disk:
+            if disk is not None:
+                disk.expire()
+
+    def _get(self, view: "UserCache", name: str) -> str | None:
+        """An entry that is used is kept longer. One that had no scope but its user takes the reader's."""
+        text, expires, tag = None, 0.0, ""
+        with self._using(create=False) as disk:
+            if disk is not None:
+                text, expires, tag = disk.get(name, expire_time=True, tag=True)
+        if text is None:
+            text, tag = self._memory.get(name) or (None, "")
+        is_ageing = expires and expires - time.time() < 0.95 * self.kept_seconds
+        if text and (is_ageing or tag == _hash(view.user) != _hash(view.scope)):
+            self._put(view, name, text)
+        return text
+
+    def _put(self, view: "UserCache", name: str, text: str) -> None:
+        with self._using(create=True) as disk:
+            if (self._forgotten_at.get(view.scope) or 0) > view.opened_at:
+                return
+            if disk is not None:
+                disk.set(name, text, self.kept_seconds, tag=_hash(view.scope))
+                return
+        self._memory.put(name, (text, _hash(view.scope)), len(text))
+
+    @contextlib.contextmanager
+    def _using(self, create: bool) -> Iterator[Any]:
+        """Gives the folder's cache, or None. An error in the block ends only the block, and sets `failure`."""
+        with self._lock:
+            self.failure = ""
+            with self._noting_errors():
+                if self.folder and self._disk is None and (create or self.folder.exists()):
+                    self._disk = _open(self.folder)
+            with self._noting_errors():
+                yield self._disk
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error, diskcache.Timeout) as error:
+            self.failure, self._disk = str(getattr(error, "strerror", None) or error or "it is locked"), None
+            if type(error) is sqlite3.DatabaseError and self.folder:  # it is damaged, so it starts again
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class UserCache:
+    """One user's entries, for one piece of work. Keys and values are whatever JSON can hold."""
+
+    cache: Cache
+    user: str
+    scope: str
+    opened_at: float = field(default_factory=time.monotonic)
 
     def get(self, *key: object) -> Any:
         """None if there is no such entry."""
-        name = _name(key)
-        if self.folder:
-            with contextlib.suppress(OSError, ValueError):  # a power cut may leave an entry empty
-                value = json.loads((self.folder / name).read_bytes())
-                os.utime(self.folder / name)
-                return value
-        return json.loads(self._memory.get(name) or "null")
+        return json.loads(self.cache._get(self, _hash([self.user, *key])) or "null")
 
     def put(self, value: Any, *key: object) -> None:
-        name, text = _name(key), json.dumps(value)
-        if self.folder:
-            try:
-                return self._write(self.folder, name, text)
-            except OSError as error:
-                self.failure = str(error.strerror)
-        return self._memory.put(name, text, len(text))
-
-    def _write(self, folder: Path, name: str, text: str) -> None:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        unfinished = folder / f"{name}.{secrets.token_hex(4)}"
-        unfinished.write_text(text)
-        unfinished.replace(folder / name)
-        if time.time() > self._sweep_at:
-            self._sweep_at = time.time() + 24 * 3600
-            for entry in folder.iterdir():
-                with contextlib.suppress(OSError):
-                    if entry.stat().st_mtime < time.time() - KEPT_SECONDS:
-                        entry.unlink()
+        self.cache._put(self, _hash([self.user, *key]), json.dumps(value))
 
 
-def _name(key: tuple[object, ...]) -> str:
-    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest() + ".json"
+def _open(folder: Path) -> diskcache.Cache:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for loose in folder.glob("[0-9a-f]" * 64 + ".json*"):  # the first format's entries, which name no owner
+        loose.unlink(missing_ok=True)
+    return diskcache.Cache(str(folder), LOCK_SECONDS, size_limit=KEPT_ON_DISK, tag_index=1, **LEAVING_NO_TRACE)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,29 +1,29 @@
-"""A thread-safe cache that is bounded by the summed size of what it holds."""
+"""cachetools' LRU cache, with a lock, and with each value's size given beside it."""
 
+import contextlib
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+import cachetools
 
 Value = TypeVar("Value")
 
 
 class Lru(Generic[Value]):
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
-        self._items: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._items = cachetools.LRUCache[Hashable, tuple[Value, int]](capacity, getsizeof=lambda item: item[1])
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            return self._items.get(key, (None, 0))[0]
 
     def put(self, key: Hashable, value: Value, size: int = 1) -> None:
+        with self._lock, contextlib.suppress(ValueError):  # a value that is larger than the whole cache is not kept
+            self._items[key] = value, size
+
+    def discard(self, is_unwanted: Callable[[Value], bool]) -> None:
         with self._lock:
-            self.size += size - self._items.pop(key, (value, 0))[1]
-            self._items[key] = (value, size)
-            while self.size > self.capacity:
-                self.size -= self._items.popitem(last=False)[1][1]
+            for key in [key for key, (value, _) in list(self._items.items()) if is_unwanted(value)]:
+                del self._items[key]

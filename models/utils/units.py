@@ -6,14 +6,15 @@ import unicodedata
 from .i18n import Text
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+LONGEST_TIME = 10**10  # seconds, or over 300 years
 UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": 2**40}
 
 
 def parse_size(text: str) -> int:
     """`24GB` and `24GiB` are the same, as they are on a card's box."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)", text.strip().lower())
     if not match and text.strip() != "0":
-        raise ValueError(f"'{text}' is not a size such as 512MiB or 24GiB")
+        raise ValueError(f"'{text[:80]}' is not a size such as 512MiB or 24GiB")
     return int(float(match[1]) * UNITS[match[2] or ""]) if match else 0
 
 
@@ -32,9 +33,11 @@ def ungroup(text: str) -> str:
 
 def parse_time(text: str) -> float:
     """Seconds, from `90`, `1:30` or `0:01:30.5`."""
-    if not re.fullmatch(r"(\d+:){0,2}\d+(\.\d+)?", text.strip()):
-        raise ValueError(Text("'{text}' is not a time such as 90 or 1:30", text=text))
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+    if re.fullmatch(r"(\d+:){0,2}\d+(\.\d+)?", text.strip()):
+        seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+        if seconds <= LONGEST_TIME:
+            return seconds
+    raise ValueError(Text("'{text}' is not a time such as 90 or 1:30", text=text[:80]))
 
 
 def format_time(seconds: float) -> str:

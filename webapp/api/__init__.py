@@ -17,7 +17,7 @@ def routes(site: Site) -> APIRouter:
     async def model(name: str) -> dict[str, Any]:
         plan = site.manager.backend and site.manager.backend.plan
         card = {"id": site.manager.model, "object": "model", "created": started, "owned_by": "shardchat"}
-        return card | {"max_model_len": plan.shape.context if plan else None}
+        return card | {"max_model_len": plan.shape.context if plan else None, "fingerprint": site.manager.fingerprint}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The `n` answers to one request, side by side."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from models.answer import Answer
@@ -12,8 +12,8 @@ from models.manager import Manager
 class Choices:
     """The others are asked once the first has begun, so that they find its prompt in the cache."""
 
-    def __init__(self, manager: Manager, request: Request, count: int) -> None:
-        self.manager, self.request, self.count = manager, request, count
+    def __init__(self, manager: Manager, submit: Callable[[Request], Answer], request: Request, count: int) -> None:
+        self.manager, self.submit, self.request, self.count = manager, submit, request, count
         self._answers: list[Answer] = []
         self._cancelled = False
 
@@ -49,7 +49,7 @@ class Choices:
 
         def ask_up_to(count: int) -> None:
             for index in range(len(self._answers), min(count, 1 if self._cancelled else self.count)):
-                self._answers.append(self.manager.submit(self._request(index)))
+                self._answers.append(self.submit(self._request(index)))
                 readers.append(asyncio.create_task(read(index, self._answers[-1])))
 
         try:

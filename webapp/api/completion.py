@@ -38,9 +38,8 @@ class Completion(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         manager = self.site.manager
         settings = manager.settings
-        with contextlib.closing(
-            Spool(self.site.uploads.folder, settings.max_upload, settings.max_attachments)
-        ) as spool:
+        spool = Spool(self.site.uploads.folder, settings.max_upload, settings.max_attachments)
+        with manager.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
                 asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.site, spool))
@@ -51,7 +50,7 @@ class Completion(Response):
             except ClientDisconnect:
                 return None
             request = replace(request, sender=scope["visitor"].sender, bulk=BULK_HEADER in Headers(scope=scope))
-            choices = Choices(manager, request, asked.n or 1)
+            choices = Choices(manager, submit, request, asked.n or 1)
             hangup = asyncio.ensure_future(receive())  # all that can still come is a disconnect
             hangup.add_done_callback(lambda _: choices.cancel())
             try:
@@ -74,13 +73,17 @@ class Completion(Response):
         return asked, request
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        return {**self.head, "object": kind, "model": self.site.manager.model, "choices": choices, **more}
+        model = {"model": self.site.manager.model, "system_fingerprint": self.site.manager.fingerprint}
+        return {**self.head, "object": kind, **model, "choices": choices, **more}
 
     async def _whole(self, asked: ChatRequest, choices: Choices, scope: Scope, send: Send) -> None:
         replies = {index: event async for index, event in choices.events() if isinstance(event, Reply)}
         written = [ChoiceWriter(index, choices.request).whole(replies[index]) for index in sorted(replies)]
         body = self._object(
-            "chat.completion", written, usage=usage(replies), **extras([*replies.values()], asked.notes)
+            "chat.completion",
+            written,
+            usage=usage(replies),
+            **extras([*replies.values()], asked.notes(self.site.manager.model)),
         )
         await JSONResponse(body)(scope, _nothing, send)
 
@@ -114,7 +117,7 @@ class Completion(Response):
             openings = []
             if isinstance(event, Reply):
                 replies[index] = event
-                chunks[-1] |= extras([event], asked.notes)
+                chunks[-1] |= extras([event], asked.notes(self.site.manager.model))
             for chunk in chunks:
                 yield chunk
         if asked.stream_options and asked.stream_options.include_usage:

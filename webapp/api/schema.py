@@ -1,11 +1,12 @@
 """OpenAI's chat request, and its translation into ours."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, ValidationError
 
 from models.conversation import Attachment, Message, Request
-from models.errors import UserError
+from models.errors import UserError, say_other_model
 from models.settings import Generation
 from models.structured.schema import check_tools
 from webapp import bodies
@@ -26,8 +27,10 @@ UNSUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "verbosity": "medium",
 }
-WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
+WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
 WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
+# Clients demand some name, and "any" or "default" means no model. A real one has a version, an owner or a known family.
+REAL_MODEL = re.compile(r"[\d/:]|llava|llama|qwen|gemma|gemini|[mp]i[sx]tral|moondream|smol|intern|minicpm|claude|gpt")
 
 
 def _listed(value: Any) -> Any:
@@ -66,6 +69,8 @@ class ChatRequest(MediaRequest):
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    model: Any = None
+    cache_salt: str | None = Field(None, max_length=1024)
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -136,8 +141,12 @@ class ChatRequest(MediaRequest):
         }
         return {name: value for name, value in values.items() if value is not None}
 
-    @property
-    def notes(self) -> list[str]:
+    def notes(self, loaded: str) -> list[str]:
+        named = str(self.model or "").strip().lower()
+        is_other = REAL_MODEL.search(named) and not f"/{loaded.lower().rstrip('/')}".endswith(f"/{named.strip('/')}")
+        return [*[say_other_model(str(self.model), loaded)] * bool(is_other), *self._say_unknown_fields()]
+
+    def _say_unknown_fields(self) -> list[str]:
         in_template = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
         extra = (self.model_extra or {}) | {f"chat_template_kwargs.{k}": v for k, v in (in_template or {}).items()}
         extra |= {k: v for turn in self.messages for part in turn.content for k, v in part.unknown_fields.items()}
@@ -151,6 +160,7 @@ class ChatRequest(MediaRequest):
         messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
         schema = self.response_format.to_schema() if self.response_format else None
         form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}
+        form["cache_salt"] = self.cache_salt or ""
         stop = tuple(self.stop)
         return Request(messages, generation, stop, self.alternatives, transcribed=bool(self.transcribed), **form)
 

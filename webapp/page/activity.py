@@ -34,7 +34,8 @@ def routes(site: Site) -> APIRouter:
 
     @router.post("/account")
     async def account(request: Request) -> Response:
-        return JSONResponse({"html": _account(translator_for(request.headers), request.scope["visitor"])})
+        visitor = request.scope["visitor"]
+        return JSONResponse({"html": _account(translator_for(request.headers), visitor), "tag": visitor.tag})
 
     @router.post("/activity")
     async def activity(request: Request) -> Response:

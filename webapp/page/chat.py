@@ -57,7 +57,7 @@ class Chat:
 
     def wire(self, title: gr.Textbox, generation: list[Any]) -> None:
         fields = [self.box, self.start, self.end, title]
-        in_browser(signal("fields"), "changeFields(...values)", [*fields, *generation], fields)
+        in_browser(signal("fields"), "changeFields(...values)", [*fields, *generation], [*fields, *generation])
         in_browser(self.box.submit, "send()")
         in_browser(self.box.change, "noteFiles(...values)", [self.box])
         in_browser(self.box.stop, "stop()")

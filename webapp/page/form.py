@@ -37,6 +37,13 @@ def selectable_gpus() -> list[int]:
     return _installed() if allowed is None else allowed
 
 
+def shown(name: str, value: Any) -> Any:
+    """A setting as its control holds it."""
+    if name == "thinking":
+        return value == "on"
+    return value if name in ("temperature", "top_p") else "" if value is None else str(value)
+
+
 class Form:
     def __init__(self, site: Site, t: Translator) -> None:
         self.site, self.t = site, t
@@ -159,7 +166,9 @@ class Form:
 
     def defaults(self, values: Changes) -> Settings:
         """The settings in force, with the generation settings that one user has typed."""
-        return self.site.manager.settings.replace(**self._read(self.asking, values))
+        current = self.site.manager.settings
+        typed = current.replace(**self._read(self.asking, values)).model_dump(include=set(self.asking))
+        return current.replace(**{name: value for name, value in typed.items() if value != getattr(current, name)})
 
     def settings(self, values: Changes) -> Settings:
         """The settings in force, with the model and its placement as they are typed."""
@@ -181,21 +190,16 @@ class Form:
 
     def fill_asking(self, owner: str) -> Changes:
         own = saved_settings.preferences(self.site, owner)
-        values = {name: own.get(name, self._shown(name)) for name in self.asking}
-        values["thinking"] = values["thinking"] == "on"
+        values = {name: shown(name, own.get(name, getattr(self.site.manager.settings, name))) for name in self.asking}
         return {self.asking[name]: gr.update(value=value, interactive=True) for name, value in values.items()}
 
     def fill_loading(self, editable: bool) -> Changes:
         choices = [(f"GPU {gpu}", gpu) for gpu in selectable_gpus()]  # first, since a load may end while this looks
         models = self.models(editable)
         settings = self.site.manager.settings
-        updates = {name: {"value": self._shown(name)} for name in self.loading}
+        updates = {name: {"value": shown(name, getattr(settings, name))} for name in self.loading}
         updates["model"] = {"choices": models, "value": self.site.manager.model or None}
         updates["device_map"]["visible"] = settings.placement == "manual"
         updates["gpus"] = {"choices": choices, "value": self._gpus(settings), "visible": bool(choices)}
         changes = {self.loading[name]: gr.update(**update, interactive=editable) for name, update in updates.items()}
         return changes | {self.typed_for: updates["model"]["value"]}
-
-    def _shown(self, name: str) -> Any:
-        value = getattr(self.site.manager.settings, name)
-        return value if name in ("temperature", "top_p") else "" if value is None else str(value)

@@ -79,7 +79,7 @@ class Panel:
         fields = [*controls, self.form.typed_for]
         self.form.wire()
         typed, drawn = {*fields, self.filled}, [self.planned, self.more]
-        filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes], **QUIET)
+        filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes, self.what_if[0]], **QUIET)
         filling.success(None, None, self.filled, js="() => true")
         following = loaded(self.follow_model, {*typed, self.touched}, [*fields, self.notes], **LATEST)
         following.then(self.preview, typed, drawn, **LATEST)
@@ -106,6 +106,7 @@ class Panel:
         return self.form.fill_loading(allowed) | {
             self.apply_button: gr.update(interactive=allowed),
             self.notes: self._notes(allowed),
+            self.what_if[0]: gr.update(choices=self.form.models(allowed)),
         }
 
     def _notes(self, is_operator: bool) -> str:
@@ -152,7 +153,7 @@ class Panel:
             with contextlib.suppress(UserError):  # stock may have no map at all
                 stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
                 comparison = self.plans.comparison(plan, stock)
-        return comparison + self.plans.exports(plan, settings)
+        return comparison + (self.plans.exports(plan, settings, saved_settings.applied(self.site)) if plan.fits else "")
 
     async def apply(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
         names = ["backend", *self.form.loading]
@@ -162,6 +163,9 @@ class Panel:
 
     async def share(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
         async for outcome, applied in self._put_in_force(lambda: self.form.defaults(values), self.form.asking, request):
+            if applied:
+                with contextlib.suppress(UserError):  # then they stay that user's own too
+                    await asyncio.to_thread(saved_settings.follow_defaults, self.site, visitor(request).owner)
             yield {self.shared: outcome, self.share_button: gr.update(interactive=applied is not None)}
 
     async def _put_in_force(
@@ -212,7 +216,9 @@ class Panel:
         try:
             if model not in (*MODELS, self.manager.model) and not visitor(request).is_operator:
                 raise UserError("Choose a model from the list. Only an operator may name another.")
-            settings = _to_try(quantize, context).replace(model=model)
+            current = self.manager.settings
+            kept = {"model_dir", *(saved_settings.OF_ONE_MODEL if model == self.manager.model else ())}
+            settings = _to_try(quantize, context).replace(model=model, **current.model_dump(include=kept))
             plan = _make_plan(settings, imagined(cards or ""))
             heading = t("It fits") if plan.fits else t("It does not fit")
             return self.plans.plan(plan, heading) + self._more(settings, plan)

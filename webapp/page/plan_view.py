@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING
@@ -17,18 +18,22 @@ if TYPE_CHECKING:  # it imports torch
     from models.suggestions import Suggestions
 
 SECRET = ("backend_key", "vllm_args")  # vLLM's own flags may hold a key
+PLACING = ("gpus", "placement", "attention")
+GIVEN = ("max_batch", "max_upload", "max_new_tokens")  # these mean more when they are given, even at their defaults
 
 
-def command_line(plan: Plan, settings: Settings) -> str:
-    """What was chosen automatically is spelt out, so that the command gives this plan again. It holds no secret."""
-    chosen = {"dtype": plan.dtype, "quantize": plan.quantize, "context": plan.shape.context} if plan.fits else {}
-    words, settings = ["shardchat"], settings.replace(model=plan.model, **chosen)
+def command_line(plan: Plan, settings: Settings, saved: Mapping[str, object]) -> str:
+    """Gives this plan again. So it spells out what was chosen, and what the `saved` settings would else override."""
+    words, chosen = ["shardchat"], {"dtype": plan.dtype, "quantize": plan.quantize, "context": plan.shape.context}
+    settings = settings.replace(model=plan.model, **chosen)
     for name, field in Settings.model_fields.items():
-        if (value := getattr(settings, name)) == field.default or name in SECRET:
+        value = getattr(settings, name)
+        is_needed = name in PLACING or saved.get(name, value) != value or (name in GIVEN and settings.is_given(name))
+        if (value == field.default and not is_needed) or name in SECRET or (name == "device_map" and not value):
             continue
         if field.title == "SIZE":
             value = f"{value >> 20}MiB" if value % 2**20 == 0 else f"{value}B"
-        text = "device_map.json" if name == "device_map" else str(value)
+        text = "device_map.json" if name == "device_map" else "" if value is None else str(value)
         words += (
             [flag(name)] if value is True else [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
         )
@@ -119,11 +124,11 @@ class PlanView:
         cards = "".join(map(self._card, stock.shares))
         return f"<details><summary>{t('Compare with device_map=auto')}</summary><p>{verdict}</p>{cards}</details>"
 
-    def exports(self, plan: Plan, settings: Settings) -> str:
+    def exports(self, plan: Plan, settings: Settings, saved: Mapping[str, object]) -> str:
         t = self.view.t
         commands = "".join(
             f'<pre>{line}</pre><div class="actions">{self._copy(line, t("Copy the command"))}</div>'
-            for line in map(escape, (command_line(plan, settings), *plan.public_commands))
+            for line in map(escape, (command_line(plan, settings, saved), *plan.public_commands))
         )
         if settings.vllm_args:
             commands += f"<p>{t('Add your own --vllm-args. They are not shown, since they may hold a key.')}</p>"

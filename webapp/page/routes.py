@@ -31,6 +31,7 @@ from webapp.drafts import Draft, DraftFile, Span, typed_span
 from webapp.language import LANGUAGES, preferred, translator
 from webapp.page import export, faces, viewer
 from webapp.page.examples import EXAMPLES
+from webapp.page.form import shown
 from webapp.page.markdown import Growing
 from webapp.page.plan_view import PlanView
 from webapp.page.report import Report
@@ -190,6 +191,7 @@ class Page:
                 "in-use": PlanView(self.view).in_use(manager),
             }
             seen["loaded"] = manager.ready_at if manager.backend else 0
+            seen["defaults"] = {name: shown(name, value) for name, value in manager.settings.generation}
         return seen
 
     def _live(self, writing: Writing, had: Look) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Signing in and out. A browser that has never signed out is asked for its password by HTTP Basic."""
 
 import asyncio
+import contextlib
 import logging
 from html import escape
 from urllib.parse import parse_qsl
@@ -18,7 +19,8 @@ from webapp.people.sessions import SESSION_SECONDS
 from webapp.responses import STATUS, error_response, refusal
 from webapp.site import Site
 
-OPEN_ROUTES = ("/page/sign-in", "/page/forget")
+OPEN_ROUTES = ("/page/sign-in", "/page/sign-out", "/page/forget")
+TAB_HEADER = "x-shardchat-visitor"  # the tag of whoever opened the tab that asks
 CHALLENGE = {"www-authenticate": 'Basic realm="ShardChat", charset="UTF-8"'}
 SIGNED_OUT = "out"  # the cookie's value
 LONGEST_FORM = 16384
@@ -34,8 +36,8 @@ log = logging.getLogger("shardchat")
 
 
 def turn_away(request: Request, site: Site) -> Response:
-    """For a request that has no right credential."""
-    uses_form = SESSION_COOKIE in request.cookies
+    """For a request that has no right credential, or that comes from the tab of someone who has signed out."""
+    uses_form = SESSION_COOKIE in request.cookies or TAB_HEADER in request.headers
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
         response = _form(request, site)
     else:
@@ -74,12 +76,16 @@ def routes(site: Site) -> APIRouter:
 
     @router.post("/sign-out")
     async def sign_out(request: Request) -> Response:
+        """It needs no credential, since the password may have been changed meanwhile."""
+        visitor = None
+        with contextlib.suppress(UserError):
+            visitor = await access.identify(request, request.scope["request_id"])
         try:
-            if token := request.cookies.get(SESSION_COOKIE):
+            if visitor and (token := request.cookies.get(SESSION_COOKIE)):
                 await asyncio.to_thread(access.sessions.end, token)
         except UserError as error:
             return refusal(error)
-        log.info("signed out %s", logs.about(request.scope["visitor"].sender))
+        log.info("signed out %s", logs.about(visitor.sender if visitor else Sender()))
         return _with_session(JSONResponse({}), request, SIGNED_OUT)
 
     @router.get("/forget")
@@ -108,5 +114,4 @@ def _form(request: Request, site: Site, problem: str = "", status: int = 401) ->
         f'<label>{t("Password")}<input name="password" type="password" autocomplete="current-password" required>'
         f"</label><button>{t('Sign in')}</button></form></html>",
         status,
-        {"cache-control": "no-store"},
     )

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import io
 import math
-import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,12 +28,12 @@ from models.media.selection import frame_at
 from models.media.source import Media, View
 from models.media.time_range import select
 from models.utils.i18n import Text
+from models.utils.scratch import Scratch
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time
 from webapp import downloads, drafts
 from webapp.chats import Chats
 from webapp.drafts import DraftFile
-from webapp.file_routes import KEEP
 from webapp.language import translator_for
 from webapp.responses import STATUS, error_response
 
@@ -130,7 +129,8 @@ class Job:
         )
 
     def original(self) -> Response:
-        headers = KEEP | downloads.named(self.file.name)
+        self.library.check_is_media(Attachment(self.content, self.file.name))
+        headers = downloads.named(self.file.name)
         return FileResponse(self.content, media_type="application/octet-stream", headers=headers)
 
     def frame(self) -> Response:
@@ -144,7 +144,7 @@ class Job:
         size = budget.shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
         [picture] = self.library.frames(View(media, "image", *size, 0, frames), self.cancelled)
         picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
-        headers = KEEP | {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
+        headers = {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
         if not query.edge:
             headers |= self._named(details, ".jpg")
         return Response(data.getvalue(), media_type="image/jpeg", headers=headers)
@@ -161,7 +161,7 @@ class Job:
                 length=format_time(math.ceil(end - start)),
             )
         with contextlib.ExitStack() as stack, self.clips.take(self.cancelled, lambda _: None):
-            target = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardchat-"))) / "clip.mp4"
+            target = stack.enter_context(Scratch()) / "clip.mp4"
             [target] = self.library.stream(
                 "excerpt", media.attachment, (media.source, start, end, target), self.cancelled
             )

@@ -12,6 +12,7 @@ from models.errors import UserError
 from webapp.people.database import Database
 
 HASHER = PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)  # Argon2id as OWASP advises it
+ACCOUNT, OPERATOR = "account:", "operator:"  # how an account's owner begins, and the flag that names the operator's
 NAME = re.compile(r"\w[\w.@+-]{0,63}")
 KEY = re.compile(r"sk-([0-9a-f]{12})[0-9a-f]{40}")  # its id, by which its hash is found, and then its secret
 
@@ -38,6 +39,7 @@ class Roster:
     removed: list[Account]
     keys: dict[str, Key]  # by id
     closed: bool  # since the first account was made
+    operator: Account | None  # unless --operator names others: the account that was made when there was no other
 
 
 class Accounts:
@@ -62,7 +64,10 @@ class Accounts:
             namesakes = db.execute("SELECT password FROM accounts WHERE name = ?", [name]).fetchall()
             if any(is_active for (is_active,) in namesakes):
                 raise _taken(name)
-            owner = earlier_owner if earlier_owner and not namesakes else f"account:{secrets.token_hex(16)}"
+            owner = earlier_owner if earlier_owner and not namesakes else ACCOUNT + secrets.token_hex(16)
+            if not read_roster(db).accounts:
+                db.execute("DELETE FROM flags WHERE name GLOB ?", [f"{OPERATOR}*"])
+                db.execute("INSERT INTO flags VALUES (?)", [OPERATOR + owner])
             db.execute("INSERT INTO accounts VALUES (?, ?, ?, ?)", [owner, name, hashed, time.time()])
             db.execute("REPLACE INTO flags VALUES ('closed')")
         return owner
@@ -101,11 +106,14 @@ class Accounts:
 
 def read_roster(db: sqlite3.Connection) -> Roster:
     everyone = {row[0]: Account(*row) for row in db.execute("SELECT * FROM accounts ORDER BY name")}
+    flags = {name for (name,) in db.execute("SELECT name FROM flags")}
+    first = min(everyone.values(), key=lambda one: (OPERATOR + one.owner not in flags, one.created), default=None)
     return Roster(
         {one.name: one for one in everyone.values() if one.password},
         [one for one in everyone.values() if not one.password],
         {id_: Key(everyone[owner], hashed) for id_, owner, hashed in db.execute("SELECT * FROM keys")},
-        bool(db.execute("SELECT 1 FROM flags WHERE name = 'closed'").fetchall()),
+        "closed" in flags,
+        first if first and first.password else None,
     )
 
 

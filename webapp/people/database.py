@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from models.errors import UserError, gist
@@ -20,13 +20,16 @@ TABLES = (
 
 
 class Database:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder.expanduser().absolute() / FILE
+    def __init__(self, folder: Path, must_exist: Callable[[], bool] = lambda: False) -> None:
+        """While `must_exist` says so, a file that has gone is not made again: an empty one would open the server."""
+        self.path, self._must_exist = folder.expanduser().absolute() / FILE, must_exist
 
     @contextlib.contextmanager
     def transaction(self, writes: bool = True, lock_seconds: float = LOCK_SECONDS) -> Iterator[sqlite3.Connection]:
         """Where there is no file yet, reading finds empty tables."""
         try:
+            if writes and self._must_exist() and not self.path.stat().st_size:
+                raise sqlite3.OperationalError("it is empty")
             if writes and not self.path.exists():
                 self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self.path.touch(0o600)  # SQLite gives its journal the same permissions

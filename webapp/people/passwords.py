@@ -31,20 +31,22 @@ class Verifier:
         self._key, self._hashing = secrets.token_bytes(32), ThreadPoolExecutor(1)
         self._right: Lru[bytes] = Lru(REMEMBERED)
 
+    def _digest(self, secret: str) -> bytes:
+        return hmac.digest(self._key, secret.encode(), "sha256")
+
+    def is_known(self, hashed: str, secret: str) -> bool:
+        """Whether this secret has been found right before. That costs no hashing."""
+        return hmac.compare_digest(self._right.get(hashed) or b"", self._digest(secret))
+
     async def verify(self, hashed: str, secret: str) -> bool:
-        digest = hmac.digest(self._key, secret.encode(), "sha256")
-
-        def is_right() -> bool:
-            return hmac.compare_digest(self._right.get(hashed) or b"", digest)
-
         def hash_it() -> None:
             with contextlib.suppress(VerificationError, InvalidHashError):
                 if self._right.get(hashed) is None and HASHER.verify(hashed, secret):
-                    self._right.put(hashed, digest)
+                    self._right.put(hashed, self._digest(secret))
 
         if self._right.get(hashed) is None:
             await asyncio.wrap_future(self._hashing.submit(hash_it))
-        return is_right()
+        return self.is_known(hashed, secret)
 
 
 @dataclass
@@ -82,7 +84,9 @@ class Throttle:
             async with tries.one_at_a_time:
                 if tries.pause > 0:
                     if tries.waiting > MOST_WAITING:
-                        raise UserError("Too many wrong passwords were tried. Try again in a few seconds.", "busy")
+                        raise UserError(
+                            "Too many wrong passwords or keys were tried. Try again in a few seconds.", "busy"
+                        )
                     await asyncio.sleep(tries.pause)
                 if (found := await check()) is None:
                     is_recent = time.monotonic() - tries.failed_at < FORGET_SECONDS

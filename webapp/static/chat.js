@@ -7,6 +7,9 @@ const KEEPALIVE_LENGTH = 2000; // so short a request is sent even if the tab clo
 let shown = blank(new URLSearchParams(location.search).get("c") ?? "");
 let asking = null; // the question that this tab sent, until its answer has ended
 let preferences = null; // the generation settings as the server has them, once the panel is filled in
+let defaults = null; // the operator's generation settings, as the controls hold them
+let visitor = null; // the tag of whoever opened this tab
+let hasSignedOut = false;
 let loaded = null; // tells one load of a model from the next
 
 function blank(conversation) {
@@ -21,14 +24,22 @@ async function post(route, body) {
     reply = await fetch(`${options.root}/page/${route}`, {
       method: "POST",
       body: text,
+      headers: visitor === null ? {} : { "x-shardchat-visitor": visitor },
       keepalive: text.length < KEEPALIVE_LENGTH,
     });
     answer = await reply.json();
   } catch {
     throw new Error(options.words.unreachable);
   }
+  if (reply.status === 401 && !hasSignedOut) startAfresh();
   if (!reply.ok) throw new Error(answer.problem ?? answer.error?.message ?? options.words.unreachable);
   return answer;
+}
+
+// Nothing stays on show once its owner is no longer signed in. The page then loads for whoever is, or asks who.
+function startAfresh() {
+  document.body.style.display = "none";
+  location.replace(`${options.root}/`);
 }
 
 const request = (kind, fields) => post("act", { kind, conversation: shown.conversation, ...fields });
@@ -54,6 +65,7 @@ async function look(everything = true) {
   clearTimeout(timer);
   const mine = ++looks;
   try {
+    if (visitor === null) await drawAccount();
     const { conversation, updated, writing, settled, thoughts } = shown;
     const had = { conversation, updated, writing, settled, thoughts };
     const seen = await post("look", { ...had, everything, hidden: document.hidden });
@@ -95,6 +107,25 @@ function draw(seen) {
   drawParts();
   if (loaded !== null && seen.loaded !== loaded) signal("loaded");
   loaded = seen.loaded;
+  followDefaults(seen.defaults);
+}
+
+// A control that holds the old default takes the new one. What the user has chosen stays.
+function followDefaults(latest) {
+  const differs = (name) => latest[name] !== defaults[name];
+  if (!defaults || !preferences) defaults = latest;
+  if (!options.generation.some(differs)) return;
+  withFields(({ generation }) => {
+    for (const name of options.generation.filter(differs))
+      if (generation[name] === defaults[name]) generation[name] = preferences[name] = latest[name];
+    defaults = latest;
+  });
+}
+
+// Only what departs from the defaults is sent, so that the rest follows them even before this tab has heard of a change.
+function ownSettings(generation) {
+  const own = Object.entries(generation).filter(([name, value]) => value !== defaults?.[name]);
+  return preferences && Object.fromEntries(own);
 }
 
 const isBusy = () => Boolean(asking || shown.writing);
@@ -146,7 +177,7 @@ async function takeBack(refusal) {
 function takeRange(fields) {
   const range = { start: fields.start, end: fields.end };
   [fields.start, fields.end] = ["", ""];
-  return [range, preferences && fields.generation];
+  return [range, ownSettings(fields.generation)];
 }
 
 function send() {
@@ -163,7 +194,7 @@ function send() {
 
 function example(number) {
   withFields(({ generation }) => {
-    if (!isBusy()) ask("example", { target: String(number), generation: preferences && generation }, {}, "undo");
+    if (!isBusy()) ask("example", { target: String(number), generation: ownSettings(generation) }, {}, "undo");
   });
 }
 

@@ -20,10 +20,11 @@ function withFields(change) {
 function changeFields(box, start, end, title, ...generation) {
   const before = { box: box ?? EMPTY, start: start ?? "", end: end ?? "", title };
   const typed = Object.fromEntries(options.generation.map((name, number) => [name, generation[number]]));
-  const fields = { ...before, generation: typed };
+  const fields = { ...before, generation: { ...typed } };
   for (const change of waitingForFields.splice(0)) change(fields);
   attached = fields.box.files;
-  return Object.keys(before).map((name) => (fields[name] === before[name] ? gradio.unchanged : fields[name]));
+  const changes = (old, now) => Object.keys(old).map((name) => (now[name] === old[name] ? gradio.unchanged : now[name]));
+  return [...changes(before, fields), ...changes(typed, fields.generation)];
 }
 
 // A file of the box as the server takes it. One under --media-dir has a URL in place of a path.
@@ -73,14 +74,19 @@ function endEdit(fields) {
 }
 
 // The draft also outlasts a reload of the tab, which Gradio may begin by itself after losing the server.
-try {
-  const storage = sessionStorage; // a frame on another site may have none
-  if (storage.shardchatDraft) giveBack(JSON.parse(storage.shardchatDraft));
-  addEventListener("pagehide", () => {
-    const fields = { box: { text: $(gradio.text).value, files: attached } };
-    if (editing) endEdit(fields);
-    storage.shardchatDraft = JSON.stringify(fields.box);
-  });
-} catch {
-  // Then the draft lasts only as long as the page.
+// It comes back only for the person who typed it, or for anyone if it was typed on an open server.
+function keepDraft(tag) {
+  try {
+    const storage = sessionStorage; // a frame on another site may have none
+    const { tag: typist, ...draft } = JSON.parse(storage.shardchatDraft ?? "{}");
+    storage.removeItem("shardchatDraft");
+    if (!typist || typist === tag) giveBack(draft);
+    addEventListener("pagehide", () => {
+      const fields = { box: { text: $(gradio.text)?.value, files: attached } };
+      if (editing) endEdit(fields);
+      if (!hasSignedOut) storage.shardchatDraft = JSON.stringify({ ...fields.box, tag });
+    });
+  } catch {
+    // Then the draft lasts only as long as the page.
+  }
 }

@@ -1,9 +1,11 @@
 // Who is signed in, and the operator's view of the queue and of usage.
 const ACTIVITY_MS = 1000;
+const signOuts = new BroadcastChannel(`shardchat-sign-out${options.root}`); // reaches this browser's other tabs
 
 async function drawAccount() {
-  const seen = await post("account", {}).catch(() => null);
-  if (seen) drawPart("account", seen.html);
+  const { html, tag } = await post("account", {});
+  drawPart("account", html);
+  if (visitor === null) keepDraft((visitor = tag));
 }
 
 // A browser keeps a password that it asked for itself, until another is accepted in its place.
@@ -16,11 +18,20 @@ function forgetPassword() {
 }
 
 async function signOut() {
-  await post("sign-out", {});
+  hasSignedOut = true;
+  await post("sign-out", {}).catch((error) => {
+    hasSignedOut = false;
+    throw error;
+  });
+  signOuts.postMessage(null);
   await forgetPassword();
-  addEventListener("pagehide", () => sessionStorage.clear()); // the draft is not for whoever signs in next
-  location.replace(`${options.root}/`);
+  startAfresh();
 }
+
+signOuts.onmessage = () => {
+  hasSignedOut = true;
+  startAfresh();
+};
 
 // A row keeps its element, so that its Cancel button is not replaced in the middle of a click.
 function drawRequests(body, requests) {
@@ -72,5 +83,4 @@ document.addEventListener("click", ({ target }) => {
   const action = { signOut, activity: showActivity }[target.closest("button")?.dataset.people];
   action?.().catch((error) => showProblem(error.message));
 });
-addEventListener("focus", drawAccount);
-drawAccount();
+addEventListener("focus", () => drawAccount().catch(() => {}));

@@ -23,7 +23,7 @@ async function startScan(dialog, what, { prompt, ...typed }) {
   button.disabled = true;
   dialog.querySelector(".outcome").innerHTML = options.decoding;
   try {
-    const generation = await withFields((fields) => preferences && fields.generation);
+    const generation = await withFields((fields) => ownSettings(fields.generation));
     const begun = await request("scan", { ...what, ...typed, text: prompt, generation });
     const taken = new Set(what.files?.map(({ path, url }) => path ?? url));
     withFields((fields) => {

@@ -4,7 +4,6 @@ import copy
 import functools
 import logging
 import operator
-import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from torch import nn
 from ...checkpoints import processor_files
 from ...checkpoints.checkpoint import fetch_all
 from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES, read_tensors, weight_files
+from ...checkpoints.fingerprint import files_fingerprint
 from ...checkpoints.hub import progress_bar
 from ...conversation import Progress
 from ...errors import UserError, gist
@@ -28,6 +28,7 @@ from ...hardware.cards import Card, Place, label
 from ...placement.plan import Plan
 from ...settings import Settings
 from ...utils.i18n import Text
+from ...utils.scratch import Scratch
 from .. import attention, cpu
 from ..transfer import CPU, Transfers, broken_route
 from . import packing, patches, quantizers
@@ -119,6 +120,7 @@ def load_weights(
     planned = storage_of(family, plan.quantize, plan.kernels)
     backend = quantizers.prove(family, plan, planned.packing, cards_in_use(plan, devices) or [CPU])
     folders = fetch_all(family.checkpoint, family.language_model, report)
+    plan.files = files_fingerprint(family.checkpoint, family.language_model)
     _open(family, folders, settings, report)
     report(Progress("load"))
     storage = storage_of(family, plan.quantize, plan.kernels)  # the files tell more than the config did
@@ -158,7 +160,7 @@ def load_weights(
 
 def _open(family: Family, folders: list[Path], settings: Settings, report: Callable[[Progress], None]) -> None:
     """Opens the tokenizer and the processor: the checkpoint's own, or else its base's."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with Scratch() as scratch:
         if base := family.checkpoint.base:
             own = folders[-1] if family.language_model else family.checkpoint.fetch_files(report)
             folders = [*folders[:-1], processor_files.combine(own, base.fetch_files(report), Path(scratch, "combined"))]
