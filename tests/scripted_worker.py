@@ -30,7 +30,7 @@ for stage, is_tried in (("kernels", not order.kernel_fault), ("capture", setting
         os._exit(1) if trouble == "die" else time.sleep(60)
 plan = SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto", revision=None)
 plan.dtype, plan.quantize, plan.shape = "float32", "none", SimpleNamespace(context=4096)
-plan.architecture, plan.kernel_fault = "", order.kernel_fault
+plan.architecture, plan.fingerprint, plan.kernel_fault = "", "", order.kernel_fault
 channel.send(Ready(plan))
 with contextlib.suppress(EOFError):
     while ask := channel.read():

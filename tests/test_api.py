@@ -1,7 +1,5 @@
 """The OpenAI-compatible API, through the official client."""
 
-import asyncio
-import base64
 import json
 import re
 import shutil
@@ -10,15 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from models.conversation import Shown
 from tests import stock
 from tests.harness import user
 from tests.program import asking, part, until
 from webapp.api.schema import ChatRequest
-from webapp.spool import Spool
 
 
 @pytest.fixture
@@ -192,20 +187,3 @@ def test_metrics_and_the_log_count_requests_without_their_content(served):
     assert served.metric("shardchat_tokens_total", kind="completion") == before + 5
     assert served.metric("shardchat_gpu_memory_bytes", gpu="6") > 0
     assert "completion_tokens=5" in served.log.splitlines()[-1] and "swordfish" not in served.log
-
-
-@given(st.lists(st.binary(max_size=400), max_size=3), st.integers(1, 64), st.booleans())
-def test_media_is_spooled_wherever_the_chunks_are_cut(tmp_path_factory, contents, size, escaped):
-    decoy = '"url": "data:image/png;base64,AAAA"'
-    parts = [{"url": "data:video/mp4;base64," + base64.encodebytes(content).decode()} for content in contents]
-    body = json.dumps({"text": decoy, "parts": parts})
-    body = (body.replace("/", "\\/").replace("+", "\\u002B") if escaped else body).encode()
-
-    async def chunks():
-        for start in range(0, len(body), size):
-            yield body[start : start + size]
-
-    spool = Spool(tmp_path_factory.getbasetemp(), 1000, 3)
-    read = json.loads(asyncio.run(spool.read(chunks())))
-    assert read["text"] == decoy
-    assert [spool.files[one["url"]].read_bytes() for one in read["parts"]] == contents

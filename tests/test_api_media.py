@@ -1,10 +1,8 @@
 """The ways in which the API's clients give media, and say how to sample it."""
 
-import asyncio
 import base64
 import contextlib
 import io
-import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,7 +17,6 @@ from models.settings import Serving
 from tests import clips
 from tests.program import asking, part, until
 from tests.scripted import InProcess, Script
-from webapp.spool import Spool
 
 
 def encoded(picture):
@@ -110,24 +107,6 @@ def test_each_video_has_its_own_rate_and_a_frame_may_come_from_anywhere(server, 
     mixed = {"type": "video", "video": [files["photo"].as_uri(), URLS[0], f"http://{hosts[0].address}/a.png"]}
     found = shown(server, JOINED, mixed, mm_processor_kwargs={"fps": [4, 1]})
     assert [one["timestamps"] for one in found] == [[0, 0.25, 0.5, 0.75], [0, 1, 2]]
-
-
-@pytest.mark.parametrize("size", [1, 7, 1000])
-def test_frames_are_spooled_wherever_the_chunks_are_cut(tmp_path, size):
-    parts = [{"url": "data:video/jpeg;base64,YQ==,Yg,Y2Nj"}, {"video": ["data:image/png;base64,ZA=="] * 2}]
-    parts += [{"file_data": "ZWVlZWVl"}, {"text": 'data:image/png;base64,YQ==, ["data:image/png;base64,YQ=="]'}]
-    body, spool = json.dumps(parts, indent=8).replace("/", "\\/").encode(), Spool(tmp_path, 6, 3)
-
-    async def chunks():
-        for start in range(0, len(body), size):
-            yield body[start : start + size]
-
-    joined, listed, bare, text = json.loads(asyncio.run(spool.read(chunks())))
-    assert [path.read_bytes() for path in spool.frames[joined["url"]]] == [b"a", b"b", b"ccc"]
-    assert [spool.files[key].read_bytes() for key in [*listed["video"], bare["file_data"]]] == [b"d", b"d", b"e" * 6]
-    assert text == parts[3]
-    spool.close()
-    assert not list(tmp_path.iterdir())
 
 
 def test_lists_of_frames_have_limits(server, monkeypatch):

@@ -74,6 +74,7 @@ def seen(monkeypatch, tmp_path):
     seen = {"loads": 0, "asked": [], "down": False}
     seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
+    monkeypatch.setattr("models.tasks.batch.planned_fingerprint", lambda settings: settings.model or "echo")
     monkeypatch.setattr(pool, "RETRY_PAUSES", (0.01, 0.01))
     monkeypatch.setattr(pool, "BUSY_PAUSE", 0.01)
     monkeypatch.chdir(tmp_path)
@@ -111,13 +112,15 @@ def test_each_file_gets_one_row_in_order_and_a_rerun_replaces_the_failed(seen, n
     assert "It cannot be used" in batch("photos", "photos/../photos/10.png", output=output, status=1).stderr
     first = rows(output)
     assert names(output)[:2] == ["2 猫.JPG", "10.png"] and len(first) == 4
-    assert {*first[0]} - {"error"} == {"file", *Reply().to_json([])} and first[1]["error"] == "It cannot be used."
+    assert {*first[0]} - {"error"} == {"file", "fingerprint", *Reply().to_json([])}
+    assert first[1]["error"] == "It cannot be used."
     make({"10.png": "mended"})
     seen["asked"].clear()
     monkeypatch.chdir("photos/in")
     summary = json.loads(batch("..", "--json", output=f"../{name}").stdout)
     assert seen["asked"] == ["10.png"] and (summary["answered"], summary["resumed"], summary["failed"]) == (1, 3, 0)
-    assert rows(f"../{name}")[:3] == [first[0], *first[2:]] and rows(f"../{name}")[3]["text"] == "Say mended"
+    again = rows(f"../{name}")
+    assert again.pop(1)["text"] == "Say mended" and again == [first[0], *first[2:]]
     assert "4 answered earlier by echo" in batch("..", output=f"../{name}").stderr and seen["loads"] == 2
 
 
@@ -198,7 +201,7 @@ def test_answers_to_another_question_are_never_passed_off_as_new(seen):
     assert "another --model ('echo')" in batch("photos", "--model", "other", status=2).stderr
     assert "another --max-new-tokens" in batch("photos", "--model", "echo", "--max-new-tokens", 5).stderr
     shutil.copy("out.jsonl", "copy.jsonl")
-    assert "not known" in batch("photos", output="copy.jsonl").stderr
+    assert "another question" in batch("photos", output="copy.jsonl", prompt="Count", status=2).stderr
     os.remove("out.jsonl")
     batch("photos", "--model", "other", prompt="Count")
     make({"b.jpg": "x"})

@@ -18,6 +18,7 @@ from models.media.source import View
 from models.settings import Generation, Settings
 from models.tasks.scan import Scan
 from models.tasks.timeline import ScanOptions
+from models.utils.cache import Cache
 from tests import camera, clips
 from tests.harness import LIBRARY
 from tests.program import refused, run_json
@@ -111,7 +112,7 @@ def test_another_shardchat_is_sent_the_part_and_a_whole_picture_is_said_to_be_sh
 def test_a_scan_watches_only_the_part_and_keeps_each_parts_answers_apart(tmp_path):
     events = [camera.Event(3, x=0.1), camera.Event(13, x=0.8)]
     path = camera.film(tmp_path / "door.mp4", 20, events, size=(160, 90), clock=0)
-    with contextlib.closing(Manager(Settings(), script := Script(), tmp_path / "cache")) as manager:
+    with contextlib.closing(Manager(Settings(), script := Script(), Cache(tmp_path / "cache"))) as manager:
         manager.apply(manager.settings).result()
         for event, crop in zip(events, [Crop(0, 20, 60, 60), Crop(100, 20, 60, 60)], strict=True):
             scan = Scan(manager, [Attachment(path, path.name)], ScanOptions(crop=crop), Generation())

@@ -257,6 +257,7 @@ def test_after_signing_out_no_tab_has_anything_of_the_person(serve, accounts, pe
     away.page.go_back()
     for tab in (one, away):
         expect(tab.page.get_by_text("Signed in as ann")).to_be_visible()
+        tab.page.get_by_role("tab", name="Generation").click()
         expect(tab.page.get_by_label("System prompt")).to_be_enabled()
         expect(tab.page.get_by_label("System prompt")).to_have_value("")
         assert "A secret" not in tab.page.content() and tab.box.input_value() == ""

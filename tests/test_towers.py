@@ -69,7 +69,12 @@ def test_a_tower_that_overflows_in_float16_runs_again_in_float32(family, weight,
         with running(folder, dtype=dtype) as model:
             reply = model.ask(user(files["clip"], "What happens?"), tokens=2)
             [view] = model.sequences[0].prompt.views
-            features[dtype] = torch.cat([piece.on_host() for piece in model.engine.feature_cache.get(view.key).pieces])
+            features[dtype] = torch.cat(
+                [
+                    piece.on_host()
+                    for piece in model.engine.feature_cache.get(model.sequences[0].feature_key(view)).pieces
+                ]
+            )
     assert torch.allclose(features["auto"], features["float32"], atol=0.02 * float(features["float32"].abs().max()))
     assert any("run again in float32" in note for note in reply.notes) and machine.races == 0
     assert {w.dtype for name, w in model.runner.model.named_parameters() if name.endswith(weight)} == {torch.float16}

@@ -123,7 +123,10 @@ def test_what_vllm_cannot_do_is_refused():
 @given(st.sampled_from(FAMILIES), st.lists(st.sampled_from([8, 12, 24, 48]), min_size=1, max_size=8), st.booleans())
 def test_every_layout_is_valid_and_uses_every_card(family, sizes, has_peers):
     cards = [Card(gpu, size << 30, size << 30, has_peers=has_peers) for gpu, size in enumerate(sizes)]
-    found, text = plan_for_vllm(measure(family, "bfloat16", kernels=False, for_vllm=True), cards, Settings()), family.text
+    found, text = (
+        plan_for_vllm(measure(family, "bfloat16", kernels=False, for_vllm=True), cards, Settings()),
+        family.text,
+    )
     assert found.tensor * len(found.stages) == len(cards) and text.num_attention_heads % found.tensor == 0
     assert text.num_key_value_heads % found.tensor == 0 or found.tensor % text.num_key_value_heads == 0
     assert sum(found.stages) == text.num_hidden_layers and min(found.stages) > 0

@@ -48,8 +48,8 @@ class Monitor:
             line += f" first_token_seconds={outcome.first_token_seconds:.2f}"
         log.info("%s card_seconds=%.2f %s", line, answer.card_seconds, logs.about(sender))
         if spent.prompt_tokens or spent.completion_tokens or answer.card_seconds:
-            name = sender.name or ANONYMOUS
-            self.usage.record(name, spent.prompt_tokens, spent.completion_tokens, answer.card_seconds)
+            user = sender.name or ANONYMOUS
+            self.usage.record(user, spent.prompt_tokens, spent.completion_tokens, answer.card_seconds)
 
     def collect(self) -> Iterator[Metric]:
         manager, backend = self.manager, self.manager.backend

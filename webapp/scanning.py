@@ -95,7 +95,7 @@ class Scanning:
             with contextlib.suppress(OSError):
                 self._write(self._store.save, self.snapshot().in_order())
             return unavailable(error).text
-        return self._scan and self._scan.unfinished
+        return self._scan.unfinished if self._scan else None
 
     def _note_place(self, place: int) -> None:
         self.progress = TaskProgress(Progress("queue", place).text)

@@ -276,7 +276,7 @@ class RemoteBackend(Backend):
     def options(self, request: Request) -> dict[str, Any]:
         """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
         wishes = request.generation
-        top_p = wishes.top_p if wishes.is_given("top_p") else None
+        top_p = wishes.top_p if wishes.temperature or wishes.top_p < 1 else None
         optional: dict[str, Any] = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
         optional |= {name: getattr(wishes, name) or None for name in ("presence_penalty", "frequency_penalty")}
         if request.logprobs is not None:

@@ -115,8 +115,9 @@ class Csv:
         }
 
     def row(self, record: Row) -> Row:
-        row = {name: from_text(record[name]) for name in ("file", "prompt", "error") if record.get(name)}
-        for name, blank in (self.blank | {"fingerprint": {}}).items() if "error" not in row else ():
+        row: Row = {name: from_text(record[name]) for name in ("file", "prompt", "error") if record.get(name)}
+        blanks: Row = self.blank | {"fingerprint": {}}
+        for name, blank in blanks.items() if "error" not in row else ():
             row[name] = from_text(record.get(name, "")) if isinstance(blank, str) else blank
             if not isinstance(blank, str):
                 with contextlib.suppress(KeyError, ValueError):  # a spreadsheet may have written a number its own way
