@@ -39,7 +39,7 @@ bench: .venv/installed-dev
 docs: .venv/installed  ## write docs/flags.md from the flags themselves
 	$(BIN)/python -m cli.reference > docs/flags.md
 
-locale: .venv/installed  ## collect new labels, notes and errors into webapp/locale/zh.po
+locale: .venv/installed  ## collect new labels, notes and errors into webapp/http/locale/zh.po
 	$(BIN)/python -m scripts.translations
 
 # The system's Chromium if there is one or apt can give it, and else Playwright's own.

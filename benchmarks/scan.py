@@ -16,7 +16,7 @@ import av
 from benchmarks.length import host_memory, repeat
 from benchmarks.result import Result
 from models.conversation import Attachment
-from models.media.library import Library
+from models.media.loader import MediaLoader
 from models.settings import Settings
 from tests import camera
 from tests.watchman import Watchman
@@ -68,14 +68,14 @@ def _scan(video: Path, folder: Path) -> tuple[list[float], float]:
 def _time_pass(video: Path, repeats: int) -> tuple[float, float]:
     """Decoding alone, on every core, and then the pass as a scan runs it."""
     alone, ours, file, never = [], [], Attachment(video, video.name), threading.Event()
-    with contextlib.closing(Library(Settings())) as library:
-        source = library.open(0, file, never).source
+    with contextlib.closing(MediaLoader(Settings())) as loader:
+        source = loader.open(0, file, never).source
         for _ in range(repeats):
             started = time.perf_counter()
             with av.open(str(video)) as container:
                 container.streams.video[0].thread_type = "AUTO"
                 sum(1 for _ in container.decode(video=0))
             alone.append((decoded := time.perf_counter()) - started)
-            list(library.stream("changes", file, (source, range(len(source.times))), never))
+            list(loader.stream("changes", file, (source, range(len(source.times))), never))
             ours.append(time.perf_counter() - decoded)
     return statistics.median(alone), statistics.median(ours)

@@ -15,7 +15,7 @@ import openai
 
 from benchmarks.length import host_memory
 from benchmarks.result import Result
-from models.media.library import IDLE_SECONDS
+from models.media.loader import IDLE_SECONDS
 from tests import checkpoints, clips
 from tests.program import EXACT, Server, asking, part, run_json, until
 from tests.simulator import Rig

@@ -12,11 +12,11 @@ import httpx
 import psutil
 
 from benchmarks.result import Result
-from models.media.library import CORES
+from models.media.loader import CORES
 from tests import checkpoints, clips
 from tests.program import EXACT, Server, asking, part
 from webapp.api.schema import ChatRequest
-from webapp.page.markdown import Growing
+from webapp.page.markdown import IncrementalMarkdown
 
 IDLE_SECONDS, CROWD, FLOOD = 30, 40, 400_000
 
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         stall = _most(lambda: _seconds(server.health), until=sending.done)
         answers = [clients.submit(server.chat, asking("What happens?", video), max_tokens=1) for video in videos]
         decoders = _most(
-            lambda: len(server.children("models.media.decoder")), until=lambda: all(a.done() for a in answers)
+            lambda: len(server.children("models.media.decode.decoder")), until=lambda: all(a.done() for a in answers)
         )
         assert sending.result().status_code == 400 and all(answer.result() for answer in answers)
     return [
@@ -71,7 +71,10 @@ def _idle_seconds(server: Server) -> float:
 
 
 def _update(characters: int) -> float:
-    pieces, growing = ["Some **bold** words, and a few more. " * 8 + "\n\n"] * (characters // 300), Growing()
+    pieces, growing = (
+        ["Some **bold** words, and a few more. " * 8 + "\n\n"] * (characters // 300),
+        IncrementalMarkdown(),
+    )
     growing.catch_up(pieces)
     started = time.perf_counter()
     for _ in range(100):

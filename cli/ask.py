@@ -10,8 +10,8 @@ from cli.terminal import err, follow_loading, print_json, print_notes
 from models import limits
 from models.conversation import Attachment, Delta, Progress, Reply, Request, question
 from models.errors import UserError, printable
-from models.manager import Manager
-from models.media.sequence import arrange, with_times
+from models.media.footage.sequence import arrange, with_times
+from models.serving.manager import Manager
 from models.settings import Settings
 
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
         loading = manager.apply(settings)
         manager.check(request)  # and the files are opened while the model loads, so that a wrong one is found at once
-        arranged = arrange(manager.library, request, arguments.start, arguments.end, arguments.clock or "")
+        arranged = arrange(manager.loader, request, arguments.start, arguments.end, arguments.clock or "")
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:

@@ -12,10 +12,10 @@ from cli.progress import progress_bar
 from cli.terminal import err, follow_loading, print_json, print_notes
 from models.conversation import Request, question
 from models.errors import UserError, printable
-from models.manager import Manager
+from models.serving.manager import Manager
 from models.settings import Settings
-from models.tasks.batch import BackendDownError, Batch
-from models.tasks.batch_question import EACH_FILE
+from models.tasks.batch.question import EACH_FILE
+from models.tasks.batch.runner import BackendDownError, Batch
 
 MOST_PROBLEMS_SHOWN = 20
 

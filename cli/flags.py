@@ -12,7 +12,7 @@ from cli.space import surroundings
 from models import __version__
 from models.conversation import Crop
 from models.errors import UserError
-from models.media.time_range import Bound, read_bound
+from models.media.footage.time_range import Bound, read_bound
 from models.settings import Options, Serving, Settings, flag, layered, with_device_map
 from models.structured.schema import read_schema
 from models.utils.cache import Cache

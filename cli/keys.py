@@ -6,8 +6,8 @@ import sys
 from cli import flags
 from cli.terminal import print_json
 from models.settings import Settings
-from webapp.people.accounts import Accounts
-from webapp.people.database import Database
+from webapp.auth.accounts import Accounts
+from webapp.auth.database import Database
 
 
 def run(arguments: argparse.Namespace, _: Settings) -> int:

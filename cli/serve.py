@@ -11,9 +11,11 @@ from cli import flags
 from cli.terminal import err, follow_loading, print_notes
 from models.errors import UserError, gist
 from models.settings import Serving, Settings
-from webapp import gradio_internals, logs, saved_settings, server
-from webapp.access import is_loopback
-from webapp.site import Site
+from webapp import server
+from webapp.auth.access import is_loopback
+from webapp.http import logs
+from webapp.page import gradio_internals, saved_settings
+from webapp.state import AppState
 
 ECHO_SECONDS = 0.1  # a signal to the whole group comes a second time if a wrapper passes it on
 log = logging.getLogger("shardchat")
@@ -23,16 +25,16 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     serving = Serving.parse(flags.given(arguments, Serving))
     logs.configure(serving.log_level)
     _stop_on_sigterm()
-    with _listen(serving) as listener, contextlib.closing(Site(settings, serving)) as site:
-        wanted = saved_settings.at_start(site, settings, flags.given(arguments, Settings))
-        loading = site.manager.apply(wanted)
-        with contextlib.suppress(KeyboardInterrupt), server.running(site, listener) as thread:
-            _announce(serving, listener.getsockname()[1], site.access.is_closed)
+    with _listen(serving) as listener, contextlib.closing(AppState(settings, serving)) as state:
+        wanted = saved_settings.at_start(state, settings, flags.given(arguments, Settings))
+        loading = state.manager.apply(wanted)
+        with contextlib.suppress(KeyboardInterrupt), server.running(state, listener) as thread:
+            _announce(serving, listener.getsockname()[1], state.access.is_closed)
             try:
-                follow_loading(site.manager, loading)
+                follow_loading(state.manager, loading)
             except UserError as error:
-                _recover(site, error, wanted, settings)
-            if backend := site.manager.backend:
+                _recover(state, error, wanted, settings)
+            if backend := state.manager.backend:
                 print_notes(backend.notes)
                 log.info("%s is ready", backend.model)
             while thread.is_alive():  # a `join` that a signal interrupts would mark the thread as ended
@@ -52,18 +54,18 @@ def _stop_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, stop)
 
 
-def _recover(site: Site, error: UserError, wanted: Settings, settings: Settings) -> None:
+def _recover(state: AppState, error: UserError, wanted: Settings, settings: Settings) -> None:
     """A mistake in the flags ends the program. Without one, the page stays up, where another model can be chosen."""
     first = error
     for other in saved_settings.fallbacks(wanted, settings):
         try:
-            follow_loading(site.manager, site.manager.apply(other))
+            follow_loading(state.manager, state.manager.apply(other))
         except UserError as later:
             error = later
         else:
-            return saved_settings.note(site, saved_settings.passed_over(wanted, other, first))
+            return saved_settings.note(state, saved_settings.passed_over(wanted, other, first))
     if error is not first:
-        saved_settings.note(site, saved_settings.passed_over(wanted, site.manager.settings, first))
+        saved_settings.note(state, saved_settings.passed_over(wanted, state.manager.settings, first))
     if not settings.loads_like(Settings()) or "CUDA_VISIBLE_DEVICES" in str(error):
         raise error
     return err.print(f"No model is loaded: {error}")

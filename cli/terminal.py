@@ -9,7 +9,7 @@ from rich.console import Console
 
 from models.conversation import Progress
 from models.errors import printable
-from models.manager import Manager
+from models.serving.manager import Manager
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)

@@ -9,8 +9,8 @@ from cli import flags
 from cli.terminal import err, out, print_json
 from models.errors import printable
 from models.settings import Settings
-from webapp.people import usage
-from webapp.people.database import Database
+from webapp.auth import usage
+from webapp.auth.database import Database
 
 
 def run(arguments: argparse.Namespace, _: Settings) -> int:

@@ -10,10 +10,10 @@ from cli import flags
 from cli.terminal import print_json
 from models.errors import UserError
 from models.settings import Settings
-from webapp.access import auth_owner
-from webapp.people import belongings, closure
-from webapp.people.accounts import Accounts
-from webapp.people.database import Database
+from webapp.auth import closure, user_data
+from webapp.auth.access import auth_owner
+from webapp.auth.accounts import Accounts
+from webapp.auth.database import Database
 
 LONGEST_PASSWORD = 1024
 
@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace, _: Settings) -> int:
         case "remove":
             said = _remove(accounts, folder, name, arguments.purge)
         case "claim":
-            owner, owners = accounts.owner(name), belongings.of_browsers(folder)
-            belongings.hand_over(folder, owners, owner)
+            owner, owners = accounts.owner(name), user_data.of_browsers(folder)
+            user_data.hand_over(folder, owners, owner)
             said = f"Conversations that {name} now has from browsers: {len(owners)}."
         case "open":
             accounts.reopen()
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace, _: Settings) -> int:
 def _add(accounts: Accounts, folder: Path, name: str) -> str:
     accounts.check_new(name)
     earlier, was_closed = auth_owner(name), accounts.roster().closed
-    owner = accounts.add(name, _read_password(), earlier if belongings.exist(folder, earlier) else None)
+    owner = accounts.add(name, _read_password(), earlier if user_data.exist(folder, earlier) else None)
     closure.record(folder, True)
     said = f"Added {name} to {folder}."
     if (operator := accounts.roster().operator) and operator.owner == owner:
@@ -64,7 +64,7 @@ def _add(accounts: Accounts, folder: Path, name: str) -> str:
         said += " The account has the conversations and settings of the --auth user of that name."
     if not was_closed:
         said += " The server is now closed to all without an account."
-    if owners := belongings.of_browsers(folder):
+    if owners := user_data.of_browsers(folder):
         said += (
             f" Conversations that browsers made while it was open, and that no account sees: {len(owners)}. "
             f"`shardchat users claim {name}` gives them all to {name}."
@@ -81,7 +81,7 @@ def _remove(accounts: Accounts, folder: Path, name: str, purge: bool) -> str:
     roster = accounts.roster()
     said = f"Removed {name}. The conversations stay on the disk, shown to nobody; --purge deletes them."
     if purge:
-        count = sum(belongings.delete(folder, one.owner) for one in roster.removed if one.name == name)
+        count = sum(user_data.delete(folder, one.owner) for one in roster.removed if one.name == name)
         said = f"Removed {name}, with all files and settings. Conversations deleted: {count}."
     if was_operator and roster.accounts:
         said += " That was the first account, so name the server's operators with --operator."

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from . import limits
 from .errors import UserError
 from .settings import Generation
+from .utils.fair_queue import QueueKey
 from .utils.i18n import Text
-from .utils.turns import Line
 
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
@@ -23,7 +23,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 Schema = dict[str, Any]  # JSON Schema
 Attached = TypeVar("Attached")
 Converted = TypeVar("Converted")
-BULK_HEADER = "x-shardchat-bulk"  # tells another ShardChat that a request is `bulk`
+LOW_PRIORITY_HEADER = "x-shardchat-bulk"  # tells another ShardChat that a request is `low_priority`
 STAGES = {
     "start": Text("Preparing to load the model"),
     "download": Text("Downloading the model"),
@@ -201,7 +201,7 @@ class Request:
     generation: Generation = field(default_factory=Generation)
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
-    bulk: bool = False  # one of a task's many, whose text nobody watches as it comes
+    low_priority: bool = False  # one of a task's many, whose text nobody watches as it comes
     transcribed: bool = False  # whether its videos' words have been seen to, here or by the ShardChat that sent it
     schema: Schema | None = None  # the answer is JSON that is valid for it
     prefix: str = ""  # how the answer begins
@@ -226,8 +226,8 @@ class Request:
             )
 
     @property
-    def line(self) -> Line:
-        return Line(self.sender.user, self.bulk)
+    def queue_key(self) -> QueueKey:
+        return QueueKey(self.sender.user, self.low_priority)
 
     @property
     def cache_owner(self) -> str:

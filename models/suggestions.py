@@ -13,7 +13,7 @@ from .errors import UserError
 from .families import family_of
 from .families.base import Family
 from .hardware.cards import Card
-from .media.budget import FIRST_SHARE, Bounds
+from .media.fit.budget import FIRST_SHARE, Bounds
 from .media.source import Media, Source
 from .placement.plan import Plan
 from .planning import make_plan

@@ -1,4 +1,4 @@
-"""Collects the templates of the page's labels, notes and errors into webapp/locale/zh.po: `make locale`.
+"""Collects the templates of the page's labels, notes and errors into webapp/http/locale/zh.po: `make locale`.
 
 Translations are kept, a new template gets an empty one, and one that is no longer used is removed.
 """
@@ -13,7 +13,7 @@ from babel.messages.catalog import Catalog
 from babel.messages.pofile import read_po, write_po
 
 ROOT = Path(__file__).resolve().parent.parent
-CATALOGUE = ROOT / "webapp/locale/zh.po"
+CATALOGUE = ROOT / "webapp/http/locale/zh.po"
 SHOWN = (
     "access",
     "bodies",

@@ -15,10 +15,10 @@ from ._options import AnswerOptions, Pages, StrPath, given, pop_form
 from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
-from .models.manager import Manager
-from .models.tasks.batch import Batch
-from .models.tasks.batch_inputs import Item
-from .models.tasks.batch_question import EACH_FILE
+from .models.serving.manager import Manager
+from .models.tasks.batch.inputs import Item
+from .models.tasks.batch.question import EACH_FILE
+from .models.tasks.batch.runner import Batch
 
 
 class Row(Reply):

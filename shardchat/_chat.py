@@ -11,10 +11,10 @@ from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Crop, Delta, Message, Request
 from .models.errors import UserError
-from .models.manager import Manager
-from .models.media.recordings import Recording
-from .models.media.sequence import Arranged, arrange, with_pages, with_times
-from .models.media.time_range import Bound
+from .models.media.footage.recordings import Recording
+from .models.media.footage.sequence import Arranged, arrange, with_pages, with_times
+from .models.media.footage.time_range import Bound
+from .models.serving.manager import Manager
 
 
 class Stream:
@@ -80,8 +80,8 @@ class Chat:
         manager, text = self._manager(), ""
         manager.check(request)
         if pages and not request.messages[-1].attachments:
-            request = with_pages(manager.library, request, pages)
-        arranged = arrange(manager.library, request, *times, self._recordings)
+            request = with_pages(manager.loader, request, pages)
+        arranged = arrange(manager.loader, request, *times, self._recordings)
         answer = manager.submit(arranged.request)
         try:
             for event in answer:

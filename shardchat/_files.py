@@ -9,7 +9,7 @@ from PIL import Image
 from ._options import StrPath
 from .models.conversation import Attachment
 from .models.errors import UserError, gist
-from .models.media.time_range import Bound, read_bound
+from .models.media.footage.time_range import Bound, read_bound
 from .models.utils.pages import format_pages, parse_pages
 from .models.utils.scratch import Scratch
 
@@ -34,7 +34,7 @@ class Files:
         return Path(os.path.expanduser(file)).absolute()
 
     def _save(self, image: Image.Image) -> Path:
-        from .models.media.metadata import upright_srgb  # late, since it imports numpy
+        from .models.media.decode.metadata import upright_srgb  # late, since it imports numpy
 
         if self._folder is None:
             try:

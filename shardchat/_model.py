@@ -14,7 +14,7 @@ from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
 from .models.errors import UserError
-from .models.manager import MakeBackend, Manager, make_backend
+from .models.serving.manager import MakeBackend, Manager, make_backend
 from .models.settings import Settings
 from .models.utils import scratch
 from .models.utils.cache import Cache

@@ -13,31 +13,31 @@ from ._progress import status_line
 from ._results import Fields, Run
 from .models.conversation import Crop
 from .models.errors import UserError
-from .models.manager import Manager
-from .models.tasks import scan_formats
+from .models.serving.manager import Manager
 from .models.tasks.pace import TaskProgress
-from .models.tasks.timeline import ScanOptions
+from .models.tasks.scan import formats
+from .models.tasks.scan.timeline import ScanOptions
 
 
-class Stretch(Fields):
+class Segment(Fields):
     start: float
     end: float
     clock_start: str  #: The time of day, as `Recording.clock` is written.
     clock_end: str
 
 
-class Window(Stretch):
+class Window(Segment):
     still: bool
     timestamps: list[float]  #: Of the frames that the model was shown.
     file: str
     text: str  #: Empty in a search.
 
 
-class Match(Stretch):
+class Match(Segment):
     score: float  #: From 0.5 to 1.
 
 
-class Cue(Stretch):
+class Cue(Segment):
     """Words that are spoken."""
 
     text: str
@@ -86,9 +86,9 @@ def timeline_of(
     paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
     if not paths:
         raise UserError("Name a video or a folder to scan.")
-    target = None if output is None else scan_formats.output_file(_path(output), overwrite)
-    from .models.tasks.footage import videos_in  # late, since they import numpy
-    from .models.tasks.scan import Scan
+    target = None if output is None else formats.output_file(_path(output), overwrite)
+    from .models.tasks.scan.footage import videos_in  # late, since they import numpy
+    from .models.tasks.scan.scanner import Scan
 
     scan = Scan(manager, videos_in(paths), options, manager.settings.generation.replace(**values))
     with status_line() as show, contextlib.closing(scan.events()) as events:
@@ -97,7 +97,7 @@ def timeline_of(
                 show(event.text)
     timeline = replace(scan.timeline, notes=manager.notes + scan.timeline.notes)
     if target:
-        scan_formats.save(timeline, target)
+        formats.save(timeline, target)
     fields = timeline.to_json([])
     return Timeline(
         fields, run=Run(fields["run"]), **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()}

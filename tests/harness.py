@@ -10,11 +10,11 @@ from models.conversation import Attachment, Message, Reply, Request
 from models.engine.startup import start_engine
 from models.errors import UserError
 from models.hardware.survey import open_cards
-from models.media.library import Library
+from models.media.loader import MediaLoader
 from models.settings import Generation, Settings
 from tests.program import until
 
-LIBRARY = Library(Settings())
+LOADER = MediaLoader(Settings())
 MAX_BATCH = 2  # unless a test needs more: each batch size takes time to capture
 
 
@@ -35,7 +35,7 @@ class Running:
         )
         cards = open_cards([] if settings.gpus == "cpu" else None)
         self.events, self.sequences, self.numbers, self.log = {}, {}, itertools.count(), []
-        self.engine = start_engine(settings, cards, LIBRARY, self._emit, lambda progress: None)
+        self.engine = start_engine(settings, cards, LOADER, self._emit, lambda progress: None)
         self.runner, self.plan = self.engine.runner, self.engine.plan
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()

@@ -12,13 +12,14 @@ from models.errors import UserError
 from models.hardware import gpus
 from models.hardware.cards import Usage, imagined
 from models.hardware.host import host_card
-from models.media.fitter import fit, open_files
+from models.media.fit.fitter import fit, open_files
 from models.planning import make_plan
 from models.settings import Serving, Settings
-from tests.harness import LIBRARY
+from tests.harness import LOADER
 from tests.program import Client
-from webapp import saved_settings, server
-from webapp.site import Site
+from webapp import server
+from webapp.page import saved_settings
+from webapp.state import AppState
 
 CARDS = imagined("3x24GiB")
 MODEL = "Qwen/Qwen2-VL-2B-Instruct"
@@ -85,7 +86,7 @@ class Scripted(Backend):
 
     def _answer(self, request, sink, cancelled):
         model, said = EstimatedFormat(4096), request.messages[-1].text
-        prompt = fit(model, open_files(model, request, LIBRARY, threading.Event()), request.generation, model.room)
+        prompt = fit(model, open_files(model, request, LOADER, threading.Event()), request.generation, model.room)
         manner, _, rest = said.partition(" ")
         if manner in ("queue", "doubt"):
             sink(Progress("queue", 1))
@@ -134,10 +135,10 @@ class InProcess(Client, contextlib.ExitStack):
         serving = {name: flags.pop(name) for name in Serving.model_fields if name in flags}
         settings, self.data = Settings.parse(flags), data
         listener = self.enter_context(socket.create_server(("127.0.0.1", port)))
-        self.site = Site(settings, Serving.parse({"data_dir": data, **serving}), make_backend)
-        self.callback(self.site.close)
-        self.site.manager.apply(saved_settings.at_start(self.site, settings, flags))
-        self.enter_context(server.running(self.site, listener))
+        self.state = AppState(settings, Serving.parse({"data_dir": data, **serving}), make_backend)
+        self.callback(self.state.close)
+        self.state.manager.apply(saved_settings.at_start(self.state, settings, flags))
+        self.enter_context(server.running(self.state, listener))
         self.connect(f"http://127.0.0.1:{listener.getsockname()[1]}")
         if wait:
             self.wait_for("ready")

@@ -7,15 +7,15 @@ import time
 from types import SimpleNamespace
 
 from models.conversation import Progress, Reply
-from models.engine.protocol import Fault, Pulse, Ready
+from models.engine.protocol import Fault, Heartbeat, Ready
 from models.utils.process import parent_channel
 
-channel, pulse = parent_channel(), Pulse()
+channel, heartbeat = parent_channel(), Heartbeat()
 
 
 def beat():
-    while pulse:
-        channel.send(pulse)
+    while heartbeat:
+        channel.send(heartbeat)
         time.sleep(0.05)
 
 
@@ -40,9 +40,9 @@ with contextlib.suppress(EOFError):
             case "die":
                 os._exit(1)
             case "fall silent":
-                pulse = None
+                heartbeat = None
             case "stick in a step":
-                pulse = Pulse(step_seconds=1000)
+                heartbeat = Heartbeat(step_seconds=1000)
             case _:
                 channel.send((ask.number, Reply(str(os.getpid()), completion_tokens=1)))
 os._exit(0)

@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from models.settings import Serving
 from tests.program import SMOLLM, asking
-from webapp.access import Access
+from webapp.auth.access import Access
 
 ANN, BOB = ("ann", "pass:wörd"), ("bob", "other")
 

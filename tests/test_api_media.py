@@ -200,7 +200,7 @@ def test_only_a_media_host_is_fetched_from(server, hosts, files):
     assert "404" in refusal(server, image(f"{base}/missing"))
     assert "redirects more than" in refusal(server, image(f"{base}/loop"))
     assert "over --max-upload" in refusal(server, image(f"{base}/endless"))
-    until(lambda: not list(server.site.uploads.folder.iterdir()))
+    until(lambda: not list(server.state.uploads.folder.iterdir()))
 
 
 @pytest.mark.slow
@@ -209,8 +209,8 @@ def test_a_download_ends_with_its_time_limit_or_its_client(server, hosts, monkey
     slow = image(f"http://{allowed.address}/trickle")
     with pytest.raises(openai.APITimeoutError):
         server.chat(asking("What?", slow), timeout=0.3)
-    until(lambda: not list(server.site.uploads.folder.iterdir()), 20)
-    monkeypatch.setattr(server.site.manager, "settings", server.site.manager.settings.replace(time_limit=0.2))
+    until(lambda: not list(server.state.uploads.folder.iterdir()), 20)
+    monkeypatch.setattr(server.state.manager, "settings", server.state.manager.settings.replace(time_limit=0.2))
     assert "--time-limit" in refusal(server, slow)
 
 

@@ -21,11 +21,11 @@ import shardchat
 from models.backends.base import Backend
 from models.conversation import Attachment, Reply, Request, question
 from models.errors import UserError
-from models.manager import Manager
-from models.media import library
+from models.media import loader
+from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks import pool
-from models.tasks.batch_formats import FORMATS
+from models.tasks.batch.formats import FORMATS
 from models.utils.slots import CancelledError
 from tests import clips
 from tests.program import APP, EXACT, run, run_json, until
@@ -74,7 +74,7 @@ def seen(monkeypatch, tmp_path):
     seen = {"loads": 0, "asked": [], "down": False}
     seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
-    monkeypatch.setattr("models.tasks.batch.planned_fingerprint", lambda settings: settings.model or "echo")
+    monkeypatch.setattr("models.tasks.batch.runner.planned_fingerprint", lambda settings: settings.model or "echo")
     monkeypatch.setattr(pool, "RETRY_PAUSES", (0.01, 0.01))
     monkeypatch.setattr(pool, "BUSY_PAUSE", 0.01)
     monkeypatch.chdir(tmp_path)
@@ -235,7 +235,7 @@ def test_a_dead_backend_stops_the_batch_and_files_that_fail_do_not(seen):
 
 
 def test_a_file_that_takes_the_backend_down_costs_one_row(seen, monkeypatch):
-    monkeypatch.setattr("models.manager.FIRST_PAUSE", 0)
+    monkeypatch.setattr("models.serving.manager.FIRST_PAUSE", 0)
     make({"a.jpg": "slow", "b.jpg": "crash", "c.jpg": "slow"})
     batch("photos", status=1)
     assert [bool(row.get("error")) for row in rows()] == [False, True, False]
@@ -310,10 +310,10 @@ def test_a_real_model_answers_as_ask_does_after_an_interruption_and_a_kill(check
 
 
 def test_spare_decoders_serve_the_next_files_and_end_later(monkeypatch):
-    monkeypatch.setattr(library, "IDLE_SECONDS", 0.5)
-    with contextlib.closing(library.Library(Settings())) as decoders:
-        children = [decoders._borrow() for _ in range(library.IDLE_DECODERS + 1)]
+    monkeypatch.setattr(loader, "IDLE_SECONDS", 0.5)
+    with contextlib.closing(loader.MediaLoader(Settings())) as decoders:
+        children = [decoders._borrow() for _ in range(loader.IDLE_DECODERS + 1)]
         for child in children:
             decoders._give_back(child)
         assert all(child.process.poll() is None for child in children)
-        until(lambda: sum(child.process.poll() is None for child in children) == library.IDLE_DECODERS, 10)
+        until(lambda: sum(child.process.poll() is None for child in children) == loader.IDLE_DECODERS, 10)

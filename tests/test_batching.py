@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from models.conversation import Delta, Progress
-from models.engine import sampler, spare
+from models.engine import spare
+from models.engine.output import sampler
 from models.engine.prefix_cache import Capacity
 from tests import stock
 from tests.checkpoints import FAMILIES

@@ -10,11 +10,11 @@ from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
 import shardchat
-from models.answer import Answer
 from models.conversation import Attachment, Message, Origin, Reply, Request, Shown
-from models.engine.detokenizer import Detokenizer
+from models.engine.output.detokenizer import Detokenizer
 from models.grounding.conventions import ModelIdentity
-from models.utils.shared_clock import SharedClock
+from models.serving.answer import Answer
+from models.serving.usage_timer import UsageTimer
 from tests.stand_in import StandIn
 
 CAT = ("cat", [200, 200, 1000, 800])  # (100,200),(500,800) of 2000x1000
@@ -24,7 +24,7 @@ DOG = ("dog", [1200, 100, 1800, 500])
 def answered(text, architecture="qwen2_vl", question="Where?", earlier=0, new=1, marked=""):
     files = [Attachment(f"{n}.jpg", f"{n}.jpg") for n in range(earlier + new)]
     messages = [Message("user", (*files[:earlier], "Hi")), Message("user", (*files[earlier:], question))]
-    answer = Answer(Request(tuple(messages)), lambda *_: None, SharedClock())
+    answer = Answer(Request(tuple(messages)), lambda *_: None, UsageTimer())
     answer.model = ModelIdentity(architecture)
     media = [Shown(n, "image", 560, 280, (), 200, origin=Origin(2000, 1000)) for n in range(len(files))]
     answer.put(Reply(text, media=media, marked_text=marked))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from models.conversation import Request, Tool
-from models.engine.detokenizer import Detokenizer
-from models.engine.grammar import Constraint, GrammarCompiler
+from models.engine.output.detokenizer import Detokenizer
+from models.engine.output.grammar import Constraint, GrammarCompiler
 from tests import checkpoints
 
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}

@@ -12,12 +12,13 @@ import pytest
 from models.errors import UserError
 from models.settings import Generation, Serving, Settings
 from tests.program import until
-from webapp import files as stored_files
-from webapp import history, writing
-from webapp.access import NOBODY
-from webapp.chats import Chats
-from webapp.drafts import Draft, DraftFile, Span
-from webapp.site import Site
+from webapp.auth.access import NOBODY
+from webapp.chat import job
+from webapp.chat.chats import Chats
+from webapp.media.drafts import Draft, DraftFile, Span
+from webapp.state import AppState
+from webapp.store import files as stored_files
+from webapp.store import history
 
 ANN = "user:ann"
 
@@ -26,12 +27,14 @@ class Opened:
     """A data folder in use, and one conversation of Ann's."""
 
     def __init__(self, folder, script, owner=ANN):
-        self.site, self.owner, self.id = Site(Settings(), Serving(data_dir=folder), script), owner, ""
-        self.site.manager.apply(Settings()).result()
-        self.chats = Chats(self.site)
+        self.state, self.owner, self.id = AppState(Settings(), Serving(data_dir=folder), script), owner, ""
+        self.state.manager.apply(Settings()).result()
+        self.chats = Chats(self.state)
 
     def send(self, text, *paths, wait=True, replaces="", **span):
-        files = [DraftFile(path=self.site.uploads.offer(self.owner, path, path.name), name=path.name) for path in paths]
+        files = [
+            DraftFile(path=self.state.uploads.offer(self.owner, path, path.name), name=path.name) for path in paths
+        ]
         draft = Draft(text=text, files=files, span=Span(**span))
         self.id = self.chats.send(self.owner, self.id, draft, Generation(), replaces).conversation
         if wait:
@@ -42,7 +45,7 @@ class Opened:
 
     @property
     def stored(self):
-        return self.site.store(self.owner).history.load(self.owner, self.id)
+        return self.state.store(self.owner).history.load(self.owner, self.id)
 
     @property
     def texts(self):
@@ -50,11 +53,11 @@ class Opened:
 
     @property
     def files(self):
-        return sorted(path for path in self.site.folder.glob("*/*/*/*") if not path.suffix)
+        return sorted(path for path in self.state.folder.glob("*/*/*/*") if not path.suffix)
 
     def close(self):
         self.chats.close()
-        self.site.close()
+        self.state.close()
 
 
 @pytest.fixture
@@ -101,7 +104,7 @@ def test_old_uploads_and_unsaved_conversations_go(start, files, monkeypatch):
     new = guest.site.uploads.offer(ANN, files["other"], "a.png")
     guest.chats.sweep()
     assert (old.exists(), new.exists(), len(guest.files)) == (False, True, 1), "its tab is still open"
-    monkeypatch.setattr("webapp.chats.EXPIRY_SECONDS", 0)
+    monkeypatch.setattr("webapp.chat.chats.EXPIRY_SECONDS", 0)
     guest.chats.sweep()
     assert (guest.stored, guest.files) == (None, [])
 
@@ -194,7 +197,7 @@ def test_only_ones_own_files_can_be_sent(ann, files):
 
 def test_an_answer_that_ends_while_the_database_is_locked_is_saved_afterwards(ann, script, monkeypatch):
     monkeypatch.setattr(history, "LOCK_SECONDS", 0.01)
-    monkeypatch.setattr(writing, "SAVE_AGAIN_SECONDS", 0.01)
+    monkeypatch.setattr(job, "SAVE_AGAIN_SECONDS", 0.01)
     ann.send("slowly", wait=False)
     with contextlib.closing(sqlite3.connect(ann.site.folder / "shardchat.db", isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")

@@ -12,15 +12,15 @@ from PIL import Image
 import shardchat
 from models.conversation import Attachment, Crop
 from models.errors import UserError
-from models.manager import Manager
-from models.media.library import Library
+from models.media.loader import MediaLoader
 from models.media.source import View
+from models.serving.manager import Manager
 from models.settings import Generation, Settings
-from models.tasks.scan import Scan
-from models.tasks.timeline import ScanOptions
+from models.tasks.scan.scanner import Scan
+from models.tasks.scan.timeline import ScanOptions
 from models.utils.cache import Cache
 from tests import camera, clips
-from tests.harness import LIBRARY
+from tests.harness import LOADER
 from tests.program import refused, run_json
 from tests.scripted import Script
 from tests.stand_in import StandIn
@@ -28,13 +28,13 @@ from tests.stand_in import StandIn
 NEVER = threading.Event()
 
 
-def view(path, library=LIBRARY, **chosen):
-    media = library.open(0, Attachment(path, path.name, **chosen), NEVER).page_by_page()[-1]
+def view(path, loader=LOADER, **chosen):
+    media = loader.open(0, Attachment(path, path.name, **chosen), NEVER).page_by_page()[-1]
     return View(media, "image", media.source.width, media.source.height, 0, (3,) if media.source.times else ())
 
 
-def seen(path, library=LIBRARY, **chosen):
-    [picture] = library.frames(view(path, library, **chosen), NEVER)
+def seen(path, loader=LOADER, **chosen):
+    [picture] = loader.frames(view(path, loader, **chosen), NEVER)
     return np.asarray(picture).astype(int)
 
 
@@ -74,8 +74,8 @@ def test_decord_an_animation_and_pages_are_cut_alike(files, tmp_path):
         assert (seen(tmp_path / name, crop=Crop(4, 20, 50, 30)) == np.asarray(cards[3])[20:50, 4:54]).all()
     cards[3].save(pdf := tmp_path / "a.pdf")
     assert np.abs(seen(pdf, crop=Crop(100, 300, 500, 99)) - seen(pdf)[300:399, 100:600]).max() == 0
-    with contextlib.closing(Library(Settings(video_reader="decord"))) as library:
-        part = seen(files["clip"], library, crop=Crop(4, 20, 50, 30))
+    with contextlib.closing(MediaLoader(Settings(video_reader="decord"))) as loader:
+        part = seen(files["clip"], loader, crop=Crop(4, 20, 50, 30))
     assert np.abs(part - seen(files["clip"])[20:50, 4:54]).mean() < 4
 
 

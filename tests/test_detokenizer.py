@@ -2,7 +2,7 @@
 
 import pytest
 
-from models.engine.detokenizer import Detokenizer
+from models.engine.output.detokenizer import Detokenizer
 from tests import checkpoints
 
 

@@ -14,10 +14,10 @@ import shardchat
 from models.backends.estimate import EstimatedFormat
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
-from models.media.fitter import Room, fit, open_files
+from models.media.fit.fitter import Room, fit, open_files
 from models.utils.pages import chosen_pages, parse_pages
 from tests import clips, pdfs
-from tests.harness import LIBRARY, running, user
+from tests.harness import LOADER, running, user
 from tests.program import asking, refused, run_json
 from tests.scripted import InProcess, Script
 from tests.stand_in import StandIn
@@ -40,11 +40,11 @@ def server(tmp_path_factory, book):
 
 def fitted(*messages, context=8192, room=None):
     model, request = EstimatedFormat(context), Request(messages)
-    return fit(model, open_files(model, request, LIBRARY, NEVER), request.generation, room or model.room)
+    return fit(model, open_files(model, request, LOADER, NEVER), request.generation, room or model.room)
 
 
 def drawn(path):
-    [picture] = LIBRARY.frames(fitted(user(path, "?")).views[0], NEVER)
+    [picture] = LOADER.frames(fitted(user(path, "?")).views[0], NEVER)
     return picture
 
 
@@ -69,7 +69,7 @@ def test_what_is_no_choice_of_pages():
 def test_chosen_pages_come_in_order_each_under_its_number(book):
     prompt = fitted(user(Attachment(book, "book.pdf", pages="899-,3"), "?"))
     assert pages_of(prompt) == [3, 899, 900]
-    assert [pdfs.number_of(*LIBRARY.frames(view, NEVER)) for view in prompt.views] == [3, 19, 0]
+    assert [pdfs.number_of(*LOADER.frames(view, NEVER)) for view in prompt.views] == [3, 19, 0]
     assert [part.strip() for part in prompt.messages[0].parts[:-1:2]] == [
         f"Page {number} of 900 (book.pdf):" for number in (3, 899, 900)
     ]
@@ -122,7 +122,7 @@ def test_a_page_is_upright_and_white_with_its_annotations_and_fields(tmp_path):
 
 @pytest.mark.parametrize("size", [(200_000, 200_000), (14_400, 3), (3, 4)])
 def test_a_pages_size_is_bounded(tmp_path, size):
-    source = LIBRARY.open(0, Attachment(path := pdfs.pdf(tmp_path / "a", 1, size), "a"), NEVER).source
+    source = LOADER.open(0, Attachment(path := pdfs.pdf(tmp_path / "a", 1, size), "a"), NEVER).source
     assert 1024 <= max(source.width, source.height) <= 4096 and source.width * source.height <= 2048**2
     assert pdfs.number_of(drawn(path)) == 1 or source.height == 1
 

@@ -19,7 +19,7 @@ from models.settings import Settings
 from tests.program import asking, refused, run_json, until
 from tests.scripted import MODEL, InProcess, Scripted
 from tests.tab import Tab
-from webapp import saved_settings
+from webapp.page import saved_settings
 from webapp.page.plan_view import command_line
 
 
@@ -47,7 +47,7 @@ def test_what_was_shown_of_an_answer_outlasts_a_kill(serve, script, tmp_path):
 def test_only_the_saved_settings_that_fail_are_passed_over(serve, script, saved, dropped):
     script.unloadable["gone"] = UserError("It is gone.")
     kept = {"model": "Qwen/Qwen2-VL-7B-Instruct", "context": 4096, "gpus": "1,2", "system": "Be brief."}
-    site, given = serve().site, Settings()
+    site, given = serve().state, Settings()
     with site.saved.history.change_settings(saved_settings.APPLIED) as stored:
         stored |= kept | saved
     wanted = saved_settings.at_start(site, given, {})
@@ -70,7 +70,7 @@ def test_several_choices_finish_while_the_server_stops(serve, script):
     with ThreadPoolExecutor(2) as pool:
         answer = pool.submit(server.chat, asking("slowly"), n=3)
         until(lambda: script.requests)
-        stopping = pool.submit(server.site.manager.drain, 60)
+        stopping = pool.submit(server.state.manager.drain, 60)
         server.wait_for("stopping")
         assert server.http.post("/v1/chat/completions", json={"messages": [asking("Late")]}).status_code == 503
         script.finish.set()
@@ -96,8 +96,8 @@ def test_a_request_that_ends_in_an_error_counts_what_it_spent(serve, script):
     server = serve()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(server.chat, asking("slowly"))
-        until(lambda: any(one.spent.completion_tokens > 3 for one in server.site.manager.answers))
-        server.site.manager.drain(0)
+        until(lambda: any(one.spent.completion_tokens > 3 for one in server.state.manager.answers))
+        server.state.manager.drain(0)
     assert server.metric("shardchat_tokens_total", kind="completion") > 3
 
 
@@ -137,4 +137,4 @@ def test_open_tabs_follow_new_defaults_and_keep_their_own(serve, script, person)
     expect(other.page.get_by_label("Longest answer")).to_have_value("77")
     other.ask("Hi")
     assert (script.requests[-1].generation.max_new_tokens, script.requests[-1].generation.max_frames) == (77, 3)
-    assert not server.site.manager.settings.is_given("seed")
+    assert not server.state.manager.settings.is_given("seed")

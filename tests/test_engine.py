@@ -12,7 +12,7 @@ from PIL import Image
 from models.conversation import Delta, Progress, Reply
 from models.engine import memory
 from models.errors import UserError
-from models.media.library import Library
+from models.media.loader import MediaLoader
 from models.settings import Settings
 from models.utils.slots import Slots
 from tests import clips, stock
@@ -128,9 +128,9 @@ def test_a_damaged_file_named_like_a_fault_costs_only_its_request(on_cpu, files,
 
 
 def test_many_videos_at_once_take_few_decoders_and_wait_in_the_queue(on_cpu, tmp_path, monkeypatch):
-    library, at_work, most = Library(Settings()), set(), []
-    on_cpu.engine.library, call = library, library._call
-    library._quick, library._streaming = Slots(1), Slots(1)
+    loader, at_work, most = MediaLoader(Settings()), set(), []
+    on_cpu.engine.loader, call = loader, loader._call
+    loader._quick, loader._streaming = Slots(1), Slots(1)
 
     def counted(*arguments):
         at_work.add(mine := object())
@@ -140,9 +140,9 @@ def test_many_videos_at_once_take_few_decoders_and_wait_in_the_queue(on_cpu, tmp
         finally:
             at_work.discard(mine)
 
-    monkeypatch.setattr(library, "_call", counted)
+    monkeypatch.setattr(loader, "_call", counted)
     videos = [clips.clip(tmp_path / f"{n}.mp4", 1 + n / 10) for n in range(12)]
-    with contextlib.closing(library):
+    with contextlib.closing(loader):
         replies = [on_cpu.result(number) for number in [on_cpu.submit(user(video, "?"), tokens=1) for video in videos]]
     assert max(most) <= 2 and all(reply.media for reply in replies)
     assert max(event.done for _, event in on_cpu.log if isinstance(event, Progress) and event.stage == "queue") > 5

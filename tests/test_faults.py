@@ -69,7 +69,7 @@ def test_idle_unloading_a_time_limit_and_a_killed_server(checkpoint, rig, tmp_pa
         reply = server.chat(HELLO, max_tokens=4000)
         assert reply.choices[0].finish_reason == "length" and "time limit" in reply.notes[0]
         assert 0 < reply.usage.completion_tokens < 4000
-        helpers = [server.worker(), *server.children("models.media.decoder")]
+        helpers = [server.worker(), *server.children("models.media.decode.decoder")]
         assert len(helpers) > 1
         server.process.kill()
         until(lambda: all(map(is_gone, helpers)), 20)

@@ -10,10 +10,10 @@ from models.checkpoints.checkpoint import Checkpoint
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.families import family_of
-from models.media.fitter import Room, fit, open_files
+from models.media.fit.fitter import Room, fit, open_files
 from models.settings import Generation
 from tests import clips
-from tests.harness import LIBRARY, user
+from tests.harness import LOADER, user
 
 STORY = "The quick brown fox jumps over the lazy dog, 1 2 3. "
 ANSWER = Message("assistant", ("Stripes.",))
@@ -36,7 +36,7 @@ def qwen(family):
 
 def fitted(model, *messages, context=4096, **generation):
     request = Request(messages, Generation(**generation))
-    opened = open_files(model, request, LIBRARY, threading.Event())
+    opened = open_files(model, request, LOADER, threading.Event())
     return fit(model, opened, request.generation, Room(context, picture_tokens=256))
 
 

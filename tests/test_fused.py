@@ -247,7 +247,7 @@ def test_one_card_without_the_kernels_decides_for_all():
 )
 def test_a_worker_lost_to_the_kernels_and_one_lost_to_the_graphs_are_followed_by_a_third(trouble, words, monkeypatch):
     monkeypatch.setattr(local, "WORKER", "tests.scripted_worker")
-    monkeypatch.setattr(local, "TRIAL_PATIENCE", dict.fromkeys(local.TRIAL_PATIENCE, 0.01))
+    monkeypatch.setattr(local, "TRIAL_TIMEOUT", dict.fromkeys(local.TRIAL_TIMEOUT, 0.01))
     settings = Settings(gpus="cpu", model=f"{trouble} in kernels and capture")
     with contextlib.closing(local.LocalBackend(settings)) as backend:
         backend.start(lambda progress: None)

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from starlette.requests import Request
 
 from tests.program import asking
-from webapp import gradio_internals
+from webapp.page import gradio_internals
 
 
 def test_the_page_needs_only_the_listed_routes_and_has_the_markup_that_we_name(serve, person, files):

@@ -63,7 +63,7 @@ def test_graphs_that_replay_wrongly_are_found_out(checkpoint, rig, monkeypatch):
 @pytest.mark.parametrize(("trouble", "said"), [("die", "process ended"), ("fault", "illegal memory"), ("hang", "hung")])
 def test_a_worker_lost_in_capture_is_followed_by_one_without_graphs(trouble, said, monkeypatch):
     monkeypatch.setattr(local, "WORKER", "tests.scripted_worker")
-    monkeypatch.setitem(local.TRIAL_PATIENCE, "capture", 0.01)
+    monkeypatch.setitem(local.TRIAL_TIMEOUT, "capture", 0.01)
     with contextlib.closing(local.LocalBackend(Settings(gpus="cpu", model=f"{trouble} in capture"))) as backend:
         backend.start(lambda progress: None)
         assert said in why_not(backend.plan) and backend.notes == backend.plan.notes

@@ -11,9 +11,9 @@ import pytest
 
 from models.errors import UserError
 from tests.program import until
-from webapp import migrations
-from webapp.history import FORMAT_VERSION, History
-from webapp.language import Translator
+from webapp.http.language import Translator
+from webapp.store import migrations
+from webapp.store.history import FORMAT_VERSION, History
 
 FORMAT_1 = Path(__file__).with_name("data") / "format1"
 CHINESE = Translator("zh")
@@ -41,7 +41,7 @@ def test_format_1_opens_whole_and_only_for_its_owner(database):
 
 def test_a_conversation_of_format_1_shows_goes_on_and_is_exported_as_before(database, serve, script):
     server = serve(auth=["ann:secret"])
-    server.http.auth, conversation = ("ann", "secret"), server.site.saved.history.titles("user:ann")[0][0]
+    server.http.auth, conversation = ("ann", "secret"), server.state.saved.history.titles("user:ann")[0][0]
 
     def post(route, language="en", **body):
         return server.http.post(

@@ -15,7 +15,7 @@ from models.planning import make_plan
 from models.settings import Settings
 from models.utils.i18n import Text
 from scripts import translations
-from webapp.language import Translator, preferred
+from webapp.http.language import Translator, preferred
 
 CHINESE = Translator("zh")
 NOT_FOR_THE_PAGE = {"models/hardware/diagnosis.py", "models/hardware/toolchain.py", "models/engine/trials.py"}
@@ -28,7 +28,7 @@ def fields(template):
 
 def test_every_template_has_a_translation_with_the_same_fields():
     used = {node.value for _, node in translations.first_arguments() if isinstance(node, ast.Constant)}
-    assert used == set(CHINESE.catalogue), "run `make locale`, and fill in webapp/locale/zh.po"
+    assert used == set(CHINESE.catalogue), "run `make locale`, and fill in webapp/http/locale/zh.po"
     assert {english for english, chinese in CHINESE.catalogue.items() if fields(english) != fields(chinese)} == set()
 
 

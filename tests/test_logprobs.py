@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from models.conversation import Request, TokenLogprob
-from models.engine.detokenizer import Detokenizer
-from models.engine.logprobs import fetch_sampled
-from models.engine.sampler import SamplingState, sample
-from models.engine.vocabulary import Vocabulary
-from models.manager import make_backend
+from models.engine.output.detokenizer import Detokenizer
+from models.engine.output.logprobs import fetch_sampled
+from models.engine.output.sampler import SamplingState, sample
+from models.engine.output.vocabulary import Vocabulary
+from models.serving.manager import make_backend
 from models.settings import Generation
 from tests import checkpoints, generic_checkpoints, stock
 from tests.harness import running, user
@@ -78,7 +78,7 @@ def test_another_servers_are_passed_on_or_missed_by_name(manner, tmp_path):
     with StandIn() as far, InProcess(tmp_path, make_backend, backend=far.url, backend_key="secret") as server:
         far.logprobs, far.deltas = manner, [{"content": " "}, {"content": "Yes"}]
         for _ in range(2):
-            *_, reply = server.site.manager.submit(Request((user("Is it?"),), logprobs=2))
+            *_, reply = server.state.manager.submit(Request((user("Is it?"),), logprobs=2))
         assert reply.text == "Yes" and len(far.streams) == 2 + (manner == "refuses")
         if manner == "gives":
             assert [[other.token for other in one.top] for one in reply.logprobs] == [[" ", "No"], ["Yes", "No"]]

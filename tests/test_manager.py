@@ -10,7 +10,7 @@ from models import limits
 from models.backends import local
 from models.conversation import Delta, Progress, Request
 from models.errors import UserError
-from models.manager import Manager, make_backend
+from models.serving.manager import Manager, make_backend
 from models.settings import Settings
 from tests.harness import user
 from tests.program import until

@@ -32,7 +32,7 @@ def test_markdown_code_and_maths_are_drawn(text, tag):
 
 
 def grown(text, step=7):
-    growing, pieces = markdown.Growing(), []
+    growing, pieces = markdown.IncrementalMarkdown(), []
     for start in range(0, len(text), step):
         pieces.append(text[start : start + step])
         growing.catch_up(pieces)

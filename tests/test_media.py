@@ -19,24 +19,24 @@ from PIL import Image, TiffImagePlugin
 
 from models.conversation import Attachment
 from models.errors import UserError
-from models.media import budget
-from models.media.library import Library
-from models.media.notes import describe
+from models.media.fit import budget
+from models.media.fit.notes import describe
+from models.media.loader import MediaLoader
 from models.media.source import View
 from models.settings import Settings
 from tests.clips import card, clip, long_tiff, read_card
-from tests.harness import LIBRARY
+from tests.harness import LOADER
 from tests.program import is_gone
 
 pillow_heif.register_heif_opener()
 NEVER = threading.Event()
 
 
-def look(path, count=5, library=LIBRARY):
-    media = library.open(0, Attachment(path, path.name), NEVER)
+def look(path, count=5, loader=LOADER):
+    media = loader.open(0, Attachment(path, path.name), NEVER)
     frames = budget.spread(media, min(count, len(media.source.times))) if media.source.kind == "video" else ()
     view = View(media, media.source.kind, media.source.width, media.source.height, 0, frames)
-    return view, list(library.frames(view, NEVER))
+    return view, list(loader.frames(view, NEVER))
 
 
 def check_clip(path, last=5.9, size=(96, 64), **options):
@@ -174,9 +174,9 @@ def test_each_frame_keeps_its_shape_when_the_camera_is_turned(tmp_path, codec):
 def test_every_page_is_a_picture(kind, tmp_path):
     first, *rest = (card(tenths, (192, 64 + 8 * tenths)) for tenths in (1, 2, 3))
     first.save(tmp_path / "scan", kind, save_all=True, append_images=rest)
-    pages = LIBRARY.open(0, Attachment(tmp_path / "scan", "scan"), NEVER).page_by_page()
+    pages = LOADER.open(0, Attachment(tmp_path / "scan", "scan"), NEVER).page_by_page()
     views = [View(page, "image", page.source.width, page.source.height, 0) for page in pages]
-    assert [(view.height, read_card(*LIBRARY.frames(view, NEVER))) for view in views] == [
+    assert [(view.height, read_card(*LOADER.frames(view, NEVER))) for view in views] == [
         (72, 0.1),
         (80, 0.2),
         (88, 0.3),
@@ -215,10 +215,10 @@ def test_an_animation_is_a_video(name, tmp_path):
 
 def test_decord_reads_the_same_frames_and_names_the_way_out_where_it_cannot(files, tmp_path):
     pytest.importorskip("decord", reason="it has no wheel for this machine")
-    with contextlib.closing(Library(Settings(video_reader="decord"))) as library:
-        check_clip(files["clip"], size=(112, 84), library=library)
+    with contextlib.closing(MediaLoader(Settings(video_reader="decord"))) as loader:
+        check_clip(files["clip"], size=(112, 84), loader=loader)
         with pytest.raises(UserError, match="use --video-reader pyav"):
-            look(clip(tmp_path / "av1.mp4", 1, codec="libsvtav1"), library=library)
+            look(clip(tmp_path / "av1.mp4", 1, codec="libsvtav1"), loader=loader)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF"])
@@ -293,17 +293,17 @@ def test_a_file_that_cannot_be_used_is_refused_by_its_name(content, cause, files
     ("limit", "said"), [({"max_duration": 60}, "longer than 1:00"), ({"max_upload": 2048}, "2.0 KiB")]
 )
 def test_limits(limit, said, files):
-    with contextlib.closing(Library(Settings(**limit))) as library, pytest.raises(UserError, match=said):
-        look(files["long"], library=library)
+    with contextlib.closing(MediaLoader(Settings(**limit))) as loader, pytest.raises(UserError, match=said):
+        look(files["long"], loader=loader)
 
 
 def test_a_decoder_that_hangs_is_killed_and_replaced(files):
     before = set(psutil.Process().children())
-    with contextlib.closing(Library(Settings(hang_timeout=1))) as library:
-        look(files["photo"], library=library)
+    with contextlib.closing(MediaLoader(Settings(hang_timeout=1))) as loader:
+        look(files["photo"], loader=loader)
         [decoder] = set(psutil.Process().children()) - before
         decoder.suspend()
         with pytest.raises(UserError, match=r"'clip\.mp4' cannot be used: its decoder hung"):
-            look(files["clip"], library=library)
+            look(files["clip"], loader=loader)
         assert is_gone(decoder)
-        check_clip(files["clip"], size=(112, 84), library=library)
+        check_clip(files["clip"], size=(112, 84), loader=loader)

@@ -9,8 +9,8 @@ import pytest
 from models.errors import UserError
 from tests import program
 from tests.tab import Tab, picked
-from webapp import picker
-from webapp.media_dirs import MediaDirs
+from webapp.media import picker
+from webapp.store.media_dirs import MediaDirs
 
 
 @pytest.fixture

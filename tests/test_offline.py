@@ -14,7 +14,7 @@ from models.backends import local
 from models.checkpoints import disk, hub
 from models.checkpoints.checkpoint import Checkpoint, fetch_all
 from models.errors import UserError
-from models.manager import make_backend
+from models.serving.manager import make_backend
 from tests.harness import user
 from tests.program import refused, run, run_json, until
 from tests.test_checkpoints import Hub, assert_answers_as, commit_of, publish  # noqa: F401

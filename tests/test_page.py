@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from tests import browser, clips
 from tests.program import until
 from tests.scripted import InProcess, Script
-from webapp import history
+from webapp.store import history
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,8 @@ def me(tab, server, script, caplog):
     script.requests.clear()
     yield tab
     script.finish.set()
-    for conversation, owner in server.site.saved.history.owners().items():
-        with server.site.saved.history.change(owner, conversation) as stored:
+    for conversation, owner in server.state.saved.history.owners().items():
+        with server.state.saved.history.change(owner, conversation) as stored:
             stored.entries = []
     tab.page.evaluate("shardchat.open('')")
     expect(tab.page.locator(".welcome")).to_be_visible()

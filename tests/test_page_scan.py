@@ -10,13 +10,13 @@ from playwright.sync_api import expect
 
 from models.conversation import Reply
 from models.settings import Generation
-from models.tasks.timeline import Match, Recording, ScanOptions, Timeline, Window
+from models.tasks.scan.timeline import Match, Recording, ScanOptions, Timeline, Window
 from tests import camera
 from tests.program import until
 from tests.scripted import Scripted
 from tests.tab import Tab, picked
-from webapp import scan_context
-from webapp.conversation import StoredScan
+from webapp.scans import context
+from webapp.store.conversation import StoredScan
 
 SEEN = "A <b>van</b> passes <img src=x onerror=alert(1)>"
 
@@ -89,7 +89,7 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
 
         tab.act("stop_scan", target=scan)
         assert state(tab) == "stopped" and len(found(tab, scan)["windows"]) == 2
-        until(lambda: not server.site.manager.requests)
+        until(lambda: not server.state.manager.requests)
         tab.act("resume_scan", target=scan)
         watcher.allow()
         until(lambda: state(tab) == "finished" and not found(tab, scan)["running"])
@@ -124,7 +124,7 @@ def test_a_long_timeline_is_cut_to_the_lines_that_a_question_needs():
     timeline = Timeline(duration=40000, summary="Quiet.", windows=windows, matches=[Match(60, 65, 0.9)])
     timeline.files = [Recording("a.mp4", 0, 40000, 0)]
     asked = StoredScan(files=[], options=ScanOptions(find="a van"), generation=Generation(), state="finished")
-    text, [note] = scan_context.as_context(timeline, asked, "When is the fox there?", 1000)
+    text, [note] = context.as_context(timeline, asked, "When is the fox there?", 1000)
     assert "Summary: Quiet." in text and "1:00-1:05: In view: a van" in text and "6:51:20-6:51:40: A fox" in text
     assert len(text) < 3000 and len(set(re.findall(r"(?m)^(\d+):\d\d:", text))) >= 10, "it is spread over the hours"
     assert f"given {len(re.findall(r'(?m)^[0-9]', text))} of its 2,001 lines" in note
@@ -194,7 +194,7 @@ def test_removing_a_running_scan_of_an_upload_stops_it_and_leaves_nothing(serve,
         with_windows(tab, scan, 1)
         returned = tab.act(ending, target=scan)
         assert [file["orig_name"] for file in returned.get("files", [])] == ["1.mp4"] * (ending == "undo")
-        until(lambda: not server.site.manager.requests)
+        until(lambda: not server.state.manager.requests)
         assert not list(server.data.glob("files/*/*")) and not tab.look()["conversation"]
 
 

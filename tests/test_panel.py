@@ -10,8 +10,7 @@ from models.planning import make_plan
 from models.settings import Settings
 from tests.program import asking, run_json
 from tests.scripted import CARDS
-from webapp import saved_settings
-from webapp.page import panel
+from webapp.page import panel, saved_settings
 
 QWEN_7B, QWEN_72B = "Qwen/Qwen2-VL-7B-Instruct", "Qwen/Qwen2-VL-72B-Instruct"
 
@@ -49,7 +48,7 @@ def test_a_users_settings_are_their_own_until_an_operator_makes_them_the_default
     expect(me.page.locator("#shared")).to_contain_text("Loading the model")
     script.may_load.set()
     expect(me.page.locator("#shared")).to_have_text("Applied.")
-    assert server.site.manager.settings.placement == "fewest", "the second change does not undo the first"
+    assert server.state.manager.settings.placement == "fewest", "the second change does not undo the first"
     server.close()
     serve().chat(asking("Hi"), max_tokens=None)
     assert (script.requests[-1].generation.system, script.backends[-1].settings.gpus) == ("Be brief.", "0,1")
@@ -140,8 +139,8 @@ def test_a_revision_and_a_base_model_do_not_stick_to_the_next_model(serve, scrip
     base.fill("some/base")
     me.button("Apply").click()
     expect(me.page.locator("#outcome")).to_have_text("Applied.")
-    assert (server.site.manager.settings.revision, server.site.manager.settings.base_model) == ("v1", "some/base")
-    started = saved_settings.at_start(server.site, Settings(model=QWEN_7B), ["model"])
+    assert (server.state.manager.settings.revision, server.state.manager.settings.base_model) == ("v1", "some/base")
+    started = saved_settings.at_start(server.state, Settings(model=QWEN_7B), ["model"])
     assert (started.revision, started.base_model) == (None, None)
     me.choose("Model", QWEN_7B)
     expect(base).to_have_value("")
@@ -149,4 +148,4 @@ def test_a_revision_and_a_base_model_do_not_stick_to_the_next_model(serve, scrip
     revision.fill("v2")
     me.button("Apply").click()
     expect(me.page.locator("#outcome")).to_have_text("Applied.")
-    assert (server.site.manager.settings.revision, server.site.manager.settings.base_model) == ("v2", None)
+    assert (server.state.manager.settings.revision, server.state.manager.settings.base_model) == ("v2", None)

@@ -16,8 +16,8 @@ from cli import flags
 from models.settings import Serving
 from tests.program import APP, asking, refused, run_json, until
 from tests.tab import Tab
-from webapp import logs
-from webapp.people import passwords
+from webapp.auth import passwords
+from webapp.http import logs
 
 ANN, BOB = ("ann", "pass:wörd"), ("bob", "other one")
 
@@ -65,7 +65,7 @@ def test_accounts_keys_and_sessions_take_effect_at_once(serve, admin):
 
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(complete, server, ("ann", "new"), "silently")
-        until(lambda: server.site.manager.requests)
+        until(lambda: server.state.manager.requests)
         assert "stays closed" in admin("users", "remove", "ann").stderr
         assert "account has been removed" in answer.result().text
     assert [status(server), status(server, ("ann", "new"))] == [401, 401]
@@ -97,7 +97,7 @@ def test_an_operator_sees_cancels_and_counts_requests_but_no_text(serve, admin, 
         first = pool.submit(complete, server, BOB, "slowly my secret", headers={"x-shardchat-bulk": "1"})
         until(lambda: script.requests)
         second = pool.submit(complete, server, BOB, "slowly my secret")
-        until(lambda: sum(one.has_begun for one in server.site.manager.answers) == 2)
+        until(lambda: sum(one.has_begun for one in server.state.manager.answers) == 2)
         seen = server.http.post("/page/activity", auth=ANN)
         rows = seen.json()["requests"]
         assert [row["cells"][:2] for row in rows] == [["bob", "Scan or batch"], ["bob", "Question"]]

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from models.conversation import Cue, Sender
 from models.errors import UserError
-from models.manager import make_backend
+from models.serving.manager import make_backend
 from models.speech.listener import Listener
 from models.speech.pieces import Piece
 from models.utils.cache import Cache
@@ -25,8 +25,8 @@ from tests.tab import Tab, picked
 from tests.test_people import ANN, BOB, complete, sign_in, status, titles
 from tests.test_speech import hiss, with_sound
 from tests.watchman import Watchman
-from webapp.chats import Chats
-from webapp.people import passwords
+from webapp.auth import passwords
+from webapp.chat.chats import Chats
 
 RELEASED = Path(__file__).with_name("data") / "format2"
 WORDS = b"The combination is swordfish"
@@ -95,7 +95,7 @@ def test_a_transcript_is_its_users_own_and_goes_with_its_conversation(serve, acc
             assert server.http.post("/v1/chat/completions", json=body, auth=ANN).json()["transcript"]
             admin("users", "remove", "ann", "--purge")
         elif how == "expire":
-            assert Chats(server.site).expire(time.time()) == 1
+            assert Chats(server.state).expire(time.time()) == 1
         else:
             for _ in range(1 + (how == "undo")):
                 ann.act(how, target=ann.look()["head"])

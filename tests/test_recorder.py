@@ -11,15 +11,15 @@ import pytest
 from models.backends.estimate import EstimatedFormat
 from models.conversation import Attachment, Request, question
 from models.errors import UserError
-from models.media import start_time
-from models.media.fitter import open_files
-from models.media.recordings import Recording, corrected
-from models.media.sequence import arrange
-from models.media.time_range import read_bound, select
-from models.tasks.scan_formats import FORMATS
-from models.tasks.timeline import Timeline, Window
+from models.media.fit.fitter import open_files
+from models.media.footage import start_time
+from models.media.footage.recordings import Recording, corrected
+from models.media.footage.sequence import arrange
+from models.media.footage.time_range import read_bound, select
+from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.timeline import Timeline, Window
 from tests import clips, program
-from tests.harness import LIBRARY
+from tests.harness import LOADER
 from tests.tab import Tab, picked
 
 MORNING = "2026-12-25T08:20:00"
@@ -136,8 +136,8 @@ def test_a_correction_keeps_real_gaps_and_no_others():
 
 def prompt_of(paths, start=None, end=None, clock=""):
     request = Request((question("When?", [Attachment(path, path.name) for path in paths]),))
-    arranged = arrange(LIBRARY, request, start, end, clock)
-    [message] = open_files(EstimatedFormat(4096), arranged.request, LIBRARY, threading.Event())
+    arranged = arrange(LOADER, request, start, end, clock)
+    [message] = open_files(EstimatedFormat(4096), arranged.request, LOADER, threading.Event())
     return [part if isinstance(part, str) else part.index for part in message.parts], " ".join(arranged.notes)
 
 
@@ -171,8 +171,8 @@ def test_the_page_runs_a_range_across_midnight_and_takes_a_correction(serve, nig
         assert [one["index"] for one in tab.ask("And?", start="0:11")["reply"]["media"]] == [1, 2]
         assert "holds nothing" in tab.refused("send", text="?", start="@0:00:30", end="0:00:40")
 
-        [owner] = server.site.saved.history.owners().values()
-        asked = server.site.saved.history.load(owner, tab.conversation).entries[0]
+        [owner] = server.state.saved.history.owners().values()
+        asked = server.state.saved.history.load(owner, tab.conversation).entries[0]
         assert "not a time of day" in tab.refused("clock", target=asked.files[0].id, clock="noon")
         tab.act("clock", target=asked.files[0].id, clock="2026-12-25 8:20")
         assert "08:20:08" in tab.look()["entries"][1] and "08:20:08" in tab.act("export", target="md")["text"]

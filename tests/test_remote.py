@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from playwright.sync_api import expect
 
 from models.conversation import Request
-from models.manager import Manager, make_backend
+from models.serving.manager import Manager, make_backend
 from models.settings import Settings
 from tests import clips
 from tests.harness import user

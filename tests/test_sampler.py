@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as tf
 
-from models.engine.sampler import NOT_FINITE, SamplingState, sample
+from models.engine.output.sampler import NOT_FINITE, SamplingState, sample
 from models.settings import Generation
 
 LOGITS = torch.randn(1, 300, generator=torch.Generator().manual_seed(0)) * 3

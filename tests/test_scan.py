@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import shardchat
 from models.conversation import Reply, TokenLogprob
-from models.media import change, video
-from models.tasks import odds
-from models.tasks.windows import Divider
+from models.media.decode import change, video
+from models.tasks.scan import odds
+from models.tasks.scan.windows import Divider
 from tests import camera, clips, program
 from tests.camera import Event
 from tests.watchman import Watchman
@@ -181,15 +181,15 @@ def test_a_cut_between_plain_colours_is_change(tmp_path):
 def test_windows_leave_no_gap_and_nothing_unseen_for_two_seconds(samples, longest, most, endings):
     times, changed = [frame / 10 for frame in range(600)], [4 * sample for sample in sorted(samples)]
     windows = list(Divider(times, longest, most, shows_endings=endings).divide(changed, 0, 60))
-    moments = [moment for window in windows for moment in window.moments]
-    assert [moment.start for moment in moments] == [0] + [moment.end for moment in moments[:-1]]
-    assert moments[-1].end == 60 and all(m.start - 0.1 < times[m.frame] < m.end for m in moments)
-    assert all(w.still or (w.end - w.start <= longest + 1e-6 and len(w.moments) <= most) for w in windows)
-    assert [moment.frame for moment in moments] == sorted(moment.frame for moment in moments)
+    samples = [sample for window in windows for sample in window.samples]
+    assert [sample.start for sample in samples] == [0] + [sample.end for sample in samples[:-1]]
+    assert samples[-1].end == 60 and all(m.start - 0.1 < times[m.frame] < m.end for m in samples)
+    assert all(w.still or (w.end - w.start <= longest + 1e-6 and len(w.samples) <= most) for w in windows)
+    assert [sample.frame for sample in samples] == sorted(sample.frame for sample in samples)
     for first, last in itertools.combinations(
         [0, *changed, 600], 2
     ):  # whatever comes at one change and goes at another
-        assert last - first < 20 or any(first <= moment.frame < last for moment in moments)
+        assert last - first < 20 or any(first <= sample.frame < last for sample in samples)
 
 
 def test_the_odds_are_those_of_the_first_word():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from models.engine.prefix_cache import MOST_IDLE, Capacity, PrefixCache
 from models.engine.scheduler import MOST_OVERTAKEN, Scheduler
-from models.utils.turns import Line
+from models.utils.fair_queue import QueueKey
 
 
 @dataclass(eq=False)
@@ -36,8 +36,8 @@ class Cache:
 class Sequence:
     encoding = view_keys = frozenset()
 
-    def __init__(self, prompt, answer, user="", bulk=False):
-        self.line = Line(user, bulk)
+    def __init__(self, prompt, answer, user="", low_priority=False):
+        self.queue_key = QueueKey(user, low_priority)
         self.keys, self.num_tokens, self.slot, self.overtaken = np.array(prompt + [9] * answer), len(prompt), None, 0
 
 
@@ -144,11 +144,11 @@ def test_a_question_waits_only_for_those_of_another_users_requests_that_are_runn
 
 def test_users_take_turns_before_tasks_in_the_order_that_their_places_said():
     scheduler = Scheduler(PrefixCache(Capacity(4096), Cache), max_batch=1, burst=2)
-    scheduler.waiting = [Sequence([1], 1, user, bulk=user == "s") for user in "ssaaaabbc"]
+    scheduler.waiting = [Sequence([1], 1, user, low_priority=user == "s") for user in "ssaaaabbc"]
     scheduler.next_to_admit()
     places = list(scheduler.waiting)
     assert [one for _ in places for one in step(scheduler)] == places
-    assert "".join(one.line.user for one in places) == "abcabaass"
+    assert "".join(one.queue_key.user for one in places) == "abcabaass"
 
 
 def test_a_user_who_has_filled_the_queue_has_filled_it_only_for_themselves():

@@ -23,8 +23,9 @@ from tests import scripted
 from tests.program import ROOT, Server, asking, part, refused, run_json, until
 from tests.scripted import InProcess
 from tests.tab import Tab, picked
-from webapp import disk_space, gradio_internals
-from webapp.chats import Chats
+from webapp.chat.chats import Chats
+from webapp.page import gradio_internals
+from webapp.store import disk_space
 
 
 def configured(*words):
@@ -83,7 +84,7 @@ def test_a_reload_into_less_memory_is_said_and_idling_is_no_failure(serve, scrip
     notes = server.chat(asking("Hi")).notes
     assert "now runs in 8bit, and not in bfloat16" in notes[0] and "and not 32,768" in notes[1]
     assert notes[0] in caplog.text
-    script.unloadable[server.site.manager.model] = RuntimeError("no memory")
+    script.unloadable[server.state.manager.model] = RuntimeError("no memory")
     server.wait_for("unloaded")
     with pytest.raises(openai.InternalServerError):
         server.chat(asking("Hi"))
@@ -93,7 +94,7 @@ def test_a_reload_into_less_memory_is_said_and_idling_is_no_failure(serve, scrip
 def test_stopping_lets_answers_finish_for_a_bounded_time(serve, script):
     server = serve(api_key="key")
     assert server.http.get("/ready").json() == {"state": "ready"}
-    manager, ask = server.site.manager, server.openai("key").chat.completions.create
+    manager, ask = server.state.manager, server.openai("key").chat.completions.create
     with ThreadPoolExecutor() as pool:
         running = pool.submit(ask, model="any", messages=[asking("slowly")])
         until(lambda: script.requests)
@@ -188,8 +189,8 @@ def test_old_conversations_go_with_their_files_unless_they_are_in_use(serve, scr
     with Tab(server) as old, Tab(server) as new:
         old.ask("Old", files=picked(files["photo"]))
         new.ask("New")
-    [owner] = {*server.site.saved.history.owners().values()}
-    chats = Chats(server.site)
+    [owner] = {*server.state.saved.history.owners().values()}
+    chats = Chats(server.state)
     chats.keep_open(owner, old.conversation, 60)
     chats.keep_open(owner, new.conversation, 60)
     assert chats.expire(time.time()) == 0
@@ -199,7 +200,7 @@ def test_old_conversations_go_with_their_files_unless_they_are_in_use(serve, scr
     assert list(server.data.glob("files/*/*"))
     server = serve(keep_days=2)
     until(lambda: not list(server.data.glob("files/*/*")))
-    assert list(server.site.saved.history.owners()) == [new.conversation]
+    assert list(server.state.saved.history.owners()) == [new.conversation]
 
 
 def test_an_upload_that_would_fill_the_disk_is_refused(serve, tmp_path, monkeypatch):

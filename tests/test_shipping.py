@@ -58,7 +58,8 @@ def test_installed_it_runs_the_readmes_example_beside_a_users_own_packages(sourc
     call(*pip, "--target", site, source(tmp_path))
     assert {path.name for path in site.iterdir()} == {"bin", "shardchat", f"shardchat-{__version__}.dist-info"}
     assert all(
-        (site / "shardchat" / name).exists() for name in ("py.typed", "webapp/locale/zh.po", "webapp/static/page.js")
+        (site / "shardchat" / name).exists()
+        for name in ("py.typed", "webapp/http/locale/zh.po", "webapp/page/static/page.js")
     )
 
     (work / "models").mkdir(parents=True)

@@ -17,8 +17,8 @@ from playwright.sync_api import expect
 import shardchat
 from models.conversation import Attachment, Cue, Message, Progress, Request
 from models.errors import UserError
-from models.manager import Manager
-from models.media import sound, subtitles
+from models.media.decode import sound, subtitles
+from models.serving.manager import Manager
 from models.settings import Generation, Settings
 from models.speech import files as speech_files
 from models.utils.cache import Cache
@@ -200,7 +200,7 @@ def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp
 
 def test_a_picture_needs_no_decoder_in_the_manager(files):
     with managing() as manager:
-        manager.library.close()
+        manager.loader.close()
         assert ask(manager, user(files["photo"], "What?")).text == "You said: What? (photo.png)"
 
 

@@ -12,7 +12,7 @@ import torch
 
 from models.backends.base import Backend
 from models.conversation import Request, Tool
-from models.engine import sampler
+from models.engine.output import sampler
 from models.structured.schema import read_schema
 from tests import checkpoints, generic_checkpoints
 from tests.harness import Running, running, user
@@ -89,7 +89,7 @@ def model(tmp_path_factory):
                 processor.chat_template = template(form)
                 processor.save_pretrained(folder)
         server = stack.enter_context(InProcess(folder / "data", Here, model=str(folder)))
-        server.backend = server.site.manager.backend
+        server.backend = server.state.manager.backend
         server.tokenizer = server.backend.running.engine.family.tokenizer
         server.prompt = lambda: server.tokenizer.decode(server.backend.last.prompt.ids)
         return server

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 import shardchat
-from models.manager import make_backend
+from models.serving.manager import make_backend
 from tests.program import asking, part, refused, run, run_json
 from tests.scripted import InProcess
 from tests.stand_in import StandIn

@@ -109,7 +109,7 @@ def test_on_a_phone_under_a_root_path_with_nothing_stored_leaving_cancels(serve,
     expect(me.button("Apply")).to_be_in_viewport()
     me.page.goto("about:blank")
     until(lambda: server.metric("shardchat_requests_total", outcome="cancelled") == 1)
-    until(lambda: not server.site.unsaved.history.owners() and not server.site.unsaved.attachments.conversations())
+    until(lambda: not server.state.unsaved.history.owners() and not server.state.unsaved.attachments.conversations())
 
 
 def test_the_chinese_page_and_another_persons_link(serve, person, files):

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import shardchat
 from models.conversation import Request
-from models.manager import Manager
+from models.serving.manager import Manager
 from models.settings import Settings
 from tests import checkpoints
 from tests.harness import user
@@ -43,7 +43,7 @@ def test_the_api_gives_reasoning_a_field_of_its_own_where_a_request_asks_for_it(
     cut = create(extra_body=ON, max_tokens=1)
     assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("", "length")
     assert "still thinking" in cut.notes[-1]
-    server.site.manager.apply(server.site.manager.settings.replace(thinking="on")).result()
+    server.state.manager.apply(server.state.manager.settings.replace(thinking="on")).result()
     for switch in ({}, {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
         create(extra_body=switch)
     assert [request.generation.thinking for request in script.requests[-3:]] == ["on", "off", "off"]

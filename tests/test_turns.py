@@ -4,13 +4,12 @@ import contextlib
 
 import pytest
 
-from models import admission
 from models.backends.base import Backend
 from models.conversation import Delta, Progress, Reply, Request, Sender
 from models.errors import UserError
-from models.manager import Manager
+from models.serving import admission, usage_timer
+from models.serving.manager import Manager
 from models.settings import Settings
-from models.utils import shared_clock
 from tests.harness import running, user
 from tests.program import until
 from tests.stand_in import StandIn
@@ -51,7 +50,7 @@ def managing(**flags):
 
 def ask(manager, text):
     """The first letter is the user, and "s" is a scan."""
-    return manager.submit(Request((user(text),), bulk=text[0] == "s", sender=Sender(user=text[0])))
+    return manager.submit(Request((user(text),), low_priority=text[0] == "s", sender=Sender(user=text[0])))
 
 
 def finish_next(manager):
@@ -69,7 +68,7 @@ def test_what_the_batch_cannot_hold_goes_in_turn_from_the_places_shown():
 
 
 def test_requests_that_have_not_begun_at_a_server_of_unknown_batch_make_way(monkeypatch):
-    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(admission, "STUCK_SECONDS", 0)
     with managing() as manager:
         flood = [ask(manager, f"a{number}") for number in range(39)]
         assert len(manager.backend.queue) == 39
@@ -82,7 +81,7 @@ def test_requests_that_have_not_begun_at_a_server_of_unknown_batch_make_way(monk
 
 
 def test_a_request_that_is_taken_back_hangs_up_on_the_server_and_is_sent_again(monkeypatch):
-    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(admission, "STUCK_SECONDS", 0)
     with StandIn() as server:
         settings = Settings(backend=server.url, backend_key="secret")
         with contextlib.closing(Manager(settings)) as manager:
@@ -98,8 +97,8 @@ def test_a_request_that_is_taken_back_hangs_up_on_the_server_and_is_sent_again(m
 
 def test_time_in_a_batch_is_shared_out_and_waiting_is_free(monkeypatch):
     times = iter([0, 0, 2, 2, 8, 9, 9])
-    monkeypatch.setattr(shared_clock, "time", type("Time", (), {"monotonic": lambda: next(times)}))
-    clock = shared_clock.SharedClock()
+    monkeypatch.setattr(usage_timer, "time", type("Time", (), {"monotonic": lambda: next(times)}))
+    clock = usage_timer.UsageTimer()
     clock.set("a", "decode")
     clock.set("b", "prefill")
     clock.set("c", "waiting")

@@ -17,9 +17,9 @@ from models.errors import UserError
 from models.families import family_of
 from models.families.footprint import measure
 from models.hardware.cards import Card, imagined
-from models.manager import Manager
 from models.placement.vllm import plan_for_vllm
 from models.planning import make_plan
+from models.serving.manager import Manager
 from models.settings import Settings
 from tests.harness import user
 from tests.program import APP, ROOT, Server, asking, is_gone, part, refused, run_json, until

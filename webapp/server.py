@@ -17,15 +17,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from models.errors import UserError
 from models.utils.cache import DAY
 from models.utils.startup import lasting_imports
-from webapp import api, file_routes, gradio_internals, journal
-from webapp.chats import Chats
-from webapp.connections import dropping_idle_readers
-from webapp.gate import OURS, Gate
-from webapp.language import LANGUAGES, preferred
-from webapp.monitoring import Monitor
-from webapp.page import activity, sign_in
-from webapp.responses import error_response
-from webapp.site import Site
+from webapp import api
+from webapp.api.monitoring import Monitor
+from webapp.chat.chats import Chats
+from webapp.http.connections import dropping_idle_readers
+from webapp.http.language import LANGUAGES, preferred
+from webapp.http.middleware import OURS, Gate
+from webapp.http.responses import error_response
+from webapp.media import routes
+from webapp.page import activity, gradio_internals, sign_in
+from webapp.state import AppState
+from webapp.store import journal
 
 SWEEP_SECONDS, ACCOUNT_SECONDS = 600, 1
 log = logging.getLogger("shardchat")
@@ -36,16 +38,16 @@ class Terminated(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
+def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serves in the thread that it gives, until the block ends."""
-    chats = Chats(site)
-    journal.recover(site.saved)
+    chats = Chats(state)
+    journal.recover(state.saved)
     chats.scans.resume_interrupted()
     config = uvicorn.Config(
-        build(site, chats),
+        build(state, chats),
         log_level="warning",
         proxy_headers=False,
-        http=dropping_idle_readers(site.manager.settings.hang_timeout),
+        http=dropping_idle_readers(state.manager.settings.hang_timeout),
         ws="none",
         timeout_graceful_shutdown=1,
     )
@@ -60,10 +62,10 @@ def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
     try:
         yield thread
     except Terminated:
-        seconds = site.serving.stop_timeout
-        log.info("Stopping. %d requests have %g seconds to finish.", site.manager.requests, seconds)
+        seconds = state.serving.stop_timeout
+        log.info("Stopping. %d requests have %g seconds to finish.", state.manager.requests, seconds)
         chats.scans.close()  # first, or they would fail on the refusals instead of resuming at the next start
-        site.manager.drain(seconds)
+        state.manager.drain(seconds)
     finally:
         web.should_exit = True
         thread.join(5)
@@ -71,15 +73,15 @@ def running(site: Site, listener: socket.socket) -> Iterator[threading.Thread]:
         errors.removeFilter(matters)
 
 
-def build(site: Site, chats: Chats) -> ASGIApp:
+def build(state: AppState, chats: Chats) -> ASGIApp:
     # Gradio reads these as it is imported, or as an app is made.
-    os.environ.update(GRADIO_TEMP_DIR=str(site.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
+    os.environ.update(GRADIO_TEMP_DIR=str(state.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
         from webapp.page import routes as page_routes
         from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
-    pages = {language: page_app(site, language) for language in LANGUAGES}
+    pages = {language: page_app(state, language) for language in LANGUAGES}
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -87,17 +89,17 @@ def build(site: Site, chats: Chats) -> ASGIApp:
             for page in pages.values():
                 await stack.enter_async_context(page.router.lifespan_context(page))
             stack.callback(asyncio.create_task(_keep_sweeping(chats)).cancel)
-            stack.callback(asyncio.create_task(_follow_accounts(site)).cancel)
+            stack.callback(asyncio.create_task(_follow_accounts(state)).cancel)
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.include_router(api.routes(site))
-    app.include_router(file_routes.routes(site))
+    app.include_router(api.routes(state))
+    app.include_router(routes.routes(state))
     app.include_router(page_routes.routes(chats))
     app.include_router(viewer_routes.routes(chats))
-    app.include_router(sign_in.routes(site))
-    app.include_router(activity.routes(site))
-    app.include_router(Monitor(site.manager, site.usage).routes())
+    app.include_router(sign_in.routes(state))
+    app.include_router(activity.routes(state))
+    app.include_router(Monitor(state.manager, state.usage).routes())
     for status in (404, 405):
         app.add_exception_handler(status, lambda _, error: error_response(error.status_code, error.detail, "not_found"))
 
@@ -107,11 +109,11 @@ def build(site: Site, chats: Chats) -> ASGIApp:
             return await app(scope, receive, send)
         return await pages[preferred(Headers(scope=scope).get("accept-language", ""))](scope, receive, send)
 
-    return Gate(route, site, chats.hand_over)
+    return Gate(route, state, chats.hand_over)
 
 
 async def _keep_sweeping(chats: Chats) -> None:
-    kept_seconds = (chats.site.serving.keep_days or 0) * DAY
+    kept_seconds = (chats.state.serving.keep_days or 0) * DAY
     while True:
         with contextlib.suppress(OSError, UserError):  # the next round tries again
             await asyncio.to_thread(chats.sweep)
@@ -120,15 +122,15 @@ async def _keep_sweeping(chats: Chats) -> None:
         await asyncio.sleep(min(SWEEP_SECONDS, max(1, kept_seconds or SWEEP_SECONDS)))
 
 
-async def _follow_accounts(site: Site) -> None:
+async def _follow_accounts(state: AppState) -> None:
     """Ends what a removed account or a revoked key has running or waiting, and drops a removed account's caches."""
-    access, forgotten = site.access, site.access.removed
+    access, forgotten = state.access, state.access.removed
     while True:
         await asyncio.sleep(ACCOUNT_SECONDS)
         await access.roster.get()
-        for answer in site.manager.answers:
+        for answer in state.manager.answers:
             if refusal := access.refusal_of(answer.request.sender):
                 answer.cancel(refusal)
         if removed := access.removed - forgotten:
             forgotten |= removed
-            await asyncio.to_thread(site.manager.forget, removed)
+            await asyncio.to_thread(state.manager.forget, removed)

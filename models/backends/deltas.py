@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..conversation import Delta, Reply, TokenLogprob, ToolCall
-from ..engine.detokenizer import Output
-from ..engine.reasoning import TAGS, ReasoningParser
+from ..engine.output.detokenizer import Output
+from ..engine.output.reasoning import TAGS, ReasoningParser
 from ..structured.calls import CUT_OFF, new_call
 from .base import Sink
 

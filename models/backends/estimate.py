@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ..conversation import Message, Request, Shown
-from ..media import budget
-from ..media.fitter import Room, Sees
+from ..media.fit import budget
+from ..media.fit.fitter import Room, Sees
 from ..media.source import Media, View
 
 # How the server counts is not known, so pictures are sized as for Qwen, whose count follows the pixels.

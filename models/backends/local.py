@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..conversation import Progress, Reply, Request
-from ..engine.protocol import Ask, Cancel, Fault, Forget, Load, Pulse, Ready
+from ..engine.protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Ready
 from ..errors import UserError, say_stopped
 from ..hardware import gpus
 from ..placement.plan import Plan
@@ -18,8 +18,8 @@ from .base import Backend, Sink
 
 WORKER = "models.engine.worker"
 LATE_SECONDS = 3.0  # without a pulse, after which the worker is no longer called healthy
-LOADING_PATIENCE, CPU_STEP_PATIENCE, GPU_STEP_PATIENCE = 20, 20, 2  # in units of --hang-timeout
-TRIAL_PATIENCE = {"kernels": 10, "capture": 4}  # likewise, between two reports. Compiling a kernel takes seconds
+LOADING_TIMEOUT, CPU_STEP_TIMEOUT, GPU_STEP_TIMEOUT = 20, 20, 2  # in units of --hang-timeout
+TRIAL_TIMEOUT = {"kernels": 10, "capture": 4}  # likewise, between two reports. Compiling a kernel takes seconds
 
 
 class WorkerLostError(Exception):
@@ -39,12 +39,12 @@ class LocalBackend(Backend):
         self._sinks: dict[int, Sink] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._heard = time.monotonic()
+        self._heard_at = time.monotonic()
         self._stage, self._stage_since = "start", 0.0  # of a load, and when it last made progress
 
     @property
     def responsive(self) -> bool:
-        return time.monotonic() - self._heard < LATE_SECONDS
+        return time.monotonic() - self._heard_at < LATE_SECONDS
 
     def start(self, report: Callable[[Progress], None]) -> None:
         """A worker that is lost while it tries the kernels or the graphs is followed by one that does without them."""
@@ -77,7 +77,7 @@ class LocalBackend(Backend):
             self._child = Child(WORKER, env)
         self._child.send(Load(settings, chosen, kernel_fault))
         while True:
-            match message := self._receive(LOADING_PATIENCE):
+            match message := self._receive(LOADING_TIMEOUT):
                 case Ready(plan):
                     return plan
                 case UserError():
@@ -85,34 +85,34 @@ class LocalBackend(Backend):
                 case Progress(stage):
                     self._stage, self._stage_since = stage, time.monotonic()
                     report(message)
-                case Pulse() if self._stage in TRIAL_PATIENCE:
+                case Heartbeat() if self._stage in TRIAL_TIMEOUT:
                     seconds = time.monotonic() - self._stage_since
-                    if seconds > settings.hang_timeout * TRIAL_PATIENCE[self._stage]:
+                    if seconds > settings.hang_timeout * TRIAL_TIMEOUT[self._stage]:
                         raise _hung(seconds)
 
-    def _receive(self, patience: int) -> Any:
+    def _receive(self, timeout: int) -> Any:
         assert self._child
-        seconds = self.settings.hang_timeout * patience
+        seconds = self.settings.hang_timeout * timeout
         try:
             message = self._child.receive(seconds)
         except TimeoutError:
             raise _hung(seconds) from None
         except EOFError:
             raise WorkerLostError(Text("the worker process ended, killed or out of host memory")) from None
-        self._heard = time.monotonic()
+        self._heard_at = time.monotonic()
         if isinstance(message, Fault):
             raise WorkerLostError(Text("the worker failed ({reason})", reason=message.reason))
         return message
 
     def _relay(self) -> None:
         assert self.plan and self._child
-        longest_step = self.settings.hang_timeout * (CPU_STEP_PATIENCE if self.plan.on_cpu else GPU_STEP_PATIENCE)
+        longest_step = self.settings.hang_timeout * (CPU_STEP_TIMEOUT if self.plan.on_cpu else GPU_STEP_TIMEOUT)
         try:
             while True:
                 match self._receive(1):
-                    case Pulse(_, seconds) if seconds > longest_step:
+                    case Heartbeat(_, seconds) if seconds > longest_step:
                         raise _hung(seconds)
-                    case Pulse(usage):
+                    case Heartbeat(usage):
                         self.usage = usage
                     case (number, event):
                         self._deliver(number, event)
@@ -150,4 +150,4 @@ class LocalBackend(Backend):
     def close(self) -> None:
         self._give_up(Text("The model was unloaded."))
         if self._child:
-            self._child.close(patience=10)
+            self._child.close(timeout=10)

@@ -12,8 +12,8 @@ import av
 from PIL import Image
 
 from ..conversation import Attached, Message
-from ..media import budget
-from ..media.fitter import Prompt
+from ..media.fit import budget
+from ..media.fit.fitter import Prompt
 from ..media.source import Media, View
 from ..settings import Generation
 from ..utils.units import format_time

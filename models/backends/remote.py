@@ -18,12 +18,12 @@ from typing import Any
 
 import openai
 
-from ..conversation import BULK_HEADER, Message, Progress, Reply, Request
+from ..conversation import LOW_PRIORITY_HEADER, Message, Progress, Reply, Request
 from ..errors import Code, UserError, gist, say_other_model, unavailable
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
-from ..media.fitter import fit, open_files
-from ..media.library import Library
+from ..media.fit.fitter import fit, open_files
+from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..settings import Settings, flag
 from ..structured.plain_tools import without_a_place_for_tools
@@ -62,7 +62,7 @@ class RemoteBackend(Backend):
         super().__init__(settings)
         self.format = EstimatedFormat()
         self.model_card: openai.types.Model | None = None  # as the server lists it
-        self.library = Library(settings)
+        self.loader = MediaLoader(settings)
         self._secret, self._cache_owners = secrets.token_bytes(32), set[str]()
         self._loop = asyncio.new_event_loop()
         # A thread for every request, so that none stands behind those that wait for a decoder.
@@ -238,7 +238,7 @@ class RemoteBackend(Backend):
                     name=self.name,
                 )
             request, notes = (request, []) if self.takes_tools else without_a_place_for_tools(request)
-            opened = await asyncio.to_thread(open_files, self.format, request, self.library, cancelled, sink)
+            opened = await asyncio.to_thread(open_files, self.format, request, self.loader, cancelled, sink)
             messages = await self.write_messages(request, opened, reader.reply, sink, cancelled)
             reader.reply.notes += notes
             if request.prefix_words:
@@ -265,7 +265,7 @@ class RemoteBackend(Backend):
             as_video = await self._ask_about_video()
         reply.notes, reply.media = prompt.notes, [replace(shown, tokens=0) for shown in prompt.shown]
         return await asyncio.to_thread(
-            as_messages, prompt, as_video, lambda view: self.library.frames(view, cancelled, sink)
+            as_messages, prompt, as_video, lambda view: self.loader.frames(view, cancelled, sink)
         )
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
@@ -275,18 +275,18 @@ class RemoteBackend(Backend):
 
     def options(self, request: Request) -> dict[str, Any]:
         """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
-        wishes = request.generation
-        top_p = wishes.top_p if wishes.temperature or wishes.top_p < 1 else None
-        optional: dict[str, Any] = {"top_p": top_p, "seed": wishes.seed, "stop": list(request.stop) or None}
-        optional |= {name: getattr(wishes, name) or None for name in ("presence_penalty", "frequency_penalty")}
+        params = request.generation
+        top_p = params.top_p if params.temperature or params.top_p < 1 else None
+        optional: dict[str, Any] = {"top_p": top_p, "seed": params.seed, "stop": list(request.stop) or None}
+        optional |= {name: getattr(params, name) or None for name in ("presence_penalty", "frequency_penalty")}
         if request.logprobs is not None:
             optional |= {"logprobs": True, "top_logprobs": request.logprobs}
         if self.takes_top_k:
-            optional["extra_body"] = wishes.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
+            optional["extra_body"] = params.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
         given = {name: value for name, value in optional.items() if value is not None}
         return {
-            "max_tokens": wishes.max_new_tokens,
-            "temperature": wishes.temperature,
+            "max_tokens": params.max_new_tokens,
+            "temperature": params.temperature,
             **given,
             **structured.fields(request),
         }
@@ -347,7 +347,7 @@ class RemoteBackend(Backend):
             model=self.model,
             messages=messages,
             stream=True,
-            extra_headers={BULK_HEADER: "1"} if request.bulk and self.is_shardchat else None,
+            extra_headers={LOW_PRIORITY_HEADER: "1"} if request.low_priority and self.is_shardchat else None,
             stream_options={"include_usage": True} | ({"continuous_usage_stats": True} if self.is_vllm else {}),
             **options,
         )
@@ -465,4 +465,4 @@ class RemoteBackend(Backend):
             self._closed = True
             self.give_up(Text("The model was unloaded."))
             asyncio.run_coroutine_threadsafe(wind_up(), self._loop)
-            self.library.close()
+            self.loader.close()

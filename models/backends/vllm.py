@@ -29,7 +29,7 @@ from ..utils.process import Child
 from .estimate import EstimatedFormat
 from .remote import RemoteBackend
 
-LOADING_PATIENCE = 60  # without a line of output, in units of --hang-timeout
+LOADING_TIMEOUT = 60  # without a line of output, in units of --hang-timeout
 ERROR_LINE = re.compile(r"\w*(Error|Exception): .*|error: .*")
 
 
@@ -100,11 +100,11 @@ class VllmBackend(RemoteBackend):
         self._child.send(([str(program), *local.arguments(port)], env))
         threading.Thread(target=self._follow_output, daemon=True).start()
         report(Progress("load"))
-        self._printed_at, patience = time.monotonic(), self.settings.hang_timeout * LOADING_PATIENCE
+        self._printed_at, timeout = time.monotonic(), self.settings.hang_timeout * LOADING_TIMEOUT
         while not self.wait_for(self.poll()):
-            if time.monotonic() - self._printed_at > patience:
+            if time.monotonic() - self._printed_at > timeout:
                 raise UserError(
-                    "The model did not load: vLLM hung for {seconds:.0f} seconds.", "unavailable", seconds=patience
+                    "The model did not load: vLLM hung for {seconds:.0f} seconds.", "unavailable", seconds=timeout
                 )
             time.sleep(self.poll_seconds)
         self._follow_overrides(plan)
@@ -170,4 +170,4 @@ class VllmBackend(RemoteBackend):
         with self._lock:
             super().close()
         if self._child:
-            self._child.close(patience=10)
+            self._child.close(timeout=10)

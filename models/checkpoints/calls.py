@@ -17,7 +17,7 @@ class Calls:
     """Runs calls in threads that can be left behind, and gives up when none has shown progress for `seconds`."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._heard, self._abandoned = seconds, time.monotonic(), False
+        self.seconds, self._heard_at, self._abandoned = seconds, time.monotonic(), False
         self.received: dict[str, int] = {}  # bytes of each file
 
     def run(self, calls: Sequence[Callable[[], Any]], tick: Callable[[], None] = lambda: None) -> list[Any]:
@@ -40,7 +40,7 @@ class Calls:
             thread.start()
         try:
             while not errors and (busy := [thread for thread in threads if thread.is_alive()]):
-                if time.monotonic() - self._heard > self.seconds:
+                if time.monotonic() - self._heard_at > self.seconds:
                     raise TimeoutError(f"no answer for {self.seconds:g} seconds")
                 tick()
                 busy[0].join(TICK)
@@ -56,7 +56,7 @@ class Calls:
     def _hear(self) -> None:
         if self._abandoned:
             raise CancelledError
-        self._heard = time.monotonic()
+        self._heard_at = time.monotonic()
 
     def bar(self, file: str) -> type:
         """The tqdm through which the hub's client tells how much of a file has come."""

@@ -21,17 +21,17 @@ import torch
 from ..conversation import Event, FinishReason, Progress, Request
 from ..errors import UserError, gist, queue_full
 from ..families.recurrent import Recurrent
-from ..media.fitter import Room, fit, open_files
-from ..media.library import Library
+from ..media.fit.fitter import Room, fit, open_files
+from ..media.loader import MediaLoader
 from ..placement.planner import feature_cache_bytes
 from ..settings import Settings
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from . import memory
-from .completion import BaseEngine, Completion
 from .features import Features, Prefetcher
-from .logprobs import Sampled
+from .output.completion import BaseEngine, Completion
+from .output.logprobs import Sampled
 from .prefix_cache import PrefixCache
 from .runner import ModelRunner
 from .scheduler import Scheduler
@@ -54,10 +54,10 @@ class Step:
 
 class Engine(BaseEngine):
     def __init__(
-        self, runner: ModelRunner, settings: Settings, library: Library, emit: Callable[[int, Event], None]
+        self, runner: ModelRunner, settings: Settings, loader: MediaLoader, emit: Callable[[int, Event], None]
     ) -> None:
         super().__init__(runner.family, runner.plan, runner.family.generator(runner.model).generation_config)
-        self.runner, self.settings, self.library, self.emit = runner, settings, library, emit
+        self.runner, self.settings, self.loader, self.emit = runner, settings, loader, emit
         self.shape, self.devices = runner.plan.shape, runner.loaded.devices
         # Where a chunk begins changes the rounding. With --max-batch 1, others' caches must not move that.
         block = self.shape.chunk if self.shape.batch == 1 and not runner.layout.recurrent else 1
@@ -107,7 +107,7 @@ class Engine(BaseEngine):
         def prepare() -> None:
             try:
                 request, report = sequence.completion.prepare(), functools.partial(self.emit, sequence.number)
-                messages = open_files(self.family, request, self.library, sequence.cancelled, report)
+                messages = open_files(self.family, request, self.loader, sequence.cancelled, report)
                 room = Room(context, sequence.piece(self.shape.picture))
                 if self.plan.on_cpu:
                     room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS, on_cpu=True)
@@ -180,7 +180,7 @@ class Engine(BaseEngine):
         if sequence.unencoded:
             sequence.prefetcher = Prefetcher(
                 self.family,
-                self.library,
+                self.loader,
                 list(sequence.unencoded),
                 sequence.piece(self.shape.picture),
                 lambda: self.inbox.put(lambda: None),
@@ -202,7 +202,7 @@ class Engine(BaseEngine):
                 self._prefill(sequence)
         if sum(not step.gives_tokens for step in self.in_flight) < self.depth:
             ready = [s for s in running if s.is_prefilling and (not s.prefetcher or s.prefetcher.ready)]
-            is_watched = any(not s.is_prefilling and not s.request.bulk for s in running)
+            is_watched = any(not s.is_prefilling and not s.request.low_priority for s in running)
             if chosen := self.scheduler.next_long_prefill(ready, is_watched):
                 self._encode(chosen) if chosen.unencoded else self._prefill(chosen)
                 return True

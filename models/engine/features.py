@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..conversation import Sender
 from ..families.base import Batch, Family
-from ..media.library import Library, Report
+from ..media.loader import MediaLoader, Report
 from ..media.source import View
 from ..utils.slots import CancelledError
 from .transfer import Pending
@@ -43,11 +43,17 @@ class Prefetcher:
     """Decodes and prepares views in a thread of its own, a little ahead of the cards."""
 
     def __init__(
-        self, family: Family, library: Library, views: list[View], tokens: int, wake: Callable[[], None], report: Report
+        self,
+        family: Family,
+        loader: MediaLoader,
+        views: list[View],
+        tokens: int,
+        wake: Callable[[], None],
+        report: Report,
     ) -> None:
         self._batches: queue.Queue[Batch | Exception] = queue.Queue(BATCHES_AHEAD)
         self._closed, self._wake, self._report = threading.Event(), wake, report
-        threading.Thread(target=self._fill, args=(family, library, views, tokens), daemon=True).start()
+        threading.Thread(target=self._fill, args=(family, loader, views, tokens), daemon=True).start()
 
     @property
     def ready(self) -> bool:
@@ -61,11 +67,11 @@ class Prefetcher:
     def close(self) -> None:
         self._closed.set()
 
-    def _fill(self, family: Family, library: Library, views: list[View], tokens: int) -> None:
+    def _fill(self, family: Family, loader: MediaLoader, views: list[View], tokens: int) -> None:
         with contextlib.suppress(CancelledError):
             try:
                 for view in views:
-                    with contextlib.closing(library.frames(view, self._closed, self._report)) as frames:
+                    with contextlib.closing(loader.frames(view, self._closed, self._report)) as frames:
                         for batch in family.batches(view, frames, tokens):
                             self._offer(batch)
             except Exception as error:  # it belongs to the request, which `take` hands it to

@@ -37,7 +37,7 @@ class Ready:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     usage: list[Usage] = field(default_factory=list)
     step_seconds: float = 0.0  # how long the engine has been at its present step, or the driver has not answered
 

@@ -17,8 +17,8 @@ from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout, Row
 from .loading.loader import Loaded
-from .logprobs import Sampled, fetch_sampled
-from .sampler import SamplingState, sample
+from .output.logprobs import Sampled, fetch_sampled
+from .output.sampler import SamplingState, sample
 from .sequence import Sequence
 from .transfer import CPU, Pending, activate, mark, put
 

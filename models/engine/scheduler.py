@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Generic, Protocol, TypeVar
 
-from ..utils.turns import Line, RoundRobin, is_full
+from ..utils.fair_queue import QueueKey, RoundRobin, is_full
 from .prefix_cache import Keys, PrefixCache, Slot
 
 DECODES_PER_BURST = 8  # decode steps between two bursts of a long prompt's or a video's steps
@@ -16,7 +16,7 @@ class Schedulable(Protocol):
     overtaken: int
 
     @property
-    def line(self) -> Line: ...
+    def queue_key(self) -> QueueKey: ...
 
     @property
     def num_tokens(self) -> int: ...
@@ -49,7 +49,7 @@ class Scheduler(Generic[S]):
 
     def is_past_the_queue(self, newcomer: S, max_queue: int) -> bool:
         others = [one for one in (*self.running, *self.waiting) if one is not newcomer]
-        return newcomer in self.waiting and is_full(newcomer.line, others, len(self.running) + max_queue)
+        return newcomer in self.waiting and is_full(newcomer.queue_key, others, len(self.running) + max_queue)
 
     def next_to_admit(self) -> S | None:
         """The first that fits, once `waiting` is put in the order of turns.
@@ -61,11 +61,13 @@ class Scheduler(Generic[S]):
         if len(self.running) >= self.max_batch or not self.waiting:
             return None
         being_encoded = {key for sequence in self.running for key in sequence.encoding}
-        served, short_of_room = {sequence.line for sequence in self.running}, set[Line]()
+        served, short_of_room = {sequence.queue_key for sequence in self.running}, set[QueueKey]()
         for sequence in self.waiting:
-            may_pass = short_of_room <= {sequence.line} or not (sequence.line in served or sequence.line.bulk)
+            may_pass = short_of_room <= {sequence.queue_key} or not (
+                sequence.queue_key in served or sequence.queue_key.low_priority
+            )
             if not self.prefix_cache.can_allocate(self._capacity(sequence)):
-                short_of_room.add(sequence.line)
+                short_of_room.add(sequence.queue_key)
             elif may_pass and not sequence.view_keys & being_encoded:
                 return sequence
             if sequence.overtaken >= MOST_OVERTAKEN:
@@ -76,7 +78,7 @@ class Scheduler(Generic[S]):
         for passed in self.waiting[: self.waiting.index(sequence)]:
             passed.overtaken += 1
         self.waiting.remove(sequence)
-        self._round_robin.count_turn(sequence.line)
+        self._round_robin.count_turn(sequence.queue_key)
         sequence.slot = self.prefix_cache.allocate(sequence.keys, sequence.num_tokens, self._capacity(sequence))
         self.running.append(sequence)
 
@@ -90,8 +92,10 @@ class Scheduler(Generic[S]):
 
     def _next_to_preempt(self) -> S:
         """A task's before a person's, and the newest of the line that has the most running."""
-        lengths = Counter(sequence.line for sequence in self.running)
-        return max(reversed(self.running), key=lambda sequence: (sequence.line.bulk, lengths[sequence.line]))
+        lengths = Counter(sequence.queue_key for sequence in self.running)
+        return max(
+            reversed(self.running), key=lambda sequence: (sequence.queue_key.low_priority, lengths[sequence.queue_key])
+        )
 
     def requeue(self, sequence: S) -> None:
         """Put a preempted sequence at the front of its line, where nobody passes it."""

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..conversation import Request
 from ..errors import UserError
 from ..families.base import Family
-from ..media.fitter import Prompt
+from ..media.fit.fitter import Prompt
 from ..media.source import View
-from ..utils.turns import Line
-from .completion import Completion
+from ..utils.fair_queue import QueueKey
 from .features import Features, Prefetcher
+from .output.completion import Completion
+from .output.sampler import SamplingState
 from .prefix_cache import Keys, Slot
-from .sampler import SamplingState
 
 RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this many times smaller
 
@@ -65,8 +65,8 @@ class Sequence:
         self.keys[0] = _as_key(f"{self.keys[0]} {self.request.cache_owner}")  # so no prefix is shared between owners
 
     @property
-    def line(self) -> Line:
-        return self.request.line
+    def queue_key(self) -> QueueKey:
+        return self.request.queue_key
 
     @property
     def sampling(self) -> SamplingState:

@@ -13,14 +13,14 @@ from ..families.base import Family
 from ..families.generic import Generic
 from ..families.storage import is_left_to_a_library
 from ..hardware.cards import Card
-from ..media.library import Library
+from ..media.loader import MediaLoader
 from ..placement.plan import Plan
 from ..planning import make_plan
 from ..settings import Settings
 from . import memory
 from .engine import Engine
-from .generic_engine import GenericEngine
-from .generic_runner import GenericRunner
+from .generic.engine import GenericEngine
+from .generic.runner import GenericRunner
 from .kernels import KernelError, on_trial
 from .loading import loader
 from .runner import ModelRunner
@@ -30,7 +30,7 @@ Report = Callable[[Progress], None]
 
 
 def start_engine(
-    settings: Settings, cards: list[Card], library: Library, emit: Callable[[int, Event], None], report: Report
+    settings: Settings, cards: list[Card], media: MediaLoader, emit: Callable[[int, Event], None], report: Report
 ) -> Engine | GenericEngine:
     """If the kernels fail, it plans and loads again without them, since that may change the precision."""
     try:
@@ -42,8 +42,8 @@ def start_engine(
         torch.cuda.empty_cache()
         runner = _make_runner(settings, cards, report)
     if isinstance(runner, GenericRunner):
-        return GenericEngine(runner, settings, library, emit)
-    return Engine(runner, settings, library, emit)
+        return GenericEngine(runner, settings, media, emit)
+    return Engine(runner, settings, media, emit)
 
 
 def _make_runner(settings: Settings, cards: list[Card], report: Report) -> ModelRunner | GenericRunner:

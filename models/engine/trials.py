@@ -18,7 +18,7 @@ from ..checkpoints.catalogue import MODELS
 from ..conversation import Attachment, Message, Progress, Reply, Request, question
 from ..errors import UserError
 from ..hardware.survey import open_cards
-from ..media.library import Library
+from ..media.loader import MediaLoader
 from ..planning import make_plan
 from ..settings import Generation, Settings
 from ..utils.scratch import Scratch
@@ -35,9 +35,9 @@ class Trial:
     """An engine in this process. Its answers never end early, and begin with empty KV caches."""
 
     def __init__(self, settings: Settings, gpus: list[int] | None, report: Report) -> None:
-        self.report, self.library, self.folder = report, Library(settings), Scratch()
+        self.report, self.loader, self.folder = report, MediaLoader(settings), Scratch()
         self.endings: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
-        self.engine: Any = start_engine(settings, open_cards(gpus), self.library, self._emit, report)
+        self.engine: Any = start_engine(settings, open_cards(gpus), self.loader, self._emit, report)
         self.engine.eos_ids, self.plan, self.numbers = set(), self.engine.plan, itertools.count()
         self.used = [share for share in self.plan.shares if share.holds and share.card.gpu != "cpu"]
         self.sees = self.engine.family.sees != "nothing"
@@ -58,7 +58,7 @@ class Trial:
 
     def close(self) -> None:
         self.engine.close()
-        self.library.close()
+        self.loader.close()
         self.folder.close()
 
     def ask(self, texts: list[str], tokens: int, files: list[Attachment] | None = None) -> dict[str, Any]:

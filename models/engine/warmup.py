@@ -11,7 +11,7 @@ from PIL import Image
 from ..conversation import Attachment, Progress
 from ..errors import gist
 from ..families.base import ModelInput
-from ..media.budget import Bounds
+from ..media.fit.budget import Bounds
 from ..media.source import Media, Source
 from ..settings import Generation
 from ..utils.i18n import Text
@@ -19,8 +19,8 @@ from .decode import DecodeBatch
 from .graphs import DecodeGraphs, batch_sizes
 from .kv_cache import KVCache, Row
 from .noise import NoisyCaches
+from .output.sampler import SamplingState
 from .runner import ModelRunner
-from .sampler import SamplingState
 from .transfer import activate, put
 
 PROMPT_TOKENS, PICTURE_SIDE = 16, 140

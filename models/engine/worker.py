@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import UserError, gist
 from ..hardware.cards import Card, Usage
-from ..media.library import Library
+from ..media.loader import MediaLoader
 from ..utils.process import Channel, kill_descendants, parent_channel
 from ..utils.startup import lasting_imports
-from .protocol import Ask, Cancel, Fault, Forget, Load, Pulse, Ready
+from .protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Ready
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .generic_engine import GenericEngine
+    from .generic.engine import GenericEngine
 
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 GRACE_SECONDS = 5
 
 
@@ -28,14 +28,14 @@ class Worker:
         self.channel, self.order = channel, order
         self.engine: Engine | GenericEngine | None = None
         self.cards: list[Card] = []
-        self.library = Library(order.settings)
+        self.loader = MediaLoader(order.settings)
         self.usage: list[Usage] = []
         self.asking_since: float | None = None  # when the driver was asked for the usage, until it answers
 
     def serve(self) -> None:
-        for task in (self._listen, self._pulse, self._watch_cards):
+        for task in (self._listen, self._send_heartbeats, self._watch_cards):
             threading.Thread(target=task, daemon=True).start()
-        self.library.warm()
+        self.loader.warm()
         try:
             engine = self._load()
             self.channel.send(Ready(engine.plan))
@@ -45,7 +45,7 @@ class Worker:
         except Exception as error:
             logging.exception("The worker failed")
             self._abort(error)
-        self.library.close()
+        self.loader.close()
 
     def _load(self) -> "Engine | GenericEngine":
         # Imported here, after the threads have started: it takes seconds, and the parent may hang up meanwhile.
@@ -55,7 +55,7 @@ class Worker:
 
         cards, send = open_cards(self.order.gpus), self.channel.send
         cards = [replace(card, kernel_fault=self.order.kernel_fault or card.kernel_fault) for card in cards]
-        engine = start_engine(self.order.settings, cards, self.library, lambda *event: send(event), send)
+        engine = start_engine(self.order.settings, cards, self.loader, lambda *event: send(event), send)
         fault = engine.plan.shares[0].card.kernel_fault  # so that the page's plans follow what the trials found
         self.cards = [replace(card, kernel_fault=card.kernel_fault or fault) for card in cards]
         self.engine = engine
@@ -76,12 +76,12 @@ class Worker:
             time.sleep(GRACE_SECONDS)
         _die()
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         """It never calls the driver, which may make a caller wait for as long as a step takes."""
         while True:
             now, starts = time.monotonic(), (self.asking_since, self.engine and self.engine.busy_since)
-            self.channel.send(Pulse(self.usage, max(now - (start or now) for start in starts)))
-            time.sleep(PULSE_SECONDS)
+            self.channel.send(Heartbeat(self.usage, max(now - (start or now) for start in starts)))
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _watch_cards(self) -> None:
         while True:
@@ -94,7 +94,7 @@ class Worker:
                 except RuntimeError as error:
                     self._abort(error)
                 self.asking_since = None
-            time.sleep(PULSE_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _abort(self, error: Exception) -> NoReturn:
         self.channel.send(Fault(gist(error)))

@@ -12,7 +12,7 @@ from ..checkpoints.adapter import Adapter, read_adapter
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.files import read_tensors
 from ..errors import UserError, gist
-from ..media.fitter import Sees
+from ..media.fit.fitter import Sees
 from ..placement.footprint import PartRole, Working
 from ..utils.i18n import Text
 from .adapted import match_adapter

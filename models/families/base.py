@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..conversation import Message, Request
 from ..errors import UserError, gist
-from ..media.budget import Bounds
+from ..media.fit.budget import Bounds
 from ..media.source import Media, View
 from ..utils.i18n import Text
 from .anatomy import Anatomy

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..conversation import Message
-from ..media import budget
+from ..media.fit import budget
 from ..media.source import Media, View
 from .base import Batch, Family, Put
 

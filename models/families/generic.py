@@ -18,7 +18,7 @@ from transformers.video_utils import VideoMetadata
 
 from ..conversation import Kind, Message, Request
 from ..errors import UserError, gist
-from ..media import budget
+from ..media.fit import budget
 from ..media.source import Media, View
 from ..utils.i18n import Text
 from ..utils.lru import Lru

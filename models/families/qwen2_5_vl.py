@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import vision_utils
 
-from ..media import budget
+from ..media.fit import budget
 from ..media.source import View
 from .base import Put
 from .qwen_vl import Qwen2VL

@@ -11,7 +11,7 @@ from qwen_vl_utils import vision_process as qwen
 from torch import Tensor
 from transformers import vision_utils
 
-from ..media import budget
+from ..media.fit import budget
 from ..media.source import Media, View
 from .base import Batch, Family, Put, batch_groups, in_batches
 

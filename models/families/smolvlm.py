@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
-from ..media import budget
+from ..media.fit import budget
 from ..media.source import Media, View
 from .base import Batch, Family, Put, batch_groups, in_batches
 

@@ -50,7 +50,7 @@ def inquire(
             raise UserError("The process crashed, hung, or ran out of host memory.") from None
         raise UserError("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.") from None
     finally:
-        child.close(patience=5)
+        child.close(timeout=5)
     if isinstance(answer, UserError):
         raise answer
     return answer

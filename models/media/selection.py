@@ -9,7 +9,7 @@ from PIL import Image
 from ..errors import UserError
 from ..utils.i18n import Text
 from ..utils.units import format_time
-from .source import Media, Selection, Source, View
+from .source import Cutout, Media, Source, View
 
 ROUNDING = 0.00051  # times are reported to the millisecond
 GRID = 32  # pixels by which a model may round a side down, which is not worth a note
@@ -44,7 +44,7 @@ def select(media: Media) -> Media:
                 )
         pages = tuple(replace(page, width=crop.width, height=crop.height) for page in whole.pages)
         source = replace(source, width=crop.width, height=crop.height, pages=pages)
-    return media if source is whole else replace(media, source=replace(source, selection=Selection(whole, crop, frame)))
+    return media if source is whole else replace(media, source=replace(source, selection=Cutout(whole, crop, frame)))
 
 
 def describe(media: Media) -> list[str]:

@@ -25,7 +25,7 @@ class Page:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Cutout:
     """What was chosen of a file: a part of each picture, one frame of a video, or both."""
 
     original: "Source"
@@ -51,7 +51,7 @@ class Source:
     pages: tuple[Page, ...] = ()  # of a format that can hold several pictures; once opened, those that were chosen
     page_count: int = 0  # of a document, which is a PDF or a file of several pictures
     embedded_files: int = 0
-    selection: Selection | None = None  # the other fields then describe what was chosen
+    selection: Cutout | None = None  # the other fields then describe what was chosen
     created: str = ""  # the time of day that a video's metadata gives
 
     @property

@@ -11,14 +11,7 @@ from ..utils.i18n import Text
 from .footprint import Cuts, Footprint, Shape
 from .layouts import Layout, in_rank_order, lay_out, usable_share
 from .plan import DeviceMap, Plan
-from .planner import (
-    LONGEST_DEFAULT,
-    SHORTEST,
-    check_context,
-    longest_fitting,
-    say_lowered,
-    say_overfull,
-)
+from .planner import LONGEST_DEFAULT, SHORTEST, check_context, longest_fitting, say_lowered, say_overfull
 
 BATCH_TOKENS = 8192  # the most that vLLM takes in one step by default
 PORT = 8000

@@ -7,7 +7,7 @@ import psutil
 
 from ..conversation import Progress
 from ..errors import UserError
-from ..media.library import CORES, Report
+from ..media.loader import CORES, Report
 from ..utils.process import Child
 from ..utils.slots import CancelledError, Slots
 from ..utils.units import GIB

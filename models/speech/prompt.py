@@ -18,7 +18,7 @@ HEADING = "\nWords spoken in the video:\n"
 
 
 @dataclass(frozen=True)
-class Told:
+class Transcribed:
     """A request with the words in it."""
 
     request: Request
@@ -32,7 +32,7 @@ class Told:
         reply.notes = [*reply.notes, *self.notes]
 
 
-def tell(request: Request, transcripts: list[Transcript], context: int) -> Told:
+def add_transcripts(request: Request, transcripts: list[Transcript], context: int) -> Transcribed:
     """There is a transcript for each attachment. Turns without files change nothing here, so the KV cache holds."""
     asked = sum(_tokens(one.text) for one in request.with_system() if one.attachments or one.role == "system")
     room = int(min(context * SHARE, context * SHARE_WITH_QUESTIONS - asked))
@@ -57,7 +57,7 @@ def tell(request: Request, transcripts: list[Transcript], context: int) -> Told:
 
     messages: Any = tuple(message.convert(with_words) for message in request.messages)
     words = [Spoken(index, cue.start, cue.end, cue.text) for index, cues in enumerate(kept) for cue in cues]
-    return Told(replace(request, messages=messages, transcribed=True), words, notes)
+    return Transcribed(replace(request, messages=messages, transcribed=True), words, notes)
 
 
 def as_text(cues: Iterable[Cue | Spoken]) -> str:

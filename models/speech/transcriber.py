@@ -10,8 +10,8 @@ from typing import Any
 
 from ..conversation import Attachment, Cue, Progress, Transcript
 from ..errors import UserError, unavailable
-from ..media.budget import span
-from ..media.library import CORES, Library, Report
+from ..media.fit.budget import span
+from ..media.loader import CORES, MediaLoader, Report
 from ..media.source import Tracks
 from ..settings import Settings
 from ..utils.cache import UserCache
@@ -37,8 +37,8 @@ TOO_LONG = Text(
 class Transcriber:
     """What all requests share."""
 
-    def __init__(self, library: Library) -> None:
-        self.library, self.listener = library, Listener()
+    def __init__(self, loader: MediaLoader) -> None:
+        self.loader, self.listener = loader, Listener()
         self.failures: dict[str, tuple[float, str]] = {}  # by model: when it last failed, and why
         # Each holder has a decoder process. Long listening has slots of its own, so that it holds up no question.
         self._reading, self.quick, self.long = Slots(max(2, CORES)), Slots(2), Slots(4)
@@ -72,7 +72,7 @@ class Transcriber:
         key = (task, arguments, file.path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if (result := self._read.get(key)) is None:
             with self._reading.take(cancelled, lambda _: None):
-                [result] = self.library.stream(task, file, arguments, cancelled)
+                [result] = self.loader.stream(task, file, arguments, cancelled)
             self._read.put(key, result, 20 + len(getattr(result, "cues", ())))
         return result
 
@@ -105,7 +105,7 @@ class Transcription:
 
     def _open(self) -> None:
         """Left until there may be words, since it reads the whole file."""
-        media = self.shared.library.open(0, self.video, self.cancelled, user=self.cache.user)
+        media = self.shared.loader.open(0, self.video, self.cancelled, user=self.cache.user)
         span(media)  # refuses a range that holds nothing
         stated = 0.0 if media.source.breaks or media.source.cut_off else self.tracks.sound_end
         self.digest, self.length = media.digest, max(media.source.duration, min(stated, self.settings.max_duration))
@@ -193,7 +193,7 @@ class Transcription:
         shared, heard = self.shared, {}
         slots = shared.quick if len(numbers) <= QUICK_PIECES else shared.long
         with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place))):
-            sound = shared.library.stream("sound", self.video, ([*map(pieces.span, numbers)],), self.cancelled)
+            sound = shared.loader.stream("sound", self.video, ([*map(pieces.span, numbers)],), self.cancelled)
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):

@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from ..answer import Answer
 from ..backends.base import most_requests
 from ..conversation import Reply, Request
 from ..errors import UserError
-from ..manager import Manager
+from ..serving.answer import Answer
+from ..serving.manager import Manager
 from ..utils.slots import CancelledError
 
 Tag = TypeVar("Tag")
@@ -62,7 +62,7 @@ class Pool(Generic[Tag]):
 
         def answer(tag: Tag, request: Request) -> None:
             try:
-                ended.put((tag, self._persist(replace(request, bulk=True), answers, left)))
+                ended.put((tag, self._persist(replace(request, low_priority=True), answers, left)))
             except BaseException as error:
                 ended.put(error)
 
@@ -100,13 +100,13 @@ class Pool(Generic[Tag]):
 
         The last try is made alone, so that a request which takes the backend down takes no other with it.
         """
-        pauses, patient_until = list(RETRY_PAUSES), time.monotonic() + self.manager.settings.time_limit
+        pauses, deadline = list(RETRY_PAUSES), time.monotonic() + self.manager.settings.time_limit
         while True:
             try:
                 with self._turns.together() if pauses else self._turns.alone():
                     return self._try(request, answers, left)
             except UserError as error:
-                if error.code == "busy" and time.monotonic() < patient_until:
+                if error.code == "busy" and time.monotonic() < deadline:
                     pause = BUSY_PAUSE
                 elif error.code == "unavailable" and pauses:
                     pause = pauses.pop(0)

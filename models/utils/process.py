@@ -118,11 +118,11 @@ class Child:
             raise EOFError
         return message
 
-    def close(self, patience: float = 0) -> None:
-        """Ask the child to leave, and kill it and its own children if it has not within `patience` seconds."""
+    def close(self, timeout: float = 0) -> None:
+        """Ask the child to leave, and kill it and its own children if it has not within `timeout` seconds."""
         self._outbox.put(EOFError)
         try:
-            self.process.wait(patience)
+            self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             kill_descendants(self.process.pid)
             self.process.kill()

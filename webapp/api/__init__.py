@@ -7,17 +7,17 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from webapp.api.completion import Completion
-from webapp.site import Site
+from webapp.state import AppState
 
 
-def routes(site: Site) -> APIRouter:
+def routes(state: AppState) -> APIRouter:
     router, started = APIRouter(prefix="/v1"), int(time.time())
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        plan = site.manager.backend and site.manager.backend.plan
-        card = {"id": site.manager.model, "object": "model", "created": started, "owned_by": "shardchat"}
-        return card | {"max_model_len": plan.shape.context if plan else None, "fingerprint": site.manager.fingerprint}
+        plan = state.manager.backend and state.manager.backend.plan
+        card = {"id": state.manager.model, "object": "model", "created": started, "owned_by": "shardchat"}
+        return card | {"max_model_len": plan.shape.context if plan else None, "fingerprint": state.manager.fingerprint}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
@@ -25,6 +25,6 @@ def routes(site: Site) -> APIRouter:
 
     @router.post("/chat/completions")
     async def complete() -> Response:
-        return Completion(site)
+        return Completion(state)
 
     return router

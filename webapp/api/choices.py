@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
-from models.answer import Answer
 from models.conversation import Delta, Progress, Reply, Request
-from models.manager import Manager
+from models.serving.answer import Answer
+from models.serving.manager import Manager
 
 
 class Choices:

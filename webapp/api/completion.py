@@ -15,41 +15,43 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from models.conversation import BULK_HEADER, Reply, Request
+from models.conversation import LOW_PRIORITY_HEADER, Reply, Request
 from models.errors import UserError
 from webapp.api.choices import Choices
 from webapp.api.parts import PartReader
 from webapp.api.replies import ChoiceWriter, Json, extras, usage
 from webapp.api.schema import ChatRequest
 from webapp.api.sources import Sources
-from webapp.responses import STATUS, error_body, refusal
-from webapp.site import Site
-from webapp.spool import Spool
+from webapp.api.spool import Spool
+from webapp.http.responses import STATUS, error_body, refusal
+from webapp.state import AppState
 
 
 class Completion(Response):
     """Reads its own request, so that the files, the work and the connection all end together."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, state: AppState) -> None:
         super().__init__()
-        self.site = site
+        self.state = state
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        manager = self.site.manager
+        manager = self.state.manager
         settings = manager.settings
-        spool = Spool(self.site.uploads.folder, settings.max_upload, settings.max_attachments)
+        spool = Spool(self.state.uploads.folder, settings.max_upload, settings.max_attachments)
         with manager.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
-                asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.site, spool))
+                asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.state, spool))
                 if sources.has_downloads:
                     await _while_connected(sources.fetch(settings), receive)
             except UserError as error:
                 return await refusal(error)(scope, receive, send)
             except ClientDisconnect:
                 return None
-            request = replace(request, sender=scope["visitor"].sender, bulk=BULK_HEADER in Headers(scope=scope))
+            request = replace(
+                request, sender=scope["visitor"].sender, low_priority=LOW_PRIORITY_HEADER in Headers(scope=scope)
+            )
             choices = Choices(manager, submit, request, asked.n or 1)
             hangup = asyncio.ensure_future(receive())  # all that can still come is a disconnect
             hangup.add_done_callback(lambda _: choices.cancel())
@@ -64,16 +66,16 @@ class Completion(Response):
     def _parse(self, body: bytes, sources: Sources) -> tuple[ChatRequest, Request]:
         asked = ChatRequest.read(body)
         options = asked.generation_options()
-        if (asked.n or 1) > 1 and not self.site.manager.settings.temperature:  # greedy choices would all be alike
+        if (asked.n or 1) > 1 and not self.state.manager.settings.temperature:  # greedy choices would all be alike
             options.setdefault("temperature", 1.0)
-        ceiling = self.site.manager.settings.generation if self.site.serving.lock_settings else None
-        request = asked.to_request(PartReader(asked, sources, ceiling), self.site.generation(**options))
+        ceiling = self.state.manager.settings.generation if self.state.serving.lock_settings else None
+        request = asked.to_request(PartReader(asked, sources, ceiling), self.state.generation(**options))
         if sources.has_downloads:  # nothing is fetched for a request that would be refused
-            self.site.manager.check(request)
+            self.state.manager.check(request)
         return asked, request
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        model = {"model": self.site.manager.model, "system_fingerprint": self.site.manager.fingerprint}
+        model = {"model": self.state.manager.model, "system_fingerprint": self.state.manager.fingerprint}
         return {**self.head, "object": kind, **model, "choices": choices, **more}
 
     async def _whole(self, asked: ChatRequest, choices: Choices, scope: Scope, send: Send) -> None:
@@ -83,7 +85,7 @@ class Completion(Response):
             "chat.completion",
             written,
             usage=usage(replies),
-            **extras([*replies.values()], asked.notes(self.site.manager.model)),
+            **extras([*replies.values()], asked.notes(self.state.manager.model)),
         )
         await JSONResponse(body)(scope, _nothing, send)
 
@@ -117,7 +119,7 @@ class Completion(Response):
             openings = []
             if isinstance(event, Reply):
                 replies[index] = event
-                chunks[-1] |= extras([event], asked.notes(self.site.manager.model))
+                chunks[-1] |= extras([event], asked.notes(self.state.manager.model))
             for chunk in chunks:
                 yield chunk
         if asked.stream_options and asked.stream_options.include_usage:

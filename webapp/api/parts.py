@@ -13,7 +13,7 @@ from models.settings import Generation, Seconds
 from models.utils.pages import parse_pages
 from webapp.api.media_options import EVERY_FRAME, LoadingOptions, ProcessorOptions, Rate, Sizes, within
 from webapp.api.sources import Sources
-from webapp.spool import too_many_frames
+from webapp.api.spool import too_many_frames
 
 LIST_FPS = 2.0  # of frames whose rate is not given, as Qwen takes them
 LOW_DETAIL = 512 * 512

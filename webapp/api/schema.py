@@ -9,9 +9,9 @@ from models.conversation import Attachment, Message, Request
 from models.errors import UserError, say_other_model
 from models.settings import Generation
 from models.structured.schema import check_tools
-from webapp import bodies
 from webapp.api.formats import Call, FunctionTool, ResponseFormat
 from webapp.api.parts import Content, MediaRequest, PartReader
+from webapp.http import bodies
 
 MOST_CHOICES, MOST_TOOLS = 16, 128
 # Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the value at which it does not.

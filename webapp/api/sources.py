@@ -6,17 +6,17 @@ from pathlib import Path
 from models.errors import UserError
 from models.settings import Settings
 from webapp.api.fetch import Download, MediaHosts
-from webapp.media_dirs import path_of
-from webapp.site import Site
-from webapp.spool import Spool
+from webapp.api.spool import Spool
+from webapp.state import AppState
+from webapp.store.media_dirs import path_of
 
 
 class Sources:
     """One request's. A file that is to be fetched has its path at once, and its content after `fetch`."""
 
-    def __init__(self, site: Site, spool: Spool) -> None:
-        self._serving, self._folders, self._spool = site.serving, site.media, spool
-        self._hosts = MediaHosts(site.serving.media_host)
+    def __init__(self, state: AppState, spool: Spool) -> None:
+        self._serving, self._folders, self._spool = state.serving, state.media, spool
+        self._hosts = MediaHosts(state.serving.media_host)
         self._downloads: list[Download] = []
 
     def frames(self, url: str) -> list[Path] | None:

@@ -10,23 +10,23 @@ from html import escape
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from models.answer import Answer
 from models.conversation import Progress
 from models.errors import UserError
+from models.serving.answer import Answer
 from models.utils.i18n import Text
 from models.utils.units import format_time
-from webapp import logs
-from webapp.access import ANONYMOUS, Visitor
-from webapp.language import Translator, translator_for
-from webapp.people import usage
-from webapp.responses import error_response
-from webapp.site import Site
+from webapp.auth import usage
+from webapp.auth.access import ANONYMOUS, Visitor
+from webapp.http import logs
+from webapp.http.language import Translator, translator_for
+from webapp.http.responses import error_response
+from webapp.state import AppState
 
 DAYS = 30
 log = logging.getLogger("shardchat")
 
 
-def routes(site: Site) -> APIRouter:
+def routes(state: AppState) -> APIRouter:
     router = APIRouter(prefix="/page")
 
     def not_allowed(t: Translator) -> Response:
@@ -44,17 +44,17 @@ def routes(site: Site) -> APIRouter:
             return not_allowed(t)
         since = (date.today() - timedelta(DAYS - 1)).isoformat()
         try:
-            used = _usage(t, await asyncio.to_thread(usage.rows, site.usage.database, since))
+            used = _usage(t, await asyncio.to_thread(usage.rows, state.usage.database, since))
         except UserError as error:
             used = f'<p class="problem">{escape(t(error.text))}</p>'
-        return JSONResponse({"requests": _requests(t, site.manager.answers), "usage": used})
+        return JSONResponse({"requests": _requests(t, state.manager.answers), "usage": used})
 
     @router.post("/cancel/{request_id}")
     async def cancel(request: Request, request_id: str) -> Response:
         visitor = request.scope["visitor"]
         if not visitor.oversees:
             return not_allowed(translator_for(request.headers))
-        answers = [one for one in site.manager.answers if one.request.sender.request_id == request_id]
+        answers = [one for one in state.manager.answers if one.request.sender.request_id == request_id]
         for answer in answers:
             answer.cancel(Text("An operator cancelled this request."))
         if answers:
@@ -80,7 +80,7 @@ def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     for request_id, group in groups.items():
         first, seconds = group[0], time.monotonic() - min(one.asked_at for one in group)
-        kind = t("Scan or batch") if first.request.bulk else t("Question")
+        kind = t("Scan or batch") if first.request.low_priority else t("Question")
         cells = [
             first.request.sender.name,
             kind + (f" ×{len(group)}" if len(group) > 1 else ""),

@@ -5,9 +5,9 @@ from html import escape
 
 from models.conversation import Box, Origin, Reply
 from models.utils.units import format_time
-from webapp.conversation import File
-from webapp.language import Translator
+from webapp.http.language import Translator
 from webapp.page import viewer
+from webapp.store.conversation import File
 
 COLOURS = 8  # as in static/boxes.css
 TALLEST = 440  # CSS pixels

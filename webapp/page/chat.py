@@ -4,8 +4,8 @@ from typing import Any
 
 import gradio as gr
 
-from webapp.language import Translator
-from webapp.page import faces, scan_view, viewer
+from webapp.http.language import Translator
+from webapp.page import attachments, scan_view, viewer
 from webapp.page.examples import EXAMPLES
 from webapp.page.widgets import in_browser, part, signal
 
@@ -52,7 +52,7 @@ class Chat:
                     webcam_options=gr.WebcamOptions(mirror=False),
                     height=220,
                 )
-            tools = scan_view.tools(t, has_media) + viewer.dialog(t) + faces.clock_dialog(t)
+            tools = scan_view.tools(t, has_media) + viewer.dialog(t) + attachments.clock_dialog(t)
             gr.HTML(tools, elem_id="tools", js_on_load=None, apply_default_css=False)
 
     def wire(self, title: gr.Textbox, generation: list[Any]) -> None:

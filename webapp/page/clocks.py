@@ -2,10 +2,10 @@
 
 from html import escape
 
-from models.media.recordings import say_clock
+from models.media.footage.recordings import say_clock
 from models.utils.time_of_day import later, readable
-from webapp.conversation import File
-from webapp.language import Translator
+from webapp.http.language import Translator
+from webapp.store.conversation import File
 
 
 def at(file: File | None, seconds: float) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from models.media.sequence import with_times
-from models.tasks.scan_formats import FORMATS
-from models.tasks.timeline import Timeline
+from models.media.footage.sequence import with_times
+from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
 from models.utils.units import format_time
-from webapp import recordings
-from webapp.conversation import Conversation, Entry, File, StoredScan
-from webapp.language import Translator
-from webapp.page import clocks, heard, run
+from webapp.http.language import Translator
+from webapp.media import recordings
+from webapp.page import clocks, run, transcript
+from webapp.store.conversation import Conversation, Entry, File, StoredScan
 
 VERSION = 1  # of the JSON, which does not follow the database's format
 
@@ -67,7 +67,7 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
         blocks += _seen_at(entry, attached, t)
-        blocks += [_folded(*words) for words in heard.as_texts(entry, attached, t)]
+        blocks += [_folded(*words) for words in transcript.as_texts(entry, attached, t)]
         blocks += [_folded(t("What was run"), run.as_text(entry.reply.run))] if entry.reply else []
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"

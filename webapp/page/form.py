@@ -12,10 +12,10 @@ from models.checkpoints.catalogue import MODELS
 from models.hardware import gpus
 from models.hardware.cards import MOST_CARDS
 from models.settings import Settings
-from webapp import saved_settings
-from webapp.language import Translator
+from webapp.http.language import Translator
+from webapp.page import saved_settings
 from webapp.page.widgets import Changes
-from webapp.site import Site
+from webapp.state import AppState
 
 AUTOMATIC_IF_EMPTY = (
     "context",
@@ -45,8 +45,8 @@ def shown(name: str, value: Any) -> Any:
 
 
 class Form:
-    def __init__(self, site: Site, t: Translator) -> None:
-        self.site, self.t = site, t
+    def __init__(self, state: AppState, t: Translator) -> None:
+        self.state, self.t = state, t
         self.loading: dict[str, Any] = {}  # the controls that only an operator may use, by setting
         self.asking: dict[str, Any] = {}
 
@@ -56,7 +56,7 @@ class Form:
 
     def models(self, is_operator: bool) -> list[tuple[str, str]]:
         """Those on the disk come first. What the disk holds is for operators to see."""
-        settings = self.site.manager.settings
+        settings = self.state.manager.settings
         present = disk.models(settings.model_dir) if is_operator and not settings.is_remote else []
         labelled = [(self.t("{model} (on disk)", model=name), name) for name in present]
         return labelled + [(name, name) for name in MODELS if name not in present]
@@ -86,7 +86,7 @@ class Form:
             list(MODELS), value=None, label=t("Model"), info=t("Or type any hub id or folder."), allow_custom_value=True
         )
         self.typed_for = gr.Textbox(visible=False)  # the model to which the revision and the base model belong
-        with gr.Column(visible=not self.site.manager.settings.is_remote):
+        with gr.Column(visible=not self.state.manager.settings.is_remote):
             with gr.Row():
                 for name, label, hint in (
                     ("revision", t("Revision"), "main"),
@@ -166,19 +166,19 @@ class Form:
 
     def defaults(self, values: Changes) -> Settings:
         """The settings in force, with the generation settings that one user has typed."""
-        current = self.site.manager.settings
+        current = self.state.manager.settings
         typed = current.replace(**self._read(self.asking, values)).model_dump(include=set(self.asking))
         return current.replace(**{name: value for name, value in typed.items() if value != getattr(current, name)})
 
     def settings(self, values: Changes) -> Settings:
         """The settings in force, with the model and its placement as they are typed."""
-        current, read = self.site.manager.settings, self._read(self.loading, values)
+        current, read = self.state.manager.settings, self._read(self.loading, values)
         ticked = read.pop("gpus", [])
         if sorted(ticked) != sorted(self._gpus(current)):
             read["gpus"] = ",".join(map(str, sorted(ticked))) or "cpu"
         if (values[self.typed_for] or "") != (values[self.loading["model"]] or ""):  # not emptied yet
             read["revision"] = read["base_model"] = None
-        if current.model is None and read["model"] == self.site.manager.model:
+        if current.model is None and read["model"] == self.state.manager.model:
             read["model"] = None
         if read.get("placement") != "manual":
             read["device_map"] = None
@@ -189,16 +189,16 @@ class Form:
         return selectable_gpus() if named is None else named
 
     def fill_asking(self, owner: str) -> Changes:
-        own = saved_settings.preferences(self.site, owner)
-        values = {name: shown(name, own.get(name, getattr(self.site.manager.settings, name))) for name in self.asking}
+        own = saved_settings.preferences(self.state, owner)
+        values = {name: shown(name, own.get(name, getattr(self.state.manager.settings, name))) for name in self.asking}
         return {self.asking[name]: gr.update(value=value, interactive=True) for name, value in values.items()}
 
     def fill_loading(self, editable: bool) -> Changes:
         choices = [(f"GPU {gpu}", gpu) for gpu in selectable_gpus()]  # first, since a load may end while this looks
         models = self.models(editable)
-        settings = self.site.manager.settings
+        settings = self.state.manager.settings
         updates = {name: {"value": shown(name, getattr(settings, name))} for name in self.loading}
-        updates["model"] = {"choices": models, "value": self.site.manager.model or None}
+        updates["model"] = {"choices": models, "value": self.state.manager.model or None}
         updates["device_map"]["visible"] = settings.placement == "manual"
         updates["gpus"] = {"choices": choices, "value": self._gpus(settings), "visible": bool(choices)}
         changes = {self.loading[name]: gr.update(**update, interactive=editable) for name, update in updates.items()}

@@ -6,30 +6,29 @@ import gradio as gr
 from fastapi import FastAPI
 
 from models.conversation import Progress
-from webapp import gradio_internals
-from webapp.language import translator
-from webapp.page import activity, faces, markdown, scan_view, viewer
+from webapp.http.language import translator
+from webapp.page import activity, attachments, gradio_internals, markdown, scan_view, viewer
 from webapp.page.chat import Chat
+from webapp.page.conversation_view import ConversationView
 from webapp.page.panel import Panel
 from webapp.page.saved import Saved
-from webapp.page.transcript import Transcript
 from webapp.page.widgets import STATIC, part
-from webapp.site import Site
+from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
 
 
-def page_app(site: Site, language: str) -> FastAPI:
-    view = Transcript(translator(language), site.serving.root_path)
+def page_app(state: AppState, language: str) -> FastAPI:
+    view = ConversationView(translator(language), state.serving.root_path)
     with gr.Blocks(title="ShardChat", fill_height=True, fill_width=True, analytics_enabled=False) as page:
         with gr.Sidebar(label=view.t("Conversations"), width=250, elem_id="saved"):
             part("account")
-            saved = Saved(view.t, site.saved.lasts)
+            saved = Saved(view.t, state.saved.lasts)
         with gr.Sidebar(label=view.t("Settings"), width=400, position="right", elem_id="settings"):
-            panel = Panel(site, view)
+            panel = Panel(state, view)
         with gr.Column(elem_id="chat"):
             part("status", before="<h1>ShardChat</h1>")
-            chat = Chat(view.t, bool(site.media.roots))
+            chat = Chat(view.t, bool(state.media.roots))
         chat.wire(saved.title, panel.form.generation_controls)
         panel.wire(page)
     gradio_internals.leave_out_space_header(page)
@@ -37,8 +36,8 @@ def page_app(site: Site, language: str) -> FastAPI:
         FastAPI(openapi_url=None),
         page,
         "/",
-        root_path=site.serving.root_path or None,
-        max_file_size=site.manager.settings.max_upload,
+        root_path=state.serving.root_path or None,
+        max_file_size=state.manager.settings.max_upload,
         theme=gr.themes.Default(
             primary_hue="indigo", font=FONTS, font_mono=["ui-monospace", "Consolas", "monospace"]
         ).set(
@@ -68,7 +67,7 @@ def _joined(*names: str) -> str:
     return "\n".join((STATIC / name).read_text() for name in names)
 
 
-def _script(view: Transcript, generation: list[str]) -> str:
+def _script(view: ConversationView, generation: list[str]) -> str:
     t = view.t
     options = {
         "root": view.root_path,
@@ -84,7 +83,7 @@ def _script(view: Transcript, generation: list[str]) -> str:
             "setAside": t("Your draft comes back afterwards:"),
             **scan_view.words(t),
             **viewer.words(t),
-            **faces.words(t),
+            **attachments.words(t),
             **activity.words(t),
         },
     }

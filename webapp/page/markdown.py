@@ -56,7 +56,7 @@ def render(text: str) -> str:
     return str(_parser.render(text))
 
 
-class Growing:
+class IncrementalMarkdown:
     """Markdown that is still being written. A finished block is rendered once, so an update costs only its last.
 
     A block that grows past a bound is cut in two, which shows until the whole answer is rendered at its end.

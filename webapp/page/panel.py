@@ -16,12 +16,13 @@ from models.hardware.cards import Card, imagined
 from models.placement.plan import Plan
 from models.settings import Settings
 from models.utils.i18n import Text, two_sentences
-from webapp import logs, saved_settings
+from webapp.http import logs
+from webapp.page import saved_settings
+from webapp.page.conversation_view import ConversationView
 from webapp.page.form import Form
 from webapp.page.plan_view import PlanView
-from webapp.page.transcript import Transcript
 from webapp.page.widgets import QUIET, Changes, choices, html, in_browser, part, signal, visitor
-from webapp.site import Site
+from webapp.state import AppState
 
 NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
 LATEST = {"trigger_mode": "always_last", **QUIET}
@@ -29,9 +30,9 @@ log = logging.getLogger("shardchat")
 
 
 class Panel:
-    def __init__(self, site: Site, view: Transcript) -> None:
-        self.site, self.manager, self.view, t = site, site.manager, view, view.t
-        self.plans, self.form = PlanView(view), Form(site, t)
+    def __init__(self, state: AppState, view: ConversationView) -> None:
+        self.state, self.manager, self.view, t = state, state.manager, view, view.t
+        self.plans, self.form = PlanView(view), Form(state, t)
         # These two are in the browser, so that they travel with the values that they speak of.
         self.filled, self.touched = gr.Checkbox(visible=False), gr.Checkbox(visible=False)
         with gr.Tabs():
@@ -110,7 +111,7 @@ class Panel:
         }
 
     def _notes(self, is_operator: bool) -> str:
-        return self.view.notes(self.site.start_notes if is_operator else [NOT_ALLOWED])
+        return self.view.notes(self.state.start_notes if is_operator else [NOT_ALLOWED])
 
     def fill_generation(self, request: gr.Request) -> Changes:
         who = visitor(request)
@@ -153,7 +154,9 @@ class Panel:
             with contextlib.suppress(UserError):  # stock may have no map at all
                 stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
                 comparison = self.plans.comparison(plan, stock)
-        return comparison + (self.plans.exports(plan, settings, saved_settings.applied(self.site)) if plan.fits else "")
+        return comparison + (
+            self.plans.exports(plan, settings, saved_settings.applied(self.state)) if plan.fits else ""
+        )
 
     async def apply(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
         names = ["backend", *self.form.loading]
@@ -165,7 +168,7 @@ class Panel:
         async for outcome, applied in self._put_in_force(lambda: self.form.defaults(values), self.form.asking, request):
             if applied:
                 with contextlib.suppress(UserError):  # then they stay that user's own too
-                    await asyncio.to_thread(saved_settings.follow_defaults, self.site, visitor(request).owner)
+                    await asyncio.to_thread(saved_settings.follow_defaults, self.state, visitor(request).owner)
             yield {self.shared: outcome, self.share_button: gr.update(interactive=applied is not None)}
 
     async def _put_in_force(
@@ -201,12 +204,12 @@ class Panel:
 
     def _load_and_save(self, read: Callable[[], Settings], names: Collection[str]) -> str:
         """Returns why the settings are not saved, if they are in force but not saved."""
-        with self.site.applying:
+        with self.state.applying:
             self.manager.apply(settings := self._checked(read())).result()
         if "model" in names:
-            self.site.start_notes.clear()
+            self.state.start_notes.clear()
         try:
-            saved_settings.save_applied(self.site, settings, names)
+            saved_settings.save_applied(self.state, settings, names)
         except UserError as error:
             return two_sentences(Text("It is applied, but a restart will undo it."), error.text)
         return ""

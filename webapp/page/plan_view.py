@@ -8,11 +8,11 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from models.hardware.cards import Usage, label
-from models.manager import Manager
 from models.placement.plan import Plan, Share
+from models.serving.manager import Manager
 from models.settings import Settings, flag
 from models.utils.units import format_size
-from webapp.page.transcript import Transcript
+from webapp.page.conversation_view import ConversationView
 
 if TYPE_CHECKING:  # it imports torch
     from models.suggestions import Suggestions
@@ -42,7 +42,7 @@ def command_line(plan: Plan, settings: Settings, saved: Mapping[str, object]) ->
 
 @dataclass(frozen=True)
 class PlanView:
-    view: Transcript
+    view: ConversationView
 
     def plan(self, plan: Plan, heading: str, usage: list[Usage] | None = None) -> str:
         t, live = self.view.t, {one.card.gpu: one for one in usage or []}

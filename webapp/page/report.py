@@ -16,17 +16,17 @@ from PIL import Image
 from models import __version__
 from models.conversation import Cue, Shown
 from models.errors import UserError
-from models.tasks.scan_formats import clock_span
-from models.tasks.timeline import Timeline
+from models.tasks.scan.formats import clock_span
+from models.tasks.scan.timeline import Timeline
 from models.utils.time_of_day import readable
 from models.utils.units import format_time
-from webapp import previews
-from webapp.conversation import Conversation, Entry, File, StoredScan, Strip
-from webapp.language import Translator
-from webapp.page import clocks, heard, markdown, run, viewer
-from webapp.page.transcript import with_range
-from webapp.scan_store import ScanStore
-from webapp.site import Site
+from webapp.http.language import Translator
+from webapp.media import previews
+from webapp.page import clocks, markdown, run, transcript, viewer
+from webapp.page.conversation_view import with_range
+from webapp.scans.store import ScanStore
+from webapp.state import AppState
+from webapp.store.conversation import Conversation, Entry, File, StoredScan, Strip
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 PAGE_EDGE = 400
@@ -35,14 +35,14 @@ STYLE = Path(__file__).resolve().parent.parent / "static" / "report.css"
 
 @dataclass(frozen=True)
 class Report:
-    site: Site
+    state: AppState
     conversation: Conversation
     timelines: Mapping[str, Timeline]  # of the scans, by their entries' ids
     t: Translator
 
     @property
     def folder(self) -> Path:
-        return self.site.folder_of(self.conversation.owner, self.conversation.id)
+        return self.state.folder_of(self.conversation.owner, self.conversation.id)
 
     def as_html(self) -> str:
         t, title, path = self.t, escape(self.conversation.title), self.conversation.path()
@@ -94,7 +94,7 @@ class Report:
                 parts.append(f'<h3>{t("Thinking")}</h3><p class="said muted" dir="auto">{escape(entry.reasoning)}</p>')
             parts += [self._strip(strip, by_id.get(strip.file)) for strip in entry.strips]
             parts += self._pages(entry.reply.media if entry.reply else [], attached)
-            for file, words in heard.by_video(entry, attached):
+            for file, words in transcript.by_video(entry, attached):
                 rows = (_row(format_time(one.start), clocks.at(file, one.start), one.text) for one in words)
                 parts.append(_table(f"{t('What is said')} · {file.name}", rows))
             parts.append(self._notes(entry.notes))
@@ -128,8 +128,8 @@ class Report:
             for number in (shown.page or 0 for shown in pages):
                 label, picture = self.t("Page {number}", number=number), ""
                 with contextlib.suppress(UserError):
-                    document = self.site.locate(self.conversation.owner, self.conversation.id, file)
-                    picture = _image(previews.page(self.site.library, document, number, PAGE_EDGE), label)
+                    document = self.state.locate(self.conversation.owner, self.conversation.id, file)
+                    picture = _image(previews.page(self.state.loader, document, number, PAGE_EDGE), label)
                 figures += f"<figure>{picture}<figcaption>{label}</figcaption></figure>"
             yield f'<h3>{self.t("What the model saw")} · {escape(file.name)}</h3><div class="frames">{figures}</div>'
 
@@ -158,7 +158,7 @@ class Report:
             silent = {True: t("No change"), False: t("Something changes")}
             windows = [Cue(one.start, one.end, one.text or silent[one.still]) for one in timeline.windows]
             parts.append(_table(t("Timeline"), map(row, windows)))
-        parts.append(_table(t("Transcript"), (row(cue, pictured=False) for cue in timeline.transcript)))
+        parts.append(_table(t("ConversationView"), (row(cue, pictured=False) for cue in timeline.transcript)))
         return [*parts, self._notes(timeline.notes)]
 
     def _notes(self, notes: Iterable[str]) -> str:

@@ -19,27 +19,28 @@ from starlette.responses import JSONResponse, Response
 
 from models.conversation import Attachment, Crop
 from models.errors import UserError, unavailable
-from models.media.recordings import check_clock
-from models.media.time_range import elapsed
+from models.media.footage.recordings import check_clock
+from models.media.footage.time_range import elapsed
 from models.settings import Generation
-from models.tasks.scan_formats import FORMATS
-from models.tasks.timeline import ScanOptions
+from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.timeline import ScanOptions
 from models.utils.pages import parse_pages
-from webapp import bodies, gradio_internals, picker, previews, saved_settings
-from webapp.chats import Chats
-from webapp.drafts import Draft, DraftFile, Span, typed_span
-from webapp.language import LANGUAGES, preferred, translator
-from webapp.page import export, faces, viewer
+from webapp.chat.chats import Chats
+from webapp.chat.job import AnswerJob
+from webapp.http import bodies
+from webapp.http.language import LANGUAGES, preferred, translator
+from webapp.http.responses import STATUS, refusal
+from webapp.media import picker, previews
+from webapp.media.drafts import Draft, DraftFile, Span, typed_span
+from webapp.page import attachments, export, gradio_internals, saved_settings, viewer
+from webapp.page.conversation_view import ConversationView
 from webapp.page.examples import EXAMPLES
 from webapp.page.form import shown
-from webapp.page.markdown import Growing
+from webapp.page.markdown import IncrementalMarkdown
 from webapp.page.plan_view import PlanView
 from webapp.page.report import Report
 from webapp.page.scan_view import ScanLook, ScanView, request_text
-from webapp.page.transcript import Transcript
-from webapp.responses import STATUS, refusal
-from webapp.scans import scan_in
-from webapp.writing import Writing
+from webapp.scans.scans import scan_in
 
 VISIBLE_SECONDS, HIDDEN_SECONDS = 10, 180  # within which a tab looks again; browsers slow a hidden tab's timers
 
@@ -94,8 +95,10 @@ class Look(BaseModel):
 
 
 def routes(chats: Chats) -> APIRouter:
-    router, site = APIRouter(prefix="/page"), chats.site
-    pages = {language: Page(chats, Transcript(translator(language), site.serving.root_path)) for language in LANGUAGES}
+    router, state = APIRouter(prefix="/page"), chats.state
+    pages = {
+        language: Page(chats, ConversationView(translator(language), state.serving.root_path)) for language in LANGUAGES
+    }
 
     def page_for(request: Request) -> "Page":
         return pages[preferred(request.headers.get("accept-language", ""))]
@@ -118,14 +121,19 @@ def routes(chats: Chats) -> APIRouter:
     @router.post("/faces")
     async def look_at_faces(request: Request) -> Response:
         page = page_for(request)
-        return await page.respond(request, faces.FacesLook, faces.Faces(chats, page.view).look, run_in_threadpool)
+        return await page.respond(
+            request,
+            attachments.PreviewRequest,
+            attachments.AttachmentPreviews(chats, page.view).look,
+            run_in_threadpool,
+        )
 
     @router.get("/preview")
     def preview(url: str) -> Response:
         """Of a picture under --media-dir, for the box."""
         try:
             name = picker.name_of(url)
-            _, picture = previews.describe(site.library, Attachment(site.media.find(url, name), name))
+            _, picture = previews.describe(state.loader, Attachment(state.media.find(url, name), name))
         except UserError as error:
             return refusal(error)
         return Response(picture, media_type="image/jpeg")
@@ -136,10 +144,10 @@ def routes(chats: Chats) -> APIRouter:
 class Page:
     """The page in one language."""
 
-    def __init__(self, chats: Chats, view: Transcript) -> None:
-        self.chats, self.site, self.view = chats, chats.site, view
+    def __init__(self, chats: Chats, view: ConversationView) -> None:
+        self.chats, self.state, self.view = chats, chats.state, view
         self.scan_view = ScanView(chats.scans, view)
-        self._growing: weakref.WeakKeyDictionary[Writing, Growing] = weakref.WeakKeyDictionary()
+        self._growing: weakref.WeakKeyDictionary[AnswerJob, IncrementalMarkdown] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     async def respond(self, request: Request, form: type[BaseModel], handler: Any, in_a_thread: Any) -> Response:
@@ -159,12 +167,12 @@ class Page:
             return JSONResponse({"problem": self.view.t(problem.text)}, STATUS.get(problem.code, 400))
 
     def look(self, owner: str, had: Look) -> dict[str, Any]:
-        store, manager = self.site.store(owner), self.site.manager
+        store, manager = self.state.store(owner), self.state.manager
         writing = self.chats.writing(owner, had.conversation)  # first, since it is stored before it is let go of
         updated = store.history.updated(owner, had.conversation) if had.conversation else None
         seen: dict[str, Any] = {}
         if updated is None:
-            stores = (self.site.saved, self.site.unsaved)
+            stores = (self.state.saved, self.state.unsaved)
             is_private = had.conversation and any(one.history.holds(had.conversation) for one in stores)
             welcome = self.view.private() if is_private else self.view.welcome()
             seen, writing = {"conversation": "", "welcome": welcome}, None
@@ -194,10 +202,10 @@ class Page:
             seen["defaults"] = {name: shown(name, value) for name, value in manager.settings.generation}
         return seen
 
-    def _live(self, writing: Writing, had: Look) -> dict[str, Any]:
+    def _live(self, writing: AnswerJob, had: Look) -> dict[str, Any]:
         """Only the reasoning and the blocks that the tab lacks, and the block that is still growing."""
         with self._lock:
-            growing = self._growing.setdefault(writing, Growing())
+            growing = self._growing.setdefault(writing, IncrementalMarkdown())
             growing.catch_up(writing.pieces)
             blocks, tail = growing.settled[had.settled :], growing.tail
         has_begun, thoughts = writing.pieces or writing.thoughts, writing.thoughts[had.thoughts :]
@@ -250,19 +258,19 @@ class Page:
             case "download" if action.text in FORMATS:
                 return self._download(*where, target, action.text)
             case "browse":
-                return picker.listing(self.site.media, target)
+                return picker.listing(self.state.media, target)
             case "pick":
                 chats.check_count(action.files)
                 return self._for_the_box(owner, Draft(files=[file for file in action.files if file.url]))
             case "part":
                 return self._for_the_box(owner, Draft(files=action.files[:1]))
             case "prefer" if target in Generation.model_fields:
-                saved_settings.prefer(self.site, owner, target, (action.generation or {}).get(target))
+                saved_settings.prefer(self.state, owner, target, (action.generation or {}).get(target))
         return {}
 
     def _generation(self, owner: str, action: Action) -> Generation:
-        typed = saved_settings.preferences(self.site, owner) if action.generation is None else action.generation
-        return saved_settings.generation(self.site, typed)
+        typed = saved_settings.preferences(self.state, owner) if action.generation is None else action.generation
+        return saved_settings.generation(self.state, typed)
 
     def _scan(self, owner: str, action: Action) -> dict[str, str]:
         """Of the action's files, or of the attached video that it targets. Its text is the prompt."""
@@ -286,14 +294,14 @@ class Page:
     def _example(self, owner: str, number: str) -> Draft:
         text, file = EXAMPLES[int(number)]
         paths = [Path(file)] if file else []
-        files = [DraftFile(path=self.site.uploads.offer(owner, path, path.name), name=path.name) for path in paths]
+        files = [DraftFile(path=self.state.uploads.offer(owner, path, path.name), name=path.name) for path in paths]
         return Draft(text=self.view.t(text), files=files)
 
     def _for_the_box(self, owner: str, draft: Draft) -> dict[str, Any]:
         def in_the_box(file: DraftFile) -> dict[str, Any]:
             if file.url:
                 address = f"/page/preview?url={quote(file.url, safe='')}"
-            elif self.site.uploads.owns(owner, file.path):
+            elif self.state.uploads.owns(owner, file.path):
                 address = gradio_internals.FILE_ROUTE + quote(str(file.path))
             else:
                 address = f"/files/{file.path.parent.name}/{file.path.name}"
@@ -309,7 +317,7 @@ class Page:
         found, scans = self.chats.load(owner, conversation), self.chats.scans
         timelines = {one.id: scans.snapshot(owner, conversation, one.id).in_order() for one in found.path() if one.scan}
         if kind == "html":
-            report = Report(self.site, found, timelines, self.view.t)
+            report = Report(self.state, found, timelines, self.view.t)
             return {"name": f"{found.title or 'chat'}.html", "text": report.as_html()}
         if kind == "json":
             return {"name": f"{found.title or 'chat'}.json", "text": export.as_json(found, timelines)}
@@ -337,5 +345,5 @@ def _span_or_pages(action: Action) -> Span:
         raise
 
 
-def _begun(writing: Writing) -> dict[str, str]:
+def _begun(writing: AnswerJob) -> dict[str, str]:
     return {"conversation": writing.conversation, "answer": writing.entry.id}

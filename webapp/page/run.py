@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from models.settings import flag
-from webapp.language import Translator
+from webapp.http.language import Translator
 
 NOT_FLAGS = ("version", "time")
 

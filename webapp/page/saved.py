@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from webapp.language import Translator
+from webapp.http.language import Translator
 from webapp.page.widgets import in_browser, part
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from models.media.recordings import say_clock
-from models.media.time_range import format_bound
-from models.tasks.timeline import ScanOptions
-from webapp.conversation import stale
-from webapp.language import Translator
+from models.media.footage.recordings import say_clock
+from models.media.footage.time_range import format_bound
+from models.tasks.scan.timeline import ScanOptions
+from webapp.http.language import Translator
 from webapp.page import markdown, run
-from webapp.page.transcript import Transcript
-from webapp.scans import Scans, scan_in
+from webapp.page.conversation_view import ConversationView
+from webapp.scans.scans import Scans, scan_in
+from webapp.store.conversation import stale
 
 NAMES_SHOWN = 3
 
@@ -31,11 +31,11 @@ class ScanLook(BaseModel):
 @dataclass(frozen=True)
 class ScanView:
     scans: Scans
-    view: Transcript
+    view: ConversationView
 
     def look(self, owner: str, had: ScanLook) -> dict[str, Any]:
         """Only what the tab lacks, so that a look at a long scan is as small as one at a short scan."""
-        where, history = (owner, had.conversation, had.scan), self.scans.site.store(owner).history
+        where, history = (owner, had.conversation, had.scan), self.scans.state.store(owner).history
         if history.updated(owner, had.conversation) is None:
             raise stale()
         scanning, snapshot, store = self.scans.running(*where), self.scans.snapshot(*where), self.scans.store(*where)
@@ -99,7 +99,7 @@ def words(t: Translator) -> dict[str, str]:
         "noMatch": t("It was not found."),
         "timeline": t("Timeline"),
         "matches": t("Matches"),
-        "transcript": t("Transcript"),
+        "transcript": t("ConversationView"),
         "unplayable": t("This browser cannot play the file. The model can still see it."),
         "allFolders": t("All folders"),
         "nothingHere": t("There are no videos or pictures here."),

@@ -12,12 +12,12 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from models.conversation import Sender
 from models.errors import UserError
 from models.utils.i18n import Text
-from webapp import logs
-from webapp.access import SESSION_COOKIE
-from webapp.language import preferred, translator_for
-from webapp.people.sessions import SESSION_SECONDS
-from webapp.responses import STATUS, error_response, refusal
-from webapp.site import Site
+from webapp.auth.access import SESSION_COOKIE
+from webapp.auth.sessions import SESSION_SECONDS
+from webapp.http import logs
+from webapp.http.language import preferred, translator_for
+from webapp.http.responses import STATUS, error_response, refusal
+from webapp.state import AppState
 
 OPEN_ROUTES = ("/page/sign-in", "/page/sign-out", "/page/forget")
 TAB_HEADER = "x-shardchat-visitor"  # the tag of whoever opened the tab that asks
@@ -35,11 +35,11 @@ button { background: #4f46e5; color: white; font-weight: 600; cursor: pointer; }
 log = logging.getLogger("shardchat")
 
 
-def turn_away(request: Request, site: Site) -> Response:
+def turn_away(request: Request, state: AppState) -> Response:
     """For a request that has no right credential, or that comes from the tab of someone who has signed out."""
     uses_form = SESSION_COOKIE in request.cookies or TAB_HEADER in request.headers
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
-        response = _form(request, site)
+        response = _form(request, state)
     else:
         message = (
             Text("You are signed out. Load the page again to sign in.")
@@ -51,28 +51,28 @@ def turn_away(request: Request, site: Site) -> Response:
     return response
 
 
-def routes(site: Site) -> APIRouter:
-    router, access = APIRouter(prefix="/page"), site.access
+def routes(state: AppState) -> APIRouter:
+    router, access = APIRouter(prefix="/page"), state.access
 
     @router.post("/sign-in")
     async def sign_in(request: Request) -> Response:
         if int(request.headers.get("content-length", LONGEST_FORM)) >= LONGEST_FORM:
-            return _form(request, site, Text("The name or the password is wrong."), 413)
+            return _form(request, state, Text("The name or the password is wrong."), 413)
         typed = dict(parse_qsl((await request.body()).decode(errors="replace")))
         name, request_id = typed.get("name", "").strip(), request.scope["request_id"]
         try:
             await access.roster.get()
             if (login := await access.log_in(request, request_id, name, typed.get("password", ""))) is None:
-                return _form(request, site, Text("The name or the password is wrong."))
+                return _form(request, state, Text("The name or the password is wrong."))
             token = await asyncio.to_thread(access.sessions.begin, login.name, login.credential)
         except UserError as error:
-            return _form(request, site, error.text, STATUS.get(error.code, 400))
+            return _form(request, state, error.text, STATUS.get(error.code, 400))
         log.info("signed in %s", logs.about(Sender(login.name, "", request_id)))
-        return _with_session(RedirectResponse(f"{site.serving.root_path}/", 303), request, token)
+        return _with_session(RedirectResponse(f"{state.serving.root_path}/", 303), request, token)
 
     @router.get("/sign-in")
     async def back_to_the_page() -> Response:
-        return RedirectResponse(f"{site.serving.root_path}/", 303)
+        return RedirectResponse(f"{state.serving.root_path}/", 303)
 
     @router.post("/sign-out")
     async def sign_out(request: Request) -> Response:
@@ -103,13 +103,13 @@ def _with_session(response: Response, request: Request, token: str) -> Response:
     return response
 
 
-def _form(request: Request, site: Site, problem: str = "", status: int = 401) -> Response:
+def _form(request: Request, state: AppState, problem: str = "", status: int = 401) -> Response:
     t, language = translator_for(request.headers), preferred(request.headers.get("accept-language", ""))
     alert = f'<p role="alert">{escape(t(problem))}</p>' if problem else ""
     return HTMLResponse(
         f'<!doctype html><html lang="{language}"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<title>ShardChat</title><link rel="icon" href="data:,"><style>{STYLE}</style>'
-        f'<form method="post" action="{escape(site.serving.root_path)}/page/sign-in"><h1>ShardChat</h1>{alert}'
+        f'<form method="post" action="{escape(state.serving.root_path)}/page/sign-in"><h1>ShardChat</h1>{alert}'
         f'<label>{t("User name")}<input name="name" autocomplete="username" autocapitalize="none" autofocus></label>'
         f'<label>{t("Password")}<input name="password" type="password" autocomplete="current-password" required>'
         f"</label><button>{t('Sign in')}</button></form></html>",

@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from models.utils.units import format_time
-from webapp.conversation import File
-from webapp.drafts import DraftFile
-from webapp.language import Translator
+from webapp.http.language import Translator
+from webapp.media.drafts import DraftFile
+from webapp.store.conversation import File
 
 THUMBNAIL_EDGE = 192
 

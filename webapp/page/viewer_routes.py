@@ -21,21 +21,22 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from models import limits
 from models.conversation import Attachment, Crop
 from models.errors import UserError, unavailable
-from models.media import budget
-from models.media.library import Library
-from models.media.recordings import lay_out
+from models.media.fit import budget
+from models.media.footage.recordings import lay_out
+from models.media.footage.time_range import select
+from models.media.loader import MediaLoader
 from models.media.selection import frame_at
 from models.media.source import Media, View
-from models.media.time_range import select
 from models.utils.i18n import Text
 from models.utils.scratch import Scratch
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time
-from webapp import downloads, drafts
-from webapp.chats import Chats
-from webapp.drafts import DraftFile
-from webapp.language import translator_for
-from webapp.responses import STATUS, error_response
+from webapp.chat.chats import Chats
+from webapp.http import downloads
+from webapp.http.language import translator_for
+from webapp.http.responses import STATUS, error_response
+from webapp.media import drafts
+from webapp.media.drafts import DraftFile
 
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
 Task = Literal["about", "original", "frame", "clip"]
@@ -61,9 +62,9 @@ def routes(chats: Chats) -> fastapi.APIRouter:
     router, one_clip_at_a_time = fastapi.APIRouter(), Slots(1)
 
     def find(owner: str, conversation: str, file: str) -> DraftFile | None:
-        stored = chats.site.store(owner).history.load(owner, conversation)
+        stored = chats.state.store(owner).history.load(owner, conversation)
         known = stored.files().get(file) if stored else None
-        return drafts.from_files(chats.site.folder_of(owner, conversation), [known]).files[0] if known else None
+        return drafts.from_files(chats.state.folder_of(owner, conversation), [known]).files[0] if known else None
 
     async def respond(request: fastapi.Request, file: DraftFile | None, task: Task, query: Query) -> Response:
         """A browser that stops waiting, as when the viewer is closed, ends the work."""
@@ -73,7 +74,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
         def work() -> Response:
             content = chats.content(request.scope["visitor"].owner, file)
-            job = Job(chats.site.library, file, content, query, cancelled, one_clip_at_a_time)
+            job = Job(chats.state.loader, file, content, query, cancelled, one_clip_at_a_time)
             return {"about": job.about, "original": job.original, "frame": job.frame, "clip": job.clip}[task]()
 
         working = asyncio.ensure_future(run_in_threadpool(work))
@@ -105,7 +106,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
 @dataclass(frozen=True)
 class Job:
-    library: Library
+    loader: MediaLoader
     file: DraftFile
     content: Path
     query: Query
@@ -115,7 +116,7 @@ class Job:
     def _open(self) -> Media:
         crop = Crop.parse(self.query.crop) if self.query.crop else None
         attachment = Attachment(self.content, self.file.name, pages=str(self.query.page), crop=crop)
-        return self.library.open(0, attachment, self.cancelled)
+        return self.loader.open(0, attachment, self.cancelled)
 
     def about(self) -> Response:
         source = self._open().source
@@ -129,7 +130,7 @@ class Job:
         )
 
     def original(self) -> Response:
-        self.library.check_is_media(Attachment(self.content, self.file.name))
+        self.loader.check_is_media(Attachment(self.content, self.file.name))
         headers = downloads.named(self.file.name)
         return FileResponse(self.content, media_type="application/octet-stream", headers=headers)
 
@@ -142,7 +143,7 @@ class Job:
             frames = (min(max(frame_at(source, query.time) + query.step, 0), len(source.times) - 1),)
             details.append(downloads.moment(time := source.times[frames[0]]))
         size = budget.shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
-        [picture] = self.library.frames(View(media, "image", *size, 0, frames), self.cancelled)
+        [picture] = self.loader.frames(View(media, "image", *size, 0, frames), self.cancelled)
         picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
         headers = {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
         if not query.edge:
@@ -162,7 +163,7 @@ class Job:
             )
         with contextlib.ExitStack() as stack, self.clips.take(self.cancelled, lambda _: None):
             target = stack.enter_context(Scratch()) / "clip.mp4"
-            [target] = self.library.stream(
+            [target] = self.loader.stream(
                 "excerpt", media.attachment, (media.source, start, end, target), self.cancelled
             )
             headers = self._named([f"{downloads.moment(start)}-{downloads.moment(end)}"], ".mp4")

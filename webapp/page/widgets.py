@@ -6,8 +6,8 @@ from typing import Any
 
 import gradio as gr
 
-from webapp.access import Visitor
-from webapp.gradio_internals import asgi_scope
+from webapp.auth.access import Visitor
+from webapp.page.gradio_internals import asgi_scope
 
 Changes = dict[Any, Any]  # new values, by component
 STATIC = Path(__file__).resolve().parent.parent / "static"

@@ -17,19 +17,19 @@ import torch
 import torch.utils._triton
 
 from .graphs import CUDAGraph, graph_pool_handle
-from .machine import Moment, Queue, machine
+from .machine import Queue, Sample, machine
 from .ops import CudaRules, block_of
 
 
 class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
-        self.moment, self.timed, self.device = Moment(), enable_timing, None
+        self.moment, self.timed, self.device = Sample(), enable_timing, None
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
         if self.device not in (None, stream.device):
             raise RuntimeError(f"Event device {self.device} does not match recording stream's device {stream.device}.")
-        self.moment, self.device = Moment(), stream.device
+        self.moment, self.device = Sample(), stream.device
         with machine.lock:
             self.moment.join(stream.queue.now)
             self.moment.join(machine.host)

@@ -22,13 +22,13 @@ LOOKUPS = {"embedding", "index_select", "gather", "__getitem__"}  # these read n
 
 
 @dataclass
-class Moment:
+class Sample:
     """A point in the run: how much of each stream's work lies before it, and when."""
 
     seen: dict[int, int] = field(default_factory=dict)
     time: float = 0.0
 
-    def join(self, other: Moment) -> None:
+    def join(self, other: Sample) -> None:
         for stream, step in other.seen.items():
             if step > self.seen.get(stream, 0):
                 self.seen[stream] = step
@@ -58,7 +58,7 @@ class Queue:
     """The work order of one stream."""
 
     def __init__(self, card: Card) -> None:
-        self.card, self.now = card, Moment()
+        self.card, self.now = card, Sample()
         card.queues.append(self)
 
 
@@ -117,7 +117,7 @@ class Machine:
             threading.Thread(target=self._keep_reporting, daemon=True).start()
         self.folder = folder
         self.__dict__.pop("cards", None)
-        self.host = Moment()
+        self.host = Sample()
         self.thread = threading.local()
         self.__dict__.update(dict.fromkeys(COUNTERS, 0))
         self.fault = ""
@@ -235,7 +235,7 @@ class Machine:
             )
             self.bytes_moved += tensor.element_size() * math.prod(sizes)
 
-    def wait(self, moment: Moment) -> None:
+    def wait(self, moment: Sample) -> None:
         self.check_health()
         if self.capture:
             self.capture.refuse("a wait by the host")

@@ -1,0 +1,1 @@
+"""The engine for a model without a family, which stock `generate` answers."""

@@ -1,0 +1,152 @@
+"""The decoder process. It alone parses users' files, so a decoder that hangs or crashes costs one request."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image, ImageOps
+
+from ...errors import gist
+from ...utils.process import Channel, parent_channel
+from ...utils.units import GIB
+from ..selection import Cutter
+from ..source import Page, Source, Subtitles, Tracks, UnreadableError
+from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
+
+MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
+MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
+ALIVE, END = "alive", "end"
+
+
+class Decoder:
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.heard = channel, 0.0
+
+    def alive(self) -> None:
+        """Tells slow from stuck, in a long pass that has nothing else to send."""
+        if time.monotonic() - self.heard > 0.25:
+            self.heard = time.monotonic()
+            self.channel.send(ALIVE)
+
+    def digest(self, path: Path) -> Iterator[str]:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+                self.alive()
+        yield digest.hexdigest()
+
+    def probe(self, path: Path, longest: float) -> Iterator[Source]:
+        yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive)
+
+    def check_is_media(self, path: Path) -> Iterator[object]:
+        yield pictures.probe(path) or pdf.probe(path) or video.origin(path)
+
+    def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
+        yield tuple(pdf.pages(path, numbers))
+
+    def origin(self, path: Path) -> Iterator[float]:
+        yield video.origin(path)
+
+    def tracks(self, path: Path) -> Iterator[Tracks]:
+        yield tracks.probe(path)
+
+    def is_audible(self, path: Path, start: float, end: float) -> Iterator[bool]:
+        yield sound.is_audible(path, start, end, self.alive)
+
+    def sound(self, path: Path, spans: list[tuple[float, float]]) -> Iterator[bytes]:
+        yield from sound.read(path, spans, self.alive)
+
+    def subtitle_track(self, path: Path) -> Iterator[Subtitles]:
+        yield subtitles.read_track(path, self.alive)
+
+    def subtitle_file(self, path: Path) -> Iterator[Subtitles]:
+        yield subtitles.read_file(path)
+
+    def frames(
+        self, path: Path, source: Source, frames: list[int], size: tuple[int, int], reader: str
+    ) -> Iterator[Image.Image]:
+        cutter = Cutter(source, size)
+        source, frames, size = cutter.original, cutter.frames(frames), cutter.whole_size
+        if source.reader == "pillow":
+            found = pictures.read(path, source, frames, size)
+        elif source.reader == "pdfium":
+            found = pdf.read(path, source, size)
+        elif reader == "decord" and source.is_srgb:
+            found = video.read_with_decord(path, source, frames)
+        else:
+            found = video.read(path, source, frames, size, self.alive)
+        yield from map(cutter.cut, found)
+
+    def excerpt(self, path: Path, source: Source, start: float, end: float, target: Path) -> Iterator[Path]:
+        frames, size = excerpt.frames(source, start, end), excerpt.size(source)
+        sound = excerpt.read_sound(path, start, end, self.alive) if source.reader != "pillow" else None
+        times = [max(0.0, source.times[frame] - start) for frame in frames]
+        excerpt.write(target, self.frames(path, source, frames, size, "pyav"), [*times, end - start], sound, self.alive)
+        yield target
+
+    def pictures(self, paths: list[Path], video: Source, size: tuple[int, int]) -> Iterator[Image.Image]:
+        """The frames of a video that is given as pictures. One of another shape than the first gets black bars."""
+        cutter = Cutter(video, size)
+        video, size = cutter.original, cutter.whole_size
+        for path in paths:
+            for picture in pictures.read(path, Source(video.width, video.height, "pillow"), [], size):
+                if picture.size != (video.width, video.height):
+                    picture = ImageOps.pad(picture, (video.width, video.height))
+                yield cutter.cut(picture)
+
+    def changes(self, path: Path, source: Source, span: range) -> Iterator[tuple[int, list[int]]]:
+        frames = change.samples(source.times, span)
+        cutter, box = Cutter(source, change.small_size(source.width, source.height)), Image.Resampling.BOX
+        if source.reader == "pillow":
+            small = (cutter.cut(one, box) for one in pictures.read(path, cutter.original, frames, cutter.whole_size))
+            return change.find(frames, (np.array(picture.convert("YCbCr").split()) for picture in small))
+        copies = video.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
+        if source.selection:
+            copies = (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
+        return change.find(frames, copies)
+
+    def serve(self) -> None:
+        self.alive()
+        while True:
+            task, arguments = self.channel.read()
+            try:
+                for result in getattr(self, task)(*arguments):
+                    self.channel.send(result)
+                self.channel.send(END)
+            except UnreadableError as error:
+                self.channel.send(error)
+            except Exception as error:  # whatever a library makes of a damaged file
+                if getattr(error, "errno", None) in MACHINE_ERRORS:
+                    self.channel.send(UnreadableError("it cannot be read ({cause})", cause=gist(error)))
+                else:
+                    self.channel.send(UnreadableError("it is damaged ({cause})", cause=gist(error)))
+
+
+def _cap_memory() -> None:
+    if sys.platform == "linux":
+        process = psutil.Process()
+        cap = process.memory_info().data + MEMORY_CAP
+        with contextlib.suppress(ValueError, psutil.Error):  # a lower cap is in force
+            process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _cap_memory()
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(EOFError):
+        Decoder(parent_channel()).serve()

@@ -1,0 +1,97 @@
+"""A time range of a video, as an MP4 that plays anywhere. Runs in the decoder process.
+
+It is encoded anew, since a copy could begin only at a keyframe, and would keep a codec or a rotation that players lack.
+"""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image
+
+from ... import limits
+from ..fit import budget
+from ..selection import ROUNDING, frame_at
+from ..source import Source
+from . import sound, tracks
+
+RATE, CHANNELS = 48_000, 2
+TICK = Fraction(1, 90_000)
+BT709, LIMITED_RANGE = 1, 1  # as FFmpeg numbers them
+LONGEST_EDGE = 4096
+
+
+def frames(source: Source, start: float, end: float) -> list[int]:
+    """Those that are on the screen at some time in the range."""
+    first = frame_at(source, start)
+    return list(range(first, max(first + 1, bisect.bisect_left(source.times, end - ROUNDING))))
+
+
+def size(source: Source) -> tuple[int, int]:
+    width, height = budget.shrink(source.width, source.height, limits.EXCERPT_PIXELS, LONGEST_EDGE)
+    return max(2, width - width % 2), max(2, height - height % 2)  # H.264 needs even sizes
+
+
+def read_sound(path: Path, start: float, end: float, alive: Callable[[], None]) -> np.ndarray | None:
+    """[1, samples of both channels in turn], or None if the range is silent."""
+    if not tracks.probe(path).sound:
+        return None
+    first, last = round(start * RATE), round(end * RATE)
+    blocks = sound.read_blocks(path, lambda time: time > start - sound.LEAD_IN, alive, RATE, "stereo")
+    with contextlib.closing(blocks):
+        held = [(CHANNELS * at, samples) for at, samples in itertools.takewhile(lambda block: block[0] < last, blocks)]
+    samples = sound.assemble(held, CHANNELS * first, CHANNELS * last)
+    return np.frombuffer(samples, np.int16)[None] if samples else None
+
+
+def write(
+    target: Path,
+    pictures: Iterator[Image.Image],
+    times: list[float],
+    samples: np.ndarray | None,
+    alive: Callable[[], None],
+) -> None:
+    """`times` has each picture's, and then the end."""
+    stamps = list(itertools.accumulate([0, *(round(time / TICK) for time in times[1:])], lambda a, b: max(a + 1, b)))
+    durations = {stamp: following - stamp for stamp, following in itertools.pairwise(stamps)}
+    first = next(pictures)
+    with av.open(str(target), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+        video = _video_stream(container, first.size, max(1, round(len(durations) / float(stamps[-1] * TICK))))
+        audio: Any = None if samples is None else container.add_stream("aac", RATE, layout="stereo")
+
+        def encode(frame: Any) -> None:
+            for packet in video.encode(frame):
+                packet.duration = durations[packet.pts]
+                container.mux(packet)
+
+        written = 0
+        for stamp, picture in zip(durations, itertools.chain([first], pictures), strict=True):
+            alive()
+            frame = av.VideoFrame.from_image(picture).reformat(
+                format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            frame.pts, frame.time_base = stamp, TICK
+            encode(frame)
+            reached = round((stamp + durations[stamp]) * TICK * RATE)
+            if samples is not None and (piece := samples[:, CHANNELS * written : CHANNELS * reached]).size:
+                block = av.AudioFrame.from_ndarray(piece.copy(), "s16", "stereo")
+                block.sample_rate, block.pts, written = RATE, written, reached
+                container.mux(audio.encode(block))
+        encode(None)
+        if audio:
+            container.mux(audio.encode())
+
+
+def _video_stream(container: Any, size: tuple[int, int], rate: int) -> Any:
+    stream = container.add_stream("libx264", min(rate, 120), {"preset": "veryfast", "crf": "18", "bf": "0"})
+    codec, (stream.width, stream.height) = stream.codec_context, size
+    stream.time_base = codec.time_base = TICK
+    codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+    codec.color_range = LIMITED_RANGE
+    return stream

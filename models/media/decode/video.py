@@ -1,0 +1,275 @@
+"""Video, through PyAV. Runs in the decoder process.
+
+Headers misstate counts and durations, and seeks land late in some containers, so neither is relied on: one pass
+over the packets gives every frame's true time, and a second decodes only the groups that hold a wanted frame.
+"""
+
+import bisect
+import contextlib
+import struct
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageOps
+
+from ... import limits
+from ...utils.units import format_time
+from ..footage import start_time
+from ..source import Source, UnreadableError
+from .colour import Space, to_rgb
+from .metadata import SIDEWAYS, Turn
+from .timestamps import TimestampRepair, pauses
+
+# Playlists and the like are left out: they name other files, or URLs.
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,dv,rm,nut,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,m4v"
+AUDIO_FILES = "mp3,wav,flac,aac"  # opened only to say what they are
+SLACK = 1e-4  # seconds; less than any frame
+SAME_SHAPE = 0.02  # two aspect ratios within this share of each other
+TURNS = {  # by the signs of the display matrix
+    (-1, 0, 0, 1): Turn.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Turn.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Turn.ROTATE_180,
+    (0, 1, -1, 0): Turn.ROTATE_270,
+    (0, -1, 1, 0): Turn.ROTATE_90,
+    (0, 1, 1, 0): Turn.TRANSPOSE,
+    (0, -1, -1, 0): Turn.TRANSVERSE,
+}
+
+
+@contextlib.contextmanager
+def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
+    options = {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:  # FFmpeg never sees the name
+        try:
+            container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+        except av.FFmpegError:
+            file.seek(4)
+            if file.read(4) == b"ftyp":
+                raise UnreadableError("it is cut off or damaged, and its index is missing") from None
+            raise UnreadableError("it is not a picture or a video in a known format") from None
+        with container:
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams and container.streams.audio:
+                raise UnreadableError("it has sound but no picture")
+            if not streams:
+                raise UnreadableError("it has no picture")
+            stream = max(streams, key=lambda s: s.width * s.height if s.codec_context else 0)
+            if stream.codec_context is None:
+                raise UnreadableError("there is no decoder for its codec")
+            if (pixels := stream.width * stream.height) > limits.FRAME_PIXELS:
+                raise UnreadableError(
+                    "it has {pixels:,} pixels, and the limit is {limit:,}", pixels=pixels, limit=limits.FRAME_PIXELS
+                )
+            stream.thread_type = "AUTO"
+            yield container, stream
+
+
+def packets(container: Any, *streams: Any) -> Iterator[Any]:
+    with contextlib.suppress(av.FFmpegError):  # a file that is cut off ends here
+        yield from (packet for packet in container.demux(*streams) if packet.size)
+
+
+def decode_packet(stream: Any, packet: Any) -> list[Any]:
+    try:
+        return list(stream.codec_context.decode(packet))
+    except av.FFmpegError:  # one damaged packet is no reason to lose the rest
+        return []
+
+
+def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in packets(container, stream):
+        yield from decode_packet(stream, packet)
+    yield from decode_packet(stream, None)
+
+
+def clock_of(container: Any, stream: Any) -> TimestampRepair:
+    return TimestampRepair(stream, may_jump=bool(container.format.flags & av.format.Flags.ts_discont.value))
+
+
+def origin(path: Path) -> float:
+    """The first frame's time on the file's own clock, which is the one that a browser plays by."""
+    with open_video(path) as (container, stream):
+        first = next(_all_frames(container, stream), None)
+        return float(first.pts * stream.time_base) if first and first.pts else 0.0
+
+
+def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
+    with open_video(path) as (container, stream):
+        if (first := next(_all_frames(container, stream), None)) is None:
+            raise UnreadableError("none of its frames can be decoded")
+        width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
+        if _turn(first) in SIDEWAYS:
+            width, height = height, width
+        is_srgb = Space.coded(first.color_primaries, first.color_trc).is_srgb
+        step = 1 / float(stream.codec_context.framerate or stream.average_rate or 25)
+        reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
+        stamped = first.pts is not None and not reordered and container.format.name != "mpeg"
+        origin = float(first.pts * stream.time_base) if stamped else 0.0
+        stated = (container.duration or 0) / av.time_base
+        created = start_time.in_metadata(container.metadata) or start_time.in_metadata(stream.metadata)
+    with open_video(path) as (container, stream):
+        clock = clock_of(container, stream)
+        times, keys, length, damaged = _scan(
+            container, stream, clock, origin, None if stamped else step, longest, alive
+        )
+    if not times:
+        raise UnreadableError("none of its frames can be decoded")
+    key_times = [time for time, _ in keys]
+    entries = array("q", (keys[i - 1][1] if (i := bisect.bisect(key_times, t + SLACK)) else 0 for t in times))
+    last_step = times[-1] - times[-2] if len(times) > 1 else step
+    cut_off = damaged or (not clock.breaks and stated > length + max(1.0, 2 * last_step))
+    reader = "pyav" if stamped else "pyav-counting"
+    duration = times[-1] + min(last_step, 1.0)
+    breaks, paused = clock.breaks, pauses(times)
+    return Source(
+        width, height, reader, times, entries, origin, duration, cut_off, breaks, paused, is_srgb, created=created
+    )
+
+
+def _scan(
+    container: Any,
+    stream: Any,
+    clock: TimestampRepair,
+    origin: float,
+    step: float | None,
+    longest: float,
+    alive: Callable[[], None],
+) -> tuple["array[float]", list[tuple[float, int]], float, bool]:
+    """Each frame's time; each keyframe's time and packet; where the longest stream ends; whether the end is torn.
+
+    With a `step`, the container's stamps are missing or in decoding order, and frames are counted instead.
+    """
+    times, keys, end, number, damaged = array("d"), [], 0.0, -1, False
+    for packet in packets(container):
+        alive()
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index != stream.index:
+            continue
+        number += 1
+        clock.restamp(packet)
+        if step is None and packet.pts is None:
+            continue
+        time = round(number * step if step else float(packet.pts * stream.time_base) - origin, 6)
+        if time > longest:
+            raise UnreadableError(
+                "it is longer than {limit}, the limit that --max-duration sets", limit=format_time(longest)
+            )
+        if packet.is_keyframe and step is None:
+            keys.append((time, number))
+        damaged = packet.is_corrupt
+        if is_shown := time > -SLACK and not packet.is_discard:  # a trimmed file keeps frames that it hides
+            times.append(max(time, 0.0))
+    if damaged and is_shown:  # only at the end is that a torn frame; the joint of two files is marked so too
+        times.pop()
+    return array("d", sorted(set(times))), sorted(keys), max(end, max(times, default=0.0)), damaged
+
+
+def read(
+    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
+) -> Iterator[Image.Image]:
+    for frame, pixel_aspect in decode(path, source, frames, alive):
+        yield _picture(frame, pixel_aspect, source, size)
+
+
+def read_small(
+    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
+) -> Iterator[Any]:
+    """Upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
+    scaler = av.video.reformatter.VideoReformatter()
+    for number, (frame, _) in enumerate(decode(path, source, frames, alive)):
+        if not number:
+            turn = _turn(frame)
+        width, height = size[::-1] if turn in SIDEWAYS else size
+        planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA", threads=1).to_ndarray()
+        yield planes if turn is None else np.array([Image.fromarray(plane).transpose(turn) for plane in planes])
+
+
+def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
+    """The wanted frames as the codec gives them, each with the shape of its pixels."""
+    position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
+    with open_video(path) as (container, stream):
+        stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
+
+        def pixel_aspect() -> float:
+            """The container's outranks the codec's, until the codec's changes."""
+            now = stream.codec_context.sample_aspect_ratio
+            return float((stated if now == coded or not coded else now) or 1)
+
+        def decoded() -> Iterator[Any]:
+            skipped, clock = False, clock_of(container, stream)
+            for number, packet in enumerate(packets(container, stream)):
+                alive()
+                clock.restamp(packet)
+                if number < source.entries[frames[position]]:
+                    skipped = True
+                    continue
+                if packet.is_corrupt and source.cut_off:  # its error would take the frames still in the decoder
+                    continue
+                if skipped:
+                    stream.codec_context.flush_buffers()
+                    skipped = False
+                yield from decode_packet(stream, packet)
+            yield from decode_packet(stream, None)
+
+        for count, frame in enumerate(decoded()):
+            while _has_reached(source, frames[position], frame, count, stream):
+                yield frame, pixel_aspect()
+                if (position := position + 1) == len(frames):
+                    return
+        if frame is None:
+            raise UnreadableError("none of its frames can be decoded")
+        # The last packets of a torn file give no frame.
+        yield from [(frame, pixel_aspect())] * (len(frames) - position)
+
+
+def _has_reached(source: Source, wanted: int, frame: Any, count: int, stream: Any) -> bool:
+    if source.reader == "pyav-counting":
+        return count >= wanted
+    return frame.pts is not None and frame.pts * stream.time_base - source.origin >= source.times[wanted] - SLACK
+
+
+def _turn(frame: Any) -> Image.Transpose | None:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    a, b, _, c, d = (round(value / 65536) for value in struct.unpack_from("5i", bytes(matrix)))
+    return TURNS.get(((a > 0) - (a < 0), (b > 0) - (b < 0), (c > 0) - (c < 0), (d > 0) - (d < 0)))
+
+
+def _picture(frame: Any, pixel_aspect: float, source: Source, size: tuple[int, int]) -> Image.Image:
+    """Upright and in sRGB. A frame of another shape than the first gets black bars, and is not stretched."""
+    turn, space = _turn(frame), Space.coded(frame.color_primaries, frame.color_trc)
+    if space.is_srgb:
+        picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    else:  # shrunk first, since the conversion costs by the pixel
+        scale = min(1, 2 * max(size) / max(frame.width, frame.height))
+        width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
+        picture = space.to_srgb(frame.to_ndarray(format="rgb48le", width=width, height=height, interpolation="AREA"))
+    if space.is_srgb and (profile := frame.side_data.get("ICC_PROFILE")) is not None:
+        picture.info["icc_profile"] = bytes(profile)
+        picture = to_rgb(picture)
+    shape = frame.width * pixel_aspect / frame.height
+    picture, shape = picture if turn is None else picture.transpose(turn), 1 / shape if turn in SIDEWAYS else shape
+    if abs(shape * source.height / source.width - 1) < SAME_SHAPE:
+        return picture
+    true_to_shape = picture.resize((max(1, round(picture.height * shape)), picture.height))
+    return ImageOps.pad(true_to_shape, (source.width, source.height))
+
+
+def read_with_decord(path: Path, source: Source, frames: list[int]) -> Iterator[Image.Image]:
+    try:
+        import decord
+    except ImportError:
+        raise UnreadableError("decord is not installed here; use --video-reader pyav") from None
+    try:
+        reader = decord.VideoReader(str(path))
+        if len(reader) != len(source.times):
+            raise UnreadableError("decord miscounts its frames; use --video-reader pyav")
+        for frame in frames:
+            yield Image.fromarray(reader[frame].asnumpy())
+    except (decord.DECORDError, RuntimeError):
+        raise UnreadableError("decord cannot decode it; use --video-reader pyav") from None

@@ -1,0 +1,1 @@
+"""Videos as recordings: their order, their times of day, and time ranges across them."""

@@ -1,0 +1,141 @@
+"""Videos one after another on a timeline, each with the time of day at which it starts, where that is known."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Literal
+
+from ...errors import UserError
+from ...utils.i18n import Text
+from ...utils.time_of_day import as_iso, from_iso, has_date, later, nearest, parse_time_of_day, readable
+from ..source import Media
+from . import start_time
+
+ClockSource = Literal["", "name", "metadata", "user", "shifted", "previous"]
+SOURCES: dict[str, Text] = {
+    "name": Text("from the file's name"),
+    "metadata": Text("from the file's creation time"),
+    "user": Text("as you gave it"),
+    "shifted": Text("moved along with your correction"),
+    "previous": Text("where the video before it ends"),
+}
+OVERLAP = timedelta(seconds=2)  # by which files that follow one another may seem to overlap
+DRIFT = timedelta(hours=3)  # a correction by less than this may cross midnight
+MOST_NOTED = 4
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One file's place on the timeline."""
+
+    file: str  # its name
+    start: float
+    end: float
+    index: int  # among the files that were given, of which some may be unreadable or no videos
+    clock: str = ""  # the time of day of its first frame, as `as_iso` writes it
+    clock_source: ClockSource = ""
+
+    @property
+    def duration(self) -> float:
+        return round(self.end - self.start, 3)
+
+
+def lay_out(videos: Sequence[Media], clocks: Mapping[int, str]) -> list[Recording]:
+    """`clocks` are those that the user typed, by the file's index."""
+    recordings, at = [], 0.0
+    for media in videos:
+        name, created = media.attachment.name, media.source.created
+        named = start_time.in_name(name)
+        source: ClockSource = "name" if named else "metadata" if created else ""
+        end = round(at + media.source.duration, 3)
+        recordings.append(Recording(name, at, end, media.index, named or created, source))
+        at = end
+    return corrected(recordings, clocks)
+
+
+def corrected(recordings: Sequence[Recording], clocks: Mapping[int, str]) -> list[Recording]:
+    """A correction carries on to the files after it. They keep the gaps that their times show, or follow on."""
+    result: list[Recording] = []
+    found, is_corrected = starts(recordings), False
+    for number, one in enumerate(recordings):
+        if typed := clocks.get(one.index, "").strip():
+            one, is_corrected = replace(one, clock=_typed(typed, one), clock_source="user"), True
+        elif is_corrected and one.clock_source != "user":
+            before, own, earlier = result[-1], found[number], found[number - 1]
+            if own and earlier and _shows_gap(recordings[number - 1], one, own - earlier):
+                one = replace(one, clock=later(before.clock, (own - earlier).total_seconds()), clock_source="shifted")
+            else:
+                one = replace(one, clock=later(before.clock, before.duration), clock_source="previous")
+        result.append(one)
+    return result
+
+
+def check_clock(text: str) -> datetime:
+    try:
+        return parse_time_of_day(text)
+    except ValueError as error:
+        raise UserError("{cause}.", cause=error) from None
+
+
+def _typed(text: str, recording: Recording) -> str:
+    """A time without a date keeps the one in the file's name."""
+    moment = check_clock(text)
+    if not has_date(moment) and recording.clock and recording.clock_source != "metadata":
+        named = from_iso(recording.clock)
+        closest = nearest(moment, named)
+        moment = closest if abs(closest - named) < DRIFT else datetime.combine(named.date(), moment.time())
+    return as_iso(moment)
+
+
+def _shows_gap(before: Recording, one: Recording, step: timedelta) -> bool:
+    """Creation times that overlap are those of a copy or an export, and say nothing of the recording."""
+    if "metadata" not in (before.clock_source, one.clock_source):
+        return one.clock_source != "previous"
+    return before.clock_source == one.clock_source and step >= timedelta(seconds=before.duration) - OVERLAP
+
+
+def starts(recordings: Sequence[Recording]) -> list[datetime | None]:
+    """On one calendar. A time without a date is put nearest to the end of the file before it, so midnight is passed."""
+    found = [from_iso(one.clock) if one.clock else None for one in recordings]
+    latest = next((moment for moment in found if moment and has_date(moment)), None)
+    for number, (one, moment) in enumerate(zip(recordings, found, strict=True)):
+        if moment:
+            found[number] = moment = nearest(moment, latest) if latest and not has_date(moment) else moment
+            latest = moment + timedelta(seconds=one.duration)
+    return found
+
+
+def say_clock(clock: str, source: str) -> Text:
+    return Text("Starts at {time}, {source}", time=readable(clock, with_date=True), source=SOURCES[source])
+
+
+def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> list[Text]:
+    """Where the times of day came from: one note for each run of files that have theirs from the same source."""
+    notes = []
+    for source, group in itertools.groupby(recordings, lambda one: one.clock_source):
+        first, *others = group
+        if source:
+            notes.append(
+                Text(
+                    "Time of day: '{name}' starts at {time}, {source}.{others}{remedy}",
+                    name=first.file,
+                    time=readable(first.clock, with_date=True),
+                    source=SOURCES[source],
+                    others=Text(" The same holds for {count:,} more after it.", count=len(others)) if others else "",
+                    remedy=_remedy(source, is_untold),
+                )
+            )
+    return notes[:MOST_NOTED]
+
+
+def is_clock_note(note: str) -> bool:
+    return note.startswith("Time of day: ")
+
+
+def _remedy(source: str, is_untold: bool) -> str:
+    if is_untold and source != "user":
+        return Text(" The model was not told that. To tell it, or to correct it, set the time (--clock).")
+    if source == "metadata":
+        return Text(" That may be when it was copied, or be in another time zone. If so, correct it (--clock).")
+    return Text(" If that is wrong, correct it (--clock).") if source == "name" else ""

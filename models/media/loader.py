@@ -1,0 +1,246 @@
+"""Opens attachments and reads their frames, through decoder processes that can be killed."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import stat
+import threading
+import time
+import weakref
+from array import array
+from collections.abc import Callable, Generator, Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from .. import limits
+from ..conversation import Attachment, Progress
+from ..errors import UserError
+from ..settings import Settings
+from ..utils.lru import Lru
+from ..utils.pages import chosen_pages
+from ..utils.process import Child
+from ..utils.slots import CancelledError, Slots
+from ..utils.units import format_size
+from .selection import select
+from .source import Media, Source, UnreadableError, View
+
+IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
+FRAMES_INDEXED = 4_000_000
+Report = Callable[[Progress], None]
+
+
+class MediaLoader:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._idle: list[Child] = []
+        self._trimming: threading.Timer | None = None
+        self._started: weakref.WeakSet[Child] = weakref.WeakSet()
+        self._closed = False
+        self._lock = threading.Lock()
+        # A video's decoder is held for as long as its frames are being encoded, so quick tasks have their own slots.
+        self._quick, self._streaming = Slots(CORES), Slots(CORES)
+        self._digests: Lru[str] = Lru(1024)
+        self._are_media: Lru[bool] = Lru(1024)
+        self._sources: Lru[Source] = Lru(FRAMES_INDEXED)
+
+    def warm(self) -> None:
+        """Start a decoder ahead of the first file."""
+        self._give_back(self._borrow())
+
+    def open(
+        self,
+        index: int,
+        attachment: Attachment,
+        cancelled: threading.Event,
+        report: Report = lambda _: None,
+        user: str = "",
+    ) -> Media:
+        """What was found in one file serves its copies only for the same `user`, since the time saved would show."""
+        if attachment.frames:
+            return select(self._open_frames(index, attachment, cancelled, report, user))
+        path = attachment.path.absolute()
+        with _naming(attachment):
+            try:
+                status = path.stat()
+            except OSError as error:
+                raise UnreadableError(str(error.strerror).lower()) from None
+            if not stat.S_ISREG(status.st_mode):
+                raise UnreadableError("it is not a file")
+            if not status.st_size:
+                raise UnreadableError("it is empty")
+            # The default is for uploads, which are refused as they arrive. A night's footage on the disk may be larger.
+            if "max_upload" in self.settings.model_fields_set and status.st_size > (limit := self.settings.max_upload):
+                raise UnreadableError(
+                    "it is {size}, and --max-upload is {limit}",
+                    size=format_size(status.st_size),
+                    limit=format_size(limit),
+                )
+            identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, path)
+            digest, owner = self._digests.get(identity), user or identity[:2]
+            if digest is None or (source := self._sources.get((owner, digest))) is None:
+                with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
+                    report(Progress("decode"))
+                    digest, source = self._read(path, owner, digest, cancelled)
+                self._digests.put(identity, digest)
+            if source.page_count:
+                source = self._choose_pages(attachment, (owner, digest), source, cancelled)
+        return select(Media(index, attachment, digest, source))
+
+    def _choose_pages(self, document: Attachment, key: Hashable, source: Source, cancelled: threading.Event) -> Source:
+        """With only the pages that could be shown, so that the rest cost nothing."""
+        chosen = itertools.chain.from_iterable(chosen_pages(document.pages, source.page_count))
+        if not (numbers := list(itertools.islice(chosen, limits.PAGES_SHOWN))):
+            raise UnreadableError(
+                "it ends at page {count}, and the pages asked for are {pages}",
+                count=source.page_count,
+                pages=document.pages,
+            )
+        if known := self._sources.get(key := (key, document.pages)):
+            return known
+        if source.reader == "pdfium":
+            with self._quick.take(cancelled, lambda _: None):
+                [pages] = self._call("pdf_pages", (document.path.absolute(), numbers), cancelled)
+        else:
+            pages = tuple(source.pages[number - 1] for number in numbers)
+        source = replace(source, width=pages[0].width, height=pages[0].height, pages=pages)
+        self._sources.put(key, source, 10 * len(pages) + 1000)
+        return source
+
+    def _open_frames(
+        self, index: int, video: Attachment, cancelled: threading.Event, report: Report, user: str
+    ) -> Media:
+        pictures = [self.open(index, Attachment(one.path, video.name), cancelled, report, user) for one in video.frames]
+        times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
+        with _naming(video):
+            if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
+                raise UnreadableError("one of its frames is not a picture")
+        duration = times[-1] + ((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1)
+        digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
+        return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
+
+    def _read(self, path: Path, owner: Hashable, digest: str | None, cancelled: threading.Event) -> tuple[str, Source]:
+        [digest] = [digest] if digest else self._call("digest", (path,), cancelled)
+        if (source := self._sources.get((owner, digest))) is None:
+            [source] = self._call("probe", (path, self.settings.max_duration), cancelled)
+            self._sources.put((owner, digest), source, len(source.times) + 1000)
+        return str(digest), source
+
+    def check_is_media(self, attachment: Attachment) -> None:
+        """Refuses a file that is no picture, video or PDF. It takes a moment, however large the file is."""
+        status = attachment.path.stat()
+        if not self._are_media.get(identity := (status.st_dev, status.st_ino, status.st_ctime_ns)):
+            with _naming(attachment), self._quick.take(never := threading.Event(), lambda _: None):
+                if not stat.S_ISREG(status.st_mode):
+                    raise UnreadableError("it is not a file")
+                list(self._call("check_is_media", (attachment.path,), never))
+            self._are_media.put(identity, True)
+
+    def origin(self, attachment: Attachment) -> float:
+        """A video's first frame on the file's own clock. It takes a moment, however large the file is."""
+        with _naming(attachment), self._quick.take(never := threading.Event(), lambda _: None):
+            [origin] = self._call("origin", (attachment.path,), never)
+        return float(origin)
+
+    def frames(
+        self, view: View, cancelled: threading.Event, report: Report = lambda _: None
+    ) -> Generator[Image.Image, None, None]:
+        """The view's frames, decoded only a little ahead of whoever takes them."""
+        media, size = view.media, (view.width, view.height)
+        task = "frames"
+        arguments: tuple[Any, ...] = (
+            media.attachment.path.absolute(),
+            media.source,
+            list(view.frames),
+            size,
+            self.settings.video_reader,
+        )
+        if given := media.attachment.frames:
+            task, arguments = "pictures", ([given[frame].path.absolute() for frame in view.frames], media.source, size)
+        slots = self._streaming if len(view.frames) > 1 else self._quick
+        with _naming(media.attachment), slots.take(cancelled, lambda place: report(Progress("queue", place))):
+            report(Progress("decode"))
+            yield from self._call(task, arguments, cancelled)
+
+    def stream(
+        self, task: str, attachment: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
+    ) -> Generator[Any, None, None]:
+        """What one of the decoder's long tasks gives for a file. It takes no slot, so that it holds up no question."""
+        with _naming(attachment):
+            yield from self._call(task, (attachment.path.absolute(), *arguments), cancelled)
+
+    def _call(self, task: str, arguments: tuple[Any, ...], cancelled: threading.Event) -> Iterator[Any]:
+        child = self._borrow()
+        finished = False
+        try:
+            child.send((task, arguments))
+            while (message := self._next(child, cancelled)) != "end":
+                if isinstance(message, UnreadableError):
+                    finished = True
+                    raise message
+                if message != "alive":
+                    yield message
+            finished = True
+        finally:
+            if finished:
+                self._give_back(child)
+            else:
+                child.close()
+
+    def _next(self, child: Child, cancelled: threading.Event) -> Any:
+        timeout = self.settings.hang_timeout if child.has_spoken else max(self.settings.hang_timeout, START_SECONDS)
+        deadline = time.monotonic() + timeout
+        while not cancelled.is_set():
+            try:
+                return child.receive(0.1)
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise UnreadableError("its decoder hung, and was stopped") from None
+            except EOFError:
+                raise UnreadableError("its decoder crashed") from None
+        raise CancelledError
+
+    def _borrow(self) -> Child:
+        with self._lock:
+            while self._idle:
+                if (child := self._idle.pop()).process.poll() is None:
+                    return child
+                child.close()
+            if self._closed:
+                raise CancelledError
+            self._started.add(child := Child("models.media.decode.decoder", {"CUDA_VISIBLE_DEVICES": ""}, backlog=2))
+            return child
+
+    def _give_back(self, child: Child) -> None:
+        with self._lock:
+            self._idle.append(child)
+            if len(self._idle) > IDLE_DECODERS and not self._trimming:
+                self._trimming = threading.Timer(IDLE_SECONDS, self._trim)
+                self._trimming.daemon = True
+                self._trimming.start()
+
+    def _trim(self) -> None:
+        with self._lock:
+            surplus, self._idle, self._trimming = self._idle[:-IDLE_DECODERS], self._idle[-IDLE_DECODERS:], None
+        for child in surplus:
+            child.close()
+
+    def close(self) -> None:
+        """Ends every decoder, also one that is at work."""
+        with self._lock:
+            self._closed = True
+            for child in self._started:
+                child.close()
+
+
+@contextlib.contextmanager
+def _naming(attachment: Attachment) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise UserError("'{name}' cannot be used: {cause}.", name=attachment.name, cause=error) from None

@@ -1,0 +1,209 @@
+"""One request's answer as it arrives, for a thread or for a coroutine to read."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+
+from ..conversation import Delta, Event, Progress, Reply, Request, Stage
+from ..errors import CutOffError, UserError
+from ..grounding.boxes import add_boxes
+from ..grounding.conventions import ModelIdentity
+from ..speech.prompt import Transcribed
+from ..utils.i18n import Text
+from .usage_timer import Activity, UsageTimer
+
+Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
+WORKING = ("decode", "encode", "prompt")  # in the other stages a request waits, which its time limit leaves out
+ON_THE_CARDS = ("encode", "prompt")
+CUT_JSON = Text("The JSON was cut off before its end. Allow a longer answer (--max-new-tokens).")
+ONLY_THOUGHT = {  # by finish reason
+    "length": Text(
+        "The model was still thinking when it ran out of tokens, so there is no answer. "
+        "Allow a longer answer (--max-new-tokens), or turn thinking off if it has that switch."
+    ),
+    "cancelled": Text("The model was stopped while it was still thinking, so there is no answer."),
+    "stop": Text("The model ended its thinking without giving an answer."),
+}
+
+
+class Answer:
+    """Iterating gives Progress and Delta, then the Reply, or raises UserError. Leaving early cancels the work."""
+
+    def __init__(
+        self, request: Request, on_end: Callable[["Answer", Reply | UserError], None], timer: UsageTimer
+    ) -> None:
+        self.request, self.queue_key, self._on_end, self._timer = request, request.queue_key, on_end, timer
+        self.model = ModelIdentity()  # known once a backend has it
+        self.asked_at = self.stage_since = time.monotonic()
+        self.stage: Stage | None = "start"  # None while its text is coming
+        self.place = 0  # in the queue
+        self.spent = Reply()  # the tokens so far, which count even if it ends in an error
+        self.card_seconds = 0.0  # its share of the backend's time, once it has ended
+        self._activity: Activity = "waiting"
+        self._attempt = 0  # how often it has been taken back from the backend
+        self._cancelled_because = ""
+        self._seconds, self._worked = float("inf"), 0.0  # its time limit, and what it had used when it last waited
+        self._working_since: float | None = None
+        self._first_text_at, self._prompt_tokens = 0.0, 0
+        self._echo = request.prefix if request.echo else ""
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._wake: Callable[[], object] = lambda: None
+        self._stop_work: Callable[[], None] | None = None
+        self._out_of_time = 0.0  # the limit, once it has been reached
+        self._cancelled = False
+        self._transcribed: Transcribed | None = None
+        self.notes: list[str] = []  # about the model, for the reply
+        self.ended = threading.Event()
+        self._lock = threading.RLock()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._first_text_at)
+
+    def hand_to(self, submit: Submit, seconds: float, transcribed: Transcribed | None = None) -> None:
+        with self._lock:
+            if not self._cancelled:
+                self._seconds, self._transcribed = seconds, transcribed
+                self._stop_work = submit(
+                    transcribed.request if transcribed else self.request,
+                    functools.partial(self._receive, self._attempt),
+                )
+
+    def take_back(self) -> bool:
+        """Ends the backend's work on it, to be handed over again. Returns False if it is too late for that."""
+        with self._lock:
+            if self.has_begun or self._cancelled or self.ended.is_set() or not self._stop_work:
+                return False
+            self._attempt += 1
+            self._stop_work()
+            self._stop_work, self._working_since, self._worked = None, None, 0.0
+            return True
+
+    def _receive(self, attempt: int, event: Event) -> None:
+        with self._lock:
+            if attempt == self._attempt:
+                self.put(event)
+
+    def put(self, event: Event) -> None:
+        with self._lock:
+            if self.ended.is_set():
+                return
+            self._keep_time(is_working=not isinstance(event, Progress) or event.stage in WORKING)
+            if isinstance(event, Progress | Delta):
+                self._follow(event)
+            if isinstance(event, Delta):
+                event = event if self._first_text_at else replace(event, text=self._echo + event.text)
+                self._first_text_at = self._first_text_at or time.monotonic()
+            if isinstance(event, Reply):
+                if self._echo and not self._first_text_at:  # the model added nothing to the prefix
+                    self.put(Delta(""))
+                self.spent = event if event.prompt_tokens or event.completion_tokens else self.spent
+                event = self._complete(event)
+            if isinstance(event, Reply | UserError):
+                self.card_seconds = self._timer.finish(self)
+                self.ended.set()
+                self._on_end(self, event)
+            self._events.put(event)
+        with contextlib.suppress(RuntimeError):  # the reader's event loop is gone
+            self._wake()
+
+    def _follow(self, event: Progress | Delta) -> None:
+        stage = event.stage if isinstance(event, Progress) else None
+        self.place = event.done if isinstance(event, Progress) and stage == "queue" else 0
+        if isinstance(event, Delta):
+            self.spent.prompt_tokens = self._prompt_tokens
+            self.spent.completion_tokens += 1
+        elif stage == "prompt":
+            self.spent.prompt_tokens, self._prompt_tokens = event.done, event.total
+        if stage != self.stage:
+            self.stage, self.stage_since = stage, time.monotonic()
+        activity: Activity = "decode" if stage is None else "prefill" if stage in ON_THE_CARDS else "waiting"
+        if activity != self._activity:
+            self._activity = activity
+            self._timer.set(self, activity)
+
+    def _keep_time(self, is_working: bool) -> None:
+        now = time.monotonic()
+        self._worked += now - (self._working_since or now)
+        self._working_since = now if is_working else None
+
+    def _complete(self, reply: Reply) -> Reply | UserError:
+        reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
+        reply.notes = [*self.notes, *reply.notes]
+        if self._transcribed:
+            self._transcribed.add_to(reply)
+        if self._cancelled_because and reply.finish_reason == "cancelled":
+            if not reply.text or self.request.low_priority:  # a task would keep the piece as a whole answer
+                return UserError(self._cancelled_because)
+            reply.finish_reason = "length"
+            reply.notes.append(self._cancelled_because)
+        if self._out_of_time and reply.finish_reason == "cancelled":
+            limit = Text(
+                "The request reached its time limit of {seconds:g} seconds (--time-limit).", seconds=self._out_of_time
+            )
+            if not reply.text and not reply.reasoning:
+                return UserError(limit, "unavailable")
+            if self.request.low_priority:
+                (cut := CutOffError(limit, "unavailable")).text_so_far = self._echo + reply.text
+                return cut
+            reply.finish_reason = "length"
+            reply.notes.append(limit)
+        add_boxes(reply, self.request, self.model)
+        reply.text = self._echo + reply.text
+        if reply.reasoning and not reply.text and not reply.tool_calls:
+            note = ONLY_THOUGHT["cancelled" if self._out_of_time else reply.finish_reason]
+            reply.notes += [] if note in reply.notes else [note]  # another ShardChat has said it already
+        if self.request.schema is not None and reply.text and reply.finish_reason == "length":
+            reply.notes += [] if CUT_JSON in reply.notes else [CUT_JSON]
+        return reply
+
+    def cancel(self, because: str = "") -> None:
+        """The Reply still comes, with the text so far. `because` is for a sender who did not cancel it themselves."""
+        with self._lock:
+            if self.ended.is_set() or self._cancelled:
+                return
+            self._cancelled, self._cancelled_because = True, because
+            if self._stop_work:
+                self._stop_work()
+            else:
+                self.put(Reply(finish_reason="cancelled"))
+
+    def keep_deadline(self) -> None:
+        with self._lock:
+            self._keep_time(is_working=self._working_since is not None)
+            if self._worked > self._seconds and not self._cancelled:
+                self._out_of_time = self._seconds
+                self.cancel()
+
+    def __iter__(self) -> Iterator[Progress | Delta | Reply]:
+        try:
+            while not isinstance(event := _checked(self._events.get()), Reply):
+                yield event
+            yield event
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Progress | Delta | Reply]:
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(arrived.set)
+        try:
+            while True:
+                arrived.clear()
+                while not self._events.empty():
+                    yield (event := _checked(self._events.get()))
+                    if isinstance(event, Reply):
+                        return
+                await arrived.wait()
+        finally:
+            self.cancel()
+
+
+def _checked(event: Event) -> Progress | Delta | Reply:
+    if isinstance(event, UserError):
+        raise event
+    return event

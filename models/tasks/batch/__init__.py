@@ -1,0 +1,1 @@
+"""Asks one question of each of many files."""

@@ -1,0 +1,1 @@
+"""Watches footage of any length."""

@@ -1,0 +1,143 @@
+"""A timeline as a file for people, spreadsheets and players."""
+
+import csv
+import html
+import io
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ...conversation import Cue
+from ...errors import UserError
+from ...output import OutputFile, is_unchanged, read_text, sealed
+from ...utils.i18n import Text
+from ...utils.time_of_day import readable
+from ...utils.units import format_time
+from ..tables import as_text
+from .timeline import Timeline
+
+HEADING = "# Scan of "
+CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?\n")
+JSON_OPENING = re.compile(r'\{\n  "duration": [\d.e+]+,\n  "find": ')
+
+
+def as_json(timeline: Timeline) -> str:
+    return json.dumps(timeline.to_json([]), indent=2, ensure_ascii=False) + "\n"
+
+
+def as_csv(timeline: Timeline) -> str:
+    """A row for each match of a search, and else for each window. The byte order mark is for Excel."""
+    writer = csv.writer(text := io.StringIO())
+    places = ["file", "start_in_file", *["clock_start", "clock_end"] * any(one.clock for one in timeline.files)]
+
+    def place(start: float, end: float) -> list[str | float]:
+        recording, seconds = timeline.locate(start)
+        clocks = [readable(clock, with_date=True) for clock in timeline.clocks(start, end)]
+        values: list[str | float] = [as_text(recording.file), round(seconds, 3), *clocks]
+        return values[: len(places)]
+
+    if timeline.find:
+        writer.writerow(["start", "end", "score", *places])
+        writer.writerows([m.start, m.end, m.score, *place(m.start, m.end)] for m in timeline.matches)
+    else:
+        writer.writerow(["start", "end", "still", "text", *places])
+        writer.writerows(
+            [w.start, w.end, str(w.still).lower(), as_text(w.text), *place(w.start, w.end)] for w in timeline.windows
+        )
+    return "\ufeff" + text.getvalue()
+
+
+def span(timeline: Timeline, start: float, end: float) -> str:
+    """With the time of day where it is known, and with the file and the time in it where there are several."""
+    recording, seconds = timeline.locate(start)
+    times = f"{format_time(start)}-{format_time(end)}"
+    times += f" [{clocks}]" if (clocks := clock_span(timeline, start, end)) else ""
+    return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times
+
+
+def clock_span(timeline: Timeline, start: float, end: float) -> str:
+    """`08:20:00-08:20:30`, or empty."""
+    first, last = timeline.clocks(start, end)
+    return first and f"{readable(first)}-{readable(last)}"
+
+
+def as_markdown(timeline: Timeline) -> str:
+    def item(start: float, end: float, text: str) -> str:
+        return f"- **{_plain(span(timeline, start, end))}** {_plain(text)}"
+
+    names = [one.file for one in timeline.files]
+    title = " to ".join(dict.fromkeys([names[0], names[-1]])) if names else ""
+    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in timeline.matches] or [Text("Nothing was found.")]
+    sections = {
+        "Summary": [_plain(timeline.summary)] if timeline.summary else [],
+        f"In view: {_plain(timeline.find)}": found if timeline.find else [],
+        "Timeline": [
+            item(w.start, w.end, "(still) " * w.still + w.text) for w in timeline.windows if not timeline.find
+        ],
+        "Transcript": [item(cue.start, cue.end, cue.text) for cue in timeline.transcript],
+        "Notes": [f"- {_plain(note)}" for note in timeline.notes],
+        "Run": [f"- {name}: {_plain(str(value))}" for name, value in timeline.run.items() if value not in (None, "")],
+    }
+    parts = [f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items() if lines]
+    return sealed("\n\n".join([f"{HEADING}{_plain(title)}", *parts]) + "\n")
+
+
+def _plain(text: str) -> str:
+    """On one line, with nothing in it that Markdown would make a link, a picture, HTML or a heading."""
+    return re.sub(r"[\\`*\[\]]|^[#>+-]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
+def _cues(timeline: Timeline) -> list[Cue]:
+    """A blank line or an arrow would begin another cue, and tags or braces would style this one."""
+    cues = [Cue(match.start, match.end, timeline.find) for match in timeline.matches]
+    cues += [Cue(window.start, window.end, window.text) for window in timeline.windows if window.text.strip()]
+    clocks = (readable(timeline.clocks(cue.start, cue.end)[0]) for cue in cues)
+    texts = (re.sub("-+>", "→", f"{clock} {cue.text}") for clock, cue in zip(clocks, cues, strict=True))
+    return [Cue(cue.start, cue.end, " ".join(text.split())) for cue, text in zip(cues, texts, strict=True)]
+
+
+def _stamps(cue: Cue, mark: str) -> str:
+    def stamp(time: float) -> str:
+        seconds, thousandths = divmod(round(time * 1000), 1000)
+        return f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{mark}{thousandths:03d}"
+
+    return f"{stamp(cue.start)} --> {stamp(cue.end)}"
+
+
+def as_srt(timeline: Timeline) -> str:
+    """SubRip has no escapes, so brackets give way to ones that look alike."""
+    alike = str.maketrans("<>{}", "＜＞｛｝")
+    cues = enumerate(_cues(timeline), start=1)
+    return sealed("".join(f"{n}\n{_stamps(cue, ',')}\n{cue.text.translate(alike)}\n\n" for n, cue in cues))
+
+
+def as_vtt(timeline: Timeline) -> str:
+    cues = (f"{_stamps(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(timeline))
+    return sealed("WEBVTT\n\n" + "".join(cues))
+
+
+FORMATS: dict[str, Callable[[Timeline], str]] = {
+    ".json": as_json,
+    ".csv": as_csv,
+    ".md": as_markdown,
+    ".srt": as_srt,
+    ".vtt": as_vtt,
+}
+
+
+def output_file(path: Path, overwrite: bool) -> OutputFile:
+    """One that is known to be writable."""
+    if path.suffix.lower() not in FORMATS:
+        raise UserError("--output must end in one of {endings}.", endings=", ".join(FORMATS))
+    (output := OutputFile(path, _is_a_scans, overwrite)).check()
+    return output
+
+
+def save(timeline: Timeline, output: OutputFile) -> None:
+    output.write(FORMATS[output.path.suffix.lower()](timeline))
+
+
+def _is_a_scans(path: Path) -> bool:
+    text = read_text(path)
+    return bool(CSV_HEADER.match(text) or JSON_OPENING.match(text)) or is_unchanged(text, HEADING)

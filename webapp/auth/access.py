@@ -1,0 +1,253 @@
+"""Who is asking, and what they may do."""
+
+import base64
+import binascii
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import logging
+import re
+import secrets
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from starlette.requests import HTTPConnection
+
+from models.conversation import Sender
+from models.errors import UserError
+from models.settings import Serving
+from models.utils.i18n import Text
+from webapp.auth.accounts import KEY, Account, Roster, read_roster
+from webapp.auth.database import Database
+from webapp.auth.latest import Latest
+from webapp.auth.passwords import Throttle, Verifier
+from webapp.auth.sessions import Sessions, read_sessions, session_id
+from webapp.http import logs
+
+COOKIE, SESSION_COOKIE = "shardchat_browser", "shardchat_session"
+BROWSER = "browser:"  # how the owner begins that a cookie stands for
+NOBODY = "nobody"  # a client that keeps no cookie; nothing is saved for it
+ANONYMOUS = "(anonymous)"  # no account's name has brackets
+PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
+SENDER: ContextVar[Sender | None] = ContextVar("sender", default=None)  # of the HTTP request at hand
+log = logging.getLogger("shardchat")
+
+
+@dataclass(frozen=True)
+class Login:
+    """Whom a credential stands for."""
+
+    name: str
+    owner: str  # empty for an --api-key, which is nobody's in particular
+    credential: str  # a hash, or a flag's value. When it changes or goes, the sessions that rest on it end
+
+
+@dataclass(frozen=True)
+class Visitor:
+    owner: str  # whose conversations: an account, a user of --auth, or else a browser
+    sender: Sender
+    is_operator: bool  # and may change the settings
+    oversees: bool  # may use the operator's view, which --lock-settings leaves to operators
+
+    @property
+    def tag(self) -> str:
+        """By this a tab can tell that someone else has signed in. It is empty on an open server."""
+        return "" if self.sender.name == ANONYMOUS else _tag(f"{self.sender.name} {self.sender.user}")
+
+
+class Access:
+    def __init__(self, serving: Serving, folder: Path) -> None:
+        """Accounts are those of --data-dir. Sessions go to `folder`, which is another with --no-history."""
+        self.serving = serving
+        self.roster = Latest(Database(serving.data_dir), read_roster)
+        self.sessions = Sessions(Database(folder, lambda: self.roster.value.closed and not serving.no_history))
+        self._sessions = Latest(self.sessions.database, read_sessions)
+        self._verifier, self._throttle = Verifier(), Throttle()
+        self._users = [Login(name := pair.partition(":")[0], auth_owner(name), pair) for pair in serving.auth]
+        self._keys = [Login(f"(key-{number})", "", key) for number, key in enumerate(serving.api_key, start=1)]
+        roster = self.roster.value
+        known = {*roster.accounts, *(one.name for one in roster.removed), *(one.name for one in self._users)}
+        if unknown := set(serving.operator) - known:
+            raise UserError(
+                "Bad value for --operator: '{name}' is not a user of --auth, nor an account made with `users add`.",
+                name=min(unknown),
+            )
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._users or self._keys or self.roster.value.closed)
+
+    async def identify(self, request: HTTPConnection, request_id: str) -> Visitor | None:
+        """None if a credential is needed and the request has none that is right.
+
+        Once a browser has signed out, the password that it may still send by itself no longer counts.
+        """
+        roster = await self.roster.get()
+        if not self.is_closed:
+            return self._visitor(request, request_id, Login(ANONYMOUS, "", ""))
+        name, secret = _credential(request.headers.get("authorization", ""))
+        if SESSION_COOKIE in request.cookies and (name is not None or not secret):
+            login = await self._resume(request.cookies[SESSION_COOKIE], roster)
+        else:
+            login = await self.log_in(request, request_id, name, secret)
+        return self._visitor(request, request_id, login) if login else None
+
+    async def log_in(self, request: HTTPConnection, request_id: str, name: str | None, secret: str) -> Login | None:
+        """A key serves as a bearer token, which has no `name`, or as the password of any name."""
+        if not secret:
+            return None
+        roster, login = self.roster.value, None
+        try:
+            login = await self._by_key(secret, roster, _source(request), is_bearer=name is None)
+            if name is not None and login is None:
+                is_known = name in roster.accounts or any(one.name == name for one in self._users)
+                login = await self._throttle.attempt(
+                    name * is_known, _source(request), lambda: self._by_password(name, secret, roster)
+                )
+            elif login and not login.owner:  # a user of --auth may have the key for a password
+                login = self._by_flag(name or "", secret) or login
+        finally:
+            if login is None:
+                who = logs.about(Sender(name or "", "", request_id))
+                log.warning("login failed %s address=%s", who, logs.quoted(_address(request)))
+        return login
+
+    async def _by_key(self, secret: str, roster: Roster, source: str, is_bearer: bool) -> Login | None:
+        """A key that is known to be right never waits. Wrong ones are slowed by the key that they resemble, if any."""
+        parts = KEY.fullmatch(secret)
+        key = roster.keys.get(parts[1]) if parts else None
+
+        async def check() -> Login | None:
+            return _login(key.account, key.hash) if key and await self._verifier.verify(key.hash, secret) else None
+
+        if key and self._verifier.is_known(key.hash, secret):
+            return await check()
+        if (login := next((one for one in self._keys if _same(secret, one.credential)), None)) or not (
+            key or is_bearer
+        ):
+            return login
+        return await self._throttle.attempt(f"(key {parts[1] if parts and key else ''})", source, check)
+
+    def _by_flag(self, name: str, password: str) -> Login | None:
+        return next((one for one in self._users if _same(f"{name}:{password}", one.credential)), None)
+
+    async def _by_password(self, name: str, password: str, roster: Roster) -> Login | None:
+        account = roster.accounts.get(name)
+        if account and account.password and await self._verifier.verify(account.password, password):
+            return _login(account, account.password)
+        return self._by_flag(name, password)
+
+    async def _resume(self, token: str, roster: Roster) -> Login | None:
+        if (session := (await self._sessions.get()).get(session_id(token))) is None:
+            return None
+        logins = [*self._users, *self._keys, *(_login(key.account, key.hash) for key in roster.keys.values())]
+        logins += [_login(account, account.password or "") for account in roster.accounts.values()]
+        return next(
+            (one for one in logins if one.name == session.name and session.rests_on(token, one.credential)), None
+        )
+
+    def _visitor(self, request: HTTPConnection, request_id: str, login: Login) -> Visitor:
+        serving = self.serving
+        entitled, owner = self._is_operator(request, login), login.owner or browser_owner(request)
+        is_key = any(key.hash == login.credential for key in self.roster.value.keys.values())
+        is_account = login.owner and login not in self._users
+        credential = ("key " if is_key else "password ") + _tag(login.credential) if is_account else ""
+        sender = Sender(login.name, owner or f"{login.name} {_address(request)}", request_id, credential=credential)
+        return Visitor(owner or NOBODY, sender, entitled and not serving.lock_settings, entitled)
+
+    def _is_operator(self, request: HTTPConnection, login: Login) -> bool:
+        """Where there are several people, loopback is not enough: whoever comes through `ssh -L` is on it."""
+        if self.serving.operator:
+            return login.name in self.serving.operator
+        if (roster := self.roster.value).closed:
+            return bool(roster.operator and roster.operator.owner == login.owner)
+        return _is_local(request, self.serving) and self._users[:1] in ([], [login])
+
+    def sender(self, owner: str, scope: str) -> Sender:
+        """Of the request at hand. A scan that resumes by itself has none, so it goes by its owner."""
+        if (sender := SENDER.get()) and sender.user:
+            return replace(sender, scope=scope)
+        names = {one.owner: one.name for one in (*self.roster.value.accounts.values(), *self.roster.value.removed)}
+        name = names.get(owner) or (owner.removeprefix("user:") if owner.startswith("user:") else ANONYMOUS)
+        return Sender(name, owner, new_request_id(), scope)
+
+    @property
+    def removed(self) -> set[str]:
+        """The owners whose accounts have been removed."""
+        return {one.owner for one in self.roster.value.removed} - {one.owner for one in self._users}
+
+    def refusal_of(self, sender: Sender) -> str:
+        """Why work that has begun may not go on. A new password leaves the answers and scans of the page alone."""
+        if sender.user in self.removed:
+            return Text("The account has been removed.")
+        roster, (kind, _, tag) = self.roster.value, sender.credential.partition(" ")
+        if kind == "key" and tag not in {_tag(key.hash) for key in roster.keys.values()}:
+            return Text("The key has been revoked.")
+        passwords = (_tag(account.password or "") for account in roster.accounts.values())
+        if kind == "password" and not sender.scope and tag not in passwords:
+            return Text("The password has been changed.")
+        return ""
+
+
+def _tag(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def auth_owner(name: str) -> str:
+    return f"user:{name}"
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(8)
+
+
+def _login(account: Account, hashed: str) -> Login:
+    return Login(account.name, account.owner, hashed)
+
+
+def browser_owner(request: HTTPConnection) -> str:
+    cookie = request.cookies.get(COOKIE, "")
+    return BROWSER + cookie if re.fullmatch("[0-9a-f]{32}", cookie) else ""
+
+
+def _address(request: HTTPConnection) -> str:
+    """Behind a proxy on this machine, the address that the proxy saw."""
+    peer = request.client.host if request.client else ""
+    forwarded = request.headers.get("x-forwarded-for", "").rpartition(",")[2].strip()
+    return forwarded if forwarded and is_loopback(peer) else peer
+
+
+def _source(request: HTTPConnection) -> str:
+    return browser_owner(request) or _address(request)
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address((host or "").removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_local(request: HTTPConnection, serving: Serving) -> bool:
+    """A proxy or a tunnel also connects from loopback, and so does a page elsewhere whose name resolves to it."""
+    is_direct = not serving.share and not is_relayed(request)
+    return is_direct and is_loopback(request.client and request.client.host) and is_loopback(request.url.hostname)
+
+
+def is_relayed(request: HTTPConnection) -> bool:
+    return any(header in request.headers for header in PROXY_HEADERS)
+
+
+def _credential(header: str) -> tuple[str | None, str]:
+    scheme, _, value = header.partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(binascii.Error, ValueError):
+            user, _, password = base64.b64decode(value).decode().partition(":")
+            return user, password
+    return None, value.strip() if scheme.lower() == "bearer" else ""
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())

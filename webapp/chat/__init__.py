@@ -1,0 +1,1 @@
+"""What can be done to a conversation, and the answers that are being written."""

@@ -1,0 +1,119 @@
+"""An answer that is being written. It belongs to its conversation, and goes on whether or not a tab is watching."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from models.conversation import Delta, Progress, Reply
+from models.errors import UserError, unavailable
+from models.serving.answer import Answer
+from models.utils.i18n import Text, two_sentences
+from webapp.media import previews
+from webapp.state import AppState
+from webapp.store.conversation import Entry
+from webapp.store.history import GoneError
+from webapp.store.journal import Journal
+
+SAVE_AGAIN_SECONDS = 2
+log = logging.getLogger("shardchat")
+
+
+class AnswerJob:
+    def __init__(
+        self,
+        state: AppState,
+        owner: str,
+        conversation: str,
+        question: str,
+        answer: Answer,
+        files: list[str],
+        notes: list[Text],
+    ) -> None:
+        """`files` has the id of each of the request's attachments. `notes` go before the reply's own."""
+        self._files, self._notes = files, notes
+        self.state, self.owner, self.conversation, self._answer = state, owner, conversation, answer
+        self.entry = Entry(parent=question, role="assistant", text="")  # stored when it ends
+        self._journal = Journal(state.folder_of(owner, conversation), self.entry)
+        self.pieces: list[str] = []
+        self.thoughts: list[str] = []  # the pieces of the reasoning
+        self.progress: Progress | None = None
+        self.unsaved = ""  # why it is finished but not stored yet
+        self.abandoned_at = float("inf")  # for a conversation that ends with its tab
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self, on_end: Callable[[], object]) -> None:
+        self._on_end = on_end
+        self._thread.start()
+
+    def stop(self) -> None:
+        """The text so far is kept."""
+        self._answer.cancel()
+
+    def close(self, timeout: float) -> None:
+        """Stops it and waits until it is stored. If the model is slow to stop, the text so far is stored."""
+        self._closing.set()
+        self.stop()
+        self._answer.put(Reply(finish_reason="cancelled"))
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        is_stored = False
+        try:
+            self._listen()
+            self._journal.record(self.entry)
+            if not self._closing.is_set():
+                self._add_strips()
+            is_stored = self._save()
+        finally:
+            self._journal.close(is_stored)
+            self._on_end()
+
+    def _listen(self) -> None:
+        try:
+            for event in self._answer:
+                if isinstance(event, Delta):
+                    text = event.text.encode(errors="replace").decode()  # another server may split a character
+                    self._journal.add(text, event.is_reasoning)
+                    (self.thoughts if event.is_reasoning else self.pieces).append(text)
+                elif isinstance(event, Progress):
+                    self.progress = event
+                else:
+                    self.entry.reply, self.entry.notes = (
+                        replace(event, text="", notes=[*self._notes, *event.notes]),
+                        [*self._notes, *map(Text, event.notes)],
+                    )
+                if time.monotonic() > self.abandoned_at:
+                    self.stop()
+        except UserError as error:
+            self.entry.error = error.text
+        self.entry.text, self.entry.reasoning = "".join(self.pieces), "".join(self.thoughts)
+
+    def _add_strips(self) -> None:
+        files = self._answer.request.attachments
+        for shown in self.entry.reply.media if self.entry.reply else []:
+            if shown.timestamps:
+                with contextlib.suppress(Exception):  # the answer stands without it
+                    home = self.state.folder_of(self.owner, self.conversation) / self._files[shown.index]
+                    self.entry.strips.append(previews.strip(self.state.loader, files[shown.index], shown, home))
+
+    def _save(self) -> bool:
+        """While the database is locked or the disk is full, the answer stays on show and is tried again."""
+        store = self.state.store(self.owner)
+        while True:
+            try:
+                with store.history.change(self.owner, self.conversation) as conversation:
+                    conversation.add(self.entry)
+                return True
+            except GoneError:  # deleted meanwhile, perhaps while a strip was being made
+                self.state.remove_derived(self.owner, self.conversation)
+                return True
+            except Exception as error:
+                if not self.unsaved:
+                    log.warning("An answer cannot be saved yet: %s", error)
+                self.unsaved = two_sentences(Text("This answer is not saved yet."), unavailable(error).text)
+            if self._closing.wait(SAVE_AGAIN_SECONDS):
+                return False

@@ -1,0 +1,1 @@
+"""What every route needs: errors, limits, headers, languages and the log."""

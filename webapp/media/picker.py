@@ -1,0 +1,87 @@
+"""What the page's picker lists under --media-dir, and the files that a choice there stands for."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from models.errors import UserError
+from models.tasks.inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, natural_order
+from models.utils.units import format_size
+from webapp.store.conversation import File, new_id
+from webapp.store.media_dirs import MediaDirs, path_of
+
+MOST_SCANNED = 10_000  # files in one scan: a week of one-minute files
+
+
+def readable(name: str | Path) -> str:
+    """A name on disk may hold bytes that are not UTF-8."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+def name_of(url: str) -> str:
+    return readable((path_of(url) or Path()).name)
+
+
+def listing(media: MediaDirs, url: str) -> dict[str, Any]:
+    """A folder's folders and media, and the way down to it. With no `url`, the media folders themselves."""
+    if not url and len(media.roots) != 1:
+        return {"trail": [], "items": [_item(root, "folder") for root in media.roots]}
+    folder = media.find(url, name_of(url)) if url else media.roots[0]
+    try:
+        with os.scandir(folder) as entries:
+            items = [item for entry in entries if (item := _listed(media, entry))]
+    except OSError as error:
+        raise UserError("'{name}' cannot be used: {cause}.", name=readable(folder.name), cause=error.strerror) from None
+    items.sort(key=lambda item: (item["kind"] != "folder", natural_order(item["name"])))
+    trail = [_item(one, "folder") for one in (*reversed(folder.parents), folder) if media.allows(one)]
+    return {"trail": trail, "items": items}
+
+
+def _listed(media: MediaDirs, entry: os.DirEntry[str]) -> dict[str, str] | None:
+    path = Path(entry.path)
+    ending = path.suffix.lower()
+    try:
+        if entry.name.startswith(".") or ((entry.is_symlink() or entry.is_dir()) and not media.allows(path)):
+            return None
+        if entry.is_dir():
+            return _item(path, "folder")
+        if entry.is_file() and (ending in VIDEO_ENDINGS or ending in PICTURE_ENDINGS or ending == ".pdf"):
+            kind = "video" if ending in VIDEO_ENDINGS else "image"
+            return _item(path, kind) | {"size": format_size(entry.stat().st_size)}
+    except OSError:  # it went while the folder was being read, or is a loop of links
+        pass
+    return None
+
+
+def _item(path: Path, kind: str) -> dict[str, str]:
+    return {"name": readable(path.name or path), "url": path.as_uri(), "kind": kind}
+
+
+def videos(media: MediaDirs, urls: Iterable[str]) -> list[File]:
+    """The videos among some files and folders, each once. They are named from the folder that holds them all."""
+    found: dict[Path, None] = {}
+    for url in urls:
+        real, named = media.find(url, name_of(url)), path_of(url) or Path()
+        if real.is_dir():
+            allowed = (
+                path for path in files_in(real, VIDEO_ENDINGS) if media.allows(path) and os.access(path, os.F_OK)
+            )
+            found |= dict.fromkeys(itertools.islice(allowed, MOST_SCANNED + 1))
+        elif named.suffix.lower() in VIDEO_ENDINGS:
+            found[real if ".." in named.parts else named] = None
+        else:
+            raise not_a_video(name_of(url))
+        check_count(len(found))
+    common = os.path.commonpath([path.parent for path in found]) if found else ""
+    return [File(id=new_id(), name=readable(one.relative_to(common)), kind="video", url=one.as_uri()) for one in found]
+
+
+def check_count(files: int) -> None:
+    if files > MOST_SCANNED:
+        raise UserError("One scan takes at most {most:,} files. Choose fewer.", most=MOST_SCANNED)
+
+
+def not_a_video(name: str) -> UserError:
+    return UserError("'{name}' is not a video, so it cannot be scanned.", name=name)

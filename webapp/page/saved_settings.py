@@ -1,0 +1,126 @@
+"""Settings that outlast a restart: those that an operator applied for everyone, and each user's own."""
+
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from models.errors import UserError
+from models.settings import Generation, Settings, flag
+from models.utils.i18n import Text
+from webapp.auth.access import NOBODY
+from webapp.state import AppState
+
+APPLIED = "applied"
+OF_ONE_MODEL = ("revision", "base_model", "language_model")  # settings that mean nothing to another model
+# When the saved settings no longer load, each of these groups is left out in turn, until the rest load.
+MAP, MODEL = {"placement", "device_map"}, {"model", *OF_ONE_MODEL}
+LAYOUT = {*MAP, "gpus", "quantize", "dtype", "attention", "context"}
+FALLBACKS = (MAP, {*MAP, "gpus"}, LAYOUT, MODEL, MODEL | MAP, MODEL | LAYOUT)
+LONGEST_QUOTED = 80  # characters of a value
+log = logging.getLogger("shardchat")
+
+
+def at_start(state: AppState, settings: Settings, given: Collection[str]) -> Settings:
+    """The settings last applied in the page, but for those that flags or variables have `given`."""
+    stored = {} if state.serving.lock_settings else state.saved.history.settings(APPLIED)
+    saved = {name: value for name, value in stored.items() if name != "backend"}
+    if stored.get("backend", "local") != settings.backend:  # its model and placement mean nothing to another
+        saved = {name: value for name, value in saved.items() if name in Generation.model_fields}
+        if "backend" in stored:
+            note(
+                state,
+                Text(
+                    "The model and placement that were applied in the page are for another --backend, and are not used."
+                ),
+            )
+    if "model" in given and settings.model != saved.get("model"):
+        saved = {name: value for name, value in saved.items() if name not in OF_ONE_MODEL}
+    for name, value in saved.items():
+        if name in given and value != getattr(settings, name):
+            note(
+                state,
+                Text(
+                    "{flag} {given} overrides {saved}, which was applied in the page.",
+                    flag=flag(name),
+                    given=_quoted(getattr(settings, name)),
+                    saved=_quoted(value),
+                ),
+            )
+    changed = {name: value for name, value in saved.items() if name not in given and value != getattr(settings, name)}
+    return settings.replace(**changed)
+
+
+def fallbacks(wanted: Settings, settings: Settings) -> Iterator[Settings]:
+    """What to try when `wanted` does not load, with ever more of what was saved put back as `settings` has it."""
+    tried = [wanted]
+    for names in FALLBACKS:
+        values = wanted.model_dump(exclude=names, exclude_unset=True)
+        other = Settings.parse(values | settings.model_dump(include=names, exclude_unset=True))
+        if not any(map(other.loads_like, tried)):
+            tried.append(other)
+            yield other
+
+
+def passed_over(wanted: Settings, loaded: Settings, error: UserError) -> Text:
+    names = [flag(name) for name in Settings.model_fields if getattr(wanted, name) != getattr(loaded, name)]
+    return Text(
+        "These settings saved from the page no longer load, and are passed over: {flags}. {cause}",
+        flags=", ".join(names),
+        cause=error,
+    )
+
+
+def note(state: AppState, text: Text) -> None:
+    log.warning("%s", text)
+    state.start_notes.append(text)
+
+
+def _quoted(value: object) -> str:
+    if value is None:
+        return Text("the default")
+    text = " ".join(str(value).split())
+    return f"'{text[:LONGEST_QUOTED]}{'…' * (len(text) > LONGEST_QUOTED)}'"
+
+
+def save_applied(state: AppState, settings: Settings, names: Collection[str]) -> None:
+    with state.saved.history.change_settings(APPLIED) as saved:
+        saved |= settings.model_dump(include=set(names))
+
+
+def applied(state: AppState) -> dict[str, Any]:
+    return state.saved.history.settings(APPLIED)
+
+
+def row_of(owner: str) -> str:
+    return f"generation:{owner}"
+
+
+def preferences(state: AppState, owner: str) -> dict[str, Any]:
+    """The generation settings in which a user departs from the defaults, as they were typed."""
+    return state.saved.history.settings(row_of(owner))
+
+
+def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
+    """A setting that is emptied, or put back to the default, follows the default again."""
+    if name == "thinking":  # a checkbox's value is stored as the flag's
+        typed = generation(state, {name: typed}).thinking
+    if owner != NOBODY:
+        with state.saved.history.change_settings(row_of(owner)) as saved:
+            saved[name], default = typed, getattr(state.manager.settings, name)
+            if not _is_set(name, typed) or typed in (default, str(default)):
+                del saved[name]
+
+
+def follow_defaults(state: AppState, owner: str) -> None:
+    """For one whose own settings have become the defaults."""
+    with state.saved.history.change_settings(row_of(owner)) as saved:
+        saved.clear()
+
+
+def generation(state: AppState, typed: dict[str, Any]) -> Generation:
+    return state.generation(**{name: value for name, value in typed.items() if _is_set(name, value)})
+
+
+def _is_set(name: str, typed: Any) -> bool:
+    """An empty system prompt is a choice, and an empty number is none."""
+    return typed is not None and (name == "system" or bool(str(typed).strip()))

@@ -1,0 +1,1 @@
+"""The scans that run in conversations."""

@@ -1,0 +1,96 @@
+"""The scans of all conversations: starts, stops and resumes them, and gives what each has found."""
+
+import logging
+import threading
+from collections.abc import Container
+
+from models.errors import UserError
+from models.utils.slots import Slots
+from webapp.scans.job import ScanJob
+from webapp.scans.store import ScanStore, Snapshot
+from webapp.state import AppState
+from webapp.store.conversation import Conversation, Entry, StoredScan, stale
+
+AT_ONCE = 2  # the others wait, so that scans leave room in the backend's queue for questions
+log = logging.getLogger("shardchat")
+
+
+class Scans:
+    def __init__(self, state: AppState) -> None:
+        self.state = state
+        self._running: dict[tuple[str, str, str], ScanJob] = {}  # by owner, conversation and entry
+        self._turns = Slots(AT_ONCE)
+        self._lock = threading.RLock()  # makes a change of the stored state and of `_running` one step
+
+    def running(self, owner: str, conversation: str, entry: str) -> ScanJob | None:
+        return self._running.get((owner, conversation, entry))
+
+    def any_in(self, owner: str, conversation: str) -> bool:
+        return any(key[:2] == (owner, conversation) for key in list(self._running))
+
+    def store(self, owner: str, conversation: str, entry: str) -> ScanStore:
+        return ScanStore(self.state.folder_of(owner, conversation), entry)
+
+    def snapshot(self, owner: str, conversation: str, entry: str) -> Snapshot:
+        scanning = self.running(owner, conversation, entry)
+        return scanning.snapshot() if scanning else self.store(owner, conversation, entry).load()
+
+    def start(self, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
+        key = (owner, conversation, entry)
+
+        def forget() -> None:
+            with self._lock:
+                if self._running.get(key) is scanning:
+                    del self._running[key]
+
+        with self._lock:
+            scanning = self._running[key] = ScanJob(self.state, *key, asked)
+            scanning.start(self._turns, forget)
+
+    def stop(self, owner: str, conversation: str, entry: str) -> None:
+        with self._lock:
+            with self.state.store(owner).history.change(owner, conversation) as stored:
+                if (asked := scan_in(stored.entry(entry))).state == "running":
+                    asked.state = "stopped"
+            self.end(owner, conversation, {entry})
+
+    def resume(self, owner: str, conversation: str, entry: str) -> None:
+        with self._lock:
+            with self.state.store(owner).history.change(owner, conversation) as stored:
+                found = stored.entry(entry)
+                if (asked := scan_in(found)).state not in ("stopped", "failed"):
+                    return
+                asked.state, found.error = "running", None
+            self.start(owner, conversation, entry, asked)
+
+    def resume_interrupted(self) -> None:
+        """Those that were running when the server last ended, or when their owner changed."""
+        history = self.state.saved.history
+        for owner, conversation in history.with_running_scans():
+            try:
+                with self._lock:
+                    stored = history.load(owner, conversation) or Conversation(owner=owner)
+                    for entry in (one for one in stored.entries if not self.running(owner, conversation, one.id)):
+                        if entry.scan and entry.scan.state == "running":
+                            self.start(owner, conversation, entry.id, entry.scan)
+            except (UserError, ValueError, OSError) as error:  # one damaged conversation must not stop the server
+                log.warning("A scan in conversation %s cannot be resumed: %s", conversation, error)
+
+    def end(self, owner: str, conversation: str, entries: Container[str] | None = None) -> None:
+        """Ends some of a conversation's scans, or all. Once it returns, they write nothing more."""
+        with self._lock:
+            for key in list(self._running):
+                if key[:2] == (owner, conversation) and (entries is None or key[2] in entries):
+                    self._running[key].close()
+                    del self._running[key]
+
+    def close(self) -> None:
+        """Their stored state stays "running", so the next start resumes them."""
+        for scanning in list(self._running.values()):
+            scanning.close()
+
+
+def scan_in(entry: Entry) -> StoredScan:
+    if entry.scan is None:
+        raise stale()
+    return entry.scan

@@ -1,0 +1,72 @@
+"""A scan's timeline and thumbnails, as files in its conversation's folder.
+
+They are kept out of the database, so that a night's windows do not slow every change to their conversation.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from models.tasks.scan.timeline import Timeline, Window
+from models.utils.i18n import Text
+from models.utils.lru import Lru
+
+_TIMELINE = TypeAdapter(Timeline)
+_loaded: Lru[Timeline] = Lru(50_000)  # windows and cues
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """While `revision` stays the same, windows are only added to the end of the timeline's, in any order of time."""
+
+    revision: str
+    timeline: Timeline
+
+    def in_order(self) -> Timeline:
+        return replace(self.timeline, windows=sorted(self.timeline.windows, key=lambda window: window.start))
+
+
+@dataclass(frozen=True)
+class ScanStore:
+    folder: Path
+    scan: str  # the id of its entry
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / f"{self.scan}.json"
+
+    @property
+    def answers(self) -> Path:
+        """The folder from which an unfinished scan resumes."""
+        return self.folder / f"{self.scan}.answers"
+
+    def thumbnail(self, window: Window) -> str:
+        """Its name. If a scan is run again on changed files, another window may have the same start."""
+        key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")
+        return f"{self.scan}.{hashlib.sha256(key).hexdigest()[:12]}.jpg"
+
+    def keep_thumbnail(self, window: Window, picture: bytes) -> None:
+        (self.folder / self.thumbnail(window)).write_bytes(picture)
+
+    def save(self, timeline: Timeline) -> None:
+        fields = asdict(replace(timeline, notes=[])) | {"notes": [Text(note).to_json() for note in timeline.notes]}
+        unfinished = self._path.with_suffix(".part")
+        unfinished.write_bytes(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
+        unfinished.replace(self._path)
+
+    def load(self) -> Snapshot:
+        """An empty one if the file is missing or damaged. Running the scan again writes it anew."""
+        try:
+            status = self._path.stat()
+            revision = f"{status.st_mtime_ns}-{status.st_size}"
+            if (timeline := _loaded.get((self._path, revision))) is None:
+                fields = json.loads(self._path.read_bytes())
+                timeline = _TIMELINE.validate_python(fields | {"notes": []})
+                timeline.notes = [Text.from_json(note) for note in fields["notes"]]
+                _loaded.put((self._path, revision), timeline, 100 + len(timeline.windows) + len(timeline.transcript))
+        except (FileNotFoundError, ValueError):
+            return Snapshot("", Timeline())
+        return Snapshot(revision, timeline)

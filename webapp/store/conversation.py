@@ -1,0 +1,172 @@
+"""A conversation as it is stored: a tree of messages, in which siblings are versions of one another."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SerializerFunctionWrapHandler, WrapSerializer
+
+from models.conversation import Crop, Kind, Reply
+from models.errors import UserError
+from models.media.footage.recordings import ClockSource
+from models.media.footage.time_range import Bound
+from models.settings import Generation
+from models.tasks.scan.timeline import ScanOptions
+from models.utils.i18n import Text
+
+StoredText = Annotated[
+    Text,
+    PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
+    PlainSerializer(Text.to_json),
+]
+NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint")  # of a reply; its entry holds the reasoning
+STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript")
+TITLE_LENGTH = 60
+
+
+def _stored(reply: Reply, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    """The originals' sizes are kept only to draw boxes by."""
+    fields = {name: value for name, value in dump(reply).items() if name not in NOT_STORED}
+    fields = {name: value for name, value in fields.items() if value or name not in STORED_IF_ANY}
+    for shown in fields.get("media", []):
+        if not reply.boxes:
+            shown.pop("origin", None)
+        if shown.get("page") is None:
+            shown.pop("page", None)
+    return fields
+
+
+StoredReply = Annotated[Reply, WrapSerializer(_stored)]
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+def stale() -> UserError:
+    return UserError("The conversation was changed in another tab, so nothing was done. It is up to date now.")
+
+
+class File(BaseModel):
+    id: str  # its name in the conversation's folder
+    name: str
+    kind: Kind
+    start: float | None = None
+    end: float | None = None
+    pages: int | None = None  # how many, if it is a document
+    page_range: str | None = None  # those that were chosen
+    crop: Crop | None = None
+    time: float | None = None  # of a video's one frame, which is attached as a picture
+    url: str | None = None  # of a file under --media-dir, which is used where it is
+    subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
+
+    # A video's place among those of its message. See recordings.py.
+    offset: float | None = None
+    duration: float | None = None
+    clock: str | None = None  # the time of day of its first frame
+    clock_source: ClockSource | None = None
+    omitted: bool | None = None  # the time range misses it
+
+    @property
+    def sidecar(self) -> str:
+        """The name of that file in the conversation's folder. Its content tells its format."""
+        return f"{self.id}.srt"
+
+
+class Strip(BaseModel):
+    """Some of the frames that a model saw of a video, side by side in one picture."""
+
+    file: str
+    picture: str
+    times: list[float]
+    total: int
+
+
+class StoredScan(BaseModel):
+    """What a scan was asked, and how it stands. What it has found is in files of its own: see scan_store.py."""
+
+    files: list[File]
+    options: ScanOptions
+    generation: Generation
+    state: Literal["running", "stopped", "failed", "finished"] = "running"
+    given: list[str] = []  # the settings of `generation` that the user set, even if to their defaults
+
+    @property
+    def asked_generation(self) -> Generation:
+        values = self.generation.model_dump(exclude_defaults=True) | self.generation.model_dump(include={*self.given})
+        return Generation.parse(values)
+
+
+class Entry(BaseModel):
+    id: str = Field(default_factory=new_id)
+    parent: str = ""  # the message before it, if there is one
+    role: Literal["user", "assistant"]
+    text: str
+
+    # A question's.
+    files: list[File] = []
+    focus: list[File] = []  # earlier videos or documents, with the range that holds for this question alone
+    time_range: tuple[Bound, Bound] | None = None  # as it was typed
+    range_notes: list[StoredText] | None = None  # how that was read, and what it misses
+
+    # An answer's.
+    reasoning: str = ""  # shown and exported, but never sent to a model
+    reply: StoredReply | None = None
+    notes: list[StoredText] = []  # the reply's, with their templates
+    strips: list[Strip] = []
+    error: StoredText | None = None  # what ended it
+    scan: StoredScan | None = None  # where the answer is a scan; `text` is then its summary
+
+
+class Conversation(BaseModel):
+    id: str = Field(default_factory=new_id)
+    owner: str
+    title: str = ""
+    entries: list[Entry] = []  # every version, the oldest first
+    head: str = ""  # the last message of the versions on show
+    updated: float = 0.0
+
+    def entry(self, entry_id: str) -> Entry:
+        if found := next((entry for entry in self.entries if entry.id == entry_id), None):
+            return found
+        raise stale()
+
+    def path(self, last: str | None = None) -> list[Entry]:
+        """The messages on show, or those that lead up to another one."""
+        by_id, path = {entry.id: entry for entry in self.entries}, []
+        entry = by_id.get(self.head if last is None else last)
+        while entry:
+            path.append(entry)
+            entry = by_id.get(entry.parent)
+        return path[::-1]
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.head = entry.id
+        opening = " ".join(entry.text.split()) or ", ".join(file.name for file in entry.files)
+        self.title = self.title or opening[:TITLE_LENGTH]
+
+    def show(self, entry_id: str) -> None:
+        """Puts a version on show, with the newest of what follows it."""
+        newest_child = {entry.parent: entry.id for entry in self.entries}
+        self.head = entry_id
+        while self.head in newest_child:
+            self.head = newest_child[self.head]
+
+    def remove(self, entry: Entry) -> set[str]:
+        """With all that follows it. Returns the ids of the files that nothing has any more."""
+        before, gone = self._file_ids(), {entry.id}
+        for other in self.entries:
+            if other.parent in gone:
+                gone.add(other.id)
+        self.entries = [other for other in self.entries if other.id not in gone]
+        self.show(entry.parent)
+        return before - self._file_ids()
+
+    def _file_ids(self) -> set[str]:
+        """A scan's timeline and thumbnails are named by its entry's id."""
+        return {*self.files(), *(entry.id for entry in self.entries if entry.scan)}
+
+    def files(self) -> dict[str, File]:
+        """Those that are attached or scanned in any version, by id."""
+        scanned = [file for entry in self.entries if entry.scan for file in entry.scan.files]
+        return {file.id: file for file in scanned + [file for entry in self.entries for file in entry.files]}
