@@ -26,12 +26,15 @@ test-quantized: .venv/installed-dev  ## also the tests of gptqmodel, which is sl
 	$(BIN)/pip install -c requirements.txt gptqmodel==7.7.0 optimum==2.3.0
 	$(BIN)/pytest -n 2 tests/test_quantized.py
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev node_modules/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	@mkdir -p build/as-installed/shardchat && ln -sfn ../../../models build/as-installed/shardchat/models
 	$(BIN)/mypy
+	npx eslint .
+	npx prettier --log-level warn --check "webapp/page/static/*.{js,ts}"
+	npx tsc
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -47,6 +50,13 @@ browser: .venv/installed-dev
 	@test -n "$$CHROMIUM" || command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy chromium; } \
 		|| $(BIN)/playwright install chromium
+
+# The checkers of the page's scripts. They need Node.js 20.19 or later, which apt gives where there is none.
+node_modules/installed: package.json
+	@command -v npm >/dev/null || { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy nodejs npm; } \
+		|| { echo "make lint needs Node.js and npm. Install them, and run it again." >&2; exit 1; }
+	npm install --no-package-lock --no-audit --no-fund --loglevel error
+	touch $@
 
 # These two are checked every time, so that a .venv with the wrong Python or the wrong torch is repaired.
 .venv/pyvenv.cfg: always

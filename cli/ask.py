@@ -17,18 +17,13 @@ from models.settings import Settings
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     paths = [Path(name).expanduser().absolute() for name in arguments.attach]
-    pages, crop = arguments.pages or "", arguments.crop
-    files = [Attachment(path, path.name, pages=pages, crop=crop) for path in paths]
-    if crop and not files:
-        raise UserError("--crop needs a picture or a video. Give one with --attach.")
-    if pages and not files:
-        raise UserError("--pages needs a document. Give one with --attach.")
+    files = [Attachment(path, path.name) for path in paths]
     asked = question(_prompt(arguments.prompt), files)
     request = Request((asked,), settings.generation, **flags.answer_form(arguments))
     with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
         loading = manager.apply(settings)
         manager.check(request)  # and the files are opened while the model loads, so that a wrong one is found at once
-        arranged = arrange(manager.loader, request, arguments.start, arguments.end, arguments.clock or "")
+        arranged = arrange(manager.loader, request, *flags.selection(arguments))
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from models.conversation import Request, question
 from models.errors import UserError, printable
 from models.serving.manager import Manager
 from models.settings import Settings
-from models.tasks.batch.question import EACH_FILE
+from models.tasks.batch.question import each_file
 from models.tasks.batch.runner import BackendDownError, Batch
 
 MOST_PROBLEMS_SHOWN = 20
@@ -23,7 +22,7 @@ MOST_PROBLEMS_SHOWN = 20
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if not arguments.output:
         raise UserError("A batch needs a file for its rows. Give --output answers.jsonl or --output answers.csv.")
-    each = replace(EACH_FILE, pages=arguments.pages or "")
+    each = each_file(*flags.selection(arguments))
     template = Request((question(arguments.prompt or "", [each]),), settings.generation, **flags.answer_form(arguments))
     if "" in arguments.inputs:  # as an unset shell variable leaves it. As a path it would be the working folder
         raise UserError("An input is empty. Give a folder, a file or a .jsonl list.")

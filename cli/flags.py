@@ -10,9 +10,9 @@ from pydantic.fields import FieldInfo
 from cli import layers
 from cli.space import surroundings
 from models import __version__
-from models.conversation import Crop
 from models.errors import UserError
-from models.media.footage.time_range import Bound, read_bound
+from models.media.footage.time_range import Bound, TimeRange, read_bound
+from models.selection import Crop, Selection
 from models.settings import Options, Serving, Settings, flag, layered, with_device_map
 from models.structured.schema import read_schema
 from models.utils.cache import Cache
@@ -87,8 +87,8 @@ def build_parser() -> Parser:
     sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question, or - to read it from standard input.")
     sub["ask"].add_argument("--attach", action="append", metavar="FILE", help="A picture, a video or a PDF.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
-        for command in (sub["ask"], sub["scan"]):
-            forms = "90, 1:30, or a time of day such as @8:20:30"
+        for command in (sub["ask"], sub["scan"], sub["batch"]):
+            forms = "90 or 1:30" if command is sub["batch"] else "90, 1:30, or a time of day such as @8:20:30"
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: {forms}.")
     for command in (sub["ask"], sub["scan"]):
         command.add_argument("--clock", metavar="TIME", help="The time of day of the first frame, such as 8:20:00.")
@@ -96,7 +96,7 @@ def build_parser() -> Parser:
         command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
         command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
         command.add_argument("--pages", type=_pages, metavar="LIST", help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.")
-    for command in (sub["ask"], sub["scan"]):
+    for command in (sub["ask"], sub["scan"], sub["batch"]):
         command.add_argument(
             "--crop",
             type=Crop.parse,
@@ -197,6 +197,12 @@ def data_folder(namespace: argparse.Namespace) -> Path:
 
 def cache(namespace: argparse.Namespace) -> Cache:
     return Serving.parse(given(namespace, Serving)).open_cache()
+
+
+def selection(namespace: argparse.Namespace) -> tuple[Selection, TimeRange]:
+    """What --pages, --crop, --clock, --from and --to choose of the files."""
+    pages, clock = (getattr(namespace, name, "") or "" for name in ("pages", "clock"))
+    return Selection(pages=pages, crop=namespace.crop, clock=clock), TimeRange(namespace.start, namespace.end)
 
 
 def answer_form(namespace: argparse.Namespace) -> dict[str, Any]:

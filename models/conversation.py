@@ -1,15 +1,15 @@
 """What goes to a backend, and what comes back."""
 
-import re
 from collections.abc import Callable, Container, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import TypeAdapter
 
 from . import limits
 from .errors import UserError
+from .selection import Crop, Selection
 from .settings import Generation
 from .utils.fair_queue import QueueKey
 from .utils.i18n import Text
@@ -46,27 +46,6 @@ class Frame:
     time: float
 
 
-class Crop(NamedTuple):
-    """A part of a picture or a frame, in the upright original's pixels."""
-
-    x: int
-    y: int
-    width: int
-    height: int
-
-    def __str__(self) -> str:
-        return ",".join(map(str, self))
-
-    @classmethod
-    def parse(cls, given: object) -> "Crop":
-        """From `X,Y,W,H`, or from four numbers."""
-        text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
-        numbers = [re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", number) for number in re.split("[,，]", text)]
-        if len(numbers) != 4 or not all(numbers):
-            raise UserError("'{text}' is not a crop. Give X,Y,W,H in whole pixels: 100,50,640,360.", text=text)
-        return cls(*(int(number[1]) for number in numbers if number))
-
-
 @dataclass(frozen=True)
 class Sampling:
     """What is asked of one attachment's frames and size. It goes before the request's own bounds."""
@@ -82,19 +61,18 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Attachment:
-    """A picture, a video or a PDF; the content decides which. `start` and `end` choose part of a video, in seconds."""
+    """A picture, a video or a PDF; the content decides which."""
 
     path: Path
     name: str
-    start: float | None = None
-    end: float | None = None
+    selection: Selection = field(default_factory=Selection)
     frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
-    pages: str = ""  # of a document, as `parse_pages` gives them
     sampling: Sampling = Sampling()
-    crop: Crop | None = None
-    time: float | None = None  # of the one frame of a video that is to be shown, as a picture
-    caption: str = field(default="", kw_only=True)  # what the model reads before it
-    omitted: bool = field(default=False, kw_only=True)  # a time range misses it. It keeps its index, and is not opened
+    caption: str = ""  # what the model reads before it
+
+    def select(self, **changes: Any) -> "Attachment":
+        """With some fields of its selection changed."""
+        return replace(self, selection=replace(self.selection, **changes))
 
 
 @dataclass(frozen=True)

@@ -9,31 +9,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import jinja2
 from babel.messages.catalog import Catalog
 from babel.messages.pofile import read_po, write_po
 
 ROOT = Path(__file__).resolve().parent.parent
 CATALOGUE = ROOT / "webapp/http/locale/zh.po"
-SHOWN = (
-    "access",
-    "bodies",
-    "chats",
-    "conversation",
-    "drafts",
-    "files",
-    "history",
-    "journal",
-    "media_dirs",
-    "migrations",
-    "picker",
-    "recordings",
-    "saved_settings",
-    "scan_context",
-    "scanning",
-    "sidecars",
-    "writing",
-)  # in the page
-SOURCES = ("models/**/*.py", "webapp/page/*.py", *(f"webapp/{name}.py" for name in SHOWN))
+IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access", "http/bodies", "http/field_names")
+SOURCES = ("models/**/*.py", *(f"webapp/{name}.py" for name in IN_THE_PAGE))
+TEMPLATES = "webapp/page/templates/*.html"
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
 TAKES_A_TEMPLATE = re.compile(r"Text|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
 
@@ -48,6 +32,10 @@ def first_arguments() -> Iterator[tuple[str, ast.expr]]:
         for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
             if isinstance(node, ast.Call) and node.args and TAKES_A_TEMPLATE.fullmatch(ast.unparse(node.func)):
                 yield path, node.args[0]
+    for template in sorted(ROOT.glob(TEMPLATES)):
+        for call in jinja2.Environment().parse(template.read_text()).find_all(jinja2.nodes.Call):
+            if getattr(call.node, "name", "") == "t" and isinstance(text := call.args[0], jinja2.nodes.Const):
+                yield template.relative_to(ROOT).as_posix(), ast.Constant(text.value, lineno=call.lineno)
 
 
 def updated() -> bytes:

@@ -4,20 +4,19 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from ._files import File, Files, page_range
-from ._options import AnswerOptions, Pages, StrPath, given, pop_form
+from ._files import File, Files, pop_selection
+from ._options import BatchOptions, StrPath, given, pop_form
 from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
 from .models.serving.manager import Manager
 from .models.tasks.batch.inputs import Item
-from .models.tasks.batch.question import EACH_FILE
+from .models.tasks.batch.question import each_file
 from .models.tasks.batch.runner import Batch
 
 
@@ -42,8 +41,7 @@ def rows_of(
     output: StrPath | None,
     overwrite: bool,
     captions: bool,
-    pages: Pages | None,
-    options: AnswerOptions,
+    options: BatchOptions,
 ) -> Generator[Row, None, None]:
     """Mistakes are raised here and now, and the work begins with the loop."""
     if not isinstance(prompt, str):
@@ -54,8 +52,8 @@ def rows_of(
     if (output is not None or captions) and any(isinstance(file, Image.Image) for file in files):
         raise UserError("A Pillow image has no path for `output` or `captions` to go by. Save it as a file first.")
     settings, saved = manager().settings, Files()
-    form = pop_form(values := given(options, AnswerOptions.__annotations__))
-    each = replace(EACH_FILE, pages=page_range(pages))
+    form = pop_form(values := given(options, BatchOptions.__annotations__))
+    each = each_file(*pop_selection(values))
     template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
     manager().check(template)
     paths = [attachment.path for attachment in saved.attach(files)]

@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Generator
-from dataclasses import replace
 from typing import Self, Unpack
 
-from ._files import File, Files, page_range, time_bound
+from ._files import File, Files, pop_selection
 from ._options import AskOptions, GenerationOptions, given, pop_form
 from ._results import Reply, as_reply
 from .models import conversation
-from .models.conversation import Attachment, Crop, Delta, Message, Request
+from .models.conversation import Attachment, Delta, Message, Request
 from .models.errors import UserError
 from .models.media.footage.recordings import Recording
-from .models.media.footage.sequence import Arranged, arrange, with_pages, with_times
-from .models.media.footage.time_range import Bound
+from .models.media.footage.sequence import Arranged, arrange, with_times
+from .models.media.footage.time_range import TimeRange
+from .models.selection import Selection
 from .models.serving.manager import Manager
 
 
@@ -65,23 +65,14 @@ class Chat:
         if not isinstance(prompt, str):
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
-        attachments = self._files.attach(files, pages := page_range(values.pop("pages", None)))
-        times = time_bound(values.pop("start", None)), time_bound(values.pop("end", None)), str(values.pop("clock", ""))
-        if "crop" in values:
-            crop = Crop.parse(values.pop("crop"))
-            attachments = [replace(file, crop=crop) for file in attachments]
-            if not attachments:
-                raise UserError("`crop` is for the files of this question, and it has none. Attach the file again.")
-        messages = (*self._messages, conversation.question(prompt, attachments))
-        form = pop_form(values)
-        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), times, pages))
+        (chosen, times), form = pop_selection(values), pop_form(values)
+        messages = (*self._messages, conversation.question(prompt, self._files.attach(files)))
+        return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), chosen, times))
 
-    def _answer(self, request: Request, times: tuple[Bound, Bound, str], pages: str) -> Generator[str, None, Reply]:
+    def _answer(self, request: Request, chosen: Selection, times: TimeRange) -> Generator[str, None, Reply]:
         manager, text = self._manager(), ""
         manager.check(request)
-        if pages and not request.messages[-1].attachments:
-            request = with_pages(manager.loader, request, pages)
-        arranged = arrange(manager.loader, request, *times, self._recordings)
+        arranged = arrange(manager.loader, request, chosen, times)
         answer = manager.submit(arranged.request)
         try:
             for event in answer:

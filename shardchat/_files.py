@@ -3,13 +3,15 @@
 import datetime
 import os
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from ._options import StrPath
 from .models.conversation import Attachment
 from .models.errors import UserError, gist
-from .models.media.footage.time_range import Bound, read_bound
+from .models.media.footage.time_range import Bound, TimeRange, read_bound
+from .models.selection import Crop, Selection
 from .models.utils.pages import format_pages, parse_pages
 from .models.utils.scratch import Scratch
 
@@ -23,8 +25,8 @@ class Files:
         self._folder: Scratch | None = None
         self._images = 0
 
-    def attach(self, files: tuple[File, ...], pages: str = "") -> list[Attachment]:
-        return [Attachment(path, path.name, pages=pages) for path in map(self._path, files)]
+    def attach(self, files: tuple[File, ...]) -> list[Attachment]:
+        return [Attachment(path, path.name) for path in map(self._path, files)]
 
     def _path(self, file: File) -> Path:
         if isinstance(file, Image.Image):
@@ -50,7 +52,14 @@ class Files:
         return path
 
 
-def time_bound(time: object) -> Bound:
+def pop_selection(values: dict[str, Any]) -> tuple[Selection, TimeRange]:
+    """Takes out the options that choose a part of the files."""
+    crop = Crop.parse(values.pop("crop")) if "crop" in values else None
+    chosen = Selection(pages=_page_range(values.pop("pages", None)), crop=crop, clock=str(values.pop("clock", "")))
+    return chosen, TimeRange(_time_bound(values.pop("start", None)), _time_bound(values.pop("end", None)))
+
+
+def _time_bound(time: object) -> Bound:
     """A `datetime.time` can only be a time of day."""
     text = f"{time:f}" if isinstance(time, float) else f"@{time}" if isinstance(time, datetime.time) else str(time)
     try:
@@ -59,7 +68,7 @@ def time_bound(time: object) -> Bound:
         raise UserError(f"{error}.") from None
 
 
-def page_range(pages: object) -> str:
+def _page_range(pages: object) -> str:
     if isinstance(pages, list | tuple | range) and all(isinstance(number, int) for number in pages):
         pages = format_pages(pages)
     try:

@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from ._batch import Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
-from ._options import AnswerOptions, AskOptions, GenerationOptions, Options, Pages, StrPath, cache_of, settings_of
+from ._options import AskOptions, BatchOptions, GenerationOptions, Options, StrPath, cache_of, settings_of
 from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
@@ -129,8 +129,7 @@ class Model:
         output: StrPath | None = None,
         overwrite: bool = False,
         captions: bool = False,
-        pages: Pages | None = None,
-        **options: Unpack[AnswerOptions],
+        **options: Unpack[BatchOptions],
     ) -> Generator[Row, None, None]:
         """Ask one question of each file, side by side, and give the rows in order. Leaving the loop stops the work.
 
@@ -140,10 +139,9 @@ class Model:
             output: A `.jsonl` or `.csv` file for the rows. Those that it holds already are given without asking again.
             overwrite: Let `output` replace a file that holds anything but the answers to this question.
             captions: Also write NAME.txt beside each file that has none.
-            pages: Of each PDF or TIFF, such as 1 or "5-6".
-            options: For this batch alone, such as `max_new_tokens=40`.
+            options: For this batch alone, such as `max_new_tokens=40` or `pages=1`.
         """
-        return rows_of(self._running, inputs, prompt, output, overwrite, captions, pages, options)
+        return rows_of(self._running, inputs, prompt, output, overwrite, captions, options)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""

@@ -42,12 +42,15 @@ class AnswerOptions(GenerationOptions, total=False):
     schema: dict[str, Any] | StrPath | type | None  #: A JSON Schema, its file, or a pydantic model.
 
 
-class AskOptions(AnswerOptions, total=False):
+class BatchOptions(AnswerOptions, total=False):
     start: float | str | TimeOfDay | None  #: As --from: seconds, a time such as "1:30", or a time of day.
     end: float | str | TimeOfDay | None  #: As --to.
-    clock: str | TimeOfDay | None  #: The time of day of the first frame, such as "8:20:00".
     pages: Pages | None  #: As --pages: 5, "5-6", "1,3,7-" or a list of numbers, from 1.
     crop: tuple[int, int, int, int] | list[int] | str | None  #: As --crop: x, y, width and height.
+
+
+class AskOptions(BatchOptions, total=False):
+    clock: str | TimeOfDay | None  #: The time of day of the first frame, such as "8:20:00".
 
 
 class Options(GenerationOptions, total=False):

@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ._files import time_bound
+from ._files import pop_selection
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
 from ._results import Fields, Run
-from .models.conversation import Crop
 from .models.errors import UserError
 from .models.serving.manager import Manager
 from .models.tasks.pace import TaskProgress
@@ -79,9 +78,10 @@ def timeline_of(
     more: Mapping[str, Any],
 ) -> Timeline:
     values = given(more, AskOptions.__annotations__)
-    asked |= {name: time_bound(values.pop(name, None)) for name in ("start", "end")}
-    asked["clock"] = str(values.pop("clock", ""))
-    asked["crop"] = Crop.parse(values.pop("crop")) if "crop" in values else None
+    chosen, times = pop_selection(values)
+    if chosen.pages:
+        raise UserError("A scan takes videos, which have no pages.")
+    asked |= times._asdict() | {"clock": chosen.clock, "crop": chosen.crop}
     options = ScanOptions.parse({name: value for name, value in asked.items() if value is not None})
     paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
     if not paths:

@@ -46,6 +46,7 @@ class Person:
         self.live = page.locator("#live .answer")
         self.alert = page.get_by_role("alert")
         self.thumbnails = page.locator("#box .thumbnail-item")
+        self.chips = page.locator(".chip > button:first-child")
         self.answers = page.locator("#transcript .entry.assistant")
         if url:
             self.visit(url)

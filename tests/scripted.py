@@ -15,7 +15,6 @@ from models.hardware.host import host_card
 from models.media.fit.fitter import fit, open_files
 from models.planning import make_plan
 from models.settings import Serving, Settings
-from tests.harness import LOADER
 from tests.program import Client
 from webapp import server
 from webapp.page import saved_settings
@@ -48,15 +47,15 @@ class Script:
     finish: threading.Event = field(default_factory=threading.Event)
     planned: bool = False  # whether a backend has a plan, which takes a moment to make
 
-    def __call__(self, settings):
-        self.backends.append(Scripted(settings, self))
+    def __call__(self, settings, loader):
+        self.backends.append(Scripted(settings, self, loader))
         return self.backends[-1]
 
 
 class Scripted(Backend):
-    def __init__(self, settings, script):
+    def __init__(self, settings, script, loader):
         super().__init__(settings)
-        self.script, self.closed = script, False
+        self.script, self.loader, self.closed = script, loader, False
 
     def start(self, report):
         report(Progress("load", 1, 2))
@@ -86,7 +85,7 @@ class Scripted(Backend):
 
     def _answer(self, request, sink, cancelled):
         model, said = EstimatedFormat(4096), request.messages[-1].text
-        prompt = fit(model, open_files(model, request, LOADER, threading.Event()), request.generation, model.room)
+        prompt = fit(model, open_files(model, request, self.loader, threading.Event()), request.generation, model.room)
         manner, _, rest = said.partition(" ")
         if manner in ("queue", "doubt"):
             sink(Progress("queue", 1))

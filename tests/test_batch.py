@@ -37,7 +37,7 @@ BOTH = pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 class Echo(Backend):
     """Answers with the prompt and the file's bytes, and opens no decoder. Some contents are orders to it."""
 
-    def __init__(self, settings, seen):
+    def __init__(self, settings, loader, seen):
         super().__init__(settings)
         self.seen, self.model, self.held = seen, settings.model or "echo", []
         seen["loads"] += 1

@@ -14,8 +14,9 @@ from models.settings import Generation, Serving, Settings
 from tests.program import until
 from webapp.auth.access import NOBODY
 from webapp.chat import job
+from webapp.chat.attempts import Attempt
 from webapp.chat.chats import Chats
-from webapp.media.drafts import Draft, DraftFile, Span
+from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.state import AppState
 from webapp.store import files as stored_files
 from webapp.store import history
@@ -31,12 +32,13 @@ class Opened:
         self.state.manager.apply(Settings()).result()
         self.chats = Chats(self.state)
 
-    def send(self, text, *paths, wait=True, replaces="", **span):
+    def send(self, text, *paths, wait=True, replaces="", **typed):
         files = [
             DraftFile(path=self.state.uploads.offer(self.owner, path, path.name), name=path.name) for path in paths
         ]
-        draft = Draft(text=text, files=files, span=Span(**span))
-        self.id = self.chats.send(self.owner, self.id, draft, Generation(), replaces).conversation
+        draft = Draft(text=text, files=files, range=RangeFields(**typed))
+        self.chats.send(attempt := Attempt(self.owner, self.id), draft, Generation(), replaces)
+        self.id = attempt.conversation
         if wait:
             self.wait()
 
@@ -80,14 +82,14 @@ def make_old(folder):
 def test_attachments_outlast_the_loss_of_the_database(start, files, mishap, caplog):
     ann = start()
     ann.send("One", files["photo"])
-    database, first = ann.site.folder / "shardchat.db", ann.id
+    database, first = ann.state.folder / "shardchat.db", ann.id
     backup = database.read_bytes()
     ann.send("Two", files["other"])
     ann.id = ""
     ann.send("Three", files["wide"])
     ann.close()
     database.unlink() if mishap == "moved away" else database.write_bytes(backup)
-    make_old(ann.site.folder)
+    make_old(ann.state.folder)
     ann = start()
     ann.chats.sweep()
     ann.id = "" if mishap == "moved away" else first
@@ -99,9 +101,9 @@ def test_attachments_outlast_the_loss_of_the_database(start, files, mishap, capl
 def test_old_uploads_and_unsaved_conversations_go(start, files, monkeypatch):
     guest = start(owner=NOBODY)
     guest.send("Hi", files["photo"])
-    old = guest.site.uploads.offer(ANN, files["other"], "a.png")
-    make_old(guest.site.folder)
-    new = guest.site.uploads.offer(ANN, files["other"], "a.png")
+    old = guest.state.uploads.offer(ANN, files["other"], "a.png")
+    make_old(guest.state.folder)
+    new = guest.state.uploads.offer(ANN, files["other"], "a.png")
     guest.chats.sweep()
     assert (old.exists(), new.exists(), len(guest.files)) == (False, True, 1), "its tab is still open"
     monkeypatch.setattr("webapp.chat.chats.EXPIRY_SECONDS", 0)
@@ -123,7 +125,7 @@ def test_a_stale_action_is_refused_or_applied_to_what_is_stored(ann):
     ann.send("Two")
     for stale in (
         lambda: ann.chats.undo(ANN, ann.id, seen),
-        lambda: ann.chats.retry(ANN, ann.id, seen, Span(), Generation()),
+        lambda: ann.chats.retry(Attempt(ANN, ann.id), seen, RangeFields(), Generation()),
     ):
         with pytest.raises(UserError, match="another tab"):
             stale()
@@ -157,10 +159,10 @@ def test_an_edit_is_stored_before_its_answer_and_a_shutdown_stores_the_text_so_f
 
 def test_undo_removes_one_version_and_only_its_own_files(ann, files):
     ann.send("One", files["clip"])
-    ann.chats.retry(ANN, ann.id, ann.stored.head, Span(start=1), Generation())
+    ann.chats.retry(Attempt(ANN, ann.id), ann.stored.head, RangeFields(start="1"), Generation())
     ann.wait()
     draft = ann.chats.undo(ANN, ann.id, ann.stored.head)
-    assert (draft.text, draft.span.start, ann.texts[0], len(ann.files)) == ("One", 1, "One", 1)
+    assert (draft.text, draft.range.start, ann.texts[0], len(ann.files)) == ("One", "1", "One", 1)
     draft = ann.chats.undo(ANN, ann.id, ann.stored.head)
     assert (ann.stored, ann.files, draft.files[0].path.read_bytes()) == (None, [], files["clip"].read_bytes())
 
@@ -169,7 +171,7 @@ def test_deleting_stops_the_answer_which_does_not_bring_the_conversation_back(an
     ann.send("slowly", files["clip"], wait=False)
     ann.chats.delete(ANN, ann.id)
     ann.wait()
-    assert ann.stored is None and not [path for path in ann.site.folder.glob("*/**/*") if path.is_file()]
+    assert ann.stored is None and not [path for path in ann.state.folder.glob("*/**/*") if path.is_file()]
 
 
 def test_a_refusal_that_no_tab_takes_back_stays_with_its_question(ann):
@@ -179,27 +181,27 @@ def test_a_refusal_that_no_tab_takes_back_stays_with_its_question(ann):
 
 def test_a_time_range_without_a_video_is_refused(ann, files):
     with pytest.raises(UserError, match="needs a video"):
-        ann.send("?", files["photo"], start=3)
-    assert ann.files == [] and ann.site.saved.history.titles(ANN) == []
+        ann.send("?", files["photo"], start="3")
+    assert ann.files == [] and ann.state.saved.history.titles(ANN) == []
 
 
 def test_only_ones_own_files_can_be_sent(ann, files):
-    bobs, own = (ann.site.uploads.offer(owner, files["photo"], "a.png") for owner in ("user:bob", ANN))
+    bobs, own = (ann.state.uploads.offer(owner, files["photo"], "a.png") for owner in ("user:bob", ANN))
     for path in (
         bobs,
         files["photo"],
-        ann.site.folder / "shardchat.db",
+        ann.state.folder / "shardchat.db",
         own.parent / ".." / bobs.parent.name / bobs.name,
     ):
         with pytest.raises(UserError, match="not one of your uploads"):
-            ann.chats.send(ANN, "", Draft(files=[DraftFile(path=path, name="a.png")]), Generation())
+            ann.chats.send(Attempt(ANN, ""), Draft(files=[DraftFile(path=path, name="a.png")]), Generation())
 
 
 def test_an_answer_that_ends_while_the_database_is_locked_is_saved_afterwards(ann, script, monkeypatch):
     monkeypatch.setattr(history, "LOCK_SECONDS", 0.01)
     monkeypatch.setattr(job, "SAVE_AGAIN_SECONDS", 0.01)
     ann.send("slowly", wait=False)
-    with contextlib.closing(sqlite3.connect(ann.site.folder / "shardchat.db", isolation_level=None)) as other:
+    with contextlib.closing(sqlite3.connect(ann.state.folder / "shardchat.db", isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
         script.finish.set()
         assert "database is locked" in until(lambda: ann.chats.writing(ANN, ann.id).unsaved)
@@ -211,11 +213,15 @@ def test_a_full_disk_leaves_the_upload_to_be_sent_again(ann, files, monkeypatch)
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    draft = Draft(text="Hi", files=[DraftFile(path=ann.site.uploads.offer(ANN, files["photo"], "a.png"), name="a.png")])
+    draft = Draft(
+        text="Hi", files=[DraftFile(path=ann.state.uploads.offer(ANN, files["photo"], "a.png"), name="a.png")]
+    )
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr("pathlib.Path.write_bytes", full)
-        ann.chats.send(ANN, "", draft, Generation())
-    assert ann.files == [] and ann.chats.send(ANN, "", draft, Generation())
+        ann.chats.send(Attempt(ANN, ""), draft, Generation())
+    assert ann.files == []
+    ann.chats.send(Attempt(ANN, ""), draft, Generation())
+    assert len(ann.files) == 1
 
 
 @pytest.mark.parametrize("shared", [False, True])

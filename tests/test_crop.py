@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 import shardchat
-from models.conversation import Attachment, Crop
+from models.conversation import Attachment
 from models.errors import UserError
 from models.media.loader import MediaLoader
 from models.media.source import View
+from models.selection import Crop, Selection
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
 from models.tasks.scan.scanner import Scan
@@ -29,7 +30,7 @@ NEVER = threading.Event()
 
 
 def view(path, loader=LOADER, **chosen):
-    media = loader.open(0, Attachment(path, path.name, **chosen), NEVER).page_by_page()[-1]
+    media = loader.open(0, Attachment(path, path.name, Selection(**chosen)), NEVER).page_by_page()[-1]
     return View(media, "image", media.source.width, media.source.height, 0, (3,) if media.source.times else ())
 
 

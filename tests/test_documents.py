@@ -15,6 +15,7 @@ from models.backends.estimate import EstimatedFormat
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.media.fit.fitter import Room, fit, open_files
+from models.selection import Selection
 from models.utils.pages import chosen_pages, parse_pages
 from tests import clips, pdfs
 from tests.harness import LOADER, running, user
@@ -67,7 +68,7 @@ def test_what_is_no_choice_of_pages():
 
 
 def test_chosen_pages_come_in_order_each_under_its_number(book):
-    prompt = fitted(user(Attachment(book, "book.pdf", pages="899-,3"), "?"))
+    prompt = fitted(user(Attachment(book, "book.pdf", Selection(pages="899-,3")), "?"))
     assert pages_of(prompt) == [3, 899, 900]
     assert [pdfs.number_of(*LOADER.frames(view, NEVER)) for view in prompt.views] == [3, 19, 0]
     assert [part.strip() for part in prompt.messages[0].parts[:-1:2]] == [
@@ -76,7 +77,7 @@ def test_chosen_pages_come_in_order_each_under_its_number(book):
     assert prompt.notes == ["The model was shown pages 3, 899-900 of 900 of 'book.pdf'."]
     assert len({view.key for view in prompt.views}) == 3
     with pytest.raises(UserError, match=r"'book\.pdf' cannot be used: it ends at page 900"):
-        fitted(user(Attachment(book, "book.pdf", pages="901-"), "?"))
+        fitted(user(Attachment(book, "book.pdf", Selection(pages="901-")), "?"))
 
 
 @pytest.mark.parametrize(
@@ -97,13 +98,13 @@ def test_follow_ups_keep_the_pages_and_a_second_document_gets_its_share(book, fi
     later = fitted(question, ANSWER, user("And? " * 200), ANSWER, user(files["photo"], "And this?"))
     assert [view.key for view in later.views[:-1]] == [view.key for view in first.views]
     assert later.notes == first.notes
-    second = fitted(question, ANSWER, user(Attachment(book, "same.pdf", pages="7-"), "?"))
+    second = fitted(question, ANSWER, user(Attachment(book, "same.pdf", Selection(pages="7-")), "?"))
     assert pages_of(second) == [1, 2, 7, 8, 9] and "sampled again" in second.notes[0]
 
 
 def test_a_long_tiff_is_a_document_too(tmp_path):
     scan = clips.long_tiff(tmp_path / "scan.tif", 100)
-    assert pages_of(fitted(user(Attachment(scan, "scan.tif", pages="70-71"), "?"))) == [70, 71]
+    assert pages_of(fitted(user(Attachment(scan, "scan.tif", Selection(pages="70-71")), "?"))) == [70, 71]
 
 
 def test_a_page_is_upright_and_white_with_its_annotations_and_fields(tmp_path):
@@ -176,10 +177,10 @@ def test_the_range_box_chooses_pages(server, book):
 
     with Tab(server) as tab:
         assert pages(tab.ask("Read it.", files=picked(book), start="5", end="6")) == [5, 6]
-        assert pages(tab.ask("And these?", start="3,900")) == [3, 900]
-        assert tab.act("undo", target=tab.look()["head"])["start"] == "3,900"
+        assert pages(tab.ask("And these?", pages="3,900")) == [3, 900]
+        assert tab.act("undo", target=tab.look()["head"])["range"]["pages"] == "3,900"
         assert pages(tab.ask("And again?")) == [5, 6]
-        source = tab.look()["entries"][-1].split('<img src="')[2].partition('"')[0]
+        source = tab.look()["entries"][-1].split('<img src="')[2].partition('"')[0].replace("&amp;", "&")
         assert pdfs.number_of(Image.open(io.BytesIO(tab.http.get(source).content))) == 6
         assert "not a choice of pages" in tab.refused("send", text="?", start="6", end="5")
 

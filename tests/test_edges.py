@@ -70,7 +70,7 @@ def test_several_choices_finish_while_the_server_stops(serve, script):
     with ThreadPoolExecutor(2) as pool:
         answer = pool.submit(server.chat, asking("slowly"), n=3)
         until(lambda: script.requests)
-        stopping = pool.submit(server.state.manager.drain, 60)
+        stopping = pool.submit(server.state.manager.admission.drain, 60)
         server.wait_for("stopping")
         assert server.http.post("/v1/chat/completions", json={"messages": [asking("Late")]}).status_code == 503
         script.finish.set()
@@ -96,8 +96,8 @@ def test_a_request_that_ends_in_an_error_counts_what_it_spent(serve, script):
     server = serve()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(server.chat, asking("slowly"))
-        until(lambda: any(one.spent.completion_tokens > 3 for one in server.state.manager.answers))
-        server.state.manager.drain(0)
+        until(lambda: any(one.spent.completion_tokens > 3 for one in server.state.manager.admission.answers))
+        server.state.manager.admission.drain(0)
     assert server.metric("shardchat_tokens_total", kind="completion") > 3
 
 

@@ -13,6 +13,7 @@ from models.errors import UserError
 from models.families import family_of
 from models.hardware.cards import imagined
 from models.planning import make_plan
+from models.selection import Selection
 from models.settings import Settings
 from tests import clips
 from tests.checkpoints import edit_config
@@ -58,7 +59,7 @@ def test_qwen2_5_places_unevenly_recorded_frames_at_their_true_times(checkpoint,
 
 def test_qwen3_is_told_the_times_of_a_part_of_a_clip(checkpoint, files):
     with running(checkpoint("qwen3"), gpus="cpu") as model:
-        reply = model.ask(user(Attachment(files["long"], "long", 100, 104), "When?"), tokens=1, max_frames=4)
+        reply = model.ask(user(Attachment(files["long"], "long", Selection(100, 104)), "When?"), tokens=1, max_frames=4)
     times, prompt = reply.media[0].timestamps, model.engine.family.tokenizer.decode(model.sequences[0].prompt.ids)
     assert times[0] == 100 and all(f"<{sum(pair) / 2:.1f} seconds>" in prompt for pair in (times[:2], times[2:]))
 

@@ -11,6 +11,7 @@ from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.families import family_of
 from models.media.fit.fitter import Room, fit, open_files
+from models.selection import Selection
 from models.settings import Generation
 from tests import clips
 from tests.harness import LOADER, user
@@ -107,7 +108,7 @@ def test_a_time_range_gets_as_many_frames_as_the_whole_clip_would(qwen, files, t
     times = fitted(qwen, user(part, "What happens?"), max_frames=60).shown[0].timestamps
     assert (len(times), times[0], times[-1]) == (60, 60, 70), "ten seconds alone would get twenty"
     with pytest.raises(UserError, match=r"holds nothing of 'long\.mp4'"):
-        fitted(qwen, user(Attachment(files["long"], "long.mp4", start=300), "?"))
+        fitted(qwen, user(Attachment(files["long"], "long.mp4", Selection(start=300)), "?"))
 
 
 @pytest.mark.parametrize(("bound", "count"), [({"max_frames": 5}, 4), ({"max_frames": 1}, 1), ({"fps": 0.05}, 12)])

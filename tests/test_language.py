@@ -19,7 +19,8 @@ from webapp.http.language import Translator, preferred
 
 CHINESE = Translator("zh")
 NOT_FOR_THE_PAGE = {"models/hardware/diagnosis.py", "models/hardware/toolchain.py", "models/engine/trials.py"}
-NOT_FOR_THE_PAGE |= {f"models/tasks/{name}.py" for name in ("odds", "summary", "watchers")}  # these speak to the model
+NOT_FOR_THE_PAGE |= {f"models/tasks/scan/{name}.py" for name in ("odds", "summary", "strategies")}  # for the model
+NOT_FOR_THE_PAGE |= {"webapp/store/migrations.py", "webapp/page/guard.py"}
 
 
 def fields(template):

@@ -126,14 +126,14 @@ def test_applying_the_same_settings_loads_nothing(start, script):
 def test_the_manager_logs_an_error_of_any_kind_and_goes_on(start, script, caplog, place):
     manager, broken = start(), mock.Mock(side_effect=KeyError("unforeseen"))
     if place == "observer":
-        manager.observers.append(broken)
+        manager.admission.observers.append(broken)
     else:
-        setattr(*((manager, "_keep_deadlines") if place == "watch" else (script.backends[0], place)), broken)
+        setattr(*((manager.admission, "tick") if place == "watch" else (script.backends[0], place)), broken)
     with contextlib.suppress(UserError):
         reply_of(asked(manager, "Hi"))
     if place == "watch":
         until(lambda: broken.called)
-        del manager._keep_deadlines
+        del manager.admission.tick
     manager.apply(manager.settings.replace(model="second")).result(10)
     assert reply_of(asked(manager, "Again")).text == "You said: Again" and "unforeseen" in caplog.text
 

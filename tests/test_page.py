@@ -140,7 +140,7 @@ def test_nothing_typed_is_lost_to_undo_edit_or_cancel(me, files):
     me.button("Undo").click()
     expect(me.box).to_have_value("Second\n\nMy draft\n\nThird")
     expect(me.questions.locator(".said")).to_have_text(["First"])
-    me.page.wait_for_function("() => document.querySelector('#box .face img')?.naturalWidth")
+    me.page.wait_for_function("() => document.querySelector('#box .preview img')?.naturalWidth")
     assert me.ask("Again").endswith("(photo.png) (photo.png)"), "the picture came back into the box too"
 
 

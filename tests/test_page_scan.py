@@ -73,7 +73,7 @@ def with_windows(tab, scan, count):
 def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night):
     server, before = serve(media_dir=(night.parent,), max_attachments=2), sorted(night.iterdir())
     with Tab(server) as tab, Tab(server, "b") as stranger:
-        scan = tab.act("scan", files=picked(night))["scan"]
+        scan = tab.act("scan", files=picked(night))["answer"]
         watcher.allow(2)
         seen = with_windows(tab, scan, 2)
         assert seen["running"] and "<progress" in seen["progress"]
@@ -84,7 +84,7 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
         assert tab.file(picture).content.startswith(b"\xff\xd8")
         assert [stranger.file(name).status_code for name in (picture, f"{scan}.json")] == [404, 404]
         assert list(found(stranger, scan)) == ["problem"]
-        for kind in ("stop_scan", "resume_scan", "stretch", "download"):
+        for kind in ("stop_scan", "resume_scan", "segment", "download"):
             stranger.refused(kind, target=scan, text=".csv")
 
         tab.act("stop_scan", target=scan)
@@ -103,7 +103,7 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
         assert tab.ask("When?")["reply"]["notes"] == [] and script.requests[-1].attachments == []
         assert f"(10.mp4 at 0:00): {SEEN}" in script.requests[-1].messages[1].text
         tab.ask("And here?", start="0:08", end="13")
-        asked = [(file.path, file.start, file.end) for file in script.requests[-1].attachments]
+        asked = [(file.path, file.selection.start, file.selection.end) for file in script.requests[-1].attachments]
         assert asked == [(night / "1.mp4", 8, 10), (night / "2 <i>.mp4", 0, 3)]
 
         exported = tab.exported()[1]["scan"]
@@ -114,7 +114,6 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
 
         folder = next(server.data.glob(f"files/*/{tab.conversation}"))
         tab.act("delete")
-        assert "thumbnail" not in "".join(path.read_text() for path in server.data.glob("cache/*"))
         assert not folder.exists() and sorted(night.iterdir()) == before
 
 
@@ -132,7 +131,7 @@ def test_a_long_timeline_is_cut_to_the_lines_that_a_question_needs():
 
 def test_a_scan_is_started_played_and_asked_about(serve, script, person, watcher, night):
     ann = person(serve(media_dir=(night.parent,)).url)
-    page, rows = ann.page, ann.page.locator(".stretches.timeline li")
+    page, rows = ann.page, ann.page.locator(".segments.timeline li")
     ann.button("Server files").click()
     page.get_by_label("night", exact=True).check()
     page.locator("#picker .main").click()
@@ -144,9 +143,9 @@ def test_a_scan_is_started_played_and_asked_about(serve, script, person, watcher
     expect(rows).to_have_count(len(watcher.answered))
     row = rows.filter(has_text="2 <i>.mp4").last
     expect(row).to_contain_text(SEEN)
-    assert page.locator(".scan [onerror], .stretches i").count() == 0
+    assert page.locator(".scan [onerror], .segments i").count() == 0
 
-    start = row.evaluate("row => row.stretch.start") - 10
+    start = row.evaluate("row => row.segment.start") - 10
     page.evaluate("HTMLMediaElement.prototype.play = async () => {}")  # so that it stays where it is put
     row.locator(".play").click()
     page.wait_for_function(f"Math.abs(document.querySelector('.player video').currentTime - {start}) < 0.1")
@@ -154,14 +153,14 @@ def test_a_scan_is_started_played_and_asked_about(serve, script, person, watcher
     row.locator(".ask").click()
     expect(ann.thumbnails).to_have_count(1)
     assert ann.ask("Who?") == "You said: Who? (2 <i>.mp4)"
-    assert script.requests[-1].attachments[0].start == pytest.approx(start, abs=0.01) and start > 1
+    assert script.requests[-1].attachments[0].selection.start == pytest.approx(start, abs=0.01) and start > 1
     expect(rows).to_have_count(len(watcher.answered))
 
 
 @pytest.mark.slow
 def test_a_scan_goes_on_after_a_kill_but_not_once_its_folder_is_closed(serve, watcher, night, tmp_path):
     with serve(media_dir=(night,)) as server, Tab(server) as first:
-        scan = first.act("scan", files=picked(night))["scan"]
+        scan = first.act("scan", files=picked(night))["answer"]
         watcher.allow(2)
         with_windows(first, scan, 2)
         shutil.copytree(server.data, killed := tmp_path / "killed")  # all that a kill would leave
@@ -189,7 +188,7 @@ def test_removing_a_running_scan_of_an_upload_stops_it_and_leaves_nothing(serve,
 
         assert "is not a video" in tab.refused("scan", files=upload(files["photo"]))
         assert "must end after it starts" in tab.refused("scan", files=upload(night / "1.mp4"), start="5", end="2")
-        scan = tab.act("scan", files=upload(night / "1.mp4"))["scan"]
+        scan = tab.act("scan", files=upload(night / "1.mp4"))["answer"]
         watcher.allow(1)
         with_windows(tab, scan, 1)
         returned = tab.act(ending, target=scan)

@@ -97,7 +97,7 @@ def test_an_operator_sees_cancels_and_counts_requests_but_no_text(serve, admin, 
         first = pool.submit(complete, server, BOB, "slowly my secret", headers={"x-shardchat-bulk": "1"})
         until(lambda: script.requests)
         second = pool.submit(complete, server, BOB, "slowly my secret")
-        until(lambda: sum(one.has_begun for one in server.state.manager.answers) == 2)
+        until(lambda: sum(one.has_begun for one in server.state.manager.admission.answers) == 2)
         seen = server.http.post("/page/activity", auth=ANN)
         rows = seen.json()["requests"]
         assert [row["cells"][:2] for row in rows] == [["bob", "Scan or batch"], ["bob", "Question"]]

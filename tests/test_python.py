@@ -65,11 +65,11 @@ def test_a_stream_gives_the_same_text_and_leaving_it_stops_the_answer(model):
     pieces = list(stream)
     assert len(pieces) > 1 and "".join(pieces) == stream.reply.text == model.ask("Hello", max_new_tokens=30).text
     outcomes = []
-    model._manager.observers.append(lambda answer, outcome: outcomes.append(outcome.finish_reason))
+    model._manager.admission.observers.append(lambda answer, outcome: outcomes.append(outcome.finish_reason))
     for _ in model.stream("Hello", max_new_tokens=4000):
         break
     assert until(lambda: outcomes) == ["cancelled"]
-    model._manager.observers.clear()
+    model._manager.admission.observers.clear()
 
 
 def test_a_chat_remembers_its_turns_and_not_its_mistakes(model, checkpoint, files):

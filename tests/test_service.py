@@ -98,7 +98,7 @@ def test_stopping_lets_answers_finish_for_a_bounded_time(serve, script):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(ask, model="any", messages=[asking("slowly")])
         until(lambda: script.requests)
-        stopping = pool.submit(manager.drain, 60)
+        stopping = pool.submit(manager.admission.drain, 60)
         until(lambda: server.http.get("/ready").status_code == 503)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             ask(model="any", messages=[asking("Hi")])
@@ -106,10 +106,10 @@ def test_stopping_lets_answers_finish_for_a_bounded_time(serve, script):
         assert running.result().choices[0].message.content.startswith("You said: slowly")
         stopping.result(30)
         script.finish.clear()
-        manager.draining = False
+        manager.admission.draining = False
         running = pool.submit(ask, model="any", messages=[asking("slowly")])
         until(lambda: len(script.requests) == 2)
-        manager.drain(0.05)
+        manager.admission.drain(0.05)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             running.result()
 

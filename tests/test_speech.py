@@ -18,6 +18,7 @@ import shardchat
 from models.conversation import Attachment, Cue, Message, Progress, Request
 from models.errors import UserError
 from models.media.decode import sound, subtitles
+from models.selection import Selection
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
 from models.speech import files as speech_files
@@ -158,7 +159,7 @@ def test_the_words_follow_their_video_and_stay_the_same_in_a_follow_up(manager, 
     assert reply.to_json([])["transcript"] == [{"index": 1, **vars(cue)} for cue in CUES]
     assert "The words of 'talk.mp4' come from 'talk.en.SRT'." in reply.notes
 
-    reply = ask(manager, user(Attachment(subtitled, "talk.mp4", 1.8, 4), "And here?"))
+    reply = ask(manager, user(Attachment(subtitled, "talk.mp4", Selection(1.8, 4)), "And here?"))
     assert [one.text for one in reply.transcript] == ["Mind the step."] and "Hello" not in reply.text
     assert not ask(manager, first, speech="off").transcript
 
@@ -184,7 +185,7 @@ def test_the_default_subtitle_track_is_used_on_the_frames_clock(manager, files, 
     command = f"ffmpeg -v error -i {files['clip']} -i other.srt -i main.srt -map 0 -map 1 -map 2 -c:v copy -c:s {codec}"
     command += f" -disposition:s:0 0 -disposition:s:1 default -output_ts_offset 100 {name}"
     subprocess.run(command.split(), cwd=tmp_path, check=True)
-    assert manager.transcribe(Attachment(tmp_path / name, name), Generation(), NEVER, print).cues == CUES
+    assert manager.media.transcribe(Attachment(tmp_path / name, name), Generation(), NEVER, print).cues == CUES
 
 
 def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp_path):
@@ -193,7 +194,7 @@ def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp
     for speech, why in [("auto", "longer than 2:00"), ("subtitles", "'subtitles'"), ("off", "'off'")]:
         note = ask(manager, user(loud, "Well?"), speech=speech).notes[-1]
         assert note.startswith("'loud.mkv' has sound that nobody listened to.") and why in note
-        quiet = ask(manager, user(muted, Attachment(loud, "loud.mkv", 0, 1), "Well?"), speech=speech)
+        quiet = ask(manager, user(muted, Attachment(loud, "loud.mkv", Selection(0, 1)), "Well?"), speech=speech)
         assert not [note for note in quiet.notes if "sound" in note]
     assert not listening()
 
@@ -233,9 +234,9 @@ def test_the_page_takes_subtitles_with_a_video_and_shows_the_words(serve, person
     (words := subtitled.with_name("downloaded.srt")).write_text(SRT.replace("Hello", "1 < 2 &lt;b&gt;"))
     me = person(serve().url)
     assert "Mind the step." in me.ask("What is said?", subtitled, words)
-    me.page.locator(".heard summary").click()
-    expect(me.page.locator(".heard li").first).to_contain_text("1 < 2 <b> there.")
-    me.page.locator(".heard li button").last.click()
+    me.page.locator(".spoken summary").click()
+    expect(me.page.locator(".spoken li").first).to_contain_text("1 < 2 <b> there.")
+    me.page.locator(".spoken li button").last.click()
     me.page.wait_for_function("() => document.querySelector('.files video').currentTime >= 2")
     with me.page.expect_download() as download:
         me.button("Export as Markdown").click()
@@ -269,13 +270,13 @@ def test_whisper_gives_words_at_their_times_once_and_resumes_after_a_stop(tmp_pa
     video, steps, stop = Attachment(speaking(tmp_path, 80, lines), "speech.mkv"), [], threading.Event()
     with managing(tmp_path / "cache", speech_model=WHISPER) as manager:
         with pytest.raises(CancelledError):
-            manager.transcribe(video, Generation(), stop, lambda step: step.done == 2 and stop.set())
-        cues = manager.transcribe(video, Generation(), NEVER, steps.append).cues
+            manager.media.transcribe(video, Generation(), stop, lambda step: step.done == 2 and stop.set())
+        cues = manager.media.transcribe(video, Generation(), NEVER, steps.append).cues
     assert steps[0] == Progress("listen", 0, 2) and not listening()
     for cue, time, word in zip(cues, lines, ["door", "very much", "morgen"], strict=True):
         assert abs(cue.start - time) < 0.5 and cue.end < time + 4 and word in cue.text.lower()
     with managing(tmp_path / "cache", speech_model=WHISPER) as manager:
-        reply = ask(manager, user(Attachment(video.path, "copy", 20, 30), "What is said?"))
+        reply = ask(manager, user(Attachment(video.path, "copy", Selection(20, 30)), "What is said?"))
         assert [one.text for one in reply.transcript] == [cues[1].text] and not listening()
 
 

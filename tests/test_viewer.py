@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from models import limits
-from models.conversation import Crop
+from models.selection import Crop, Selection
 from tests import clips
 from tests.tab import Tab, picked
 from tests.test_speech import RATE, with_sound
@@ -92,8 +92,8 @@ def test_a_box_on_a_strips_frame_is_asked_about_and_outlasts_edit_and_retry(serv
     expect(me.thumbnails).to_have_count(1)
     me.send("Again")
     expect(me.answers.last).to_contain_text("You said: Again")
-    assert [(one.attachments[-1].crop, one.attachments[-1].time) for one in script.requests[1:]] == 3 * [
-        (Crop(28, 21, 56, 21), 5.9)
+    assert [one.attachments[-1].selection for one in script.requests[1:]] == 3 * [
+        Selection(time=5.9, crop=Crop(28, 21, 56, 21))
     ]
 
 
@@ -115,8 +115,7 @@ def test_a_finger_chooses_a_part_of_a_range_to_save_ask_about_and_scan(serve, sc
     me.button("Ask about this range").tap()
     expect(me.thumbnails).to_have_count(1)
     me.ask("Who?")
-    asked = script.requests[-1].attachments[-1]
-    assert (asked.crop, asked.start, asked.end, asked.time) == (Crop(28, 21, 56, 42), 2, 4, None)
+    assert script.requests[-1].attachments[-1].selection == Selection(2, 4, crop=Crop(28, 21, 56, 42))
 
     me.button("Crop or save").last.tap()
     me.button("Scan this part").tap()
@@ -132,7 +131,7 @@ def test_a_file_in_the_box_is_cropped_before_it_is_sent_and_the_player_gives_its
     pages[0].save(tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
     me = person(serve().url)
     me.attach(tmp_path / "scan.tif", files["clip"])
-    me.page.locator(".face .open:has(img)").first.click()
+    me.page.locator(".preview .open:has(img)").first.click()
     me.button("Next").click()
     expect(me.page.locator("#viewer h2")).to_have_text("scan.tif400×200")
     me.page.get_by_label("The part, as X,Y,W,H").fill("300,0,200,50")
@@ -142,7 +141,7 @@ def test_a_file_in_the_box_is_cropped_before_it_is_sent_and_the_player_gives_its
     me.button("Ask about this part").click()
     expect(me.page.locator("#viewer")).to_be_hidden()
     me.ask("Read it")
-    assert [(one.pages, one.crop) for one in script.requests[-1].attachments] == [
+    assert [(one.selection.pages, one.selection.crop) for one in script.requests[-1].attachments] == [
         ("2", (200, 100, 200, 50)),
         ("", None),
     ]

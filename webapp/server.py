@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -12,6 +13,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 from fastapi import FastAPI
 from starlette.datastructures import Headers
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import UserError
@@ -19,13 +21,17 @@ from models.utils.cache import DAY
 from models.utils.startup import lasting_imports
 from webapp import api
 from webapp.api.monitoring import Monitor
+from webapp.auth.loopback import LoopbackRedirect
+from webapp.auth.middleware import AuthMiddleware
 from webapp.chat.chats import Chats
 from webapp.http.connections import dropping_idle_readers
 from webapp.http.language import LANGUAGES, preferred
-from webapp.http.middleware import OURS, Gate
+from webapp.http.middleware import HttpMiddleware
 from webapp.http.responses import error_response
 from webapp.media import routes
 from webapp.page import activity, gradio_internals, sign_in
+from webapp.page.guard import OWN_ROUTES, GradioGuard
+from webapp.page.html import STATIC
 from webapp.state import AppState
 from webapp.store import journal
 
@@ -65,7 +71,7 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
         seconds = state.serving.stop_timeout
         log.info("Stopping. %d requests have %g seconds to finish.", state.manager.requests, seconds)
         chats.scans.close()  # first, or they would fail on the refusals instead of resuming at the next start
-        state.manager.drain(seconds)
+        state.manager.admission.drain(seconds)
     finally:
         web.should_exit = True
         thread.join(5)
@@ -100,16 +106,20 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     app.include_router(sign_in.routes(state))
     app.include_router(activity.routes(state))
     app.include_router(Monitor(state.manager, state.usage).routes())
+    app.mount("/page/static", StaticFiles(directory=STATIC))
     for status in (404, 405):
         app.add_exception_handler(status, lambda _, error: error_response(error.status_code, error.detail, "not_found"))
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         """There is a whole page for each language, so that nothing on it is left in the other."""
-        if scope["type"] != "http" or OURS.fullmatch(scope["path"]):
+        if scope["type"] != "http" or OWN_ROUTES.fullmatch(scope["path"]):
             return await app(scope, receive, send)
         return await pages[preferred(Headers(scope=scope).get("accept-language", ""))](scope, receive, send)
 
-    return Gate(route, state, chats.hand_over)
+    loopback = LoopbackRedirect(state.serving, chats.hand_over)
+    turn_away = functools.partial(sign_in.turn_away, state)
+    admitting = AuthMiddleware(GradioGuard(route, state), state.access, loopback, sign_in.OPEN_ROUTES, turn_away)
+    return HttpMiddleware(admitting, state.serving.root_path, gradio_internals.ASSETS, gradio_internals.UPLOAD_ROUTE)
 
 
 async def _keep_sweeping(chats: Chats) -> None:
@@ -128,7 +138,7 @@ async def _follow_accounts(state: AppState) -> None:
     while True:
         await asyncio.sleep(ACCOUNT_SECONDS)
         await access.roster.get()
-        for answer in state.manager.answers:
+        for answer in state.manager.admission.answers:
             if refusal := access.refusal_of(answer.request.sender):
                 answer.cancel(refusal)
         if removed := access.removed - forgotten:

@@ -1,32 +1,23 @@
 """What the page and the API share."""
 
-import contextlib
 import logging
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 
+from models.conversation import Attachment
 from models.errors import UserError
 from models.serving.manager import MakeBackend, Manager, make_backend
-from models.settings import CACHE, Generation, Serving, Settings
+from models.settings import Generation, Serving, Settings
 from models.utils.scratch import Scratch
 from webapp.auth import closure, database, usage
 from webapp.auth.access import NOBODY, Access
 from webapp.store.conversation import File
 from webapp.store.files import Attachments, Uploads
+from webapp.store.folder import FILE_FOLDERS, OWN_FOLDERS, SAVED_FILES, UNSAVED_FILES, UPLOADS, Store, make_private
 from webapp.store.history import DATABASE, History
 from webapp.store.media_dirs import MediaDirs
 
-SAVED_FILES, UNSAVED_FILES, UPLOADS = "files", "unsaved", "uploads"
-OWN_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS, CACHE)
 log = logging.getLogger("shardchat")
-
-
-@dataclass(frozen=True)
-class Store:
-    history: History
-    attachments: Attachments
-    lasts: bool  # or else a conversation ends with the tab that shows it
 
 
 class AppState:
@@ -38,7 +29,7 @@ class AppState:
         try:
             self._scratch = Scratch() if serving.no_history else None
             self.folder = (self._scratch.path if self._scratch else serving.data_dir).expanduser().resolve()
-            _make_private(self.folder)
+            make_private(self.folder, database.FILE)
         except OSError as error:
             raise UserError(
                 f"The data folder {error.filename or serving.data_dir} cannot be used: {error.strerror}. "
@@ -51,7 +42,8 @@ class AppState:
         self.uploads = Uploads(self.folder / UPLOADS)
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
-            self.saved = Store(History(self.folder / DATABASE), Attachments(self.folder / SAVED_FILES), lasts=True)
+            history = History(self.folder / DATABASE, self._duration_of)
+            self.saved = Store(history, Attachments(self.folder / SAVED_FILES), lasts=True)
             if roster.closed:
                 closure.record(self.folder, True)
             if strays := self.saved.attachments.conversations() - set(self.saved.history.owners()):
@@ -62,8 +54,9 @@ class AppState:
                 )
         self.usage = usage.Recorder(self.access.sessions.database)
         self.manager = Manager(settings, make_backend, serving.open_cache())
-        self.manager.refusal_of = self.access.refusal_of
+        self.manager.admission.refusal_of = self.access.refusal_of
         self.loader = self.manager.loader
+        self.loader.fixed_folders = [self.folder / name for name in FILE_FOLDERS]
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
@@ -74,6 +67,13 @@ class AppState:
     def locate(self, owner: str, conversation: str, file: File) -> Path:
         """Where a file's content is. One under --media-dir may have moved since, or its folder have been closed."""
         return self.media.find(file.url, file.name) if file.url else self.folder_of(owner, conversation) / file.id
+
+    def attachment(self, owner: str, conversation: str, file: File) -> Attachment:
+        return Attachment(self.locate(owner, conversation, file), file.name, file.selection)
+
+    def _duration_of(self, owner: str, conversation: str, file: File) -> float:
+        whole = Attachment(self.locate(owner, conversation, file), file.name)
+        return self.loader.open(0, whole, threading.Event(), user=owner).source.duration
 
     def remove_derived(self, owner: str, conversation: str) -> None:
         """Once a conversation is deleted: its files, and all that is cached for it and for its scans."""
@@ -92,15 +92,3 @@ class AppState:
         self.usage.close()
         if self._scratch:
             self._scratch.close()
-
-
-def _make_private(folder: Path) -> None:
-    """Other people use this machine. A folder that holds other things too keeps its own permissions."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for name in (SAVED_FILES, UNSAVED_FILES, UPLOADS):
-        (folder / name).mkdir(mode=0o700, exist_ok=True)
-    present = list(folder.iterdir())
-    ours = [path for path in present if path.name in OWN_FOLDERS or path.name.startswith((DATABASE, database.FILE))]
-    for path in [*ours, *[folder] * (ours == present)]:
-        with contextlib.suppress(PermissionError):  # it belongs to another user, as a container's volume may
-            path.chmod(path.stat().st_mode & 0o700)

@@ -11,6 +11,7 @@ from ..placement.plan import Plan
 from ..settings import Settings
 
 Sink = Callable[[Event], None]
+CONTEXT_IF_UNKNOWN = 4096
 SERVER_BATCH = 1024  # the largest of vLLM's defaults for --max-num-seqs
 
 
@@ -53,6 +54,11 @@ class Backend(ABC):
     def context(self) -> int | None:
         """In tokens, where it is known."""
         return self.plan.shape.context if self.plan else None
+
+    @property
+    def safe_context(self) -> int:
+        """The context, or a cautious guess."""
+        return self.context or self.settings.context or CONTEXT_IF_UNKNOWN
 
     @property
     def cards(self) -> list[Card]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ..conversation import Message, Request, Shown
 from ..media.fit import budget
 from ..media.fit.fitter import Room, Sees
-from ..media.source import Media, View
+from ..media.source import Media, View, shrink
 
 # How the server counts is not known, so pictures are sized as for Qwen, whose count follows the pixels.
 PIXELS_PER_TOKEN = 28 * 28
@@ -50,7 +50,7 @@ class EstimatedFormat:
             count = budget.wanted_frames(media, replace(bounds, frames=most), FPS, MOST_FRAMES)
             each = min(tokens // count, FRAME_TOKENS)
         pixels = min(each * PIXELS_PER_TOKEN, bounds.pixels or each * PIXELS_PER_TOKEN)
-        width, height = budget.shrink(source.width, source.height, pixels)
+        width, height = shrink(source.width, source.height, pixels)
         if is_video:  # H.264 needs even sizes
             width, height = max(2, width - width % 2), max(2, height - height % 2)
         frames = budget.spread(media, count) if source.kind == "video" else ()

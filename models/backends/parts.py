@@ -12,8 +12,8 @@ import av
 from PIL import Image
 
 from ..conversation import Attached, Message
-from ..media.fit import budget
 from ..media.fit.fitter import Prompt
+from ..media.selection import span_seconds
 from ..media.source import Media, View
 from ..settings import Generation
 from ..utils.units import format_time
@@ -34,13 +34,17 @@ def with_whole_files(messages: list[Message[Media]], generation: Generation) -> 
         if media.source.page_count:
             name = _text(file.name)["text"]
             part = {"type": "file", "file": {"filename": name, "file_data": part[kind]["url"]}}
-        options: dict[str, Any] = {"max_pixels": generation.max_pixels, "pages": file.pages or None}
+        chosen = file.selection
+        options: dict[str, Any] = {
+            "max_pixels": generation.max_pixels,
+            "pages": chosen.pages or None,
+            "crop": chosen.crop,
+        }
         if media.source.kind == "video":
             options |= {
-                "start": file.start,
-                "end": file.end,
-                "fps": generation.fps,
-                "max_frames": generation.max_frames,
+                "start": chosen.start,
+                "end": chosen.end,
+                **generation.model_dump(include={"fps", "max_frames"}),
             }
         yield part | {name: value for name, value in options.items() if value is not None}
 
@@ -87,7 +91,7 @@ def _parts(view: View, frames: Iterator[Image.Image], as_video: bool) -> Iterato
     elif as_video and len(times) > 1:
         if times[0]:
             yield _text(f"This clip begins at {format_time(times[0])} of the video.")
-        yield _video(frames, len(times) / budget.span_seconds(view.media), (view.width, view.height))
+        yield _video(frames, len(times) / span_seconds(view.media), (view.width, view.height))
     else:
         for time, frame in zip(times, frames, strict=True):
             yield from (_text(f"Frame at {time:.1f} s:"), _picture(frame))

@@ -18,19 +18,15 @@ class PeerBackend(RemoteBackend):
     async def write_messages(
         self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
     ) -> list[dict[str, Any]]:
-        """Frames within bounds are chosen here, since an older server would ignore the fields that give them.
-
-        A document goes whole, with those fields: only the server knows how many pages its model can read.
-        """
-        generation, files = request.generation, request.attachments
-        bounded = generation.max_frames or generation.fps or generation.max_pixels
-        bounded = bounded or any(file.start or file.end is not None for file in files)
-        has_pages = any(media.source.page_count for message in opened for media in message.attachments)
-        bounded = (bounded and not has_pages) or any(
-            file.frames or file.omitted or file.crop or file.time is not None for file in files
-        )
-        if self.is_shardchat and not bounded and sum(file.path.stat().st_size for file in files) <= LARGEST_SENT_WHOLE:
-            return await asyncio.to_thread(with_whole_files, opened, generation)
+        """Frames are chosen here only where the API has no field for the choice, or the files are too large."""
+        files = request.attachments
+        is_chosen_here = any(one.frames or one.selection.omitted or one.selection.time is not None for one in files)
+        if (
+            self.is_shardchat
+            and not is_chosen_here
+            and sum(one.path.stat().st_size for one in files) <= LARGEST_SENT_WHOLE
+        ):
+            return await asyncio.to_thread(with_whole_files, opened, request.generation)
         return await super().write_messages(request, opened, reply, sink, cancelled)
 
     def options(self, request: Request) -> dict[str, Any]:

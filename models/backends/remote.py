@@ -58,11 +58,11 @@ class RemoteBackend(Backend):
     poll_seconds = 2.0
     takes_tools = True  # as far as is known
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, loader: MediaLoader) -> None:
         super().__init__(settings)
         self.format = EstimatedFormat()
         self.model_card: openai.types.Model | None = None  # as the server lists it
-        self.loader = MediaLoader(settings)
+        self.loader = loader
         self._secret, self._cache_owners = secrets.token_bytes(32), set[str]()
         self._loop = asyncio.new_event_loop()
         # A thread for every request, so that none stands behind those that wait for a decoder.
@@ -465,4 +465,3 @@ class RemoteBackend(Backend):
             self._closed = True
             self.give_up(Text("The model was unloaded."))
             asyncio.run_coroutine_threadsafe(wind_up(), self._loop)
-            self.loader.close()

@@ -22,6 +22,7 @@ from ..conversation import Progress, Request
 from ..errors import UserError, printable, say_stopped
 from ..hardware import gpus
 from ..hardware.cards import Card
+from ..media.loader import MediaLoader
 from ..placement.plan import Plan
 from ..settings import Settings
 from ..utils.i18n import Text
@@ -49,8 +50,8 @@ class VllmBackend(RemoteBackend):
     poll_seconds = 0.5
     reads_files = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, loader: MediaLoader) -> None:
+        super().__init__(settings, loader)
         self._child: Child | None = None
         self._surveyed: list[Card] = []
         self._printed_at, self._ready = time.monotonic(), False

@@ -6,7 +6,6 @@ card is at one chunk of a prompt while the second is at the one before. One deco
 
 import contextlib
 import functools
-import logging
 import queue
 import threading
 import time
@@ -18,10 +17,10 @@ from typing import Any, Literal
 
 import torch
 
-from ..conversation import Event, FinishReason, Progress, Request
-from ..errors import UserError, gist, queue_full
+from ..conversation import FinishReason, Progress, Request
+from ..errors import queue_full
 from ..families.recurrent import Recurrent
-from ..media.fit.fitter import Room, fit, open_files
+from ..media.fit.fitter import fit
 from ..media.loader import MediaLoader
 from ..placement.planner import feature_cache_bytes
 from ..settings import Settings
@@ -29,17 +28,14 @@ from ..utils.i18n import Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from . import memory
+from .base import BaseEngine, Emit
 from .features import Features, Prefetcher
-from .output.completion import BaseEngine, Completion
 from .output.logprobs import Sampled
 from .prefix_cache import PrefixCache
 from .runner import ModelRunner
 from .scheduler import Scheduler
 from .sequence import Sequence
 from .spare import MEASURE_SECONDS, SpareMemory, planned_capacity
-
-CPU_FRAMES, CPU_PIXELS = 8, 512 * 512
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,11 +49,9 @@ class Step:
 
 
 class Engine(BaseEngine):
-    def __init__(
-        self, runner: ModelRunner, settings: Settings, loader: MediaLoader, emit: Callable[[int, Event], None]
-    ) -> None:
-        super().__init__(runner.family, runner.plan, runner.family.generator(runner.model).generation_config)
-        self.runner, self.settings, self.loader, self.emit = runner, settings, loader, emit
+    def __init__(self, runner: ModelRunner, settings: Settings, loader: MediaLoader, emit: Emit) -> None:
+        defaults, self.runner = runner.family.generator(runner.model).generation_config, runner
+        super().__init__(runner.family, runner.plan, defaults, settings, loader, emit)
         self.shape, self.devices = runner.plan.shape, runner.loaded.devices
         # Where a chunk begins changes the rounding. With --max-batch 1, others' caches must not move that.
         block = self.shape.chunk if self.shape.batch == 1 and not runner.layout.recurrent else 1
@@ -69,14 +63,12 @@ class Engine(BaseEngine):
         self.in_flight: deque[Step] = deque()
         self.sequences: dict[int, Sequence] = {}
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.busy_since: float | None = None  # when the step at hand began
 
     # Called from any thread.
 
     def submit(self, number: int, request: Request) -> Sequence:
         start = None if self.family.causal else self.defaults.decoder_start_token_id or 0
-        completion = Completion(self, request, functools.partial(self.emit, number))
-        sequence = Sequence(number, request, completion, start)
+        sequence = Sequence(number, request, self.new_completion(number, request), start)
         self.sequences[number] = sequence
         self._prepare_in_thread(sequence, self.shape.context)
         return sequence
@@ -106,11 +98,11 @@ class Engine(BaseEngine):
 
         def prepare() -> None:
             try:
-                request, report = sequence.completion.prepare(), functools.partial(self.emit, sequence.number)
-                messages = open_files(self.family, request, self.loader, sequence.cancelled, report)
-                room = Room(context, sequence.piece(self.shape.picture))
-                if self.plan.on_cpu:
-                    room = Room(context, room.picture_tokens, CPU_FRAMES, CPU_PIXELS, on_cpu=True)
+                request = sequence.completion.prepare()
+                messages, room = (
+                    self.open_files(sequence, request),
+                    self.room(context, sequence.piece(self.shape.picture)),
+                )
                 family = self.family.for_request(request)
                 prompt = fit(family, messages, request.generation, room)
                 prompt.notes += family.request_notes(request)
@@ -160,14 +152,11 @@ class Engine(BaseEngine):
             with self._on_behalf_of(sequence):
                 self.scheduler.admit(sequence)
                 assert sequence.slot
-                sequence.slot.sender, sequence.place_in_queue = sequence.request.sender, 0
+                sequence.slot.sender = sequence.request.sender
                 if not sequence.num_output_tokens:
                     sequence.num_cached_tokens = sequence.num_computed_tokens
                 self._gather_features(sequence)
-        for place, sequence in enumerate(self.scheduler.waiting, start=1):
-            if sequence.place_in_queue != place:
-                sequence.place_in_queue = place
-                self.emit(sequence.number, Progress("queue", place))
+        self.tell_places(self.scheduler.waiting)
 
     def _gather_features(self, sequence: Sequence) -> None:
         """Find the features that the KV cache does not cover in the feature cache, or else start reading the files."""
@@ -279,9 +268,7 @@ class Engine(BaseEngine):
             self.emit(sequence.number, reply)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        if not isinstance(error, UserError):
-            log.error("A request failed", exc_info=error)
-            error = UserError("The request failed inside the engine ({cause}).", "unavailable", cause=gist(error))
+        error = self.explain(error)
         if self._retire(sequence, keep_cache=error.code != "unavailable"):
             self.emit(sequence.number, error)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Generic, Protocol, TypeVar
 
-from ..utils.fair_queue import QueueKey, RoundRobin, is_full
+from ..utils.fair_queue import FairQueue, QueueKey
 from .prefix_cache import Keys, PrefixCache, Slot
 
 DECODES_PER_BURST = 8  # decode steps between two bursts of a long prompt's or a video's steps
@@ -35,12 +35,11 @@ S = TypeVar("S", bound=Schedulable)
 class Scheduler(Generic[S]):
     def __init__(self, prefix_cache: PrefixCache, max_batch: int, burst: int) -> None:
         self.prefix_cache, self.max_batch, self.burst = prefix_cache, max_batch, burst
-        self.waiting: list[S] = []
+        self.waiting = FairQueue[S]()
         self.running: list[S] = []  # the oldest first
         self._growth = max(32, prefix_cache.capacity.tokens // 32)
         self._credit = float(burst)
         self._turn = 0
-        self._round_robin = RoundRobin()
 
     def _capacity(self, sequence: S) -> int:
         """Room for an answer is taken a piece at a time, since few answers run to their limit."""
@@ -48,16 +47,16 @@ class Scheduler(Generic[S]):
         return min(most, sequence.num_tokens + self._growth) if self.prefix_cache.reusable else most
 
     def is_past_the_queue(self, newcomer: S, max_queue: int) -> bool:
-        others = [one for one in (*self.running, *self.waiting) if one is not newcomer]
-        return newcomer in self.waiting and is_full(newcomer.queue_key, others, len(self.running) + max_queue)
+        capacity = len(self.running) + max_queue
+        return newcomer in self.waiting and self.waiting.has_no_room_for(newcomer, self.running, capacity)
 
     def next_to_admit(self) -> S | None:
-        """The first that fits, once `waiting` is put in the order of turns.
+        """The first that fits, in the queue's fair order.
 
         Small requests may pass a large one that must wait, but not for ever, and another user's only for a person
         who has nothing running.
         """
-        self.waiting = self._round_robin.in_order(self.waiting)
+        self.waiting.in_order()
         if len(self.running) >= self.max_batch or not self.waiting:
             return None
         being_encoded = {key for sequence in self.running for key in sequence.encoding}
@@ -77,8 +76,7 @@ class Scheduler(Generic[S]):
     def admit(self, sequence: S) -> None:
         for passed in self.waiting[: self.waiting.index(sequence)]:
             passed.overtaken += 1
-        self.waiting.remove(sequence)
-        self._round_robin.count_turn(sequence.queue_key)
+        self.waiting.serve(sequence)
         sequence.slot = self.prefix_cache.allocate(sequence.keys, sequence.num_tokens, self._capacity(sequence))
         self.running.append(sequence)
 
@@ -91,14 +89,14 @@ class Scheduler(Generic[S]):
         return None
 
     def _next_to_preempt(self) -> S:
-        """A task's before a person's, and the newest of the line that has the most running."""
+        """A task's before a person's, and the newest of the user who has the most running."""
         lengths = Counter(sequence.queue_key for sequence in self.running)
         return max(
             reversed(self.running), key=lambda sequence: (sequence.queue_key.low_priority, lengths[sequence.queue_key])
         )
 
     def requeue(self, sequence: S) -> None:
-        """Put a preempted sequence at the front of its line, where nobody passes it."""
+        """Put a preempted sequence at the front of its user's requests, where nobody passes it."""
         self.waiting.insert(0, sequence)
         sequence.overtaken = MOST_OVERTAKEN
 

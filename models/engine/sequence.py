@@ -1,21 +1,18 @@
 """One request inside the engine. Its position state lives here, never on the model."""
 
 import hashlib
-import threading
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..conversation import Request
 from ..errors import UserError
 from ..families.base import Family
 from ..media.fit.fitter import Prompt
 from ..media.source import View
-from ..utils.fair_queue import QueueKey
+from .base import BaseSequence
 from .features import Features, Prefetcher
-from .output.completion import Completion
 from .output.sampler import SamplingState
 from .prefix_cache import Keys, Slot
 
@@ -23,17 +20,12 @@ RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this ma
 
 
 @dataclass(eq=False)
-class Sequence:
-    number: int
-    request: Request
-    completion: Completion
+class Sequence(BaseSequence):
     decoder_start: int | None = None  # the first token of an encoder-decoder model's decoder
-    cancelled: threading.Event = field(default_factory=threading.Event)
     out_of_memory: UserError | None = None  # set during its one retry: the error to give if that fails too
     notes: list[str] = field(default_factory=list)
 
     # Set by `begin`.
-    prompt: Prompt = field(default_factory=lambda: Prompt([], [], [], []))
     token_ids: list[int] = field(default_factory=list)  # the prompt, any `decoder_start` and prefix, then the answer
     keys: Keys = field(default_factory=lambda: np.zeros(0, np.int64))
     places: list[np.ndarray] = field(default_factory=list)  # for each view, the tokens that its features replace
@@ -43,7 +35,6 @@ class Sequence:
     # While it waits or runs.
     slot: Slot | None = None
     overtaken: int = 0
-    place_in_queue: int = 0
     num_cached_tokens: int = 0
     features: dict[str, Features] = field(default_factory=dict)
     unencoded: list[View] = field(default_factory=list)
@@ -65,10 +56,6 @@ class Sequence:
         self.keys[0] = _as_key(f"{self.keys[0]} {self.request.cache_owner}")  # so no prefix is shared between owners
 
     @property
-    def queue_key(self) -> QueueKey:
-        return self.request.queue_key
-
-    @property
     def sampling(self) -> SamplingState:
         return self.completion.sampling
 
@@ -84,10 +71,6 @@ class Sequence:
     def num_computed_tokens(self) -> int:
         """How many tokens have been given to the cards."""
         return int(self.slot.cache.length) if self.slot else 0
-
-    @property
-    def output_ids(self) -> list[int]:
-        return self.token_ids[self._answer_start :] if self.token_ids else []
 
     @property
     def num_output_tokens(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..conversation import Message
 from ..media.fit import budget
-from ..media.source import Media, View
+from ..media.source import Media, View, shrink
 from .base import Batch, Family, Put
 
 LONGEST_EDGE = 2048  # the processor shrinks every picture to a small square; more than this is only memory
@@ -51,7 +51,7 @@ class Blip2(Family):
         defaults.eos_token_id = sorted({*named, self.tokenizer.eos_token_id} - {None})
 
     def view(self, media: Media, bounds: budget.Bounds) -> View:
-        width, height = budget.shrink(media.source.width, media.source.height, bounds.pixels, LONGEST_EDGE)
+        width, height = shrink(media.source.width, media.source.height, bounds.pixels, LONGEST_EDGE)
         frames = budget.spread(media, 1) if media.source.kind == "video" else ()
         return View(media, "image", width, height, self.least_picture, frames)
 

@@ -19,7 +19,7 @@ from transformers.video_utils import VideoMetadata
 from ..conversation import Kind, Message, Request
 from ..errors import UserError, gist
 from ..media.fit import budget
-from ..media.source import Media, View
+from ..media.source import Media, View, shrink
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from .base import BREAK, Batch, Family
@@ -161,13 +161,13 @@ class Generic(GenericAnatomy, Family):
             usual = first_of(getattr(self.processor, "video_processor", None), "num_frames", default=USUAL_FRAMES)
             count = budget.wanted_frames(media, bounds, FPS, bounds.frames or usual)
         most, least = EDGES[kind]
-        size = smaller = budget.shrink(source.width, source.height, bounds.pixels, most)
+        size = smaller = shrink(source.width, source.height, bounds.pixels, most)
 
         def tokens(size: tuple[int, int], count: int) -> int:
             return self._size(kind, *size, count).features
 
         while tokens(size, count) > bounds.tokens and max(smaller) > least:
-            smaller = budget.shrink(source.width, source.height, None, max(least, max(smaller) * 3 // 4))
+            smaller = shrink(source.width, source.height, None, max(least, max(smaller) * 3 // 4))
             size = smaller if tokens(smaller, count) < tokens(size, count) else size
         while count > self.frame_group and tokens(size, count) > bounds.tokens:
             count -= 1

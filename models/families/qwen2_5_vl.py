@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import vision_utils
 
-from ..media.fit import budget
+from ..media.selection import span_seconds
 from ..media.source import View
 from .base import Put
 from .qwen_vl import Qwen2VL
@@ -25,7 +25,7 @@ class Qwen25VL(Qwen2VL):
     def _seconds_per_pair(self, view: View) -> float | list[float]:
         """The model multiplies this by each pair's number. Frames that lie unevenly get one value for each pair."""
         times = np.array(view.timestamps) - view.timestamps[0]
-        step = budget.span_seconds(view.media) / len(times)
+        step = span_seconds(view.media) / len(times)
         if np.abs(times - np.linspace(0, times[-1], len(times))).max() <= step:
             return round(self.pair * step, 6)
         return [float(time) / max(number, 1) for number, time in enumerate(times[:: self.pair])]

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from ..media.fit import budget
-from ..media.source import Media, View
+from ..media.source import Media, View, shrink
 from .base import Batch, Family, Put, batch_groups, in_batches
 
 FPS, MOST_FRAMES = 1.0, 64  # as it was trained
@@ -40,12 +40,12 @@ class SmolVLM(Family):
         source, squares = media.source, max(1, bounds.tokens // self.least_picture)
         if source.kind == "video":
             frames = budget.spread(media, min(squares, budget.wanted_frames(media, bounds, FPS, MOST_FRAMES)))
-            width, height = budget.shrink(source.width, source.height, bounds.pixels, self.side)
+            width, height = shrink(source.width, source.height, bounds.pixels, self.side)
             return View(media, "video", width, height, len(frames) * self.least_picture, frames)
         # A picture is tiled only as far as it has the pixels to fill the tiles.
         edge = self.processor.image_processor.size["longest_edge"]
         while True:
-            width, height = budget.shrink(source.width, source.height, bounds.pixels, edge)
+            width, height = shrink(source.width, source.height, bounds.pixels, edge)
             rows, columns = self._tiles(width, height)
             if not rows or (rows * columns < squares and rows * columns * self.side**2 <= (bounds.pixels or math.inf)):
                 return View(media, "image", width, height, (rows * columns + 1) * self.least_picture)

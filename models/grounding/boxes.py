@@ -4,7 +4,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from ..conversation import Box, Crop, Reply, Request, Shown
+from ..conversation import Box, Reply, Request, Shown
+from ..selection import Crop
 from ..utils.i18n import Text
 from ..utils.units import format_time
 from .conventions import Convention, ModelIdentity

@@ -1,8 +1,8 @@
 """Opens attachments and reads their frames, through decoder processes that can be killed."""
 
 import contextlib
+import functools
 import hashlib
-import itertools
 import os
 import stat
 import threading
@@ -10,28 +10,25 @@ import time
 import weakref
 from array import array
 from collections.abc import Callable, Generator, Hashable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from .. import limits
 from ..conversation import Attachment, Progress
 from ..errors import UserError
 from ..settings import Settings
 from ..utils.lru import Lru
-from ..utils.pages import chosen_pages
 from ..utils.process import Child
 from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
 from .selection import select
-from .source import Media, Source, UnreadableError, View
+from .source import Media, Page, Source, UnreadableError, View
 
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
-FRAMES_INDEXED = 4_000_000
+FRAMES_INDEXED, PAGES_INDEXED, CUES_REMEMBERED = 4_000_000, 100_000, 200_000
 Report = Callable[[Progress], None]
 
 
@@ -45,9 +42,12 @@ class MediaLoader:
         self._lock = threading.Lock()
         # A video's decoder is held for as long as its frames are being encoded, so quick tasks have their own slots.
         self._quick, self._streaming = Slots(CORES), Slots(CORES)
-        self._digests: Lru[str] = Lru(1024)
-        self._are_media: Lru[bool] = Lru(1024)
-        self._sources: Lru[Source] = Lru(FRAMES_INDEXED)
+        self.fixed_folders: list[Path] = []  # whose files are moved and linked, but never written again
+        self._reading: weakref.WeakValueDictionary[Hashable, Slots] = weakref.WeakValueDictionary()  # by file
+        self._files: Lru[tuple[str, Source]] = Lru(FRAMES_INDEXED)  # each one's digest, and what it holds
+        self._sources: Lru[Source] = Lru(FRAMES_INDEXED)  # by content
+        self._pages: Lru[tuple[Page, ...]] = Lru(PAGES_INDEXED)
+        self._results: Lru[Any] = Lru(CUES_REMEMBERED)
 
     def warm(self) -> None:
         """Start a decoder ahead of the first file."""
@@ -61,91 +61,94 @@ class MediaLoader:
         report: Report = lambda _: None,
         user: str = "",
     ) -> Media:
-        """What was found in one file serves its copies only for the same `user`, since the time saved would show."""
-        if attachment.frames:
-            return select(self._open_frames(index, attachment, cancelled, report, user))
+        """The file, with its selection applied. It is read only once, however many ask for it."""
         path = attachment.path.absolute()
         with _naming(attachment):
-            try:
-                status = path.stat()
-            except OSError as error:
-                raise UnreadableError(str(error.strerror).lower()) from None
-            if not stat.S_ISREG(status.st_mode):
-                raise UnreadableError("it is not a file")
-            if not status.st_size:
-                raise UnreadableError("it is empty")
-            # The default is for uploads, which are refused as they arrive. A night's footage on the disk may be larger.
-            if "max_upload" in self.settings.model_fields_set and status.st_size > (limit := self.settings.max_upload):
-                raise UnreadableError(
-                    "it is {size}, and --max-upload is {limit}",
-                    size=format_size(status.st_size),
-                    limit=format_size(limit),
-                )
-            identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, path)
-            digest, owner = self._digests.get(identity), user or identity[:2]
-            if digest is None or (source := self._sources.get((owner, digest))) is None:
-                with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
-                    report(Progress("decode"))
-                    digest, source = self._read(path, owner, digest, cancelled)
-                self._digests.put(identity, digest)
-            if source.page_count:
-                source = self._choose_pages(attachment, (owner, digest), source, cancelled)
-        return select(Media(index, attachment, digest, source))
+            if attachment.frames:
+                return select(self._open_frames(index, attachment, cancelled, report, user), lambda _: ())
+            identity = self._identify(path)
+            if (known := self._files.get(identity)) is None:
+                with self._alone(identity, cancelled):
+                    known = self._files.get(identity) or self._read(path, user or identity, cancelled, report)
+                    self._files.put(identity, known, len(known[1].times) + 1000)
+            media = Media(index, attachment, *known)
+            return select(media, functools.partial(self._read_pages, media, user or identity, cancelled))
 
-    def _choose_pages(self, document: Attachment, key: Hashable, source: Source, cancelled: threading.Event) -> Source:
-        """With only the pages that could be shown, so that the rest cost nothing."""
-        chosen = itertools.chain.from_iterable(chosen_pages(document.pages, source.page_count))
-        if not (numbers := list(itertools.islice(chosen, limits.PAGES_SHOWN))):
+    def _identify(self, path: Path) -> Hashable:
+        """What changes whenever the file's content does."""
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise UnreadableError(str(error.strerror).lower()) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadableError("it is not a file")
+        if not status.st_size:
+            raise UnreadableError("it is empty")
+        # The default is for uploads, which are refused as they arrive. A night's footage on the disk may be larger.
+        if self.settings.is_given("max_upload") and status.st_size > (limit := self.settings.max_upload):
             raise UnreadableError(
-                "it ends at page {count}, and the pages asked for are {pages}",
-                count=source.page_count,
-                pages=document.pages,
+                "it is {size}, and --max-upload is {limit}", size=format_size(status.st_size), limit=format_size(limit)
             )
-        if known := self._sources.get(key := (key, document.pages)):
-            return known
-        if source.reader == "pdfium":
-            with self._quick.take(cancelled, lambda _: None):
-                [pages] = self._call("pdf_pages", (document.path.absolute(), numbers), cancelled)
-        else:
-            pages = tuple(source.pages[number - 1] for number in numbers)
-        source = replace(source, width=pages[0].width, height=pages[0].height, pages=pages)
-        self._sources.put(key, source, 10 * len(pages) + 1000)
-        return source
+        is_fixed = any(map(path.is_relative_to, self.fixed_folders))
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, is_fixed or (status.st_ctime_ns, path)
+
+    def _alone(self, identity: Hashable, cancelled: threading.Event) -> contextlib.AbstractContextManager[None]:
+        with self._lock:
+            return self._reading.setdefault(identity, Slots(1)).take(cancelled)
+
+    def _read(self, path: Path, owner: Hashable, cancelled: threading.Event, report: Report) -> tuple[str, Source]:
+        """What was found in one file serves its copies only for the same owner, since the time saved would show."""
+        with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
+            report(Progress("decode"))
+            [digest] = self._call("digest", (path,), cancelled)
+            if (source := self._sources.get((owner, digest))) is None:
+                [source] = self._call("probe", (path, self.settings.max_duration), cancelled)
+                self._sources.put((owner, digest), source, len(source.times) + 1000)
+        return digest, source
+
+    def _read_pages(
+        self, document: Media, owner: Hashable, cancelled: threading.Event, numbers: list[int]
+    ) -> tuple[Page, ...]:
+        if document.source.reader != "pdfium":
+            return tuple(document.source.pages[number - 1] for number in numbers)
+        if (pages := self._pages.get(key := (owner, document.digest, *numbers))) is None:
+            pages = self.read("pdf_pages", document.attachment, cancelled, numbers)
+            self._pages.put(key, pages, len(numbers))
+        return tuple(pages)
 
     def _open_frames(
         self, index: int, video: Attachment, cancelled: threading.Event, report: Report, user: str
     ) -> Media:
         pictures = [self.open(index, Attachment(one.path, video.name), cancelled, report, user) for one in video.frames]
         times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
-        with _naming(video):
-            if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
-                raise UnreadableError("one of its frames is not a picture")
+        if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
+            raise UnreadableError("one of its frames is not a picture")
         duration = times[-1] + ((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1)
         digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
         return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
 
-    def _read(self, path: Path, owner: Hashable, digest: str | None, cancelled: threading.Event) -> tuple[str, Source]:
-        [digest] = [digest] if digest else self._call("digest", (path,), cancelled)
-        if (source := self._sources.get((owner, digest))) is None:
-            [source] = self._call("probe", (path, self.settings.max_duration), cancelled)
-            self._sources.put((owner, digest), source, len(source.times) + 1000)
-        return str(digest), source
+    def read(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: object) -> Any:
+        """The one result of one of the decoder's quick tasks."""
+        with self._quick.take(cancelled):
+            [result] = self.stream(task, attachment, arguments, cancelled)
+        return result
+
+    def remembered(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: Hashable) -> Any:
+        """As `read`, and kept while the file stays as it is."""
+        with _naming(attachment):
+            key = (task, arguments, self._identify(attachment.path.absolute()))
+        if (result := self._results.get(key)) is None:
+            result = self.read(task, attachment, cancelled, *arguments)
+            self._results.put(key, result, 20 + len(getattr(result, "cues", ())))
+        return result
 
     def check_is_media(self, attachment: Attachment) -> None:
         """Refuses a file that is no picture, video or PDF. It takes a moment, however large the file is."""
-        status = attachment.path.stat()
-        if not self._are_media.get(identity := (status.st_dev, status.st_ino, status.st_ctime_ns)):
-            with _naming(attachment), self._quick.take(never := threading.Event(), lambda _: None):
-                if not stat.S_ISREG(status.st_mode):
-                    raise UnreadableError("it is not a file")
-                list(self._call("check_is_media", (attachment.path,), never))
-            self._are_media.put(identity, True)
+        self.remembered("check_is_media", attachment, threading.Event())
 
     def origin(self, attachment: Attachment) -> float:
         """A video's first frame on the file's own clock. It takes a moment, however large the file is."""
-        with _naming(attachment), self._quick.take(never := threading.Event(), lambda _: None):
-            [origin] = self._call("origin", (attachment.path,), never)
-        return float(origin)
+        return float(self.remembered("origin", attachment, threading.Event()))
 
     def frames(
         self, view: View, cancelled: threading.Event, report: Report = lambda _: None

@@ -1,18 +1,17 @@
-"""A crop, or one frame of a video. It is settled as a file is opened, so all that follows sees only what was chosen."""
+"""Applies an attachment's selection as its file is opened, so that all that follows sees only what was chosen."""
 
 import bisect
-import math
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
-from PIL import Image
-
+from .. import limits
 from ..errors import UserError
-from ..utils.i18n import Text
+from ..utils.pages import chosen_pages
 from ..utils.units import format_time
-from .source import Cutout, Media, Source, View
+from .source import Cutout, Media, Page, Source, UnreadableError
 
 ROUNDING = 0.00051  # times are reported to the millisecond
-GRID = 32  # pixels by which a model may round a side down, which is not worth a note
 
 
 def frame_at(source: Source, time: float) -> int:
@@ -20,8 +19,20 @@ def frame_at(source: Source, time: float) -> int:
     return max(0, bisect.bisect_right(source.times, time + ROUNDING) - 1)
 
 
-def select(media: Media) -> Media:
-    whole, crop, time, name = media.source, media.attachment.crop, media.attachment.time, media.attachment.name
+def select(media: Media, read_pages: Callable[[list[int]], tuple[Page, ...]]) -> Media:
+    """`read_pages` gives some of a document's pages by number. Only those that could be shown are read."""
+    chosen, name, whole = media.attachment.selection, media.attachment.name, media.source
+    crop, time = chosen.crop, chosen.time
+    if whole.page_count:
+        numbers = itertools.chain.from_iterable(chosen_pages(chosen.pages, whole.page_count))
+        if not (shown := list(itertools.islice(numbers, limits.PAGES_SHOWN))):
+            raise UnreadableError(
+                "it ends at page {count}, and the pages asked for are {pages}",
+                count=whole.page_count,
+                pages=chosen.pages,
+            )
+        pages = read_pages(shown)
+        whole = replace(whole, width=pages[0].width, height=pages[0].height, pages=pages)
     source, frame = whole, None
     if time is not None and whole.times:
         if not 0 <= time <= whole.duration + ROUNDING:
@@ -44,66 +55,23 @@ def select(media: Media) -> Media:
                 )
         pages = tuple(replace(page, width=crop.width, height=crop.height) for page in whole.pages)
         source = replace(source, width=crop.width, height=crop.height, pages=pages)
-    return media if source is whole else replace(media, source=replace(source, selection=Cutout(whole, crop, frame)))
+    return replace(media, source=whole if source is whole else replace(source, cutout=Cutout(whole, crop, frame)))
 
 
-def describe(media: Media) -> list[str]:
-    origin, name = media.origin, media.attachment.name
-    notes: list[str] = []
-    if origin.time is not None:
-        notes.append(
-            Text("The model was shown one frame of '{name}', at {time}.", name=name, time=format_time(origin.time))
+def span(media: Media) -> range:
+    """The frames of the part of a video that was asked for."""
+    times, start, end = media.source.times, media.attachment.selection.start or 0.0, media.attachment.selection.end
+    if start >= media.source.duration or (end is not None and end <= start):
+        raise UserError(
+            "The time range holds nothing of '{name}', which is {duration} long.",
+            name=media.attachment.name,
+            duration=format_time(media.source.duration),
         )
-    if origin.crop:
-        notes.append(
-            Text(
-                "The model was shown only the part {crop} of '{name}', which is {width}x{height}.",
-                crop=str(origin.crop),
-                name=name,
-                width=origin.width,
-                height=origin.height,
-            )
-        )
-    return notes
+    first = min(bisect.bisect_left(times, start), len(times) - 1)
+    last = len(times) if end is None else bisect.bisect_right(times, end)
+    return range(first, last) if last > first else range(first - 1, first)  # else the frame then on the screen
 
 
-def describe_shrinking(view: View) -> list[str]:
-    source = view.media.source
-    if source.kind != "image" or view.pages or max(source.width - view.width, source.height - view.height) < GRID:
-        return []
-    return [
-        Text(
-            "'{name}' was shrunk from {size} to {shrunk}. For small details, ask about a part: "
-            "drag a box on it in the page, or give --crop.",
-            name=view.media.attachment.name,
-            size=f"{source.width}x{source.height}",
-            shrunk=f"{view.width}x{view.height}",
-        )
-    ]
-
-
-class Cutter:
-    """Makes pictures of `size` from whole ones. Runs in the decoder process.
-
-    A reader may shrink as it decodes, so it is given `whole_size`, at which the crop still has all that it needs.
-    """
-
-    def __init__(self, source: Source, size: tuple[int, int]) -> None:
-        self.original, self.size, self.whole_size = source.original, size, size
-        self._crop, self._frame = (source.selection.crop, source.selection.frame) if source.selection else (None, None)
-        if crop := self._crop:
-            scale = min(1, max(size[0] / crop.width, size[1] / crop.height))
-            self.whole_size = math.ceil(self.original.width * scale), math.ceil(self.original.height * scale)
-
-    def frames(self, wanted: list[int]) -> list[int]:
-        return wanted if self._frame is None else [self._frame]
-
-    def cut(self, whole: Image.Image, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Image.Image:
-        """`whole` is upright, and may have been shrunk or have pixels that are not square."""
-        if not (crop := self._crop):
-            return whole.resize(self.size, resample, reducing_gap=4)
-        left, right = (x * whole.width / self.original.width for x in (crop.x, crop.x + crop.width))
-        top, bottom = (y * whole.height / self.original.height for y in (crop.y, crop.y + crop.height))
-        x, y = math.floor(left), math.floor(top)
-        part = whole.crop((x, y, math.ceil(right), math.ceil(bottom)))  # so that nothing around it blends in
-        return part.resize(self.size, resample, (left - x, top - y, right - x, bottom - y), reducing_gap=4)
+def span_seconds(media: Media) -> float:
+    frames, times = span(media), media.source.times
+    return (times[frames.stop] if frames.stop < len(times) else media.source.duration) - times[frames.start]

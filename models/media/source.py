@@ -1,9 +1,11 @@
 """What a file holds, and what of it a model is to be shown."""
 
+import math
 from array import array
 from dataclasses import dataclass, field, replace
 
-from ..conversation import Attachment, Crop, Cue, Kind, Origin, Shown
+from ..conversation import Attachment, Cue, Kind, Origin, Shown
+from ..selection import Crop
 from ..utils.i18n import Text
 
 SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
@@ -51,7 +53,7 @@ class Source:
     pages: tuple[Page, ...] = ()  # of a format that can hold several pictures; once opened, those that were chosen
     page_count: int = 0  # of a document, which is a PDF or a file of several pictures
     embedded_files: int = 0
-    selection: Cutout | None = None  # the other fields then describe what was chosen
+    cutout: Cutout | None = None  # the other fields then describe what was chosen
     created: str = ""  # the time of day that a video's metadata gives
 
     @property
@@ -60,10 +62,10 @@ class Source:
 
     @property
     def original(self) -> "Source":
-        """Before any selection. Of a file with pages, it is this source's first."""
-        if not self.selection:
+        """Before the cutout. Of a file with pages, it is this source's first."""
+        if not self.cutout:
             return self
-        whole = self.selection.original
+        whole = self.cutout.original
         page = next((page for page in whole.pages if page.frame == self.pages[0].frame), None)
         return replace(whole, width=page.width, height=page.height, pages=(page,)) if page else whole
 
@@ -94,14 +96,14 @@ class Media:
 
     @property
     def origin(self) -> Origin:
-        whole, chosen = self.source.original, self.source.selection
+        whole, chosen = self.source.original, self.source.cutout
         time = round(whole.times[chosen.frame], 3) if chosen and chosen.frame is not None else None
-        return Origin(whole.width, whole.height, self.attachment.crop, time)
+        return Origin(whole.width, whole.height, self.attachment.selection.crop, time)
 
     @property
     def pixels_key(self) -> str:
         """Equal keys mean equal pictures."""
-        chosen = self.source.selection
+        chosen = self.source.cutout
         return f"{self.digest} {chosen.crop} {chosen.frame}" if chosen else self.digest
 
     @property
@@ -154,3 +156,9 @@ class View:
         """Equal keys mean equal features."""
         size = f"{self.width}x{self.height}"
         return f"{self.media.pixels_key} {self.kind} {size} {self.tokens} {self.frames} {self.detail}"
+
+
+def shrink(width: int, height: int, pixels: int | None, edge: int | None = None) -> tuple[int, int]:
+    """The same shape within so many pixels and so long an edge, and never enlarged."""
+    scale = min(1, math.sqrt(pixels / (width * height)) if pixels else 1, edge / max(width, height) if edge else 1)
+    return max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))

@@ -1,27 +1,209 @@
-"""Fair turns at another server, which answers in the order of arrival. Our own engine takes turns by itself."""
+"""Admits requests, holds them until a backend can take them, and keeps their time limits."""
 
+import contextlib
+import logging
+import threading
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Iterator
 
-from ..utils.fair_queue import RoundRobin
+from .. import limits
+from ..backends.base import Backend, most_requests
+from ..backends.run import recording
+from ..conversation import Progress, Reply, Request, Sender
+from ..errors import UserError, queue_full, unavailable
+from ..settings import Settings
+from ..speech.prompt import add_transcripts
+from ..utils.fair_queue import FairQueue
+from ..utils.i18n import Text, two_sentences
 from .answer import Answer
+from .media import MediaService
+from .usage_timer import UsageTimer
 
-STUCK_SECONDS = 0.5  # without a first token, after which a request is taken to be in the server's queue
+TICK = 0.1
+STUCK_SECONDS = 0.5  # without a first token, after which a request is taken to be in another server's queue
+SHUTTING_DOWN = Text("The server is shutting down.")
+log = logging.getLogger("shardchat")
 
 
 class Admission:
-    """What the server's batch cannot hold waits here.
+    """The supervisor tells it which backend to use. A request that comes while there is none waits."""
 
-    That batch may be unknown, or too large for the server's KV cache. So if a user is left waiting at the server,
-    the requests of busier users that have not begun there are taken back, and sent again once that user's have.
-    """
+    def __init__(self, settings: Settings, media: MediaService, wake: Callable[[], None]) -> None:
+        """`wake` tells the supervisor that there is something to do."""
+        self.settings, self._media, self._wake = settings, media, wake
+        self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
+        self.refusal_of: Callable[[Sender], str] = lambda _: ""  # why a sender may no longer ask, if so
+        self.draining = False
+        self.last_used = time.monotonic()
+        self.running: set[Answer] = set()
+        self._ready = FairQueue[Answer]()  # those that wait for nothing but the backend
+        self._listening: set[Answer] = set()  # those whose videos' words are still being found
+        self._backend: Backend | None = None
+        self._notes: list[str] = []  # for every reply
+        self._refusal, self._progress = "", Progress("start")  # while there is no backend
+        self._admitted: list[object] = []  # see `admitting`
+        self._timer = UsageTimer()
+        self._dispatching = threading.Lock()  # taken before an answer's lock, which is taken before the one below
+        self._lock = threading.Lock()
 
-    def __init__(self) -> None:
-        self.round_robin = RoundRobin()
+    @property
+    def waiting(self) -> list[Answer]:
+        with self._lock:
+            return [*self._listening, *self._ready]
 
-    def decide(self, sent: Collection[Answer], waiting: list[Answer], batch: int) -> tuple[list[Answer], list[Answer]]:
-        """Which to send, and which to take back. `sent` is in the order of arrival."""
+    @property
+    def answers(self) -> list[Answer]:
+        """Those that are running or waiting."""
+        with self._lock:
+            return [*self.running, *self._listening, *self._ready]
+
+    def open(self, backend: Backend, notes: list[str]) -> None:
+        with self._lock:
+            self._backend, self._notes, self._refusal = backend, notes, ""
+            self._timer.prefill_may_wait = self.settings.backend != "local"
+        self.tick()
+
+    def hold(self, progress: Progress) -> None:
+        """Hands over nothing more, and tells those who wait what they are waiting for."""
+        with self._lock:
+            self._backend, self._progress, self._refusal = None, progress, ""
+        for answer in self.waiting:
+            answer.put(progress)
+
+    def refuse(self, reason: str, from_now_on: bool) -> None:
+        """Ends those that are waiting."""
+        with self._lock:
+            self._refusal = reason if from_now_on else self._refusal
+        for answer in self.waiting:
+            answer.put(UserError(reason, "unavailable"))
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and gives those that it has so long to finish."""
+        self.draining, deadline = True, time.monotonic() + seconds
+        try:
+            while (self.answers or self._admitted) and time.monotonic() < deadline:
+                time.sleep(TICK)
+        finally:
+            self._admitted.clear()
+            for answer in self.answers:
+                answer.put(UserError(SHUTTING_DOWN, "unavailable"))
+
+    @contextlib.contextmanager
+    def admitting(self) -> Iterator[Callable[[Request], Answer]]:
+        """Gives a `submit` for work that has begun. `drain` waits for that work, and does not refuse its requests."""
+        ticket = object()
+        self._admitted += [] if self.draining else [ticket]
+        try:
+            yield lambda request: self.submit(request, ticket in self._admitted)
+        finally:
+            with contextlib.suppress(ValueError):
+                self._admitted.remove(ticket)
+
+    def submit(self, request: Request, is_admitted: bool = False) -> Answer:
+        answer, listens = Answer(request, self._ended, self._timer), self._media.may_have_words(request)
+        try:
+            self.check(request)
+            if refusal := self.refusal_of(request.sender):
+                raise UserError(refusal, "forbidden")
+            with self._lock:
+                if refusal := SHUTTING_DOWN if self.draining and not is_admitted else self._refusal:
+                    raise UserError(refusal, "unavailable")
+                if self._ready.has_no_room_for(answer, self.running | self._listening, most_requests(self.settings)):
+                    raise queue_full(self.settings.max_queue)
+                self._listening.add(answer) if listens else self._ready.append(answer)
+        except UserError as error:
+            answer.put(error)
+            return answer
+        if self._backend is None:
+            answer.put(self._progress)
+        if listens:
+            threading.Thread(target=self._find_words, args=(answer,), daemon=True).start()
+        self._dispatch()
+        self._wake()
+        return answer
+
+    def check(self, request: Request) -> None:
+        """Refuses what is past a limit."""
+        characters = sum(len(message.text) for message in request.with_system())
+        if characters > limits.TEXT_CHARACTERS:
+            refusal = Text(
+                "The prompt is {count} characters long, and the limit is {limit}.",
+                count=characters,
+                limit=limits.TEXT_CHARACTERS,
+            )
+            if context := self._backend and self._backend.context:
+                refusal = two_sentences(refusal, Text("The context holds {context} tokens.", context=context))
+            raise UserError(refusal, "context_length_exceeded")
+        if len(request.messages) > limits.MESSAGES:
+            raise UserError(
+                "The conversation has {count} messages, and the limit is {limit}.",
+                count=len(request.messages),
+                limit=limits.MESSAGES,
+            )
+        self.check_count(len(request.attachments))
+
+    def check_count(self, attachments: int) -> None:
+        if attachments > (most := self.settings.max_attachments):
+            raise UserError(
+                "The conversation has {count} attachments, and --max-attachments is {most}.",
+                count=attachments,
+                most=most,
+            )
+
+    def tick(self) -> None:
+        for answer in list(self.running):
+            answer.keep_deadline()
+        self._dispatch()
+
+    def _find_words(self, answer: Answer) -> None:
+        """In a thread of the request's own, while the model may still be loading."""
+        try:
+            answer.transcripts = self._media.transcripts_of(answer.request, answer.ended, answer.put)
+        except UserError as error:
+            return answer.put(error)
+        with self._lock:
+            if answer in self._listening:
+                self._listening.remove(answer)
+                self._enqueue(answer)
+        return self._dispatch()
+
+    def _enqueue(self, answer: Answer) -> None:
+        """One that comes late keeps its place among its sender's."""
+        self._ready.append(answer)
+        self._ready.sort(key=lambda one: one.asked_at)
+
+    def _dispatch(self) -> None:
+        with self._dispatching:
+            with self._lock:
+                if (backend := self._backend) is None or backend.failure:
+                    return
+                send, take_back = self._decide()
+                for answer in send:
+                    self._ready.serve(answer)
+                self.running.update(send)
+            for answer in send:
+                self._hand_over(answer, backend)
+            for answer in filter(Answer.take_back, take_back):
+                with self._lock:
+                    if answer in self.running:
+                        self.running.remove(answer)
+                        self._enqueue(answer)
+            with self._lock:
+                moved = list(self._ready.new_places())
+            for answer, place in moved:
+                answer.put(Progress("queue", place))
+
+    def _decide(self) -> tuple[list[Answer], list[Answer]]:
+        """Which to hand to the backend, and which to take back from it. Our own engine has a fair queue of its own.
+
+        Another server answers in the order of arrival, and its batch may be unknown or too large for its KV cache. So
+        if one user is left waiting there, the requests of busier users that have not begun are taken back.
+        """
+        waiting = list(self._ready.in_order())
+        if self.settings.backend == "local":
+            return waiting, []
+        sent = sorted(self.running, key=lambda one: one.asked_at)
         lengths = Counter(one.queue_key for one in (*sent, *waiting))
         now, unbegun = time.monotonic(), [one for one in sent if not one.has_begun]
         stuck = [one for one in unbegun if one.stage == "prompt" and now - one.stage_since > STUCK_SECONDS]
@@ -30,9 +212,32 @@ class Admission:
         for one in (*unbegun, *waiting):
             if shortest and (one.queue_key.low_priority, ranks[one.queue_key]) >= shortest and one.queue_key in firsts:
                 in_the_way.add(one)
-            firsts.add(one.queue_key)  # a line's first may be in the middle of a long prompt, and always goes on
+            firsts.add(one.queue_key)  # a user's first may be in the middle of a long prompt, and always goes on
             ranks[one.queue_key] += 1
-        send = self.round_robin.in_order(one for one in waiting if one not in in_the_way)[: max(0, batch - len(sent))]
-        for one in send:
-            self.round_robin.count_turn(one.queue_key)
+        room = max(0, most_requests(self.settings) - self.settings.max_queue - len(sent))
+        send = [one for one in waiting if one not in in_the_way][:room]
         return send, [one for one in unbegun if one in in_the_way and one.stage == "prompt"]
+
+    def _hand_over(self, answer: Answer, backend: Backend) -> None:
+        transcripts = answer.transcripts
+        try:
+            answer.model, answer.notes = backend.identity, self._notes
+            has_news = any(one.cues or one.notes for one in transcripts)
+            transcribed = add_transcripts(answer.request, transcripts, backend.safe_context) if has_news else None
+            answer.hand_to(recording(backend), self.settings.time_limit, transcribed)
+        except Exception as error:
+            log.exception("A request could not be handed to the backend")
+            answer.put(unavailable(error))
+
+    def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
+        with self._lock:
+            for holder in (self.running, self._listening, self._ready):
+                holder.discard(answer)
+            self.last_used = time.monotonic()
+        if self._ready:
+            self._wake()
+        for observer in self.observers:
+            try:
+                observer(answer, outcome)
+            except Exception:
+                log.exception("A finished request could not be recorded")

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 
-from ..conversation import Delta, Event, Progress, Reply, Request, Stage
+from ..conversation import Delta, Event, Progress, Reply, Request, Stage, Transcript
 from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
@@ -38,6 +38,7 @@ class Answer:
         self, request: Request, on_end: Callable[["Answer", Reply | UserError], None], timer: UsageTimer
     ) -> None:
         self.request, self.queue_key, self._on_end, self._timer = request, request.queue_key, on_end, timer
+        self.transcripts: list[Transcript] = []  # for each attachment, once its words have been found
         self.model = ModelIdentity()  # known once a backend has it
         self.asked_at = self.stage_since = time.monotonic()
         self.stage: Stage | None = "start"  # None while its text is coming

@@ -6,17 +6,15 @@ import threading
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from ..conversation import Attachment, Cue, Progress, Transcript
 from ..errors import UserError, unavailable
-from ..media.fit.budget import span
-from ..media.loader import CORES, MediaLoader, Report
+from ..media.loader import MediaLoader, Report
+from ..media.selection import span
 from ..media.source import Tracks
 from ..settings import Settings
 from ..utils.cache import UserCache
 from ..utils.i18n import Text, two_sentences
-from ..utils.lru import Lru
 from ..utils.slots import Slots
 from ..utils.units import format_time
 from . import files, pieces
@@ -26,7 +24,6 @@ from .pieces import Job, Piece
 QUICK_SECONDS = 120  # of a video's sound that is not transcribed yet; for a question, `auto` listens to no more
 QUICK_PIECES = math.ceil((QUICK_SECONDS + 2 * pieces.MARGIN) / pieces.SECONDS) + 1
 RETRY_SECONDS = 60  # after Whisper has failed, `auto` leaves it alone for so long
-CUES_REMEMBERED = 200_000
 VERSION = 1  # of stored pieces
 TOO_LONG = Text(
     "It is longer than {limit}: choose a shorter time range, or turn speech on (--speech on).",
@@ -41,40 +38,30 @@ class Transcriber:
         self.loader, self.listener = loader, Listener()
         self.failures: dict[str, tuple[float, str]] = {}  # by model: when it last failed, and why
         # Each holder has a decoder process. Long listening has slots of its own, so that it holds up no question.
-        self._reading, self.quick, self.long = Slots(max(2, CORES)), Slots(2), Slots(4)
-        self._read: Lru[Any] = Lru(CUES_REMEMBERED)
+        self.quick, self.long = Slots(2), Slots(4)
 
     def transcribe(
         self,
         video: Attachment,
         speech: str,
-        settings: Settings,
         cache: UserCache,
         hurry: bool,
         cancelled: threading.Event,
         report: Report,
     ) -> Transcript:
         """In a `hurry`, `auto` listens only where that is quick. A file that is no video has no words."""
-        if video.frames or video.omitted or video.time is not None or not files.may_be_video(video.path):
+        if (
+            video.frames
+            or video.selection.omitted
+            or video.selection.time is not None
+            or not files.may_be_video(video.path)
+        ):
             return Transcript()
         try:
-            tracks = self.read("tracks", video, cancelled)
+            tracks = self.loader.remembered("tracks", video, cancelled)
         except UserError:  # whoever opens it for its frames says why
             return Transcript()
-        return Transcription(self, video, tracks, settings, cache, cancelled, report).run(speech, hurry)
-
-    def read(self, task: str, file: Attachment, cancelled: threading.Event, *arguments: object) -> Any:
-        """A decoder task's one result, which is remembered while the file stays as it is."""
-        try:
-            status = file.path.stat()
-        except OSError as error:
-            raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=error.strerror) from None
-        key = (task, arguments, file.path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if (result := self._read.get(key)) is None:
-            with self._reading.take(cancelled, lambda _: None):
-                [result] = self.loader.stream(task, file, arguments, cancelled)
-            self._read.put(key, result, 20 + len(getattr(result, "cues", ())))
-        return result
+        return Transcription(self, video, tracks, self.loader.settings, cache, cancelled, report).run(speech, hurry)
 
     def close(self) -> None:
         self.listener.close()
@@ -93,7 +80,8 @@ class Transcription:
     report: Report
 
     def __post_init__(self) -> None:
-        self.start, self.end = self.video.start or 0.0, math.inf if self.video.end is None else self.video.end
+        chosen = self.video.selection
+        self.start, self.end = chosen.start or 0.0, math.inf if chosen.end is None else chosen.end
         self.model = self.settings.speech_model or default_model()
         self.notes: list[str] = []
 
@@ -121,7 +109,7 @@ class Transcription:
                 self.notes.append(Text("'{name}' is a link to another folder, and was not read.", name=file.name))
                 continue
             try:
-                subtitles = self.shared.read(task, file, self.cancelled)
+                subtitles = self.shared.loader.remembered(task, file, self.cancelled)
             except UserError as error:
                 self.notes.append(error.text)
                 continue
@@ -150,7 +138,7 @@ class Transcription:
         if listens := speech in ("auto", "on"):
             self._open()
         try:
-            if not self.shared.read("is_audible", self.video, self.cancelled, self.start, self.end):
+            if not self.shared.loader.remembered("is_audible", self.video, self.cancelled, self.start, self.end):
                 return []
             if not listens:
                 return self._unheard(Text("The speech setting is '{speech}'.", speech=speech))
@@ -192,12 +180,12 @@ class Transcription:
     def _listen(self, numbers: list[int], insist: bool) -> dict[int, Piece]:
         shared, heard = self.shared, {}
         slots = shared.quick if len(numbers) <= QUICK_PIECES else shared.long
-        with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place))):
+        with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place)), self.cache.user):
             sound = shared.loader.stream("sound", self.video, ([*map(pieces.span, numbers)],), self.cancelled)
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):
-                    with shared.listener.turn.take(self.cancelled, lambda _: None):
+                    with shared.listener.turn.take(self.cancelled, user=self.cache.user):
                         # Another request or process may have stored it meanwhile.
                         heard[number] = self._stored(number) or self._transcribe(number, samples, insist)
                     self.report(Progress("listen", len(heard), len(numbers)))

@@ -1,68 +1,21 @@
 """Finds the files in folders, in the order in which a person would number them."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import natsort
+
+natural_order = natsort.natsort_keygen(alg=natsort.ns.IGNORECASE | natsort.ns.COMPATIBILITYNORMALIZE)  # 2 before 10
 # In a folder, only the ending tells what is worth opening. A file that is named outright may have any.
 VIDEO_ENDINGS = frozenset(
-    [
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".mkv",
-        ".webm",
-        ".avi",
-        ".ts",
-        ".mts",
-        ".m2ts",
-        ".mpg",
-        ".mpeg",
-        ".vob",
-        ".flv",
-        ".wmv",
-        ".asf",
-        ".3gp",
-        ".ogv",
-        ".mxf",
-        ".dv",
-        ".rm",
-        ".rmvb",
-        ".h264",
-        ".264",
-        ".h265",
-        ".265",
-        ".hevc",
-    ]
-)
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".vob", ".flv",
+     ".wmv", ".asf", ".3gp", ".ogv", ".mxf", ".dv", ".rm", ".rmvb", ".h264", ".264", ".h265", ".265", ".hevc"}
+)  # fmt: skip
 PICTURE_ENDINGS = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".gif",
-        ".avif",
-        ".heic",
-        ".heif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".jp2",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-    ]
-)
-
-
-def natural_order(name: str) -> list[tuple[str, int]]:
-    """`clip 2` comes before `clip 10`."""
-    pieces = re.findall(r"(\D*)(\d{0,30})", unicodedata.normalize("NFKC", name).casefold())
-    return [(words, int(digits or -1)) for words, digits in pieces]
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff",
+     ".jp2", ".ppm", ".pgm", ".pbm"}
+)  # fmt: skip
 
 
 def files_in(folder: Path, endings: Collection[str]) -> Iterator[Path]:

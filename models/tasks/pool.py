@@ -1,4 +1,4 @@
-"""Gives the manager many requests side by side, so that its backend can batch them."""
+"""How scans and batches send their many requests: side by side, at low priority, and again if the backend fails."""
 
 import contextlib
 import queue
@@ -8,8 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from ..backends.base import most_requests
-from ..conversation import Reply, Request
+from ..conversation import Reply, Request, Sender
 from ..errors import UserError
 from ..serving.answer import Answer
 from ..serving.manager import Manager
@@ -18,10 +17,13 @@ from ..utils.slots import CancelledError
 Tag = TypeVar("Tag")
 Outcome = Reply | UserError
 RETRY_PAUSES = (0.5, 2.0)  # seconds, after an error that is not the request's own doing
+# Requests under way at once, unless --max-batch is given. On a CPU they share the cores, and each one's time limit runs
+# meanwhile. Someone else's server has other users. Our own engine on cards takes a whole batch.
+CPU_WIDTH, CPU_WIDTH_FOR_VIDEO, REMOTE_WIDTH, VLLM_WIDTH = 16, 4, 8, 64
 BUSY_PAUSE, TICK = 1.0, 0.1
 
 
-class Turns:
+class SharedLock:
     """Lets requests run together, or one run alone."""
 
     def __init__(self) -> None:
@@ -47,12 +49,18 @@ class Turns:
 
 
 class Pool(Generic[Tag]):
-    def __init__(self, manager: Manager, width: int, cancelled: threading.Event) -> None:
-        """At most `width` requests are under way at once. Setting `cancelled` makes `ask` raise CancelledError."""
-        settings = manager.settings
-        self.manager, self.cancelled = manager, cancelled
-        self.width = max(1, min(width, most_requests(settings) - settings.max_queue))
-        self._turns = Turns()
+    def __init__(
+        self,
+        manager: Manager,
+        cancelled: threading.Event,
+        has_videos: bool,
+        shares_backend: bool = False,
+        sender: Sender | None = None,
+    ) -> None:
+        """Setting `cancelled` makes `ask` raise CancelledError. Where the backend is shared, half is left to others."""
+        self.manager, self.cancelled, self.sender = manager, cancelled, sender or Sender()
+        self.width = max(1, _width(manager, has_videos) // (1 + shares_backend))  # requests under way at once
+        self._lock = SharedLock()
 
     def ask(self, requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Outcome], None, None]:
         """Each request's outcome, as it comes. The next request is taken only when there is room for it."""
@@ -62,7 +70,7 @@ class Pool(Generic[Tag]):
 
         def answer(tag: Tag, request: Request) -> None:
             try:
-                ended.put((tag, self._persist(replace(request, low_priority=True), answers, left)))
+                ended.put((tag, self._persist(replace(request, low_priority=True, sender=self.sender), answers, left)))
             except BaseException as error:
                 ended.put(error)
 
@@ -103,7 +111,7 @@ class Pool(Generic[Tag]):
         pauses, deadline = list(RETRY_PAUSES), time.monotonic() + self.manager.settings.time_limit
         while True:
             try:
-                with self._turns.together() if pauses else self._turns.alone():
+                with self._lock.together() if pauses else self._lock.alone():
                     return self._try(request, answers, left)
             except UserError as error:
                 if error.code == "busy" and time.monotonic() < deadline:
@@ -125,6 +133,15 @@ class Pool(Generic[Tag]):
         finally:
             answer.cancel()
             answers.discard(answer)
+
+
+def _width(manager: Manager, has_videos: bool) -> int:
+    settings, plan = manager.settings, manager.backend and manager.backend.plan
+    if settings.backend != "local":
+        return settings.given_max_batch or (REMOTE_WIDTH if settings.is_remote else VLLM_WIDTH)
+    if settings.given_max_batch or not (plan and plan.on_cpu):
+        return settings.max_batch
+    return CPU_WIDTH_FOR_VIDEO if has_videos else CPU_WIDTH
 
 
 def _each(requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Request], None, None]:

@@ -1,19 +1,19 @@
-"""Fair turns: the order in which waiting requests go, and who is refused when the queue is full."""
+"""The queue in which requests wait, wherever they wait. No user can hold up the others, or fill it for them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from .lru import Lru
 
-REMEMBERED = 4096  # lines
+REMEMBERED = 4096  # keys
 
 
 class QueueKey(NamedTuple):
-    """Each user has one line for questions, and one for the requests of scans and batches."""
+    """Each user has one key for questions, and one for the requests of scans and batches."""
 
-    user: str
-    low_priority: bool
+    user: str = ""
+    low_priority: bool = False
 
 
 class Queued(Protocol):
@@ -24,35 +24,46 @@ class Queued(Protocol):
 T = TypeVar("T", bound=Queued)
 
 
-class RoundRobin:
-    """Takes one request from each line in turn, and from bulk lines only when no other has any."""
+class FairQueue(list[T]):
+    """Serves one request of each key in rotation, and those of low priority only when no other is waiting."""
 
     def __init__(self) -> None:
-        self._last_turns: Lru[int] = Lru(REMEMBERED)
-        self._turns = 0
+        super().__init__()
+        self._served_at: Lru[int] = Lru(REMEMBERED)
+        self._served = 0
+        self._places: dict[T, int] = {}
 
-    def count_turn(self, queue_key: QueueKey) -> None:
-        self._turns += 1
-        self._last_turns.put(queue_key, self._turns)
+    def in_order(self) -> "FairQueue[T]":
+        """Sorts itself into the order in which they will go if nobody else comes. Those of one key keep their order."""
+        by_key: dict[QueueKey, list[T]] = {}
+        for one in self:
+            by_key.setdefault(one.queue_key, []).append(one)
+        rotation = sorted(by_key, key=lambda key: self._served_at.get(key) or 0)
+        ranked = [((key.low_priority, rank), one) for key in rotation for rank, one in enumerate(by_key[key])]
+        self[:] = [one for _, one in sorted(ranked, key=lambda pair: pair[0])]
+        return self
 
-    def in_order(self, waiting: Iterable[T]) -> list[T]:
-        """The order in which they will go if nobody else comes. Within a line, it stays as it is."""
-        queues: dict[QueueKey, list[T]] = {}
-        for one in waiting:
-            queues.setdefault(one.queue_key, []).append(one)
-        rotation = sorted(queues, key=lambda queue_key: self._last_turns.get(queue_key) or 0)
-        ranked = [
-            ((queue_key.low_priority, rank), one)
-            for queue_key in rotation
-            for rank, one in enumerate(queues[queue_key])
-        ]
-        return [one for _, one in sorted(ranked, key=lambda pair: pair[0])]
+    def serve(self, one: T) -> None:
+        """Takes it out, and sends its key to the back of the rotation."""
+        self.remove(one)
+        self._places.pop(one, None)
+        self._served += 1
+        self._served_at.put(one.queue_key, self._served)
 
+    def discard(self, one: T) -> None:
+        if one in self:
+            self.remove(one)
 
-def is_full(queue_key: QueueKey, others: Iterable[Queued], capacity: int) -> bool:
-    """Whether there is no room for one more in `queue_key`, where `others` are running or waiting.
+    def new_places(self) -> Iterator[tuple[T, int]]:
+        """Each one whose place has changed since the last call, with that place. The first is 1."""
+        before, self._places = self._places, {one: place for place, one in enumerate(self.in_order(), start=1)}
+        return ((one, place) for one, place in list(self._places.items()) if before.get(one) != place)
 
-    A longer line counts only up to the length that this one would have, so nobody fills the queue for others.
-    """
-    lengths = Counter(one.queue_key for one in others)
-    return sum(min(length, lengths[queue_key] + 1) for length in lengths.values()) >= capacity
+    def has_no_room_for(self, newcomer: T, running: Iterable[T], capacity: int) -> bool:
+        """`capacity` counts those that are running too.
+
+        Another key counts with at most as many requests as the newcomer's would have. So even if one user has 32
+        requests waiting, another's first is accepted.
+        """
+        lengths = Counter(one.queue_key for one in (*running, *self) if one is not newcomer)
+        return sum(min(length, lengths[newcomer.queue_key] + 1) for length in lengths.values()) >= capacity

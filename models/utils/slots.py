@@ -1,41 +1,56 @@
-"""A semaphore whose waiters keep their order, know their place, and can give up."""
+"""A semaphore whose waiters are served fairly, know their place, and can give up."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .fair_queue import FairQueue, QueueKey
 
 
 class CancelledError(Exception):
     pass
 
 
+@dataclass(eq=False)
+class Ticket:
+    queue_key: QueueKey
+
+
 class Slots:
     def __init__(self, count: int) -> None:
-        self._count = count
-        self._line: list[object] = []  # those who hold a slot, and after them those who wait
-        self._moved = threading.Condition()
+        self._free, self._waiting, self._moved = count, FairQueue[Ticket](), threading.Condition()
 
     @contextlib.contextmanager
-    def take(self, cancelled: threading.Event, waiting: Callable[[int], None]) -> Iterator[None]:
-        """Calls `waiting` with each new place in the line, from 1."""
-        ticket, told = object(), 0
+    def take(
+        self, cancelled: threading.Event, waiting: Callable[[int], None] = lambda _: None, user: str = ""
+    ) -> Iterator[None]:
+        """Calls `waiting` with each new place in the queue, from 1."""
+        ticket, reported = Ticket(QueueKey(user)), 0
         with self._moved:
-            self._line.append(ticket)
+            self._waiting.append(ticket)
         try:
-            while (place := self._place(ticket, told)) > 0:
+            while (place := self._try(ticket, reported)) > 0:
                 if cancelled.is_set():
                     raise CancelledError
-                if place != told:
-                    waiting(told := place)
+                if place != reported:
+                    waiting(reported := place)
             yield
         finally:
             with self._moved:
-                self._line.remove(ticket)
+                self._free += ticket not in self._waiting
+                self._waiting.discard(ticket)
                 self._moved.notify_all()
 
-    def _place(self, ticket: object, known: int) -> int:
-        """Waits a moment if it is still the known one."""
+    def _try(self, ticket: Ticket, known: int) -> int:
+        """Takes a slot if one is free, and else gives the ticket's place. If that is `known`, it waits a moment."""
         with self._moved:
-            if 0 < self._line.index(ticket) - self._count + 1 == known:
+            if 0 < self._place(ticket) == known:
                 self._moved.wait(0.1)
-            return self._line.index(ticket) - self._count + 1
+            if (place := self._place(ticket)) <= 0:
+                self._waiting.serve(ticket)
+                self._free -= 1
+            return place
+
+    def _place(self, ticket: Ticket) -> int:
+        return self._waiting.in_order().index(ticket) - self._free + 1

@@ -39,7 +39,7 @@ class Completion(Response):
         manager = self.state.manager
         settings = manager.settings
         spool = Spool(self.state.uploads.folder, settings.max_upload, settings.max_attachments)
-        with manager.admitting() as submit, contextlib.closing(spool):
+        with manager.admission.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
                 asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.state, spool))

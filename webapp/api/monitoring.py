@@ -31,7 +31,7 @@ class Monitor:
         self.first_token = Histogram("first_token_seconds", "Time to the first token", buckets=SECONDS, **own)
         self.duration = Histogram("request_seconds", "Time to the end of a request", buckets=SECONDS, **own)
         self.registry.register(self)
-        manager.observers.append(self.record)
+        manager.admission.observers.append(self.record)
 
     def record(self, answer: Answer, outcome: Reply | UserError) -> None:
         seconds = time.monotonic() - answer.asked_at
@@ -63,7 +63,7 @@ class Monitor:
 
     @property
     def state(self) -> str:
-        return "stopping" if self.manager.draining else self.manager.state
+        return "stopping" if self.manager.admission.draining else self.manager.state
 
     def routes(self) -> APIRouter:
         router, manager = APIRouter(), self.manager

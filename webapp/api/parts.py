@@ -4,11 +4,21 @@ import itertools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 from models import limits
 from models.conversation import Attachment, Frame, Sampling
 from models.errors import UserError
+from models.selection import Crop, Selection
 from models.settings import Generation, Seconds
 from models.utils.pages import parse_pages
 from webapp.api.media_options import EVERY_FRAME, LoadingOptions, ProcessorOptions, Rate, Sizes, within
@@ -37,6 +47,7 @@ class Part(Sizes):
     filename: str | None = None
     file_id: str | None = None
     pages: Annotated[str | None, BeforeValidator(lambda v: v if v is None else parse_pages(str(v)))] = None
+    crop: Annotated[Crop | None, PlainValidator(lambda v: v if v is None else Crop.parse(v))] = None
     detail: Literal["auto", "low", "high", "original"] | None = None
     start: Seconds | None = Field(None, validation_alias=AliasChoices("start", "video_start"))
     end: Seconds | None = Field(None, validation_alias=AliasChoices("end", "video_end"))
@@ -99,7 +110,8 @@ class PartReader:
             frames = tuple(map(Frame, paths, self._times(len(paths), part, rate or LIST_FPS, name)))
         path = frames[0].path if frames else self._sources.file(str(part.url), name, number)
         sampling = self._sampling(part, None if frames else rate, is_list=bool(frames))
-        return Attachment(path, name, part.start, part.end, frames, pages=part.pages or "", sampling=sampling)
+        selection = Selection(part.start, part.end, pages=part.pages or "", crop=part.crop)
+        return Attachment(path, name, selection, frames, sampling)
 
     def _listed_frames(self, url: str | list[str], name: str, number: int) -> list[Path] | None:
         if isinstance(url, str):

@@ -8,8 +8,6 @@ import hmac
 import ipaddress
 import logging
 import re
-import secrets
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,13 +23,13 @@ from webapp.auth.latest import Latest
 from webapp.auth.passwords import Throttle, Verifier
 from webapp.auth.sessions import Sessions, read_sessions, session_id
 from webapp.http import logs
+from webapp.http.middleware import SENDER, new_request_id
 
 COOKIE, SESSION_COOKIE = "shardchat_browser", "shardchat_session"
 BROWSER = "browser:"  # how the owner begins that a cookie stands for
 NOBODY = "nobody"  # a client that keeps no cookie; nothing is saved for it
 ANONYMOUS = "(anonymous)"  # no account's name has brackets
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
-SENDER: ContextVar[Sender | None] = ContextVar("sender", default=None)  # of the HTTP request at hand
 log = logging.getLogger("shardchat")
 
 
@@ -197,10 +195,6 @@ def _tag(text: str) -> str:
 
 def auth_owner(name: str) -> str:
     return f"user:{name}"
-
-
-def new_request_id() -> str:
-    return secrets.token_hex(8)
 
 
 def _login(account: Account, hashed: str) -> Login:

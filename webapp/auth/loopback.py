@@ -14,7 +14,7 @@ from webapp.auth import access
 ADDRESS, FIELD = "127.0.0.1", "from"
 
 
-class OneName:
+class LoopbackRedirect:
     def __init__(self, serving: Serving, hand_over: Callable[[str, str], object]) -> None:
         """`hand_over` gives one owner's conversations to another."""
         self._is_reachable = serving.host in (ADDRESS, "localhost", "0.0.0.0") and not serving.root_path

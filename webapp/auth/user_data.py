@@ -7,17 +7,16 @@ from models.output import writing
 from models.settings import CACHE
 from models.utils.cache import Cache
 from webapp.auth.access import BROWSER
-from webapp.page import saved_settings
-from webapp.state import SAVED_FILES, UPLOADS
 from webapp.store.files import Attachments, Uploads
-from webapp.store.history import DATABASE, History
+from webapp.store.folder import SAVED_FILES, UPLOADS
+from webapp.store.history import DATABASE, History, preferences_row
 
 
 def exist(folder: Path, owner: str) -> bool:
     if not (folder / DATABASE).exists():
         return False
     history = History(folder / DATABASE)
-    return bool(history.titles(owner) or history.settings(saved_settings.row_of(owner)))
+    return bool(history.titles(owner, 1) or history.settings(preferences_row(owner)))
 
 
 def of_browsers(folder: Path) -> dict[str, str]:
@@ -34,20 +33,20 @@ def hand_over(folder: Path, owners: dict[str, str], new: str) -> None:
             attachments.hand_over(old, new, conversation)  # first, so that another try finds what is left to do
         history.set_owner(conversation, new)
     if len(earlier := {*owners.values()}) == 1:
-        history.rename_settings(saved_settings.row_of(earlier.pop()), saved_settings.row_of(new))
+        history.rename_settings(preferences_row(earlier.pop()), preferences_row(new))
 
 
 def delete(folder: Path, owner: str) -> int:
     """Returns how many conversations there were."""
     titles = History(folder / DATABASE).titles(owner) if exist(folder, owner) else []
-    scopes = {owner, *dict(titles), *Attachments(folder / SAVED_FILES).scopes(owner)}
+    scopes = {owner, *(one.id for one in titles), *Attachments(folder / SAVED_FILES).scopes(owner)}
     if not (cache := Cache(folder / CACHE)).forget(scopes):
         raise UserError(
             "{path} cannot be deleted: {cause}. Put that right, and purge again.",
             path=cache.folder,
             cause=cache.failure,
         )
-    count = History(folder / DATABASE).delete_all(owner, saved_settings.row_of(owner)) if exist(folder, owner) else 0
+    count = History(folder / DATABASE).delete_all(owner, preferences_row(owner)) if exist(folder, owner) else 0
     try:
         Attachments(folder / SAVED_FILES).remove_owner(owner)
     except OSError as error:

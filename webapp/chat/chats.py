@@ -3,25 +3,26 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
 
-from models.conversation import Attachment, Message, Request
+from models.conversation import Request
 from models.errors import UserError
 from models.media.footage.recordings import check_clock
+from models.media.footage.time_range import TimeRange
+from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.timeline import ScanOptions, Timeline
-from models.utils.i18n import Text
 from webapp.auth import user_data
+from webapp.chat import questions
+from webapp.chat.attempts import Attempt
 from webapp.chat.job import AnswerJob
 from webapp.media import drafts, picker, recordings, sidecars
-from webapp.media.drafts import Draft, DraftFile, Span
-from webapp.scans import context
-from webapp.scans.scans import Scans, scan_in
+from webapp.media.attachments import Attacher
+from webapp.media.drafts import Draft, RangeFields
+from webapp.scans.scans import Scans
 from webapp.state import AppState
 from webapp.store.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
-from webapp.store.files import EXPIRY_SECONDS, not_yours
+from webapp.store.files import EXPIRY_SECONDS
 from webapp.store.history import GoneError
 
 CLOSING_SECONDS = 5
@@ -39,175 +40,108 @@ class Chats:
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
         return self._writing.get((owner, conversation))
 
-    def send(
-        self, owner: str, conversation: str, draft: Draft, generation: Generation, replaces: str = ""
-    ) -> AnswerJob:
-        """With no `conversation` it begins one. A question that `replaces` another is a new version of it."""
+    def has_begun(self, attempt: Attempt) -> bool:
+        if (job := self.writing(attempt.owner, attempt.conversation)) and job.entry.id == attempt.entry:
+            return True
+        stored = self.state.store(attempt.owner).history.load(attempt.owner, attempt.conversation)
+        return bool(stored and (attempt.is_new or any(entry.id == attempt.entry for entry in stored.entries)))
+
+    def earlier(self, owner: str, conversation: str, replaces: str) -> tuple[Conversation, list[Entry]]:
+        """A conversation, and the messages that a new question would follow."""
+        stored = self.state.store(owner).history.load(owner, conversation) or Conversation(id=conversation, owner=owner)
+        return stored, stored.path(_question(stored, replaces).parent if replaces else None)
+
+    def send(self, attempt: Attempt, draft: Draft, generation: Generation, replaces: str = "") -> None:
+        """A question that `replaces` another is a new version of it."""
         if not draft.text.strip() and not draft.files:
             raise UserError("The prompt is empty. Ask something, or attach a file.")
-        draft = self._with_scanned_files(owner, conversation, draft, replaces)
-        self.check_count(draft.files)
-        is_new, conversation = not conversation, conversation or new_id()
-        with self._keeping(owner, conversation, draft) as files:
+        attacher, is_ranged = Attacher(self.state, attempt.owner, attempt.conversation), bool(draft.range)
+        seen, earlier = self.earlier(attempt.owner, attempt.conversation, replaces)
+        draft = questions.with_scanned_files(self.scans, seen, earlier, draft)
+        attacher.check_count(draft.files)
+        drafted, subtitles = sidecars.split(draft.files)
+        files = attacher.describe(drafted, [attacher.open(*numbered) for numbered in enumerate(drafted)])
+        question = Entry(role="user", text=draft.text, files=files)
+        questions.apply_range(question, earlier, draft.range)
+        question.range_notes = [*draft.notes, *(question.range_notes or [])] or None
 
-            def ask(stored: Conversation) -> Entry:
-                parent = _question(stored, replaces).parent if replaces else stored.head
-                question = Entry(parent=parent, role="user", text=draft.text, files=files)
-                stored.add(_in_range(self.state, stored, question, draft.span))
-                question.range_notes = [*draft.notes, *(question.range_notes or [])] or None
-                return question
+        def ask(stored: Conversation) -> Entry:
+            if is_ranged and stored.head != seen.head:  # the range might now be for other files
+                raise stale()
+            question.parent = _question(stored, replaces).parent if replaces else stored.head
+            stored.add(question)
+            return question
 
-            writing = self._answer(owner, conversation, ask, generation, is_new)
-        self.state.uploads.discard(owner, [file.path for file in draft.files])
-        return writing
+        with attacher.keeping(drafted, question.files, subtitles):
+            attacher.inherit_subtitles(question.files, [file for entry in earlier for file in entry.files])
+            self._answer(attempt, ask, generation)
+        self.state.uploads.discard(attempt.owner, [file.path for file in draft.files])
 
-    def check_count(self, files: list[DraftFile]) -> None:
-        if (count := len(files)) > (most := self.state.manager.settings.max_attachments):
-            raise UserError(
-                "The conversation has {count} attachments, and --max-attachments is {most}.", count=count, most=most
-            )
-
-    def _with_scanned_files(self, owner: str, conversation: str, draft: Draft, replaces: str) -> Draft:
-        """After a scan, a time range with no file is a stretch of the scan's timeline."""
-        stored = self.state.store(owner).history.load(owner, conversation) if draft.span and not draft.files else None
-        if stored is None:
-            return draft
-        earlier = stored.path(_question(stored, replaces).parent if replaces else None)
-        latest = next((entry for entry in reversed(earlier) if entry.scan or _ranged(entry, draft.span)), None)
-        return (
-            self._stretch(stored, latest, draft.span, draft.text)
-            if latest and latest.scan and not draft.span.pages
-            else draft
-        )
-
-    def stretch(self, owner: str, conversation: str, scan: str, span: Span) -> Draft:
-        """The draft that asks about a stretch of a scan."""
+    def segment(self, owner: str, conversation: str, scan: str, times: TimeRange) -> Draft:
+        """The draft that asks about a segment of a scan."""
         stored = self.load(owner, conversation)
-        return self._stretch(stored, stored.entry(scan), span)
+        return questions.segment(self.scans, stored, stored.entry(scan), times)
 
-    def _stretch(self, stored: Conversation, scan: Entry, span: Span, text: str = "") -> Draft:
-        timeline = self.scans.snapshot(stored.owner, stored.id, scan.id).timeline
-        return drafts.from_stretch(self.state.folder_of(stored.owner, stored.id), scan_in(scan), timeline, span, text)
-
-    def scan(
-        self, owner: str, conversation: str, draft: Draft, attached: str, options: ScanOptions, generation: Generation
-    ) -> tuple[str, str]:
-        """Scans a draft's files and folders, or else the video that is `attached` to the conversation already.
-
-        Returns the ids of the conversation and of the scan. Questions may be asked while it runs.
-        """
-        picker.check_count(len(draft.files))
-        picked = picker.videos(self.state.media, [file.url for file in draft.files if file.url])
-        uploads = [DraftFile(path=file.path, name=file.name, clock=file.clock) for file in draft.files if not file.url]
-        recordings.keep_clocks(picked, draft.files)
-        is_new, conversation = not conversation, conversation or new_id()
-        with self._keeping(owner, conversation, Draft(files=uploads)) as kept, self._lock:
-            with self._change(owner, conversation, is_new) as stored:
-                files = [*kept, *picked, *filter(None, [stored.files().get(attached)])]
+    def scan(self, attempt: Attempt, draft: Draft, attached: str, options: ScanOptions, generation: Generation) -> None:
+        """Scans a draft's files and folders, or else the video that is `attached` to the conversation already."""
+        owner, conversation = attempt.owner, attempt.conversation
+        attacher, chosen = (
+            Attacher(self.state, owner, conversation),
+            [f for f in draft.files if not f.selection.omitted],
+        )
+        picker.check_count(len(chosen))
+        chosen, subtitles = sidecars.split(chosen)
+        uploads = [file for file in chosen if not file.url]
+        kept = attacher.describe(uploads, [attacher.open(*numbered) for numbered in enumerate(uploads)])
+        picked, uploaded = iter(picker.videos(self.state.media, [one for one in chosen if one.url])), iter(kept)
+        files = [file for one in chosen for file in (next(picked) if one.url else [next(uploaded)])]
+        with attacher.keeping(uploads, kept, subtitles), self._lock:
+            with self._change(owner, conversation, attempt.is_new) as stored:
+                if video := stored.files().get(attached):
+                    files.append(_whole(self.state, stored, video))
                 if not files:
                     raise UserError("There is no video to scan in what was chosen.")
                 if still := next((file for file in files if file.kind != "video"), None):
                     raise picker.not_a_video(still.name)
-                asked = StoredScan(
-                    files=files, options=options, generation=generation, given=[*generation.model_fields_set]
-                )
+                given = [*generation.model_fields_set]
+                asked = StoredScan(files=files, options=options, generation=generation, given=given)
                 stored.add(Entry(parent=stored.head, role="user", text=draft.text))
-                stored.add(entry := Entry(parent=stored.head, role="assistant", text="", scan=asked))
+                stored.add(Entry(id=attempt.entry, parent=stored.head, role="assistant", text="", scan=asked))
                 self.state.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
-                self.scans.store(owner, conversation, entry.id).save(Timeline(find=options.find))
+                self.scans.store(owner, conversation, attempt.entry).save(Timeline(find=options.find))
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            self.scans.start(owner, conversation, entry.id, asked)
-        self.state.uploads.discard(owner, [file.path for file in uploads])
-        return conversation, entry.id
+            self.scans.start(owner, conversation, attempt.entry, asked)
+        self.state.uploads.discard(owner, [file.path for file in draft.files])
 
-    def retry(self, owner: str, conversation: str, head: str, span: Span, generation: Generation) -> AnswerJob:
-        """Another version of the last answer. With a time range, the question gets another version too."""
+    def retry(self, attempt: Attempt, head: str, typed: RangeFields, generation: Generation) -> None:
+        """Another version of the last answer. With a time range or pages, the question gets another version too."""
 
         def ask(stored: Conversation) -> Entry:
             question = _last_question(stored, head)
             if stored.entry(head).scan:
                 raise stale()
-            if span:
+            if typed:
                 question = question.model_copy(update={"id": new_id()}, deep=True)
-                stored.add(_in_range(self.state, stored, question, span))
+                questions.apply_range(question, stored.path(question.parent), typed)
+                stored.add(question)
             return question
 
-        return self._answer(owner, conversation, ask, generation)
+        self._answer(attempt, ask, generation)
 
-    def _answer(
-        self,
-        owner: str,
-        conversation: str,
-        ask: Callable[[Conversation], Entry],
-        generation: Generation,
-        is_new: bool = False,
-    ) -> AnswerJob:
+    def _answer(self, attempt: Attempt, ask: Callable[[Conversation], Entry], generation: Generation) -> None:
+        owner, conversation = attempt.owner, attempt.conversation
         with self._lock:
-            with self._change(owner, conversation, is_new) as stored:
+            with self._change(owner, conversation, attempt.is_new) as stored:
                 question = ask(stored)
-                messages, notes = self._messages(stored, question)
+                messages, notes = questions.messages(self.scans, stored, question)
                 request = Request(messages, generation, sender=self.state.access.sender(owner, conversation))
                 self.state.manager.check(request)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
-            answer = self.state.manager.submit(request)
-            writing = AnswerJob(self.state, owner, conversation, question.id, answer, files, notes)
-            self._writing[owner, conversation] = writing
+            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="")
+            job = AnswerJob(self.state, owner, conversation, entry, self.state.manager.submit(request), files, notes)
+            self._writing[owner, conversation] = job
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            writing.start(on_end=lambda: self._writing.pop((owner, conversation)))
-        return writing
-
-    def _messages(self, stored: Conversation, question: Entry) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
-        """With the notes that say what the model is not told. Of a scan it gets text, and none of the files."""
-        path, notes = stored.path(question.id), recordings.notes(question)
-        focus = {file.id: file for file in question.focus}
-
-        def attachment(file: File, caption: str) -> Attachment:
-            content = self.state.locate(stored.owner, stored.id, file)
-            whole = Attachment(content, file.name, file.start, file.end, pages=file.page_range or "")
-            return replace(whole, crop=file.crop, time=file.time, caption=caption, omitted=bool(file.omitted))
-
-        def attachments(entry: Entry) -> Iterator[Attachment]:
-            files = [focus.get(file.id, file) for file in entry.files]
-            return map(attachment, files, recordings.captions(files))
-
-        def text(entry: Entry) -> str:
-            if not entry.scan:
-                return entry.text
-            tokens = int(self.state.manager.context * context.SHARE / sum(bool(one.scan) for one in path))
-            timeline = self.scans.snapshot(stored.owner, stored.id, entry.id).in_order()
-            told, lacking = context.as_context(timeline, entry.scan, question.text, tokens)
-            notes.extend(note for note in lacking if note not in notes)
-            return told
-
-        return tuple(Message(one.role, (*attachments(one), text(one))) for one in path), notes
-
-    @contextlib.contextmanager
-    def _keeping(self, owner: str, conversation: str, draft: Draft) -> Iterator[list[File]]:
-        """Makes a draft's files attachments, and takes that back if the block fails."""
-        attachments = self.state.store(owner).attachments
-        files, subtitles = sidecars.split(draft.files)
-        given = [file.as_attachment(self.content(owner, file)) for file in files]
-        described = recordings.describe(self.state.loader, given, [file.clock for file in files], draft.span)
-        try:
-            for source, (kept, preview) in zip(files, described, strict=True):
-                kept.url = source.url or None
-                attachments.keep(owner, conversation, kept.id, None if source.url else source.path, preview)
-            uploaded = {file.name: self.content(owner, file) for file in subtitles}
-            for name, path in sidecars.pair([kept for kept, _ in described], uploaded).items():
-                attachments.keep_beside(owner, conversation, name, path)
-            yield [kept for kept, _ in described]
-        except BaseException:
-            if described:
-                attachments.remove(owner, conversation, {kept.id for kept, _ in described})
-            raise
-
-    def content(self, owner: str, file: DraftFile) -> Path:
-        if file.url:
-            return self.state.media.find(file.url, file.name)
-        is_own = self.state.uploads.owns(owner, file.path) or self.state.store(owner).attachments.owns(owner, file.path)
-        if not is_own or not file.path.is_file():
-            raise not_yours()
-        return file.path
+            job.start(on_end=lambda: self._writing.pop((owner, conversation)))
 
     def load(self, owner: str, conversation: str) -> Conversation:
         if (stored := self.state.store(owner).history.load(owner, conversation)) is None:
@@ -233,7 +167,7 @@ class Chats:
             question, last = _last_question(stored, head), stored.entry(head)
             unused = stored.remove(last if answer_only and not last.scan else question)
             if last.scan:
-                draft = drafts.from_files(folder, [one for one in last.scan.files if one.id in unused and not one.url])
+                draft.files = drafts.from_files(folder, [f for f in last.scan.files if f.id in unused and not f.url])
             elif not answer_only:
                 draft = drafts.from_question(folder, question)
             for file in draft.files:
@@ -252,8 +186,9 @@ class Chats:
         """Corrects the time of day of a video, or of a scan."""
         check_clock(clock)
         with self._lock, self._change(owner, conversation) as stored:
-            if target in stored.files():
-                return recordings.correct(stored, target, clock)
+            if video := stored.files().get(target):
+                copies = Attacher(self.state, owner, conversation).copies_of(video, [*stored.files().values()])
+                return recordings.correct(stored, {target, *(copy.id for copy in copies)}, clock)
             entry, store = stored.entry(target), self.scans.store(owner, conversation, target)
             return store.save(recordings.correct_scan(entry, store.load().timeline, clock))
 
@@ -279,7 +214,7 @@ class Chats:
         if not self.state.saved.lasts or old == new:
             return
         with self._lock:
-            owners = {conversation: old for conversation, _ in self.state.saved.history.titles(old)}
+            owners = {title.id: old for title in self.state.saved.history.titles(old)}
             for conversation in owners:
                 self.scans.end(old, conversation)
             user_data.hand_over(self.state.folder, owners, new)
@@ -347,27 +282,7 @@ def _last_question(stored: Conversation, head: str) -> Entry:
     return next(entry for entry in reversed(stored.path()) if entry.role == "user")
 
 
-def _ranged(entry: Entry, span: Span) -> list[File]:
-    """The files of a message that a range is for: its videos, or else its documents."""
-    videos = [file for file in entry.files if file.kind == "video" and not span.pages]
-    return videos or [file for file in entry.files if file.pages]
-
-
-def _in_range(state: AppState, stored: Conversation, question: Entry, span: Span) -> Entry:
-    """A range is for the question's own videos or documents, or else for those that were attached last."""
-    if not span:
-        return question
-    for entry in reversed([*stored.path(question.parent), question]):
-        if files := _ranged(entry, span):
-            if entry is not question:
-                files = question.focus = [file.model_copy() for file in files]
-            if files[0].kind == "video":
-                recordings.set_range(state, stored, question, files, span)
-            for file in (file for file in files if file.pages):
-                file.page_range = span.page_range()
-            return question
-    if span.pages:
-        raise UserError(
-            "'{text}' is not a time such as 90 or 1:30, and there is no PDF to take pages of.", text=span.pages
-        )
-    raise UserError("A time range needs a video. Attach one, or empty From and To.")
+def _whole(state: AppState, stored: Conversation, video: File) -> File:
+    """All of an attached video, whatever its question chose of it, with any corrected time of day."""
+    clock = drafts.from_file(state.folder_of(stored.owner, stored.id), video).selection.clock
+    return video.model_copy(update={"selection": Selection(clock=clock)})

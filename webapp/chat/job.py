@@ -14,10 +14,9 @@ from models.utils.i18n import Text, two_sentences
 from webapp.media import previews
 from webapp.state import AppState
 from webapp.store.conversation import Entry
-from webapp.store.history import GoneError
+from webapp.store.history import SAVE_AGAIN_SECONDS, GoneError
 from webapp.store.journal import Journal
 
-SAVE_AGAIN_SECONDS = 2
 log = logging.getLogger("shardchat")
 
 
@@ -27,7 +26,7 @@ class AnswerJob:
         state: AppState,
         owner: str,
         conversation: str,
-        question: str,
+        entry: Entry,
         answer: Answer,
         files: list[str],
         notes: list[Text],
@@ -35,7 +34,7 @@ class AnswerJob:
         """`files` has the id of each of the request's attachments. `notes` go before the reply's own."""
         self._files, self._notes = files, notes
         self.state, self.owner, self.conversation, self._answer = state, owner, conversation, answer
-        self.entry = Entry(parent=question, role="assistant", text="")  # stored when it ends
+        self.entry = entry  # the answer, which is stored when it ends
         self._journal = Journal(state.folder_of(owner, conversation), self.entry)
         self.pieces: list[str] = []
         self.thoughts: list[str] = []  # the pieces of the reasoning

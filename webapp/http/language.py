@@ -7,6 +7,7 @@ from pathlib import Path
 from babel.messages.pofile import read_po
 
 from models.utils.i18n import Text
+from webapp.http.field_names import with_labels
 
 LANGUAGES = ("en", "zh")
 LOCALE = Path(__file__).with_name("locale")
@@ -20,6 +21,7 @@ def preferred(accept_language: str) -> str:
 
 class Translator:
     def __init__(self, language: str) -> None:
+        self.language = language
         self.catalogue: dict[str, str] = {}
         if language != "en":
             with (LOCALE / f"{language}.po").open("rb") as file:
@@ -27,7 +29,11 @@ class Translator:
 
     def __call__(self, template: str, /, **values: object) -> str:
         """Translates one of the page's own labels, or a Text that was made elsewhere."""
-        return Text(template, **values).translate_with(lambda english: self.catalogue.get(english, english))
+        text = Text(template, **values)
+        return text.translate_with(lambda english: with_labels(self._gettext(english), self._gettext))
+
+    def _gettext(self, english: str) -> str:
+        return self.catalogue.get(english, english)
 
 
 translator = functools.cache(Translator)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from models.errors import UserError
+from models.selection import Selection
 from models.tasks.inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, natural_order
 from models.utils.units import format_size
+from webapp.media.drafts import DraftFile
 from webapp.store.conversation import File, new_id
 from webapp.store.media_dirs import MediaDirs, path_of
 
@@ -59,23 +61,30 @@ def _item(path: Path, kind: str) -> dict[str, str]:
     return {"name": readable(path.name or path), "url": path.as_uri(), "kind": kind}
 
 
-def videos(media: MediaDirs, urls: Iterable[str]) -> list[File]:
-    """The videos among some files and folders, each once. They are named from the folder that holds them all."""
-    found: dict[Path, None] = {}
-    for url in urls:
-        real, named = media.find(url, name_of(url)), path_of(url) or Path()
+def videos(media: MediaDirs, chosen: Iterable[DraftFile]) -> list[list[File]]:
+    """The videos that each file or folder stands for. They are named from the folder that holds them all."""
+    found: dict[tuple[Path, Selection], int] = {}
+    count = 0
+    for count, file in enumerate(chosen, start=1):
+        real, named = media.find(file.url, name_of(file.url)), path_of(file.url) or Path()
         if real.is_dir():
             allowed = (
                 path for path in files_in(real, VIDEO_ENDINGS) if media.allows(path) and os.access(path, os.F_OK)
             )
-            found |= dict.fromkeys(itertools.islice(allowed, MOST_SCANNED + 1))
+            paths = list(itertools.islice(allowed, MOST_SCANNED + 1))
         elif named.suffix.lower() in VIDEO_ENDINGS:
-            found[real if ".." in named.parts else named] = None
+            paths = [real if ".." in named.parts else named]
         else:
-            raise not_a_video(name_of(url))
+            raise not_a_video(name_of(file.url))
+        for path in paths:  # one that is chosen twice is watched once
+            found.setdefault((path, file.as_attachment(path).selection), count - 1)
         check_count(len(found))
-    common = os.path.commonpath([path.parent for path in found]) if found else ""
-    return [File(id=new_id(), name=readable(one.relative_to(common)), kind="video", url=one.as_uri()) for one in found]
+    common = os.path.commonpath([path.parent for path, _ in found]) if found else ""
+    groups: list[list[File]] = [[] for _ in range(count)]
+    for (path, selection), number in found.items():
+        name = readable(path.relative_to(common))
+        groups[number].append(File(id=new_id(), name=name, kind="video", url=path.as_uri(), selection=selection))
+    return groups
 
 
 def check_count(files: int) -> None:

@@ -13,11 +13,11 @@ from PIL import Image, ImageOps
 from models.conversation import Attachment, Shown
 from models.media.fit import budget
 from models.media.loader import MediaLoader
-from models.media.selection import frame_at
-from models.media.source import Media, View
-from webapp.store.conversation import File, Strip, new_id
+from models.media.selection import frame_at, span
+from models.media.source import Media, View, shrink
+from webapp.store.conversation import Strip, new_id
 
-PREVIEW_EDGE, PAGE_EDGE = 720, 1400
+PREVIEW_EDGE = 720
 CELL = (192, 108)
 MOST_IN_STRIP = 48
 MOST_IN_COPY = 1800  # frames; the browser waits while the copy is made
@@ -25,28 +25,14 @@ MILLISECOND = Fraction(1, 1000)
 
 
 def _view(media: Media, edge: int, frames: tuple[int, ...]) -> View:
-    return View(media, "image", *budget.shrink(media.source.width, media.source.height, None, edge), 0, frames)
+    return View(media, "image", *shrink(media.source.width, media.source.height, None, edge), 0, frames)
 
 
-def describe(loader: MediaLoader, attachment: Attachment) -> tuple[File, bytes]:
-    """With its preview. This is where a file that cannot be read is refused, before it joins a conversation."""
+def first(loader: MediaLoader, attachment: Attachment, edge: int = PREVIEW_EDGE) -> bytes:
+    """A JPEG of the first frame or page that an attachment's selection holds, with its crop."""
     media = loader.open(0, attachment, threading.Event())
-    is_video = media.source.kind == "video"
-    [picture] = loader.frames(
-        _view(media, PREVIEW_EDGE, (budget.span(media)[0],) if is_video else ()), threading.Event()
-    )
-    picture.save(preview := io.BytesIO(), "JPEG", quality=85)
-    start, end = (attachment.start, attachment.end) if is_video else (None, None)
-    pages = media.source.page_count or None
-    file = File(id=new_id(), name=attachment.name, kind=media.source.kind, start=start, end=end, pages=pages)
-    file.crop, file.time, file.page_range = attachment.crop, media.origin.time, attachment.pages or None
-    return file, preview.getvalue()
-
-
-def page(loader: MediaLoader, document: Path, number: int, edge: int = PAGE_EDGE) -> bytes:
-    """Large enough to be read."""
-    media = loader.open(0, Attachment(document, document.name, pages=str(number)), threading.Event())
-    [picture] = loader.frames(_view(media, edge, ()), threading.Event())
+    frames = (span(media)[0],) if media.source.kind == "video" else ()
+    [picture] = loader.frames(_view(media, edge, frames), threading.Event())
     picture.save(data := io.BytesIO(), "JPEG", quality=85)
     return data.getvalue()
 

@@ -1,6 +1,5 @@
 """Serves a conversation's attachments and their previews, to its owner alone."""
 
-import re
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +15,6 @@ from webapp.http.responses import error_response
 from webapp.media import previews
 from webapp.state import AppState
 
-PAGE = re.compile(r"page([1-9][0-9]{0,8})\.jpg")
 TYPES = {".jpg": "image/jpeg", ".mp4": "video/mp4"}  # an attachment itself has none: players go by the content
 
 
@@ -30,8 +28,6 @@ def routes(state: AppState) -> fastapi.APIRouter:
     def respond(owner: str, conversation: str, name: str) -> Response | None:
         path = state.folder_of(owner, conversation) / name
         file, _, ending = name.partition(".")
-        if (page := PAGE.fullmatch(ending)) and (original := find(owner, conversation, file)):
-            return Response(previews.page(state.loader, original, int(page[1])), media_type="image/jpeg")
         if ending in ("", "origin", "mp4") and (original := find(owner, conversation, file)):
             if ending == "origin":
                 return JSONResponse(state.loader.origin(Attachment(original, original.name)))
@@ -68,10 +64,7 @@ def routes(state: AppState) -> fastapi.APIRouter:
         conversation: Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")],
         name: Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+(\.\w+)*$")],
     ) -> Response:
-        """NAME.mp4 is a copy that any browser plays, and NAME.origin is where the video's own clock starts.
-
-        NAME.page5.jpg is a document's fifth page.
-        """
+        """NAME.mp4 is a copy that any browser plays, and NAME.origin is where the video's own clock starts."""
         owner = request.scope["visitor"].owner
         try:
             found = respond(owner, conversation, name)

@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 from datetime import date, timedelta
-from html import escape
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
@@ -16,10 +14,11 @@ from models.serving.answer import Answer
 from models.utils.i18n import Text
 from models.utils.units import format_time
 from webapp.auth import usage
-from webapp.auth.access import ANONYMOUS, Visitor
+from webapp.auth.access import ANONYMOUS
 from webapp.http import logs
 from webapp.http.language import Translator, translator_for
 from webapp.http.responses import error_response
+from webapp.page.html import templates_for
 from webapp.state import AppState
 
 DAYS = 30
@@ -35,26 +34,28 @@ def routes(state: AppState) -> APIRouter:
     @router.post("/account")
     async def account(request: Request) -> Response:
         visitor = request.scope["visitor"]
-        return JSONResponse({"html": _account(translator_for(request.headers), visitor), "tag": visitor.tag})
+        name = "" if visitor.sender.name == ANONYMOUS else visitor.sender.name
+        html = templates_for(request.headers, state.serving.root_path)["people"].account(name, visitor.oversees)
+        return JSONResponse({"html": html, "tag": visitor.tag})
 
     @router.post("/activity")
     async def activity(request: Request) -> Response:
-        t = translator_for(request.headers)
+        view = templates_for(request.headers, state.serving.root_path)
         if not request.scope["visitor"].oversees:
-            return not_allowed(t)
+            return not_allowed(view.t)
         since = (date.today() - timedelta(DAYS - 1)).isoformat()
         try:
-            used = _usage(t, await asyncio.to_thread(usage.rows, state.usage.database, since))
+            used = view["people"].usage(await asyncio.to_thread(usage.rows, state.usage.database, since))
         except UserError as error:
-            used = f'<p class="problem">{escape(t(error.text))}</p>'
-        return JSONResponse({"requests": _requests(t, state.manager.answers), "usage": used})
+            used = view.error(error.text)
+        return JSONResponse({"requests": _requests(view.t, state.manager.admission.answers), "usage": used})
 
     @router.post("/cancel/{request_id}")
     async def cancel(request: Request, request_id: str) -> Response:
         visitor = request.scope["visitor"]
         if not visitor.oversees:
             return not_allowed(translator_for(request.headers))
-        answers = [one for one in state.manager.answers if one.request.sender.request_id == request_id]
+        answers = [one for one in state.manager.admission.answers if one.request.sender.request_id == request_id]
         for answer in answers:
             answer.cancel(Text("An operator cancelled this request."))
         if answers:
@@ -62,14 +63,6 @@ def routes(state: AppState) -> APIRouter:
         return JSONResponse({})
 
     return router
-
-
-def _account(t: Translator, visitor: Visitor) -> str:
-    html = f'<button data-people="activity">{t("Queue and usage")}</button>' if visitor.oversees else ""
-    if (name := visitor.sender.name) != ANONYMOUS:
-        who = escape(t("Signed in as {name}", name=name))
-        html += f'<p><span>{who}</span><button data-people="signOut">{t("Sign out")}</button></p>'
-    return html
 
 
 def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
@@ -95,30 +88,3 @@ def _state(t: Translator, answer: Answer) -> str:
     if answer.stage is None:
         return t("Answering")
     return t("Waiting") if answer.stage == "start" else t(Progress(answer.stage, answer.place).text)
-
-
-def _usage(t: Translator, rows: list[usage.Row]) -> str:
-    def line(tag: str, cells: Iterable[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    if not rows:
-        return f"<p>{t('Nothing has been used yet.')}</p>"
-    lines = [
-        line("th", [t("Day"), t("User"), t("Requests"), t("Prompt tokens"), t("Answer tokens"), t("Card seconds")])
-    ]
-    for row in rows:
-        counts = [f"{count:,}" for count in (row.requests, row.prompt_tokens, row.completion_tokens)]
-        lines.append(line("td", [row.day, row.user, *counts, f"{row.seconds:,.1f}"]))
-    return f"<table>{''.join(lines)}</table>"
-
-
-def words(t: Translator) -> dict[str, str]:
-    """For people.js."""
-    return {
-        "activity": t("Queue and usage"),
-        "openRequests": t("Running and waiting"),
-        "idle": t("Nothing is running or waiting."),
-        "usage": t("Usage in the last {days} days", days=DAYS),
-        "cancelRequest": t("Cancel"),
-        "closeActivity": t("Close"),
-    }

@@ -4,33 +4,30 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from html import escape
 from typing import Any
 
 from models.media.footage.sequence import with_times
+from models.speech.prompt import as_text
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
 from models.utils.units import format_time
 from webapp.http.language import Translator
 from webapp.media import recordings
-from webapp.page import clocks, run, transcript
+from webapp.page import run, seen
+from webapp.page.labels import Labels
 from webapp.store.conversation import Conversation, Entry, File, StoredScan
 
 VERSION = 1  # of the JSON, which does not follow the database's format
+HIDDEN: Any = {"reply": {"text": True, "media": {"__all__": {"origin"}}}}
 
 
 def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> str:
     """`timelines` has those of the scans, by their entries' ids."""
-    ids = {"__all__": {"id", "url", "duration"}}
-    hidden: Any = dict.fromkeys(
-        ("id", "parent", "notes", "strips", "error", "reasoning", "scan", "time_range", "range_notes"), True
-    ) | {
-        "files": ids,
-        "focus": ids,
-        "reply": {"text": True, "media": {"__all__": {"origin"}}},
-    }
-    messages = [
-        entry.model_dump(mode="json", exclude=hidden, exclude_none=True)
+    messages: list[dict[str, Any]] = [
+        entry.model_dump(mode="json", include={"role", "text", "reply"}, exclude=HIDDEN, exclude_none=True)
+        | {"files": [*map(_file_json, entry.files)], "focus": [*map(_file_json, entry.focus)]}
         | {name: text for name in ("reasoning", "error") if (text := getattr(entry, name))}
         | ({"scan": _scan_json(entry.scan, timelines[entry.id])} if entry.scan else {})
         for entry in conversation.path()
@@ -44,6 +41,15 @@ def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> st
     )
 
 
+def _file_json(file: File) -> dict[str, Any]:
+    """Its selection stands beside its other fields, and what does not apply to it is left out."""
+    chosen = file.selection
+    fields = file.model_dump(mode="json", exclude={"id", "url", "duration", "selection"}, exclude_defaults=True)
+    selected: dict[str, Any] = {"start": chosen.start, "end": chosen.end, "time": chosen.time, "crop": chosen.crop}
+    selected |= {"page_range": chosen.pages or None, "omitted": chosen.omitted or None}
+    return fields | {name: value for name, value in selected.items() if value is not None}
+
+
 def _scan_json(scan: StoredScan, timeline: Timeline) -> dict[str, Any]:
     return {"state": scan.state, "options": scan.options.model_dump(), **timeline.to_json([])}
 
@@ -54,37 +60,39 @@ def scan_as(ending: str, scan: StoredScan, timeline: Timeline, t: Translator) ->
     return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))
 
 
-def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], t: Translator) -> str:
+def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], labels: Labels) -> str:
+    t = labels.t
     names, blocks = {"user": t("You"), "assistant": t("Answer")}, [f"# {conversation.title}"]
     attached = [file for entry in conversation.path() for file in entry.files]
     for entry in conversation.path():
         blocks += [
             f"## {names[entry.role]}",
-            *(f"- `{file.name}` {clocks.starts(file, t)}".strip() for file in entry.files),
+            *(f"- `{file.name}` {labels.starts(file)}".strip() for file in entry.files),
         ]
         text = entry.text
         if entry.scan:  # its headings go two levels down, under the message's
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
-        blocks += _seen_at(entry, attached, t)
-        blocks += [_folded(*words) for words in transcript.as_texts(entry, attached, t)]
+        blocks += _seen_at(entry, attached, labels)
+        for file, cues in seen.transcripts(entry, attached):
+            lines = "".join(f"{labels.clock_at(file, cue.start)} {as_text([cue])}".lstrip() for cue in cues)
+            blocks.append(_folded(f"{t('What is said')} · {file.name}", lines[:-1]))
         blocks += [_folded(t("What was run"), run.as_text(entry.reply.run))] if entry.reply else []
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _seen_at(entry: Entry, attached: list[File], t: Translator) -> list[str]:
+def _seen_at(entry: Entry, attached: list[File], labels: Labels) -> list[str]:
     """The first and the last frame of each video whose time of day is known."""
-    files = {file.id: file for file in attached if file.clock}
     return [
-        f"{t('What the model saw')} · `{file.name}`: "
-        + " – ".join(f"{format_time(time)} [{clocks.at(file, time)}]" for time in (strip.times[0], strip.times[-1]))
-        for strip in entry.strips
-        if (file := files.get(strip.file))
+        f"{labels.t('What the model saw')} · `{file.name}`: "
+        + " – ".join(f"{format_time(at)} [{labels.clock_at(file, at)}]" for at in (strip.times[0], strip.times[-1]))
+        for strip, file in seen.strips(entry, attached)
+        if file.clock
     ]
 
 
 def _folded(heading: str, text: str) -> str:
     """In a fence that is longer than any in the text, so that nothing in it can close the fold."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return text and f"<details><summary>{heading}</summary>\n\n{fence}text\n{text}\n{fence}\n\n</details>"
+    return text and f"<details><summary>{escape(heading)}</summary>\n\n{fence}text\n{text}\n{fence}\n\n</details>"

@@ -12,6 +12,7 @@ from models.checkpoints.catalogue import MODELS
 from models.hardware import gpus
 from models.hardware.cards import MOST_CARDS
 from models.settings import Settings
+from webapp.http.field_names import CHOICES
 from webapp.http.language import Translator
 from webapp.page import saved_settings
 from webapp.page.widgets import Changes
@@ -62,18 +63,8 @@ class Form:
         return labelled + [(name, name) for name in MODELS if name not in present]
 
     def choice(self, name: str, label: str) -> gr.Dropdown:
-        t = self.t
-        words = {
-            "auto": t("Automatic"),
-            "none": t("None"),
-            "balanced": t("Balanced"),
-            "fewest": t("Fewest cards"),
-            "single": t("Single card"),
-            "manual": t("Manual map"),
-            "accelerate": t("Stock auto"),
-        }
         field = Settings.model_fields[name]
-        choices = [(words.get(value, value), value) for value in typing.get_args(field.annotation)]
+        choices = [(self.t(CHOICES.get(value, value)), value) for value in typing.get_args(field.annotation)]
         return gr.Dropdown(choices, value=field.default, label=label, filterable=False, min_width=130)
 
     def number(self, label: str) -> gr.Textbox:
@@ -87,13 +78,24 @@ class Form:
         )
         self.typed_for = gr.Textbox(visible=False)  # the model to which the revision and the base model belong
         with gr.Column(visible=not self.state.manager.settings.is_remote):
+            self._build_placement()
+
+    def build_loading_details(self) -> None:
+        """The controls that few need. They go under the plan, so that it is in view."""
+        t, controls = self.t, self.loading
+        with gr.Column(visible=not self.state.manager.settings.is_remote):
             with gr.Row():
                 for name, label, hint in (
                     ("revision", t("Revision"), "main"),
                     ("base_model", t("Base model"), t("Automatic")),
                 ):
                     controls[name] = gr.Textbox(label=label, placeholder=hint, max_lines=1, min_width=130)
-            self._build_placement()
+            with gr.Accordion(t("Precision, attention and context"), open=False):
+                with gr.Row():
+                    controls["dtype"] = self.choice("dtype", t("Precision"))
+                    controls["attention"] = self.choice("attention", t("Attention"))
+                controls["context"] = self.number(t("Context, in tokens"))
+                controls["language_model"] = gr.Textbox(label=t("Separate language model (Ziya)"), max_lines=1)
         for control in controls.values():  # until they are filled in, which would undo an early change
             control.interactive = False
 
@@ -116,12 +118,6 @@ class Form:
         controls["device_map"] = gr.Textbox(
             label=t("Device map"), info=t("JSON or a Python dict."), lines=6, max_lines=12, visible=False, elem_id="map"
         )
-        with gr.Accordion(t("Precision, attention and context"), open=False):
-            with gr.Row():
-                controls["dtype"] = self.choice("dtype", t("Precision"))
-                controls["attention"] = self.choice("attention", t("Attention"))
-            controls["context"] = self.number(t("Context, in tokens"))
-            controls["language_model"] = gr.Textbox(label=t("Separate language model (Ziya)"), max_lines=1)
 
     def build_asking(self) -> None:
         t, controls = self.t, self.asking

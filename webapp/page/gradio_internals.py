@@ -32,7 +32,6 @@ SELECTORS = {
     "text": "#box textarea",
     "files": "#box input[type=file]",
     "attachments": "#box .thumbnail-wrapper",
-    "closedRange": "#range > button:not(.open)",
 }
 # The rules that name Gradio's classes. page.css has the rest.
 STYLE = """
@@ -42,20 +41,20 @@ footer { display: none !important; }
 /* Gradio pads both sides alike, though the sidebars differ in width. On a phone they cover the chat instead. */
 .sidebar-parent:has(#saved.open) { padding-left: clamp(0px, (100vw - 768px) * 999, 250px) !important; }
 .sidebar-parent:has(#settings.open) { padding-right: clamp(0px, (100vw - 768px) * 999, 400px) !important; }
-#extras > :has(> button.open) { min-width: min(100%, 300px) !important; }
 #box .submit-button, #box .stop-button { padding: 6px 14px; width: auto; border-radius: 16px; white-space: nowrap; }
 #box .submit-button { background: var(--button-primary-background-fill); color: var(--button-primary-text-color); }
 /* Both buttons are always there, since Gradio can apply two quick updates in the wrong order. */
 body.busy #box .submit-button, body:not(.busy) #box .stop-button { display: none; }
-/* static/faces.js puts a face in the place of each thumbnail, of which only the button that removes it is left. */
-#box .thumbnail-wrapper:has(.face) .thumbnail-item { position: absolute; top: 4px; right: 4px; box-shadow: none; }
-#box .thumbnail-wrapper:has(.face) .thumbnail-item { width: 24px; height: 24px; border: none; background: none; }
-#box .thumbnail-wrapper:has(.face) .thumbnail-item > :not(.delete-button) { display: none; }
-#box .thumbnail-wrapper:has(.face) .delete-button { opacity: 1; border-radius: 50%; }
+/* static/previews.js puts a preview in the place of each thumbnail, and leaves only the button that removes it. */
+#box .thumbnail-wrapper:has(.preview) .thumbnail-item { position: absolute; top: 4px; right: 4px; box-shadow: none; }
+#box .thumbnail-wrapper:has(.preview) .thumbnail-item { width: 24px; height: 24px; border: none; background: none; }
+#box .thumbnail-wrapper:has(.preview) .thumbnail-item > :not(.delete-button) { display: none; }
+#box .thumbnail-wrapper:has(.preview) .delete-button { opacity: 1; border-radius: 50%; }
 #box .thumbnails { flex-wrap: nowrap; overflow-x: auto; scrollbar-width: thin; }
 #current .row { gap: 6px; }
-#settings .tabitem { padding: 10px 0; }
-#settings .tabitem > .column { gap: 10px; }
+#settings .tabitem { padding: 0 0 10px; }
+#settings .tabitem .column:not(#plan) { gap: 6px; }
+#settings .form > .block { padding-block: 6px; }
 """
 
 

@@ -6,29 +6,30 @@ import gradio as gr
 from fastapi import FastAPI
 
 from models.conversation import Progress
-from webapp.http.language import translator
-from webapp.page import activity, attachments, gradio_internals, markdown, scan_view, viewer
+from models.utils.i18n import Text
+from webapp.page import activity, gradio_internals, markdown
 from webapp.page.chat import Chat
-from webapp.page.conversation_view import ConversationView
+from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
 from webapp.page.saved import Saved
-from webapp.page.widgets import STATIC, part
+from webapp.page.widgets import html, part
 from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
+STYLES = ("page.css", "scan.css", "boxes.css", "viewer.css", "box.css", "people.css")
 
 
 def page_app(state: AppState, language: str) -> FastAPI:
-    view = ConversationView(translator(language), state.serving.root_path)
+    view = templates_in(language, state.serving.root_path)
     with gr.Blocks(title="ShardChat", fill_height=True, fill_width=True, analytics_enabled=False) as page:
         with gr.Sidebar(label=view.t("Conversations"), width=250, elem_id="saved"):
-            part("account")
-            saved = Saved(view.t, state.saved.lasts)
+            part("account", view)
+            saved = Saved(view, state.saved.lasts)
         with gr.Sidebar(label=view.t("Settings"), width=400, position="right", elem_id="settings"):
             panel = Panel(state, view)
         with gr.Column(elem_id="chat"):
-            part("status", before="<h1>ShardChat</h1>")
-            chat = Chat(view.t, bool(state.media.roots))
+            html("status", view["parts"].heading())
+            chat = Chat(view, bool(state.media.roots))
         chat.wire(saved.title, panel.form.generation_controls)
         panel.wire(page)
     gradio_internals.leave_out_space_header(page)
@@ -46,9 +47,9 @@ def page_app(state: AppState, language: str) -> FastAPI:
             input_placeholder_color="*neutral_500",
             input_placeholder_color_dark="*neutral_400",
         ),
-        css=_joined("page.css", "scan.css", "boxes.css", "viewer.css", "faces.css", "people.css")
-        + gradio_internals.STYLE
-        + markdown.code_styles(),
+        css="\n".join(
+            [*((STATIC / name).read_text() for name in STYLES), gradio_internals.STYLE, markdown.code_styles()]
+        ),
         js=_script(view, list(panel.form.asking)),
         favicon_path=str(STATIC / "icon.svg"),
         footer_links=[],
@@ -63,40 +64,46 @@ def page_app(state: AppState, language: str) -> FastAPI:
     return app
 
 
-def _joined(*names: str) -> str:
-    return "\n".join((STATIC / name).read_text() for name in names)
-
-
-def _script(view: ConversationView, generation: list[str]) -> str:
+def _script(view: Templates, generation: list[str]) -> str:
+    """It hands the modules their options, and loads them. static/options.js describes those."""
     t = view.t
     options = {
         "root": view.root_path,
+        "language": t.language,
         "gradio": gradio_internals.SELECTORS | {"unchanged": gr.skip()},
         "generation": generation,
         "sidebars": {"saved": t("Conversations"), "settings": t("Settings")},
-        "decoding": view.progress(Progress("decode")),
-        "reasoning": view.reasoning(""),
+        "markup": {
+            "decoding": view.progress(Progress("decode")),
+            "saving": view["common"].step(Text("Making the file")),
+            "reasoning": view["conversation"].reasoning(""),
+            "findings": view["conversation"].scan_findings(),
+            "unreadPreview": view["box"].unread_preview(),
+            "activity": view["people"].activity(activity.DAYS),
+        },
         "words": {
             "unreachable": t("The server cannot be reached."),
             "delete": t("Delete this conversation and its files?"),
             "editing": t("Editing: sending adds a new version of that message, and keeps the old one."),
             "setAside": t("Your draft comes back afterwards:"),
-            **scan_view.words(t),
-            **viewer.words(t),
-            **attachments.words(t),
-            **activity.words(t),
+            "noClock": t("Its time of day is not known"),
+            "noVideo": t("Attach a video first. A scan watches all of it, however long, and makes a timeline."),
+            "playFrom": t("Play from {time}"),
+            "ask": t("Ask"),
+            "askAbout": t("Ask about {time}"),
+            "still": t("No change"),
+            "change": t("Something changes"),
+            "match": t("In view"),
+            "unplayable": t("This browser cannot play the file. The model can still see it."),
+            "allFolders": t("All folders"),
+            "nothingHere": t("There are no videos or pictures here."),
+            "selected": t("{count} selected"),
+            "scanSelected": t("Scan"),
+            "scanFolder": t("Scan this folder"),
+            "more": t("{names} and {count} more"),
+            "idle": t("Nothing is running or waiting."),
+            "cancel": t("Cancel"),
         },
     }
-    sources = _joined(
-        "page.js",
-        "draft.js",
-        "transcript.js",
-        "timeline.js",
-        "picker.js",
-        "scan.js",
-        "viewer.js",
-        "faces.js",
-        "chat.js",
-        "people.js",
-    )
-    return f"(() => {{\nconst options = {json.dumps(options)};\n{sources}\n}})()"
+    main = json.dumps(f"{view.root_path}/page/static/main.js")
+    return f"(() => {{ window.shardchatOptions = {json.dumps(options)}; window.shardchat = import({main}); }})()"

@@ -1,6 +1,6 @@
 """A model's Markdown as HTML. Its own HTML stays text, and it cannot name an image for the browser to fetch."""
 
-import functools
+import hashlib
 import html
 from typing import Any
 from xml.etree import ElementTree
@@ -8,14 +8,18 @@ from xml.etree import ElementTree
 import pygments
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
+from markupsafe import Markup
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.texmath import texmath_plugin
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from models.utils.lru import Lru
+
 MATH_ATTRIBUTES = {"display", "mathvariant", "stretchy", "fence", "form", "accent", "columnalign", "linethickness"}
 LONGEST_OPEN = 3000  # characters of a block that is still being written
+_rendered: Lru[Markup] = Lru(32_000_000)  # characters of HTML, which is some tens of thousands of answers
 
 
 def _highlight(code: str, language: str, _: str) -> str:
@@ -51,9 +55,11 @@ for _rule in ("math_inline", "math_inline_double", "math_block", "math_block_eqn
     _parser.add_render_rule(_rule, _math)
 
 
-@functools.lru_cache(maxsize=256)
-def render(text: str) -> str:
-    return str(_parser.render(text))
+def render(text: str) -> Markup:
+    key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    if (found := _rendered.get(key)) is None:
+        _rendered.put(key, found := Markup(_parser.render(text)), len(found) + 200)
+    return found
 
 
 class IncrementalMarkdown:

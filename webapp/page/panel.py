@@ -17,11 +17,10 @@ from models.placement.plan import Plan
 from models.settings import Settings
 from models.utils.i18n import Text, two_sentences
 from webapp.http import logs
-from webapp.page import saved_settings
-from webapp.page.conversation_view import ConversationView
+from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
-from webapp.page.plan_view import PlanView
-from webapp.page.widgets import QUIET, Changes, choices, html, in_browser, part, signal, visitor
+from webapp.page.html import Templates
+from webapp.page.widgets import QUIET, Changes, html, in_browser, part, signal, visitor
 from webapp.state import AppState
 
 NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
@@ -30,19 +29,20 @@ log = logging.getLogger("shardchat")
 
 
 class Panel:
-    def __init__(self, state: AppState, view: ConversationView) -> None:
+    def __init__(self, state: AppState, view: Templates) -> None:
         self.state, self.manager, self.view, t = state, state.manager, view, view.t
-        self.plans, self.form = PlanView(view), Form(state, t)
+        self.plans, self.form = view["plan"], Form(state, t)
         # These two are in the browser, so that they travel with the values that they speak of.
         self.filled, self.touched = gr.Checkbox(visible=False), gr.Checkbox(visible=False)
         with gr.Tabs():
             with gr.Tab(t("Model")):
                 self.form.build_loading()
-                self.apply_button = gr.Button(t("Apply"), variant="primary", interactive=False)
+                self.apply_button = gr.Button(t("Apply"), variant="primary", size="md", interactive=False)
                 self.outcome, self.notes = html("outcome"), html("panel-notes")
                 with gr.Column(elem_id="plan"):
-                    part("in-use")  # which is empty while there is a preview
+                    part("in-use", view)  # which is empty while there is a preview
                     self.planned = html("planned")
+                self.form.build_loading_details()
                 self.more = html("more")
             with gr.Tab(t("Generation"), render_children=True):
                 self.form.build_asking()
@@ -61,7 +61,7 @@ class Panel:
                     self.form.number(t("Context to try")),
                 ]
                 self.suggest_button = gr.Button(t("What should I run? Suggest models"), size="md")
-                self.suggested = choices("suggested")
+                self.suggested = html("suggested")
                 self.what_if_plan = html("what-if")
 
     def wire(self, page: gr.Blocks) -> None:
@@ -73,7 +73,7 @@ class Panel:
         gr.on([self.what_if_tab.select, model.blur, *changes], self.imagine, self.what_if, self.what_if_plan, **LATEST)
         suggesting = self.suggest_button.click(self.suggest, self.what_if[1:], self.suggested, **LATEST)
         gr.on(changes[1:], None, None, self.suggested, js="() => ''", cancels=[suggesting])
-        self.suggested.select(_chosen, None, model, **QUIET)
+        signal("chosen", "select")(_chosen, None, model, **QUIET)
 
     def _wire_model(self, page: gr.Blocks) -> None:
         controls, loaded = list(self.form.loading.values()), signal("loaded")
@@ -142,7 +142,7 @@ class Panel:
                 yield {self.planned: ""}
             else:
                 plan = _make_plan(settings, self.manager.cards(settings))
-                yield {self.planned: self.plans.plan(plan, self.view.t("After Apply"))}
+                yield {self.planned: self.plans.drawing(plan, self.view.t("After Apply"))}
             yield {self.more: self._more(settings, plan) if plan else ""}
         except Exception as error:
             yield {self.planned: self._problem(error), self.more: ""}
@@ -154,9 +154,8 @@ class Panel:
             with contextlib.suppress(UserError):  # stock may have no map at all
                 stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
                 comparison = self.plans.comparison(plan, stock)
-        return comparison + (
-            self.plans.exports(plan, settings, saved_settings.applied(self.state)) if plan.fits else ""
-        )
+        exports = plan_view.exports(self.view, plan, settings, saved_settings.applied(self.state)) if plan.fits else ""
+        return f"{comparison}{exports}"
 
     async def apply(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
         names = ["backend", *self.form.loading]
@@ -187,12 +186,9 @@ class Panel:
             unsaved = task.result()
         except Exception as error:
             kept: list[str] = [Text("The previous model is still in use.")] if self.manager.backend else []
-            yield self._problem(error) + self.view.notes(kept), False
+            yield f"{self._problem(error)}{self.view.notes(kept)}", False
         else:
-            yield (
-                self.view.error(unsaved) if unsaved else f'<p class="done" role="status">{self.view.t("Applied.")}</p>',
-                True,
-            )
+            yield self.view.error(unsaved) if unsaved else self.view["common"].done(Text("Applied.")), True
 
     def _checked(self, settings: Settings) -> Settings:
         """What the planner can refuse is refused before the present model is unloaded."""
@@ -224,12 +220,12 @@ class Panel:
             settings = _to_try(quantize, context).replace(model=model, **current.model_dump(include=kept))
             plan = _make_plan(settings, imagined(cards or ""))
             heading = t("It fits") if plan.fits else t("It does not fit")
-            return self.plans.plan(plan, heading) + self._more(settings, plan)
+            return f"{self.plans.drawing(plan, heading)}{self._more(settings, plan)}"
         except Exception as error:
             return self._problem(error)
 
     def suggest(self, cards: str, quantize: str, context: str) -> Iterator[str]:
-        yield self.view.step(Text("Planning each listed model"))
+        yield self.view["common"].step(Text("Planning each listed model"))
         from models.suggestions import suggest  # imports torch, as below
 
         try:

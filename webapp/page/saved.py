@@ -2,16 +2,18 @@
 
 import gradio as gr
 
-from webapp.http.language import Translator
-from webapp.page.widgets import in_browser, part
+from webapp.page.html import Templates
+from webapp.page.widgets import html, in_browser
 
 
 class Saved:
-    def __init__(self, t: Translator, lasts: bool) -> None:
+    def __init__(self, view: Templates, lasts: bool) -> None:
+        t = view.t
         in_browser(gr.Button(t("New chat"), variant="primary", size="md").click, "open('')")
-        if not lasts:
+        if lasts:
+            html("titles", view["parts"].search())
+        else:
             gr.Markdown(t("This server stores no conversations. Export one to keep it."))
-        part("titles")
         with gr.Column(elem_id="current"):  # page.css hides it while the conversation is empty
             self.title = gr.Textbox(label=t("Title"), max_lines=1)
             with gr.Row():

@@ -9,6 +9,7 @@ from models.settings import Generation, Settings, flag
 from models.utils.i18n import Text
 from webapp.auth.access import NOBODY
 from webapp.state import AppState
+from webapp.store.history import preferences_row
 
 APPLIED = "applied"
 OF_ONE_MODEL = ("revision", "base_model", "language_model")  # settings that mean nothing to another model
@@ -91,13 +92,9 @@ def applied(state: AppState) -> dict[str, Any]:
     return state.saved.history.settings(APPLIED)
 
 
-def row_of(owner: str) -> str:
-    return f"generation:{owner}"
-
-
 def preferences(state: AppState, owner: str) -> dict[str, Any]:
     """The generation settings in which a user departs from the defaults, as they were typed."""
-    return state.saved.history.settings(row_of(owner))
+    return state.saved.history.settings(preferences_row(owner))
 
 
 def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
@@ -105,7 +102,7 @@ def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
     if name == "thinking":  # a checkbox's value is stored as the flag's
         typed = generation(state, {name: typed}).thinking
     if owner != NOBODY:
-        with state.saved.history.change_settings(row_of(owner)) as saved:
+        with state.saved.history.change_settings(preferences_row(owner)) as saved:
             saved[name], default = typed, getattr(state.manager.settings, name)
             if not _is_set(name, typed) or typed in (default, str(default)):
                 del saved[name]
@@ -113,7 +110,7 @@ def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
 
 def follow_defaults(state: AppState, owner: str) -> None:
     """For one whose own settings have become the defaults."""
-    with state.saved.history.change_settings(row_of(owner)) as saved:
+    with state.saved.history.change_settings(preferences_row(owner)) as saved:
         saved.clear()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from html import escape
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Request
@@ -13,29 +12,22 @@ from models.conversation import Sender
 from models.errors import UserError
 from models.utils.i18n import Text
 from webapp.auth.access import SESSION_COOKIE
+from webapp.auth.middleware import TAB_HEADER
 from webapp.auth.sessions import SESSION_SECONDS
 from webapp.http import logs
-from webapp.http.language import preferred, translator_for
+from webapp.http.language import translator_for
 from webapp.http.responses import STATUS, error_response, refusal
+from webapp.page.html import templates_for
 from webapp.state import AppState
 
 OPEN_ROUTES = ("/page/sign-in", "/page/sign-out", "/page/forget")
-TAB_HEADER = "x-shardchat-visitor"  # the tag of whoever opened the tab that asks
 CHALLENGE = {"www-authenticate": 'Basic realm="ShardChat", charset="UTF-8"'}
 SIGNED_OUT = "out"  # the cookie's value
 LONGEST_FORM = 16384
-STYLE = """
-:root { color-scheme: light dark; font: 15px system-ui, sans-serif; }
-form { display: grid; gap: 14px; max-width: 300px; margin: 18dvh auto 0; }
-h1, p { margin: 0; } h1 { font-size: 22px; } p { color: light-dark(#b91c1c, #fca5a5); }
-label { display: grid; gap: 4px; }
-input, button { font: inherit; padding: 9px 12px; border: 1px solid #8886; border-radius: 8px; }
-button { background: #4f46e5; color: white; font-weight: 600; cursor: pointer; }
-"""
 log = logging.getLogger("shardchat")
 
 
-def turn_away(request: Request, state: AppState) -> Response:
+def turn_away(state: AppState, request: Request) -> Response:
     """For a request that has no right credential, or that comes from the tab of someone who has signed out."""
     uses_form = SESSION_COOKIE in request.cookies or TAB_HEADER in request.headers
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
@@ -104,14 +96,5 @@ def _with_session(response: Response, request: Request, token: str) -> Response:
 
 
 def _form(request: Request, state: AppState, problem: str = "", status: int = 401) -> Response:
-    t, language = translator_for(request.headers), preferred(request.headers.get("accept-language", ""))
-    alert = f'<p role="alert">{escape(t(problem))}</p>' if problem else ""
-    return HTMLResponse(
-        f'<!doctype html><html lang="{language}"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<title>ShardChat</title><link rel="icon" href="data:,"><style>{STYLE}</style>'
-        f'<form method="post" action="{escape(state.serving.root_path)}/page/sign-in"><h1>ShardChat</h1>{alert}'
-        f'<label>{t("User name")}<input name="name" autocomplete="username" autocapitalize="none" autofocus></label>'
-        f'<label>{t("Password")}<input name="password" type="password" autocomplete="current-password" required>'
-        f"</label><button>{t('Sign in')}</button></form></html>",
-        status,
-    )
+    view = templates_for(request.headers, state.serving.root_path)
+    return HTMLResponse(view.render("sign_in", problem=problem), status)

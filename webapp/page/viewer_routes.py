@@ -19,14 +19,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, JSONResponse, Response
 
 from models import limits
-from models.conversation import Attachment, Crop
+from models.conversation import Attachment
 from models.errors import UserError, unavailable
-from models.media.fit import budget
 from models.media.footage.recordings import lay_out
-from models.media.footage.time_range import select
+from models.media.footage.time_range import TimeRange, divide
 from models.media.loader import MediaLoader
 from models.media.selection import frame_at
-from models.media.source import Media, View
+from models.media.source import Media, View, shrink
+from models.selection import Crop, Selection
 from models.utils.i18n import Text
 from models.utils.scratch import Scratch
 from models.utils.slots import CancelledError, Slots
@@ -36,6 +36,7 @@ from webapp.http import downloads
 from webapp.http.language import translator_for
 from webapp.http.responses import STATUS, error_response
 from webapp.media import drafts
+from webapp.media.attachments import Attacher
 from webapp.media.drafts import DraftFile
 
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
@@ -46,11 +47,12 @@ LONGEST_JPEG_EDGE = 65_500
 class Query(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    path: str = ""  # these three name a file in the message box, as in DraftFile
+    path: str = ""  # these four are of a file in the message box, as in DraftFile
     url: str = ""
     name: str = ""
+    clock: str = ""
     crop: str = ""
-    page: int = Field(1, ge=1)
+    page: str = ""  # the first of these pages is meant
     time: float = 0.0
     step: int = 0  # frames on from that time
     edge: int | None = Field(None, ge=1)  # of a frame to show. Without it, the frame is a download at full size
@@ -64,17 +66,17 @@ def routes(chats: Chats) -> fastapi.APIRouter:
     def find(owner: str, conversation: str, file: str) -> DraftFile | None:
         stored = chats.state.store(owner).history.load(owner, conversation)
         known = stored.files().get(file) if stored else None
-        return drafts.from_files(chats.state.folder_of(owner, conversation), [known]).files[0] if known else None
+        return drafts.from_file(chats.state.folder_of(owner, conversation), known) if known else None
 
     async def respond(request: fastapi.Request, file: DraftFile | None, task: Task, query: Query) -> Response:
         """A browser that stops waiting, as when the viewer is closed, ends the work."""
         if file is None:
             return error_response(404, translator_for(request.headers)(Text("There is no such file.")), "not_found")
-        cancelled = threading.Event()
+        cancelled, owner = threading.Event(), request.scope["visitor"].owner
 
         def work() -> Response:
-            content = chats.content(request.scope["visitor"].owner, file)
-            job = Job(chats.state.loader, file, content, query, cancelled, one_clip_at_a_time)
+            content = Attacher(chats.state, owner).content(file)
+            job = Job(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
             return {"about": job.about, "original": job.original, "frame": job.frame, "clip": job.clip}[task]()
 
         working = asyncio.ensure_future(run_in_threadpool(work))
@@ -99,7 +101,8 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
     @router.get("/page/draft/{task}")
     async def drafted(request: fastapi.Request, task: Task, query: Annotated[Query, fastapi.Query()]) -> Response:
-        return await respond(request, DraftFile(path=Path(query.path), url=query.url, name=query.name), task, query)
+        file = DraftFile(path=Path(query.path), url=query.url, name=query.name, selection=Selection(clock=query.clock))
+        return await respond(request, file, task, query)
 
     return router
 
@@ -107,6 +110,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 @dataclass(frozen=True)
 class Job:
     loader: MediaLoader
+    owner: str
     file: DraftFile
     content: Path
     query: Query
@@ -115,14 +119,16 @@ class Job:
 
     def _open(self) -> Media:
         crop = Crop.parse(self.query.crop) if self.query.crop else None
-        attachment = Attachment(self.content, self.file.name, pages=str(self.query.page), crop=crop)
-        return self.loader.open(0, attachment, self.cancelled)
+        chosen = Selection(
+            pages=drafts.checked_pages(self.query.page) or "1", crop=crop, clock=self.file.selection.clock
+        )
+        return self.loader.open(0, Attachment(self.content, self.file.name, chosen), self.cancelled, user=self.owner)
 
     def about(self) -> Response:
         source = self._open().source
         return JSONResponse(
             {
-                "file": self.file.model_dump(mode="json", exclude_defaults=True),
+                "file": self.file.model_dump(mode="json"),
                 "duration": source.duration,
                 "origin": source.origin,
                 "pages": source.page_count,
@@ -138,11 +144,11 @@ class Job:
         """Its headers give the original's size, and the frame's true time."""
         query, media = self.query, self._open()
         source, frames, time = media.source, tuple[int, ...](), 0.0
-        details = [f"page{query.page}"] if source.page_count else []
+        details = [f"page{source.pages[0].number}"] if source.page_count else []
         if source.times:
             frames = (min(max(frame_at(source, query.time) + query.step, 0), len(source.times) - 1),)
             details.append(downloads.moment(time := source.times[frames[0]]))
-        size = budget.shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
+        size = shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
         [picture] = self.loader.frames(View(media, "image", *size, 0, frames), self.cancelled)
         picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
         headers = {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
@@ -151,8 +157,8 @@ class Job:
         return Response(data.getvalue(), media_type="image/jpeg", headers=headers)
 
     def clip(self) -> Response:
-        media, span = self._open(), drafts.typed_span(self.query.start, self.query.end)
-        [part] = select(lay_out([media], {}), span.start, span.end).parts
+        media = self._open()
+        [part] = divide(lay_out([media]), *TimeRange.parse(self.query.start, self.query.end)).parts
         first, last = part or (None, None)
         start, end = first or 0.0, min(last or math.inf, media.source.duration)
         if round(end - start, 3) > limits.EXCERPT_SECONDS:

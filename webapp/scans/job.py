@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from models.conversation import Attachment, Progress
+from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.runner import WindowResult
@@ -17,12 +17,10 @@ from models.tasks.scan.timeline import Timeline, Window
 from models.utils.cache import Cache
 from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
-from webapp.chat.job import SAVE_AGAIN_SECONDS
-from webapp.media import recordings
 from webapp.scans.store import ScanStore, Snapshot
 from webapp.state import AppState
 from webapp.store.conversation import StoredScan, new_id
-from webapp.store.history import GoneError
+from webapp.store.history import SAVE_AGAIN_SECONDS, GoneError
 
 CHECKPOINT_SECONDS = 5
 log = logging.getLogger("shardchat")
@@ -42,8 +40,8 @@ class ScanJob:
         self._closed = threading.Event()
         self._lock = threading.Lock()  # held for each write, so that nothing is written once it is closed
 
-    def start(self, turns: Slots, on_end: Callable[[], object]) -> None:
-        threading.Thread(target=self._run, args=(turns, on_end), daemon=True).start()
+    def start(self, slots: Slots, on_end: Callable[[], object]) -> None:
+        threading.Thread(target=self._run, args=(slots, on_end), daemon=True).start()
 
     def snapshot(self) -> Snapshot:
         """A resumed scan shows what it had before, until it has caught up with that."""
@@ -69,10 +67,10 @@ class ScanJob:
                 raise CancelledError
             write(*arguments)
 
-    def _run(self, turns: Slots, on_end: Callable[[], object]) -> None:
+    def _run(self, slots: Slots, on_end: Callable[[], object]) -> None:
         try:
             with contextlib.suppress(CancelledError):
-                self._record(error := self._outcome(turns))
+                self._record(error := self._outcome(slots))
                 if not error:  # it will not be resumed
                     shutil.rmtree(self._store.answers, ignore_errors=True)
         except GoneError:  # `users remove --purge` has deleted it, and cannot know what was written since
@@ -82,10 +80,10 @@ class ScanJob:
             self._answers.close()
             on_end()
 
-    def _outcome(self, turns: Slots) -> Text | None:
+    def _outcome(self, slots: Slots) -> Text | None:
         """Runs the scan, and returns the error that ended it, if one did."""
         try:
-            with turns.take(self._closed, self._note_place):
+            with slots.take(self._closed, self._note_place):
                 self._watch()
         except CancelledError:
             raise
@@ -102,8 +100,7 @@ class ScanJob:
 
     def _watch(self) -> None:
         asked = self._asked
-        files = [Attachment(self.state.locate(self.owner, self.conversation, file), file.name) for file in asked.files]
-        clocks = recordings.typed_clocks(asked.files)
+        files = [self.state.attachment(self.owner, self.conversation, file) for file in asked.files]
         scan = self._scan = Scan(
             self.state.manager,
             files,
@@ -111,7 +108,6 @@ class ScanJob:
             asked.asked_generation,
             shares_backend=True,
             answers=self._answers.of(""),
-            clocks=clocks,
             sender=self._sender,
         )
         if self._closed.is_set():  # too early for `close` to have cancelled it

@@ -19,7 +19,7 @@ class Scans:
     def __init__(self, state: AppState) -> None:
         self.state = state
         self._running: dict[tuple[str, str, str], ScanJob] = {}  # by owner, conversation and entry
-        self._turns = Slots(AT_ONCE)
+        self._slots = Slots(AT_ONCE)
         self._lock = threading.RLock()  # makes a change of the stored state and of `_running` one step
 
     def running(self, owner: str, conversation: str, entry: str) -> ScanJob | None:
@@ -32,20 +32,20 @@ class Scans:
         return ScanStore(self.state.folder_of(owner, conversation), entry)
 
     def snapshot(self, owner: str, conversation: str, entry: str) -> Snapshot:
-        scanning = self.running(owner, conversation, entry)
-        return scanning.snapshot() if scanning else self.store(owner, conversation, entry).load()
+        job = self.running(owner, conversation, entry)
+        return job.snapshot() if job else self.store(owner, conversation, entry).load()
 
     def start(self, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
         key = (owner, conversation, entry)
 
         def forget() -> None:
             with self._lock:
-                if self._running.get(key) is scanning:
+                if self._running.get(key) is job:
                     del self._running[key]
 
         with self._lock:
-            scanning = self._running[key] = ScanJob(self.state, *key, asked)
-            scanning.start(self._turns, forget)
+            job = self._running[key] = ScanJob(self.state, *key, asked)
+            job.start(self._slots, forget)
 
     def stop(self, owner: str, conversation: str, entry: str) -> None:
         with self._lock:
@@ -86,8 +86,8 @@ class Scans:
 
     def close(self) -> None:
         """Their stored state stays "running", so the next start resumes them."""
-        for scanning in list(self._running.values()):
-            scanning.close()
+        for job in list(self._running.values()):
+            job.close()
 
 
 def scan_in(entry: Entry) -> StoredScan:

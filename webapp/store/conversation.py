@@ -1,14 +1,16 @@
 """A conversation as it is stored: a tree of messages, in which siblings are versions of one another."""
 
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SerializerFunctionWrapHandler, WrapSerializer
 
-from models.conversation import Crop, Kind, Reply
+from models.conversation import Kind, Reply
 from models.errors import UserError
 from models.media.footage.recordings import ClockSource
 from models.media.footage.time_range import Bound
+from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.timeline import ScanOptions
 from models.utils.i18n import Text
@@ -50,21 +52,19 @@ class File(BaseModel):
     id: str  # its name in the conversation's folder
     name: str
     kind: Kind
-    start: float | None = None
-    end: float | None = None
+    selection: Selection = Field(default_factory=Selection)
     pages: int | None = None  # how many, if it is a document
-    page_range: str | None = None  # those that were chosen
-    crop: Crop | None = None
-    time: float | None = None  # of a video's one frame, which is attached as a picture
     url: str | None = None  # of a file under --media-dir, which is used where it is
     subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
 
-    # A video's place among those of its message. See recordings.py.
-    offset: float | None = None
-    duration: float | None = None
-    clock: str | None = None  # the time of day of its first frame
-    clock_source: ClockSource | None = None
-    omitted: bool | None = None  # the time range misses it
+    # A video's place among those of its message, as `lay_out` gives it.
+    offset: float = 0.0
+    duration: float = 0.0
+    clock: str = ""  # the time of day of its first frame, whether typed or found
+    clock_source: ClockSource = ""
+
+    def select(self, **changes: Any) -> None:
+        self.selection = replace(self.selection, **changes)
 
     @property
     def sidecar(self) -> str:
@@ -82,7 +82,7 @@ class Strip(BaseModel):
 
 
 class StoredScan(BaseModel):
-    """What a scan was asked, and how it stands. What it has found is in files of its own: see scan_store.py."""
+    """What a scan was asked, and how it stands. What it has found is in files of its own: see scans/store.py."""
 
     files: list[File]
     options: ScanOptions
@@ -104,7 +104,7 @@ class Entry(BaseModel):
 
     # A question's.
     files: list[File] = []
-    focus: list[File] = []  # earlier videos or documents, with the range that holds for this question alone
+    focus: list[File] = []  # earlier videos or documents, with the selection that holds for this question alone
     time_range: tuple[Bound, Bound] | None = None  # as it was typed
     range_notes: list[StoredText] | None = None  # how that was read, and what it misses
 

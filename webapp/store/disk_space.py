@@ -8,15 +8,13 @@ from starlette.types import Message, Receive
 
 from models.errors import UserError
 from models.utils.units import MIB, format_size
-from webapp.page import gradio_internals
 
 SPARE_BYTES, SPARE_SHARE = 512 * MIB, 0.05  # the lesser is kept free
 STEP = MIB  # an API request below this passes, so that questions in text alone are still answered
 
 
-def guard(request: Request, receive: Receive, folder: Path) -> Receive:
+def guard(request: Request, receive: Receive, folder: Path, is_upload: bool) -> Receive:
     """Checks the stated length now, and the disk again as the body comes: others may be uploading too."""
-    is_upload = request.scope["path"] == gradio_internals.UPLOAD_ROUTE
     if request.method != "POST" or not (is_upload or request.scope["path"].startswith("/v1/")):
         return receive
     is_base64 = "multipart" not in request.headers.get("content-type", "")

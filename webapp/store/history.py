@@ -1,6 +1,7 @@
 """Conversations and settings in SQLite. Every change is one transaction. docs/deployment.md gives the format."""
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from models.errors import UserError, gist
 from webapp.store import migrations
@@ -16,13 +17,26 @@ from webapp.store.conversation import Conversation
 
 DATABASE, FORMAT_VERSION = "shardchat.db", len(migrations.STEPS)
 LOCK_SECONDS = 3  # how long another program's lock is waited for
+SAVE_AGAIN_SECONDS = 2  # between tries to store a result, while the database is locked or the disk is full
+
+
+class Title(NamedTuple):
+    id: str
+    text: str
+    updated: float
+
+
+def preferences_row(owner: str) -> str:
+    """The name of the row of settings that is one user's own."""
+    return f"generation:{owner}"
 
 
 class History:
     """Without a path it is held in memory."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._lock = path, threading.Lock()
+    def __init__(self, path: Path | None, duration_of: migrations.DurationOf | None = None) -> None:
+        """`duration_of` is needed to open conversations of an earlier format."""
+        self._path, self._duration_of, self._lock = path, duration_of, threading.Lock()
         self._memory = None if path else sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
         try:
             if path and not path.exists():
@@ -84,8 +98,16 @@ class History:
         with self._transaction(writes=False) as db:
             return db.execute(statement, values).fetchall()
 
-    def titles(self, owner: str) -> list[tuple[str, str]]:
-        return self._read("SELECT id, title FROM conversations WHERE owner = ? ORDER BY updated DESC", owner)
+    def titles(self, owner: str, most: int = -1, search: str = "") -> list[Title]:
+        """The latest first. With `search`, only of the conversations that hold all of its words."""
+        words = search.casefold().split()
+        condition = "AND mentions(title, entries)" if words else ""
+        query = (
+            f"SELECT id, title, updated FROM conversations WHERE owner = ? {condition} ORDER BY updated DESC LIMIT ?"
+        )
+        with self._transaction(writes=False) as db:
+            db.create_function("mentions", 2, functools.partial(_mentions, words))
+            return [Title(*row) for row in db.execute(query, [owner, most])]
 
     def owners(self) -> dict[str, str]:
         """Of every conversation, by its id."""
@@ -115,28 +137,43 @@ class History:
         rows = self._read("SELECT updated FROM conversations WHERE owner = ? AND id = ?", owner, conversation)
         return rows[0][0] if rows else None
 
+    def _migrate(self, owner: str, conversation: str) -> None:
+        """Once, as it is first opened. Its videos may have to be read, so no transaction is held meanwhile."""
+        query = "SELECT entries FROM conversations WHERE owner = ? AND id = ? AND format < ?"
+        for (stored,) in self._read(query, owner, conversation, FORMAT_VERSION):
+            assert self._duration_of
+            entries = migrations.entries_in_format_3(
+                json.loads(stored), functools.partial(self._duration_of, owner, conversation)
+            )
+            with self._transaction() as db:
+                db.execute(
+                    "UPDATE conversations SET entries = ?, format = ? WHERE id = ? AND format < ?",
+                    [json.dumps(entries), FORMAT_VERSION, conversation, FORMAT_VERSION],
+                )
+
     def load(self, owner: str, conversation: str) -> Conversation | None:
+        self._migrate(owner, conversation)
         with self._transaction(writes=False) as db:
             return _load(db, owner, conversation)
 
     @contextlib.contextmanager
     def change(self, owner: str, conversation: str, is_new: bool = False) -> Iterator[Conversation]:
         """Gives it as it is stored, and stores it as the block leaves it. One that is left empty is deleted."""
+        self._migrate(owner, conversation)
         with self._transaction() as db:
-            found = Conversation(id=conversation, owner=owner) if is_new else _load(db, owner, conversation)
+            found = _load(db, owner, conversation)
+            if is_new and not db.execute("SELECT 1 FROM conversations WHERE id = ?", [conversation]).fetchone():
+                found = Conversation(id=conversation, owner=owner)
             if found is None:
                 raise GoneError("This conversation has been deleted.")
             yield found
             if found.entries:
-                row = (
-                    found.id,
-                    owner,
-                    found.title,
-                    time.time(),
-                    json.dumps([entry.model_dump(mode="json") for entry in found.entries]),
-                    found.head,
+                entries = json.dumps([entry.model_dump(mode="json") for entry in found.entries])
+                db.execute(
+                    "REPLACE INTO conversations (id, owner, title, updated, head, format, entries) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    [found.id, owner, found.title, time.time(), found.head, FORMAT_VERSION, entries],
                 )
-                db.execute("REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?)", row)
             else:
                 db.execute("DELETE FROM conversations WHERE id = ?", [found.id])
 
@@ -187,6 +224,16 @@ def _load(db: sqlite3.Connection, owner: str, conversation: str) -> Conversation
             id=conversation, owner=owner, title=title, updated=updated, entries=json.loads(entries), head=head
         )
     return None
+
+
+def _mentions(words: list[str], title: str, stored: str) -> bool:
+    """Whether each word is in the title, in a version of a message, or in a file's name."""
+    texts = [title]
+    with contextlib.suppress(ValueError):  # a damaged row is found by its title
+        for entry in json.loads(stored):
+            texts += [entry["text"], *(file["name"] for file in entry.get("files", []))]
+    text = "\n".join(texts).casefold()
+    return all(word in text for word in words)
 
 
 def _settings(db: sqlite3.Connection, name: str) -> dict[str, Any]:

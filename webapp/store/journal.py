@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from models.errors import UserError
 from models.utils.i18n import Text
-from webapp.state import Store
 from webapp.store.conversation import Entry
+from webapp.store.folder import Store
 
 ENDING = ".answer"
 CUT_OFF = Text("This answer was cut off, because the server stopped while it was being written.")

@@ -18,8 +18,8 @@ from .logprobs import Sampled
 from .vocabulary import Vocabulary
 
 
-class BaseEngine:
-    """What both engines know of their model, which each completion draws on."""
+class OutputModel:
+    """What an engine knows of its model, which each completion draws on."""
 
     def __init__(self, family: Family, plan: Plan, generation_config: Any) -> None:
         self.family, self.plan, self.defaults = family, plan, generation_config
@@ -31,7 +31,7 @@ class BaseEngine:
 class Completion:
     """One request's answer as it is written."""
 
-    def __init__(self, engine: BaseEngine, request: Request, emit: Callable[[Event], None]) -> None:
+    def __init__(self, engine: OutputModel, request: Request, emit: Callable[[Event], None]) -> None:
         self.engine, self.request, self._emit = engine, request, emit
         self.detokenizer = Detokenizer(engine.family.tokenizer, request.stop, request.prefix)
         self.prompt = Prompt([], [], [], [])

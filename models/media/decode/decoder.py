@@ -17,9 +17,9 @@ from PIL import Image, ImageOps
 from ...errors import gist
 from ...utils.process import Channel, parent_channel
 from ...utils.units import GIB
-from ..selection import Cutter
 from ..source import Page, Source, Subtitles, Tracks, UnreadableError
 from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
+from .cutter import Cutter
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
 MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
@@ -47,8 +47,8 @@ class Decoder:
     def probe(self, path: Path, longest: float) -> Iterator[Source]:
         yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive)
 
-    def check_is_media(self, path: Path) -> Iterator[object]:
-        yield pictures.probe(path) or pdf.probe(path) or video.origin(path)
+    def check_is_media(self, path: Path) -> Iterator[bool]:
+        yield (pictures.probe(path) or pdf.probe(path) or video.origin(path)) is not None
 
     def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
         yield tuple(pdf.pages(path, numbers))
@@ -110,7 +110,7 @@ class Decoder:
             small = (cutter.cut(one, box) for one in pictures.read(path, cutter.original, frames, cutter.whole_size))
             return change.find(frames, (np.array(picture.convert("YCbCr").split()) for picture in small))
         copies = video.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
-        if source.selection:
+        if source.cutout:
             copies = (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
         return change.find(frames, copies)
 

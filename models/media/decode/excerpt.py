@@ -16,9 +16,8 @@ import numpy as np
 from PIL import Image
 
 from ... import limits
-from ..fit import budget
 from ..selection import ROUNDING, frame_at
-from ..source import Source
+from ..source import Source, shrink
 from . import sound, tracks
 
 RATE, CHANNELS = 48_000, 2
@@ -34,7 +33,7 @@ def frames(source: Source, start: float, end: float) -> list[int]:
 
 
 def size(source: Source) -> tuple[int, int]:
-    width, height = budget.shrink(source.width, source.height, limits.EXCERPT_PIXELS, LONGEST_EDGE)
+    width, height = shrink(source.width, source.height, limits.EXCERPT_PIXELS, LONGEST_EDGE)
     return max(2, width - width % 2), max(2, height - height % 2)  # H.264 needs even sizes
 
 

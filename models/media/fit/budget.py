@@ -2,12 +2,10 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...errors import UserError
-from ...utils.units import format_time
+from ..selection import span, span_seconds
 from ..source import Media, Source, View
 
 FIRST_SHARE = 0.8  # of the context, for pictures and videos; the rest is kept for answers and later turns
@@ -24,25 +22,6 @@ class Bounds:
     pixels: int | None = None
     frames: int | None = None
     fps: float | None = None
-
-
-def span(media: Media) -> range:
-    """The frames of the part of a video that was asked for."""
-    times, start, end = media.source.times, media.attachment.start or 0.0, media.attachment.end
-    if start >= media.source.duration or (end is not None and end <= start):
-        raise UserError(
-            "The time range holds nothing of '{name}', which is {duration} long.",
-            name=media.attachment.name,
-            duration=format_time(media.source.duration),
-        )
-    first = min(bisect.bisect_left(times, start), len(times) - 1)
-    last = len(times) if end is None else bisect.bisect_right(times, end)
-    return range(first, last) if last > first else range(first - 1, first)  # else the frame then on the screen
-
-
-def span_seconds(media: Media) -> float:
-    frames, times = span(media), media.source.times
-    return (times[frames.stop] if frames.stop < len(times) else media.source.duration) - times[frames.start]
 
 
 def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
@@ -85,12 +64,6 @@ def _with_short_pauses(source: Source, frames: range, count: int) -> Callable[[i
         return times[frame] - paused[earlier] + earlier * each
 
     return time_of
-
-
-def shrink(width: int, height: int, pixels: int | None, edge: int | None = None) -> tuple[int, int]:
-    """The same shape within so many pixels and so long an edge, and never enlarged."""
-    scale = min(1, math.sqrt(pixels / (width * height)) if pixels else 1, edge / max(width, height) if edge else 1)
-    return max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))
 
 
 def share_out(

@@ -75,10 +75,8 @@ def describe(view: View) -> list[str]:
         if len(view.pages) > 1
         else Text("The model was shown page {pages} of {count} of '{name}'.", **values)
     ]
-    if len(view.pages) < sum(map(len, chosen_pages(view.media.attachment.pages, source.page_count))):
-        notes.append(
-            Text("No more fit at a readable size. Choose other pages with --pages, or with From and To in the page.")
-        )
+    if len(view.pages) < sum(map(len, chosen_pages(view.media.attachment.selection.pages, source.page_count))):
+        notes.append(Text("No more fit at a readable size. Choose other pages with --pages."))
     if small := next(filter(_is_small, view.pages), None):
         notes.append(
             Text(

@@ -94,7 +94,11 @@ def open_files(
 
     def opened(file: Attachment) -> list[Any]:
         number, caption = next(numbers), [file.caption] if file.caption and model.sees != "one picture" else []
-        return [] if file.omitted else [*caption, loader.open(number, file, cancelled, report, request.cache_owner)]
+        return (
+            []
+            if file.selection.omitted
+            else [*caption, loader.open(number, file, cancelled, report, request.cache_owner)]
+        )
 
     return [message.convert(opened) for message in request.with_system()]
 
@@ -208,7 +212,7 @@ class Fitter:
             one = by_key[key]
             if not one.source.page_count:
                 return narrow(one, _bounds(one, tokens, generation, room))
-            most = 1 if model.sees == "one picture" else None if one.attachment.pages else room.frames
+            most = 1 if model.sees == "one picture" else None if one.attachment.selection.pages else room.frames
             pages = documents.PageFitter(narrow, model.count_tokens, most)
             return pages.fit(one, _bounds(one, tokens, generation, room))
 

@@ -2,9 +2,10 @@
 
 from ...utils.i18n import Text
 from ...utils.units import format_time
-from .. import selection
 from ..source import Media, View
 from . import documents, sampling
+
+GRID = 32  # pixels by which a model may round a side down, which is not worth a note
 
 
 def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> list[str]:
@@ -44,14 +45,14 @@ def describe(view: View) -> list[str]:
         )
     if view.pages:
         notes += documents.describe(view)
-    elif view.media.attachment.pages:
+    elif view.media.attachment.selection.pages:
         notes.append(Text("'{name}' has no pages to choose from, so the choice of pages was not applied.", name=name))
-    return notes + sampling.describe(view) + describe_source(view.media) + selection.describe_shrinking(view)
+    return notes + sampling.describe(view) + describe_source(view.media) + _describe_shrinking(view)
 
 
 def describe_source(media: Media) -> list[str]:
     source, name = media.source, media.attachment.name
-    notes = selection.describe(media)
+    notes = _describe_cutout(media)
     if source.breaks:
         notes.append(
             Text("The clock of '{name}' restarts or jumps, so its times count only what was recorded.", name=name)
@@ -65,3 +66,37 @@ def describe_source(media: Media) -> list[str]:
             )
         )
     return notes
+
+
+def _describe_cutout(media: Media) -> list[str]:
+    origin, name = media.origin, media.attachment.name
+    notes: list[str] = []
+    if origin.time is not None:
+        notes.append(
+            Text("The model was shown one frame of '{name}', at {time}.", name=name, time=format_time(origin.time))
+        )
+    if origin.crop:
+        notes.append(
+            Text(
+                "The model was shown only the part {crop} of '{name}', which is {width}x{height}.",
+                crop=str(origin.crop),
+                name=name,
+                width=origin.width,
+                height=origin.height,
+            )
+        )
+    return notes
+
+
+def _describe_shrinking(view: View) -> list[str]:
+    source = view.media.source
+    if source.kind != "image" or view.pages or max(source.width - view.width, source.height - view.height) < GRID:
+        return []
+    return [
+        Text(
+            "'{name}' was shrunk from {size} to {shrunk}. For small details, ask about a part of it (--crop).",
+            name=view.media.attachment.name,
+            size=f"{source.width}x{source.height}",
+            shrunk=f"{view.width}x{view.height}",
+        )
+    ]

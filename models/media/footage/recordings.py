@@ -41,17 +41,29 @@ class Recording:
         return round(self.end - self.start, 3)
 
 
-def lay_out(videos: Sequence[Media], clocks: Mapping[int, str]) -> list[Recording]:
-    """`clocks` are those that the user typed, by the file's index."""
+def lay_out(videos: Sequence[Media]) -> list[Recording]:
+    """Several time ranges of one file are one recording, and so they share a place on the timeline."""
     recordings, at = [], 0.0
+    firsts: dict[object, int] = {}
+    clocks: dict[int, str] = {}
+    places = []
     for media in videos:
-        name, created = media.attachment.name, media.source.created
-        named = start_time.in_name(name)
-        source: ClockSource = "name" if named else "metadata" if created else ""
-        end = round(at + media.source.duration, 3)
-        recordings.append(Recording(name, at, end, media.index, named or created, source))
-        at = end
-    return corrected(recordings, clocks)
+        name, created, selection = media.attachment.name, media.source.created, media.attachment.selection
+        first = firsts.setdefault((name, media.digest) if selection.has_range else media.index, media.index)
+        places.append(first)
+        clocks[first] = clocks.get(first) or selection.clock
+        if first == media.index:
+            named = start_time.in_name(name)
+            source: ClockSource = "name" if named else "metadata" if created else ""
+            end = round(at + media.source.duration, 3)
+            recordings.append(Recording(name, at, end, media.index, named or created, source))
+            at = end
+    placed = {one.index: one for one in corrected(recordings, clocks)}
+    return [replace(placed[first], index=media.index) for media, first in zip(videos, places, strict=True)]
+
+
+def length_of(recordings: Sequence[Recording]) -> float:
+    return max(one.end for one in recordings)
 
 
 def corrected(recordings: Sequence[Recording], clocks: Mapping[int, str]) -> list[Recording]:

@@ -1,18 +1,20 @@
 """The videos of one message as one recording: the range across them, and what the model is told of each."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...conversation import Request
 from ...errors import UserError
+from ...selection import Selection
 from ...utils.i18n import Text
 from ...utils.time_of_day import later, readable
 from ...utils.units import format_time
 from ..loader import MediaLoader
+from ..source import Media, Source
 from .recordings import Recording, clock_notes, lay_out
-from .time_range import Bound, Part, elapsed, is_for_each, select
+from .time_range import TimeRange, divide, elapsed, is_for_each
 
 
 @dataclass(frozen=True)
@@ -22,42 +24,50 @@ class Arranged:
     notes: list[Text]
 
 
-def arrange(
-    loader: MediaLoader,
-    request: Request,
-    start: Bound,
-    end: Bound,
-    clock: str = "",
-    known: Mapping[int, Recording] | None = None,
-) -> Arranged:
-    """Gives each video of the last message its part of the range, and its caption. It refuses an unreadable file.
+def arrange(loader: MediaLoader, request: Request, chosen: Selection, times: TimeRange) -> Arranged:
+    """Gives the last message's files what a question has chosen for them, and their captions.
 
-    If that message has no video, a range or a clock is for the videos that came last. `known` has their recordings.
+    Where that message has no file of the kind, pages, a range or a clock are for the documents or the videos that came
+    last. An unreadable file is refused.
     """
-    messages, known = list(request.messages), known or {}
-    is_chosen = bool(clock) or (start, end) != (None, None)
-    for place in reversed(range(0 if is_chosen else len(messages) - 1, len(messages))):
-        files, before = messages[place].attachments, sum(len(one.attachments) for one in messages[:place])
-        opened = [loader.open(index, file, threading.Event()) for index, file in enumerate(files)]
-        if videos := [media for media in opened if media.source.kind == "video"]:
-            break
-    else:
-        if clock:
-            raise UserError("--clock gives the time of day of a video, and there is none.")
-        if is_chosen:
-            raise UserError("A time range needs a video, and there is none. For a document, choose pages.")
-        return Arranged(request, {}, [])
-    typed = {index - before: one.clock for index, one in known.items() if one.clock_source == "user"}
-    recordings = lay_out(videos, typed | ({videos[0].index: clock} if clock else {}))
-    parts, notes = choose(recordings, start, end)
-    if (start, end) == (None, None):  # an earlier video keeps the part that it had
-        chosen = (files[one.index] for one in recordings)
-        parts = [None if file.omitted else (file.start, file.end) for file in chosen]
-    for one, part in zip(recordings, parts, strict=True):
-        first, last = part or (None, None)
-        told = caption(recordings, one, first, last)
-        files[one.index] = replace(files[one.index], start=first, end=last, omitted=not part, caption=told)
+    messages = list(request.messages)
+
+    def latest(is_wanted: Callable[[Source], object], looks_back: bool) -> tuple[int, list[Media]]:
+        for place in reversed(range(0 if looks_back else len(messages) - 1, len(messages))):
+            files = enumerate(messages[place].attachments)
+            opened = [loader.open(index, file.select(omitted=False), threading.Event()) for index, file in files]
+            if found := [media for media in opened if is_wanted(media.source)]:
+                return place, found
+        return -1, []
+
+    def change(place: int, indexes: Container[int], **changes: Any) -> None:
+        files = enumerate(messages[place].attachments)
+        messages[place] = messages[place].with_attachments(f.select(**changes) if n in indexes else f for n, f in files)
+
+    if count := len(messages[-1].attachments):
+        change(-1, range(count), crop=chosen.crop, pages=chosen.pages)
+    elif chosen.crop:
+        raise UserError("A crop is for the files of this question, and it has none. Attach the file.")
+    elif chosen.pages:
+        place, documents = latest(lambda source: source.page_count, looks_back=True)
+        if not documents:
+            raise UserError("Pages were chosen, and there is no document.")
+        change(place, {media.index for media in documents}, pages=chosen.pages)
+
+    place, videos = latest(lambda source: source.kind == "video", looks_back=bool(times or chosen.clock))
+    if not videos and chosen.clock:
+        raise UserError("--clock gives the time of day of a video, and there is none.")
+    if not videos and times:
+        raise UserError("A time range needs a video, and there is none. For a document, choose pages.")
+    if chosen.clock:
+        change(place, {videos[0].index}, clock=chosen.clock)
+    files = messages[place].attachments
+    recordings = lay_out([replace(media, attachment=files[media.index]) for media in videos])
+    selections, notes = choose(recordings, [files[one.index].selection for one in recordings], times)
+    for one, selection in zip(recordings, selections, strict=True):
+        files[one.index] = replace(files[one.index], selection=selection, caption=caption(recordings, one, selection))
     messages[place] = messages[place].with_attachments(files)
+    before = sum(len(one.attachments) for one in messages[:place])
     return Arranged(
         replace(request, messages=tuple(messages)),
         {before + one.index: one for one in recordings},
@@ -65,23 +75,14 @@ def arrange(
     )
 
 
-def with_pages(loader: MediaLoader, request: Request, pages: str) -> Request:
-    """For a question without files: with those pages of the documents that came last."""
-    messages = list(request.messages)
-    for place in reversed(range(len(messages))):
-        files = messages[place].attachments
-        counts = [loader.open(0, file, threading.Event()).source.page_count for file in files]
-        if any(counts):
-            chosen = (replace(file, pages=pages) if count else file for file, count in zip(files, counts, strict=True))
-            messages[place] = messages[place].with_attachments(chosen)
-            return replace(request, messages=tuple(messages))
-    raise UserError("Pages were chosen, and there is no document.")
-
-
-def choose(recordings: Sequence[Recording], start: Bound, end: Bound) -> tuple[list[Part | None], list[Text]]:
-    """Each video's part of a range, with notes on how it was read and on what it misses."""
-    selection = select(recordings, start, end)
-    notes = list(selection.notes)
+def choose(
+    recordings: Sequence[Recording], selections: Sequence[Selection], times: TimeRange
+) -> tuple[list[Selection], list[Text]]:
+    """Each video's selection with its part of a range, and notes on how that was read and on what it misses."""
+    if not times:
+        return list(selections), []
+    (start, end), divided = times, divide(recordings, *times)
+    notes = list(divided.notes)
     first, last = elapsed(start), elapsed(end)
     is_in_each = all(max(first or 0, last or 0) <= one.duration for one in recordings)
     was_counted = all(elapsed(bound) is not None for bound in (start, end) if bound is not None)
@@ -93,13 +94,16 @@ def choose(recordings: Sequence[Recording], start: Bound, end: Bound) -> tuple[l
                 start=format_time(first or 0),
             )
         )
-    for one, part in zip(recordings, selection.parts, strict=True):
+    chosen = []
+    for one, selection, part in zip(recordings, selections, divided.parts, strict=True):
+        first, last = part or (None, None)
+        chosen.append(replace(selection, start=first, end=last, omitted=not part))
         if not part:
             notes.append(Text("'{name}' was left out, since the time range holds nothing of it.", name=one.file))
-    return selection.parts, notes
+    return chosen, notes
 
 
-def caption(recordings: Sequence[Recording], one: Recording, start: float | None, end: float | None) -> str:
+def caption(recordings: Sequence[Recording], one: Recording, selection: Selection) -> str:
     """What the model reads before a video. One that is alone gets nothing, unless the user gave its time of day."""
     if len(recordings) == 1 and one.clock_source != "user":
         return ""
@@ -111,7 +115,8 @@ def caption(recordings: Sequence[Recording], one: Recording, start: float | None
     name = " ".join(one.file.encode(errors="replace").decode().split())
     which = f"Video {recordings.index(one) + 1} of {len(recordings)}" if len(recordings) > 1 else "The video"
     told = f'{which}, "{name}", starts at {moment(0)}.'
-    if start or end:
+    if selection.has_range:
+        start, end = selection.start, selection.end
         told += f" It is shown from {moment(start or 0)} to {moment(min(end or one.duration, one.duration))}."
     return told + "\n"
 

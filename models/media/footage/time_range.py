@@ -9,18 +9,42 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from ...errors import UserError
 from ...utils.i18n import Text, two_sentences
 from ...utils.time_of_day import DAY, as_iso, has_date, later, nearest, parse_time_of_day, plain, readable
 from ...utils.units import format_time, parse_time
-from .recordings import Recording, starts
+from .recordings import Recording, length_of, starts
 
 Bound = float | str | None  # seconds from the first frame, or text as it was typed
 Part = tuple[float | None, float | None]  # in the file's own seconds; None is its start or its end
 EACH = re.compile(r"^\s*each\s+", re.IGNORECASE)
 NEAR = timedelta(hours=1)  # to the footage, for a time that may be of either kind to count as a time of day
 LEAST = 1e-3  # seconds
+
+
+class TimeRange(NamedTuple):
+    """As it was typed. It runs across several videos, and gives each its part."""
+
+    start: Bound = None
+    end: Bound = None
+
+    def __bool__(self) -> bool:
+        return self.start is not None or self.end is not None
+
+    @classmethod
+    def parse(cls, start: str, end: str) -> "TimeRange":
+        try:
+            return cls(read_bound(start), read_bound(end))
+        except ValueError as error:
+            raise UserError("{cause}.", cause=error) from None
+
+    def in_each_file(self) -> dict[str, float | None]:
+        """As the `start` and `end` of a Selection, for files that are asked about one by one."""
+        if any(bound is not None and elapsed(bound) is None for bound in self):
+            raise UserError("A batch counts its time range from each video's first frame. Give a time such as 1:30.")
+        return {"start": elapsed(self.start), "end": elapsed(self.end)}
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,7 @@ def _time_of_day(bound: Bound) -> datetime | None:
     return None
 
 
-def select(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangeParts:
+def divide(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangeParts:
     """Of the two readings, the one with more of its ends within the footage wins. A tie goes to the first frame."""
     given = [bound for bound in (start, end) if bound is not None]
     if not given:
@@ -74,7 +98,7 @@ def select(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangePa
     counted = _from_first_frame(recordings, start, end) if may_elapse else []
     clock = Calendar(recordings)
     read = clock.place(_time_of_day(start), _time_of_day(end), must_be_near=may_elapse) if may_be_clock else None
-    counted_ends = sum((elapsed(bound) or 0) <= recordings[-1].end for bound in given) if any(counted) else -1
+    counted_ends = sum((elapsed(bound) or 0) <= length_of(recordings) for bound in given) if any(counted) else -1
     clock_ends = sum(moment is not None and not clock.distance(moment) for moment in read) if read else -1
     if read and clock_ends > counted_ends:
         first, last = (readable(as_iso(moment), with_date=True) if moment else "" for moment in read)
@@ -170,7 +194,7 @@ class Calendar:
 
 
 def _holds_nothing(recordings: Sequence[Recording], may_elapse: bool, has_clock: bool) -> UserError:
-    length, name = format_time(recordings[-1].end), recordings[0].file
+    length, name = format_time(length_of(recordings)), recordings[0].file
     if not may_elapse and not has_clock:
         return UserError(
             "The time range is in times of day, and it is not known when '{name}' starts. Give that (--clock).",

@@ -5,9 +5,10 @@ import itertools
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ...errors import UserError
 from ...output import replacing, writing
@@ -15,7 +16,7 @@ from .formats import FORMATS, ForeignFileError, Row
 
 
 class Output(contextlib.ExitStack):
-    """A hidden file beside it says what its rows were asked, and is locked while a batch writes."""
+    """A hidden file beside it says what its rows were asked. Another is locked while a batch writes."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         super().__init__()
@@ -35,27 +36,18 @@ class Output(contextlib.ExitStack):
             undo.pop_all()
 
     def _lock(self) -> None:
-        self._locked = self.enter_context(open(self._companion, "a+b", buffering=0))  # noqa: SIM115
+        self.path.parent.stat()  # the lock would make a folder that is missing
         try:
-            if sys.platform != "win32":
-                import fcntl
-
-                fcntl.flock(self._locked, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            self.enter_context(
+                FileLock(self._companion.with_suffix(".lock"), thread_local=False).acquire(blocking=False)
+            )
+        except Timeout:
             raise UserError(
                 "Another batch is writing '{name}'. Wait for it, or give another --output.", name=self.name
             ) from None
-        except OSError:  # some network file systems have no locks
-            pass
-        self.callback(self._leave_nothing_empty)
-        self._locked.seek(0)
-        with contextlib.suppress(ValueError):
-            self.asked = json.loads(self._locked.read())
-
-    def _leave_nothing_empty(self) -> None:
-        with contextlib.suppress(OSError):
-            if not self._companion.stat().st_size:
-                self._companion.unlink()
+        self.callback(self._companion.with_suffix(".lock").unlink, missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self.asked = json.loads(self._companion.read_bytes())
 
     def _read(self) -> None:
         try:
@@ -88,9 +80,8 @@ class Output(contextlib.ExitStack):
 
     def remember(self, asked: dict[str, Any]) -> None:
         if asked != self.asked:
-            with writing(self.name):
-                self._locked.truncate(0)
-                self._locked.write(json.dumps(asked, indent=2).encode())
+            with writing(self.name), replacing(self._companion) as file:
+                file.write(json.dumps(asked, indent=2).encode())
             self.asked = asked
 
     def add(self, row: Row) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 from ...conversation import Attachment, Request
 from ...errors import UserError
+from ...media.footage.time_range import TimeRange
+from ...selection import Selection
 from ...settings import Settings, flag
 from ...utils.i18n import Text
 from .inputs import Item, encodable
 
-EACH_FILE = Attachment(Path(), "")  # stands for the file in a batch's template
+FLAGS = {"start": "from", "end": "to"}
 # These may change between runs, with a note: that is how a user gets failed rows to succeed.
 ADJUSTABLE = frozenset(
     [
@@ -26,6 +28,11 @@ ADJUSTABLE = frozenset(
 
 class OtherQuestionError(UserError):
     pass
+
+
+def each_file(chosen: Selection, times: TimeRange) -> Attachment:
+    """Stands for the file in a batch's template."""
+    return Attachment(Path(), "", chosen).select(**times.in_each_file())
 
 
 def request_for(item: Item, template: Request) -> Request:
@@ -45,7 +52,7 @@ def describe(template: Request, settings: Settings, model: str) -> dict[str, Any
         "revision": settings.revision,
         **template.generation.model_dump(exclude_defaults=True),
         **_changed(template, Request(template.messages, template.generation)),
-        **_changed(first.attachments[0], EACH_FILE),
+        **_changed(first.attachments[0].selection, Selection()),
     }
     return dict(json.loads(json.dumps({name: v for name, v in asked.items() if v not in (None, "")}, default=repr)))
 
@@ -72,7 +79,7 @@ def compare(before: dict[str, Any], now: dict[str, Any], output: str) -> list[st
                 "The answers in '{name}' were made with another {flag} ({before}). "
                 "Give another --output, or start again with --overwrite.",
                 name=output,
-                flag=flag(name),
+                flag=flag(FLAGS.get(name, name)),
                 before=repr(before[name])[:200] if name in before else Text("none"),
             )
     flags = ", ".join(map(flag, changed))

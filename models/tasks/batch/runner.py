@@ -22,9 +22,6 @@ from .inputs import Inputs, Item, Key, key_of
 from .output import Output
 from .question import OtherQuestionError, compare, describe, fingerprint, request_for
 
-# Requests under way at once. On a CPU they share the cores, and each one's time limit runs meanwhile.
-# Someone else's server has other users. Our own engine on cards takes its whole --max-batch.
-CPU_WIDTH, CPU_WIDTH_FOR_VIDEO, REMOTE_WIDTH, VLLM_WIDTH = 16, 4, 8, 64
 FAILURES_IN_A_ROW = 10  # of the backend's, after which it is asked whether it can answer anything
 
 
@@ -44,7 +41,7 @@ class Batch(contextlib.ExitStack):
         captions: bool,
         overwrite: bool,
     ) -> None:
-        """`template` is the request for each file, with EACH_FILE in the file's place."""
+        """`template` is the request for each file, with `each_file` in the file's place."""
         super().__init__()
         inputs = Inputs(paths, output)
         self.template, self.settings, self.items, self.notes = template, settings, inputs.items, inputs.notes
@@ -198,7 +195,8 @@ class Batch(contextlib.ExitStack):
         yield from ((place, UserError(item.error)) for place, item in enumerate(self.pending) if item.error)
         if manager is None:
             return
-        pool: Pool[int] = Pool(manager, _width(manager, self.pending), threading.Event())
+        pictures = sum(os.path.splitext(item.file)[1].lower() in {*PICTURE_ENDINGS, ""} for item in self.pending)
+        pool: Pool[int] = Pool(manager, threading.Event(), has_videos=pictures <= 0.9 * len(self.pending))
         failures = 0
         with contextlib.closing(pool.ask(self._requests())) as outcomes:
             for place, outcome in outcomes:
@@ -244,13 +242,3 @@ def _goes(row: Row, asked_again: set[Key]) -> bool:
 
 def _is_backend_failure(outcome: Outcome) -> bool:
     return isinstance(outcome, UserError) and outcome.code in ("unavailable", "busy")
-
-
-def _width(manager: Manager, items: list[Item]) -> int:
-    settings, plan = manager.settings, manager.backend and manager.backend.plan
-    if settings.backend != "local":
-        return settings.given_max_batch or (REMOTE_WIDTH if settings.is_remote else VLLM_WIDTH)
-    if settings.given_max_batch or not (plan and plan.on_cpu):
-        return settings.max_batch
-    pictures = sum(os.path.splitext(item.file)[1].lower() in {*PICTURE_ENDINGS, ""} for item in items)
-    return CPU_WIDTH if pictures > 0.9 * len(items) else CPU_WIDTH_FOR_VIDEO

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ...backends.base import Backend
@@ -14,7 +14,6 @@ from ...serving.manager import Manager
 from ...utils.cache import UserCache
 from ..pool import Pool
 
-SIDE_BY_SIDE, SIDE_BY_SIDE_ON_CPU = 16, 4  # on a CPU a request's time limit runs out while it shares the cores
 Key = tuple[object, ...]
 
 
@@ -36,14 +35,12 @@ class Asker:
         cache: UserCache,
         sender: Sender,
     ) -> None:
-        """Where others use the backend too, half of its batch is left to them."""
-        self.manager, self.cache, self.sender, self.cancelled = manager, cache, sender, cancelled
+        self.manager, self.cache, self.cancelled = manager, cache, cancelled
         # Two servers may list different models alike, so the address counts too.
         self._fingerprint, self._address = backend.fingerprint, manager.settings.backend
         self.on_cpu = bool(backend.plan and backend.plan.on_cpu)
         self.cut_off = 0  # how many answers the time limit has cut off
-        width = manager.settings.given_max_batch or (SIDE_BY_SIDE_ON_CPU if self.on_cpu else SIDE_BY_SIDE)
-        self._pool: Pool[Question] = Pool(manager, width // 2 if shares_backend else width, cancelled)
+        self._pool: Pool[Question] = Pool(manager, cancelled, True, shares_backend, sender)
 
     def recall(self, key: Key) -> Any:
         return self.cache.get("answer", self._fingerprint, self._address, *key)
@@ -53,7 +50,7 @@ class Asker:
 
     def ask(self, questions: Iterable[Question]) -> None:
         """Raises the first error. What was answered before it is kept. An answer that is cut off is used only once."""
-        requests = ((one, replace(one.request, sender=self.sender)) for one in questions)
+        requests = ((one, one.request) for one in questions)
         with contextlib.closing(self._pool.ask(requests)) as outcomes:
             for question, outcome in outcomes:
                 if isinstance(outcome, CutOffError):

@@ -11,10 +11,10 @@ from PIL import Image
 from ...conversation import Attachment
 from ...errors import UserError
 from ...media.decode import change
-from ...media.fit import budget
 from ...media.footage.recordings import Recording
-from ...media.footage.time_range import select
-from ...media.source import Media
+from ...media.footage.time_range import divide
+from ...media.selection import span
+from ...media.source import Media, shrink
 from ...serving.manager import Manager
 from ...utils.cache import UserCache
 from ...utils.i18n import Text
@@ -38,23 +38,27 @@ class RecordingPart:
 
     @property
     def attachment(self) -> Attachment:
-        return replace(self.media.attachment, start=self.start, end=self.end)
+        return self.media.attachment.select(start=self.start, end=self.end)
 
 
 def in_range(
     videos: list[Media], placed: list[Recording], options: ScanOptions
 ) -> tuple[list[RecordingPart], list[Text]]:
-    """Those parts of the files that the time range holds, and the notes on how it was read."""
-    selection, parts = select(placed, options.start, options.end), []
-    for media, recording, part in zip(videos, placed, selection.parts, strict=True):
-        if part:
-            end = recording.end - recording.start
-            parts.append(RecordingPart(media, recording, part[0] or 0.0, min(part[1] or end, end)))
-    return parts, selection.notes
+    """Those parts of the files that both the time range and their own selections hold, and how the range was read."""
+    divided, parts = divide(placed, options.start, options.end), []
+    for media, recording, times in zip(videos, placed, divided.parts, strict=True):
+        own, length = media.attachment.selection, recording.end - recording.start
+        if times and (start := max(times[0] or 0.0, own.start or 0.0)) < (
+            end := min(times[1] or length, own.end or length, length)
+        ):
+            parts.append(RecordingPart(media, recording, start, end))
+    if not parts:
+        raise UserError("The time range holds nothing of the parts that were chosen.")
+    return parts, divided.notes
 
 
 def open_video(manager: Manager, index: int, file: Attachment, cancelled: threading.Event, user: str) -> Media:
-    media = manager.loader.open(index, replace(file, start=None, end=None), cancelled, user=user)
+    media = manager.loader.open(index, file.select(time=None), cancelled, user=user)
     if media.source.kind != "video":
         raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=Text("it is not a video"))
     return media
@@ -65,11 +69,13 @@ def changes(
 ) -> list[int]:
     """The frames that differ from what came before. `report` is told how many seconds have been looked through."""
     media = part.media
-    span = budget.span(replace(media, attachment=part.attachment))
-    key = ("changes", change.VERSION, media.pixels_key, span.start, span.stop)
+    frames_in_range = span(replace(media, attachment=part.attachment))
+    key = ("changes", change.VERSION, media.pixels_key, frames_in_range.start, frames_in_range.stop)
     if (found := cache.get(*key)) is None:
         found = []
-        for reached, frames in manager.loader.stream("changes", media.attachment, (media.source, span), cancelled):
+        for reached, frames in manager.loader.stream(
+            "changes", media.attachment, (media.source, frames_in_range), cancelled
+        ):
             found += frames
             report(max(0.0, media.source.times[reached] - part.start))
         cache.put(found, *key)
@@ -80,7 +86,7 @@ def pictures(
     manager: Manager, media: Media, frames: list[int], pixels: int, cancelled: threading.Event
 ) -> Generator[Image.Image, None, None]:
     """In one pass through the file, decoded only a little ahead of whoever takes them."""
-    size = budget.shrink(media.source.width, media.source.height, pixels)
+    size = shrink(media.source.width, media.source.height, pixels)
     arguments = (media.source, frames, size, manager.settings.video_reader)
     return manager.loader.stream("frames", media.attachment, arguments, cancelled)
 

@@ -5,8 +5,11 @@ import html
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
+
+import pysubs2
 
 from ...conversation import Cue
 from ...errors import UserError
@@ -17,7 +20,7 @@ from ...utils.units import format_time
 from ..tables import as_text
 from .timeline import Timeline
 
-HEADING = "# Scan of "
+HEADING, LONGEST_SUBTITLES = "# Scan of ", 100 * 3600
 CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?\n")
 JSON_OPENING = re.compile(r'\{\n  "duration": [\d.e+]+,\n  "find": ')
 
@@ -89,7 +92,7 @@ def _plain(text: str) -> str:
 
 
 def _cues(timeline: Timeline) -> list[Cue]:
-    """A blank line or an arrow would begin another cue, and tags or braces would style this one."""
+    """A blank line or an arrow would begin another cue."""
     cues = [Cue(match.start, match.end, timeline.find) for match in timeline.matches]
     cues += [Cue(window.start, window.end, window.text) for window in timeline.windows if window.text.strip()]
     clocks = (readable(timeline.clocks(cue.start, cue.end)[0]) for cue in cues)
@@ -97,24 +100,24 @@ def _cues(timeline: Timeline) -> list[Cue]:
     return [Cue(cue.start, cue.end, " ".join(text.split())) for cue, text in zip(cues, texts, strict=True)]
 
 
-def _stamps(cue: Cue, mark: str) -> str:
-    def stamp(time: float) -> str:
-        seconds, thousandths = divmod(round(time * 1000), 1000)
-        return f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{mark}{thousandths:03d}"
-
-    return f"{stamp(cue.start)} --> {stamp(cue.end)}"
+def _subtitles(cues: Iterable[Cue], format: str) -> str:
+    """Braces and backslashes would style a cue, so they give way to signs that look alike."""
+    subtitles, alike = pysubs2.SSAFile(), str.maketrans("{}\\", "｛｝＼")
+    for cue in cues:
+        if cue.end >= LONGEST_SUBTITLES:
+            raise UserError("Subtitles end at 100 hours, and this scan is longer. Choose .csv, .json or .md.")
+        subtitles.append(pysubs2.SSAEvent(round(cue.start * 1000), round(cue.end * 1000), cue.text.translate(alike)))
+    return sealed(subtitles.to_string(format))
 
 
 def as_srt(timeline: Timeline) -> str:
-    """SubRip has no escapes, so brackets give way to ones that look alike."""
-    alike = str.maketrans("<>{}", "＜＞｛｝")
-    cues = enumerate(_cues(timeline), start=1)
-    return sealed("".join(f"{n}\n{_stamps(cue, ',')}\n{cue.text.translate(alike)}\n\n" for n, cue in cues))
+    """SubRip has no escapes for its tags."""
+    alike = str.maketrans("<>", "＜＞")
+    return _subtitles((replace(cue, text=cue.text.translate(alike)) for cue in _cues(timeline)), "srt")
 
 
 def as_vtt(timeline: Timeline) -> str:
-    cues = (f"{_stamps(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(timeline))
-    return sealed("WEBVTT\n\n" + "".join(cues))
+    return _subtitles((replace(cue, text=html.escape(cue.text, quote=False)) for cue in _cues(timeline)), "vtt")
 
 
 FORMATS: dict[str, Callable[[Timeline], str]] = {

@@ -46,7 +46,7 @@ class ScanRunner:
         self.timeline, self.frames_done = timeline, 0
         self._jobs: dict[int, list[Job]] = {}  # by reel, once it has been divided
         self._finished: set[Job] = set()
-        self._pace, self._lock = Pace(Text("ScanRunner"), 0), threading.RLock()
+        self._pace, self._lock = Pace(Text("Watching"), 0), threading.RLock()
 
     def run(self, divide: Callable[[int], list[Job]]) -> None:
         """`divide` gives a reel's windows, by its number."""

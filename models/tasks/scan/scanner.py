@@ -5,11 +5,12 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from ...backends.run import describe
 from ...conversation import Attachment, Cue, Progress, Sender
 from ...errors import UserError, unavailable
 from ...media.fit.notes import describe_source
@@ -47,13 +48,9 @@ class Scan:
         generation: Generation,
         shares_backend: bool = False,
         answers: UserCache | None = None,
-        clocks: Mapping[int, str] | None = None,
         sender: Sender | None = None,
     ) -> None:
-        """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache.
-
-        `clocks` are the times of day that the user gave for single files, by their index.
-        """
+        """The model's answers and the thumbnails are kept in `answers`, or else in the manager's cache."""
         if options.clock:
             recordings.check_clock(options.clock)
         if options.find and options.prompt:
@@ -69,7 +66,6 @@ class Scan:
         self._answers = answers or self._cache
         self.unfinished: Text | None = None  # why a scan that has ended should be run again
         self._file_notes: list[str] = []
-        self._clocks = dict(clocks or {})
 
     def cancel(self) -> None:
         """From any thread. The loop then raises CancelledError."""
@@ -109,7 +105,7 @@ class Scan:
         backend = self.manager.wait_until_ready(self._cancelled, lambda step: self._events.put(TaskProgress(step.text)))
         self._asker = Asker(self.manager, backend, self._cancelled, self.shares_backend, self._answers, self.sender)
         strategy = self._strategy()
-        self.timeline.run = self.manager.describe(self._limited(self.generation, WINDOW_TOKENS))
+        self.timeline.run = describe(backend, self._limited(self.generation, WINDOW_TOKENS))
         self._runner = ScanRunner(self._asker, strategy, self._parts, self.timeline, folder, self._events.put)
         self._runner.run(self._divide)
         self._note(*strategy.notes())
@@ -145,18 +141,19 @@ class Scan:
         videos, pace = [], Pace(Text("Opening the files"), len(self.files))
         for index, file in enumerate(self.files):
             self._events.put(pace.at(index) if len(self.files) > 1 else TaskProgress(pace.step))
-            chosen = replace(file, crop=self.options.crop)
+            chosen = file.select(crop=self.options.crop or file.selection.crop)
             try:
                 videos.append(footage.open_video(self.manager, index, chosen, self._cancelled, self.sender.user))
             except UserError as error:
                 if not videos and index == len(self.files) - 1:
                     raise
                 self._note(error.text)
-        first = {videos[0].index: self.options.clock} if self.options.clock else {}
-        self.timeline.files = recordings.lay_out(videos, self._clocks | first)
+        if self.options.clock:
+            videos[0] = replace(videos[0], attachment=videos[0].attachment.select(clock=self.options.clock))
+        self.timeline.files = recordings.lay_out(videos)
         parts, notes = footage.in_range(videos, self.timeline.files, self.options)
         self._note(*recordings.clock_notes(self.timeline.files), *notes)
-        self.timeline.duration = self.timeline.files[-1].end
+        self.timeline.duration = recordings.length_of(self.timeline.files)
         self._note_on_file(*(note for part in parts for note in describe_source(part.media)))
         return parts
 
@@ -215,7 +212,7 @@ class Scan:
             pace = paces.setdefault(step, Pace(step, 0 if place else progress.total, progress.done))
             self._events.put(pace.at(progress.done))
 
-        heard = self.manager.transcribe(part.attachment, generation.speech, self._cache, self._cancelled, report)
+        heard = self.manager.media.transcribe(part.attachment, generation.speech, self._cache, self._cancelled, report)
         cues = [Cue(part.on_timeline(cue.start), part.on_timeline(cue.end), cue.text) for cue in heard.cues]
         self.timeline.transcript = self.timeline.transcript + cues
         self._note_on_file(*heard.notes)

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from ...conversation import Crop, Cue
+from ...conversation import Cue
 from ...media.footage.recordings import Recording
+from ...selection import Crop
 from ...settings import Options, Seconds
 from ...utils.time_of_day import later
 

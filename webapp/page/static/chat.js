@@ -1,98 +1,91 @@
 // One tab. The stored conversation is the truth: the tab sends actions, and keeps looking at what is stored.
+import { begin, foundLate } from "./attempts.js";
+import { drawEntries, drawParts, drawWelcome, drawWriting, showProblem } from "./conversation.js";
+import { $, make, on, save, signal } from "./dom.js";
+import * as draft from "./draft.js";
+import { followDefaults, ownSettings } from "./generation.js";
+import { gradio, markup, options, words } from "./options.js";
+import { drawAccount } from "./people.js";
+import { keepDraft } from "./reload.js";
+import { scroll } from "./scroll.js";
+import { post, request, tab, unseen } from "./server.js";
+import { drawScans } from "./timeline.js";
+import { drawTitles, titles } from "./titles.js";
+import { act } from "./tools.js";
+
 const WRITING_MS = 100;
 const IDLE_MS = 1500;
 const HIDDEN_MS = 30000;
-const KEEPALIVE_LENGTH = 2000; // so short a request is sent even if the tab closes; browsers allow 64 KiB of them
 
-let shown = blank(new URLSearchParams(location.search).get("c") ?? "");
-let asking = null; // the question that this tab sent, until its answer has ended
-let preferences = null; // the generation settings as the server has them, once the panel is filled in
-let defaults = null; // the operator's generation settings, as the controls hold them
-let visitor = null; // the tag of whoever opened this tab
-let hasSignedOut = false;
+/**
+ * The question that this tab sent, until its answer has ended.
+ * @type {{typed: Draft, undo: string, edit: Edit, isRetry: boolean, answer?: string, isStopped?: boolean}}
+ */
+let asking = null;
 let loaded = null; // tells one load of a model from the next
-
-function blank(conversation) {
-  return { conversation, updated: 0, head: "", title: "", writing: "", settled: 0, thoughts: 0 };
-}
-
-async function post(route, body) {
-  const wellFormed = (_, value) => value?.toWellFormed?.() ?? value;
-  const text = JSON.stringify(body, wellFormed);
-  let reply, answer;
-  try {
-    reply = await fetch(`${options.root}/page/${route}`, {
-      method: "POST",
-      body: text,
-      headers: visitor === null ? {} : { "x-shardchat-visitor": visitor },
-      keepalive: text.length < KEEPALIVE_LENGTH,
-    });
-    answer = await reply.json();
-  } catch {
-    throw new Error(options.words.unreachable);
-  }
-  if (reply.status === 401 && !hasSignedOut) startAfresh();
-  if (!reply.ok) throw new Error(answer.problem ?? answer.error?.message ?? options.words.unreachable);
-  return answer;
-}
-
-// Nothing stays on show once its owner is no longer signed in. The page then loads for whoever is, or asks who.
-function startAfresh() {
-  document.body.style.display = "none";
-  location.replace(`${options.root}/`);
-}
-
-const request = (kind, fields) => post("act", { kind, conversation: shown.conversation, ...fields });
-
-// Returns the server's answer, or null after showing why there is none.
-async function act(kind, fields) {
-  showProblem("");
-  try {
-    return await request(kind, fields);
-  } catch (error) {
-    showProblem(error.message);
-    return null;
-  } finally {
-    look();
-  }
-}
-
 let timer;
 let looks = 0;
 let lookedAtEverything = 0;
 
-async function look(everything = true) {
+export async function look(everything = true) {
   clearTimeout(timer);
   const mine = ++looks;
+  let hasFailed = false;
   try {
-    if (visitor === null) await drawAccount();
-    const { conversation, updated, writing, settled, thoughts } = shown;
-    const had = { conversation, updated, writing, settled, thoughts };
+    if (tab.visitor === null) await greet();
+    await takeOutWhatArrived();
+    const { conversation, updated, prefix, writing, settled, thoughts } = tab.shown;
+    const had = { conversation, updated, prefix, writing, settled, thoughts, titles };
     const seen = await post("look", { ...had, everything, hidden: document.hidden });
     if (mine !== looks) return;
     if (seen.refusal && seen.head === asking?.answer) return takeBack(seen.refusal);
     draw(seen);
   } catch (error) {
     if (mine !== looks) return;
-    const line = paragraph(error.message, { role: "status" });
-    line.insertAdjacentHTML("afterbegin", '<i class="dot failed"></i>');
-    drawPart("status", line.outerHTML);
-    everything = "failed";
+    drawParts({
+      status: make("p", { role: "status" }, make("i", { className: "dot failed" }), error.message).outerHTML,
+    });
+    hasFailed = true;
   }
-  if (everything) lookedAtEverything = Date.now();
-  const pause = document.hidden ? HIDDEN_MS : shown.writing && everything !== "failed" ? WRITING_MS : IDLE_MS;
+  if (everything || hasFailed) lookedAtEverything = Date.now();
+  const pause = document.hidden ? HIDDEN_MS : tab.shown.writing && !hasFailed ? WRITING_MS : IDLE_MS;
   timer = setTimeout(() => look(Date.now() - lookedAtEverything >= IDLE_MS - WRITING_MS), pause);
 }
 
+async function greet() {
+  const tag = await drawAccount();
+  if (tab.visitor !== null) return;
+  tab.visitor = tag;
+  keepDraft();
+}
+
+/** A question that was given back as unsent leaves the box again, once the server is found to have it. */
+async function takeOutWhatArrived() {
+  const found = await foundLate();
+  if (!found) return;
+  if (tab.shown.conversation === found.conversation) tab.shown.conversation = found.begunIn;
+  const { editing } = draft.box;
+  draft.takeOut(found.draft);
+  if (editing && found.content.includes(`"${editing.id}"`)) {
+    draft.setEditing(null);
+    draft.giveBack(editing.aside);
+  }
+  $("#scan-dialog").close();
+  showProblem("");
+}
+
 function draw(seen) {
+  const { shown } = tab;
   if ("conversation" in seen) {
-    const { conversation, updated = 0, head = "", title = "" } = seen;
-    if (title !== shown.title) withFields((fields) => (fields.title = title)); // else someone may be typing another
-    Object.assign(shown, { conversation, updated, head, title });
-    conversation ? drawEntries(conversation, seen.entries) : drawWelcome(seen.welcome);
+    const { conversation, updated = 0, prefix = {}, head = "", title = "" } = seen;
+    if (title !== shown.title) draft.withFields((fields) => (fields.title = title)); // else someone may be typing another
+    Object.assign(shown, { conversation, updated, prefix, head, title });
+    if (conversation) drawEntries(conversation, seen.first, seen.entries);
+    else drawWelcome(seen.welcome);
     drawScans(conversation);
-    const address = new URL(location);
-    conversation ? address.searchParams.set("c", conversation) : address.searchParams.delete("c");
+    const address = new URL(location.href);
+    if (conversation) address.searchParams.set("c", conversation);
+    else address.searchParams.delete("c");
     if (address.href !== location.href) history.replaceState(null, "", address);
   }
   const isNew = (seen.writing?.id ?? "") !== shown.writing;
@@ -102,70 +95,55 @@ function draw(seen) {
   if (asking?.answer && asking.answer !== shown.writing) asking = null;
   if (seen.writing || !asking) drawWriting(seen.writing, isNew);
   markBusy();
+  if (seen.titles) drawTitles(seen.titles);
   if (!seen.parts) return;
-  Object.assign(parts, seen.parts);
-  drawParts();
+  drawParts(seen.parts);
   if (loaded !== null && seen.loaded !== loaded) signal("loaded");
   loaded = seen.loaded;
   followDefaults(seen.defaults);
 }
 
-// A control that holds the old default takes the new one. What the user has chosen stays.
-function followDefaults(latest) {
-  const differs = (name) => latest[name] !== defaults[name];
-  if (!defaults || !preferences) defaults = latest;
-  if (!options.generation.some(differs)) return;
-  withFields(({ generation }) => {
-    for (const name of options.generation.filter(differs))
-      if (generation[name] === defaults[name]) generation[name] = preferences[name] = latest[name];
-    defaults = latest;
-  });
-}
-
-// Only what departs from the defaults is sent, so that the rest follows them even before this tab has heard of a change.
-function ownSettings(generation) {
-  const own = Object.entries(generation).filter(([name, value]) => value !== defaults?.[name]);
-  return preferences && Object.fromEntries(own);
-}
-
-const isBusy = () => Boolean(asking || shown.writing);
+const isBusy = () => Boolean(asking || tab.shown.writing);
 const markBusy = () => document.body.classList.toggle("busy", isBusy());
 
-// If the question is refused, `draft` goes back into the fields, and `undo` is the action that takes it out again.
-async function ask(kind, fields, draft, undo) {
-  const mine = (asking = { draft, undo, edit: kind === "send" ? editing : null });
-  const begunIn = shown;
-  if (mine.edit) setEditing(null);
+/**
+ * If the question is refused, `typed` goes back into the fields, and `undo` is the action that takes it out again.
+ * @param {string} kind @param {object} fields @param {Fields["generation"]} generation @param {Draft} typed
+ */
+async function ask(kind, fields, generation, typed, undo = "undo") {
+  asking = { typed, undo, edit: kind === "send" ? draft.box.editing : null, isRetry: kind === "retry" };
+  const [mine, begunIn] = [asking, tab.shown];
+  if (mine.edit) draft.setEditing(null);
   showProblem("");
   markBusy();
-  following = true;
-  if (draft.files?.length) drawWriting({ below: options.decoding, tail: "", blocks: [], thoughts: [] }, true);
+  scroll.isFollowing = true;
+  if (typed.files?.length) drawWriting({ below: markup.decoding, tail: "", blocks: [], thoughts: [] }, true);
   try {
-    const begun = await request(kind, { start: draft.start, end: draft.end, ...fields });
-    if (mine.edit) giveBack(mine.edit.aside);
-    if (mine.stopped) request("stop", begun).catch(() => {});
-    if (shown === begunIn) [mine.answer, shown.conversation] = [begun.answer, begun.conversation];
+    const begun = await begin(kind, { ...typed.range, ...fields }, ownSettings(generation), typed);
+    if (mine.edit) draft.giveBack(mine.edit.aside);
+    if (mine.isStopped) request("stop", begun).catch(() => {});
+    if (tab.shown === begunIn) [mine.answer, tab.shown.conversation] = [begun.answer, begun.conversation];
     else leave(begun.conversation);
   } catch (error) {
     if (asking === mine) asking = null;
-    if (mine.edit && shown === begunIn) setEditing(mine.edit);
-    else if (mine.edit) giveBack(mine.edit.aside);
+    if (mine.edit && tab.shown === begunIn) draft.setEditing(mine.edit);
+    else if (mine.edit) draft.giveBack(mine.edit.aside);
     drawWriting(null);
-    giveBack(draft);
+    draft.giveBack(typed);
     showProblem(error.message);
     markBusy();
   }
   look();
 }
 
-// The model refused this tab's question, so the conversation goes back to what it was, and the question to the box.
-async function takeBack(refusal) {
-  const { answer, draft, undo, edit } = asking;
+/** The model refused this tab's question, so the conversation goes back to what it was, and the question to the box. */
+async function takeBack(/** @type {string} */ refusal) {
+  const { answer, typed, undo, edit, isRetry } = asking;
   asking = null;
   try {
     const returned = await request(undo, { target: answer });
-    if (edit) await beginEdit(edit.id, returned, edit.original);
-    else giveBack(draft.isRetry ? draft : returned);
+    if (edit) await draft.beginEdit(edit.id, returned, edit.original);
+    else draft.giveBack(isRetry ? typed : returned);
     showProblem(refusal);
   } catch {
     // It stays in the conversation, with its error and a Retry button.
@@ -173,138 +151,85 @@ async function takeBack(refusal) {
   look();
 }
 
-// Takes the time range, which holds for one question, and gives the settings that go with a question.
-function takeRange(fields) {
-  const range = { start: fields.start, end: fields.end };
-  [fields.start, fields.end] = ["", ""];
-  return [range, ownSettings(fields.generation)];
-}
-
-function send() {
-  withFields((fields) => {
-    const { text, files } = fields.box;
-    if (isBusy() || (!text?.trim() && !files.length)) return;
-    const [range, generation] = takeRange(fields);
-    fields.box = { text: "", files: [] };
+export function send() {
+  draft.withFields((fields) => {
+    const { box, range, generation } = fields;
+    if (isBusy() || (!box.text?.trim() && !box.files.length)) return;
+    Object.assign(fields, { box: { text: "", files: [] }, range: draft.NO_RANGE });
     $(gradio.files).value = ""; // else choosing the same file again would do nothing
-    const named = files.map(forServer);
-    ask("send", { text: text ?? "", files: named, generation, target: editing?.id }, { text, files, ...range }, "undo");
+    const question = { text: box.text ?? "", files: box.files.map(draft.forServer), target: draft.box.editing?.id };
+    ask("send", question, generation, { ...box, range });
   });
 }
 
-function example(number) {
-  withFields(({ generation }) => {
-    if (!isBusy()) ask("example", { target: String(number), generation: ownSettings(generation) }, {}, "undo");
-  });
+export function example(/** @type {number} */ number) {
+  draft.withFields(({ generation }) => isBusy() || ask("example", { target: String(number) }, generation, {}));
 }
 
-function retry(target) {
-  withFields((fields) => {
+function retry(/** @type {string} */ target) {
+  draft.withFields((fields) => {
     if (isBusy()) return;
-    const [range, generation] = takeRange(fields);
-    ask(
-      "retry",
-      { target, generation },
-      { ...range, isRetry: true },
-      (range.start + range.end).trim() ? "undo" : "drop",
-    );
+    const { range, generation } = fields;
+    fields.range = draft.NO_RANGE;
+    ask("retry", { target }, generation, { range }, draft.hasRange(range) ? "undo" : "drop");
   });
 }
 
-function stop() {
-  if (asking && !asking.answer) asking.stopped = true;
+export function stop() {
+  if (asking && !asking.answer) asking.isStopped = true;
   else act("stop");
 }
 
-function leave(conversation) {
+function leave(/** @type {string} */ conversation) {
   if (conversation) navigator.sendBeacon(`${options.root}/page/act`, JSON.stringify({ kind: "leave", conversation }));
 }
 
-function open(conversation) {
-  if (conversation && conversation === shown.conversation) return;
+/** With no `conversation`, it begins a new one. */
+export function open(/** @type {string} */ conversation) {
+  if (conversation && conversation === tab.shown.conversation) return;
   $("#transcript .private")?.remove();
-  leave(shown.conversation);
-  [shown, asking] = [{ ...blank(conversation), title: null }, null];
-  withFields((fields) => {
-    if (editing) endEdit(fields);
-    [fields.start, fields.end] = ["", ""];
+  leave(tab.shown.conversation);
+  [tab.shown, asking] = [{ ...unseen(conversation), title: null }, null];
+  draft.withFields((fields) => {
+    draft.endEdit(fields);
+    if (!fields.box.files.length) fields.range = draft.NO_RANGE; // it was for the files of the other conversation
   });
   showProblem("");
   drawWriting(null);
   look();
 }
 
+/** @param {"edit" | "undo"} kind @param {string} target */
 async function intoTheBox(kind, target) {
-  const draft = await act(kind, { target });
-  if (!draft) return;
-  if (kind === "edit") await beginEdit(target, draft);
-  else await withFields((fields) => editing && endEdit(fields)).then(() => giveBack(draft));
+  const returned = await act(kind, { target });
+  if (!returned) return;
+  if (kind === "edit") await draft.beginEdit(target, returned);
+  else await draft.withFields(draft.endEdit).then(() => draft.giveBack(returned));
   $(gradio.text).focus();
 }
 
-const BUTTONS = {
+export const cancelEdit = () => void draft.withFields(draft.endEdit);
+
+export async function rename(/** @type {string} */ text) {
+  if (await act("rename", { text })) Object.assign(tab.shown, { title: null, updated: 0 });
+  look();
+}
+
+export async function remove() {
+  if (confirm(words.delete) && (await act("delete"))) open("");
+}
+
+export async function exportAs(/** @type {string} */ target) {
+  const file = await act("export", { target });
+  if (file) save(file.name, file.text);
+}
+
+const EVENTS = {
   select: open,
   retry,
   edit: (target) => intoTheBox("edit", target),
   undo: (target) => intoTheBox("undo", target),
   show: (target) => act("show", { target }),
 };
-document.addEventListener("click", ({ target }) => {
-  const button = target.closest("button[data-event]");
-  if (button) BUTTONS[button.dataset.event](button.dataset.value);
-});
-
-// Changes are saved one after another, so that the last one stands.
-let saving = Promise.resolve();
-
-function prefer(name, value) {
-  if (!preferences || preferences[name] === value) return;
-  preferences[name] = value;
-  saving = saving
-    .then(() => preferences[name] === value && request("prefer", { target: name, generation: { [name]: value } }))
-    .catch((error) => showProblem(error.message));
-}
-
-// What chat.py, saved.py and panel.py wire to Gradio's controls.
-window.shardchat = {
-  changeFields,
-  send,
-  example,
-  stop,
-  open,
-  prefer,
-  noteFiles(box) {
-    attached = box?.files ?? [];
-    drawFaces();
-  },
-  cancelEdit: () => void withFields((fields) => editing && endEdit(fields)),
-  generationFilled(...values) {
-    preferences = Object.fromEntries(options.generation.map((name, number) => [name, values[number]]));
-  },
-  attachRecording(file) {
-    if (!file?.path) return gradio.unchanged;
-    const clip = { ...file, orig_name: `webcam${file.path.match(/\.\w+$/)?.[0] ?? ""}` };
-    withFields((fields) => (fields.box = joined(fields.box, { files: [clip] })));
-    return null;
-  },
-  async rename(text) {
-    if (await act("rename", { text })) [shown.title, shown.updated] = [null, 0];
-    look();
-  },
-  async remove() {
-    if (confirm(options.words.delete) && (await act("delete"))) open("");
-  },
-  async exportAs(target) {
-    const file = await act("export", { target });
-    if (file) save(file.name, file.text);
-  },
-};
-
-document.addEventListener("visibilitychange", () => look());
-addEventListener("focus", () => look());
-addEventListener("pagehide", () => leave(shown.conversation));
-(function begin() {
-  if (!place("transcript") || !place("live")) return setTimeout(begin, 20);
-  setUpLive();
-  look();
-})();
+on("click", "button[data-event]", ({ dataset }) => EVENTS[dataset.event](dataset.value));
+addEventListener("pagehide", () => leave(tab.shown.conversation));

@@ -1,92 +1,112 @@
-// What is typed: the box, the time range and the title. Gradio holds their values, and lends them to `withFields`.
-const EMPTY = { text: "", files: [] };
-const waitingForFields = [];
-let attached = []; // the box's files, for the moment when there is no time to ask Gradio
+// What is typed: the box, From, To and Pages, and the title. All of it is read and changed through `withFields`.
+import { drawParts } from "./conversation.js";
+import { $, make, signal } from "./dom.js";
+import { gradio, options, words } from "./options.js";
 
-// Raises the event that widgets.py made under this name, once Gradio has put it on the page.
-function signal(name) {
-  if (window.shardchatSignals?.[name]) shardchatSignals[name]();
-  else setTimeout(() => signal(name), 50);
+/** @type {RangeFields} */
+export const NO_RANGE = { start: "", end: "", pages: "" };
+const waitingForFields = [];
+
+export const box = {
+  /** As Gradio last gave them, for the moments when there is no time to ask it. @type {BoxFile[]} */
+  files: [],
+  /** @type {Edit} */
+  editing: null,
+};
+
+const rangeField = (/** @type {string} */ name) => $(`#range [name=${name}], #tools .tools [name=${name}]`);
+export const hasRange = (/** @type {RangeFields} */ range) => Object.values(range ?? {}).some((text) => text.trim());
+
+/** @returns {RangeFields} */
+export function typedRange() {
+  const [start, end, pages] = Object.keys(NO_RANGE).map((name) => rangeField(name)?.value ?? "");
+  return { start, end, pages };
 }
 
-// Has `change` read or alter the fields in one step, so that nothing typed meanwhile is written over.
-function withFields(change) {
+/**
+ * Has `change` read or alter the fields in one step, so that nothing typed meanwhile is written over.
+ * @template Result @param {(fields: Fields) => Result} change @returns {Promise<Result>}
+ */
+export function withFields(change) {
   return new Promise((resolve) => {
     waitingForFields.push((fields) => resolve(change(fields)));
     signal("fields");
   });
 }
 
-function changeFields(box, start, end, title, ...generation) {
-  const before = { box: box ?? EMPTY, start: start ?? "", end: end ?? "", title };
+/** Gradio calls it with its controls' values, and puts back what it returns. */
+export function changeFields(message, title, ...generation) {
+  const [before, range] = [{ box: message ?? { text: "", files: [] }, title }, typedRange()];
   const typed = Object.fromEntries(options.generation.map((name, number) => [name, generation[number]]));
-  const fields = { ...before, generation: { ...typed } };
+  const fields = { ...before, range, generation: { ...typed } };
   for (const change of waitingForFields.splice(0)) change(fields);
-  attached = fields.box.files;
-  const changes = (old, now) => Object.keys(old).map((name) => (now[name] === old[name] ? gradio.unchanged : now[name]));
+  if (fields.range !== range) for (const name in NO_RANGE) rangeField(name).value = fields.range[name] ?? "";
+  noteFiles(fields.box);
+  const changes = (old, now) =>
+    Object.keys(old).map((name) => (now[name] === old[name] ? gradio.unchanged : now[name]));
   return [...changes(before, fields), ...changes(typed, fields.generation)];
 }
 
-// A file of the box as the server takes it. One under --media-dir has a URL in place of a path.
-function forServer({ path, orig_name: name, span, crop, time, page, clock }) {
-  return { [path.startsWith("file:") ? "url" : "path"]: path, name, span, crop, time, page, clock };
+/** @param {Fields["box"]} message */
+export function noteFiles(message) {
+  box.files = message?.files ?? [];
+  document.dispatchEvent(new Event("shardchat:draft"));
 }
 
-function joined(...drafts) {
+/** @param {BoxFile} file @returns {DraftFile} */
+export function forServer({ path, orig_name: name, selection }) {
+  return { [path.startsWith("file:") ? "url" : "path"]: path, name, selection };
+}
+
+/** @param {...Draft} drafts @returns {Fields["box"]} */
+export function joined(...drafts) {
   const texts = drafts.map((draft) => draft.text).filter((text) => text?.trim());
   return { text: texts.join("\n\n"), files: drafts.flatMap((draft) => draft.files ?? []) };
 }
 
-// Puts a draft back in front of whatever has been typed since.
-function giveBack(draft) {
+/** Puts a draft back in front of whatever has been typed since. @param {Draft} draft */
+export function giveBack(draft) {
   return withFields((fields) => {
     if (draft.text || draft.files?.length) fields.box = joined(draft, fields.box);
-    if (!fields.start && !fields.end) [fields.start, fields.end] = [draft.start ?? "", draft.end ?? ""];
+    if (!hasRange(fields.range)) fields.range = draft.range ?? NO_RANGE;
   });
 }
 
-// While a message is being edited: its id, its text and files as they were, and the draft that was in the box.
-let editing = null;
-
-function setEditing(state) {
-  editing = state;
-  document.body.classList.toggle("editing", Boolean(state));
-  const aside = state?.aside.text || state?.aside.files.map((file) => file.orig_name).join(", ");
-  const note = [options.words.editing, ...(aside ? [`${options.words.setAside} ${aside.slice(0, 200)}`] : [])];
-  drawPart("editing-note", state ? note.map((line) => paragraph(line).outerHTML).join("") : "");
-}
-
-function beginEdit(id, draft, original = draft) {
+/** Takes a draft that has been sent out of the fields, and leaves what has been typed since. @param {Draft} sent */
+export function takeOut({ text: sentText, files: sentFiles = [], range }) {
   return withFields((fields) => {
-    if (editing) endEdit(fields);
-    setEditing({ id, original, aside: { ...joined(fields.box), start: fields.start, end: fields.end } });
-    Object.assign(fields, { box: joined(draft), start: draft.start, end: draft.end });
+    const [typed, paths] = [fields.box.text ?? "", new Set(sentFiles.map(({ path }) => path))];
+    const text = sentText && `${typed}\n\n`.startsWith(`${sentText}\n\n`) ? typed.slice(sentText.length + 2) : typed;
+    fields.box = { text, files: fields.box.files.filter(({ path }) => !paths.has(path)) };
+    if (JSON.stringify(range) === JSON.stringify(fields.range)) fields.range = NO_RANGE;
+    $(gradio.files).value = ""; // else choosing the same file again would do nothing
   });
 }
 
-// The draft comes back. What was changed in the message stays too, since it was typed.
-function endEdit(fields) {
-  const { original, aside } = editing;
+/** @param {Edit} edit */
+export function setEditing(edit) {
+  box.editing = edit;
+  document.body.classList.toggle("editing", Boolean(edit));
+  const aside = edit?.aside.text || edit?.aside.files.map((file) => file.orig_name).join(", ");
+  const note = edit ? [words.editing, ...(aside ? [`${words.setAside} ${aside.slice(0, 200)}`] : [])] : [];
+  drawParts({ "editing-note": note.map((line) => make("p", {}, line).outerHTML).join("") });
+}
+
+/** @param {string} id @param {Draft} draft */
+export function beginEdit(id, draft, original = draft) {
+  return withFields((fields) => {
+    endEdit(fields);
+    setEditing({ id, original, aside: { ...joined(fields.box), range: fields.range } });
+    Object.assign(fields, { box: joined(draft), range: draft.range });
+  });
+}
+
+/** The draft comes back. What was changed in the message stays too, since it was typed. @param {Fields} fields */
+export function endEdit(fields) {
+  if (!box.editing) return;
+  const { original, aside } = box.editing;
   const added = fields.box.files.filter((file) => !original.files.some(({ path }) => path === file.path));
   const changes = { text: fields.box.text === original.text ? "" : fields.box.text, files: added };
-  Object.assign(fields, { box: joined(aside, changes), start: aside.start, end: aside.end });
+  Object.assign(fields, { box: joined(aside, changes), range: aside.range });
   setEditing(null);
-}
-
-// The draft also outlasts a reload of the tab, which Gradio may begin by itself after losing the server.
-// It comes back only for the person who typed it, or for anyone if it was typed on an open server.
-function keepDraft(tag) {
-  try {
-    const storage = sessionStorage; // a frame on another site may have none
-    const { tag: typist, ...draft } = JSON.parse(storage.shardchatDraft ?? "{}");
-    storage.removeItem("shardchatDraft");
-    if (!typist || typist === tag) giveBack(draft);
-    addEventListener("pagehide", () => {
-      const fields = { box: { text: $(gradio.text)?.value, files: attached } };
-      if (editing) endEdit(fields);
-      if (!hasSignedOut) storage.shardchatDraft = JSON.stringify({ ...fields.box, tag });
-    });
-  } catch {
-    // Then the draft lasts only as long as the page.
-  }
 }

@@ -1,11 +1,18 @@
 // Who is signed in, and the operator's view of the queue and of usage.
+import { drawParts } from "./conversation.js";
+import { $, fill, make, parse } from "./dom.js";
+import { markup, options, words } from "./options.js";
+import { post, startAfresh, tab } from "./server.js";
+import { addTools } from "./tools.js";
+
 const ACTIVITY_MS = 1000;
 const signOuts = new BroadcastChannel(`shardchat-sign-out${options.root}`); // reaches this browser's other tabs
 
-async function drawAccount() {
+/** Returns the tag of whoever is signed in. @returns {Promise<string>} */
+export async function drawAccount() {
   const { html, tag } = await post("account", {});
-  drawPart("account", html);
-  if (visitor === null) keepDraft((visitor = tag));
+  drawParts({ account: html });
+  return tag;
 }
 
 // A browser keeps a password that it asked for itself, until another is accepted in its place.
@@ -18,9 +25,9 @@ function forgetPassword() {
 }
 
 async function signOut() {
-  hasSignedOut = true;
+  tab.hasSignedOut = true;
   await post("sign-out", {}).catch((error) => {
-    hasSignedOut = false;
+    tab.hasSignedOut = false;
     throw error;
   });
   signOuts.postMessage(null);
@@ -29,7 +36,7 @@ async function signOut() {
 }
 
 signOuts.onmessage = () => {
-  hasSignedOut = true;
+  tab.hasSignedOut = true;
   startAfresh();
 };
 
@@ -41,7 +48,7 @@ function drawRequests(body, requests) {
     let row = rows.get(id);
     if (!row) {
       const onclick = () => post(`cancel/${id}`, {}).catch(() => {});
-      const cancel = make("td", {}, make("button", { onclick }, options.words.cancelRequest));
+      const cancel = make("td", {}, make("button", { onclick }, words.cancel));
       row = make("tr", { title: id }, ...cells.map(() => make("td")), cancel);
       row.dataset.id = id;
     }
@@ -51,19 +58,9 @@ function drawRequests(body, requests) {
 }
 
 async function showActivity() {
-  const { words } = options;
-  const [requests, usage, note] = [make("tbody"), make("div", { className: "usage" }), make("p")];
-  const close = make("button", { onclick: () => dialog.close() }, words.closeActivity);
-  const dialog = make(
-    "dialog",
-    { id: "activity", ariaLabel: words.activity, onclose: () => dialog.remove() },
-    make("header", {}, make("h2", {}, words.activity), close),
-    make("h3", {}, words.openRequests),
-    note,
-    make("div", { className: "requests" }, make("table", {}, requests)),
-    make("h3", {}, words.usage),
-    usage,
-  );
+  const dialog = parse(markup.activity);
+  const [requests, usage, note] = ["tbody", ".usage", ".note"].map((selector) => dialog.querySelector(selector));
+  dialog.onclose = () => dialog.remove();
   $("#chat").append(dialog);
   dialog.showModal();
   while (dialog.open) {
@@ -79,8 +76,5 @@ async function showActivity() {
   }
 }
 
-document.addEventListener("click", ({ target }) => {
-  const action = { signOut, activity: showActivity }[target.closest("button")?.dataset.people];
-  action?.().catch((error) => showProblem(error.message));
-});
+addTools({ signOut, showActivity });
 addEventListener("focus", () => drawAccount().catch(() => {}));

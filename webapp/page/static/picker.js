@@ -1,14 +1,15 @@
 // The dialog that picks files and folders under --media-dir. A long folder is drawn as it is scrolled.
+import { $, make, sayInDialog } from "./dom.js";
+import { joined, withFields } from "./draft.js";
+import { gradio, phrase, words } from "./options.js";
+import { request } from "./server.js";
+import { addTools } from "./tools.js";
+
 const PICKER_ROWS = 200;
-const picker = { trail: [], items: [], matching: [], picked: new Set(), lastClicked: -1, requests: 0 };
+const picker = { trail: [], items: [], matching: [], picked: new Set(), lastClicked: -1, requests: 0, hasRoots: false };
 const inPicker = (selector) => $(`#picker ${selector}`);
 
-function sayInDialog(dialog, message) {
-  const said = message ? [paragraph(message, { class: "problem", role: "alert" })] : [];
-  dialog.querySelector(".outcome").replaceChildren(...said);
-}
-
-function openPicker() {
+export function openPicker() {
   $("#picker").showModal();
   inPicker("ul").onscroll = drawMoreItems;
   inPicker("[name=filter]").oninput = filterItems;
@@ -28,7 +29,7 @@ async function browse(target) {
     if (picker.trail.length) return;
   }
   picker.hasRoots ||= !picker.trail.length; // with one media folder, there is nothing above it
-  const steps = [...(picker.hasRoots ? [{ name: options.words.allFolders, url: "" }] : []), ...picker.trail];
+  const steps = [...(picker.hasRoots ? [{ name: words.allFolders, url: "" }] : []), ...picker.trail];
   inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => folderButton(name, url)));
   inPicker("[name=filter]").value = "";
   filterItems();
@@ -40,7 +41,7 @@ function filterItems() {
   const wanted = inPicker("[name=filter]").value.trim().toLowerCase();
   picker.matching = picker.items.filter(({ name }) => name.toLowerCase().includes(wanted));
   picker.lastClicked = -1;
-  const none = make("li", { className: "hint" }, options.words.nothingHere);
+  const none = make("li", { className: "hint" }, words.nothingHere);
   inPicker("ul").replaceChildren(...(picker.matching.length ? [] : [none]));
   drawMoreItems();
   drawPicked();
@@ -66,12 +67,12 @@ function itemRow(item, number) {
 }
 
 function pick(items, isPicked) {
-  for (const item of items) isPicked ? picker.picked.add(item) : picker.picked.delete(item);
+  for (const item of items) picker.picked[isPicked ? "add" : "delete"](item);
   drawPicked();
 }
 
 const pickedItems = () => picker.items.filter((item) => picker.picked.has(item));
-const toScan = () =>
+export const pickedToScan = () =>
   picker.picked.size ? pickedItems().filter(({ kind }) => kind !== "image") : picker.trail.slice(-1);
 
 function drawPicked() {
@@ -80,8 +81,8 @@ function drawPicked() {
   inPicker("[name=all]").checked = matching.length > 0 && matching.every((item) => picked.has(item));
   inPicker(".count").textContent = picked.size ? phrase("selected", { count: picked.size }) : "";
   inPicker("[data-tool=attachPicked]").disabled = !picked.size || pickedItems().some(({ kind }) => kind === "folder");
-  const textContent = picked.size ? options.words.scanSelected : options.words.scanFolder;
-  Object.assign(inPicker("[data-tool=scanPicked]"), { textContent, disabled: !toScan().length });
+  const textContent = picked.size ? words.scanSelected : words.scanFolder;
+  Object.assign(inPicker("[data-tool=scanPicked]"), { textContent, disabled: !pickedToScan().length });
 }
 
 async function attachPicked() {
@@ -94,3 +95,5 @@ async function attachPicked() {
     sayInDialog($("#picker"), error.message);
   }
 }
+
+addTools({ browse: openPicker, attachPicked });

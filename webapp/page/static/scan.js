@@ -1,95 +1,94 @@
-// Starting a scan, and what can be done with one: stopping, resuming, downloading, and asking about a stretch.
+// Starting a scan, and what can be done with one: stopping, resuming and downloading it, and correcting its clock.
+import { begin } from "./attempts.js";
+import { openClockDialog } from "./clock.js";
+import { showProblem } from "./conversation.js";
+import { $, $$, on, save, sayInDialog } from "./dom.js";
+import { forServer, takeOut, withFields } from "./draft.js";
+import { ownSettings } from "./generation.js";
+import { markup, phrase, words } from "./options.js";
+import { openPicker, pickedToScan } from "./picker.js";
+import { scroll } from "./scroll.js";
+import { lookAgain, request, tab } from "./server.js";
+import { scanViews } from "./timeline.js";
+import { act, addTools } from "./tools.js";
+
 const NAMES_SHOWN = 3;
 
-// `what` has the action's `files`, or the `target` that is attached already.
-function openScanDialog(names, what, { start = "", end = "" } = {}) {
-  const dialog = $("#scan-dialog");
-  const form = dialog.querySelector("form");
-  const first = names.slice(0, NAMES_SHOWN).join(", ");
-  const count = names.length - NAMES_SHOWN;
+/**
+ * `what` has the action's `files`, or the `target` that is attached already. `typed` leaves the box once it has begun.
+ * @param {string[]} names @param {object} what @param {{start?: string, end?: string}} range @param {Draft} typed
+ */
+export function openScanDialog(names, what, { start = "", end = "" } = {}, typed = {}) {
+  const [dialog, form] = [$("#scan-dialog"), $("#scan-dialog form")];
+  const [first, count] = [names.slice(0, NAMES_SHOWN).join(", "), names.length - NAMES_SHOWN];
   form.querySelector(".chosen").textContent = count > 0 ? phrase("more", { names: first, count }) : first;
   form.reset();
   [form.start.value, form.end.value] = [start, end];
   form.onsubmit = (event) => {
     event.preventDefault();
-    startScan(dialog, what, Object.fromEntries(new FormData(form)));
+    const { prompt: text, ...given } = Object.fromEntries(new FormData(form));
+    startScan(dialog, { ...what, ...given, text }, typed);
   };
   sayInDialog(dialog, "");
   dialog.showModal();
 }
 
-async function startScan(dialog, what, { prompt, ...typed }) {
-  const [button, begunIn] = [dialog.querySelector(".main"), shown];
+/** @param {any} dialog @param {object} fields @param {Draft} typed */
+async function startScan(dialog, fields, typed) {
+  const [button, begunIn] = [dialog.querySelector(".main"), tab.shown];
   button.disabled = true;
-  dialog.querySelector(".outcome").innerHTML = options.decoding;
+  dialog.querySelector(".outcome").innerHTML = markup.decoding;
   try {
-    const generation = await withFields((fields) => ownSettings(fields.generation));
-    const begun = await request("scan", { ...what, ...typed, text: prompt, generation });
-    const taken = new Set(what.files?.map(({ path, url }) => path ?? url));
-    withFields((fields) => {
-      const files = fields.box.files.filter(({ path }) => !taken.has(path));
-      if (files.length === fields.box.files.length) return;
-      Object.assign(fields, { box: { ...fields.box, files }, start: "", end: "" });
-      $(gradio.files).value = "";
-    });
-    if (shown === begunIn) shown.conversation = begun.conversation;
+    const begun = await begin("scan", fields, await withFields(({ generation }) => ownSettings(generation)), typed);
+    takeOut(typed);
+    if (tab.shown === begunIn) tab.shown.conversation = begun.conversation;
     dialog.close();
     showProblem("");
-    following = true;
-    look();
+    scroll.isFollowing = true;
+    lookAgain();
   } catch (error) {
     sayInDialog(dialog, error.message);
   }
   button.disabled = false;
 }
 
-// The videos in the box, or else the latest in the conversation, or else whatever is picked on the server.
+const scanAttached = ({ dataset }) => openScanDialog([dataset.name], { target: dataset.file });
+
+/** The videos in the box, or else the latest in the conversation, or else whatever is picked on the server. */
 async function scanWhatIsThere() {
-  const { box, start, end } = await withFields((fields) => fields);
-  const videos = box.files.filter((file) => !/^image\/(?!gif)/.test(file.mime_type)).map(forServer);
-  const latest = [...document.querySelectorAll("[data-tool=scanAttached]")].at(-1);
-  if (videos.length) openScanDialog(videos.map(({ name }) => name), { files: videos }, { start, end });
-  else if (latest) TOOLS.scanAttached(latest);
+  const { box, range } = await withFields((fields) => fields);
+  const isStill = (file) => /^image\/(?!gif)|pdf$/.test(file.mime_type) || typeof file.selection?.time === "number";
+  const [files, latest] = [box.files.filter((file) => !isStill(file)), $$("[data-tool=scanAttached]").at(-1)];
+  const names = files.map((file) => file.orig_name);
+  if (files.length) openScanDialog(names, { files: files.map(forServer) }, range, { files, range });
+  else if (latest) scanAttached(latest);
   else if ($("#picker")) openPicker();
-  else showProblem(options.words.noVideo);
+  else showProblem(words.noVideo);
 }
 
-// Seconds as "1:02:03.5".
-function asTyped(seconds) {
-  return seconds && clock(Number(seconds)) + (seconds.match(/\.\d+/)?.[0] ?? "");
+function scanPicked() {
+  const files = pickedToScan().map(({ url, name }) => ({ url, name }));
+  $("#picker").close();
+  openScanDialog(
+    files.map(({ name }) => name),
+    { files },
+  );
 }
 
-// Puts a stretch's video and time range into the box, in place of the stretch that was there.
-async function askAbout(target, { start, end }) {
-  const draft = await act("stretch", { target, start: start.toFixed(3), end: end.toFixed(3) });
-  if (!draft) return;
-  await withFields((fields) => {
-    const others = fields.box.files.filter((file) => !file.isStretch);
-    const files = [...others, ...draft.files.map((file) => ({ ...file, isStretch: true }))];
-    Object.assign(fields, { box: { ...fields.box, files }, start: asTyped(draft.start), end: asTyped(draft.end) });
-  });
-  if (draft.end) $(gradio.closedRange)?.click();
-  $(gradio.text).focus();
-}
+addTools({ scan: scanWhatIsThere, scanAttached, scanPicked });
 
-const TOOLS = {
-  scan: scanWhatIsThere,
-  scanAttached: ({ dataset }) => openScanDialog([dataset.name], { target: dataset.file }),
-  browse: openPicker,
-  attachPicked,
-  scanPicked() {
-    const files = toScan().map(({ url, name }) => ({ url, name }));
-    $("#picker").close();
-    openScanDialog(files.map(({ name }) => name), { files });
-  },
-  close: (button) => button.closest("dialog").close(),
-};
-
-document.addEventListener("click", async ({ target }) => {
-  const button = target.closest("button");
-  if (button?.dataset.tool) TOOLS[button.dataset.tool](button);
-  if (!button?.dataset.scanAction) return;
+on("click", "button[data-scan-action]", async (button) => {
   const { scanAction, ending } = button.dataset;
   const file = await act(scanAction, { target: button.closest("[data-scan]").dataset.scan, text: ending });
   if (file?.name) save(file.name, file.text);
+});
+
+// Of a video that has been sent, or of a scan.
+on("click", "button[data-correct]", ({ dataset, previousElementSibling }) => {
+  openClockDialog(previousElementSibling.textContent, dataset.clock, async (clock) => {
+    await request("clock", { target: dataset.correct, clock });
+    scroll.isFollowing = false;
+    scanViews.get(dataset.correct)?.look();
+    lookAgain();
+  });
 });

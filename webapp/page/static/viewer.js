@@ -1,7 +1,18 @@
 // The viewer: a picture, a page or a video's frame at full size, in which to choose a part to ask about, scan or save.
 // While a video is paused, the picture is the server's own frame. So it is just what the model would get, in any codec.
+import { $, make, on, parse, save, sayInDialog } from "./dom.js";
+import { box, forServer } from "./draft.js";
+import { gradio, markup, options, words } from "./options.js";
+import { isCopy } from "./player.js";
+import { addParts, changeFiles } from "./previews.js";
+import { openScanDialog } from "./scan.js";
+import { request } from "./server.js";
+import { exactTime, formatTime } from "./times.js";
+import { addTools } from "./tools.js";
+
 const VIEWER_EDGE = 2560;
 const LEAST_DRAG = 6; // CSS pixels; less is a click
+/** @type {Viewer} */
 let viewer = null;
 
 // An address takes one of viewer_routes.py's tasks, and its values.
@@ -15,38 +26,47 @@ function addressOf(base, named = {}) {
 async function fetchOrExplain(address, signal) {
   const reply = await fetch(address, { signal }).catch(() => null);
   if (reply?.ok) return reply;
-  throw new Error((await reply?.json().catch(() => null))?.error?.message ?? options.words.unreachable);
+  throw new Error((await reply?.json().catch(() => null))?.error?.message ?? words.unreachable);
 }
 
-// `chosen` may give the `time`, `page`, `crop`, `start` and `end` to begin with. `replaces` is a file of the message box.
-function openViewer(address, chosen = {}, replaces = null) {
+/**
+ * @param {ReturnType<typeof addressOf>} address
+ * @param {FileSelection} chosen What it shows and has marked at first.
+ * @param {BoxFile} inBox The file of the message box that it shows, if it is one.
+ */
+function openViewer(address, chosen, inBox = null) {
   viewer?.close();
-  viewer = new Viewer(address, replaces);
+  viewer = new Viewer(address, inBox);
   viewer.attempt(() => viewer.open(chosen));
 }
 
-async function viewFileInBox(number) {
-  const { box, start, end } = await withFields((fields) => fields);
-  const { path, url, name, crop, time, page } = forServer(box.files[number]);
-  const address = addressOf(`${options.root}/page/draft`, { path, url, name });
-  openViewer(address, { crop, time, page, ...rangeInFile({ start, end }, faces.list, number) }, box.files[number]);
+/** @param {number} number @param {FileSelection} selection With the file's part of any typed range. */
+export function viewFileInBox(number, selection) {
+  const { path, url, name } = forServer(box.files[number]);
+  const address = addressOf(`${options.root}/page/draft`, { path, url, name, clock: selection.clock });
+  openViewer(address, selection, box.files[number]);
 }
 
-// Puts a part of a file into the message box. A `range` goes into From and To.
-async function askAboutPart(file, range, replaces) {
-  const [part] = (await request("part", { files: [file] })).files;
-  const found = attached.findIndex((one) => one.path === replaces?.path && one.url === replaces?.url);
-  const at = found < 0 ? attached.length : found;
-  const withPart = (files) => [...files.slice(0, at), { ...part, clock: replaces?.clock }, ...files.slice(at + 1)];
-  const list = range && (await post("faces", { files: withPart(attached).map(forServer) }));
-  await withFields((fields) => {
-    range &&= rangeInBox(range, fields, list, at);
-    Object.assign(fields, { box: { ...fields.box, files: withPart(fields.box.files) } }, range);
-  });
-  if (range?.start || range?.end) $(gradio.closedRange)?.click();
+/**
+ * Puts a part of a file into the message box, as a new attachment or in the place of the one that was opened.
+ * @param {DraftFile} file @param {{start?: string, end?: string}} range @param {BoxFile} inBox
+ */
+async function askAboutPart(file, range = {}, inBox = null) {
+  const [part] = (await request("part", { files: [file], ...range })).files;
+  const number = box.files.findIndex(
+    (one) => inBox && JSON.stringify(forServer(one)) === JSON.stringify(forServer(inBox)),
+  );
+  if (number < 0) await addParts([part]);
+  else await changeFiles((files) => files.with(number, part));
   viewer?.close();
   $(gradio.text).focus();
 }
+
+/** A file as `about` gives it, with another selection. Its clock stays. @param {DraftFile} file @returns {DraftFile} */
+const partOf = (file, /** @type {FileSelection} */ selection) => ({
+  ...file,
+  selection: { clock: file.selection.clock, ...selection },
+});
 
 class Viewer {
   dialog = $("#viewer");
@@ -56,9 +76,13 @@ class Viewer {
   aborter = new AbortController();
   position = 0; // seconds from the first frame, or a page's number
   size = null; // of the original
+  /** @type {{time?: number, step?: number, page?: number}} */
+  wanted = null; // the frame or the page that is still to be fetched
 
-  constructor(address, replaces) {
-    Object.assign(this, { address, replaces });
+  /** @param {ReturnType<typeof addressOf>} address @param {BoxFile} inBox */
+  constructor(address, inBox) {
+    this.address = address;
+    this.inBox = inBox;
     this.fields = Object.fromEntries([...this.dialog.querySelectorAll("input")].map((input) => [input.name, input]));
   }
 
@@ -75,7 +99,7 @@ class Viewer {
     }
   }
 
-  async open(chosen) {
+  async open(/** @type {FileSelection} */ chosen) {
     const { dialog, fields } = this;
     dialog.className = "loading";
     dialog.querySelector("h2").textContent = "";
@@ -85,8 +109,8 @@ class Viewer {
     const { file, duration, pages } = this.about;
     dialog.classList.add(duration ? "video" : pages ? "pages" : "one-picture");
     Object.assign(fields.position, duration ? { min: 0, max: duration } : { min: 1, max: pages });
-    fields.crop.value = chosen.crop ?? file.crop ?? "";
-    [fields.start.value, fields.end.value] = [chosen.start ?? "", chosen.end ?? ""];
+    fields.crop.value = chosen.crop ?? file.selection.crop ?? "";
+    [fields.start.value, fields.end.value] = [chosen.start, chosen.end].map(exactTime);
     this.picture.prepend(...(duration ? [this.video] : []), this.still);
     if (duration) this.setUpVideo();
     this.on(dialog, "click", ({ target }) => this.press(target.closest("[data-do]")));
@@ -95,7 +119,8 @@ class Viewer {
     this.on(this.picture, "pointerdown", (event) => this.drag(event));
     // Chromium would take a quick drag for a fling, and spend the next tap on stopping it.
     this.on(this.picture, "touchmove", (event) => event.touches.length === 1 && event.preventDefault());
-    this.go(duration ? (chosen.time ?? file.time ?? 0) : (chosen.page ?? file.page ?? 1));
+    const page = parseInt(chosen.pages || file.selection.pages);
+    this.go(duration ? (chosen.time ?? file.selection.time ?? chosen.start ?? 0) : page > 0 ? page : 1);
   }
 
   setUpVideo() {
@@ -164,7 +189,7 @@ class Viewer {
 
   // One request at a time, and only the latest position counts.
   async fetchStill() {
-    for (let wanted; (wanted = this.wanted); ) {
+    for (let wanted; (wanted = this.wanted);) {
       const reply = await fetchOrExplain(this.address("frame", { ...wanted, edge: VIEWER_EDGE }), this.aborter.signal);
       const picture = await reply.blob();
       URL.revokeObjectURL(this.still.src);
@@ -186,7 +211,7 @@ class Viewer {
     this.fields.position.value = this.position = position;
     const { duration, pages } = this.about;
     this.dialog.querySelector("output").textContent = duration
-      ? `${asTyped(position.toFixed(2))} / ${clock(duration)}`
+      ? `${exactTime(Number(position.toFixed(2)))} / ${formatTime(duration)}`
       : `${position} / ${pages}`;
   }
 
@@ -242,37 +267,39 @@ class Viewer {
 
   async mark(field) {
     await this.fetching;
-    field.value = asTyped(String(Number((this.video.paused ? this.position : this.playedTo).toFixed(3))));
+    field.value = exactTime(this.video.paused ? this.position : this.playedTo);
   }
 
   // The file with the box that is drawn, once the server has found that it lies within the picture.
-  async part() {
-    await this.fetching;
-    const { path, url, name } = this.about.file;
-    if (!this.crop) return { path, url, name };
+  async part(/** @type {FileSelection} */ selection = {}) {
+    if (!this.crop) return partOf(this.about.file, selection);
     await fetchOrExplain(this.address("about", { ...this.here, crop: this.crop }), this.aborter.signal);
-    return { path, url, name, crop: this.crop.split(/[,，]/).map(Number) };
+    return partOf(this.about.file, { ...selection, crop: this.crop.split(/[,，]/).map(Number) });
   }
 
   async askFrame() {
-    await askAboutPart({ ...(await this.part()), ...this.here }, null, this.replaces);
+    await this.fetching;
+    const { time, page } = this.here;
+    await askAboutPart(await this.part({ time, pages: String(page ?? "") }), {}, this.inBox);
   }
 
   async askRange() {
-    await askAboutPart(await this.part(), this.range, this.replaces);
+    await askAboutPart(await this.part(), this.range, this.inBox);
   }
 
   async scan() {
-    const { crop, ...file } = await this.part();
+    const { selection } = await this.part();
+    const [{ crop }, file] = [selection, partOf(this.about.file, {})];
     this.close();
-    openScanDialog([crop ? `${file.name} [${crop}]` : file.name], { files: [file], crop }, this.range);
+    const names = [crop ? `${file.name} [${crop}]` : file.name];
+    openScanDialog(names, { files: [file], crop }, this.range, { files: this.inBox ? [this.inBox] : [] });
   }
 
   saveFrame = () => Promise.resolve(this.fetching).then(() => this.download("frame", this.here));
   saveRange = () => this.download("clip", this.range);
 
   async download(task, values) {
-    const waiting = make("p", { className: "step", role: "status" }, make("progress"), options.words.saving);
+    const waiting = parse(markup.saving);
     this.dialog.querySelector(".outcome").replaceChildren(waiting);
     const reply = await fetchOrExplain(this.address(task, { ...values, crop: this.crop }), this.aborter.signal);
     save(decodeURIComponent(reply.headers.get("content-disposition").split("UTF-8''")[1]), await reply.blob());
@@ -285,24 +312,19 @@ async function inPlayer(button) {
   const video = button.closest("figure").querySelector("video");
   video.pause();
   const address = addressOf(video.src.replace(/\.mp4$/, ""));
-  const about = await (await fetchOrExplain(address("about"))).json();
-  const origin = video.src.endsWith(".mp4") ? 0 : about.origin; // the server's copy starts at 0
+  const about = await (await fetchOrExplain(address("about"), null)).json();
+  const origin = isCopy(video) ? 0 : about.origin; // the server's copy starts at 0
   const time = Math.min(Math.max(0, video.currentTime - origin), about.duration);
   return { address, file: about.file, time };
 }
 
-const orShowProblem = (work) => (button) => work(button).catch((error) => showProblem(error.message));
-TOOLS.lookCloser = orShowProblem((button) => inPlayer(button).then(({ address, time }) => openViewer(address, { time })));
-TOOLS.askAboutFrame = orShowProblem(async (button) => {
-  const { file, time } = await inPlayer(button);
-  await askAboutPart({ path: file.path, url: file.url, name: file.name, time });
+addTools({
+  lookCloser: (button) => inPlayer(button).then(({ address, time }) => openViewer(address, { time })),
+  askAboutFrame: (button) => inPlayer(button).then(({ file, time }) => askAboutPart(partOf(file, { time }))),
 });
 
-document.addEventListener("click", (click) => {
-  const link = click.target.closest("[data-viewer]");
-  if (link && !(click.ctrlKey || click.metaKey || click.shiftKey)) {
-    click.preventDefault();
-    const [time, page] = [link.dataset.time, link.dataset.page].map((number) => number && Number(number));
-    openViewer(addressOf(link.dataset.viewer), { time, page });
-  }
+on("click", "[data-viewer]", ({ dataset }, click) => {
+  if (click.ctrlKey || click.metaKey || click.shiftKey) return;
+  click.preventDefault();
+  openViewer(addressOf(dataset.viewer), { time: dataset.time && Number(dataset.time), pages: dataset.page });
 });

@@ -1,5 +1,6 @@
 """Attachments before they are sent, and a conversation as a report, in Chromium."""
 
+import html
 import re
 import shutil
 
@@ -14,7 +15,7 @@ HOSTILE = '<img src="http://127.0.0.1:9/x"> ![x](http://127.0.0.1:9/y) </style><
 
 
 @pytest.mark.slow
-def test_only_the_owners_pictures_and_videos_have_faces(serve, files, tmp_path):
+def test_only_the_owners_pictures_and_videos_have_previews(serve, files, tmp_path):
     (media := tmp_path / "media").mkdir()
     clip, secret = shutil.copy(files["clip"], media / "8点20.mp4"), media / "secret.txt"
     secret.write_text("secret")
@@ -22,22 +23,23 @@ def test_only_the_owners_pictures_and_videos_have_faces(serve, files, tmp_path):
     with Tab(server) as tab, Tab(server, browser="b") as stranger:
         [path] = tab.http.post("/gradio_api/upload", files={"files": ("a.png", files["photo"].read_bytes())}).json()
         box = [{"path": path, "name": "a.png"}, *picked(clip, secret, files["clip"])]
-        photo, video, text, outside = tab.post("faces", files=box).json()
-        assert (photo["size"], video["duration"], video["clock"]) == ("112×84", 6, "08:20:00")
+        photo, video, text, outside = tab.post("box", files=box).json()["files"]
+        assert "112×84" in photo["html"] and "▶ 0:06" in video["html"] and "08:20:00" in video["html"]
         assert "cannot be used" in text["problem"] and "--media-dir" in outside["problem"]
-        assert tab.http.get(video["picture"]).headers["content-type"] == "image/jpeg"
-        assert "not one of your uploads" in stranger.post("faces", files=box[:1]).json()[0]["problem"]
+        picture = html.unescape(re.search('src="(.*?)"', video["html"])[1])
+        assert tab.http.get(picture).headers["content-type"] == "image/jpeg"
+        assert "not one of your uploads" in stranger.post("box", files=box[:1]).json()["files"][0]["problem"]
 
 
 @pytest.mark.slow
-def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
+def test_previews_a_marked_range_and_the_report(serve, person, files, tmp_path):
     (media := tmp_path / "media").mkdir()
     first, second = (clips.clip(media / name, 6, (320, 180)) for name in ("20261225_082000.mp4", "8点20分06秒 <b>.ts"))
     page = Image.open(files["wide"])
     page.save(paper := tmp_path / "paper.pdf", save_all=True, append_images=[page])
     server = serve(media_dir=[media])
     me = person(server.url)
-    page, names = me.page, me.page.locator(".face .name")
+    page, names = me.page, me.page.locator(".preview .name")
 
     me.attach(second, files["photo"], paper, files["other"])
     expect(names).to_have_count(4)
@@ -48,26 +50,23 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     for place in (2, 1, 0):
         me.button(f"Move {first.name} earlier").click()
         expect(names.nth(place)).to_have_text(first.name)
-    expect(page.locator(".face .length")).to_have_text(["▶ 0:06", "▶ 0:06", "112×84", "2 pages"])
-    page.wait_for_function("() => [...document.querySelectorAll('.face img')].every((one) => one.naturalWidth)")
+    expect(page.locator(".preview .length")).to_have_text(["▶ 0:06", "▶ 0:06", "112×84", "2 pages"])
+    page.wait_for_function("() => [...document.querySelectorAll('.preview img')].every((one) => one.naturalWidth)")
 
-    for path, button, field, seconds, end in (
-        (first, "From here", "start", 4, "0:06"),
-        (second, "To here", "end", 2, "0:08"),
-    ):
+    for path, button, field, seconds in ((first, "From here", "start", 4), (second, "To here", "end", 2)):
         me.button(f"Open {path.name}").click()
         expect(page.locator("#viewer h2")).to_contain_text(path.name)
         page.locator("#viewer [name=position]").fill(str(seconds))
         me.button(button).click()
         expect(page.locator(f"#viewer [name={field}]")).to_have_value(f"0:0{seconds}")
         me.button("Ask about this range").click()
-        expect(page.get_by_label("To", exact=True)).to_have_value(end)
-        expect(page.get_by_label("From", exact=True)).to_have_value("0:04")
+        expect(page.locator("#viewer")).to_be_hidden()
+    expect(me.chips).to_have_text(["0:04 – 0:06", "0:00 – 0:02"])
     me.button("08:20:00").click()
     expect(page.locator("#clock-dialog")).to_contain_text("from the file's name")
     page.locator("#clock-dialog input").fill("9:00")
     page.locator("#clock-dialog .main").click()
-    expect(page.locator(".face small")).to_have_text(["09:00:00", "09:00:06", "", ""])
+    expect(page.locator(".preview small")).to_have_text(["09:00:00", "09:00:06", "", ""])
 
     assert me.ask(HOSTILE).endswith(f"({first.name}) ({second.name}) (photo.png) (paper.pdf)")
     frames = me.answers.first.locator(".strip button")
@@ -77,11 +76,11 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     me.button("Scan this video").first.click()
     me.button("Start the scan").click()
     expect(page.locator(".scan h4")).to_have_text("Finished")
-    expect(page.locator(".stretches li").first).to_contain_text("09:00:00")
+    expect(page.locator(".segments li").first).to_contain_text("09:00:00")
     page.locator(".scan [data-correct]").click()
     page.locator("#clock-dialog input").fill("10:30")
     page.locator("#clock-dialog .main").click()
-    expect(page.locator(".stretches li").first).to_contain_text("10:30:00")
+    expect(page.locator(".segments li").first).to_contain_text("10:30:00")
 
     with page.expect_download() as download:
         me.button("Export as a report").click()
@@ -92,10 +91,9 @@ def test_faces_a_marked_range_and_the_report(serve, person, files, tmp_path):
     assert [url for url in requests if not url.startswith("data:")] == [saved.as_uri()]
     assert "default-src 'none'" in saved.read_text() and not re.search("<script|<b>.ts", saved.read_text())
     expect(report.locator(".said").first).to_have_text(HOSTILE)
-    expect(report.locator(".frames figure")).to_have_count(
-        frames.count() + me.answers.first.locator(".strip [data-page]").count()
-    )
-    expect(report.locator(".stretches tr").first).to_contain_text("10:30:00")
+    expect(report.locator(".frames figure")).to_have_count(frames.count())
+    expect(report.locator(".pages figure")).to_have_count(2)
+    expect(report.locator(".segments tr").first).to_contain_text("10:30:00")
     assert report.evaluate("[...document.images].every((one) => one.naturalWidth)")
 
     stranger = person(page.url)

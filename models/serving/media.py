@@ -1,0 +1,44 @@
+"""All that this process reads from users' files: their frames, their words, and the cache of both."""
+
+import logging
+import threading
+
+from ..conversation import Attachment, Request, Transcript
+from ..errors import UserError, unavailable
+from ..media.loader import MediaLoader, Report
+from ..settings import Settings
+from ..speech.transcriber import Transcriber
+from ..utils.cache import Cache, UserCache
+
+log = logging.getLogger("shardchat")
+
+
+class MediaService:
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self.loader, self.cache = MediaLoader(settings), cache
+        self._transcriber = Transcriber(self.loader)
+
+    def transcribe(
+        self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report
+    ) -> Transcript:
+        """The words in a video's time range, however long that takes. Raises CancelledError once `cancelled` is set."""
+        return self._transcriber.transcribe(video, speech, cache, False, cancelled, report)
+
+    @staticmethod
+    def may_have_words(request: Request) -> bool:
+        return not request.transcribed and any(not file.frames for file in request.attachments)
+
+    def transcripts_of(self, request: Request, cancelled: threading.Event, report: Report) -> list[Transcript]:
+        """One for each attachment. Someone is waiting, so `auto` listens only where that is quick."""
+        cache = self.cache.of(request.cache_owner, request.sender.scope or request.sender.user)
+        speech, files = request.generation.speech, request.attachments
+        try:
+            return [self._transcriber.transcribe(file, speech, cache, True, cancelled, report) for file in files]
+        except Exception as error:
+            if not isinstance(error, UserError) and not cancelled.is_set():
+                log.exception("A video's words could not be found")
+            raise unavailable(error) from None
+
+    def close(self) -> None:
+        self._transcriber.close()
+        self.loader.close()

@@ -1,0 +1,291 @@
+"""Owns the current backend: loads it, switches it, restarts it, and tells the truth about its state."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Literal
+
+from ..backends.base import Backend
+from ..backends.fetching import fetch_model
+from ..conversation import Progress, Reply
+from ..errors import UserError, gist, unavailable
+from ..hardware import gpus
+from ..hardware.cards import Card
+from ..placement.plan import Plan
+from ..settings import Settings
+from ..utils.slots import CancelledError
+from .admission import SHUTTING_DOWN, TICK, Admission
+from .answer import Answer
+from .degradations import degradations
+from .media import MediaService
+
+State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
+IDLE_TICK = 1.0
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
+STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
+log = logging.getLogger("shardchat")
+
+
+class Supervisor:
+    """One thread of its own does all loading and unloading. Requests that come meanwhile wait in `admission`."""
+
+    def __init__(self, settings: Settings, make_backend: Callable[[Settings], Backend], media: MediaService) -> None:
+        self._make_backend = make_backend
+        self._orders: queue.SimpleQueue[tuple[Settings, Future[None]] | None] = queue.SimpleQueue()  # None wakes
+        self.admission = Admission(settings, media, wake=lambda: self._orders.put(None))
+        self.admission.observers.append(self._note_outcome)
+        self.backend: Backend | None = None  # only while it is ready
+        self.progress, self.error, self.restarts = Progress("start"), "", 0
+        self.ready_at = time.monotonic()
+        self._state: State = "loading"
+        self._starting: Backend | None = None
+        self._last: Backend | None = None  # the latest that loaded
+        self._first_plan: tuple[Settings, Plan | None] | None = None  # of the settings in force
+        self._is_wanted = False  # loaded, though no request is waiting
+        self._pause = self._retry_at = 0.0
+        self._fetching, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._thread.start()
+
+    @property
+    def settings(self) -> Settings:
+        return self.admission.settings
+
+    @property
+    def state(self) -> State:
+        backend = self.backend
+        if self._state != "ready" or backend is None:
+            return self._state
+        return "restarting" if backend.failure else "ready" if backend.responsive else "unresponsive"
+
+    @property
+    def model(self) -> str:
+        """The default is known only once it has been loaded."""
+        return self._last.model if self._last else self.settings.model or ""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the model that is loaded, or else of the last one."""
+        return self._last.fingerprint if self._last else ""
+
+    @property
+    def is_available(self) -> bool:
+        """Ready, or without a model only because it was idle or is being switched."""
+        is_resting = self.state in ("unloaded", "switching", "loading") and bool(self._last) and not self.error
+        return (self.state == "ready" or is_resting) and not self.admission.draining
+
+    def apply(self, settings: Settings) -> Future[None]:
+        """Fetch the files, let running answers finish, then load. If that fails, the previous model comes back."""
+        if not self._last:  # until something has loaded, these are the settings to show
+            self.admission.settings = settings
+        done: Future[None] = Future()
+        if self._last and self._last.reads_files and not settings.loads_like(self.settings):
+            threading.Thread(target=self._fetch, args=(settings, done), daemon=True).start()
+        else:
+            self._orders.put((settings, done))
+        return done
+
+    def wait_until_ready(self, cancelled: threading.Event, report: Callable[[Progress], None]) -> Backend:
+        """Has a model that was idle loaded again. Raises CancelledError once `cancelled` is set."""
+        has_tried = False
+        while not ((backend := self.backend) and not backend.failure and self._state == "ready"):
+            if self._closed.is_set():
+                raise UserError(SHUTTING_DOWN, "unavailable")
+            if self._state == "failed" or (has_tried and self._state == "unloaded" and not self._is_wanted):
+                raise UserError(self.error, "unavailable")
+            if self._state == "unloaded":
+                self._is_wanted = has_tried = True
+                self._orders.put(None)
+            report(self.progress)
+            if cancelled.wait(TICK):
+                raise CancelledError
+        return backend
+
+    def cards(self, settings: Settings) -> list[Card]:
+        """The cards that `settings` names, as they would be once the present model had left them."""
+        backend, named = self.backend, gpus.select(settings.gpus)
+        ours = {card.gpu: card for card in backend.cards} if backend else {}
+        if backend and ours and named is None and backend.settings.gpus == "all":
+            return list(ours.values())
+        if named and set(named) <= set(ours):
+            return [ours[gpu] for gpu in named]
+        return [ours.get(card.gpu, card) for card in gpus.survey(settings)]
+
+    def close(self) -> None:
+        self.admission.draining = True
+        self._closed.set()
+        self._orders.put(None)
+        if starting := self._starting:
+            starting.close()
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
+            self._thread.join()
+
+    def _fetch(self, settings: Settings, done: Future[None]) -> None:
+        """In a thread of its own, since the present model has to be watched meanwhile."""
+
+        def report(progress: Progress) -> None:
+            if self._closed.is_set():
+                raise UserError(SHUTTING_DOWN, "unavailable")
+            self.progress = progress
+
+        with self._fetching:
+            try:
+                fetch_model(settings, self.cards, report)
+                report(Progress("start"))
+            except Exception as error:
+                log.warning("The model is not switched: %s", error, exc_info=not isinstance(error, UserError))
+                self.progress = Progress("start")
+                done.set_exception(unavailable(error))
+            else:
+                self._orders.put((settings, done))
+
+    def _note_outcome(self, _: Answer, outcome: Reply | UserError) -> None:
+        if isinstance(outcome, Reply) and outcome.completion_tokens:
+            self._pause = 0.0
+
+    def _supervise(self) -> None:
+        while not self._closed.is_set():
+            order, is_idle = None, not self.admission.answers and self._state != "restarting"
+            with contextlib.suppress(queue.Empty):
+                order = self._orders.get(timeout=IDLE_TICK if is_idle else TICK)
+            with _logging_errors():
+                self._carry_out(*order) if order else self._watch()
+        self._stop()
+        self.admission.refuse(SHUTTING_DOWN, from_now_on=True)
+
+    def _carry_out(self, settings: Settings, done: Future[None]) -> None:
+        try:
+            self._switch(settings)
+        except Exception as error:
+            done.set_exception(unavailable(error))
+            if not isinstance(error, UserError):
+                raise
+        else:
+            done.set_result(None)
+
+    def _watch(self) -> None:
+        if self._closed.is_set():
+            return
+        (admission := self.admission).tick()
+        backend, minutes = self.backend, self.settings.idle_unload
+        idle_seconds = 0 if admission.answers else time.monotonic() - max(admission.last_used, self.ready_at)
+        if backend and backend.failure:
+            self._state, self.error = "restarting", backend.failure
+            self.restarts += 1
+            log.warning("%s", backend.failure)
+            if time.monotonic() - self.ready_at > STEADY_SECONDS:
+                self._pause = 0.0
+            self._stop()
+            self._back_off()
+        elif self._state == "restarting" and time.monotonic() > self._retry_at:
+            if not self._try_load("restarting", "restarting"):
+                self._back_off()
+        elif self._state == "unloaded" and (admission.waiting or self._is_wanted):
+            self._try_load("loading", "unloaded")
+            self._is_wanted = False
+        elif backend and minutes and idle_seconds > minutes * 60:
+            self._unload()
+
+    def _back_off(self) -> None:
+        self._retry_at = time.monotonic() + self._pause
+        self._pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * self._pause))
+
+    def _switch(self, settings: Settings) -> None:
+        if self.state == "ready" and settings.loads_like(self.settings):
+            self.admission.settings = settings
+            return
+        had_model = self._state in ("ready", "restarting", "unloaded")
+        if had_model:
+            log.info("Switching from %s to %s", self.model, settings.model or "the default model")
+        self._unload()
+        try:
+            self._load(settings, "loading")
+        except UserError as error:
+            if had_model:
+                self._try_load("loading", "unloaded")
+            else:
+                self._give_up(error, "failed")
+            raise
+
+    def _unload(self) -> None:
+        """Once running answers have finished. A request that comes later has the model loaded again."""
+        if self.backend:
+            self.admission.hold(self.progress)
+            self._state = "switching"
+            while self.admission.running and not self._closed.wait(TICK):
+                self.admission.tick()
+            self._stop()
+            self._state = "unloaded"
+            log.info("Unloaded %s", self.model)
+
+    def _try_load(self, meanwhile: State, on_failure: State) -> bool:
+        try:
+            self._load(self.settings, meanwhile)
+        except UserError as error:
+            self._give_up(error, on_failure)
+        return self.backend is not None
+
+    def _load(self, settings: Settings, meanwhile: State) -> None:
+        self._report(Progress("start"))
+        self._state, backend, began = meanwhile, None, time.monotonic()
+        log.info("Loading %s", settings.model or "the default model")
+        try:
+            self._starting = backend = self._make_backend(settings)
+            if self._closed.is_set():
+                raise UserError(SHUTTING_DOWN, "unavailable")
+            backend.start(self._report)
+        except Exception as error:
+            _close(backend)
+            if isinstance(error, UserError):
+                log.info("Loading failed: %s", error)
+                raise
+            log.exception("Loading failed")
+            raise UserError("The model did not load: {cause}.", "unavailable", cause=gist(error)) from error
+        finally:
+            self._starting, self.progress = None, Progress("start")  # else the next load would open at 100%
+        self.ready_at, notes = time.monotonic(), self._degradations(settings, backend)
+        log.info("Loaded %s in %.1f seconds", backend.model, self.ready_at - began)
+        self.admission.settings, self._last, self.backend, self.error = settings, backend, backend, ""
+        self._state = "ready"
+        self.admission.open(backend, notes)
+
+    def _degradations(self, settings: Settings, backend: Backend) -> list[str]:
+        """What this load lacks that the first with these settings had. The log and the backend's notes say it too."""
+        if not self._first_plan or not settings.loads_like(self._first_plan[0]):
+            self._first_plan = settings, backend.plan
+        backend.notes[:0] = notes = degradations(self._first_plan[1], backend.plan)
+        for note in notes:
+            log.warning("%s", note)
+        return notes
+
+    def _report(self, progress: Progress) -> None:
+        self.progress = progress
+        self.admission.hold(progress)
+
+    def _give_up(self, error: UserError, state: State) -> None:
+        self.error, self._state = error.text, state
+        self.admission.refuse(error.text, from_now_on=state == "failed")
+
+    def _stop(self) -> None:
+        self.admission.hold(self.progress)
+        backend, self.backend = self.backend, None
+        _close(backend)
+
+
+def _close(backend: Backend | None) -> None:
+    if backend:
+        with _logging_errors():
+            backend.close()
+
+
+@contextlib.contextmanager
+def _logging_errors() -> Iterator[None]:
+    """The supervisor goes on whatever happens, since without it nothing would load again."""
+    try:
+        yield
+    except Exception:
+        log.exception("The supervisor met an error, and goes on")

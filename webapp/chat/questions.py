@@ -1,0 +1,95 @@
+"""Makes a question from a draft, and a model's messages from a conversation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from models.conversation import Attachment, Message
+from models.errors import UserError
+from models.media.footage.time_range import TimeRange
+from models.utils.i18n import Text
+from webapp.media import drafts, recordings
+from webapp.media.attachments import Attacher
+from webapp.media.drafts import Draft, RangeFields
+from webapp.scans import context
+from webapp.scans.scans import Scans, scan_in
+from webapp.store.conversation import Conversation, Entry, File
+
+
+def _videos(entry: Entry) -> list[File]:
+    return [file for file in entry.files if file.kind == "video"]
+
+
+def _documents(entry: Entry) -> list[File]:
+    return [file for file in entry.files if file.pages]
+
+
+def with_scanned_files(scans: Scans, stored: Conversation, earlier: Sequence[Entry], draft: Draft) -> Draft:
+    """After a scan, a time range with no file is a segment of the scan's timeline."""
+    latest = next((entry for entry in reversed(earlier) if entry.scan or _videos(entry) or _documents(entry)), None)
+    if draft.files or not (draft.range.start or draft.range.end) or not (latest and latest.scan):
+        return draft
+    found = segment(scans, stored, latest, draft.range.times)
+    return found.model_copy(update={"text": draft.text, "range": RangeFields(pages=draft.range.pages)})
+
+
+def segment(scans: Scans, stored: Conversation, scan: Entry, times: TimeRange) -> Draft:
+    timeline = scans.snapshot(stored.owner, stored.id, scan.id).timeline
+    return drafts.from_segment(scans.state.folder_of(stored.owner, stored.id), scan_in(scan), timeline, times)
+
+
+def apply_range(question: Entry, earlier: Sequence[Entry], typed: RangeFields) -> None:
+    """A time range is for the question's own videos, or else for those that came last. So are pages for documents."""
+
+    def chosen(entry: Entry, files: list[File]) -> list[File]:
+        if entry is not question:
+            files = [file.model_copy() for file in files]
+            question.focus = [*(one for one in question.focus if one.kind != files[0].kind), *files]
+        return files
+
+    latest_first = [question, *reversed(earlier)]
+    if typed.start or typed.end:
+        entry = next((one for one in latest_first if _videos(one) or (_documents(one) and not typed.pages)), None)
+        if entry is None:
+            raise UserError("A time range needs a video. Attach one, or empty From and To.")
+        if _videos(entry):
+            recordings.set_range(question, chosen(entry, _videos(entry)), typed.times)
+        else:
+            typed = typed.as_pages()
+    if pages := drafts.checked_pages(typed.pages):
+        if (entry := next(filter(_documents, latest_first), None)) is None:
+            raise UserError("Pages were chosen, and there is no document.")
+        for file in chosen(entry, _documents(entry)):
+            file.select(pages=pages)
+
+
+def messages(scans: Scans, stored: Conversation, question: Entry) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
+    """With the notes that say what the model is not told. Of a scan it gets text, and none of the files."""
+    state, path, notes = scans.state, stored.path(question.id), recordings.notes(question)
+    focus, replaced = {file.id: file for file in question.focus}, _replaced_by_parts(scans, stored, path)
+
+    def attachments(entry: Entry) -> Iterator[Attachment]:
+        files = [focus.get(file.id, file) for file in entry.files]
+        for file, caption in zip(files, recordings.captions(files), strict=True):
+            attachment = replace(state.attachment(stored.owner, stored.id, file), caption=caption)
+            yield attachment.select(omitted=True) if file.id in replaced else attachment
+
+    def text(entry: Entry) -> str:
+        if not entry.scan:
+            return entry.text
+        tokens = int(state.manager.context * context.SHARE / sum(bool(one.scan) for one in path))
+        timeline = scans.snapshot(stored.owner, stored.id, entry.id).in_order()
+        summary, lacking = context.as_context(timeline, entry.scan, question.text, tokens)
+        notes.extend(note for note in lacking if note not in notes)
+        return summary
+
+    return tuple(Message(one.role, (*attachments(one), text(one))) for one in path), notes
+
+
+def _replaced_by_parts(scans: Scans, stored: Conversation, path: list[Entry]) -> set[str]:
+    """A question about a range or pages of an earlier file is about those alone, so the earlier one is left out."""
+    attacher, earlier = (
+        Attacher(scans.state, stored.owner, stored.id),
+        [one for entry in path[:-1] for one in entry.files],
+    )
+    parts = [file for file in path[-1].files if file.selection.has_range or file.selection.pages]
+    return {copy.id for part in parts for copy in attacher.copies_of(part, earlier)}

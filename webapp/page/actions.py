@@ -1,0 +1,177 @@
+"""What a tab can do to a conversation. Each request carries all that it needs, so a restart loses nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from models.errors import UserError
+from models.media.footage.recordings import check_clock
+from models.media.footage.time_range import elapsed
+from models.selection import Crop
+from models.settings import Generation
+from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.timeline import ScanOptions
+from webapp.chat.attempts import Attempt
+from webapp.chat.chats import Chats
+from webapp.media import picker, recordings
+from webapp.media.attachments import Attacher
+from webapp.media.drafts import Draft, DraftFile, RangeFields
+from webapp.page import export, saved_settings, scan_view
+from webapp.page.box import BoxView
+from webapp.page.examples import EXAMPLES
+from webapp.page.html import Templates
+from webapp.page.report import Report
+from webapp.scans.scans import scan_in
+from webapp.store.conversation import Entry
+
+
+class Action(BaseModel):
+    kind: Literal[
+        "send", "example", "retry", "scan", "has_begun",
+        "edit", "undo", "drop", "segment", "pick", "part",
+        "show", "clock", "rename", "stop", "delete", "leave", "stop_scan", "resume_scan", "prefer",
+        "export", "download", "browse",
+    ]  # fmt: skip
+    conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
+    key: str = ""  # which a tab gives again when it repeats a question whose reply it did not get
+    target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
+    text: str = ""
+    find: str = ""
+    files: list[DraftFile] = Field([], fail_fast=True)
+    start: str = ""
+    end: str = ""
+    pages: str = ""
+    crop: Crop | None = None  # of a scan
+    clock: str = ""
+    generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
+
+    @property
+    def range(self) -> RangeFields:
+        return RangeFields(start=self.start, end=self.end, pages=self.pages)
+
+
+@dataclass(frozen=True)
+class Actions:
+    chats: Chats
+    view: Templates
+
+    def act(self, owner: str, action: Action) -> dict[str, Any]:
+        chats, where, target = self.chats, (owner, action.conversation), action.target
+        match action.kind:
+            case "send" | "example" | "retry" | "scan" | "has_begun":
+                return self._begin_once(owner, action)
+            case "edit" | "undo" | "drop" | "segment" | "pick" | "part":
+                return BoxView(chats, self.view).draft(owner, self._draft(owner, action))
+            case "show":
+                chats.show(*where, target)
+            case "clock":
+                chats.set_clock(*where, target, action.clock)
+            case "rename":
+                chats.rename(*where, action.text)
+            case "stop":
+                chats.stop(*where)
+            case "delete":
+                chats.delete(*where)
+            case "leave":
+                chats.leave(*where)
+            case "stop_scan":
+                chats.scans.stop(*where, target)
+            case "resume_scan":
+                chats.scans.resume(*where, target)
+            case "prefer" if target in Generation.model_fields:
+                saved_settings.prefer(chats.state, owner, target, (action.generation or {}).get(target))
+            case "export":
+                return self._export(*where, target)
+            case "download" if action.text in FORMATS:
+                return self._download(*where, target, action.text)
+            case "browse":
+                return picker.listing(chats.state.media, target)
+        return {}
+
+    def _begin_once(self, owner: str, action: Action) -> dict[str, str]:
+        """Starts an answer or a scan, unless an earlier try has. `has_begun` only asks, and gets nothing if not."""
+        attempt = Attempt(owner, action.conversation, action.key)
+        with attempt.lock:
+            if not (action.key and self.chats.has_begun(attempt)):
+                if action.kind == "has_begun":
+                    return {}
+                self._begin(attempt, action)
+        return {"conversation": attempt.conversation, "answer": attempt.entry}
+
+    def _begin(self, attempt: Attempt, action: Action) -> None:
+        chats, state = self.chats, self.chats.state
+        typed = saved_settings.preferences(state, attempt.owner) if action.generation is None else action.generation
+        generation = saved_settings.generation(state, typed)
+        match action.kind:
+            case "send":
+                draft = Draft(text=action.text, files=action.files, range=action.range)
+                chats.send(attempt, draft, generation, replaces=action.target)
+            case "example":
+                text, file = EXAMPLES[int(action.target)]
+                paths = [Path(file)] if file else []
+                files = [DraftFile(path=state.uploads.offer(attempt.owner, p, p.name), name=p.name) for p in paths]
+                chats.send(attempt, Draft(text=self.view.t(text), files=files), generation)
+            case "retry":
+                chats.retry(attempt, action.target, action.range, generation)
+            case "scan":
+                self._scan(attempt, action, generation)
+
+    def _scan(self, attempt: Attempt, action: Action, generation: Generation) -> None:
+        """Of the action's files, or of the attached video that it targets. Its text is the prompt."""
+        times, files = action.range.times, recordings.in_order_of_clocks(action.files)
+        if isinstance(times.end, float) and times.end <= (elapsed(times.start) or 0):
+            raise UserError("The time range must end after it starts.")
+        if action.clock.strip():
+            check_clock(action.clock)
+        options = ScanOptions.parse(
+            {"find": action.find, "clock": action.clock, "prompt": action.text, "crop": action.crop, **times._asdict()}
+        )
+        if options.find and options.prompt:
+            raise UserError("Give either a thing to find or something to ask, not both.")
+        names = [self.view.labels.named(file) for file in files if not file.selection.omitted]
+        if action.target and (video := self.chats.load(attempt.owner, attempt.conversation).files().get(action.target)):
+            names.append(video.name)
+        draft = Draft(text=scan_view.request_text(self.view.t, names, options), files=files)
+        self.chats.scan(attempt, draft, action.target, options, generation)
+
+    def _draft(self, owner: str, action: Action) -> Draft:
+        """What an action puts into the message box."""
+        chats, where, attacher = self.chats, (owner, action.conversation), Attacher(self.chats.state, owner)
+        match action.kind:
+            case "edit":
+                return chats.draft_of(*where, action.target)
+            case "segment":
+                return chats.segment(*where, action.target, action.range.times)
+            case "pick":
+                attacher.check_count(action.files)
+                return Draft(files=[file for file in action.files if file.url])
+            case "part":
+                return Draft(files=[_with_range(attacher, file, action.range) for file in action.files[:1]])
+        return chats.undo(*where, action.target, answer_only=action.kind == "drop")
+
+    def _export(self, owner: str, conversation: str, kind: str) -> dict[str, str]:
+        found, scans = self.chats.load(owner, conversation), self.chats.scans
+        timelines = {one.id: scans.snapshot(owner, conversation, one.id).in_order() for one in found.path() if one.scan}
+        name = found.title or "chat"
+        if kind == "html":
+            return {"name": f"{name}.html", "text": Report(self.chats.state, found, self.view).as_html(timelines)}
+        if kind == "json":
+            return {"name": f"{name}.json", "text": export.as_json(found, timelines)}
+        return {"name": f"{name}.md", "text": export.as_markdown(found, timelines, self.view.labels)}
+
+    def _download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
+        """The scan of one video is named after that video."""
+        found = self.chats.load(owner, conversation)
+        scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
+        name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
+        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t)}
+
+
+def _with_range(attacher: Attacher, drafted: DraftFile, typed: RangeFields) -> DraftFile:
+    """A file with the range that was marked in the viewer, which may be in times of day."""
+    [file] = attacher.describe([drafted], [attacher.open(0, drafted)])
+    if typed.times and file.kind == "video":
+        recordings.set_range(Entry(role="user", text=""), [file], typed.times)
+    return drafted.model_copy(update={"selection": file.selection})

@@ -1,0 +1,87 @@
+"""The words by which the page and the exports name files, their selections and their times. They are plain text."""
+
+import math
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from models.conversation import Reply
+from models.media.footage.recordings import say_clock
+from models.utils.time_of_day import later, readable
+from models.utils.units import format_time
+from webapp.http.language import Translator
+from webapp.media.drafts import DraftFile
+from webapp.store.conversation import File, Strip
+
+
+def tenths(seconds: float) -> str:
+    return f"{format_time(seconds)}.{int(seconds * 10) % 10}"
+
+
+def frame_address(source: str, **values: object) -> str:
+    """`source` is an attachment's address, or that of `/page/draft`."""
+    return f"{source}/frame?{urlencode({name: value for name, value in values.items() if value}, errors='replace')}"
+
+
+@dataclass(frozen=True)
+class Labels:
+    t: Translator
+
+    def parts(self, file: File | DraftFile) -> dict[str, str]:
+        """Each thing that is chosen of a file, by the name of its chip."""
+        selection, parts = file.selection, {}
+        if selection.omitted:
+            parts["range"] = self.t("outside the time range")
+        elif selection.has_range:
+            length = file.duration if isinstance(file, File) else math.inf
+            end = min(selection.end or math.inf, length)
+            parts["range"] = f"{format_time(selection.start or 0)} – {format_time(end) if end < math.inf else ''}"
+        if selection.pages:
+            parts["pages"] = selection.pages
+        if selection.time is not None:
+            parts["time"] = self.t("frame at {time}", time=tenths(selection.time))
+        if selection.crop:
+            parts["crop"] = self.t("part {crop}", crop=str(selection.crop))
+        return parts
+
+    def named(self, file: File | DraftFile) -> str:
+        """A file's name, with its time range or its pages."""
+        parts, selection = self.parts(file), file.selection
+        chosen = parts.get("pages") or parts.get("range")
+        if isinstance(file, File) and file.clock and selection.has_range:
+            ends = (selection.start or 0, min(selection.end or math.inf, file.duration))
+            chosen = f"{chosen} · {' – '.join(self.clock_at(file, seconds) for seconds in ends)}"
+        return f"{file.name} ({chosen})" if chosen else file.name
+
+    def described(self, file: File) -> str:
+        """A file's name, with all that was chosen of it."""
+        parts, length = self.parts(file), self.t("{count} pages", count=file.pages) if (file.pages or 0) > 1 else ""
+        return " · ".join(
+            filter(None, [self.named(file), length, parts.get("time"), parts.get("crop"), file.subtitles])
+        )
+
+    @staticmethod
+    def clock_at(file: File, seconds: float) -> str:
+        """The time of day of a moment in a video, or empty."""
+        return readable(later(file.clock, seconds)) if file.clock else ""
+
+    def starts(self, file: File) -> str:
+        """When a video starts and how that is known, or empty."""
+        return self.t(say_clock(file.clock, file.clock_source)) if file.clock else ""
+
+    def strip_heading(self, strip: Strip, file: File) -> str:
+        heading, count = f"{self.t('What the model saw')} · {file.name}", len(strip.times)
+        if count < strip.total:
+            heading += " · " + self.t("{count} of its {total} frames", count=count, total=strip.total)
+        return heading
+
+    def ending(self, reply: Reply) -> str:
+        return {"cancelled": self.t("Stopped"), "length": self.t("Reached its limit")}.get(reply.finish_reason, "")
+
+    def figures(self, reply: Reply) -> str:
+        t = self.t
+        figures = [
+            t("first token {seconds:.2f} s", seconds=reply.first_token_seconds),
+            t("{rate:.1f} tokens/s", rate=reply.tokens_per_second),
+            t("{cached:,} of {total:,} tokens reused", cached=reply.cached_tokens, total=reply.prompt_tokens),
+        ]
+        return " · ".join(filter(None, [self.ending(reply), *figures * bool(reply.completion_tokens)]))

@@ -1,0 +1,22 @@
+// Times as the page writes them.
+
+/** As 1:02:03. @param {number} seconds */
+export function formatTime(seconds) {
+  const [whole, two] = [Math.floor(seconds), (number) => String(number).padStart(2, "0")];
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  return `${hours ? `${hours}:${two(minutes)}` : minutes}:${two(whole % 60)}`;
+}
+
+/** As 1:02:03.5, to the millisecond. It is empty for no time. @param {number} [seconds] */
+export function exactTime(seconds) {
+  if (typeof seconds !== "number") return "";
+  const rounded = Number(seconds.toFixed(3));
+  return formatTime(rounded) + (String(rounded).match(/\.\d+/)?.[0] ?? "");
+}
+
+/** So many seconds after a file's `clock`, or "" if that is not known. @param {string} clock @param {number} seconds */
+export function timeOfDay(clock, seconds) {
+  if (!clock) return "";
+  const moment = Date.parse(`2000-01-01T${clock.split("T").at(-1)}Z`) + Math.round(1000 * seconds);
+  return new Date(moment).toISOString().slice(11, 19);
+}

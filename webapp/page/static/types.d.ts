@@ -1,0 +1,80 @@
+// The shapes that the scripts share with the server, for `tsc --checkJs`.
+
+/** As in models/selection.py. */
+interface FileSelection {
+  start?: number;
+  end?: number;
+  time?: number;
+  pages?: string;
+  crop?: number[];
+  clock?: string;
+  omitted?: boolean;
+}
+
+/** A file as Gradio's message box holds it. One under --media-dir has a `file:` URL for a path. */
+interface BoxFile {
+  path: string;
+  orig_name: string;
+  mime_type?: string;
+  selection?: FileSelection;
+}
+
+/** As in webapp/media/drafts.py. */
+interface DraftFile {
+  path?: string;
+  url?: string;
+  name: string;
+  selection?: FileSelection;
+}
+
+interface RangeFields {
+  start: string;
+  end: string;
+  pages: string;
+}
+
+interface Draft {
+  text?: string;
+  files?: BoxFile[];
+  range?: RangeFields;
+}
+
+/** A message that is being edited: its id, the draft that it gave, and the draft that was in the box before. */
+interface Edit {
+  id: string;
+  original: Draft;
+  aside: Draft;
+}
+
+interface Fields {
+  box: { text: string; files: BoxFile[] };
+  title: string;
+  range: RangeFields;
+  generation: Record<string, unknown>;
+}
+
+/** A part of a scan's timeline, in seconds. */
+interface Segment {
+  start: number;
+  end: number;
+}
+
+/** What webapp/page/layout.py hands over. */
+interface Options {
+  root: string;
+  language: string;
+  /** What the scripts need to know of Gradio, from gradio_internals.py. */
+  gradio: Record<"toggle" | "openToggle" | "buttons" | "text" | "files" | "attachments", string> & {
+    unchanged: object;
+  };
+  /** The names of the generation settings, in the order of their controls. */
+  generation: string[];
+  sidebars: Record<string, string>;
+  markup: Record<"decoding" | "saving" | "reasoning" | "findings" | "unreadPreview" | "activity", string>;
+  words: Record<string, string>;
+}
+
+interface Window {
+  shardchatOptions: Options;
+  shardchatSignals?: Record<string, (data?: object) => void>;
+}
