@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME ...]. Without a name: every benchmark that this machine can run by itself."""
+"""python -m benchmarks [NAME ...]. Without a name: every benchmark but `tiles`, which is for tuning."""
 
 import argparse
 import importlib
@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from benchmarks.result import CannotRunError
 
 NAMES = (
     "speed",
@@ -22,6 +24,7 @@ NAMES = (
     "capacity",
     "length",
     "strain",
+    "page",
     "soak",
     "offline",
     "gpu",
@@ -53,8 +56,12 @@ def main() -> int:
         return max(subprocess.call([sys.executable, "-m", "benchmarks", name, *flags]) for name in names)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with tempfile.TemporaryDirectory() as folder:
-        results = importlib.import_module(f"benchmarks.{options.names[0]}").run(options, Path(folder))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            results = importlib.import_module(f"benchmarks.{options.names[0]}").run(options, Path(folder))
+    except CannotRunError as error:
+        print(f"The {options.names[0]} benchmark was NOT RUN: {error}.", file=sys.stderr)
+        return 1
     for result in results:
         print(result, flush=True)
     return int(any(not result.met for result in results))

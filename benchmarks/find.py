@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import shardchat
-from benchmarks.result import Result
+from benchmarks.result import CannotRunError, Result
 
 PEOPLE, CARS, BOTTLES = "one-by-one-person-detection.mp4", "car-detection.mp4", "bottle-detection.mp4"
 IN_VIEW: dict[tuple[str, str], list[tuple[float, float]]] = {
@@ -23,8 +23,7 @@ IN_VIEW: dict[tuple[str, str], list[tuple[float, float]]] = {
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     if not options.clips:
-        print("The find benchmark needs --clips FOLDER, and was not run.")
-        return []
+        raise CannotRunError("it needs --clips FOLDER")
     results = []
     with shardchat.load(options.model, gpus=options.gpus, data_dir=folder) as model:
         for (clip, thing), right in IN_VIEW.items():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.result import Result
+from benchmarks.result import CannotRunError, Result
 from benchmarks.timing import Timing, median, stock_answer
 from models.engine.trials import most_tokens_per_second
 from models.hardware.gpus import allocator_environment
@@ -25,8 +25,7 @@ BUILDING_BYTES = 20 << 30  # the weights, and room to draw them
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     os.environ.update(allocator_environment())  # as in the worker
     if not torch.cuda.is_available():
-        print("The gpu benchmark needs a real GPU, and was not run.")
-        return []
+        raise CannotRunError("it needs a real GPU")
     print("Cards:", ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())))
     print("torch", torch.__version__)
     builder = "cuda" if torch.cuda.mem_get_info()[0] > BUILDING_BYTES else "cpu"

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+class CannotRunError(Exception):
+    """The machine or the flags lack something that a benchmark needs. That counts as a failure."""
+
+
 @dataclass(frozen=True)
 class Result:
     measure: str

@@ -39,6 +39,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     ]
     night = camera.film(folder / "night.mp4", SECONDS, events)
     times, memory = _scan(night, folder)
+    _, short_memory = _scan(camera.film(folder / "short.mp4", SECONDS / 10, events), folder)
     _, long_memory = _scan(repeat(night, folder / "long.mp4", 10, seconds=SECONDS), folder)
     evenly = [30 / 8 * number for number in range(SECONDS * 8 // 30)]
     seen, seen_evenly = (sum(any(map(event.holds, shown)) for event in events) for shown in (times, evenly))
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         Result("Frames shown", len(evenly), len(times), most=0.25),
         Result("The change pass, 1280x720 at 25 frames a second (s)", *_time_pass(large, options.repeats), most=1.3),
         Result("The change pass, 320x180 at 5 frames a second (s)", *_time_pass(night, options.repeats)),
+        Result("Peak host memory, 20 minutes against 2 (MiB)", short_memory, memory, most=1.1),
         Result("Peak host memory, 200 minutes against 20 (MiB)", memory, long_memory, most=1.1),
     ]
 

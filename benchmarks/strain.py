@@ -40,7 +40,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         assert sending.result().status_code == 400 and all(answer.result() for answer in answers)
     return [
         Result("An idle server's CPU time, against the time that passes (s)", IDLE_SECONDS, idle, most=0.01),
-        Result(f"Decoders for {CROWD} videos at once, against the cores", CORES, decoders, most=3),
+        Result(f"Decoders for {CROWD} videos at once, against the cores", CORES, decoders, most=2),
         Result("The slowest /health during a flood, against parsing that (s)", parsing, stall, most=0.1),
         Result(
             "An update of an answer, at 100,000 characters against 5,000 (s)", _update(5_000), _update(100_000), most=2

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 import triton.testing
 
-from benchmarks.result import Result
+from benchmarks.result import CannotRunError, Result
 from models.checkpoints.formats import INT8_ROWS, Format, Kind
 from models.engine.kernels import experts, products, sums, tiles
 from models.engine.kernels.tiles import FEW_ROWS, MANY_ROWS, Tile
@@ -27,7 +27,7 @@ CHOICES = {"outputs": (32, 64, 128), "columns": (64, 128, 256), "warps": (2, 4, 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     if not torch.cuda.is_available():
-        raise SystemExit("The tiles benchmark needs a real GPU, and was not run.")
+        raise CannotRunError("it needs a real GPU")
     card, capability = torch.cuda.get_device_properties(0), torch.cuda.get_device_capability(0)
     choices = CHOICES | {"programs": tuple(card.multi_processor_count * count for count in (1, 2, 3, 4, 6, 8))}
     example = torch.empty(0, dtype=torch.bfloat16, device="cuda")

@@ -164,7 +164,7 @@ class Sender:
     """Who a request is from, on a server with several users."""
 
     name: str = ""  # as the log and the operators see it
-    user: str = ""  # requests with the same one share their turns and their caches
+    user: str = ""  # requests with the same one share a place in the fair queue, and their caches
     request_id: str = ""
     scope: str = ""  # the conversation or the scan with which all that is cached for the request is deleted
     credential: str = ""  # tells which of an account's keys or passwords it came with

@@ -28,7 +28,7 @@ def in_words(values, bits=4, order=None):
 def pack(weight, config):
     """The tensors that stand in for a matrix, and the matrix that they stand for."""
     bits, columns, is_gptq = config["bits"], weight.shape[1], config["quant_method"] == "gptq"
-    size, top = min(columns, config["group_size"] % (columns + 1)), 2**bits - 1
+    size, top = min(columns, config["group_size"]) if config["group_size"] > 0 else columns, 2**bits - 1
     order = torch.randperm(columns, generator=torch.Generator().manual_seed(0))
     order = order if config.get("desc_act") else torch.arange(columns)
     group_of, groups = order.argsort() // size, weight.float().T[order].split(size)  # each is [inputs, outputs]

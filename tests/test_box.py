@@ -92,7 +92,7 @@ def test_previews_a_marked_range_and_the_report(serve, person, files, tmp_path):
     assert "default-src 'none'" in saved.read_text() and not re.search("<script|<b>.ts", saved.read_text())
     expect(report.locator(".said").first).to_have_text(HOSTILE)
     expect(report.locator(".frames figure")).to_have_count(frames.count())
-    expect(report.locator(".pages figure")).to_have_count(2)
+    expect(report.locator(".pages figure")).to_have_count(me.answers.first.locator("[data-page]").count())
     expect(report.locator(".segments tr").first).to_contain_text("10:30:00")
     assert report.evaluate("[...document.images].every((one) => one.naturalWidth)")
 

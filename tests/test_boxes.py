@@ -173,7 +173,7 @@ def test_the_page_draws_them_with_labels_as_text_and_keeps_them(serve, person, s
     user.page.reload()
     expect(user.page.locator(".marked .box")).to_have_text(label)
     picture = user.page.locator(".marked img")
-    expect(picture).to_have_js_property("naturalWidth", 1280)
+    expect(picture).to_have_js_property("naturalWidth", 1400)
     whole, box = picture.bounding_box(), user.page.locator(".marked .box").bounding_box()
     found = [(box["x"] - whole["x"]) / whole["width"], (box["y"] - whole["y"]) / whole["height"]]
     found += [box["width"] / whole["width"], box["height"] / whole["height"], whole["width"] / whole["height"]]

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from models.errors import UserError
+from models.selection import Selection
 from tests.program import until
 from webapp.http.language import Translator
 from webapp.store import migrations
+from webapp.store.conversation import Entry
 from webapp.store.history import FORMAT_VERSION, History
 
 FORMAT_1 = Path(__file__).with_name("data") / "format1"
@@ -29,14 +31,38 @@ def query(path, statement):
         return db.execute(statement).fetchall()
 
 
-def test_format_1_opens_whole_and_only_for_its_owner(database):
-    rows, history = query(database, "SELECT id, owner, title, entries FROM conversations"), History(database)
-    assert len(rows) == 2 and history.settings("applied")["gpus"] == "1,2"
-    for conversation, owner, title, entries in rows:
-        assert history.titles(owner) == [(conversation, title)] and history.load("user:bob", conversation) is None
-        old, opened = json.loads(entries), history.load(owner, conversation).path()
-        assert [entry.model_dump(mode="json", include=set(old[0]), exclude_unset=True) for entry in opened] == old
-    assert query(database, "PRAGMA user_version") == [(FORMAT_VERSION,)]
+def test_format_1_opens_whole_and_only_for_its_owner_and_is_migrated_once(database):
+    measured = []
+    rows = query(database, "SELECT id, owner, title, updated, entries FROM conversations")
+    history = History(database, lambda *where: measured.append(where) or 3.0)
+    assert len(rows) == 2 and history.settings("applied")["gpus"] == "1,2" and not measured
+    for conversation, owner, title, updated, entries in 2 * rows:
+        opened = history.load(owner, conversation).path()
+        assert history.titles(owner) == [(conversation, title, updated)]
+        assert history.load("user:bob", conversation) is None
+        for old, entry in zip(json.loads(entries), opened, strict=True):
+            kept = set(old) - {"files", "focus"}
+            assert entry.model_dump(mode="json", include=kept, exclude_unset=True) == {key: old[key] for key in kept}
+            files = [(one.id, one.name, one.kind, one.selection.start, one.selection.end) for one in entry.files]
+            assert files == [(one["id"], one["name"], one["kind"], one["start"], one["end"]) for one in old["files"]]
+            assert all(one.duration == 3 for one in entry.files if one.kind == "video")
+    assert len(measured) == 1 and query(database, "PRAGMA user_version") == [(FORMAT_VERSION,)]
+
+
+def test_format_2_gives_each_file_its_selection():
+    video = {"id": "1", "name": "a.mp4", "kind": "video", "start": 1.0, "end": None, "duration": 6.0, "offset": None}
+    video |= {"crop": [1, 2, 3, 4], "clock": "09:00:00", "clock_source": "user", "omitted": None}
+    book = {"id": "2", "name": "a.pdf", "kind": "image", "pages": 9, "page_range": "5-6"}
+    [was] = [old for old in migrations.REWORDED if old.startswith("No more")]
+    stored = [
+        {"role": "user", "text": "", "files": [video, book]},
+        {"role": "assistant", "text": "", "notes": [{"template": was, "values": {}}]},
+        {"role": "assistant", "text": "", "scan": {"files": [video], "options": {}, "generation": {}}},
+    ]
+    question, answer, scan = map(Entry.model_validate, migrations.entries_in_format_3(stored, None))
+    chosen = Selection(start=1, crop=(1, 2, 3, 4), clock="09:00:00")
+    assert [file.selection for file in question.files] == [chosen, Selection(pages="5-6")]
+    assert scan.scan.files[0].selection == Selection(clock="09:00:00") and CHINESE(answer.notes[0]).endswith("。")
 
 
 def test_a_conversation_of_format_1_shows_goes_on_and_is_exported_as_before(database, serve, script):

@@ -10,6 +10,7 @@ from models.errors import UserError
 from tests import program
 from tests.tab import Tab, picked
 from webapp.media import picker
+from webapp.media.drafts import DraftFile
 from webapp.store.media_dirs import MediaDirs
 
 
@@ -65,8 +66,9 @@ def test_the_picker_lists_media_in_order_and_no_way_out(media):
     night = picker.listing(allowed, (media / "night").as_uri())
     assert names(night) == ["clip 2.mp4", "clip 10.MP4"]
     assert [step["name"] for step in night["trail"]] == ["media", "night"]
-    chosen = picker.videos(allowed, [(media / "night").as_uri(), night["items"][0]["url"]])
-    assert [file.name for file in chosen] == names(night)
+    urls = [(media / "night").as_uri(), night["items"][0]["url"]]
+    chosen, again = picker.videos(allowed, [DraftFile(url=url, name="") for url in urls])
+    assert ([file.name for file in chosen], again) == (names(night), [])
     assert names(picker.listing(MediaDirs([media, media / "night"]), "")) == ["media", "night"]
     assert names(picker.listing(MediaDirs([]), "")) == []
 
@@ -104,14 +106,18 @@ def test_a_picked_file_is_used_in_place_for_as_long_as_it_is_there(serve, script
         # The data folder lies under this media folder, and stays closed.
         assert names(stranger.act("browse", target=server.data.as_uri())) == []
         kept = next(server.data.glob("files/*/*/*.jpg"))
-        assert stranger.http.get("/page/preview", params={"url": kept.as_uri()}).status_code == 403
+        assert stranger.http.get("/page/draft/frame", params={"url": kept.as_uri()}).status_code == 403
 
         clip.rename(media / "moved.mp4")
         assert "'clip 2.mp4' is no longer where it was" in tab.refused("send", text="And?")
         assert "moved, renamed or deleted" in tab.file(video).json()["error"]["message"]
         (media / "moved.mp4").rename(clip)
         returned = tab.act("undo", target=tab.look()["head"])
-        assert returned["files"][0]["path"] == clip.as_uri() and (returned["start"], returned["end"]) == ("1", "3")
+        assert returned["files"][0]["path"] == clip.as_uri() and returned["range"] == {
+            "start": "1",
+            "end": "3",
+            "pages": "",
+        }
         assert tab.http.get(returned["files"][1]["url"]).headers["content-type"] == "image/jpeg"
         assert tree(media).keys() == before.keys()
 

@@ -314,11 +314,11 @@ def test_dropping_pasting_and_the_webcam(me, files):
         expect(me.page.locator("#box .thumbnail-item")).to_have_count(count)
     me.page.get_by_text("Webcam", exact=True).click()
     me.page.get_by_text("Click to Access Webcam").click()
-    me.page.wait_for_function("() => document.querySelector('#extras video')?.currentTime > 0.2")
+    me.page.wait_for_function("() => document.querySelector('#webcam video')?.currentTime > 0.2")
     me.page.evaluate(count_pieces)
     me.button("start recording").click()
     me.page.wait_for_function("() => window.pieces >= 8")  # on a busy machine the recorder lags far behind the preview
-    me.page.locator("#extras button:has([title='stop recording'])").click()
+    me.page.locator("#webcam button:has([title='stop recording'])").click()
     expect(me.page.locator("#box .thumbnail-item")).to_have_count(3)
     me.ask("What are these?")
     expect(me.answers.last).to_contain_text(re.compile(r"Sampled \d+ frames of 'webcam"))

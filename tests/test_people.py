@@ -41,7 +41,7 @@ def sign_in(server, name, password):
 
 
 def titles(server, who):
-    return server.http.post("/page/look", json={}, auth=who).json()["parts"]["titles"]
+    return server.http.post("/page/look", json={}, auth=who).json()["titles"]["html"]
 
 
 def test_accounts_keys_and_sessions_take_effect_at_once(serve, admin):

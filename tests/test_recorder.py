@@ -15,7 +15,8 @@ from models.media.fit.fitter import open_files
 from models.media.footage import start_time
 from models.media.footage.recordings import Recording, corrected
 from models.media.footage.sequence import arrange
-from models.media.footage.time_range import read_bound, select
+from models.media.footage.time_range import TimeRange, divide
+from models.selection import Selection
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.timeline import Timeline, Window
 from tests import clips, program
@@ -106,7 +107,7 @@ def test_a_range_runs_across_the_files_in_either_kind_of_time():
         (MIDNIGHT, "@0:00:20", "0:00:30", [None, (4, 14)], "read as times of day"),
         (footage(MORNING, "2026-12-26T08:20:00"), "8:20:10", "8:20:20", [(10, 20), None], "another day"),
     ]:
-        selection = select(files, read_bound(start), read_bound(end))
+        selection = divide(files, *TimeRange.parse(start, end))
         notes = " ".join(selection.notes)
         assert selection.parts == parts and said in notes and bool(said) == bool(notes), (start, end, selection)
 
@@ -122,7 +123,7 @@ def test_a_range_that_holds_nothing_says_what_there_is():
         (GAPS, "10", "@8:21", "Give both in the same way"),
     ]:
         with pytest.raises(UserError, match=said):
-            select(files, read_bound(start), read_bound(end))
+            divide(files, *TimeRange.parse(start, end))
 
 
 def test_a_correction_keeps_real_gaps_and_no_others():
@@ -136,7 +137,7 @@ def test_a_correction_keeps_real_gaps_and_no_others():
 
 def prompt_of(paths, start=None, end=None, clock=""):
     request = Request((question("When?", [Attachment(path, path.name) for path in paths]),))
-    arranged = arrange(LOADER, request, start, end, clock)
+    arranged = arrange(LOADER, request, Selection(clock=clock), TimeRange(start, end))
     [message] = open_files(EstimatedFormat(4096), arranged.request, LOADER, threading.Event())
     return [part if isinstance(part, str) else part.index for part in message.parts], " ".join(arranged.notes)
 
@@ -177,7 +178,7 @@ def test_the_page_runs_a_range_across_midnight_and_takes_a_correction(serve, nig
         tab.act("clock", target=asked.files[0].id, clock="2026-12-25 8:20")
         assert "08:20:08" in tab.look()["entries"][1] and "08:20:08" in tab.act("export", target="md")["text"]
         box = tab.act("edit", target=asked.id)
-        assert (box["start"], box["files"][0]["clock"]) == ("23:59:58", "2026-12-25 08:20:00")
+        assert (box["range"]["start"], box["files"][0]["selection"]["clock"]) == ("23:59:58", "2026-12-25T08:20:00")
 
         stranger.conversation = tab.conversation
         assert "is private" in stranger.look()["welcome"] and "When?" not in json.dumps(stranger.look())

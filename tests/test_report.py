@@ -102,7 +102,7 @@ def test_from_the_command_line_on_cards_that_are_each_too_small(checkpoint, rig,
     folder = checkpoint("ziya")  # whose language model is a second folder
     flags = ["--model", folder, "--language-model", folder / "language", *SMALL]
     cards = rig("2x24GiB")
-    [card] = run_json("plan", *flags, "--cards", "24GiB", "--graphs", "off", here=True)["cards"]
+    [card] = run_json("plan", *flags, "--cards", "24GiB", "--graphs", "off", "--kernels", "off", here=True)["cards"]
     for gpu in (0, 1):
         cards.leave_free(gpu, card["weights"] + card["kv_cache"] + card["working"] + card["reserve"] - 1)
     result = run("doctor", "--report", tmp_path / "report.md", *flags, "--quantize", "none", env=cards.env)

@@ -13,6 +13,7 @@ from tests.program import asking
 from tests.scripted import MODEL
 from tests.stand_in import StandIn
 from webapp.page import run
+from webapp.page.html import templates_in
 
 
 def ask(server, *arguments):
@@ -57,7 +58,7 @@ def test_the_api_and_a_peer_give_the_servers_own_record(serve):
     made = server.chat(asking("Hi")).model_extra["run"]
     with shardchat.connect(server.url) as model:
         assert model.ask("Hi").run.system == made["system"] == "<b>Be brief.</b>"
-    assert made["model"] == MODEL and "<b>" not in run.as_html(made, lambda text: text)
+    assert made["model"] == MODEL and "<b>" not in templates_in("en", "")["conversation"].footer([], made)
 
 
 @pytest.mark.slow

@@ -130,7 +130,7 @@ def test_the_chinese_page_and_another_persons_link(serve, person, files):
     assert (
         server.http.get(poster).status_code == 404
         and seen["conversation"] == ""
-        and "<li>" not in seen["parts"]["titles"]
+        and "<li>" not in seen["titles"]["html"]
     )
 
 

@@ -17,7 +17,7 @@ from ..utils.process import Child
 from .base import Backend, Sink
 
 WORKER = "models.engine.worker"
-LATE_SECONDS = 3.0  # without a pulse, after which the worker is no longer called healthy
+LATE_SECONDS = 3.0  # without a heartbeat, after which the worker is no longer called healthy
 LOADING_TIMEOUT, CPU_STEP_TIMEOUT, GPU_STEP_TIMEOUT = 20, 20, 2  # in units of --hang-timeout
 TRIAL_TIMEOUT = {"kernels": 10, "capture": 4}  # likewise, between two reports. Compiling a kernel takes seconds
 

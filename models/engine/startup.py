@@ -94,4 +94,5 @@ def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> Non
             install(runner.loaded, None, report)
         else:
             runner.batched = install(runner.loaded, runner.layout if runner.can_batch_attention else None, report)
+    gc.collect()
     torch.cuda.empty_cache()

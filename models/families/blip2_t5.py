@@ -58,7 +58,7 @@ class Blip2T5(Blip2):
         keys, token = heads * self.head_size * item, 2 * width * item + 3 * width * 4
         if layer.startswith(DECODER):  # the encoder's output, and one layer's keys and values as they are made
             cross = width * item + 3 * keys
-            return Working(fixed, per_sequence=token + 7 * keys + inner * (4 * item + 4), per_context_token=cross)
+            return Working(fixed, per_chunk_token=cross, per_sequence=token + 7 * keys + inner * (4 * item + 4))
         attention = token + 5 * keys + 2 * heads * item * self.limit  # the position bias, and SDPA's copy of it
         feed_forward = token + inner * (4 * item + 4) + heads * item * self.limit
         buckets = token + 3 * keys + 48 * self.limit if layer == f"{ENCODER}.0" else 0  # from which the bias comes

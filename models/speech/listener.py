@@ -27,7 +27,7 @@ def default_model() -> str:
 
 class Listener:
     def __init__(self) -> None:
-        self.turn = Slots(1)  # held for one piece at a time, so that a question gets in between those of a scan
+        self.slot = Slots(1)  # held for one piece at a time, so that a question gets in between those of a scan
         self._child: Child | None = None
         self._idle: threading.Timer | None = None
         self._closed = False

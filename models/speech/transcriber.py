@@ -178,18 +178,18 @@ class Transcription:
         return cues
 
     def _listen(self, numbers: list[int], insist: bool) -> dict[int, Piece]:
-        shared, heard = self.shared, {}
+        shared, done = self.shared, {}
         slots = shared.quick if len(numbers) <= QUICK_PIECES else shared.long
         with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place)), self.cache.user):
             sound = shared.loader.stream("sound", self.video, ([*map(pieces.span, numbers)],), self.cancelled)
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):
-                    with shared.listener.turn.take(self.cancelled, user=self.cache.user):
+                    with shared.listener.slot.take(self.cancelled, user=self.cache.user):
                         # Another request or process may have stored it meanwhile.
-                        heard[number] = self._stored(number) or self._transcribe(number, samples, insist)
-                    self.report(Progress("listen", len(heard), len(numbers)))
-        return heard
+                        done[number] = self._stored(number) or self._transcribe(number, samples, insist)
+                    self.report(Progress("listen", len(done), len(numbers)))
+        return done
 
     def _transcribe(self, number: int, samples: bytes, insist: bool) -> Piece:
         shared, (start, end) = self.shared, pieces.span(number)

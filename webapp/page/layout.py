@@ -106,4 +106,7 @@ def _script(view: Templates, generation: list[str]) -> str:
         },
     }
     main = json.dumps(f"{view.root_path}/page/static/main.js")
-    return f"(() => {{ window.shardchatOptions = {json.dumps(options)}; window.shardchat = import({main}); }})()"
+    return f"""(() => {{
+        window.shardchatOptions = {json.dumps(options)};
+        window.shardchat = import({main}).then((module) => (window.shardchat = module));
+    }})()"""

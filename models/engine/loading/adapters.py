@@ -123,7 +123,10 @@ def _add_update(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tenso
 
 
 def _row_lengths(layer: Any, down: Tensor, up: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of the weight plus its update. Any kind of quantized layer gives its weight when it is fed the identity."""
+    """The norms of the merged weight, which DoRA divides by.
+
+    Any kind of quantized layer gives its weight when it is fed the identity.
+    """
     activate(device := _device(layer))
     width, squares, bias, layer.bias = down.shape[1], torch.zeros(len(up)), layer.bias, None
     for columns in torch.arange(width).split(PROBE_ROWS):

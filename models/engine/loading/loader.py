@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import logging
 import operator
 import warnings
@@ -102,6 +103,7 @@ def load(
             if isinstance(piece := operator.attrgetter(name)(model), nn.Module):
                 transfers.guard(piece, loaded.device_of(name))
     if used:
+        gc.collect()  # layers that were replaced lie in reference cycles, and still hold their weights
         torch.cuda.empty_cache()
     return loaded
 

@@ -28,12 +28,12 @@ ALIVE, END = "alive", "end"
 
 class Decoder:
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.heard = channel, 0.0
+        self.channel, self.last_heartbeat = channel, 0.0
 
     def alive(self) -> None:
         """Tells slow from stuck, in a long pass that has nothing else to send."""
-        if time.monotonic() - self.heard > 0.25:
-            self.heard = time.monotonic()
+        if time.monotonic() - self.last_heartbeat > 0.25:
+            self.last_heartbeat = time.monotonic()
             self.channel.send(ALIVE)
 
     def digest(self, path: Path) -> Iterator[str]:

@@ -212,10 +212,12 @@ class Scan:
             pace = paces.setdefault(step, Pace(step, 0 if place else progress.total, progress.done))
             self._events.put(pace.at(progress.done))
 
-        heard = self.manager.media.transcribe(part.attachment, generation.speech, self._cache, self._cancelled, report)
-        cues = [Cue(part.on_timeline(cue.start), part.on_timeline(cue.end), cue.text) for cue in heard.cues]
+        transcript = self.manager.media.transcribe(
+            part.attachment, generation.speech, self._cache, self._cancelled, report
+        )
+        cues = [Cue(part.on_timeline(cue.start), part.on_timeline(cue.end), cue.text) for cue in transcript.cues]
         self.timeline.transcript = self.timeline.transcript + cues
-        self._note_on_file(*heard.notes)
+        self._note_on_file(*transcript.notes)
         return cues
 
     def _sum_up(self) -> None:

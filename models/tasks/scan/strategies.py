@@ -136,13 +136,13 @@ class Finder(ScanStrategy):
         self.generation = generation.replace(temperature=0, max_new_tokens=WORD_TOKENS, seed=None)
         self.calibration = odds.calibrate(thing, self._ask_about_drawings)
         self._unclear = self._by_word = 0
-        self._margins: list[tuple[float, float, float]] = []  # each frame's, after the start and end of its stretch
+        self._margins: list[tuple[float, float, float]] = []  # each frame's, after the start and end of its segment
         self._stills: list[float] = []  # the margins of the still scenes
         self._highest, self._bar = -math.inf, 0.0
         self._matches: list[Match] = []
         self._sightings: dict[
             tuple[float, float], tuple[RecordingPart, Sample]
-        ] = {}  # the frames that may match, by stretch
+        ] = {}  # the frames that may match, by segment
         self._glimpses: list[float] = []  # the starts of the matches that a second look did not bear out
 
     def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:

@@ -60,7 +60,7 @@ class Timeline:
         return recording, max(0.0, time - recording.start)
 
     def clocks(self, start: float, end: float) -> tuple[str, str]:
-        """The times of day of a stretch, or empty. One that ends with a file ends by that file's clock."""
+        """The times of day of a segment, or empty. One that ends with a file ends by that file's clock."""
         if not self.files:
             return "", ""
         first, last = self.locate(start)[0], self.locate(max(start, end - 1e-3))[0]

@@ -16,7 +16,7 @@ LEAST_STILL_SECONDS = 4.0  # a shorter pause is part of the change around it
 
 @dataclass(frozen=True)
 class Sample:
-    """A frame, and the stretch that it stands for."""
+    """A frame, and the segment that it stands for."""
 
     frame: int
     start: float
@@ -67,7 +67,7 @@ class Divider:
         return Segment(True, (Sample(self._on_screen((start + end) / 2), start, end),))
 
     def _moments(self, burst: list[float], start: float, end: float, is_last: bool) -> Iterator[Sample]:
-        """What the last change leaves on the screen is shown by the still stretch after it, if there is one."""
+        """What the last change leaves on the screen is shown by the still segment after it, if there is one."""
         picks = list(self._picks(burst))
         if self.shows_endings and len(burst) > 1 and burst[-2] > picks[-1] + 1.5 * SAMPLE_SECONDS:
             picks.append(burst[-2])
@@ -116,7 +116,7 @@ class Divider:
 
 
 def either_side(sample: Sample, source: Source) -> Segment:
-    """The frames just before and just after a moment's own, within its stretch."""
+    """The frames just before and just after a moment's own, within its segment."""
     time = source.times[sample.frame]
     before, after = (min(max(time + step, sample.start), sample.end) for step in (-SAMPLE_SECONDS, SAMPLE_SECONDS))
     halves = Sample(frame_at(source, before), sample.start, time), Sample(frame_at(source, after), time, sample.end)
