@@ -21,6 +21,7 @@ NAMES = (
     "kernels",
     "divergence",
     "overlap",
+    "groups",
     "capacity",
     "length",
     "strain",

@@ -53,19 +53,24 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         short = statistics.median(engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second for _ in videos[1:])
         together = {users: statistics.median(_rate(engine, users) for _ in videos[1:]) for users in (1, *USERS)}
         most = most_tokens_per_second(engine.runner.loaded)
+        estimate = engine.plan.tokens_per_second
         dtype, shares = getattr(torch, engine.plan.dtype), engine.plan.shares
     results = [
         Result(f"GPU {index}: the plan against the peak (MiB)", peak, share.planned / 2**20, least=1, most=1.25)
         for index, (share, peak) in enumerate(zip(shares, peaks, strict=True))
     ]
     results.append(Result("Tokens a second, against what the memory bandwidth allows", most, short, least=0.72))
-    results += [Result(f"Tokens a second, {users} users against one", together[1], together[users]) for users in USERS]
+    for users in USERS:
+        least = 18 if users == 32 else None
+        results.append(Result(f"Tokens a second, {users} users against one", together[1], together[users], least=least))
+    results.append(Result("The plan's estimate, against the measured speed", short, estimate, least=0.85, most=1.15))
     del engine
     results.append(Result("The same, against the goal for tuning", most, short, least=0.8))
-    results.append(Result("Tokens a second, against the plain path", _speed(model, kernels="off"), short))
-    for quantize, least in (("8bit", 1.4), ("4bit", 1.6)):
-        rate = _speed(model, quantize=quantize)
-        results.append(Result(f"Tokens a second, {quantize} against 16 bits", short, rate, least=least))
+    results.append(Result("Tokens a second, against the plain path", _speed(model, kernels="off")[0], short))
+    for quantize, gain in (("8bit", 1.4), ("4bit", 1.6)):
+        rate, estimate = _speed(model, quantize=quantize)
+        results.append(Result(f"The estimate in {quantize}, against that", rate, estimate, least=0.85, most=1.15))
+        results.append(Result(f"Tokens a second, {quantize} against 16 bits", short, rate, least=gain))
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -88,15 +93,16 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     ]
 
 
-def _speed(model: Path, **options: str) -> float:
-    """One user's tokens a second after a short question, with a model that is loaded anew."""
+def _speed(model: Path, **options: str) -> tuple[float, float]:
+    """One user's tokens a second after a short question, and the plan's estimate, with a model that is loaded anew."""
     gc.collect()
     torch.cuda.empty_cache()
     with running(
         model, **{"dtype": "auto", "reserve": "512MiB", "quantize": "none", "max_batch": 32} | options
     ) as engine:
         engine.engine.eos_ids = set()
-        return statistics.median(engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second for _ in range(3))
+        rates = [engine.ask(user("Go on."), tokens=TOKENS).tokens_per_second for _ in range(3)]
+        return statistics.median(rates), engine.plan.tokens_per_second
 
 
 def _compiled_speed(spread: Any, processor: Any) -> float:

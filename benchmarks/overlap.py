@@ -25,11 +25,11 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     ours, shown = {}, {}
     with running(model) as engine:
         for name, (question, _) in cases.items():
-            start = _clock(machine)
+            start = clock(machine)
             shown[name], ours[name] = engine.ask(question, tokens=1).media, _overlap(machine, start)
     machine = Rig(folder / "rig", "4x24GiB", triton=True).attach()
     with running(model, quantize="8bit", max_batch=1, graphs="off") as engine:
-        start, (question, least) = _clock(machine), cases["an 8,000-token prompt"]
+        start, (question, least) = clock(machine), cases["an 8,000-token prompt"]
         engine.ask(question, tokens=1)
         in_8_bits = Result("Overlap, simulated, that prompt in 8 bits", 1, _overlap(machine, start), least=least)
 
@@ -37,13 +37,13 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     spread = transformers.AutoModelForImageTextToText.from_pretrained(model, device_map="auto", use_kernels=False)
     results = []
     for name, (question, least) in cases.items():
-        inputs, start = stock.template_inputs(spread, processor, [question], shown[name]), _clock(machine)
+        inputs, start = stock.template_inputs(spread, processor, [question], shown[name]), clock(machine)
         spread.generate(**inputs.to(spread.device), max_new_tokens=1, do_sample=False)
         results.append(Result(f"Overlap, simulated, {name}", _overlap(machine, start), ours[name], least=least))
     return [*results, in_8_bits]
 
 
-def _clock(machine: Any) -> tuple[float, float]:
+def clock(machine: Any) -> tuple[float, float]:
     """The cards' summed work, and the time, once they are all idle."""
     for card in machine.cards:
         torch.cuda.synchronize(card.index)
@@ -51,5 +51,5 @@ def _clock(machine: Any) -> tuple[float, float]:
 
 
 def _overlap(machine: Any, since: tuple[float, float]) -> float:
-    work, elapsed = _clock(machine)
+    work, elapsed = clock(machine)
     return (work - since[0]) / (elapsed - since[1])

@@ -106,7 +106,11 @@ def build_parser() -> Parser:
     _add_scan(sub["scan"])
     _add_batch(sub["batch"])
     _add_people(sub["users"], sub["keys"])
-    sub["plan"].add_argument("--cards", metavar="LIST", help="Plan for cards with this much free: 24GiB,2x8GiB.")
+    sub["plan"].add_argument(
+        "--cards",
+        metavar="LIST",
+        help="Plan for cards by name, 2x3090,3060, or by what is free on each and its GB/s: 23GiB@936,2x8GiB.",
+    )
     _add_switch(sub["plan"], "--suggest", "List the best of the listed models that fit.")
     sub["doctor"].add_argument(
         "--report", metavar="FILE", help="Also measure the model, and write a report in Markdown."

@@ -43,13 +43,14 @@ def _suggest(settings: Settings, cards: list[Card], as_json: bool) -> int:
     if not found.best:
         raise UserError(found.refusal)
     if not as_json:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0, show_edge=False)
         table.add_column("Model", overflow="fold")
         table.add_column("Precision", no_wrap=True)
-        for heading in ("Context", "Frames"):
+        for heading in ("Context", "Frames", "Tok/s"):
             table.add_column(heading, justify="right", no_wrap=True)
         for one in found.best:
-            table.add_row(one.model, one.precision, f"{one.context:,}", str(one.frames))
+            speed = f"{one.tokens_per_second:.0f}" if one.tokens_per_second else "?"
+            table.add_row(one.model, one.precision, f"{one.context:,}", str(one.frames), speed)
         out.print(table)
         print_notes([*found.notes, f"Give one to --model, with the same flags: `--model {found.best[0].model}`."], out)
     return 0
@@ -71,6 +72,8 @@ def show(plan: Plan) -> None:
         row = (label(share.card.gpu), ", ".join(share.holds) or "nothing", *map(format_size, sizes))
         table.add_row(*row, style=None if share.fits else "red")
     out.print(table)
+    if plan.tokens_per_second:
+        out.print(f"About {plan.tokens_per_second:.0f} tokens a second for one user. That is an estimate.")
     print_notes(
         [f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out
     )

@@ -131,6 +131,11 @@ def _comparisons(main: dict[str, Any], found: Measurements) -> Iterator[tuple[st
         f"{overlap:.2f}x one card at a time" if overlap else "Not measured: no prompt is split",
     )
     yield "Tokens a second, one user", f"{rate:.1f}"
+    estimate = main["plan"].tokens_per_second
+    yield (
+        "The plan's estimate of that",
+        f"{estimate:.1f} (ShardChat is {rate / estimate:.2f}x that)" if estimate else "None",
+    )
     if most := main.get("most_tokens_per_second"):
         yield "Share of the memory bandwidth", f"{rate / most:.0%}"
     yield "Tokens a second, eager", speed(main.get("eager"), no_graphs)

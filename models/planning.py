@@ -13,7 +13,7 @@ from .families.base import Family
 from .families.footprint import measure
 from .families.stock import stock_map
 from .families.storage import has_experts, is_left_to_a_library, storage_of
-from .hardware.cards import Card
+from .hardware.cards import Card, fastest, hints
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
 from .placement.footprint import Footprint
@@ -36,8 +36,11 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
         checkpoint = find(model, settings.revision, settings.base_model)
         family = family_of(checkpoint, find(settings.language_model) if settings.language_model else None)
         with _one_at_a_time:
-            return family, _plan_model(family, settings, cards)
+            plan = _plan_model(family, settings, cards)
+        plan.notes += typed_sizes
+        return family, plan
 
+    typed_sizes = hints(cards)
     cards = [replace(card, free=usable(card.free, settings)) for card in cards]
     if settings.model:
         return plan_for(settings.model)
@@ -52,13 +55,24 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
 
 
 def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
+    """An old card that is too slow to get layers must not cost the others their precision or their kernels."""
+    fast = fastest(cards) if settings.placement == "auto" and settings.backend != "vllm" else cards
+    if any(card.kernel_fault or not card.native_bfloat16 for card in cards if card not in fast):
+        plan = _plan_as_for(fast, family, settings, cards)
+        if plan.fits and set(plan.assignment.values()) <= {card.gpu for card in fast}:
+            return plan
+    return _plan_as_for(cards, family, settings, cards)
+
+
+def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards: list[Card]) -> Plan:
+    """The `deciding` cards choose the precision, and whether the kernels run."""
     for_vllm, on_cpu = settings.backend == "vllm", cards[0].gpu == "cpu"
-    fault = next(filter(None, (card.kernel_fault for card in cards)), "")
+    fault = next(filter(None, (card.kernel_fault for card in deciding)), "")
     wants_kernels = settings.kernels == "auto" and not (for_vllm or on_cpu)
     kernels = wants_kernels and not fault
     _check_quantized(family, settings, kernels)
     is_unpacked_on_cpu = on_cpu and not is_left_to_a_library(family, kernels)
-    dtype, notes = choose_dtype(settings, cards, "" if is_unpacked_on_cpu else family.text_checkpoint.stored_as)
+    dtype, notes = choose_dtype(settings, deciding, "" if is_unpacked_on_cpu else family.text_checkpoint.stored_as)
     notes += _origin_notes(family, settings)
     footprint = measure(family, dtype, kernels, for_vllm)
     if for_vllm:
@@ -66,7 +80,8 @@ def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
     else:
         plan = plan_for_engine(footprint, cards, host_card(), settings, _maps(family, footprint, settings, cards))
         if family.batched:
-            plan.attention, attention_notes = choose_attention(settings, cards, dtype, family.supports_flash)
+            used = [share.card for share in plan.shares if share.holds and share.card in cards] or cards
+            plan.attention, attention_notes = choose_attention(settings, used, dtype, family.supports_flash)
             notes += attention_notes
     notes += _packing_notes(family, plan, for_vllm)
     if wants_kernels and fault and (family.batched or plan.quantize == "8bit" or family.text_checkpoint.stored_as):

@@ -193,8 +193,10 @@ class Settings(Generation):
         None, "FOLDER", "A folder of models. The page lists them, and --model takes their names."
     )
     gpus: str = option("all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3.")
-    placement: Literal["balanced", "fewest", "single", "manual", "accelerate"] = option(
-        "balanced", "", "Every named card, as few as fit, one, your own map, or the map of stock device_map=auto."
+    placement: Literal["auto", "balanced", "fewest", "single", "manual", "accelerate"] = option(
+        "auto",
+        "",
+        "The fastest cards first, every named card, as few as fit, one, your own map, or stock device_map=auto.",
     )
     device_map: str | None = option(None, "FILE", "A map as JSON or a Python dict; implies --placement manual.")
     quantize: Literal["auto", Quantize] = option("auto", "", "auto is the least quantization that fits.")

@@ -1,8 +1,8 @@
-"""What to run on some cards: the largest listed models that take video and fit them."""
+"""What to run on some cards: the listed models that take video and fit them, by their size and their speed."""
 
 import math
 from array import array
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from .conversation import Attachment
 from .errors import UserError
 from .families import family_of
 from .families.base import Family
-from .hardware.cards import Card
+from .hardware.cards import Card, hints
 from .media.fit.budget import FIRST_SHARE, Bounds
 from .media.source import Media, Source
 from .placement.plan import Plan
@@ -21,11 +21,13 @@ from .settings import Dtype, Quantize, Settings
 from .utils.i18n import Text, two_sentences
 
 MOST = 8
+COMFORTABLE = 30  # tokens a second, at which more speed is no longer worth a smaller model
+SLOWNESS = 1.5  # below that, half the speed counts as much as this many halvings of the parameters
 HOUR = 3600
 # Frames are counted for a video that is longer than any context holds.
 LONG_VIDEO = Source(1280, 720, "pyav", array("d", (frame / 2 for frame in range(2 * HOUR))), duration=HOUR)
 NOTES: list[str] = [
-    Text("The largest come first. Quantization costs some quality, and 4-bit more than 8-bit."),
+    Text("Larger models come first, unless they would write slowly. Quantization costs some quality, and 4-bit more."),
     Text("Frames are about how many the context holds of a long 720p video."),
 ]
 
@@ -38,6 +40,13 @@ class Suggestion:
     quantize: Quantize
     context: int
     frames: int
+    tokens_per_second: float | None  # an estimate for one user
+
+    @property
+    def merit(self) -> int:
+        """In quarters of a doubling of the parameters, so that models of about one size are equal."""
+        slowness = math.log2(COMFORTABLE / min(self.tokens_per_second or COMFORTABLE, COMFORTABLE))
+        return round(4 * (math.log2(self.parameters) - SLOWNESS * slowness))
 
     @property
     def precision(self) -> str:
@@ -48,10 +57,16 @@ class Suggestion:
 class Suggestions:
     best: list[Suggestion]
     refusal: str = ""  # why there are none
+    hints: tuple[str, ...] = ()
 
     @property
     def notes(self) -> list[str]:
-        return NOTES if self.best else [self.refusal]
+        if not self.best:
+            return [self.refusal]
+        speed = Text("Tokens a second are an estimate, for one user.")
+        if self.best[0].tokens_per_second is None:
+            speed = Text("For speeds, name the cards, as in 2x3090,3060.")
+        return [*NOTES, speed, *self.hints]
 
     def to_json(self) -> dict[str, Any]:
         return {"suggestions": [*map(asdict, self.best)], "notes": [*map(str, self.notes)]}
@@ -75,19 +90,24 @@ def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
             continue
         parameters = sum(weight.numel() for weight in family.skeleton.parameters())
         if plan.fits:
-            frames = _frames(family, plan, settings)
-            found.append(Suggestion(model, parameters, plan.dtype, plan.quantize, plan.shape.context, frames))
+            figures = (plan.shape.context, _frames(family, plan, settings), plan.tokens_per_second)
+            found.append(Suggestion(model, parameters, plan.dtype, plan.quantize, *figures))
         else:
             unfit.append((parameters, plan.refusal))
     if not found:
         return Suggestions([], two_sentences(Text("No listed model fits."), min(unfit)[1] if unfit else refusal))
-    # Of two that are about one size, the newer comes first, which is the later in the list.
-    found.sort(key=lambda one: round(4 * math.log2(one.parameters)))
-    return Suggestions(found[::-1][:MOST])
+    found.sort(key=lambda one: one.merit)  # of two that are equal, the newer comes first, which is later in the list
+    return Suggestions(found[::-1][:MOST], hints=tuple(hints(cards)))
 
 
 def _frames(family: Family, plan: Plan, settings: Settings) -> int:
-    """By the family's own rule. The times that some models write between frames are not counted."""
-    media = Media(0, Attachment(Path(), ""), "", LONG_VIDEO)
-    bounds = Bounds(int(plan.shape.context * FIRST_SHARE), plan.shape.picture, settings.max_pixels)
-    return len(family.view(media, bounds).frames)
+    """By the family's own rule, with room for the times that some models write between the frames."""
+    media, room = Media(0, Attachment(Path(), ""), "", LONG_VIDEO), int(plan.shape.context * FIRST_SHARE)
+
+    bounds = Bounds(room, plan.shape.picture, settings.max_pixels)
+    while True:  # as the fitter narrows in on a view
+        view = family.view(media, bounds)
+        cost = view.tokens + int(len(view.frames) * family.tokens_between_frames)
+        if cost <= room or view.tokens > bounds.tokens:
+            return len(view.frames)
+        bounds = replace(bounds, tokens=min(view.tokens - 1, view.tokens * room // cost))

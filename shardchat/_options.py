@@ -60,7 +60,7 @@ class Options(GenerationOptions, total=False):
     speech_model: StrPath | None
     model_dir: StrPath | None
     gpus: str | int | Sequence[int]
-    placement: Literal["balanced", "fewest", "single", "manual", "accelerate"]
+    placement: Literal["auto", "balanced", "fewest", "single", "manual", "accelerate"]
     device_map: dict[str, Any] | StrPath | None
     quantize: Literal["auto", "none", "8bit", "4bit"]
     dtype: Literal["auto", "bfloat16", "float16", "float32"]

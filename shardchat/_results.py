@@ -110,6 +110,7 @@ class Share(Fields):
 
     gpu: int | Literal["cpu"]
     free: int
+    bandwidth: float | None  #: In GB/s, if it is known.
     weights: int
     kv_cache: int
     working: int
@@ -125,6 +126,7 @@ class Plan(Fields):
     quantize: str
     attention: str
     context: int
+    tokens_per_second: float | None  #: An estimate for one user, if the cards' speeds are known.
     notes: list[str]
     cards: list[Share]
     host: Share | None  #: For whatever runs on the CPU.
@@ -154,6 +156,7 @@ class Suggestion(Fields):
     quantize: str
     context: int
     frames: int  #: About how many frames of a long 720p video the context holds.
+    tokens_per_second: float | None  #: An estimate for one user, if the cards' speeds are known.
 
 
 def as_reply(fields: dict[str, Any]) -> Reply:

@@ -7,6 +7,7 @@ import torch
 
 from models.conversation import Delta, Progress
 from models.engine import spare
+from models.engine.groups import Pipeline
 from models.engine.output import sampler
 from models.engine.prefix_cache import Capacity
 from tests import stock
@@ -23,7 +24,8 @@ def assert_like_stock(folder, questions, replies):
 
 
 def watch_batches(model):
-    """The size of each decode step from now on."""
+    """The size of each decode step from now on, which is never split into groups."""
+    model.engine.pipeline = Pipeline((1.0,), token_cost=0)
     sizes, decode = [], model.runner.decode
     model.runner.decode = lambda sequences: sizes.append(len(sequences)) or decode(sequences)
     return sizes

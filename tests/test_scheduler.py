@@ -66,7 +66,7 @@ def run(scheduler, sequence):
 def test_every_request_finishes_within_the_memory_and_reuses_only_its_own_prefix(requests, max_batch, capacities):
     cache = PrefixCache(Capacity(256), Cache)
     scheduler = Scheduler(cache, max_batch, burst=2)
-    scheduler.waiting = [Sequence(*request) for request in requests]
+    scheduler.waiting.extend([Sequence(*request) for request in requests])
     for step in range(12 * 130):
         cache.resize(capacities[step // 20 % len(capacities)])  # as other programs come and go
         most = Capacity(*map(max, cache.capacity, cache.held))
@@ -87,7 +87,7 @@ def test_every_request_finishes_within_the_memory_and_reuses_only_its_own_prefix
 
 def test_small_requests_pass_a_large_one_but_not_for_ever():
     scheduler = Scheduler(PrefixCache(Capacity(256), Cache), max_batch=8, burst=2)
-    scheduler.waiting = [first := Sequence([1] * 150, 1), large := Sequence([2] * 150, 1)]
+    scheduler.waiting.extend([first := Sequence([1] * 150, 1), large := Sequence([2] * 150, 1)])
     scheduler.admit(first)
     passed = 0
     while scheduler.waiting.append(small := Sequence([3], 1)) or scheduler.next_to_admit() is small:
@@ -133,7 +133,7 @@ def step(scheduler):
 @pytest.mark.parametrize("prompt", [3, 150])
 def test_a_question_waits_only_for_those_of_another_users_requests_that_are_running(max_batch, tokens, prompt):
     scheduler = Scheduler(PrefixCache(Capacity(tokens), Cache), max_batch, burst=2)
-    scheduler.waiting = [Sequence([n] * (10 + n % 7), 50 + n % 5, "ann") for n in range(39)]
+    scheduler.waiting.extend([Sequence([n] * (10 + n % 7), 50 + n % 5, "ann") for n in range(39)])
     step(scheduler)
     running, finished = len(scheduler.running), []
     scheduler.waiting.append(question := Sequence([99] * prompt, 2, "bob"))
@@ -144,7 +144,7 @@ def test_a_question_waits_only_for_those_of_another_users_requests_that_are_runn
 
 def test_users_take_turns_before_tasks_in_the_order_that_their_places_said():
     scheduler = Scheduler(PrefixCache(Capacity(4096), Cache), max_batch=1, burst=2)
-    scheduler.waiting = [Sequence([1], 1, user, low_priority=user == "s") for user in "ssaaaabbc"]
+    scheduler.waiting.extend([Sequence([1], 1, user, low_priority=user == "s") for user in "ssaaaabbc"])
     scheduler.next_to_admit()
     places = list(scheduler.waiting)
     assert [one for _ in places for one in step(scheduler)] == places

@@ -88,7 +88,7 @@ def model(tmp_path_factory):
                 processor.tokenizer.add_tokens(TAGS, special_tokens=form == "xml")
                 processor.chat_template = template(form)
                 processor.save_pretrained(folder)
-        server = stack.enter_context(InProcess(folder / "data", Here, model=str(folder)))
+        server = stack.enter_context(InProcess(folder / "data", lambda settings, _: Here(settings), model=str(folder)))
         server.backend = server.state.manager.backend
         server.tokenizer = server.backend.running.engine.family.tokenizer
         server.prompt = lambda: server.tokenizer.decode(server.backend.last.prompt.ids)

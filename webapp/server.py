@@ -46,6 +46,8 @@ class Terminated(KeyboardInterrupt):
 @contextlib.contextmanager
 def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serves in the thread that it gives, until the block ends."""
+    # Connections inherit it. Without it, a response's body waits 40 ms for the client to acknowledge its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     chats = Chats(state)
     journal.recover(state.saved)
     chats.scans.resume_interrupted()

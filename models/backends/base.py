@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 
 from ..conversation import Event, Progress, Request
@@ -34,6 +35,7 @@ class Backend(ABC):
         self.notes: list[str] = []
         self.plan: Plan | None = None
         self.usage: list[Usage] = []
+        self.speeds: deque[float] = deque(maxlen=9)  # the tokens a second of the latest answers
         self.failure = ""  # why it is beyond use, once it is
 
     @property

@@ -29,6 +29,8 @@ def recording(backend: Backend) -> Callable[[Request, Sink], Callable[[], None]]
             if isinstance(event, Reply):
                 event.run = run | event.run  # another ShardChat knows better what it ran
                 event.fingerprint = event.fingerprint or fingerprint
+                if event.tokens_per_second:
+                    backend.speeds.append(event.tokens_per_second)
             sink(event)
 
         return backend.submit(request, put)

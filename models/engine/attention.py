@@ -27,16 +27,26 @@ NAMES = {"sdpa": "shardchat_torch", "flash": "shardchat_fa2"}  # a name with "fl
 WINDOWED = "_flash_varlen"  # added after loading: given that word, Qwen's towers pass all their windows in one call
 DecodeAttention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 _decode_attention: ContextVar[DecodeAttention | None] = ContextVar("decode_attention", default=None)
+_shared_attention: ContextVar[Callable[..., Tensor] | None] = ContextVar("shared_attention", default=None)
 
 
 @contextlib.contextmanager
-def decoding(attention: DecodeAttention) -> Iterator[None]:
-    """Within it, the model's layers hand their attention to a decode step."""
-    token = _decode_attention.set(attention)
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _decode_attention.reset(token)
+        variable.reset(token)
+
+
+def decoding(attention: DecodeAttention) -> contextlib.AbstractContextManager[None]:
+    """Within it, the model's layers hand their attention to a decode step."""
+    return _setting(_decode_attention, attention)
+
+
+def sharing(attention: Callable[..., Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Within it, they hand it to a prefill that several prompts share."""
+    return _setting(_shared_attention, attention)
 
 
 def is_decoding() -> bool:
@@ -107,6 +117,8 @@ def _dispatch(
 ) -> tuple[Tensor, None]:
     if decode := _decode_attention.get():
         return decode(module, query, key, value, options.get("scaling")), None
+    if shared := _shared_attention.get():
+        return shared(prefill, module, query, **options), None
     return prefill(module, query, key, value, **options)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,26 +18,54 @@ from .transfer import Pending, activate, fetch, put
 class VisionEncoder:
     def __init__(self, family: Family, towers: list[Tower], dtype: str) -> None:
         self.family, self.towers, self.can_overflow = family, towers, dtype == "float16"
-        self._in_turn = itertools.cycle(towers)
+        self._issued = [0] * len(towers)  # the batches that each has had since they were all idle
+        self._order = list(range(len(towers)))  # in which towers of equal claim get a batch
 
-    def encode(self, batch: Batch, features: Features, first_tower_only: bool) -> Callable[[], object]:
-        """Adds a piece to `features`. Returns what waits for it, and in float16 makes it again if it overflowed."""
-        tower, index = self.towers[0] if first_tower_only else next(self._in_turn), len(features.pieces)
-        features.pieces.append(self.run(tower, batch))
-        if not self.can_overflow:
-            return features.pieces[index].on_host
+    @property
+    def width(self) -> int:
+        """How many batches must be in flight for every tower to be busy."""
+        speeds = [tower.speed for tower in self.towers]
+        return math.ceil(sum(speeds) / min(speeds)) if speeds else 0
 
-        @functools.cache
-        def check() -> None:
-            if not features.pieces[index].on_host().isfinite().all():
-                with _in_float32(tower):
-                    features.pieces[index], features.overflowed = self.run(tower, batch), True
+    def note_idle(self) -> None:
+        """The next batch then goes to one of the fastest cards, so that a single picture never waits for a slow one."""
+        self._issued = [0] * len(self.towers)
 
-        return check
+    def _next_tower(self) -> Tower:
+        """The one that would finish first. So the frames are shared in proportion to the cards' speeds."""
+        chosen = min(self._order, key=lambda number: (self._issued[number] + 1) / self.towers[number].speed)
+        self._issued[chosen] += 1
+        self._order.append(self._order.pop(self._order.index(chosen)))
+        return self.towers[chosen]
 
-    def run(self, tower: Tower, batch: Batch) -> Pending:
+    def encode(self, jobs: list[tuple[Batch, Features]], first_tower_only: bool) -> list[Callable[[], object]]:
+        """Adds a piece to each job's features, in one pass.
+
+        Returns what waits for each piece, and in float16 makes it again if it overflowed.
+        """
+        tower = self.towers[0] if first_tower_only else self._next_tower()
+        pieces, waits = self.run(tower, *(batch for batch, _ in jobs)), list[Callable[[], object]]()
+        for (batch, features), piece in zip(jobs, pieces, strict=True):
+            check = functools.partial(self._check, tower, batch, features, len(features.pieces))
+            waits.append(functools.cache(check) if self.can_overflow else piece.on_host)
+            features.pieces.append(piece)
+        return waits
+
+    def _check(self, tower: Tower, batch: Batch, features: Features, index: int) -> None:
+        if not features.pieces[index].on_host().isfinite().all():
+            with _in_float32(tower):
+                [features.pieces[index]], features.overflowed = self.run(tower, batch), True
+
+    def run(self, tower: Tower, *batches: Batch) -> list[Pending]:
+        """Each batch's features go to memory of their own, since they are kept and deleted apart."""
         activate(tower.device)
-        return fetch(self.family.encode(tower.modules, batch, functools.partial(put, device=tower.device)))
+        put_there = functools.partial(put, device=tower.device)
+        if len(batches) == 1:
+            return [fetch(self.family.encode(tower.modules, batches[0], put_there))]
+        joined = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+        counts = [self.family.batch_tokens(batch) or 0 for batch in batches]
+        pieces = self.family.encode(tower.modules, joined, put_there).split(counts)
+        return [fetch(piece if piece.is_cuda else piece.clone()) for piece in pieces]
 
 
 @contextlib.contextmanager

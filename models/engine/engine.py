@@ -1,17 +1,19 @@
 """The engine's loop: admit requests, keep the cards fed, and collect what they finish.
 
 One thread issues every step. It runs ahead of the cards and waits only for the oldest step in flight, so the first
-card is at one chunk of a prompt while the second is at the one before. One decode step serves all who are answering.
+card is at one chunk of a prompt, or one group of answers, while the second is at the one before.
 """
 
 import contextlib
 import functools
+import itertools
+import math
 import queue
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,19 +25,23 @@ from ..families.recurrent import Recurrent
 from ..media.fit.fitter import fit
 from ..media.loader import MediaLoader
 from ..placement.planner import feature_cache_bytes
-from ..settings import Settings
+from ..settings import Generation, Settings
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from . import memory
 from .base import BaseEngine, Emit
 from .features import Features, Prefetcher
+from .groups import Pipeline
 from .output.logprobs import Sampled
+from .output.sampler import SamplingState
 from .prefix_cache import PrefixCache
 from .runner import ModelRunner
-from .scheduler import Scheduler
+from .scheduler import Scheduler, pack
 from .sequence import Sequence
 from .spare import MEASURE_SECONDS, SpareMemory, planned_capacity
+
+UNWANTED = SamplingState(Generation(temperature=0), penalty=1, seed=0, seen=set())  # for a row whose answer has ended
 
 
 @dataclass
@@ -59,8 +65,11 @@ class Engine(BaseEngine):
         self.spare = SpareMemory(self.prefix_cache, self.plan, self.devices, settings)
         self.scheduler: Scheduler[Sequence] = Scheduler(self.prefix_cache, self.shape.batch, burst=runner.stages)
         self.feature_cache: Lru[Features] = Lru(feature_cache_bytes(self.plan.footprint, self.shape))
-        self.depth = 1 if self.plan.on_cpu else runner.stages + 1  # the most steps in flight that give no tokens
+        # The most steps in flight that give no tokens.
+        self.depth = 1 if self.plan.on_cpu else max(runner.stages, runner.encoder.width) + 1
+        self.pipeline, self._step_numbers = Pipeline.of(self.plan), itertools.count(1)
         self.in_flight: deque[Step] = deque()
+        self._unread: deque[tuple[Sequence, Sampled]] = deque()  # tokens that have not become text yet
         self.sequences: dict[int, Sequence] = {}
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
@@ -180,81 +189,155 @@ class Engine(BaseEngine):
         chunk = sequence.piece(self.shape.chunk) if self.family.causal else self.shape.chunk
         return min(sequence.prefill_end, sequence.num_computed_tokens + chunk)
 
-    def _issue(self) -> bool:
-        """One decode step, each prompt's last chunk, and one step of a long prompt or a video if its turn has come."""
-        before, running = len(self.in_flight), self.scheduler.running
-        if not any(step.kind == "decode" for step in self.in_flight):
-            self._decode()
-        for sequence in list(running):
-            can_prefill = sequence.slot and sequence.is_prefilling and not sequence.unencoded
-            if can_prefill and self._chunk_end(sequence) == sequence.prefill_end:
-                self._prefill(sequence)
-        if sum(not step.gives_tokens for step in self.in_flight) < self.depth:
-            ready = [s for s in running if s.is_prefilling and (not s.prefetcher or s.prefetcher.ready)]
-            is_watched = any(not s.is_prefilling and not s.request.low_priority for s in running)
-            if chosen := self.scheduler.next_long_prefill(ready, is_watched):
-                self._encode(chosen) if chosen.unencoded else self._prefill(chosen)
-                return True
-        return len(self.in_flight) > before
-
-    def _encode(self, sequence: Sequence) -> None:
-        assert sequence.prefetcher
-        view, encoder = sequence.unencoded[0], self.runner.encoder
-        features = sequence.features[view.key]
-        with self._on_behalf_of(sequence):
-            wait = encoder.encode(sequence.prefetcher.take(), features, first_tower_only=bool(sequence.out_of_memory))
-            self.in_flight.append(Step("encode", {sequence: 0}, wait))
-            self.emit(sequence.number, Progress("encode", features.tokens, view.tokens))
-            if features.tokens >= view.tokens:
-                for step in (
-                    self.in_flight if encoder.can_overflow else ()
-                ):  # nothing reads them before they are checked
-                    if step.kind == "encode" and sequence in step.rows:
-                        step.wait()
-                self.feature_cache.put(sequence.feature_key(sequence.unencoded.pop(0)), features, features.bytes)
-                sequence.prefetcher = sequence.prefetcher if sequence.unencoded else None
-
-    def _prefill(self, sequence: Sequence) -> None:
+    def _step_end(self, sequence: Sequence) -> int:
+        """A chunk pauses where a recurrent state is to be saved."""
         end = self._chunk_end(sequence)
-        if sequence.num_computed_tokens < sequence.snapshot_at:
-            end = min(end, sequence.snapshot_at)
-        if not sequence.num_output_tokens:
-            self.emit(sequence.number, Progress("prompt", sequence.num_computed_tokens, sequence.prefill_end))
-        with self._on_behalf_of(sequence):
-            wait = self.runner.prefill(sequence, end)
-            self.in_flight.append(Step("prefill", {sequence: 0}, wait, gives_tokens=end == sequence.num_tokens))
+        return min(end, sequence.snapshot_at) if sequence.num_computed_tokens < sequence.snapshot_at else end
+
+    def _issue(self) -> bool:
+        """Decode steps, each prompt's last chunk, and one step of a long prompt or a video if its turn has come."""
+        before, running = len(self.in_flight), self.scheduler.running
+        self._decode()
+        self._prefill_together([one for one in running if self._is_at_last_chunk(one)])
+        if sum(not step.gives_tokens for step in self.in_flight) < self.depth:
+            ready = [one for one in running if one.is_prefilling and self._has_long_step(one)]
+            is_watched = any(not one.is_prefilling and not one.request.low_priority for one in running)
+            if chosen := self.scheduler.next_long_prefill(ready, is_watched):
+                self._encode(chosen, ready) if chosen.unencoded else self._prefill([chosen])
+                return True
+        return len(self.in_flight) > before or any(map(self._is_at_last_chunk, running))
+
+    def _is_at_last_chunk(self, sequence: Sequence) -> bool:
+        return sequence.is_prefilling and not sequence.unencoded and self._chunk_end(sequence) == sequence.prefill_end
+
+    def _has_long_step(self, sequence: Sequence) -> bool:
+        return sequence.prefetcher.ready if sequence.prefetcher else not self._is_at_last_chunk(sequence)
+
+    def _picture_tokens(self, sequence: Sequence) -> int | None:
+        """Of its next batch, if that may share a pass through the tower. A video's batches are shared among cards."""
+        if not (sequence.prefetcher and sequence.may_share and sequence.unencoded[0].kind == "image"):
+            return None
+        return None if isinstance(batch := sequence.prefetcher.peek(), Exception) else self.family.batch_tokens(batch)
+
+    def _encode(self, chosen: Sequence, ready: list[Sequence]) -> None:
+        """Its next batch, with as many of the others' pictures as the tower has room for."""
+        sizes = {one: tokens for one in (chosen, *ready) if (tokens := self._picture_tokens(one))}
+        sequences, encoder = pack(sizes, self.shape.picture)[0] if chosen in sizes else [chosen], self.runner.encoder
+        if not chosen.features[chosen.unencoded[0].key].pieces and all(s.kind != "encode" for s in self.in_flight):
+            encoder.note_idle()
+        waits = []
+        with self._on_behalf_of(*sequences, can_part=True):
+            waits = encoder.encode([one.next_to_encode() for one in sequences], bool(chosen.out_of_memory))
+            self.in_flight.append(Step("encode", dict.fromkeys(sequences, 0), lambda: [wait() for wait in waits]))
+        for sequence in (one for one in sequences if waits and one.prefetcher):
+            with self._on_behalf_of(sequence):
+                self._note_encoded(sequence)
+
+    def _note_encoded(self, sequence: Sequence) -> None:
+        assert sequence.prefetcher
+        sequence.prefetcher.advance()
+        view = sequence.unencoded[0]
+        features = sequence.features[view.key]
+        self.emit(sequence.number, Progress("encode", features.tokens, view.tokens))
+        if features.tokens >= view.tokens:
+            for step in self.in_flight:  # in float16, nothing may read the features before they have been checked
+                if self.runner.encoder.can_overflow and step.kind == "encode" and sequence in step.rows:
+                    step.wait()
+            self.feature_cache.put(sequence.feature_key(sequence.unencoded.pop(0)), features, features.bytes)
+            sequence.prefetcher = sequence.prefetcher if sequence.unencoded else None
+
+    def _prefill_together(self, sequences: list[Sequence]) -> None:
+        """Short prompts share a step, up to a chunk's length. All of a step's rows get a token from it, or none do."""
+        by_kind: dict[bool, dict[Sequence, int]] = {False: {}, True: {}}
+        for one in sequences:
+            end, shares = self._step_end(one), one.may_share and self.family.shares_prefill
+            by_kind[end == one.num_tokens][one] = end - one.num_computed_tokens if shares else self.shape.chunk
+        for step in (step for sizes in by_kind.values() for step in pack(sizes, self.shape.chunk)):
+            if step := [one for one in step if one.slot]:  # a failure of an earlier step may have preempted some
+                self._prefill(step)
+
+    def _prefill(self, sequences: list[Sequence]) -> None:
+        chunks = {one: self._step_end(one) for one in sequences}
+        for one in (one for one in sequences if not one.num_output_tokens):
+            self.emit(one.number, Progress("prompt", one.num_computed_tokens, one.prefill_end))
+        with self._on_behalf_of(*sequences, can_part=True):
+            wait, gives_tokens = self.runner.prefill(chunks), chunks[sequences[0]] == sequences[0].num_tokens
+            self.in_flight.append(Step("prefill", _numbered(sequences), wait, gives_tokens))
 
     def _decode(self) -> None:
-        for sequence in [sequence for sequence in self.scheduler.running if sequence.can_decode]:
+        """Issues a step for each group that is free."""
+        while group := self._next_group():
+            self.scheduler.count_decode(len(group), sum(not one.is_prefilling for one in self.scheduler.running))
+            hidden, wait = None, None
+            with self._on_behalf_of(*group):
+                hidden = self.runner.decode(group)
+            self._read_tokens()  # while the cards work. The sampler needs that done, for grammars and penalties
+            if hidden is None:
+                return None
+            # An encoder-decoder model that was preempted decodes its answer so far again, and wants no token for that.
+            if not (rows := {one: row for one, row in _numbered(group).items() if one.slot and not one.can_decode}):
+                continue
+            with self._on_behalf_of(*rows):
+                wait = self.runner.sample(hidden, [one.sampling if one in rows else UNWANTED for one in group])
+                self.in_flight.append(Step("decode", rows, wait, gives_tokens=True))
+            if wait is None:
+                _run_again(rows)
+                return
+
+    def _next_group(self) -> list[Sequence]:
+        """Those that have waited longest, with room in their caches for one more token."""
+        answering = [one for one in self.scheduler.running if not one.is_prefilling]
+        groups = self.pipeline.groups(len(answering), sum(one.num_tokens for one in answering))
+        if sum(step.kind == "decode" for step in self.in_flight) >= groups:
+            return []
+        for sequence in (one for one in answering if one.can_decode):
             with self._on_behalf_of(sequence):
                 while newest := self.scheduler.make_room(sequence):
                     self._preempt(newest)
-        if batch := [s for s in self.scheduler.running if s.can_decode and not s.cancelled.is_set()]:
-            self.scheduler.count_decode()
-            with self._on_behalf_of(*batch):
-                rows = {sequence: row for row, sequence in enumerate(batch)}
-                self.in_flight.append(Step("decode", rows, self.runner.decode(batch), gives_tokens=True))
+        ready = [one for one in answering if one.slot and one.can_decode and not one.cancelled.is_set()]
+        first = set(sorted(ready, key=lambda one: one.last_step)[: math.ceil(len(answering) / groups)])
+        number = next(self._step_numbers)
+        for one in first:
+            one.last_step = number
+        return [one for one in ready if one in first]
 
     def _collect(self) -> bool:
-        """Wait for the oldest step, if anything depends on that. Returns whether there is more to do at once."""
+        """Waits for the oldest step, if anything depends on that. Returns whether there is more to do at once."""
         if len(self.in_flight) < self.depth and not any(step.gives_tokens for step in self.in_flight):
             return bool(self.scheduler.next_to_admit()) or any(s.can_decode for s in self.scheduler.running)
         step, result = self.in_flight.popleft(), None
         with self._on_behalf_of(*step.rows):
             result = step.wait()
-        for sequence, row in step.rows.items() if step.gives_tokens else ():
-            if sequence.slot and result is None:  # the step failed for another's sake, so this token runs again
-                sequence.slot.cache.length -= 1
-            elif result and sequence.num_computed_tokens == sequence.num_tokens:
-                with self._on_behalf_of(sequence):
-                    self._append(sequence, result[row])
+        if step.gives_tokens and result is None:
+            _run_again(step.rows)
+        elif step.gives_tokens:
+            self._take_tokens({one: result[row] for one, row in step.rows.items()}, step.kind == "decode")
         return True
 
-    def _append(self, sequence: Sequence, sampled: Sampled) -> None:
-        reason = sequence.completion.add(sampled)
-        sequence.append(sampled.token)
-        if reason:
-            self._finish(sequence, reason)
+    def _take_tokens(self, tokens: dict[Sequence, Sampled], may_run_ahead: bool) -> None:
+        """The next step is issued before they become text, so that the cards do not wait for the host.
+
+        That is not done for a first token, which someone is waiting for, nor on a CPU, where issuing is computing.
+        """
+        for sequence, sampled in tokens.items():
+            sequence.append(sampled.token)
+            if sequence.completion.surely_ends_with(sampled.token):
+                self._read_token(sequence, sampled)
+            else:
+                self._unread.append((sequence, sampled))
+        if may_run_ahead and "cpu" not in self.plan.assignment.values():
+            self._decode()
+        self._read_tokens()
+
+    def _read_tokens(self) -> None:
+        while self._unread:
+            self._read_token(*self._unread.popleft())
+
+    def _read_token(self, sequence: Sequence, sampled: Sampled) -> None:
+        """Sends a token's text, and ends the answer at a stop. A token that is sampled after that is dropped."""
+        with self._on_behalf_of(sequence):
+            if sequence.number in self.sequences and (reason := sequence.completion.add(sampled)):
+                self._finish(sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         if any(features.overflowed for features in sequence.features.values()):
@@ -281,23 +364,30 @@ class Engine(BaseEngine):
         self.scheduler.requeue(sequence)
 
     def _stop_running(self, sequence: Sequence, keep_cache: bool) -> None:
-        """A decode step is waited for even if nobody wants it, since the next one writes to the same buffers."""
         self.scheduler.remove(sequence, keep_cache)
         sequence.drop_features()
         for step in self.in_flight:
             step.rows.pop(sequence, None)
-        self.in_flight = deque(step for step in self.in_flight if step.rows or step.kind == "decode")
+        self.in_flight = deque(step for step in self.in_flight if step.rows)
 
     @contextlib.contextmanager
-    def _on_behalf_of(self, *sequences: Sequence) -> Iterator[None]:
-        """Whatever goes wrong inside costs only these requests, short of a CUDA fault."""
+    def _on_behalf_of(self, *sequences: Sequence, can_part: bool = False) -> Iterator[None]:
+        """Whatever goes wrong inside costs only these requests, short of a CUDA fault.
+
+        With `can_part`, several that fail together are first tried one by one.
+        """
         try:
             yield
         except Exception as error:
             if memory.is_fault(error):
                 raise
             self.runner.synchronize()  # a step that stopped halfway may have copies under way
-            if sequences and isinstance(error, torch.OutOfMemoryError):
+            if can_part and len(sequences) > 1:
+                for sequence in sequences:
+                    sequence.runs_alone = True
+                    if self.runner.layout.recurrent:  # the step may have left its state half changed
+                        self._preempt(sequence, keep_cache=False)
+            elif sequences and isinstance(error, torch.OutOfMemoryError):
                 traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
                 self._recover_memory(sequences, error)
             else:
@@ -332,3 +422,14 @@ class Engine(BaseEngine):
         else:
             fitting = memory.tokens_that_fit(self.plan, self.devices)
             self._prepare_in_thread(sequence, max(1, min(self.shape.context // 2, fitting)))
+
+
+def _numbered(sequences: list[Sequence]) -> dict[Sequence, int]:
+    return {sequence: row for row, sequence in enumerate(sequences)}
+
+
+def _run_again(rows: Iterable[Sequence]) -> None:
+    """After a step has failed for the sake of one of its rows, the others' tokens go through the model again."""
+    for sequence in rows:
+        if sequence.slot:
+            sequence.cache.length -= 1

@@ -59,10 +59,13 @@ class Prefetcher:
     def ready(self) -> bool:
         return not self._batches.empty()
 
-    def take(self) -> Batch:
-        if isinstance(batch := self._batches.get_nowait(), Exception):
-            raise batch
+    def peek(self) -> Batch | Exception:
+        """What comes next, which is an error if the file could not be read. It stays until `advance`."""
+        batch: Batch | Exception = self._batches.queue[0]
         return batch
+
+    def advance(self) -> None:
+        self._batches.get_nowait()
 
     def close(self) -> None:
         self._closed.set()
@@ -74,7 +77,7 @@ class Prefetcher:
                     with contextlib.closing(loader.frames(view, self._closed, self._report)) as frames:
                         for batch in family.batches(view, frames, tokens):
                             self._offer(batch)
-            except Exception as error:  # it belongs to the request, which `take` hands it to
+            except Exception as error:  # it belongs to the request, which finds it by `peek`
                 self._offer(error)
 
     def _offer(self, item: Batch | Exception) -> None:

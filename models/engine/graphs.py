@@ -3,6 +3,9 @@
 A graph cannot span cards, and fixes every length. So the step is captured piecewise: a graph ends wherever the
 data changes cards, and wherever a sequence's cache is used other than by a kernel. Those parts run eagerly
 between the replays. A batch is padded to the next captured size, and all the graphs of a card share one memory pool.
+
+Groups of requests that overlap across the cards replay the same graphs. That is safe because a card runs its pieces in
+the order of their steps, and does not begin one until the output of the one before has been copied away.
 """
 
 import contextlib
@@ -144,4 +147,4 @@ class _Capture:
 
 
 def _cross(transfers: Transfers, source: Tensor, copy: Tensor, _: DecodeBatch) -> None:
-    copy.copy_(transfers.start(source, copy.device).await_on(copy.device))
+    copy.copy_(transfers.start_from_buffer(source, copy.device).await_on(copy.device))

@@ -1,10 +1,11 @@
 """Gives the cards their work. Nothing here waits for a card: each step returns the function that does."""
 
+import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +17,11 @@ from .decode import BatchStates, DecodeBatch, StepHooks
 from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout, Row
-from .loading.loader import Loaded
+from .loading.loader import Loaded, cards_in_use
 from .output.logprobs import Sampled, fetch_sampled
 from .output.sampler import SamplingState, sample
 from .sequence import Sequence
+from .shared_prefill import SharedPrefill
 from .transfer import CPU, Pending, activate, mark, put
 
 if TYPE_CHECKING:
@@ -37,7 +39,9 @@ class ModelRunner:
         embedding = self.model.get_input_embeddings().weight
         self.entry, self.head = embedding.device, loaded.device_of(self.family.head)
         self.layout = Layout(cached, self.family.kv_heads, self.family.head_size, embedding.dtype)
+        self._recurrent_modules: list[torch.nn.Module] = []
         if isinstance(self.family, Recurrent):
+            self._recurrent_modules = self.family.recurrent_modules(self.model)
             self.layout = replace(self.layout, recurrent=recurrent, state_shapes=self.family.state_shapes)
         if isinstance(self.family, MixtureOfExperts):
             experts.install(self.family, self.model, embedding.dtype)
@@ -62,36 +66,44 @@ class ModelRunner:
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
 
-    def prefill(self, sequence: Sequence, end: int) -> Callable[[], Any]:
-        """Run a sequence's tokens up to `end`. If it has no more, the result is its next token, in a list."""
-        assert sequence.slot
-        start, cache = sequence.num_computed_tokens, sequence.slot.cache
+    def prefill(self, chunks: dict[Sequence, int]) -> Callable[[], Any]:
+        """Runs each sequence's tokens up to the given end. If they have no more, the result is their next tokens."""
         activate(self.entry)
-        embeds, deep = self._embed(sequence, start, end)
-        positions = put(sequence.positions(start, end), self.entry)
-        hidden = self.family.prefill(self.model, ModelInput(embeds, positions, cache, deep, self.transfers.bring))
-        if end == sequence.snapshot_at:
-            cache.take_snapshot(end)
-        if end < sequence.num_tokens:
-            result: Callable[[], Any] = Pending(torch.empty(0), mark(hidden.device)).on_host
-        else:
-            result = self.sample(hidden, [sequence.sampling])
-        cache.length = end
+        caches, spans = (
+            [one.cache for one in chunks],
+            [(one, one.num_computed_tokens, end) for one, end in chunks.items()],
+        )
+        lengths, (embeds, deep) = [end - start for _, start, end in spans], self._embed(spans)
+        positions = put(torch.cat([one.positions(start, end) for one, start, end in spans], -1), self.entry)
+        last_tokens = tuple(total - 1 for total in itertools.accumulate(lengths))
+        with contextlib.ExitStack() as stack:
+            cache: Any = caches[0]
+            if len(chunks) > 1:
+                cache = SharedPrefill(caches, lengths)
+                stack.enter_context(cache.installed(self._recurrent_modules))
+            chunk = ModelInput(embeds, positions, cache, deep, self.transfers.bring, last_tokens)
+            hidden = self.family.prefill(self.model, chunk)
+        for sequence, end in chunks.items():
+            if end == sequence.snapshot_at:
+                sequence.cache.take_snapshot(end)
+        result: Callable[[], Any] = Pending(torch.empty(0), mark(hidden.device)).on_host
+        if all(end == sequence.num_tokens for sequence, end in chunks.items()):
+            result = self.sample(hidden, [sequence.sampling for sequence in chunks])
+        for sequence, end in chunks.items():
+            sequence.cache.length = end
         return result
 
-    def decode(self, sequences: list[Sequence]) -> Callable[[], list[Sampled]]:
-        """Run one token of each sequence. The result is the token that follows each."""
+    def decode(self, sequences: list[Sequence]) -> Tensor:
+        """Runs one token of each sequence. The hidden states must go to `sample` before the next step is issued."""
         rows = []
         for sequence in sequences:
-            assert sequence.slot
             index, start = sequence.num_computed_tokens, 0 if self.family.causal else len(sequence.prompt.ids)
-            rows.append(Row(sequence.token_ids[index], sequence.position(index), sequence.slot.cache, index, start))
+            rows.append(Row(sequence.token_ids[index], sequence.position(index), sequence.cache, index, start))
         batch = self.batch(rows)
         hidden = self.graphs.replay(batch) if self.graphs else self.run_eagerly(batch)
-        result = self.sample(hidden, [sequence.sampling for sequence in sequences])
         for row in rows:
             row.cache.length += 1
-        return result
+        return hidden
 
     def batch(self, rows: list[Row]) -> DecodeBatch:
         for row in rows:
@@ -109,7 +121,7 @@ class ModelRunner:
             return self.family.decode(self.model, self.family.embed(self.model, inputs[:, :1]), inputs[:, 1:], states)
 
     def sample(self, hidden: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
-        at_head = self.transfers.start(hidden, self.head)
+        at_head = self.transfers.start_from_buffer(hidden, self.head)
 
         def launch() -> Callable[[], list[Sampled]]:
             activate(self.head)
@@ -119,22 +131,21 @@ class ModelRunner:
         return (lambda: launch()()) if self.head_is_late else launch()
 
     def synchronize(self) -> None:
-        for device in {self.loaded.devices[place] for place in self.plan.assignment.values()} - {CPU}:
+        for device in cards_in_use(self.plan, self.loaded.devices):
             torch.cuda.synchronize(device)
 
-    def _embed(self, sequence: Sequence, start: int, end: int) -> tuple[Tensor, Tensor | None]:
-        embeds = self.family.embed(self.model, put(torch.tensor([sequence.token_ids[start:end]]), self.entry))
-        if start >= len(sequence.prompt.ids):
-            return embeds, None
-        depth, width, deep = self.family.feature_depth, embeds.shape[-1], None
-        for view, places in zip(sequence.prompt.views, sequence.places, strict=True):
-            first, last = map(int, np.searchsorted(places, (start, end)))
-            for piece in sequence.features[view.key].between(first, last) if last > first else ():
+    def _embed(self, spans: list[tuple[Sequence, int, int]]) -> tuple[Tensor, Tensor | None]:
+        """The tokens of each sequence from a start to an end, with the features of pictures in their places."""
+        ids = [token for sequence, start, end in spans for token in sequence.token_ids[start:end]]
+        embeds = self.family.embed(self.model, put(torch.tensor([ids]), self.entry))
+        depth, width, deep, offset = self.family.feature_depth, embeds.shape[-1], None, 0
+        for sequence, start, end in spans:
+            for piece, places in sequence.features_between(start, end):
                 rows = put(piece.await_on(self.entry), self.entry).to(embeds.dtype).unflatten(1, (depth, width))
-                targets = put(torch.from_numpy(places[first : first + len(rows)] - start), self.entry)
+                targets = put(torch.from_numpy(places - start + offset), self.entry)
                 embeds[0].index_copy_(0, targets, rows[:, 0])
                 if depth > 1:
-                    deep = embeds.new_zeros(depth - 1, end - start, width) if deep is None else deep
+                    deep = embeds.new_zeros(depth - 1, len(ids), width) if deep is None else deep
                     deep.index_copy_(1, targets, rows[:, 1:].transpose(0, 1))
-                first += len(rows)
+            offset += end - start
         return embeds, deep

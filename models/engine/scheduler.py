@@ -30,6 +30,18 @@ class Schedulable(Protocol):
 
 
 S = TypeVar("S", bound=Schedulable)
+T = TypeVar("T")
+
+
+def pack(sizes: dict[T, int], most: int) -> list[list[T]]:
+    """Puts each item into the first step that has room for it. One that is larger than `most` goes alone."""
+    steps: list[list[T]] = []
+    for item, size in sizes.items():
+        if step := next((one for one in steps if sum(map(sizes.__getitem__, one)) + size <= most), None):
+            step.append(item)
+        else:
+            steps.append([item])
+    return steps
 
 
 class Scheduler(Generic[S]):
@@ -108,8 +120,9 @@ class Scheduler(Generic[S]):
             self.prefix_cache.release(sequence.slot, keep_cache)
             sequence.slot = None
 
-    def count_decode(self) -> None:
-        self._credit = min(self.burst, self._credit + self.burst / DECODES_PER_BURST)
+    def count_decode(self, rows: int = 1, answering: int = 1) -> None:
+        """A step for some of those who are being answered counts as that share of a step."""
+        self._credit = min(self.burst, self._credit + self.burst / DECODES_PER_BURST * rows / answering)
 
     def next_long_prefill(self, ready: list[S], others_decode: bool) -> S | None:
         """Who may encode frames or prefill a chunk now. While others are decoding, such steps are rationed."""

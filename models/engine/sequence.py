@@ -1,6 +1,7 @@
 """One request inside the engine. Its position state lives here, never on the model."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..families.base import Family
+from ..families.base import Batch, Family
 from ..media.fit.fitter import Prompt
 from ..media.source import View
 from .base import BaseSequence
 from .features import Features, Prefetcher
+from .kv_cache import KVCache
 from .output.sampler import SamplingState
 from .prefix_cache import Keys, Slot
+from .transfer import Pending
 
 RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this many times smaller
 
@@ -23,6 +26,7 @@ RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this ma
 class Sequence(BaseSequence):
     decoder_start: int | None = None  # the first token of an encoder-decoder model's decoder
     out_of_memory: UserError | None = None  # set during its one retry: the error to give if that fails too
+    runs_alone: bool = False  # a prefill or a pass through the tower that it shared with others has failed
     notes: list[str] = field(default_factory=list)
 
     # Set by `begin`.
@@ -35,6 +39,7 @@ class Sequence(BaseSequence):
     # While it waits or runs.
     slot: Slot | None = None
     overtaken: int = 0
+    last_step: int = 0  # the number of the decode step that it was last in
     num_cached_tokens: int = 0
     features: dict[str, Features] = field(default_factory=dict)
     unencoded: list[View] = field(default_factory=list)
@@ -58,6 +63,12 @@ class Sequence(BaseSequence):
     @property
     def sampling(self) -> SamplingState:
         return self.completion.sampling
+
+    @property
+    def cache(self) -> KVCache:
+        assert self.slot
+        cache: KVCache = self.slot.cache
+        return cache
 
     @property
     def first_token_at(self) -> float:
@@ -101,6 +112,10 @@ class Sequence(BaseSequence):
     def feature_key(self, view: View) -> str:
         return f"{view.key}\n{self.request.cache_owner}"
 
+    @property
+    def may_share(self) -> bool:
+        return not (self.runs_alone or self.out_of_memory)
+
     def piece(self, tokens: int) -> int:
         """How many tokens it takes at once, where the plan allows so many."""
         return tokens // RETRY_DIVISOR if self.out_of_memory else tokens
@@ -115,6 +130,20 @@ class Sequence(BaseSequence):
             return given
         later = torch.arange(self.position(max(start, length)), self.position(end))
         return torch.cat([given, later.expand(*given.shape[:-1], -1)], dim=-1)
+
+    def next_to_encode(self) -> tuple[Batch, Features]:
+        """Its next batch of frames, with the features that it adds to. Raises if the file could not be read."""
+        assert self.prefetcher
+        if isinstance(batch := self.prefetcher.peek(), Exception):
+            raise batch
+        return batch, self.features[self.unencoded[0].key]
+
+    def features_between(self, start: int, end: int) -> Iterator[tuple[Pending, np.ndarray]]:
+        """The features that stand among some of its tokens, a piece at a time, each with those tokens' places."""
+        for view, places in zip(self.prompt.views, self.places, strict=True):
+            first, last = map(int, np.searchsorted(places, (start, end)))
+            for piece in self.features[view.key].between(first, last) if last > first else ():
+                yield piece, places[first : (first := first + len(piece.tensor))]
 
     def append(self, token: int) -> None:
         self.keys[self.num_tokens] = token

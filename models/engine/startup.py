@@ -52,7 +52,7 @@ def _make_runner(settings: Settings, cards: list[Card], report: Report) -> Model
     has_kernels = plan.kernels and (family.batched or plan.quantize == "8bit" or bool(plan.footprint.quantized_by))
     try:
         if has_kernels:
-            _try_cards(plan, loader.cards_in_use(plan, devices), report)
+            _try_cards(plan, [devices[gpu] for gpu in dict.fromkeys(plan.assignment.values()) if gpu != "cpu"], report)
         loaded = loader.load(family, plan, settings, devices, report)
         runner = GenericRunner(loaded, family) if isinstance(family, Generic) else ModelRunner(loaded)
         if has_kernels:

@@ -94,6 +94,13 @@ class Transfers:
         copy.record_stream(torch.cuda.current_stream(target))
         return Pending(copy, incoming.record_event())
 
+    def start_from_buffer(self, tensor: Tensor, target: torch.device) -> Pending:
+        """`start`, for memory that the next step writes again. Its card goes on only once the copy has been made."""
+        pending = self.start(tensor, target)
+        if tensor.is_cuda:
+            pending.await_on(tensor.device)
+        return pending
+
     def send(self, tensor: Tensor, target: torch.device) -> Tensor:
         """The tensor on `target`, ready for use there. It crosses once, so it must not be written again."""
         if tensor.device == target:

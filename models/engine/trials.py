@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import queue
 import threading
 import time
@@ -128,14 +129,12 @@ class Trial:
 
 
 def most_tokens_per_second(loaded: loader.Loaded) -> float:
-    """If reading the language model's weights, at each card's memory bandwidth, were all that a token took."""
-    seconds, parts = 0.0, {part.name: part for part in loaded.plan.footprint.parts}
-    for part in parts.values():
-        if part.kv_per_token or part.state or part.role == "head":
-            card = torch.cuda.get_device_properties(loaded.device_of(part.name))
-            bandwidth = 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
-            seconds += (part.weights or parts[part.tied_to or part.name].weights) / bandwidth
-    return 1 / seconds
+    """If moving a token's bytes, at each card's memory bandwidth, were all that a token took."""
+    plan = loaded.plan
+    bandwidths = {share.card.gpu: (share.card.bandwidth or math.inf) * 1e9 for share in plan.shares}
+    return 1 / (
+        sum(part.token.bytes / bandwidths[plan.assignment[part.name]] for part in plan.footprint.parts) or math.inf
+    )
 
 
 def as_planned(settings: Settings, gpus: list[int] | None, report: Report) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def attend_in_windows(
     if len(lengths) == 1:
         return in_windows(lengths[0], tensors), None
     output = tensors[0].new_empty(tensors[0].shape)
-    for length in lengths:  # at most four: whole windows, and those at the right edge, the bottom and the corner
+    for length in lengths:  # a picture has at most four: whole windows, and those at its right, bottom and corner
         index = _tokens_in_windows(cu_seq_lens_q, length, output.device)
         output.index_copy_(0, index, in_windows(length, [tensor.index_select(0, index) for tensor in tensors]))
     return output, None

@@ -29,19 +29,21 @@ Put = Callable[[Tensor], Tensor]  # sends a host tensor to the card at work
 
 @dataclass
 class ModelInput:
-    """One chunk of a prompt, for the language model. The tensors are on the embedding's card."""
+    """A chunk of one prompt, or those of several end to end. The tensors are on the embedding's card."""
 
     embeds: Tensor  # [1, tokens, width]
     positions: Tensor  # [..., 1, tokens]
     cache: Any
     deep: Tensor | None  # [feature_depth - 1, tokens, width]: features for the first layers, zero at text
     send: Callable[[Tensor, torch.device], Tensor]
+    last_tokens: tuple[int, ...] = (-1,)  # the place of each chunk's last token
 
 
 class Family(Anatomy):
     processor: Any
     tokenizer: Any
     counts_exactly = True
+    tokens_between_frames = 0.0  # about how many its markup adds for each frame of a video, as for their times
     thinking = False
     prefix = ""  # how the answer begins
     tools: list[Turn] | None = None
@@ -98,6 +100,11 @@ class Family(Anatomy):
         if generation.thinking == "on" and "enable_thinking" not in str(getattr(self.processor, "chat_template", "")):
             return [Text("This model has no switch for thinking, so that setting does nothing.")]
         return []
+
+    @property
+    def shares_prefill(self) -> bool:
+        """An encoder would attend across prompts, and a dynamic rotary embedding would go by the longest of them."""
+        return self.causal and not self.uncapturable
 
     def view(self, media: Media, bounds: Bounds) -> View:
         raise NotImplementedError
@@ -188,6 +195,10 @@ class Family(Anatomy):
         """The frames, ready for the tower, in batches of up to so many tokens where they can be divided."""
         raise NotImplementedError
 
+    def batch_tokens(self, batch: Batch) -> int | None:
+        """How many tokens a batch gives, if it may share a pass through the tower, with its tensors concatenated."""
+        return None
+
     def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
         """[tokens, feature_depth * width]. `tower` has the modules named in `vision`, or copies of them."""
         raise NotImplementedError
@@ -196,10 +207,10 @@ class Family(Anatomy):
         return model.get_input_embeddings()(ids)
 
     def prefill(self, model: Any, chunk: ModelInput) -> Tensor:
-        """Fills the cache, and gives the hidden state of the chunk's last token: [1, 1, width]."""
+        """Fills the cache, and gives the hidden state of each chunk's last token: [chunks, 1, width]."""
         decoder = model.get_submodule(self.decoder)
         output = decoder(inputs_embeds=chunk.embeds, position_ids=chunk.positions, cache=chunk.cache, use_cache=True)
-        return output.last_hidden_state[:, -1:].clone()
+        return torch.stack([output.last_hidden_state[:, place] for place in chunk.last_tokens])
 
     def decode(self, model: Any, embeds: Tensor, positions: Tensor, states: Any) -> Tensor:
         """One token of each sequence: [rows, 1, width] in and out.

@@ -11,13 +11,14 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..checkpoints.adapter import Lora
 from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, weight_schemes
-from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, Working, most_splits
+from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, TokenCost, Working, most_splits
 from ..settings import Dtype
 from .anatomy import Anatomy
 from .storage import Storage, has_experts, is_experts, quantizations, storage_in_vllm, storage_of
 
 ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
+AROUND_THE_LAYERS = 20  # the kernels of a token's embedding, rotary tables, last norm, head and sampler
 JOINED_IN_4_BITS = ("q_proj.weight", "k_proj.weight", "v_proj.weight")  # by the fused layer, with plain scales
 
 
@@ -56,7 +57,7 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
     parts: list[Part] = []
     for name, piece in sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0])):
         role = family.role(name)
-        tensors, tied_to, unpacked = {}, family.together.get(name), 0
+        tensors, tied_to, unpacked, read = {}, family.together.get(name), 0, 0
         for full_name, tensor, module in _tensors(name, piece):
             if is_shared := owners.setdefault(id(tensor), name) != name:
                 tied_to = owners[id(tensor)]
@@ -73,6 +74,8 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
             else:
                 count = adapter.replaced.get(full_name, tensor).numel()
                 tensors[full_name] = _allocated(count * _item_size(model, full_name, tensor, dtype))
+            stored = sum(sizes) or tensor.numel() * item
+            read += _bytes_for_a_token(family, full_name, tensor, stored, bool(sizes) and is_ours, item, kernels)
         if role == "head" and storage.packing and storage.formats:  # it is quantized in slices, and never unpacked
             unpacked //= 8
         working, captured = _working(family, role, name, item, unpacked), None
@@ -82,8 +85,30 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
             captured = replace(captured, per_state=0, per_decode_step=0) if is_fused else captured
         kv = family.kv_per_token(name) * item if role == "layer" else 0
         state = family.recurrent_state(name, item) if role == "layer" else 0
-        parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured))
+        token = TokenCost(read, AROUND_THE_LAYERS) if role == "head" else TokenCost()
+        if role == "layer" and (family.causal or kv):  # an encoder has no part in decoding
+            token = _layer_cost(piece, read, is_fused, bool(state), bool(storage.packing.get("load_in_4bit")))
+        parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured, token))
     return tuple(parts)
+
+
+def _bytes_for_a_token(
+    family: Anatomy, name: str, tensor: torch.Tensor, stored: int, is_packed: bool, item: int, kernels: bool
+) -> int:
+    """Without the kernels, a packed matrix is unpacked and the chosen experts are copied: a write and another read."""
+    moved = stored + (2 * item * tensor.numel() if is_packed and not kernels else 0)
+    if not is_experts(name, tensor):
+        return moved
+    chosen = getattr(family.text, "num_experts_per_tok", None) or len(tensor)
+    return int((moved + (0 if kernels else 2 * stored)) * chosen / len(tensor))
+
+
+def _layer_cost(layer: Any, read: int, is_fused: bool, is_recurrent: bool, is_nf4: bool) -> TokenCost:
+    """The counts of kernels are those of the benchmarks."""
+    is_mixture = any(is_experts(*named) for named in layer.named_parameters())
+    kernels = 10 + 2 * is_mixture if is_fused else 39 + 27 * is_mixture + 31 * is_recurrent
+    products = sum(isinstance(module, nn.Linear) for module in layer.modules()) - 2 * is_fused  # Q, K and V are joined
+    return TokenCost(read, kernels, products * is_nf4)
 
 
 def _with_kernels(family: Anatomy, working: Working, layer: Any, is_split: bool) -> Working:

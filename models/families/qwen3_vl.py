@@ -18,6 +18,7 @@ class Qwen3VL(Qwen2VL):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
     vllm_tool_parser: ClassVar[str] = "hermes"
     has_deep_features: ClassVar[bool] = True
+    tokens_between_frames = 5.5  # each pair has a time such as <1234.5 seconds>, and a mark before and after it
 
     def __init__(self, *checkpoints: Any) -> None:
         super().__init__(*checkpoints)

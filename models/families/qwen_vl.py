@@ -122,6 +122,9 @@ class Qwen2VL(Family):
             )
             yield {"pixels": found["pixel_values_videos"], "grid": found["video_grid_thw"]}
 
+    def batch_tokens(self, batch: Batch) -> int | None:
+        return int(len(batch["pixels"]) // self.vision_config.spatial_merge_size**2)
+
     def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
         """The grid stays on the host, where the blocks can read it without waiting for the card."""
         visual = tower["model.visual"]

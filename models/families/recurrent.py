@@ -1,6 +1,9 @@
 """What the engine asks of a family in which some layers keep a state of fixed size, in place of keys and values."""
 
 import math
+from typing import Any
+
+from torch import nn
 
 from .base import Family
 
@@ -12,6 +15,12 @@ class Recurrent(Family):
     def state_shapes(self) -> StateShapes:
         """For one sequence: of the convolution's last inputs, in the model's precision, and of the float32 state."""
         raise NotImplementedError
+
+    def recurrent_modules(self, model: Any) -> list[nn.Module]:
+        """The part of each recurrent layer that reads and writes its state."""
+        return [
+            layer.linear_attn for layer in model.get_submodule(self.decoder).layers if hasattr(layer, "linear_attn")
+        ]
 
     def is_recurrent(self, layer: str) -> bool:
         return bool(self.text.layer_types[int(layer.rpartition(".")[2])] == "linear_attention")

@@ -24,6 +24,7 @@ class SmolVLM(Family):
     vision_blocks = "model.vision_model.encoder.layers"
     decoder = "model.text_model"
     vllm_can = ("run",)
+    tokens_between_frames = 13  # "Frame from 12:34:", and the marks around a picture
 
     def __init__(self, *checkpoints: Any) -> None:
         super().__init__(*checkpoints)
@@ -92,6 +93,9 @@ class SmolVLM(Family):
                 [clip], do_sample_frames=False, input_data_format="channels_first", return_tensors="pt"
             )
             yield {"pixels": found["pixel_values"][0]}
+
+    def batch_tokens(self, batch: Batch) -> int | None:
+        return len(batch["pixels"]) * self.least_picture
 
     def encode(self, tower: dict[str, Any], batch: Batch, put: Put) -> Tensor:
         """No square is padded, so the model's search for padding, which waits for the card, is passed by."""

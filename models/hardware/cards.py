@@ -1,14 +1,23 @@
 """A card, real or imagined."""
 
 import re
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import UserError
-from ..utils.units import parse_size
+from ..utils.i18n import Text
+from ..utils.units import GIB, format_size, parse_size
+from . import catalogue
 
 Place = int | Literal["cpu"]
 MOST_CARDS = 64
+ALIKE = 0.9  # a card with this share of another's bandwidth counts as being as fast
+GROUP = re.compile(
+    r"(?:(?P<count>\d{1,3})\s*[x×*]\s*)?(?P<card>.*?)(?:\s*(?<![rg]t)[x×*]\s*(?P<trailing>\d{1,2}))?"
+    r"(?:\s*@\s*(?P<bandwidth>\d{1,6}(?:\.\d+)?)\s*(?:gb/?s)?)?",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Card:
     has_peers: bool = True  # direct copies to and from the other cards work, or have not been tested
     mig_id: str = ""  # how CUDA_VISIBLE_DEVICES names it, where that has MIG instances; `gpu` is then its place there
     kernel_fault: str = ""  # why the engine's Triton kernels cannot run on it, as far as that is known
+    bandwidth: float | None = None  # of its memory in GB/s, if that is known
 
 
 @dataclass(frozen=True)
@@ -35,15 +45,65 @@ def label(place: Place) -> str:
     return "CPU" if place == "cpu" else f"GPU {place}"
 
 
+def relative_speeds(cards: list[Card]) -> dict[Place, float]:
+    """Each card's bandwidth against the fastest's. Cards that are about as fast as one another get the same figure.
+
+    If the speed of any is not known, they all count as alike.
+    """
+    if not all(card.bandwidth for card in cards):
+        return {card.gpu: 1.0 for card in cards}
+    speeds: dict[Place, float] = {}
+    ranked = sorted((card.bandwidth or 0.0 for card in cards), reverse=True)
+    leaders = ranked[:1]
+    for bandwidth in ranked:
+        leaders += [bandwidth] * (bandwidth < ALIKE * leaders[-1])
+    for card in cards:
+        speeds[card.gpu] = min(one for one in leaders if one >= (card.bandwidth or 0)) / leaders[0]
+    return speeds
+
+
+def fastest(cards: list[Card]) -> list[Card]:
+    speeds = relative_speeds(cards)
+    return [card for card in cards if speeds[card.gpu] == 1]
+
+
 def imagined(text: str) -> list[Card]:
-    """Cards from `4x48GiB` or `24GiB,2x8GiB`: what is free on each."""
-    sizes: list[int] = []
-    for group in re.split(r"[,，+]", text):
-        count, _, size = re.sub(r"[X×*]", "x", group).rpartition("x")
-        try:
-            sizes += [parse_size(size)] * min(int(count or 1), MOST_CARDS + 1)
-        except ValueError:
-            raise UserError("'{text}' is not a list of cards such as 4x48GiB or 24GiB,2x8GiB.", text=text) from None
-    if not 0 < len(sizes) <= MOST_CARDS:
+    """Cards by name, `2x3090,3060`, or by what is free on each, `4x48GiB`, which may have a bandwidth: `23GiB@936`."""
+    cards: list[Card] = []
+    for typed in re.split(r"[,+、]", unicodedata.normalize("NFKC", text[:2000])):
+        group = GROUP.fullmatch(typed.strip())
+        if not group or not re.search(r"\d|titan", group["card"].lower()) or re.search("[@*×]", group["card"]):
+            raise UserError("'{text}' is not a list of cards such as 2x3090,3060 or 24GiB,2x8GiB.", text=text[:80])
+        card = _imagined_card(group["card"])
+        if group["bandwidth"]:
+            if not (bandwidth := float(group["bandwidth"])):
+                raise UserError("A card's bandwidth is in GB/s, and above 0, as in 23GiB@936.")
+            card = replace(card, bandwidth=bandwidth)
+        cards += [card] * min(int(group["count"] or group["trailing"] or 1), MOST_CARDS + 1)
+    if not 0 < len(cards) <= MOST_CARDS:
         raise UserError("Name between 1 and {most} cards.", most=MOST_CARDS)
-    return [Card(gpu, size, size) for gpu, size in enumerate(sizes)]
+    return [replace(card, gpu=gpu) for gpu, card in enumerate(cards)]
+
+
+def _imagined_card(text: str) -> Card:
+    try:
+        return Card(0, size := parse_size(text), size)
+    except ValueError:
+        model = catalogue.find(text)
+    fault = "" if model.is_ampere_or_newer else Text("the {name} is older than Ampere", name=model.name)
+    free, is_new = catalogue.usually_free(model.total), model.is_ampere_or_newer
+    return Card(0, free, model.total, model.name, native_bfloat16=is_new, kernel_fault=fault, bandwidth=model.bandwidth)
+
+
+def hints(cards: list[Card]) -> list[str]:
+    """For imagined cards that were given by the size on their box, in place of what is free."""
+    on_a_box = {card.gigabytes * GIB for card in catalogue.CARDS}
+    sizes = dict.fromkeys(card.free for card in cards if not card.name and card.gpu != "cpu" and card.free in on_a_box)
+    return [
+        Text(
+            "This takes {size} to be free. A card of that size has about {free} free: give that, or the card's name.",
+            size=format_size(size),
+            free=format_size(catalogue.usually_free(size)),
+        )
+        for size in sizes
+    ]

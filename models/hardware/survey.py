@@ -88,7 +88,9 @@ def _open_card(index: int, gpus: list[int]) -> Card:
         ) from None
     properties = torch.cuda.get_device_properties(index)
     fault = hindrance.cause if (hindrance := toolchain.hindrance(gpu, properties.major)) else ""
-    return Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8, kernel_fault=fault)
+    bandwidth = round(2 * properties.memory_clock_rate * properties.memory_bus_width / 8e6, 1)  # two transfers a cycle
+    card = Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8, kernel_fault=fault)
+    return replace(card, bandwidth=bandwidth or None)
 
 
 def _try_kernel(index: int) -> None:

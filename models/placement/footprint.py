@@ -53,6 +53,15 @@ class Working:
 
 
 @dataclass(frozen=True)
+class TokenCost:
+    """What decoding one token for one user takes of a part, on the path that will serve."""
+
+    bytes: int = 0  # that are read and written
+    kernels: int = 0
+    nf4_products: int = 0  # bitsandbytes' 4-bit products, which take longer than their bytes would
+
+
+@dataclass(frozen=True)
 class Part:
     name: str
     role: PartRole
@@ -63,6 +72,7 @@ class Part:
     tied_to: str | None = None  # the part that owns the weights that this one shares
     state: int = 0  # of a recurrent layer, for each sequence
     captured: Working | None = None  # what a decode step needs, where the kernels make that less than `working`
+    token: TokenCost = field(default_factory=TokenCost)
 
     @property
     def is_vision(self) -> bool:

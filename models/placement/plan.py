@@ -41,7 +41,7 @@ class Share:
 
     def to_json(self) -> dict[str, Any]:
         sizes = {name: getattr(self, name) for name in ("weights", "kv_cache", "working", "reserve")}
-        return {"gpu": self.card.gpu, "free": self.card.free, **sizes}
+        return {"gpu": self.card.gpu, "free": self.card.free, "bandwidth": self.card.bandwidth, **sizes}
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Plan:
     revision: str | None = None  # the commit, of a model from the hub
     architecture: str = ""  # the config's `model_type`
     files: str = ""  # the fingerprint of the model's files, once they are at hand
+    tokens_per_second: float | None = None  # an estimate for one user, where the cards' speeds are known
 
     @property
     def fingerprint(self) -> str:
@@ -122,6 +123,7 @@ class Plan:
             "max_batch": self.shape.batch,
             "graphs": self.graphs,
             "kernels": self.kernels,
+            "tokens_per_second": self.tokens_per_second,
             "notes": [self.refusal, *self.notes] if self.refusal else self.notes,
             "device_map": self.device_map,
             "cards": [share.to_json() for share in self.shares if share.card.gpu != "cpu"],

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from ..errors import UserError
-from ..hardware.cards import Card, label
+from ..hardware.cards import Card, fastest, label
 from ..settings import Quantize, Settings
 from ..utils.i18n import Text, two_sentences
 from ..utils.units import format_size
-from . import manual
+from . import manual, speed
 from .footprint import Footprint, Shape
 from .plan import Assignment, DeviceMap, Plan, Share, tally
-from .split import split
+from .split import split, split_by_speed
 
 LONGEST_DEFAULT = 32_768
 BEFORE_QUANTIZING = 8_192
@@ -59,6 +59,7 @@ def plan_for_engine(
             raise UserError("bitsandbytes cannot split a model between GPUs and the CPU. Use --placement balanced.")
         planner = replace(planner, cards=[*cards, host], footprint=footprint.at("none"))
     plan = planner.plan()
+    plan.tokens_per_second = speed.tokens_per_second(plan) if plan.fits else None
     spill = 0 if plan.on_cpu else sum(share.weights for share in plan.shares if share.card.gpu == "cpu")
     if spill and settings.placement == "accelerate":
         plan.notes.append(
@@ -144,10 +145,21 @@ class Planner:
 
         if self.given:
             return plan_for(*self.given[quantize])
+        if self._slow_cards:
+            if (plan := plan_for(split(footprint, shape, fastest(self.cards), reserve + for_graphs), [])).fits:
+                return plan
+            if assignment := split_by_speed(footprint, shape, self.cards, reserve + for_graphs):
+                return plan_for(assignment, [])
         for cards in self._card_sets():
             if (plan := plan_for(split(footprint, shape, cards, reserve + for_graphs), [])).fits:
                 break
         return plan
+
+    @property
+    def _slow_cards(self) -> list[Card]:
+        """Those that --placement auto gives layers only if the others cannot hold them all."""
+        fast = fastest(self.cards) if self.settings.placement == "auto" else self.cards
+        return [card for card in self.cards if card not in fast]
 
     def _card_sets(self) -> list[list[Card]]:
         ranked = sorted(self.cards, key=lambda card: -card.free)
@@ -155,7 +167,7 @@ class Planner:
         return [[card for card in self.cards if card in ranked[:count]] for count in counts]
 
     def _add_vision_copies(self, plan: Plan) -> None:
-        """Cards that are in use and have room to spare each get a copy of the tower, to take a share of the frames."""
+        """Cards that are in use or too slow for layers get a copy of the tower, if it fits, to share the frames."""
         vision = [part for part in plan.footprint.parts if part.is_vision]
         homes = {plan.assignment[part.name] for part in vision}
         if self.given or not plan.footprint.takes_video:
@@ -163,8 +175,14 @@ class Planner:
         size, work = plan.footprint.vision_weights, max(part.peak(plan.shape) for part in vision)
         for index, share in enumerate(plan.shares):
             grown = replace(share, vision_copy=size, working=size + max(share.working, work + share.graphs))
-            if share.holds and share.card.gpu not in homes and grown.room >= size // 2:
-                plan.shares[index] = grown
+            if (share.holds or self._can_help(share.card)) and share.card.gpu not in homes and grown.room >= size // 2:
+                plan.shares[index] = replace(grown, holds=share.holds or [Text("vision")])
+
+    def _can_help(self, card: Card) -> bool:
+        """Whether a card without layers can run the tower as the others do."""
+        has_dtype = card.native_bfloat16 or self.footprint.dtype != "bfloat16"
+        lacks_kernels = card.kernel_fault and self.footprint.kernels and self.footprint.quantized_by
+        return card in self._slow_cards and has_dtype and not lacks_kernels
 
     def _explain(self, plan: Plan, wanted: int) -> list[str]:
         notes: list[str] = []
@@ -172,7 +190,17 @@ class Planner:
             notes.append(self._say_quantized(plan.quantize, self.settings.context or min(wanted, BEFORE_QUANTIZING)))
         if plan.shape.context < wanted:
             notes.append(say_lowered(wanted, plan.shape.context))
-        if (idle := [s for s in plan.shares if not s.holds]) and self.settings.placement == "balanced":
+        with_layers = {plan.assignment[part.name] for part in plan.footprint.parts if part.role == "layer"}
+        if slow := [s for s in plan.shares if s.card in self._slow_cards and s.card.gpu not in with_layers]:
+            notes.append(
+                Text(
+                    "No layers go to {cards}, since the faster cards hold them all, and each layer on a slower card "
+                    "would slow every token. For more room for caches, use --placement balanced.",
+                    cards=_names(slow),
+                )
+            )
+        idle = [share for share in plan.shares if not share.holds and share not in slow]
+        if idle and self.settings.placement in ("auto", "balanced"):
             notes.append(Text("Left unused, for want of room or of layers: {cards}.", cards=_names(idle)))
         if copies := [share for share in plan.shares if share.vision_copy]:
             notes.append(

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..hardware.cards import Card
+from ..hardware.cards import Card, relative_speeds
 from .footprint import Footprint, Part, Shape
 from .plan import Assignment
 
 Table = NDArray[np.float64]  # [i, j] describes the run of units from i up to, not including, j
+EVENNESS = 1e-3  # so little that it only decides between splits of the same speed
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Runs:
     units: list[list[Part]]
     cost: Table
     layers: Table
+    read: Table  # the bytes that a token reads
 
 
 def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -> Assignment:
@@ -32,10 +34,32 @@ def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -
                 order, room = other, other_room
         if room >= 0:
             break
-    bounds = _evenest(runs, order, reserve, least_layers, room)
+    unevenness = [np.where(_rooms(runs, card, reserve, least_layers) >= room, runs.layers**2, np.inf) for card in order]
+    return _assignment(runs, order, _cheapest(unevenness)[1])
+
+
+def split_by_speed(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -> Assignment | None:
+    """Of the splits that fit, the one in which a token takes least time. Like cards share their layers evenly."""
+    runs, speeds = _tabulate(footprint, shape), relative_speeds(cards)
+    ranked = sorted(cards, key=lambda card: (-speeds[card.gpu], -card.free))
+
+    def costs(card: Card) -> Table:
+        time = runs.read / runs.read[0, -1] / speeds[card.gpu]
+        return np.where(
+            _rooms(runs, card, reserve, 0) >= 0, time + EVENNESS * (runs.layers / runs.layers[0, -1]) ** 2, np.inf
+        )
+
+    # The head is read for every token and the embedding is not, so a slow card does least harm at the front.
+    orders = [cards, ranked, [ranked[0], *ranked[:0:-1]], ranked[::-1]]
+    options = [(*_cheapest([*map(costs, order)]), order) for order in orders]
+    cost, bounds, order = min(options, key=lambda option: round(option[0], 9))
+    return _assignment(runs, order, bounds) if cost < np.inf else None
+
+
+def _assignment(runs: Runs, cards: list[Card], bounds: list[int]) -> Assignment:
     return {
         part.name: card.gpu
-        for card, (start, end) in zip(order, itertools.pairwise(bounds), strict=True)
+        for card, (start, end) in zip(cards, itertools.pairwise(bounds), strict=True)
         for unit in runs.units[start:end]
         for part in unit
     }
@@ -56,7 +80,8 @@ def _tabulate(footprint: Footprint, shape: Shape) -> Runs:
     cost = (held[None, :] - held[:, None]).astype(np.float64)
     for start in range(len(units)):
         cost[start, start + 1 :] += np.maximum.accumulate(peaks[start:])
-    return Runs(units, cost, (layers[None, :] - layers[:, None]).astype(np.float64))
+    read = np.cumsum([0.0] + [sum(p.token.bytes for p in unit) for unit in units])
+    return Runs(units, cost, (layers[None, :] - layers[:, None]).astype(np.float64), read[None, :] - read[:, None])
 
 
 def _other_orders(cards: list[Card]) -> list[list[Card]]:
@@ -81,17 +106,16 @@ def _best_room(runs: Runs, cards: list[Card], reserve: int, least_layers: int) -
     return float(best[-1])
 
 
-def _evenest(runs: Runs, cards: list[Card], reserve: int, least_layers: int, room: float) -> list[int]:
-    """Of the splits that leave `room` on every card, the one that shares the layers most evenly."""
-    unevenness = np.full(len(runs.cost), np.inf)
-    unevenness[0] = 0
+def _cheapest(costs: list[Table]) -> tuple[float, list[int]]:
+    """The least sum of the cards' costs, given in the cards' order, and the bounds of the runs that have it."""
+    total = np.full(len(costs[0]), np.inf)
+    total[0] = 0
     starts = []
-    for card in cards:
-        allowed = _rooms(runs, card, reserve, least_layers) >= room
-        options = unevenness[:, None] + np.where(allowed, runs.layers**2, np.inf)
+    for cost in costs:
+        options = total[:, None] + cost
         starts.append(options.argmin(axis=0))
-        unevenness = options.min(axis=0)
-    bounds = [len(runs.units)]
+        total = options.min(axis=0)
+    bounds = [len(total) - 1]
     for start in reversed(starts):
         bounds.append(int(start[bounds[-1]]))
-    return bounds[::-1]
+    return float(total[-1]), bounds[::-1]

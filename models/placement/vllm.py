@@ -102,7 +102,7 @@ def _checked_cuts(footprint: Footprint, settings: Settings) -> Cuts:
         raise UserError("vLLM cannot run {model}. Use --backend local.", model=footprint.name)
     if settings.quantize not in ("auto", "none") or footprint.quantized_by == "bitsandbytes":
         raise UserError("vLLM does not come with bitsandbytes. Use an AWQ or GPTQ checkpoint, or --backend local.")
-    if settings.placement not in ("balanced", "single"):
+    if settings.placement not in ("auto", "balanced", "single"):
         raise UserError(
             "--placement {placement} does not apply to vLLM. Choose the cards with --gpus.",
             placement=settings.placement,

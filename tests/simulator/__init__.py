@@ -12,7 +12,7 @@ SITE = Path(__file__).resolve().parent / "site"
 
 
 class Rig:
-    """`cards` and `free` are written like `--cards`: 4x24GiB, or 24GiB,2x8GiB."""
+    """`cards` and `free` are written like `--cards`: 4x24GiB, or 24GiB@936,2x8GiB@360."""
 
     def __init__(self, folder, cards, free=None, capability=(8, 6), broken_peer=False, graphs=True, triton=False):
         self.folder = Path(folder)
@@ -20,7 +20,7 @@ class Rig:
         total = [card.total for card in imagined(cards)]
         left = [card.free for card in imagined(free)] if free else total
         self.state = {"total": total, "capability": capability, "broken_peer": broken_peer, "faults": 0}
-        self.state |= {"graphs": graphs, "triton": triton}
+        self.state |= {"graphs": graphs, "triton": triton, "bandwidth": [card.bandwidth for card in imagined(cards)]}
         self.state["busy"] = [size - room for size, room in zip(total, left + total[len(left) :], strict=True)]
         self._write()
 

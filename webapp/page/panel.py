@@ -55,7 +55,10 @@ class Panel:
                         list(MODELS), value=next(iter(MODELS)), label=t("Model to try"), allow_custom_value=True
                     ),
                     gr.Textbox(
-                        "2x8GiB", label=t("Free memory on each card"), info="4x24GiB · 24GiB,2x8GiB", max_lines=1
+                        "2x8GiB",
+                        label=t("Free memory on each card"),
+                        info=t("Or their names: 2x3090,3060 · 4x23GiB · 23GiB@936"),
+                        max_lines=1,
                     ),
                     self.form.choice("quantize", t("Quantization to try")),
                     self.form.number(t("Context to try")),

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import statistics
 from collections.abc import Mapping
 
 from models.placement.plan import Plan
@@ -35,7 +36,8 @@ def command_line(plan: Plan, settings: Settings, saved: Mapping[str, object]) ->
 def in_use(view: Templates, manager: Manager) -> str:
     backend = manager.backend
     if backend and backend.plan:
-        return str(view["plan"].drawing(backend.plan, view.t("In use"), {one.card.gpu: one for one in backend.usage}))
+        usage, speeds = {one.card.gpu: one for one in backend.usage}, list(backend.speeds)
+        return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speeds and statistics.median(speeds)))
     return view.notes(backend.notes if backend else [])
 
 

@@ -25,7 +25,7 @@ from ...conversation import Progress
 from ...errors import UserError, gist
 from ...families.base import Family, read_generation_config, say_lacking
 from ...families.storage import Storage, storage_of
-from ...hardware.cards import Card, Place, label
+from ...hardware.cards import Card, Place, label, relative_speeds
 from ...placement.plan import Plan
 from ...settings import Settings
 from ...utils.i18n import Text
@@ -41,6 +41,7 @@ from .replicas import replicate
 class Tower:
     device: torch.device  # where its inputs go
     modules: dict[str, Any]
+    speed: float = 1.0  # against the fastest card's
 
 
 @dataclass
@@ -63,7 +64,9 @@ def devices_of(cards: list[Card]) -> dict[Place, torch.device]:
 
 
 def cards_in_use(plan: Plan, devices: dict[Place, torch.device]) -> list[torch.device]:
-    return list(dict.fromkeys(devices[place] for place in plan.assignment.values() if place != "cpu"))
+    """In the order of the model's parts, and then those that hold only a copy of the vision tower."""
+    places = [*plan.assignment.values(), *(share.card.gpu for share in plan.shares if share.vision_copy)]
+    return list(dict.fromkeys(devices[place] for place in places if place != "cpu"))
 
 
 def load(
@@ -250,9 +253,10 @@ def _towers(loaded: Loaded) -> list[Tower]:
     if not modules:
         return []
     front = next(part.name for part in loaded.plan.footprint.parts if part.role == "vision")
-    towers = [Tower(loaded.device_of(front), modules)]
+    speeds = relative_speeds([share.card for share in loaded.plan.shares])
+    towers = [Tower(loaded.device_of(front), modules, speeds[loaded.plan.assignment[front]])]
     for share in loaded.plan.shares:
         if share.vision_copy:
             device = loaded.devices[share.card.gpu]
-            towers.append(Tower(device, replicate(modules, device, loaded.transfers)))
+            towers.append(Tower(device, replicate(modules, device, loaded.transfers), speeds[share.card.gpu]))
     return towers

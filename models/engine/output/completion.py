@@ -76,6 +76,10 @@ class Completion:
     def _calls(self) -> list[ToolCall]:
         return self._constraint.calls if self._constraint else []
 
+    def surely_ends_with(self, token: int) -> bool:
+        """As far as that can be told without turning the token into text."""
+        return token == sampler.NOT_FINITE or token in self.engine.eos_ids or len(self.ids) + 1 >= self.most_tokens
+
     def add(self, sampled: Sampled) -> FinishReason | None:
         """Gives the reason if the answer ends with this token."""
         if (token := sampled.token) == sampler.NOT_FINITE:

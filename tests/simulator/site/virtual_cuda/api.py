@@ -139,7 +139,7 @@ def properties(device: Any = None) -> SimpleNamespace:
         major=major,
         minor=minor,
         multi_processor_count=84,
-        memory_clock_rate=8_001_000,
+        memory_clock_rate=round(machine.bandwidth(card) * 1e6 / (2 * 384 / 8)),
         memory_bus_width=384,
         uuid=f"00000000-0000-0000-0000-{card.physical:012d}",
     )

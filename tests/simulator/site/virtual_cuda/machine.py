@@ -18,6 +18,7 @@ import torch
 
 COUNTERS = ("races", "early_frees", "out_of_memory", "peer_copies", "host_syncs")
 COUNTERS += ("launches", "graph_kernels", "bytes_moved")
+BANDWIDTH = 768  # GB/s, of a card that is given none. On such a card a kernel takes the CPU time that it took here
 LOOKUPS = {"embedding", "index_select", "gather", "__getitem__"}  # these read no more than they write
 
 
@@ -187,6 +188,9 @@ class Machine:
     def use_queue(self, queue: Queue) -> None:
         setattr(self.thread, f"queue{queue.card.index}", queue)
 
+    def bandwidth(self, card: Card) -> float:
+        return self.settings["bandwidth"][card.physical] or BANDWIDTH
+
     def free(self, card: Card) -> int:
         return max(0, card.total - self.settings["busy"][card.physical] - card.used)
 
@@ -223,7 +227,7 @@ class Machine:
             block.reads[me] = step
         for block in writes:
             block.written, block.reads = (me, step), {}
-        if seconds:
+        if seconds := seconds * BANDWIDTH / self.bandwidth(queue.card):
             now.time = queue.card.free_at = max(now.time, queue.card.free_at) + seconds
             queue.card.work_seconds += seconds
 
