@@ -72,7 +72,7 @@ class Echo(Backend):
 @pytest.fixture
 def seen(monkeypatch, tmp_path):
     seen = {"loads": 0, "asked": [], "down": False}
-    seen["backend"] = functools.partial(Echo, seen=seen)
+    seen["backend"] = lambda settings, _: Echo(settings, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
     monkeypatch.setattr("models.tasks.batch.runner.planned_fingerprint", lambda settings: settings.model or "echo")
     monkeypatch.setattr(pool, "RETRY_PAUSES", (0.01, 0.01))

@@ -43,7 +43,7 @@ class FirstComeFirstServed(Backend):
 @contextlib.contextmanager
 def managing(**flags):
     settings = Settings(backend="http://127.0.0.1:9/v1", **flags)  # the backend above never connects
-    with contextlib.closing(Manager(settings, FirstComeFirstServed)) as manager:
+    with contextlib.closing(Manager(settings, lambda settings, _: FirstComeFirstServed(settings))) as manager:
         manager.apply(settings).result(10)
         yield manager
 
