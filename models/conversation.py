@@ -132,6 +132,7 @@ class Message(Generic[Attached]):
     parts: tuple[str | Attached, ...]
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of the call whose result this is
+    reasoning: str = ""  # what the assistant thought first, which some templates show again within a tool loop
 
     @property
     def text(self) -> str:
@@ -146,7 +147,7 @@ class Message(Generic[Attached]):
         parts: list[str | Converted] = []
         for part in self.parts:
             parts += [part] if isinstance(part, str) else change(part)
-        return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id)
+        return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id, self.reasoning)
 
     def with_attachments(self, files: Iterable[Converted]) -> "Message[Converted]":
         pending = iter(files)
@@ -213,6 +214,12 @@ class Request:
         return f"{self.sender.user}\n{self.cache_salt}" if self.cache_salt else self.sender.user
 
     @property
+    def only_callable(self) -> Tool | None:
+        """The tool that must be called, if the request leaves no other choice."""
+        tools = [tool for tool in self.tools if self.required_tool in ("", tool.name)]
+        return tools[0] if self.tool_choice == "required" and len(tools) == 1 else None
+
+    @property
     def has_tool_history(self) -> bool:
         return any(message.tool_calls or message.tool_call_id for message in self.messages)
 
@@ -230,6 +237,23 @@ class Request:
         if self.generation.system and self.messages[0].role != "system":
             return [Message("system", (self.generation.system,)), *self.messages]
         return list(self.messages)
+
+    def with_one_system(self, role: Role = "system") -> "Request":
+        """With the text of all its system messages at the start: in one such message, or in the user's first."""
+        messages = self.with_system()
+        if not (texts := ["\n".join(map(str, one.parts)) for one in messages if one.role == "system"]):
+            return self
+        first, rest = Message[Attachment](role, ("\n\n".join(texts),)), [m for m in messages if m.role != "system"]
+        if rest and rest[0].role == role:
+            first = replace(first, parts=(first.text + "\n", *rest.pop(0).parts))
+        return replace(self, messages=(first, *rest), generation=self.generation.replace(system=""))
+
+    @property
+    def forbids_thinking(self) -> bool:
+        """Whether even a model without a switch must answer at once. In a chat, such a model thinks by default."""
+        if self.generation.thinking == "on":
+            return bool(self.prefix)
+        return self.generation.is_given("thinking") or self.low_priority or self.schema is not None or bool(self.prefix)
 
 
 @dataclass(frozen=True)
@@ -264,7 +288,7 @@ class Delta:
     text: str
     is_reasoning: bool = False
     logprobs: tuple[TokenLogprob, ...] = ()  # of the answer's tokens since the last Delta
-    tool_call: ToolCall | None = None  # a call comes whole
+    tool_call: ToolCall | None = None  # with the next piece of its arguments. All pieces of a call have the same id
 
 
 @dataclass(frozen=True)

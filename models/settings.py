@@ -27,6 +27,7 @@ Seconds = Annotated[
 Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v), Field(le=2**64)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
+NO_LIMIT = 2**31 - 1  # as `max_new_tokens`: only the context ends the answer
 CACHE = "cache"  # in the data folder
 COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's code run
 
@@ -135,16 +136,18 @@ class Generation(Options):
 
     system: str = option("", "TEXT", "A system prompt. None is added unless one is given.")
     thinking: Literal["off", "on"] = option(
-        "off", "", "Whether the model reasons before it answers, if it has that switch."
+        "off",
+        "",
+        "Whether the model reasons before it answers, if it can. A Thinking model does so in a chat by default.",
     )
-    temperature: float = option(0.0, "T", "0 is greedy.", ge=0, le=2)
+    temperature: float = option(0.0, "T", "0 is greedy. A model that thinks has its own default.", ge=0, le=2)
     top_p: float = option(1.0, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
     top_k: int = option(50, "K", "Sample from the K likeliest tokens; 0 is all of them.", ge=0)
     repetition_penalty: float | None = option(None, "X", "Default: the model's own.", gt=0, le=10)
     presence_penalty: float = option(0.0, "X", "Lowers the score of each token that the answer has.", ge=-2, le=2)
     frequency_penalty: float = option(0.0, "X", "Lowers a token's score each time that the answer has it.", ge=-2, le=2)
     seed: Count | None = option(None, "N", "Makes sampling repeatable.")
-    max_new_tokens: Count = option(1024, "N", "The longest answer, in tokens.", ge=1)
+    max_new_tokens: Count = option(1024, "N", "The longest answer, in tokens. 32,768 for a model that thinks.", ge=1)
     max_frames: Count | None = option(
         None, "N", "At most N frames of a video. Default: what the context holds; 8 on a CPU.", ge=1
     )

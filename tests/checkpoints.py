@@ -16,9 +16,19 @@ CHATML = (
     "<|vision_start|><|{{ c.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As the published templates do, Qwen3-VL's drops every system message but the first, and Qwen3.5's refuses them.
+QWEN3 = CHATML.replace(
+    "m in messages %}", "m in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+)
+ALWAYS_THINKING = QWEN3.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 THINKING = CHATML.replace(
     "assistant\n{% endif %}",
     "assistant\n<think>\n{% if enable_thinking is false %}\n\n</think>\n\n{% endif %}{% endif %}",
+).replace(
+    "{{ m.role }}\n",
+    "{{ m.role }}\n{{ raise_exception('A late system message.') if m.role == 'system' and not loop.first else '' }}"
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}",
 )
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 UTTERANCES = (
@@ -30,6 +40,17 @@ QWEN_TOKENS = [
     f"<|{n}|>" for n in ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 ]
 VOCABULARY = 512
+CALLS = {
+    "json": '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n',
+    "xml": "<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | items %}"
+    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n",
+}
+
+
+def with_tools(template, form):
+    tools = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    calls = "{% for c in m.tool_calls or [] %}<tool_call>\n" + CALLS[form] + "</tool_call>{% endfor %}<|im_end|>"
+    return tools + template.replace("<|im_end|>", calls)
 
 
 def tokenizer(specials, around=None, **names):
@@ -114,13 +135,14 @@ def qwen2_5(folder):
     return save(folder, tf.Qwen2_5_VLForConditionalGeneration, config, processor)
 
 
-def qwen3(folder, kind="Qwen3VL", template=CHATML, **text):
+def qwen3(folder, kind="Qwen3VL", template=QWEN3, **text):
     outer, parts = qwen_parts(patch=16, **{"head_dim": 16} | text)
     vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 128, "num_heads": 2}
     vision["out_hidden_size"] = outer["text_config"]["hidden_size"]
     vision |= {"deepstack_visual_indexes": [0, 1, 2] if "VL" in kind else [], "num_position_embeddings": 64}
     if "VL" not in kind:
         outer["text_config"]["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    parts["image_processor"] = tf.Qwen2VLImageProcessor(patch_size=16, min_pixels=65536, max_pixels=16777216)
     processor = tf.Qwen3VLProcessor(video_processor=tf.Qwen3VLVideoProcessor(), **parts | {"chat_template": template})
     config = getattr(tf, f"{kind}Config")(vision_config=vision, **outer)
     return save(folder, getattr(tf, f"{kind}ForConditionalGeneration"), config, processor)

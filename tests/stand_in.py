@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class StandIn(ThreadingHTTPServer):
     """The last message's text chooses the behaviour: "hang", "cut", a status such as "429", or else an answer.
 
-    `video` is what it does with a `video_url`: "takes", "refuses", "ignores" or "crashes".
+    `video` is what it does with a `video_url`: "takes", "refuses", "ignores" or "crashes". As vLLM 0.36, it
+    "distrusts" a request that says how to sample one.
     As the `owner` "vllm" it counts a token for each character, and refuses what would outgrow its `context`.
     """
 
@@ -20,7 +21,7 @@ class StandIn(ThreadingHTTPServer):
         self.owner, self.context, self.key, self.refusals = owner, context, key, 0
         self.video, self.models, self.streams = video, models, []
         self.deltas, self.is_strict = [{"content": "Two"}, {"content": " words"}], False  # about unknown fields
-        self.logprobs = "gives"  # or "refuses" or "ignores"
+        self.logprobs = "gives"  # or "refuses", "refuses with tools" or "ignores"
         self.refused_field = ""
         self.hung_up = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -55,6 +56,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if "messages" not in body:
+            self.reply(404, "{}")
+            return
         content, server = body["messages"][-1]["content"], self.server
         has_video = not isinstance(content, str) and any(part["type"] == "video_url" for part in content)
         usage = {"prompt_tokens": 5 + 20 * (has_video and server.video == "takes"), "completion_tokens": 2}
@@ -65,12 +69,15 @@ class Handler(BaseHTTPRequestHandler):
                 message = f"This model's maximum context length is {server.context} tokens."
                 self.reply(400, json.dumps({"error": {"message": message}}))
                 return
+        if has_video and server.video == "distrusts" and "mm_processor_kwargs" in body:
+            self.reply(400, json.dumps({"error": {"message": "Per-request mm_processor_kwargs are disabled"}}))
+            return
         server.streams += [body] * body.get("stream", False)
         if server.is_strict and "chat_template_kwargs" in body:
             self.reply(400, json.dumps({"error": {"message": "Unrecognized argument: chat_template_kwargs"}}))
         elif server.refused_field in body:
             self.reply(400, json.dumps({"error": {"message": f"Unrecognized argument: {server.refused_field}"}}))
-        elif body.get("logprobs") and server.logprobs == "refuses":
+        elif body.get("logprobs") and server.logprobs in ("refuses", "refuses with tools" * ("tools" in body)):
             self.reply(422, json.dumps({"detail": "Unsupported fields in the request"}))
         elif has_video and server.video == "refuses":
             self.reply(400, json.dumps({"error": {"message": "no video here"}}))
@@ -85,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(int(content), json.dumps({"error": {"message": "The maximum context length is 8192."}}))
         else:
             chunks = [{"choices": [{"delta": delta}]} for delta in server.deltas]
-            for chunk in chunks if body.get("logprobs") and server.logprobs == "gives" else ():
+            for chunk in chunks if body.get("logprobs") and server.logprobs != "ignores" else ():
                 own = {"token": chunk["choices"][0]["delta"].get("content", ""), "logprob": -0.5}
                 top = [{"token": "No", "logprob": -2.0, "bytes": [78, 111]}, own]
                 chunk["choices"][0]["logprobs"] = {"content": [own | {"top_logprobs": top}]}

@@ -168,6 +168,18 @@ def test_a_moved_base_bin_weights_and_the_adapters_own_template(checkpoint, tmp_
 
 
 @slow
+def test_a_tower_that_ms_swift_trained_whole_is_loaded(checkpoint, files, tmp_path):
+    base, question = checkpoint("qwen2-4"), user(files["photo"], "What is this?")
+    trained = train(base, tmp_path / "lora")
+    tower = {name: weight for name, weight in trained.state_dict().items() if ".visual." in name}
+    for weight in tower.values():
+        weight += 0.3 * torch.randn_like(weight)
+    save_file({old_name(name): weight for name, weight in tower.items()}, tmp_path / "lora/vit.safetensors")
+    with running(tmp_path / "lora", gpus="cpu") as model:
+        reply = model.ask(question, tokens=TOKENS)
+    assert reply.ids == answer_of(trained, base, question, reply) and "not used" not in str(model.plan.notes)
+
+
 def test_an_adapter_that_lies_beside_its_base_is_applied_once(checkpoint, tmp_path):
     base, question = checkpoint("text-llama"), user("Why?")
     trained = train(base, shutil.copytree(base, tmp_path / "both"))

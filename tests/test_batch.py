@@ -72,7 +72,7 @@ class Echo(Backend):
 @pytest.fixture
 def seen(monkeypatch, tmp_path):
     seen = {"loads": 0, "asked": [], "down": False}
-    seen["backend"] = lambda settings, _: Echo(settings, seen=seen)
+    seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
     monkeypatch.setattr("models.tasks.batch.runner.planned_fingerprint", lambda settings: settings.model or "echo")
     monkeypatch.setattr(pool, "RETRY_PAUSES", (0.01, 0.01))
@@ -235,7 +235,7 @@ def test_a_dead_backend_stops_the_batch_and_files_that_fail_do_not(seen):
 
 
 def test_a_file_that_takes_the_backend_down_costs_one_row(seen, monkeypatch):
-    monkeypatch.setattr("models.serving.manager.FIRST_PAUSE", 0)
+    monkeypatch.setattr("models.serving.supervisor.FIRST_PAUSE", 0)
     make({"a.jpg": "slow", "b.jpg": "crash", "c.jpg": "slow"})
     batch("photos", status=1)
     assert [bool(row.get("error")) for row in rows()] == [False, True, False]

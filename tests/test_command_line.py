@@ -95,7 +95,7 @@ def test_plan_prints_a_table_and_refuses_with_status_2(tmp_path):
         (["--colour"], "--colour"),
         (["--reserve", "lots"], "512MiB"),
         (["--auth", "nopassword"], "USER:PASSWORD"),
-        (["plan", "--cards", "many"], "4x48GiB"),
+        (["plan", "--cards", "many"], "2x8GiB"),
         (["plan", "--device-map", "nowhere.json"], "nowhere.json"),
         (["plan", "--cards", "8GiB", "--model", "./no/such/folder"], "./no/such/folder"),
         (["ask", "Hi", "--attach", "nowhere.mp4", "--model", "./none"], "nowhere.mp4"),

@@ -128,7 +128,8 @@ def test_a_card_whose_kernel_fails_is_refused_with_the_cure(machine, monkeypatch
         return torch.zeros(1)
 
     machine(version, cards, cuda)
-    properties = [SimpleNamespace(name="Card", major=major, minor=minor) for major, minor in cards]
+    memory = {"memory_clock_rate": 0, "memory_bus_width": 0}
+    properties = [SimpleNamespace(name="Card", major=major, minor=minor, **memory) for major, minor in cards]
     monkeypatch.setattr(survey, "count", lambda: len(cards))
     monkeypatch.setattr(torch, "ones", ones)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)

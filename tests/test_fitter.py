@@ -104,7 +104,7 @@ def test_nothing_is_dropped_or_refused_on_the_strength_of_an_estimate():
 
 
 def test_a_time_range_gets_as_many_frames_as_the_whole_clip_would(qwen, files, tmp_path):
-    part = Attachment(clips.clip(tmp_path / "long.mp4", 75), "long.mp4", start=60, end=70)
+    part = Attachment(clips.clip(tmp_path / "long.mp4", 75), "long.mp4").select(start=60, end=70)
     times = fitted(qwen, user(part, "What happens?"), max_frames=60).shown[0].timestamps
     assert (len(times), times[0], times[-1]) == (60, 60, 70), "ten seconds alone would get twenty"
     with pytest.raises(UserError, match=r"holds nothing of 'long\.mp4'"):

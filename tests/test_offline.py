@@ -6,12 +6,14 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 from torch import zeros
 
 from models.backends import local
 from models.checkpoints import disk, hub
+from models.checkpoints.calls import Calls
 from models.checkpoints.checkpoint import Checkpoint, fetch_all
 from models.errors import UserError
 from models.serving.manager import make_backend
@@ -85,6 +87,37 @@ def test_pull_alone_updates_and_takes_only_what_is_needed(line, tmp_path):
     pull("owner/model")
     assert [version("owner/model", revision) for revision in (None, "v1")] == [2, 1]
     assert "is a folder" in refused("pull", old, here=True)
+
+
+def test_a_killed_downloads_pieces_are_removed_and_a_running_ones_are_not(line, tmp_path):
+    line.publish(main=repository(tmp_path / "model"))
+    pull("owner/model")
+    folder = disk.cache_folder("owner/model")
+    for name in ("dead.1a2b3c4d.incomplete", "live.5e6f7a8b.incomplete"):
+        (folder / "blobs" / name).write_bytes(b"piece")
+    with FileLock(folder.parent / ".locks" / folder.name / "live.lock"):
+        loaded("owner/model")
+    assert [file.name for file in folder.glob("blobs/*.incomplete")] == ["live.5e6f7a8b.incomplete"]
+
+
+def test_a_stop_reaches_xets_own_threads():
+    """Xet calls the progress bar from threads that pass over its exceptions, so its session has to be ended."""
+    from huggingface_hub.utils._xet import get_xet_session
+
+    calls, session, begun = Calls(60), get_xet_session(), threading.Event()
+
+    def download():
+        calls.bar("model.safetensors")(total=1)
+        begun.set()
+        until(lambda: get_xet_session() is not session)
+
+    def stop():
+        if begun.is_set():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calls.run([download], stop)
+    assert get_xet_session() is not session
 
 
 def test_a_commit_that_was_pulled_is_not_taken_for_the_main_branch(line, tmp_path):

@@ -59,7 +59,7 @@ def test_installed_it_runs_the_readmes_example_beside_a_users_own_packages(sourc
     assert {path.name for path in site.iterdir()} == {"bin", "shardchat", f"shardchat-{__version__}.dist-info"}
     assert all(
         (site / "shardchat" / name).exists()
-        for name in ("py.typed", "webapp/http/locale/zh.po", "webapp/page/static/page.js")
+        for name in ("py.typed", "webapp/http/locale/zh.po", "webapp/page/static/main.js")
     )
 
     (work / "models").mkdir(parents=True)

@@ -22,11 +22,6 @@ from tests.scripted import InProcess
 slow = pytest.mark.slow
 XML, PLAIN, GENERIC = (pytest.param(form, marks=slow) for form in ("xml", "plain", "generic"))
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-CALLS = {
-    "json": '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n',
-    "xml": "<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | items %}"
-    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n",
-}
 
 
 class Animal(pydantic.BaseModel):
@@ -48,12 +43,6 @@ SEEN = {
     "content": None,
     "tool_calls": [{"id": "c1", "type": "function", "function": {"name": "note", "arguments": '{"text": "first"}'}}],
 }
-
-
-def template(form):
-    tools = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    calls = "{% for c in m.tool_calls or [] %}<tool_call>\n" + CALLS[form] + "</tool_call>{% endfor %}<|im_end|>"
-    return tools + checkpoints.CHATML.replace("<|im_end|>", calls)
 
 
 class Here(Backend):
@@ -86,7 +75,7 @@ def model(tmp_path_factory):
             processor = checkpoints.tf.AutoProcessor.from_pretrained(checkpoints.qwen2(folder, layers=1))
             if form != "plain":
                 processor.tokenizer.add_tokens(TAGS, special_tokens=form == "xml")
-                processor.chat_template = template(form)
+                processor.chat_template = checkpoints.with_tools(checkpoints.CHATML, form)
                 processor.save_pretrained(folder)
         server = stack.enter_context(InProcess(folder / "data", lambda settings, _: Here(settings), model=str(folder)))
         server.backend = server.state.manager.backend

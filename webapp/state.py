@@ -55,6 +55,7 @@ class AppState:
         self.usage = usage.Recorder(self.access.sessions.database)
         self.manager = Manager(settings, make_backend, serving.open_cache())
         self.manager.admission.refusal_of = self.access.refusal_of
+        self.manager.admission.is_locked = serving.lock_settings
         self.loader = self.manager.loader
         self.loader.fixed_folders = [self.folder / name for name in FILE_FOLDERS]
 

@@ -10,6 +10,7 @@ from ..grounding.conventions import ModelIdentity
 from ..hardware.cards import Card, Usage
 from ..placement.plan import Plan
 from ..settings import Settings
+from ..thinking import Thinking
 
 Sink = Callable[[Event], None]
 CONTEXT_IF_UNKNOWN = 4096
@@ -56,6 +57,15 @@ class Backend(ABC):
     def context(self) -> int | None:
         """In tokens, where it is known."""
         return self.plan.shape.context if self.plan else None
+
+    @property
+    def fitted_context(self) -> int:
+        """The context to which attachments are fitted."""
+        return self.safe_context
+
+    @property
+    def thinking(self) -> Thinking:
+        return self.plan.thinking if self.plan else Thinking()
 
     @property
     def safe_context(self) -> int:

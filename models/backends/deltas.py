@@ -29,6 +29,7 @@ class DeltaReader:
 
     def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool, prefix: str = "") -> None:
         self.reply, self._sink, self._output = reply, sink, Output(stop, prefix)
+        self.tool = ""  # the tool whose arguments the answer is, where a schema stands in for a call
         self.is_sent = False  # whether the request has gone to the server
         self.first_at, reply.logprobs = 0.0, self._output.logprobs
         self._parser: ReasoningParser | None = ReasoningParser(
@@ -45,10 +46,14 @@ class DeltaReader:
     def add(self, choice: Any) -> None:
         delta = choice.delta
         for piece in getattr(delta, "tool_calls", None) or []:
-            self._add_to_call(piece)
+            name, arguments = (getattr(piece.function, field, None) or "" for field in ("name", "arguments"))
+            self._add_to_call(piece.index, ToolCall(piece.id or "", name, arguments))
         fields = (getattr(delta, name, None) for name in ("reasoning_content", "reasoning"))
         reasoning = next((text for text in fields if text and isinstance(text, str)), "")
         text = getattr(delta, "content", None) or ""
+        if self.tool and text:
+            self._add_to_call(0, ToolCall("", self.tool, text))
+            text = ""
         if (text or not reasoning) and (entries := getattr(choice.logprobs, "content", None)):
             with self._lock:
                 self._output.add_logprobs([*map(_logprob, entries)])
@@ -61,24 +66,24 @@ class DeltaReader:
                 text, self._undecided, self._parser = (self._undecided or "") + text, None, None
             self._release(reasoning if self.reply.reasoning else reasoning.lstrip(), self._decided(text), final=False)
 
-    def _add_to_call(self, piece: Any) -> None:
-        if not self._calls:  # a call comes whole, so this tells that the answer has begun
-            self._sink(Delta(""))
+    def _add_to_call(self, index: int, piece: ToolCall) -> None:
+        """A call is passed on from when it has a name."""
         self.reply.completion_tokens += 1
-        call, function = self._calls.get(piece.index) or new_call("", ""), piece.function
-        name, arguments = (getattr(function, field, None) or "" for field in ("name", "arguments"))
-        self._calls[piece.index] = ToolCall(piece.id or call.id, call.name or name, call.arguments + arguments)
+        call = self._calls.get(index) or new_call("", "")
+        call_id = call.id if call.name else piece.id or call.id
+        whole = self._calls[index] = ToolCall(call_id, call.name or piece.name, call.arguments + piece.arguments)
+        if whole.name and (piece.arguments or not call.name):
+            self._sink(Delta("", tool_call=replace(whole, arguments=piece.arguments) if call.name else whole))
 
     def end_calls(self, is_cut_off: bool) -> None:
-        calls = [replace(call, arguments=call.arguments or "{}") for call in self._calls.values()]
+        calls = list(self._calls.values())
         if calls and is_cut_off:
             calls.pop()
             self.reply.notes.append(CUT_OFF)
-        self.reply.tool_calls = calls
-
-    def release_calls(self) -> None:
-        for call in self.reply.tool_calls:
-            self._sink(Delta("", tool_call=call))
+        for call in calls:
+            if not call.arguments:
+                self._sink(Delta("", tool_call=replace(call, arguments="{}")))
+        self.reply.tool_calls = [replace(call, arguments=call.arguments or "{}") for call in calls]
 
     def finish(self) -> None:
         with self._lock:

@@ -17,12 +17,14 @@ from ..media.selection import span_seconds
 from ..media.source import Media, View
 from ..settings import Generation
 from ..utils.units import format_time
+from .dialects import Dialect
 
 
 def as_messages(
-    prompt: Prompt, as_video: bool, frames: Callable[[View], Iterator[Image.Image]]
+    prompt: Prompt, as_video: bool, dialect: Dialect, frames: Callable[[View], Iterator[Image.Image]]
 ) -> list[dict[str, Any]]:
-    return _write(_out_of_results(prompt.messages), lambda view: _parts(view, frames(view), as_video))
+    messages = prompt.messages if dialect.takes_reasoning else [replace(one, reasoning="") for one in prompt.messages]
+    return _write(_out_of_results(messages), lambda view: _parts(view, frames(view), as_video))
 
 
 def with_whole_files(messages: list[Message[Media]], generation: Generation) -> list[dict[str, Any]]:
@@ -77,6 +79,8 @@ def _write(
         is_plain = all(part["type"] == "text" for part in content)
         said = "\n".join(part["text"] for part in content) if is_plain else content
         result.append({"role": message.role, "content": said})
+        if message.reasoning:  # servers differ in which of the two names they read
+            result[-1] |= dict.fromkeys(("reasoning_content", "reasoning"), _text(message.reasoning)["text"])
         if message.tool_calls:
             result[-1] |= {"content": said or None, "tool_calls": [call.to_json() for call in message.tool_calls]}
         elif message.role == "tool":

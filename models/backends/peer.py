@@ -22,21 +22,19 @@ class PeerBackend(RemoteBackend):
         files = request.attachments
         is_chosen_here = any(one.frames or one.selection.omitted or one.selection.time is not None for one in files)
         if (
-            self.is_shardchat
+            self.server.is_shardchat
             and not is_chosen_here
             and sum(one.path.stat().st_size for one in files) <= LARGEST_SENT_WHOLE
         ):
             return await asyncio.to_thread(with_whole_files, opened, request.generation)
         return await super().write_messages(request, opened, reply, sink, cancelled)
 
-    def options(self, request: Request) -> dict[str, Any]:
-        options = super().options(request)
-        if self.is_shardchat:  # the manager here has seen to the words, whatever it found
-            options["extra_body"]["transcribed"] = True
-        return options
+    def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """The manager here has seen to the videos' words, whatever it found."""
+        return {"transcribed": True} if self.server.is_shardchat else super().extras(request, messages)
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
-        if not self.is_shardchat or "notes" not in extras:
+        if not self.server.is_shardchat or "notes" not in extras:
             return
         notes, reply.run = extras["notes"], extras.get("run", {})
         if not reply.media:  # the files went whole, so the server's attachments are ours, in the same order

@@ -3,13 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
-import hashlib
-import hmac
-import json
-import math
-import re
-import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -18,37 +11,26 @@ from typing import Any
 
 import openai
 
-from ..conversation import LOW_PRIORITY_HEADER, Message, Progress, Reply, Request
-from ..errors import Code, UserError, gist, say_other_model, unavailable
+from ..conversation import Message, Progress, Reply, Request
+from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
-from ..media.fit.fitter import fit, open_files
+from ..media.fit.fitter import Sees, fit, open_files
 from ..media.loader import MediaLoader
 from ..media.source import Media
-from ..settings import Settings, flag
-from ..structured.plain_tools import without_a_place_for_tools
+from ..settings import Settings
+from ..structured.plain_tools import as_arguments, without_a_place_for_tools
+from ..thinking import QWEN_ADVICE, Thinking
 from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import structured
 from .base import Backend, Sink, most_requests
 from .deltas import DeltaReader
-from .estimate import EstimatedFormat
-from .parts import as_messages, trial_clip
-
-TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
-SWITCH = "chat_template_kwargs"
-TAKE_THE_SWITCH = ("shardchat", "vllm", "llamacpp", "sglang")  # as each calls itself in its list of models
-TAKE_A_PREFIX = ("shardchat", "vllm", "sglang")
-TAKE_A_SALT = ("shardchat", "vllm", "sglang")  # a `cache_salt`, which keeps one user's cache from another
-# The fields of a listed model that tell what is loaded. Only Ollama's `created` is the model's, and not the server's.
-TELL_THE_MODEL = ("id", "root", "parent", "meta", "digest", "fingerprint")
-CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
-# vLLM samples a clip again as it decodes it: to 32 frames, or for Qwen to 2 a second, unless the plain "opencv" loader
-# is named. If the loader dropped no frame, Qwen3-VL's processor then samples in its place.
-VLLM_KEEPS_EVERY_FRAME = {
-    "media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": -1, "fps": -1}},
-    "mm_processor_kwargs": {"do_sample_frames": False},
-}
+from .estimate import EstimatedFormat, say_if_cut
+from .exchange import Exchange
+from .failures import explain
+from .parts import as_messages
+from .server import Server
 
 
 class RemoteBackend(Backend):
@@ -57,19 +39,14 @@ class RemoteBackend(Backend):
     name: str = Text("The other server")  # anyone may see the messages, so they leave its address out
     poll_seconds = 2.0
     takes_tools = True  # as far as is known
+    server: Server  # once it is started
 
     def __init__(self, settings: Settings, loader: MediaLoader) -> None:
         super().__init__(settings)
-        self.format = EstimatedFormat()
-        self.model_card: openai.types.Model | None = None  # as the server lists it
-        self.loader = loader
-        self._secret, self._cache_owners = secrets.token_bytes(32), set[str]()
+        self.format, self.loader = EstimatedFormat(), loader
         self._loop = asyncio.new_event_loop()
         # A thread for every request, so that none stands behind those that wait for a decoder.
         self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(most_requests(settings)))
-        self._takes_video: bool | None = None
-        self._refused_logprobs = math.inf  # the fewest alternatives for which the server has refused a request
-        self._asking_about_video = asyncio.Lock()
         self._reachable, self._closed = True, False
         self._tasks: set[asyncio.Task[Any]] = set()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -81,57 +58,33 @@ class RemoteBackend(Backend):
     @property
     def identity(self) -> ModelIdentity:
         """vLLM lists what it loaded as `root`, whatever name it serves that under."""
-        return replace(super().identity, names=(str(getattr(self.model_card, "root", "")), self.model))
+        return replace(super().identity, names=(str(getattr(self.server.card, "root", "")), self.model))
 
     @property
     def fingerprint(self) -> str:
-        card = self.model_card.model_dump(warnings=False) if self.model_card else {}
-        if self.is_shardchat and card.get("fingerprint"):
-            return str(card["fingerprint"])
-        told = [self.model, *map(card.get, TELL_THE_MODEL), card.get("owned_by") == "library" and card.get("created")]
-        return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).hexdigest()[:16]
+        return self.server.fingerprint
 
     @property
-    def is_vllm(self) -> bool:
-        return getattr(self.model_card, "owned_by", None) == "vllm"
-
-    @property
-    def is_shardchat(self) -> bool:
-        return getattr(self.model_card, "owned_by", None) == "shardchat"
-
-    @property
-    def takes_top_k(self) -> bool:
-        """And a repetition penalty. Neither is in OpenAI's protocol."""
-        return self.is_vllm or self.is_shardchat
-
-    @property
-    def _takes_a_salt(self) -> bool:
-        return self.is_vllm or getattr(self.model_card, "owned_by", None) in TAKE_A_SALT
+    def thinking(self) -> Thinking:
+        if self.server.is_shardchat:  # which sees to that itself
+            return Thinking()
+        named = (Thinking.by_name(name).mode for name in self.identity.names)
+        mode = next((mode for mode in named if mode != "never"), "never")
+        advice = {name: v for name, v in QWEN_ADVICE.items() if name != "top_k" or self.server.dialect.takes_top_k}
+        return Thinking(mode, advice)
 
     @property
     def context(self) -> int | None:
         return self.format.context
 
     @property
-    def max_model_len(self) -> int | None:
-        """The context that the server really runs with, if it tells."""
-        return getattr(self.model_card, "max_model_len", None)
-
-    def connect(self, url: str, key: str | None, **transport: Any) -> None:
-        """Only the connection has a timeout: a long video may rightly take minutes, and --time-limit bounds those."""
-        timeout = openai.Timeout(None, connect=self.settings.hang_timeout)
-        # Servers drop an idle connection unannounced, as uvicorn does after a 500, which would fail its next request.
-        headers = {"Connection": "close"}
-        unlimited = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None)  # the manager limits the requests
-        http = openai.DefaultAsyncHttpxClient(headers=headers, limits=unlimited, **transport)
-        self.client = openai.AsyncOpenAI(
-            base_url=url, api_key=key or "none", timeout=timeout, max_retries=0, http_client=http
-        )
+    def fitted_context(self) -> int:
+        return self.format.room.context
 
     def start(self, report: Callable[[Progress], None]) -> None:
-        self.connect(self.settings.backend, self.settings.backend_key)
+        self.server = Server(self.settings.backend, self.settings.backend_key, self.settings.hang_timeout)
         try:
-            listed = self.wait_for(self.list_models())
+            listed = self.wait_for(self.server.list_models())
         except openai.OpenAIError as error:
             raise UserError(
                 "{problem} Check --backend {backend}.",
@@ -146,20 +99,18 @@ class RemoteBackend(Backend):
                 count=len(listed),
                 models=", ".join(listed)[:500],
             )
-        self._follow(listed)
+        self.wait_for(self._follow(listed, is_new=True))
         self.notes = [Text("Another server answers, so the settings for cards and precision do not apply.")]
         self.spawn(self.watch())
 
-    def _follow(self, listed: dict[str, openai.types.Model]) -> None:
-        """A server that lists one model may answer with it under any name, and may change it while it runs."""
-        only = next(iter(listed.values())) if len(listed) == 1 else None
-        self.model = self.settings.model or (only.id if only else self.model)
-        self.model_card = listed.get(self.model) or only
-        self.format = EstimatedFormat(min(filter(None, [self.settings.context, self.max_model_len]), default=None))
-
-    async def list_models(self) -> dict[str, openai.types.Model]:
-        page = await self.client.models.list(timeout=self.settings.hang_timeout)
-        return {model.id: model for model in page.data or []}
+    async def _follow(self, listed: dict[str, openai.types.Model], is_new: bool) -> None:
+        await self.server.follow(listed, self.settings.model, is_new)
+        context = min(filter(None, [self.settings.context, self.server.context]), default=None)
+        sees: Sees = "nothing" if self.server.is_blind else "everything"
+        self.model, self.format = (
+            self.server.model,
+            EstimatedFormat(context, sees, self.server.model, self.server.dialect),
+        )
 
     def spawn(self, work: Any) -> concurrent.futures.Future[Any]:
         async def tracked() -> Any:
@@ -182,8 +133,9 @@ class RemoteBackend(Backend):
     async def poll(self) -> bool:
         """Whether the server is up."""
         try:
-            self._follow(await self.list_models())
+            await self._follow(await self.server.list_models(), is_new=not self._reachable)
         except openai.OpenAIError:
+            self.server.forget_trials()
             return False
         return True
 
@@ -203,7 +155,7 @@ class RemoteBackend(Backend):
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
         cancelled, reply = threading.Event(), Reply()
         # Any server but ours would look for stop strings in the reasoning too, so they are looked for here.
-        thinks = request.generation.thinking == "on" and not self.is_shardchat and not request.prefix
+        thinks = request.generation.thinking == "on" and not self.server.is_shardchat and not request.prefix
         reader = DeltaReader(reply, sink, request.stop if thinks else (), thinks, request.prefix)
         request = replace(request, stop=()) if thinks else request
 
@@ -231,29 +183,34 @@ class RemoteBackend(Backend):
         return cancel
 
     async def _answer(self, request: Request, reader: DeltaReader, sink: Sink, cancelled: threading.Event) -> None:
+        reply, server = reader.reply, self.server
         with contextlib.suppress(CancelledError):
-            if request.prefix and not self.is_vllm and getattr(self.model_card, "owned_by", None) not in TAKE_A_PREFIX:
+            if request.prefix and not server.dialect.takes_prefix:
                 raise UserError(
                     "{name} is not known to take continue_final_message, so it cannot begin an answer with a prefix.",
                     name=self.name,
                 )
-            request, notes = (request, []) if self.takes_tools else without_a_place_for_tools(request)
+            # The server's template cannot be tried from here, and Qwen's show only a system message that comes first.
+            request = request if server.is_shardchat else request.with_one_system()
+            asked, notes = request, list[str]()
+            if not server.forces_calls and (tool := request.only_callable):
+                request, reader.tool = as_arguments(request, tool), tool.name
+            elif not self.takes_tools:
+                request, notes = without_a_place_for_tools(request)
+                asked = request
             opened = await asyncio.to_thread(open_files, self.format, request, self.loader, cancelled, sink)
-            messages = await self.write_messages(request, opened, reader.reply, sink, cancelled)
-            reader.reply.notes += notes
-            if request.prefix_words:
-                messages.append({"role": "assistant", "content": self.format.as_plain_text(request.prefix_words)})
-            unsent = [flag(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
-            if unsent and not self.takes_top_k:
-                reader.reply.notes.append(
-                    Text("OpenAI's protocol has no {flags}, so the server used its own.", flags=", ".join(unsent))
-                )
+            messages = await self.write_messages(request, opened, reply, sink, cancelled)
+            reply.notes += notes
+            exchange = Exchange(server, self.name, self.format, self.thinking, request, reply)
+            exchange.extras = self.extras(request, messages)
             sink(Progress("prompt"))
-            await self._stream(messages, request, reader)
+            reader.is_sent = True
+            await self._read(await exchange.open(messages), request, reader)
             reader.finish()
-            reader.end_calls(is_cut_off=reader.reply.finish_reason == "length")
-            structured.check(request, reader.reply, self.name)
-            reader.release_calls()
+            exchange.check_not_cut(reply.prompt_tokens)
+            reply.notes += [] if server.is_shardchat else say_if_cut(messages, reply, self.name)
+            reader.end_calls(is_cut_off=reply.finish_reason == "length")
+            structured.check(asked, reply, self.name)
 
     async def write_messages(
         self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
@@ -262,121 +219,25 @@ class RemoteBackend(Backend):
         prompt = await asyncio.to_thread(fit, self.format, opened, request.generation, self.format.room)
         if as_video := any(view.kind == "video" for view in prompt.views):
             sink(Progress("decode"))
-            as_video = await self._ask_about_video()
+            as_video = await self.server.takes_video()
         reply.notes, reply.media = prompt.notes, [replace(shown, tokens=0) for shown in prompt.shown]
         return await asyncio.to_thread(
-            as_messages, prompt, as_video, lambda view: self.loader.frames(view, cancelled, sink)
+            as_messages, prompt, as_video, self.server.dialect, lambda view: self.loader.frames(view, cancelled, sink)
         )
+
+    def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """The request's fields that only this backend knows of."""
+        parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+        return self.server.video_fields if any(part["type"] == "video_url" for part in parts) else {}
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         """The fields of a chunk that OpenAI's protocol does not have."""
-        if self.is_shardchat and extras.get("boxes"):
+        if self.server.is_shardchat and extras.get("boxes"):
             reply.boxes = relayed(extras["boxes"], reply.media)
 
-    def options(self, request: Request) -> dict[str, Any]:
-        """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
-        params = request.generation
-        top_p = params.top_p if params.temperature or params.top_p < 1 else None
-        optional: dict[str, Any] = {"top_p": top_p, "seed": params.seed, "stop": list(request.stop) or None}
-        optional |= {name: getattr(params, name) or None for name in ("presence_penalty", "frequency_penalty")}
-        if request.logprobs is not None:
-            optional |= {"logprobs": True, "top_logprobs": request.logprobs}
-        if self.takes_top_k:
-            optional["extra_body"] = params.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {
-            "max_tokens": params.max_new_tokens,
-            "temperature": params.temperature,
-            **given,
-            **structured.fields(request),
-        }
-
-    async def _open_with_tools(self, messages: list[Any], request: Request, reply: Reply) -> Any:
-        """Chat front ends offer tools with any question, which a server that takes none can still answer."""
-        try:
-            return await self._open_with_logprobs(messages, request, reply)
-        except openai.APIStatusError as error:
-            is_optional = request.tools and request.tool_choice == "auto"
-            if not is_optional or error.status_code not in (400, 422, 500, 501) or "tool" not in str(error).lower():
-                raise
-            refusal = self.explain(error)
-        reply.notes.append(Text("{refusal} It was asked again without the tools.", refusal=refusal))
-        return await self._open_with_logprobs(messages, replace(request, tools=()), reply)
-
-    async def _open_with_logprobs(self, messages: list[Any], request: Request, reply: Reply) -> Any:
-        """Where the server refuses them, the reply has none. They were the cause if it answers without them."""
-        refused = self._refused_logprobs
-        if request.logprobs is not None and request.logprobs < refused:
-            try:
-                return await self._open_with_switch(messages, request, reply)
-            except openai.APIStatusError as error:
-                if error.status_code not in (400, 422, 501) and "logprob" not in str(error).lower():
-                    raise
-                refused = request.logprobs
-        stream = await self._open_with_switch(messages, replace(request, logprobs=None), reply)
-        self._refused_logprobs = min(self._refused_logprobs, refused)
-        return stream
-
-    async def _open_with_switch(self, messages: list[Any], request: Request, reply: Reply) -> Any:
-        """The switch for thinking is not in OpenAI's protocol, so an unknown server gets it only if the user set it."""
-        thinks = request.generation.thinking == "on"
-        if thinks and request.prefix and not self.is_shardchat:
-            thinks = False
-            reply.notes.append(Text("The answer's beginning was given, so the model did not think first."))
-        is_known = self.is_vllm or getattr(self.model_card, "owned_by", None) in TAKE_THE_SWITCH
-        if is_known or thinks or request.generation.is_given("thinking"):
-            try:
-                return await self._open_stream(messages, request, reply, {SWITCH: {"enable_thinking": thinks}})
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if SWITCH not in str(error):
-                    raise
-            reply.notes.append(Text("{name} has no switch for thinking, so that setting does nothing.", name=self.name))
-        return await self._open_stream(messages, request, reply, {})
-
-    async def _open_stream(self, messages: list[Any], request: Request, reply: Reply, extras: dict[str, Any]) -> Any:
-        """vLLM refuses a `max_tokens` that the prompt leaves no room for. Near that limit, the server counts first."""
-        options = self.options(request)
-        if self.is_vllm and self._takes_video and any(shown.kind == "video" for shown in reply.media):
-            extras = extras | VLLM_KEEPS_EVERY_FRAME
-        if self._takes_a_salt and request.cache_owner:
-            salt = hmac.new(self._secret, request.cache_owner.encode(errors="replace"), "sha256").hexdigest()
-            extras = extras | {"cache_salt": salt}
-        options["extra_body"] = options.get("extra_body", {}) | extras | (CONTINUE if request.prefix_words else {})
-        create = functools.partial(
-            self.client.chat.completions.create,
-            model=self.model,
-            messages=messages,
-            stream=True,
-            extra_headers={LOW_PRIORITY_HEADER: "1"} if request.low_priority and self.is_shardchat else None,
-            stream_options={"include_usage": True} | ({"continuous_usage_stats": True} if self.is_vllm else {}),
-            **options,
-        )
-        context, wanted = self.max_model_len, request.generation.max_new_tokens
-        if not context or self.is_shardchat:  # which makes room by itself
-            return await create()
-        if self.format.prompt_tokens(request, reply.media) + wanted <= context:
-            try:
-                return await create()
-            except openai.BadRequestError as error:
-                if not TOO_LONG.search(str(error)):
-                    raise
-        room = context - await self._count_tokens(messages, options["extra_body"] | structured.fields(request))
-        return await create(max_tokens=max(1, min(wanted, room)))
-
-    async def _count_tokens(self, messages: list[Any], extra_body: dict[str, Any] | None = None) -> int:
-        """The prompt's length, from the usage of a one-token answer. 0 if the server gives none."""
-        answer: Any = await self.client.chat.completions.create(
-            model=self.model, messages=messages, max_tokens=1, extra_body=extra_body
-        )
-        return (getattr(answer, "usage", None) and answer.usage.prompt_tokens) or 0
-
-    async def _stream(self, messages: list[Any], request: Request, reader: DeltaReader) -> None:
-        reply, finished, reader.is_sent = reader.reply, False, True
-        if len(self._cache_owners) < 2:
-            self._cache_owners.add(request.cache_owner)
-        # Where users share the server's cache, its count would tell one of them what another has asked.
-        tells_cached = self._takes_a_salt or len(self._cache_owners) < 2
-        stream = await self._open_with_tools(messages, request, reply)
+    async def _read(self, stream: Any, request: Request, reader: DeltaReader) -> None:
+        reply, finished = reader.reply, False
+        tells_cached = self.server.may_tell_cached(request.cache_owner)
         async with stream:
             async for chunk in stream:
                 for choice in chunk.choices or []:
@@ -398,56 +259,14 @@ class RemoteBackend(Backend):
 
     def _credit(self, chunk: Any, reply: Reply) -> None:
         """Records which model answered, where the server tells that it is not the one that was named."""
-        if self.is_shardchat:
+        if self.server.is_shardchat:
             reply.fingerprint = chunk.system_fingerprint or reply.fingerprint
-        if self.model_card and self.model != chunk.model == self.model_card.id != reply.run.get("model"):
+        if (card := self.server.card) and self.model != chunk.model == card.id != reply.run.get("model"):
             reply.run["model"] = chunk.model
             reply.notes.append(say_other_model(self.model, chunk.model))
 
-    async def _ask_about_video(self) -> bool:
-        """A server may refuse `video_url`, or skip it and answer blind. So a tiny clip must lengthen a prompt."""
-
-        async def length(*parts: Any) -> int:
-            return await self._count_tokens([{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}])
-
-        async with self._asking_about_video:
-            if self._takes_video is None:
-                plain = await length()  # an error here is not about video, and goes to the user
-                try:
-                    self._takes_video = await length(trial_clip()) > plain
-                except openai.APIStatusError as error:
-                    if error.status_code in (429, 502, 503, 504):
-                        raise
-                    self._takes_video = False
-        return self._takes_video
-
     def explain(self, error: BaseException) -> UserError:
-        if isinstance(error, openai.APITimeoutError):
-            seconds = self.settings.hang_timeout
-            return UserError(
-                "{name} did not answer within {seconds:g} seconds.", "unavailable", name=self.name, seconds=seconds
-            )
-        if isinstance(error, OSError):  # the client wraps those of the network, so this one is our own machine's
-            return unavailable(error)
-        if not isinstance(error, openai.APIError) or isinstance(error, openai.APIConnectionError):
-            return UserError(
-                "{name} cannot be reached ({cause}).",
-                "unavailable",
-                name=self.name,
-                cause=gist(error.__cause__ or error),
-            )
-        status, body = getattr(error, "status_code", 500), error.body
-        if status in (401, 403):
-            return UserError(
-                "{name} refused our key. Give the right one with --backend-key.", "unavailable", name=self.name
-            )
-        said = gist(Exception(body.get("message") or body.get("detail") or body if isinstance(body, dict) else error))
-        if status == 429:
-            return UserError("{name} is busy ({cause}). Try again shortly.", "busy", name=self.name, cause=said)
-        if status >= 500 or status == 404:
-            return UserError("{name} had an error ({cause}).", "unavailable", name=self.name, cause=said)
-        code: Code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
-        return UserError("{name} refused the request ({cause}).", code, name=self.name, cause=said)
+        return explain(error, self.name, self.settings.hang_timeout)
 
     def give_up(self, reason: str) -> None:
         """Ends every request with this error."""
@@ -457,8 +276,8 @@ class RemoteBackend(Backend):
     def close(self) -> None:
         async def wind_up() -> None:
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            if hasattr(self, "client"):
-                await self.client.close()
+            if hasattr(self, "server"):
+                await self.server.client.close()
             self._loop.stop()
 
         if not self._closed:

@@ -15,10 +15,11 @@ ALWAYS = {"system", "temperature", "top_p", "seed", "max_new_tokens"}  # the oth
 SEED_BITS = 31  # which every server, and JavaScript, can hold
 
 
-def recording(backend: Backend) -> Callable[[Request, Sink], Callable[[], None]]:
-    """The backend's `submit`, with a seed for a sample that has none, and with `run` in the Reply."""
+def recording(backend: Backend, may_lengthen: bool = True) -> Callable[[Request, Sink], Callable[[], None]]:
+    """The backend's `submit`, with the defaults for thinking, a seed for a sample that has none, and `run`."""
 
     def submit(request: Request, sink: Sink) -> Callable[[], None]:
+        request = backend.thinking.advise(request, may_lengthen)
         if request.generation.temperature and request.generation.seed is None:
             request = replace(request, generation=request.generation.replace(seed=secrets.randbits(SEED_BITS)))
         first = request.with_system()[0]

@@ -18,17 +18,23 @@ from typing import Any
 import openai
 
 from ..checkpoints.fingerprint import files_fingerprint
-from ..conversation import Progress, Request
+from ..conversation import Message, Progress, Reply, Request
 from ..errors import UserError, printable, say_stopped
 from ..hardware import gpus
 from ..hardware.cards import Card
 from ..media.loader import MediaLoader
+from ..media.source import Media
 from ..placement.plan import Plan
 from ..settings import Settings
+from ..structured.qwen_tools import with_qwen_tools
+from ..thinking import Thinking
 from ..utils.i18n import Text
 from ..utils.process import Child
+from . import dialects
+from .base import Sink
 from .estimate import EstimatedFormat
 from .remote import RemoteBackend
+from .server import Server
 
 LOADING_TIMEOUT = 60  # without a line of output, in units of --hang-timeout
 ERROR_LINE = re.compile(r"\w*(Error|Exception): .*|error: .*")
@@ -55,6 +61,7 @@ class VllmBackend(RemoteBackend):
         self._child: Child | None = None
         self._surveyed: list[Card] = []
         self._printed_at, self._ready = time.monotonic(), False
+        self._writes_qwen_tools = False
         self._lock = threading.Lock()
 
     @property
@@ -66,12 +73,8 @@ class VllmBackend(RemoteBackend):
         return self.plan.fingerprint if self.plan else ""
 
     @property
-    def is_vllm(self) -> bool:
-        return True
-
-    @property
-    def max_model_len(self) -> int | None:
-        return super().max_model_len or self.format.context
+    def thinking(self) -> Thinking:
+        return self.plan.thinking if self.plan else Thinking()
 
     def start(self, report: Callable[[Progress], None]) -> None:
         from ..placement.vllm import VllmPlan
@@ -93,7 +96,10 @@ class VllmBackend(RemoteBackend):
         path = os.pathsep.join([str(program.parent), os.environ.get("PATH", os.defpath)])
         env = {**offline, **os.environ, **plan.environment, "VLLM_API_KEY": key, "PATH": path}
         self._health = f"http://127.0.0.1:{port}/health"
-        self.connect(f"http://127.0.0.1:{port}/v1", key, trust_env=False)
+        self.server = Server(f"http://127.0.0.1:{port}/v1", key, self.settings.hang_timeout, trust_env=False)
+        self.server.dialect = dialects.VLLM
+        plan.thinking = family.published_thinking
+        self._writes_qwen_tools = family.knows_qwen_tools and "tools" not in family.published_template
         with self._lock:
             if self.failure:
                 raise UserError(self.failure, "unavailable")
@@ -111,7 +117,7 @@ class VllmBackend(RemoteBackend):
         self._follow_overrides(plan)
         self.plan, self.notes, self._ready = plan, plan.notes, True
         self.takes_tools = bool(re.search("--tool.call.parser", " ".join(plan.arguments(port))))
-        self.format = EstimatedFormat(plan.shape.context, family.sees, family.name)
+        self.format = EstimatedFormat(plan.shape.context, family.sees, family.name, dialects.VLLM)
         self.spawn(self.watch())
 
     def _report_unless_closed(self, report: Callable[[Progress], None], progress: Progress) -> None:
@@ -123,10 +129,11 @@ class VllmBackend(RemoteBackend):
         """--vllm-args may have changed the model's name or its context, so the server is asked for both."""
         listed: dict[str, openai.types.Model] = {}
         with contextlib.suppress(openai.OpenAIError):
-            listed = self.wait_for(self.list_models())
+            listed = self.wait_for(self.server.list_models())
         self.model = plan.model if plan.model in listed else next(iter(listed), plan.model)
-        self.model_card = listed.get(self.model)
-        if (context := self.max_model_len) and context != plan.shape.context:
+        self.server.model, self.server.card = self.model, listed.get(self.model)
+        self.server.context = context = getattr(self.server.card, "max_model_len", None) or plan.shape.context
+        if context != plan.shape.context:
             plan.notes.append(
                 Text(
                     "vLLM runs with a context of {context:,} tokens, in place of the planned {planned:,}.",
@@ -139,7 +146,7 @@ class VllmBackend(RemoteBackend):
     async def poll(self) -> bool:
         """After its engine has died, vLLM may go on listing its model. Only /health tells."""
         try:
-            await self.client.get(self._health, cast_to=bytes, options={"timeout": self.settings.hang_timeout})
+            await self.server.client.get(self._health, cast_to=bytes, options={"timeout": self.settings.hang_timeout})
         except openai.OpenAIError:
             return False
         return True
@@ -163,9 +170,16 @@ class VllmBackend(RemoteBackend):
     def _lost(self, how: Text) -> None:
         self.give_up(say_stopped(how) if self._ready else Text("The model did not load: {cause}.", cause=how))
 
-    def options(self, request: Request) -> dict[str, Any]:
+    async def write_messages(
+        self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
+    ) -> list[dict[str, Any]]:
+        messages = await super().write_messages(request, opened, reply, sink, cancelled)
+        tools = [tool.to_json() for tool in request.tools]
+        return with_qwen_tools(messages, tools) if self._writes_qwen_tools else messages
+
+    def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
         """Stated, since vLLM would else take Qwen's own `top_k` and `top_p`, with which temperature does nothing."""
-        return super().options(request) | {"top_p": request.generation.top_p}
+        return {"top_p": request.generation.top_p}
 
     def close(self) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from huggingface_hub.utils._xet import abort_xet_session
 from tqdm import tqdm
 
 from ..utils.slots import CancelledError
@@ -48,6 +49,8 @@ class Calls:
                 raise errors[0]
         except BaseException:
             self._abandoned = True
+            if self.received:
+                abort_xet_session()  # Xet downloads in threads of its own, which no exception of ours reaches
             for thread in threads:
                 thread.join(TICK)  # one that is receiving stops, and removes its part of a file
             raise
@@ -65,6 +68,8 @@ class Calls:
         class Bar(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 kwargs.pop("name", None)
+                calls._hear()
+                calls.received.setdefault(file, 0)
                 super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
 
             def update(self, n: float | None = 1) -> None:

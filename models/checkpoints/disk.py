@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import constants
 
 from ..errors import UserError
@@ -72,6 +73,15 @@ def remember(snapshot: Path, revision: str | None, replace_whole: bool = True) -
     if replace_whole or not ref.is_file() or not is_whole(snapshot.with_name(ref.read_text().strip() or MAIN)):
         ref.parent.mkdir(parents=True, exist_ok=True)
         ref.write_text(snapshot.name)
+
+
+def remove_partial_files(snapshot: Path) -> None:
+    """Removes what killed downloads left, which the hub's client cannot resume. One that is running holds a lock."""
+    repository = snapshot.parent.parent
+    for file in repository.glob("blobs/*.incomplete"):
+        lock = repository.parent / ".locks" / repository.name / f"{file.name.partition('.')[0]}.lock"
+        with contextlib.suppress(OSError), FileLock(lock, timeout=0):
+            file.unlink()
 
 
 def find(name: str, revision: str | None, model_dir: str | None) -> tuple[Path | None, Path | None]:

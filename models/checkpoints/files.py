@@ -10,7 +10,8 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each whole, or in shards that NAME.index.json lists
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINING_PREFIXES = (r"^_orig_mod\.", r"^module\.")  # left by torch.compile and by data-parallel training
-TRAINED_BESIDE = ("non_lora_trainables.bin", "non_lora_state_dict.bin")  # LLaVA's and Qwen-VL's training scripts
+# What was trained whole, as the scripts of LLaVA, Qwen-VL and ms-swift save it beside an adapter.
+TRAINED_BESIDE = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "vit.safetensors")
 
 
 def read_json(path: Path) -> dict[str, Any]:

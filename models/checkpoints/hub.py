@@ -68,6 +68,7 @@ def download_configs(repository: str, revision: str | None) -> Path:
 
 def complete(repository: str, snapshot: Path, needs: Needs, report: Report) -> Path:
     """Downloads what the snapshot lacks. If it lacks nothing, the hub is not asked."""
+    disk.remove_partial_files(snapshot)
     if not (lacking := manifest.lacking(snapshot, needs)):
         return snapshot
     try:

@@ -22,6 +22,10 @@ ESSENTIAL = (
     "chat_template.*",
     "*_tokenizer/tokenizer_config.json",
 )
+NOT_EXTRA_WEIGHTS = (
+    *("model.*", "model-*", "pytorch_model*", "adapter_model.*", "consolidated*", "openvino_*"),
+    *("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,13 @@ def lacking(folder: Path, needs: Needs) -> list[str]:
         if needs.tokenizer and CONFIG in names and "vision_config" in read_json(folder / CONFIG):
             required += ["preprocessor_config.json"] * (not _matching(names, ["*processor_config.json"]))
     return [name for name in required if not is_intact(folder / name, (listed or {}).get(name))]
+
+
+def unread_weight_files(folder: Path, is_adapter: bool) -> list[str]:
+    """Files of weights that nothing here loads. The same weights in another format, and a trainer's state, are not."""
+    names = listing(folder) or [path.name for path in folder.iterdir()]
+    known = {*_matching(names, NOT_EXTRA_WEIGHTS), *_model_weights(folder, names), *TRAINED_BESIDE * is_adapter}
+    return sorted(set(_matching(names, ["*.safetensors", "*.bin", "*.pt", "*.pth"])) - known)
 
 
 def is_intact(file: Path, size: int | None) -> bool:

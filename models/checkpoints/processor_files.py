@@ -31,13 +31,13 @@ def combine(own: Path, base: Path, target: Path) -> Path:
         kept = {key: value for key, value in read_json(base / PROCESSOR).items() if key not in overridden}
         (target / PROCESSOR).write_text(json.dumps(kept))
     # A tokenizer that is saved alone brings the base tokenizer's template along, which may have no place for pictures.
-    template = _template(own)
-    if template := (template if template != _template_in(base / "tokenizer_config.json") else "") or _template(base):
+    template = template_of(own)
+    if template := (template if template != _template_in(base / "tokenizer_config.json") else "") or template_of(base):
         (target / "chat_template.jinja").write_text(template, encoding="utf-8")
     return target
 
 
-def _template(folder: Path) -> str:
+def template_of(folder: Path) -> str:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text(encoding="utf-8")
     names = ("chat_template.json", PROCESSOR, "tokenizer_config.json")

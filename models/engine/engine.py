@@ -273,7 +273,7 @@ class Engine(BaseEngine):
                 hidden = self.runner.decode(group)
             self._read_tokens()  # while the cards work. The sampler needs that done, for grammars and penalties
             if hidden is None:
-                return None
+                return
             # An encoder-decoder model that was preempted decodes its answer so far again, and wants no token for that.
             if not (rows := {one: row for one, row in _numbered(group).items() if one.slot and not one.can_decode}):
                 continue

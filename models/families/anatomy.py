@@ -11,9 +11,11 @@ import transformers
 from ..checkpoints.adapter import Adapter, read_adapter
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.files import read_tensors
+from ..checkpoints.processor_files import template_of
 from ..errors import UserError, gist
 from ..media.fit.fitter import Sees
 from ..placement.footprint import PartRole, Working
+from ..thinking import Thinking
 from ..utils.i18n import Text
 from .adapted import match_adapter
 from .names import Names
@@ -47,9 +49,10 @@ class Anatomy:
     causal: ClassVar[bool] = True  # so the prompt can go through in chunks, and a prefix's cache be reused
     supports_flash: ClassVar[bool] = True
     windowed_tower: ClassVar[bool] = False  # its attention can take all windows or frames at once, with their bounds
-    vllm_can: ClassVar[tuple[str, ...]] = ("run", "pipeline")  # and "whole towers": one on each card of a stage
+    vllm_can: ClassVar[tuple[str, ...]] = ("run", "pipeline")  # and "video", and "whole towers": one on each card
     vllm_tool_parser: ClassVar[str] = ""  # where the template has a place for tools
-    vllm_reasoning_parser: ClassVar[str] = ""  # where the template can open a think block
+    vllm_reasoning_parser: ClassVar[str] = ""  # for those of its models whose template can open a think block
+    knows_qwen_tools: ClassVar[bool] = False  # it was trained on Qwen2.5's format, which its template leaves out
     pixels_per_token = 0  # where a picture's tokens follow its size
     least_picture = 0  # where they do not: how many it has
     feature_depth = 1  # the features of a token are this many embeddings wide
@@ -70,6 +73,19 @@ class Anatomy:
     @property
     def name(self) -> str:
         return self.checkpoint.name
+
+    @property
+    def published_template(self) -> str:
+        """The chat template in the checkpoint's files, or "" if those have not been downloaded."""
+        folders = (one.folder or one.snapshot for one in (self.checkpoint, self.checkpoint.base) if one)
+        return next(filter(None, (template_of(folder) for folder in folders if folder)), "")
+
+    @property
+    def published_thinking(self) -> Thinking:
+        """As far as can be told without loading the template."""
+        if not (template := self.published_template):
+            return Thinking.by_name(self.name)
+        return Thinking("switch" if "enable_thinking" in template else "always" if "<think>" in template else "never")
 
     @property
     def notes(self) -> list[str]:

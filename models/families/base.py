@@ -18,11 +18,15 @@ from ..conversation import Message, Request
 from ..errors import UserError, gist
 from ..media.fit.budget import Bounds
 from ..media.source import Media, View
+from ..structured.qwen_tools import with_qwen_tools
+from ..thinking import Mode
 from ..utils.i18n import Text
 from .anatomy import Anatomy
-from .templates import BREAK, ToolSupport, Turn, plain_json, turn
+from .pretrained import load_whole
+from .templates import BREAK, SystemPlaces, ToolSupport, Turn, first_left_out, plain_json, system_places, turn
 
 ANSWER = f"{BREAK}answer{BREAK}"  # stands for an answer's text, to find where a template puts that
+OPEN_THINK_BLOCK = re.compile(r"[\n>]<think>\s*\Z")
 Batch = dict[str, Any]  # host tensors for one pass through the vision tower
 Put = Callable[[Tensor], Tensor]  # sends a host tensor to the card at work
 
@@ -42,9 +46,10 @@ class ModelInput:
 class Family(Anatomy):
     processor: Any
     tokenizer: Any
-    counts_exactly = True
+    drops_to_fit = True
     tokens_between_frames = 0.0  # about how many its markup adds for each frame of a video, as for their times
     thinking = False
+    closes_thinking = False  # where the template opens a think block whatever it is told
     prefix = ""  # how the answer begins
     tools: list[Turn] | None = None
 
@@ -77,14 +82,41 @@ class Family(Anatomy):
         """The family, with its chat template set as one request asks."""
         family = copy.copy(self)
         family.thinking = request.generation.thinking == "on" and not request.prefix
+        family.closes_thinking = request.forbids_thinking
         family.prefix = self.as_plain_text(request.prefix_words)
         if request.tools and self.tool_support.lists_tools:
             family.tools = plain_json([tool.to_json() for tool in request.tools], self.as_plain_text)
         return family
 
+    @property
+    def template_text(self) -> str:
+        return str(getattr(self.processor, "chat_template", None) or "")
+
+    def with_placed_system(self, request: Request) -> Request:
+        """The request, with its system messages where the template shows them."""
+        if self._system_places == "anywhere":
+            return request
+        return request.with_one_system("system" if self._system_places == "first" else "user")
+
+    @functools.cached_property
+    def _system_places(self) -> SystemPlaces:
+        if not self.template_text:
+            return "anywhere"
+        return system_places(lambda turns: self._template(turns, True, None), self.sees != "nothing")
+
+    @functools.cached_property
+    def thinking_mode(self) -> Mode:
+        if "enable_thinking" in self.template_text:
+            return "switch"
+        if "<think>" in self.template_text:
+            question = {"role": "user", "content": "?" if self.sees == "nothing" else [{"type": "text", "text": "?"}]}
+            if OPEN_THINK_BLOCK.search(self._render([question], True, None)):
+                return "always"
+        return "never"
+
     @functools.cached_property
     def tool_support(self) -> ToolSupport:
-        if not getattr(self.processor, "chat_template", None):
+        if not self.template_text:
             return ToolSupport()
         return ToolSupport.find(lambda turns, tools: self._template(turns, True, tools), self.sees != "nothing")
 
@@ -97,7 +129,7 @@ class Family(Anatomy):
         generation = request.generation
         if generation.thinking == "on" and request.prefix:
             return [Text("The answer's beginning was given, so the model did not think first.")]
-        if generation.thinking == "on" and "enable_thinking" not in str(getattr(self.processor, "chat_template", "")):
+        if generation.thinking == "on" and self.thinking_mode == "never":
             return [Text("This model has no switch for thinking, so that setting does nothing.")]
         return []
 
@@ -135,6 +167,11 @@ class Family(Anatomy):
 
     def apply_template(self, messages: list[Turn], add_generation_prompt: bool = True) -> str:
         """A prefix stands where the template would put an answer's text, so it has that answer's spacing."""
+        if lost := first_left_out(messages, lambda turns: self._template(turns, add_generation_prompt, self.tools)):
+            raise UserError(
+                "The model's chat template would leave out a message from the {role}. Put its text in the question.",
+                role=lost["role"],
+            )
         if not (add_generation_prompt and self.prefix and self.prompt_has_prefix):
             return self._template(messages, add_generation_prompt, self.tools)
         content = ANSWER if self.sees == "nothing" else [{"type": "text", "text": ANSWER}]
@@ -142,6 +179,18 @@ class Family(Anatomy):
         return (text.rpartition(ANSWER)[0] or self._template(messages, True, self.tools)) + self.prefix
 
     def _template(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str:
+        if self.writes_qwen_tools:
+            messages = with_qwen_tools(messages, tools or [])
+        text = self._render(messages, add_generation_prompt, tools)
+        if self.closes_thinking and add_generation_prompt and OPEN_THINK_BLOCK.search(text[-32:]):
+            return text.rstrip() + "\n\n</think>\n\n"
+        return text
+
+    @property
+    def writes_qwen_tools(self) -> bool:
+        return self.knows_qwen_tools and "tools" not in self.template_text
+
+    def _render(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": self.thinking, "tools": tools}
         try:
             return str(self.processor.apply_chat_template(messages, tokenize=False, **options))
@@ -183,6 +232,7 @@ class Family(Anatomy):
         added = self.tokenizer.added_tokens_decoder.values()
         names = {token.content for token in added if token.special or token.content.startswith("<")}
         names.add(str(getattr(self.processor, "video_token", "<video>")))
+        names |= {tag for tag in ["</think>"] if tag in self.template_text}  # it would drop all that comes before
         return re.compile("|".join(map(re.escape, sorted(names))))
 
     def positions(self, model: Any, ids: list[int], views: list[View]) -> Tensor:
@@ -226,41 +276,6 @@ class Family(Anatomy):
 
     def logits(self, model: Any, hidden: Tensor) -> Tensor:
         return model.get_submodule(self.head)(hidden)
-
-
-def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False, **options: Any) -> Any:
-    """`from_pretrained`, except that a weight which the checkpoint lacks is an error, not a random layer."""
-    source: Path | None = folder
-    if "state_dict" in options:  # it stands in for the folder, and only the model's own class takes one
-        model_class, source = model_class._model_mapping[type(options["config"])], None
-    model, info = model_class.from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **options)
-    if lacking := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
-        raise say_lacking(name, lacking)
-    if exactly and (spare := sorted(info["unexpected_keys"])):
-        raise UserError(
-            "{name} has {count} weights that the model has no place for: {names}.",
-            name=name,
-            count=len(spare),
-            names=", ".join(spare[:4]),
-        )
-    if source is None:
-        read_generation_config(model, folder)
-    return model
-
-
-def say_lacking(name: str, weights: list[str]) -> UserError:
-    return UserError(
-        "{name} lacks {count} of the model's weights, or has them in another shape: {names}. "
-        "Download it again, or check that it matches its config.",
-        name=name,
-        count=len(weights),
-        names=", ".join(weights[:4]),
-    )
-
-
-def read_generation_config(model: Any, folder: Path) -> None:
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
 
 def in_batches(frames: Iterator[Image.Image], size: int) -> Iterator[list[Image.Image]]:

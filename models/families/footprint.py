@@ -132,6 +132,7 @@ def _cuts(family: Anatomy) -> Cuts:
     group = max([1, *(one.get("group_size") or (one.get("block_structure") or [1])[-1] for one in schemes)])
     queries = text.num_attention_heads * family.head_size
     sizes = (family.feed_forward_width // group, queries // group, -(-text.vocab_size // 64) * 64)
+    thinking, has_states = family.published_thinking, "linear_attention" in (getattr(text, "layer_types", None) or ())
     return Cuts(
         text.num_attention_heads,
         family.kv_heads,
@@ -140,7 +141,8 @@ def _cuts(family: Anatomy) -> Cuts:
         whole_towers="whole towers" in family.vllm_can,
         pipeline="pipeline" in family.vllm_can,
         first_layers=max(1, family.feature_depth - 1),
-        reasoning_parser=family.vllm_reasoning_parser,
+        reasoning_parser=family.vllm_reasoning_parser * (thinking.mode != "never" or has_states),
+        takes_video="video" in family.vllm_can,
         tool_parser=family.vllm_tool_parser,
     )
 

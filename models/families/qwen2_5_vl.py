@@ -15,6 +15,8 @@ from .qwen_vl import Qwen2VL
 
 class Qwen25VL(Qwen2VL):
     model_types = ("qwen2_5_vl",)
+    vllm_tool_parser = "hermes"
+    knows_qwen_tools = True
 
     def tower_sizes(self) -> tuple[int, int]:
         return self.vision_config.hidden_size, self.vision_config.intermediate_size

@@ -18,7 +18,6 @@ SCAN_BLOCK = 64  # linear attention reads a chunk in blocks of so many tokens
 class Qwen35(Recurrent, Qwen3VL):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     has_deep_features = False
-    vllm_reasoning_parser = "qwen3"
     vllm_tool_parser = "qwen3_coder"
 
     @property

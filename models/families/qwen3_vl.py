@@ -17,6 +17,7 @@ from .qwen_vl import Qwen2VL
 class Qwen3VL(Qwen2VL):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
     vllm_tool_parser: ClassVar[str] = "hermes"
+    vllm_reasoning_parser = "qwen3"
     has_deep_features: ClassVar[bool] = True
     tokens_between_frames = 5.5  # each pair has a time such as <1234.5 seconds>, and a mark before and after it
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +23,7 @@ class Qwen2VL(Family):
     vision_blocks = "model.visual.blocks"
     decoder = "model.language_model"
     windowed_tower = True
-    vllm_can = ("run", "pipeline", "whole towers")
+    vllm_can = ("run", "pipeline", "video", "whole towers")
     renames: ClassVar[dict[str, str]] = {
         "visual": "model.visual",
         "language_model": "model.language_model",
@@ -39,6 +40,11 @@ class Qwen2VL(Family):
         )  # of the square that makes one token
         self.pair = self.vision_config.temporal_patch_size
         self.pixels_per_token = self.side**2
+        self.least_pixels = qwen.IMAGE_MIN_TOKEN_NUM * self.side**2  # of a picture, until the processor tells
+
+    def open(self, folders: list[Path], trust_remote_code: bool) -> None:
+        super().open(folders, trust_remote_code)
+        self.least_pixels = self.processor.image_processor.size["shortest_edge"]
 
     def vision_bytes(self, item: int) -> int:
         """Pixels stay alive throughout. Rotary positions are applied in float32, to queries and keys at once."""
@@ -75,8 +81,10 @@ class Qwen2VL(Family):
         tokens = max(tokens, 1)
         ratio, (width, height) = min(qwen.MAX_RATIO, tokens), (media.source.width, media.source.height)
         width, height = max(width, math.ceil(height / ratio)), max(height, math.ceil(width / ratio))
-        least = min(tokens // 4, qwen.IMAGE_MIN_TOKEN_NUM)
-        height, width = qwen.smart_resize(height, width, self.side, least * self.side**2, tokens * self.side**2)
+        asked, least = media.attachment.sampling, min(tokens // 4, qwen.IMAGE_MIN_TOKEN_NUM) * self.side**2
+        if media.source.kind == "image" and not (asked.size or asked.min_pixels):
+            least = min(tokens // 2 * self.side**2, self.least_pixels)
+        height, width = qwen.smart_resize(height, width, self.side, least, tokens * self.side**2)
         rows, columns = max(1, height // self.side), max(1, width // self.side)
         rows, columns = min(rows, tokens), min(columns, tokens // min(rows, tokens))
         return columns * self.side, rows * self.side, rows * columns

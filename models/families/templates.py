@@ -1,17 +1,19 @@
-"""What a chat template does with tools, found by trying it, and messages in the form in which it takes them."""
+"""What a chat template does with messages and tools, found by trying it, and messages in the form that it takes."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from ..conversation import Message, Request, Tool, ToolCall
+from ..conversation import Message, Request, Role, Tool, ToolCall
 from ..errors import UserError
 from ..structured import plain_tools
 from ..structured.calls import OPENING, CallFormat
 
 Turn = dict[str, Any]
+SystemPlaces = Literal["anywhere", "first", "nowhere"]
 BREAK = "\ufdd0"  # a noncharacter: the prompt is tokenized in separate pieces on either side of it
 TRIAL_TOOL = Tool("trial_tool", "Trial", {"type": "object", "properties": {"key": {"type": "string"}}})
 TRIAL_CALL = ToolCall("call12345", TRIAL_TOOL.name, '{"key": "trial_argument"}')
@@ -34,8 +36,47 @@ def turn(message: Message[Any], content: Any, as_plain_text: Callable[[str], str
         for call in message.tool_calls
     ]
     more = {"tool_calls": calls, "tool_call_id": message.tool_call_id * (message.role == "tool")}
+    more["reasoning_content"] = message.reasoning
     more = {name: plain_json(value, as_plain_text) for name, value in more.items() if value}
     return {"role": message.role, "content": content, **more}
+
+
+def first_left_out(turns: list[Turn], render: Callable[[list[Turn]], str]) -> Turn | None:
+    """The first turn that the template does not show whole. A mark is put at each end of every text, and looked for."""
+    numbers, owners = itertools.count(), dict[str, Turn]()
+
+    def marked(text: str, owner: Turn) -> str:
+        if not text.strip():
+            return text
+        first, last = f"mark{next(numbers)}kram", f"mark{next(numbers)}kram"
+        owners[first] = owners[last] = owner
+        return f"{first} {text} {last}"
+
+    def with_marks(one: Turn) -> Turn:
+        if isinstance(content := one["content"], str):
+            return one | {"content": marked(content, one)}
+        return one | {"content": [p | {"text": marked(p["text"], one)} if "text" in p else p for p in content]}
+
+    shown = set(re.findall(r"mark\d+kram", render([*map(with_marks, turns)]).lower()))
+    return next((owner for mark, owner in owners.items() if mark not in shown), None)
+
+
+def _trial_turn(message: Message[Any], takes_parts: bool) -> Turn:
+    return turn(message, [{"type": "text", "text": message.text}] if takes_parts else message.text, str)
+
+
+def system_places(render: Callable[[list[Turn]], str], takes_parts: bool) -> SystemPlaces:
+    """Where the template shows a system message. Elsewhere it drops one in silence, or refuses the conversation."""
+
+    def shows(*roles: Role) -> bool:
+        try:
+            return not first_left_out([_trial_turn(Message(role, ("?",)), takes_parts) for role in roles], render)
+        except UserError:
+            return False
+
+    if shows("system", "system", "user", "assistant", "system", "user"):
+        return "anywhere"
+    return "first" if shows("system", "user") else "nowhere"
 
 
 @dataclass(frozen=True)
@@ -48,7 +89,7 @@ class ToolSupport:
     @classmethod
     def find(cls, render: Callable[[list[Turn], list[Turn]], str], takes_parts: bool) -> "ToolSupport":
         def shown(*messages: Message[Any], picture: bool = False) -> str:
-            turns = [turn(m, [{"type": "text", "text": m.text}] if takes_parts else m.text, str) for m in messages]
+            turns = [_trial_turn(message, takes_parts) for message in messages]
             if picture:
                 turns[-1]["content"].append({"type": "image"})
             try:

@@ -14,8 +14,8 @@ from ..conversation import Message
 from ..errors import UserError
 from ..media.source import View
 from .anatomy import config_of
-from .base import load_whole
 from .blip2 import Blip2
+from .pretrained import load_whole
 
 INNER = "language_model."
 

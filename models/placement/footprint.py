@@ -87,6 +87,14 @@ class Part:
         return max(self.working.at(shape), self.kv_per_token * shape.context // 2)
 
 
+# vLLM samples a clip again as it decodes it: to 32 frames, or for Qwen to 2 a second, unless the plain "opencv" loader
+# is named. If the loader dropped no frame, Qwen3-VL's processor then samples in its place.
+KEEPS_EVERY_FRAME = {
+    "media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": -1, "fps": -1}},
+    "mm_processor_kwargs": {"do_sample_frames": False},
+}
+
+
 @dataclass(frozen=True)
 class Cuts:
     """What vLLM can do with a model."""
@@ -100,6 +108,7 @@ class Cuts:
     first_layers: int = 1  # the fewest in the first stage: those that take vision features must all be there
     reasoning_parser: str = ""
     tool_parser: str = ""
+    takes_video: bool = False
 
     def allows(self, tensor: int, stages: int) -> bool:
         return (

@@ -18,6 +18,7 @@ class Layout:
     tensor: int
     stages: list[int]  # each one's layers
     shares: list[Share]  # in the order of vLLM's ranks
+    sequences: int  # for how many the recurrent layers keep a state
 
     @property
     def fits(self) -> bool:
@@ -50,7 +51,8 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
     head = sum(part.weights or embedding * (count > 1) for part in parts if part.role == "head")
     tower = footprint.vision_weights // (tensor if cuts.cuts_tower(tensor) else 1)
     weights = max(part.weights for part in layers) // tensor
-    cache = layers[0].kv_per_token * shape.context // min(tensor, cuts.kv_heads)
+    kv_cache = [part.kv_per_token * shape.context // min(tensor, cuts.kv_heads) for part in layers]
+    states = [part.state * shape.batch // tensor for part in layers]
     working = max(part.working.at(shape) for part in parts)
     fixed = [tower + (embedding * (stage == 0) + head * (stage == count - 1)) // tensor for stage in range(count)]
     rooms = [
@@ -62,12 +64,13 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
     for rank, card in enumerate(cards):
         stage = rank // tensor
         first, held = sum(stages[:stage]), stages[stage]
-        share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, held * cache, working)
+        cache = sum(kv_cache[first : first + held]) + sum(states[first : first + held])
+        share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, cache, working)
         share.holds = [
             Text("layers {numbers}", numbers=f"{first}-{first + held - 1}" + f" (1/{tensor})" * (tensor > 1))
         ]
         shares.append(share)
-    return Layout(shape.context, tensor, stages, shares)
+    return Layout(shape.context, tensor, stages, shares, shape.batch)
 
 
 def _apportion(layers: int, rooms: list[float], first: int) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..hardware.cards import Card, Place
 from ..settings import Dtype, Quantize
+from ..thinking import Thinking
 from ..utils.i18n import Text
 from .footprint import Footprint, Shape
 
@@ -60,6 +61,7 @@ class Plan:
     revision: str | None = None  # the commit, of a model from the hub
     architecture: str = ""  # the config's `model_type`
     files: str = ""  # the fingerprint of the model's files, once they are at hand
+    thinking: Thinking = field(default_factory=Thinking)  # known once the chat template is at hand
     tokens_per_second: float | None = None  # an estimate for one user, where the cards' speeds are known
 
     @property

@@ -1,19 +1,21 @@
 """The plan for --backend vllm: the best valid layout, and the commands that start it."""
 
+import json
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import UserError
 from ..hardware.cards import Card, label
-from ..settings import Settings
+from ..settings import Settings, flag
 from ..utils.i18n import Text
-from .footprint import Cuts, Footprint, Shape
+from .footprint import KEEPS_EVERY_FRAME, Cuts, Footprint, Shape
 from .layouts import Layout, in_rank_order, lay_out, usable_share
 from .plan import DeviceMap, Plan
 from .planner import LONGEST_DEFAULT, SHORTEST, check_context, longest_fitting, say_lowered, say_overfull
 
 BATCH_TOKENS = 8192  # the most that vLLM takes in one step by default
+HYBRID_BATCHES = [32, 16, 8, 4]
 PORT = 8000
 
 
@@ -69,7 +71,8 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
     plan = VllmPlan(name, footprint.dtype, "none", footprint.at("none"), _shape(context), {}, layout.shares, "vLLM")
     plan.tensor, plan.stages, plan.nodes = layout.tensor, layout.stages, settings.nodes
     plan.master, plan.program = settings.master_addr, settings.vllm_program
-    _write_command(plan, cuts, used, has_peers, settings)
+    batch = layout.sequences if any(part.state for part in footprint.parts) else settings.given_max_batch
+    _write_command(plan, cuts, used, has_peers, batch, settings)
 
     plan.notes.append(
         Text(
@@ -128,30 +131,41 @@ def _shape(context: int) -> Shape:
 def _longest(
     footprint: Footprint, cuts: Cuts, cards: list[Card], tensor: int, wanted: int, settings: Settings
 ) -> Layout:
-    """The longest context that fits, or else the shortest that would do."""
+    """The longest context that fits, or else the shortest that would do.
 
-    def at(context: int) -> Layout:
-        shape = _shape(context)
+    A hybrid model does not start unless each of --max-num-seqs has room for its state. Fewer sequences are tried before
+    a shorter context.
+    """
+
+    def at(context: int, batch: int) -> Layout:
+        shape = replace(_shape(context), batch=batch)
         if footprint.least_picture:
-            shape = Shape(context, shape.chunk, footprint.least_picture * 8)
+            shape = replace(shape, picture=footprint.least_picture * 8)
         return lay_out(footprint, shape, cuts, cards * settings.nodes, tensor, settings.reserve)
 
+    batches = [1]
+    if any(part.state for part in footprint.parts):
+        batches = [settings.given_max_batch] if settings.given_max_batch else HYBRID_BATCHES
+    batch = next((batch for batch in batches if at(wanted, batch).fits), batches[-1])
     floor = settings.context or min(wanted, SHORTEST)
-    return longest_fitting(at, wanted, floor) or at(floor)
+    return longest_fitting(lambda context: at(context, batch), wanted, floor) or at(floor, batch)
 
 
-def _write_command(plan: VllmPlan, cuts: Cuts, cards: list[Card], has_peers: bool, settings: Settings) -> None:
+def _write_command(
+    plan: VllmPlan, cuts: Cuts, cards: list[Card], has_peers: bool, batch: int | None, settings: Settings
+) -> None:
     values = {
         "tensor-parallel-size": plan.tensor,
         "pipeline-parallel-size": len(plan.stages),
         "dtype": plan.dtype,
         "max-model-len": plan.shape.context,
     }
-    if batch := settings.given_max_batch:
+    if batch:
         values["max-num-seqs"] = batch
     plan.flags = [word for name, value in values.items() for word in (f"--{name}", str(value))]
     plan.flags += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
-    plan.flags += ["--media-io-kwargs", '{"video":{"num_frames":-1}}']  # the frames are sampled before they are sent
+    for name, value in KEEPS_EVERY_FRAME.items() if cuts.takes_video else ():
+        plan.flags += [flag(name), json.dumps(value, separators=(",", ":"))]
     plan.flags += ["--reasoning-parser", cuts.reasoning_parser] * bool(cuts.reasoning_parser)
     plan.flags += ["--enable-auto-tool-choice", "--tool-call-parser", cuts.tool_parser] * bool(cuts.tool_parser)
     plan.flags += ["--enforce-eager"] * (settings.graphs == "off")

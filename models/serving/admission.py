@@ -34,6 +34,7 @@ class Admission:
         self.settings, self._media, self._wake = settings, media, wake
         self.observers: list[Callable[[Answer, Reply | UserError], None]] = []
         self.refusal_of: Callable[[Sender], str] = lambda _: ""  # why a sender may no longer ask, if so
+        self.is_locked = False  # whether the configured longest answer holds for a model that thinks too
         self.draining = False
         self.last_used = time.monotonic()
         self.running: set[Answer] = set()
@@ -125,7 +126,7 @@ class Admission:
 
     def check(self, request: Request) -> None:
         """Refuses what is past a limit."""
-        characters = sum(len(message.text) for message in request.with_system())
+        characters = sum(len(message.text) + len(message.reasoning) for message in request.with_system())
         if characters > limits.TEXT_CHARACTERS:
             refusal = Text(
                 "The prompt is {count} characters long, and the limit is {limit}.",
@@ -224,7 +225,7 @@ class Admission:
             answer.model, answer.notes = backend.identity, self._notes
             has_news = any(one.cues or one.notes for one in transcripts)
             transcribed = add_transcripts(answer.request, transcripts, backend.safe_context) if has_news else None
-            answer.hand_to(recording(backend), self.settings.time_limit, transcribed)
+            answer.hand_to(recording(backend, not self.is_locked), self.settings.time_limit, transcribed)
         except Exception as error:
             log.exception("A request could not be handed to the backend")
             answer.put(unavailable(error))

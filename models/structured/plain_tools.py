@@ -3,16 +3,13 @@
 import json
 from dataclasses import replace
 
-from ..conversation import Attachment, Message, Request
+from ..conversation import Attachment, Message, Request, Tool
 from ..utils.i18n import Text
-from .calls import CLOSING, OPENING
+from .calls import write_json_call
+from .schema import arguments_schema, closed
 
 NOT_SHOWN = Text("This model's chat template has no place for tools, so it could call none.")
 SHOWN_AS_TEXT = Text("This model's chat template has no place for tools or their results, so it saw them as text.")
-
-
-def _call(name: str, arguments: str) -> str:
-    return f'{OPENING}\n{{"name": "{name}", "arguments": {arguments}}}\n{CLOSING}'
 
 
 def with_plain_history(request: Request) -> Request:
@@ -25,7 +22,7 @@ def with_plain_history(request: Request) -> Request:
             heading = f"Result of {names.get(message.tool_call_id, 'the tool')}:"
             message = replace(message, role="user", parts=(heading, *message.parts))
         elif message.tool_calls:
-            calls = (_call(call.name, call.arguments) for call in message.tool_calls)
+            calls = (write_json_call(call.name, call.arguments) for call in message.tool_calls)
             message = Message(message.role, (*filter(None, message.parts), *calls))
         if messages and messages[-1].tool_call_id and message.role == "user":  # some templates want turns to alternate
             messages[-1] = replace(messages[-1], parts=messages[-1].parts + message.parts)
@@ -34,17 +31,31 @@ def with_plain_history(request: Request) -> Request:
     return replace(request, messages=tuple(messages))
 
 
+def _last_question(request: Request) -> int:
+    return max((number for number, message in enumerate(request.messages) if message.role == "user"), default=-1)
+
+
 def with_plain_tools(request: Request, lists: bool, explains: bool) -> Request:
     """The last user's message ends with the list of the tools, with how to call one, or with both."""
     tools = (json.dumps(tool.to_json()["function"], ensure_ascii=False) for tool in request.tools)
     lines = ["Tools:", *tools] if lists else []
     if explains:
         how = "Call a tool, in this form:" if request.tool_choice == "required" else "To call a tool, write:"
-        lines += [how, _call(request.required_tool or "NAME", "{...}")]
+        lines += [how, write_json_call(request.required_tool or "NAME", "{...}")]
     messages = list(request.messages)
-    last = max((number for number, message in enumerate(messages) if message.role == "user"), default=-1)
+    last = _last_question(request)
     messages[last] = replace(messages[last], parts=(*messages[last].parts, "\n" + "\n".join(lines)))
     return replace(request, messages=tuple(messages))
+
+
+def as_arguments(request: Request, tool: Tool) -> Request:
+    """For a server that can hold its model to a schema, but not to a call: the answer is that call's arguments."""
+    request = with_plain_tools(replace(with_plain_history(request), tools=(tool,)), lists=True, explains=False)
+    last = _last_question(request)
+    messages = list(request.messages)
+    messages[last] = replace(messages[last], parts=(*messages[last].parts, "Give this tool's arguments, as JSON."))
+    request = replace(request, messages=tuple(messages), tools=(), tool_choice="auto", required_tool="", stop=())
+    return replace(request, schema=closed(arguments_schema(tool)), logprobs=None)
 
 
 def without_a_place_for_tools(request: Request) -> tuple[Request, list[str]]:

@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from webapp.api.completion import Completion
+from webapp.api.responses import Responses
 from webapp.state import AppState
 
 
@@ -15,9 +16,9 @@ def routes(state: AppState) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        plan = state.manager.backend and state.manager.backend.plan
+        backend = state.manager.backend
         card = {"id": state.manager.model, "object": "model", "created": started, "owned_by": "shardchat"}
-        return card | {"max_model_len": plan.shape.context if plan else None, "fingerprint": state.manager.fingerprint}
+        return card | {"max_model_len": backend and backend.fitted_context, "fingerprint": state.manager.fingerprint}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
@@ -26,5 +27,9 @@ def routes(state: AppState) -> APIRouter:
     @router.post("/chat/completions")
     async def complete() -> Response:
         return Completion(state)
+
+    @router.post("/responses")
+    async def respond() -> Response:
+        return Responses(state)
 
     return router

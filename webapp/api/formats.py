@@ -37,6 +37,16 @@ class FunctionTool(BaseModel):
         return Tool(function.name, function.description or "", parameters, bool(function.strict))
 
 
+class Allowed(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[FunctionTool] = Field(fail_fast=True)
+
+
+class AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
 class CalledFunction(BaseModel):
     name: Name
     arguments: Annotated[str, AfterValidator(_json_object)] = "{}"

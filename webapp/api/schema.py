@@ -3,20 +3,19 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints
 
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError, say_other_model
-from models.settings import Generation
+from models.settings import NO_LIMIT, Generation
 from models.structured.schema import check_tools
-from webapp.api.formats import Call, FunctionTool, ResponseFormat
+from webapp.api.formats import AllowedTools, Call, CalledFunction, Function, FunctionTool, ResponseFormat
 from webapp.api.parts import Content, MediaRequest, PartReader
-from webapp.http import bodies
 
 MOST_CHOICES, MOST_TOOLS = 16, 128
 # Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the value at which it does not.
 UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(("audio", "functions", "function_call", "web_search_options", "logit_bias", "documents")),
+    **dict.fromkeys(("audio", "web_search_options", "logit_bias", "documents")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
     **dict.fromkeys(("grammar", "json_schema", "chat_template", "prompt_logprobs", "truncate_prompt_tokens")),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words")),
@@ -37,20 +36,28 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value or []
 
 
+Longest = Annotated[int, BeforeValidator(lambda value: NO_LIMIT if value == -1 else value), Field(ge=1)]
+
+
 class Turn(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = Field([])
     tool_calls: list[Call] | None = Field(None, max_length=MOST_TOOLS)
     tool_call_id: str | None = Field(None, max_length=1024)
+    function_call: CalledFunction | None = None
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
     def to_message(self, reader: PartReader) -> Message[Attachment]:
-        if "content" not in self.model_fields_set and not self.tool_calls:
+        called = self.tool_calls or ([Call(function=self.function_call)] if self.function_call else [])
+        if "content" not in self.model_fields_set and not called:
             raise UserError(f"A message from the {self.role} has no content.")
-        parts = tuple(reader.read(part, self.role) for part in self.content)
-        if self.role == "tool":
+        if self.role in ("tool", "function"):
+            parts = tuple(reader.read(part, "tool") for part in self.content)
             return Message("tool", parts, tool_call_id=self.tool_call_id or "call")
-        calls = tuple(call.to_call() for call in self.tool_calls or () if self.role == "assistant")
-        return Message("system" if self.role == "developer" else self.role, parts, calls)
+        parts = tuple(reader.read(part, self.role) for part in self.content)
+        if self.role == "assistant":
+            return Message("assistant", parts, tuple(call.to_call() for call in called), reasoning=self.reasoning or "")
+        return Message("user" if self.role == "user" else "system", parts)
 
 
 class StreamOptions(BaseModel):
@@ -73,8 +80,8 @@ class ChatRequest(MediaRequest):
     cache_salt: str | None = Field(None, max_length=1024)
     stream: bool | None = False
     stream_options: StreamOptions | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: Longest | None = None
+    max_completion_tokens: Longest | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -95,22 +102,19 @@ class ChatRequest(MediaRequest):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | AllowedTools | FunctionTool | None = None
+    functions: list[Function] | None = Field(None, max_length=MOST_TOOLS)  # the older form of the two above
+    function_call: Literal["none", "auto"] | Function | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     echo: bool | None = None
 
-    @classmethod
-    def read(cls, body: bytes) -> "ChatRequest":
-        bodies.check_values(body)
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"])) or "the request"
-            raise UserError(f"Bad or unsupported value for {where}: {problem['msg']}.") from None
+    @property
+    def calls_a_function(self) -> bool:
+        """Whether the client expects the older `function_call` in the answer."""
+        return bool(self.functions) and not self.tools
 
     @property
     def thinking(self) -> bool | None:
@@ -177,20 +181,27 @@ class ChatRequest(MediaRequest):
         return tuple(earlier), last.text
 
     def _tool_options(self) -> dict[str, Any]:
-        if self.tool_choice == "none":
+        offered = [*(self.tools or ()), *(FunctionTool(function=one) for one in self.functions or ())]
+        choice = self.tool_choice or self.function_call or "auto"
+        if choice == "none":
             return {}
-        tools = {tool.function.name: tool.to_tool() for tool in self.tools or ()}
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, FunctionTool) else ""
-        if len(tools) < len(self.tools or ()):
+        tools, names, required = {tool.function.name: tool.to_tool() for tool in offered}, None, ""
+        if len(tools) < len(offered):
             raise UserError("Two of the tools have the same name.")
-        if named and named not in tools:
-            raise UserError(f"tool_choice names '{named}', which is not among the tools.")
-        if self.tool_choice == "required" and not tools:
+        if isinstance(choice, AllowedTools):
+            names, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+        elif not isinstance(choice, str):
+            required, choice = (choice if isinstance(choice, Function) else choice.function).name, "required"
+        if unknown := [name for name in names or filter(None, [required]) if name not in tools]:
+            raise UserError(f"tool_choice names '{unknown[0]}', which is not among the tools.")
+        allowed = tuple(tool for name, tool in tools.items() if names is None or name in names)
+        if choice == "required" and not allowed:
             raise UserError("tool_choice is required, and there are no tools.")
-        check_tools(list(tools.values()))
+        check_tools(allowed)
+        is_single = self.parallel_tool_calls is False or required or self.calls_a_function
         return {
-            "tools": tuple(tools.values()),
-            "tool_choice": "required" if named else self.tool_choice or "auto",
-            "required_tool": named,
-            "parallel_tool_calls": self.parallel_tool_calls is not False and not named,
+            "tools": allowed,
+            "tool_choice": choice,
+            "required_tool": required,
+            "parallel_tool_calls": not is_single,
         }

@@ -19,10 +19,8 @@ STRUCTURE = re.compile(rb'["{}\[\],]')
 IN_A_STRING = re.compile(rb'(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')  # it stops before an escape that is cut short
 LONGEST_ESCAPE, LONGEST_KEY, LONGEST_HEADER = 6, 200, 2000  # as they are written, with escapes
 # Where a part may have media. `/*` stands for any item of a list, which there is a video's frames.
-PART = "messages/*/content/*"
-MEDIA = re.compile(
-    rf"{re.escape(PART)}(/((image|video)(_url)?|file(_url)?))?(/url|/file_data|(?(1)|(?!)))(?P<frame>/\*)?"
-)
+PART, PART_DEPTH = r"(?:messages|input)/\*/(?:content|output)/\*", 4
+MEDIA = re.compile(rf"{PART}(/((image|video)(_url)?|file(_url)?))?(/url|/file_data|(?(1)|(?!)))(?P<frame>/\*)?")
 HEADER = re.compile(r"data:[^,]{0,200};base64,")
 BARE_BASE64 = re.compile(r"(?=[A-Za-z0-9+/]{8})")
 FRAMES_HEADER = re.compile(r"data:video/(?:jpe?g|png|webp);")  # its frames are parted by commas
@@ -56,7 +54,7 @@ class Spool:
             elif mark == b'"':
                 await self._take_string("/".join(map(str, path[:8])))
             elif mark in b"[{":
-                self._size = None if len(path) == PART.count("/") + 1 else self._size
+                self._size = None if len(path) == PART_DEPTH else self._size
                 path.append("*" if mark == b"[" else None)
             elif mark in b"]}":
                 del path[-1:]

@@ -115,7 +115,10 @@ def follow_defaults(state: AppState, owner: str) -> None:
 
 
 def generation(state: AppState, typed: dict[str, Any]) -> Generation:
-    return state.generation(**{name: value for name, value in typed.items() if _is_set(name, value)})
+    """A control that shows the default has not been set, so a model that thinks still gets its own values."""
+    wanted = state.generation(**{name: value for name, value in typed.items() if _is_set(name, value)})
+    configured = state.manager.settings
+    return state.generation(**{name: value for name, value in wanted if value != getattr(configured, name)})
 
 
 def _is_set(name: str, typed: Any) -> bool:

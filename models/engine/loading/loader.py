@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,18 +17,20 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from ...checkpoints import processor_files
+from ...checkpoints import manifest, processor_files
 from ...checkpoints.checkpoint import fetch_all
 from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES, read_tensors, weight_files
 from ...checkpoints.fingerprint import files_fingerprint
 from ...checkpoints.hub import progress_bar
 from ...conversation import Progress
 from ...errors import UserError, gist
-from ...families.base import Family, read_generation_config, say_lacking
+from ...families.base import Family
+from ...families.pretrained import read_generation_config, say_lacking
 from ...families.storage import Storage, storage_of
 from ...hardware.cards import Card, Place, label, relative_speeds
 from ...placement.plan import Plan
 from ...settings import Settings
+from ...thinking import Thinking
 from ...utils.i18n import Text
 from ...utils.scratch import Scratch
 from .. import attention, cpu
@@ -35,6 +38,8 @@ from ..transfer import CPU, Transfers, broken_route
 from . import packing, patches, quantizers
 from .adapters import apply_adapter
 from .replicas import replicate
+
+NAMED_WEIGHTS = 12
 
 
 @dataclass
@@ -159,8 +164,18 @@ def load_weights(
         raise
     except Exception as error:  # a file is missing, cut off or of another model: each library says so in its own way
         raise UserError("{model} could not be loaded ({cause}).", model=family.name, cause=gist(error)) from error
+    plan.notes += _say_unused(family, getattr(model, "unused_weights", []), report)
+    plan.thinking = Thinking.of(family.thinking_mode, family.generator(model).generation_config)
     vars(family).pop("weights", None)  # the files' pages would else count as this process's memory
     return model
+
+
+def _say_unused(family: Family, weights: list[str], report: Callable[[Progress], None]) -> list[Text]:
+    modules = list(dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in weights))
+    is_adapter = family.checkpoint.adapter_config is not None
+    names = manifest.unread_weight_files(family.checkpoint.fetch_files(report), is_adapter) + modules
+    listed = ", ".join(names[:NAMED_WEIGHTS]) + ", …" * (len(names) > NAMED_WEIGHTS)
+    return [Text("These weights of {model} are not used: {names}.", model=family.name, names=listed)] if names else []
 
 
 def _open(family: Family, folders: list[Path], settings: Settings, report: Callable[[Progress], None]) -> None:

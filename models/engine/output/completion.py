@@ -43,7 +43,7 @@ class Completion:
 
     def prepare(self) -> Request:
         """The request as the model's template can take it. Compiling a grammar is slow, so no step waits for this."""
-        request, call_format, self._notes = self.request, None, []
+        request, call_format, self._notes = self.engine.family.with_placed_system(self.request), None, []
         if request.tools or request.has_tool_history:
             support = self.engine.family.tool_support
             (request, self._notes), call_format = support.adapt(request), support.call_format
@@ -84,7 +84,7 @@ class Completion:
         """Gives the reason if the answer ends with this token."""
         if (token := sampled.token) == sampler.NOT_FINITE:
             raise sampler.not_finite(self.engine.plan.dtype)
-        is_end, constraint, calls = token in self.engine.eos_ids, self._constraint, len(self._calls)
+        is_end, constraint = token in self.engine.eos_ids, self._constraint
         if constraint:
             constraint.consume(token)
         if sampled.logprobs and not (is_end and self.ids):  # an end token counts only where it is the whole answer
@@ -96,8 +96,9 @@ class Completion:
         deltas = [] if is_end else self.detokenizer.add(token)
         if constraint and constraint.is_calling:
             self.detokenizer.drop_logprobs()
-            deltas += [Delta("", tool_call=call) for call in self._calls[calls:]]
-            deltas += [Delta("")] * (len(self.ids) == 1)  # a call comes whole, so this tells that the answer has begun
+            deltas += [Delta("")] * (
+                len(self.ids) == 1
+            )  # so that the answer counts as begun before the call has a name
         for delta in deltas:
             self._emit(delta)
         if is_end or self.detokenizer.stopped or (constraint and constraint.is_complete):

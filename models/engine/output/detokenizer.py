@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from ...conversation import Delta, TokenLogprob
-from .reasoning import TAGS, ReasoningParser, unfinished
+from ...utils.marks import unfinished
+from .reasoning import TAGS, ReasoningParser
 
 if TYPE_CHECKING:
     from .grammar import Constraint
@@ -92,6 +93,7 @@ class Detokenizer(Output):
         if constraint:
             self._constraint, self._call_tags = constraint, constraint.tags
             constraint.begin(self._parser.is_reasoning, may_think)
+            self._parser.answer_mark = constraint.answer_mark
 
     def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
@@ -130,6 +132,8 @@ class Detokenizer(Output):
         reasoning, answer = self.parse(self._parser, new, final)
         for tag in hidden:
             reasoning, answer = reasoning.replace(tag, ""), answer.replace(tag, "")
-        if self._constraint:
-            answer = self._constraint.read(answer, self._parser.is_answering, final)
-        return self.release(reasoning, answer, final)
+        if not self._constraint:
+            return self.release(reasoning, answer, final)
+        reasoning, answer = self._constraint.find_calls_in_reasoning(reasoning, answer, final)
+        words, pieces = self._constraint.read(answer, self._parser.is_answering, final)
+        return self.release(reasoning, words, final) + [Delta("", tool_call=piece) for piece in pieces]

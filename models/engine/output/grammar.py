@@ -1,5 +1,6 @@
 """Holds an answer to a schema or to a tool call, by the tokens that llguidance allows at each step."""
 
+import re
 import threading
 from typing import Any
 
@@ -8,10 +9,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
 from ...conversation import Request, ToolCall
 from ...errors import UserError, gist
-from ...structured.calls import CLOSING, CUT_OFF, OPENING, CallFormat, Function, literal, read_call
+from ...structured.arguments import literal
+from ...structured.calls import CLOSING, CUT_OFF, OPENING, CallFormat, CallReader, Function
 from ...structured.schema import cause_in, closed, json_rule
-from .reasoning import TAGS, unfinished
+from ...utils.marks import unfinished
+from .reasoning import TAGS
 from .sampler import Bitmask
+
+WHOLE_CALLS = re.compile(rf"(?:\s*{OPENING}\n.*?\n{CLOSING})*", re.DOTALL)
 
 
 class GrammarCompiler:
@@ -66,7 +71,9 @@ class Constraint:
         tools = [tool for tool in request.tools if request.required_tool in ("", tool.name)]
         self._functions = {tool.name: Function(tool, call_format) for tool in tools}
         self._matcher = compiler.matcher(self._lark(request))
-        self.calls: list[ToolCall] = []
+        self._reader = CallReader(self._functions)
+        self.calls = self._reader.calls
+        self._draft = ""  # the end of the reasoning, while that may be calls and nothing else
         self.is_calling = False
         self._is_active, self._has_text, self._held = False, False, ""
         self._think_tokens: list[int] = []
@@ -87,6 +94,11 @@ class Constraint:
         """The special tokens that `read` must be given as text."""
         tokens = {self._compiler.special_token(tag): tag for tag in (OPENING, CLOSING) if self._functions}
         return {token: tag for token, tag in tokens.items() if token is not None}
+
+    @property
+    def answer_mark(self) -> str:
+        """Where the model may not answer in words, a call in its think block ends that block."""
+        return f"\n{OPENING}" if self._functions and not self._is_optional else ""
 
     def begin(self, is_reasoning: bool, may_think: bool) -> None:
         """`may_think` lets the model open a block of reasoning, where its template has not."""
@@ -121,20 +133,36 @@ class Constraint:
     def _activate(self, text: str) -> bool:
         """With the text that was written before the grammar applied, if that fits it."""
         has_tag = text.startswith(OPENING)
-        pieces = [OPENING, text.removeprefix(OPENING)] if has_tag else [text]
+        pieces = re.split(f"({OPENING}|{CLOSING})", text) if has_tag else [text]
         tokens = [t for piece in pieces for t in self._compiler.tokenizer.tokenize_str(piece, parse_special=has_tag)]
         self._is_active = self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
         return self._is_active
 
-    def read(self, answer: str, is_answering: bool, final: bool) -> str:
-        """Takes the calls out of the answer's new text, and gives the rest that is certain."""
+    def find_calls_in_reasoning(self, reasoning: str, answer: str, final: bool) -> tuple[str, str]:
+        """Qwen3.5 sometimes calls inside its think block. Such calls are drafts, unless nothing follows them.
+
+        Gives the reasoning that is now certain, and the answer, to which the calls are moved at the end.
+        """
+        text, self._draft = self._draft + reasoning, ""
+        if not self._is_optional or not text or answer.strip():
+            return text, answer
+        starts = [found.start() for found in re.finditer(OPENING, text)] + [unfinished(text, [OPENING])]
+        start = len(text[: next(at for at in starts if _may_be_calls(text[at:], final) or at == starts[-1])].rstrip())
+        calls = text[start:].strip()
+        if not final:
+            self._draft = text[start:]
+            return text[:start], answer
+        return (text[:start], calls) if calls.endswith(CLOSING) and self._activate(calls) else (text, answer)
+
+    def read(self, answer: str, is_answering: bool, final: bool) -> tuple[str, list[ToolCall]]:
+        """Of the answer's new text: the words that are certain, and the pieces of calls."""
         text, self._held, words = self._held + answer, "", ""
         if self._is_optional and not self._is_active:
             before, tag, after = text.partition(OPENING)
             if not (tag and self._activate(tag + after)):
                 end = len(text) if final else len(text[: unfinished(text, [OPENING])].rstrip())
                 self._held = text[end:]
-                return text[:end]
+                return text[:end], []
             words, text = before.rstrip(), tag + after
         elif is_answering and not self._is_active:  # the token that ended the reasoning may have had more in it
             text = text.lstrip() if self._activate(text.lstrip()) else ""
@@ -142,12 +170,16 @@ class Constraint:
         self.is_calling |= not self._has_text and text.lstrip().startswith("<")  # as no JSON does
         if not self.is_calling:
             self._has_text |= bool(text.strip())
-            return text
-        call, self._held = read_call(text, self._functions)
-        self.calls += [call] if call else []
-        return words
+            return text, []
+        return words, self._reader.add(text)
 
     @property
     def notes(self) -> list[str]:
         notes = [note for name in {call.name for call in self.calls} for note in self._functions[name].notes]
-        return notes + [CUT_OFF] * (self.is_calling and bool(self._held.strip()))
+        return notes + [CUT_OFF] * self._reader.is_cut_off
+
+
+def _may_be_calls(text: str, final: bool) -> bool:
+    whole = WHOLE_CALLS.match(text)
+    rest, start = text[whole.end() if whole else 0 :].strip(), f"{OPENING}\n"
+    return not rest or (not final and start.startswith(rest[: len(start)]))

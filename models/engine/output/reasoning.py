@@ -1,14 +1,8 @@
 """Tells a model's reasoning from its answer, in text that arrives in pieces."""
 
-from collections.abc import Collection
+from ...utils.marks import unfinished
 
 TAGS = {"<think>": "</think>", "<|channel>thought": "<channel|>"}  # Qwen's and most others', and Gemma 4's
-
-
-def unfinished(text: str, marks: Collection[str]) -> int:
-    """Where an end of the text begins that may yet grow into one of the marks. The text's length if none does."""
-    starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
-    return next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), len(text))
 
 
 def _left_open(prompt_end: str, tag: str) -> bool:
@@ -23,6 +17,7 @@ class ReasoningParser:
     def __init__(self, prompt_end: str = "", has_begun: bool = False) -> None:
         """An answer that `has_begun`, with a prefix, has no reasoning."""
         self._closing = next((TAGS[tag] for tag in TAGS if not has_begun and _left_open(prompt_end, tag)), "")
+        self.answer_mark = ""  # begins the answer even where the block has not been closed
         self._at_start, self._has_reasoned, self._held = not has_begun, False, ""
 
     @property
@@ -48,8 +43,10 @@ class ReasoningParser:
             return "", text
         text = text if self._has_reasoned else text.lstrip()
         reasoning, closed, answer = text.partition(self._closing)
+        if self.answer_mark and (at := reasoning.find(self.answer_mark)) >= 0:
+            reasoning, closed, answer = text[:at], self.answer_mark, text[at:].lstrip("\n")
         if not closed and not final:
-            reasoning = text[: unfinished(text, [self._closing])]
+            reasoning = text[: unfinished(text, [self._closing, self.answer_mark])]
             self._held = text[len(reasoning.rstrip()) :]
         self._closing = "" if closed else self._closing
         self._has_reasoned |= bool(reasoning.strip())

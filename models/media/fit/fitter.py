@@ -33,8 +33,8 @@ class PromptFormat(Protocol):
     def sees(self) -> Sees: ...
 
     @property
-    def counts_exactly(self) -> bool:
-        """Nothing is dropped or refused on the strength of an estimate."""
+    def drops_to_fit(self) -> bool:
+        """Whether old turns give way here. Otherwise all is sent, and another server may refuse it."""
 
     def as_plain_text(self, text: str) -> str:
         """The text, with nothing left in it that the model would take for a control token."""
@@ -106,7 +106,7 @@ def open_files(
 def fit(model: PromptFormat, messages: list[Message[Media]], generation: Generation, room: Room) -> Prompt:
     """When all does not fit, the least gives way: old talk, then the attachments' detail, and last old attachments."""
     fitter = Fitter(model, [_plain(model, message) for message in messages], generation, room)
-    prompt = fitter.best() if model.counts_exactly else fitter.lay_out(Cut())
+    prompt = fitter.best() if model.drops_to_fit else fitter.lay_out(Cut())
     if len(prompt.ids) >= room.context:
         raise too_long(len(prompt.ids), room)
     return prompt

@@ -24,7 +24,7 @@ def own_bounds(media: Media, bounds: Bounds) -> Bounds:
 
 
 def view_of(media: Media, bounds: Bounds, view: Callable[[Media, Bounds], View]) -> View:
-    """A model never enlarges a picture, so it is told that the picture has the size that was asked for."""
+    """A model enlarges only a tiny picture, so it is told that the picture has the size that was asked for."""
     asked, (width, height) = media.attachment.sampling, _size(media)
     resized = replace(media, source=replace(media.source, width=width, height=height))
     found = view(resized, bounds)

@@ -1,0 +1,156 @@
+"""Opens one request's stream on another server, in that server's dialect, and without what it turns out to refuse."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import openai
+
+from ..conversation import LOW_PRIORITY_HEADER, Reply, Request
+from ..errors import UserError
+from ..settings import NO_LIMIT, flag
+from ..thinking import Thinking
+from ..utils.i18n import Text
+from . import dialects, structured
+from .estimate import EstimatedFormat
+from .failures import TOO_LONG, explain
+from .server import Server
+
+SWITCH = "chat_template_kwargs"
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+NO_THOUGHT = "<think>\n\n</think>\n\n"
+UNWANTED_THOUGHT_TOKENS = 4096  # added to the limit where nothing can keep a model from thinking
+FULL_WITHIN = 8  # tokens. A prompt that is this near the context's end has been cut to it
+
+
+class Exchange:
+    def __init__(
+        self, server: Server, name: str, model: EstimatedFormat, thinking: Thinking, request: Request, reply: Reply
+    ) -> None:
+        self.server, self.dialect, self.name, self.model = server, server.dialect, name, model
+        self.request, self.reply = request, reply
+        self.extras: dict[str, Any] = {}  # fields that the backend adds to the request
+        self._thinks_unasked = thinking.mode == "always" and request.forbids_thinking and not request.prefix
+
+    async def open(self, messages: list[Any]) -> Any:
+        request = self.request
+        start = self.model.as_plain_text(request.prefix_words)
+        start = start or NO_THOUGHT * (self._thinks_unasked and self.dialect.takes_prefix)
+        if start:
+            messages, self.extras = [*messages, {"role": "assistant", "content": start}], self.extras | CONTINUE
+        unsent = [flag(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
+        if unsent and not self.dialect.takes_top_k:
+            self._note(Text("OpenAI's protocol has no {flags}, so the server used its own.", flags=", ".join(unsent)))
+        return await self._with_tools(messages, request)
+
+    def _note(self, note: Text) -> None:
+        self.reply.notes += [] if note in self.reply.notes else [note]
+
+    async def _with_tools(self, messages: list[Any], request: Request) -> Any:
+        """Chat front ends offer tools with any question, which a server that takes none can still answer."""
+        try:
+            return await self._with_logprobs(messages, request)
+        except openai.APIStatusError as error:
+            is_optional = request.tools and request.tool_choice == "auto"
+            if not is_optional or error.status_code not in (400, 422, 500, 501) or "tool" not in str(error).lower():
+                raise
+            refusal = explain(error, self.name, 0)
+        self._note(Text("{refusal} It was asked again without the tools.", refusal=refusal))
+        return await self._with_logprobs(messages, replace(request, tools=()))
+
+    async def _with_logprobs(self, messages: list[Any], request: Request) -> Any:
+        """Where the server refuses them, the reply has none. They were the cause if it answers without them."""
+        known, has_tools = self.server.refused_logprobs, bool(request.tools)
+        refused = known[has_tools]
+        if request.logprobs is not None and request.logprobs < refused:
+            try:
+                return await self._with_switch(messages, request)
+            except openai.APIStatusError as error:
+                if error.status_code not in (400, 422, 501) and "logprob" not in str(error).lower():
+                    raise
+                refused = request.logprobs
+        stream = await self._with_switch(messages, replace(request, logprobs=None))
+        known[has_tools] = min(known[has_tools], refused)
+        return stream
+
+    async def _with_switch(self, messages: list[Any], request: Request) -> Any:
+        """The switch for thinking is not in OpenAI's protocol, so an unknown server gets it only if the user set it."""
+        thinks = request.generation.thinking == "on"
+        if thinks and request.prefix and not self.server.is_shardchat:
+            thinks = False
+            self._note(Text("The answer's beginning was given, so the model did not think first."))
+        switch: dict[str, Any] = {SWITCH: {"enable_thinking": thinks}}
+        if self.dialect.takes_effort:  # such a server thinks by default, and refuses any effort to a model that cannot
+            switch = {} if thinks else {"reasoning_effort": "none"}
+        if self.dialect is not dialects.UNKNOWN or request.generation.is_given("thinking"):
+            try:
+                return await self._within_context(messages, request, switch)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if not switch or not any(word in str(error) for word in (*switch, "think value")):
+                    raise
+            self._note(Text("{name} has no switch for thinking, so that setting does nothing.", name=self.name))
+        return await self._within_context(messages, request, {})
+
+    async def _within_context(self, messages: list[Any], request: Request, switch: dict[str, Any]) -> Any:
+        """vLLM refuses a `max_tokens` that the prompt leaves no room for. Near that limit, the server counts first."""
+        server, options = self.server, self._options(request)
+        options["extra_body"] |= switch | self.extras
+        create = functools.partial(server.client.chat.completions.create, messages=messages, stream=True, **options)
+        count = functools.partial(server.count_tokens, messages, options["extra_body"] | self._form(request))
+        context, wanted = server.context, options.get("max_tokens", 0)
+        if context and self.dialect.cuts_prompts and self._may_fill(context):
+            self.check_not_cut(await count())
+        if not context or not wanted or self.dialect in (dialects.LLAMA_CPP, dialects.OLLAMA) or server.is_shardchat:
+            return await create()
+        if self.model.prompt_tokens(request, self.reply.media) + wanted <= context:
+            try:
+                return await create()
+            except openai.BadRequestError as error:
+                if not TOO_LONG.search(str(error)):
+                    raise
+        return await create(max_tokens=max(1, min(wanted, context - await count())))
+
+    def _may_fill(self, context: int) -> bool:
+        return 2 * self.model.prompt_tokens(self.request, self.reply.media) > context
+
+    def check_not_cut(self, prompt_tokens: int) -> None:
+        if self.dialect.cuts_prompts and (context := self.server.context) and prompt_tokens > context - FULL_WITHIN:
+            raise UserError(
+                "The prompt does not fit the context of {context:,} tokens, and Ollama would cut it without a word. "
+                "Shorten it, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH.",
+                "context_length_exceeded",
+                context=context,
+            )
+
+    def _form(self, request: Request) -> dict[str, Any]:
+        return structured.fields(request, self.dialect.names_a_tool)
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
+        params, server, is_vllm = request.generation, self.server, self.dialect is dialects.VLLM
+        longest = params.max_new_tokens + UNWANTED_THOUGHT_TOKENS * (
+            self._thinks_unasked and not self.dialect.takes_prefix
+        )
+        options: dict[str, Any] = {
+            "model": server.model,
+            "max_tokens": longest if longest < NO_LIMIT else -1 if server.is_shardchat else None,
+            "temperature": params.temperature,
+            "top_p": params.top_p if params.temperature or params.top_p < 1 else None,
+            "seed": params.seed,
+            "stop": list(request.stop) or None,
+            **{name: getattr(params, name) or None for name in ("presence_penalty", "frequency_penalty")},
+            "stream_options": {"include_usage": True} | ({"continuous_usage_stats": True} if is_vllm else {}),
+            "extra_headers": {LOW_PRIORITY_HEADER: "1"} if request.low_priority and server.is_shardchat else None,
+        }
+        if request.logprobs is not None:
+            options |= {"logprobs": True, "top_logprobs": request.logprobs}
+        extras = params.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
+        extras = extras if self.dialect.takes_top_k else {}
+        if server.is_shardchat and params.thinking == "on":  # it knows what its model's makers advise
+            advised = {"max_tokens": "max_new_tokens", "temperature": "temperature", "top_p": "top_p"}
+            options |= {field: None for field, name in advised.items() if not params.is_given(name)}
+            extras = {name: value for name, value in extras.items() if params.is_given(name)}
+        if self.dialect.takes_salt and request.cache_owner:
+            extras["cache_salt"] = server.salt(request.cache_owner)
+        given = {name: value for name, value in options.items() if value is not None}
+        return given | self._form(request) | {"extra_body": extras}
