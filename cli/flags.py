@@ -3,7 +3,7 @@
 import argparse
 import typing
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from pydantic.fields import FieldInfo
 
@@ -19,6 +19,7 @@ from models.utils.cache import Cache
 from models.utils.pages import parse_pages
 from models.utils.units import format_size
 
+Chosen = TypeVar("Chosen", bound=Options)
 COMMANDS = {
     "serve": "Serve the page and the API. This is what runs without a command.",
     "ask": "Stream one answer.",
@@ -137,7 +138,14 @@ def _add_scan(command: Parser) -> None:
     command.add_argument("--prompt", metavar="TEXT", help="What to ask of each window. Default: what happens.")
     command.add_argument("--find", metavar="TEXT", help="Give only the stretches in which this is in view.")
     command.add_argument("--window", metavar="SECONDS", help="The longest window with change in it. Default: 30.")
-    command.add_argument("--output", metavar="FILE", help="Also write a .json, .csv, .md, .srt or .vtt file.")
+    command.add_argument("--output", metavar="FILE", help="Also write a .json, .csv, .md, .html, .srt or .vtt file.")
+    _add_footage(command)
+
+
+def _add_footage(command: Parser) -> None:
+    command.add_argument("--camera", action="append", metavar="NAME", help="Only this camera. Repeat for more.")
+    command.add_argument("--clips", metavar="FOLDER", help="Write an MP4 of each match into this folder.")
+    command.add_argument("--pad", metavar="SECONDS", help="So much before and after each clip's match. Default: 2.")
 
 
 def _add_batch(command: Parser) -> None:
@@ -193,6 +201,13 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
     """The values that the user set: by flag, or else in the environment, or else in the file of --config."""
     values = layered(surroundings(namespace.configured), options.from_environment(), vars(namespace))
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
+
+
+def own(namespace: argparse.Namespace, options: type[Chosen]) -> Chosen:
+    """From the flags that only this command has."""
+    return options.parse(
+        {name: value for name in options.model_fields if (value := getattr(namespace, name)) is not None}
+    )
 
 
 def data_folder(namespace: argparse.Namespace) -> Path:

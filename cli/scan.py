@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 
 from cli import flags
@@ -11,41 +10,48 @@ from cli.terminal import print_json, print_notes
 from models.errors import printable
 from models.serving.manager import Manager
 from models.settings import Settings
-from models.tasks.pace import TaskProgress
+from models.tasks.clips import ClipOptions
+from models.tasks.footage import videos_in
 from models.tasks.scan import formats
-from models.tasks.scan.footage import videos_in
+from models.tasks.scan.outputs import Outputs
 from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import ScanOptions, Timeline
 
+GAPS_SHOWN = 20
+
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    given = {name: value for name in ScanOptions.model_fields if (value := getattr(arguments, name)) is not None}
-    options, files = ScanOptions.parse(given), videos_in([Path(name).expanduser() for name in arguments.videos])
-    output = arguments.output and formats.output_file(Path(arguments.output).expanduser(), arguments.overwrite)
+    options, clips = flags.own(arguments, ScanOptions), flags.own(arguments, ClipOptions)
+    options.check(writes_clips=bool(clips.clips))
+    videos = videos_in([Path(name).expanduser() for name in arguments.videos])
+    output = formats.output_file(Path(arguments.output).expanduser(), arguments.overwrite) if arguments.output else None
+    outputs = Outputs(output, clips.prepared())
     with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
-        scan = Scan(manager, files, options, settings.generation)
+        scan = Scan(manager, videos, options, settings.generation)
         manager.apply(settings)
-        with progress_bar() as show, contextlib.closing(scan.events()) as events:
-            for event in events:
-                if isinstance(event, TaskProgress):
-                    show(event)
-        timeline = replace(scan.timeline, notes=manager.notes + scan.timeline.notes)
+        with progress_bar() as show:
+            timeline, save = outputs.run(scan, show)
     if arguments.json:
         print_json(timeline.to_json([]))
     else:
-        print(printable("\n".join(_lines(timeline))).encode(errors="replace").decode(), flush=True)
+        gaps = [f"Not recorded: {line}" for line in formats.gap_lines(timeline)]
+        more = [f"And {len(gaps) - GAPS_SHOWN:,} more gaps, which --output lists."] * (len(gaps) > GAPS_SHOWN)
+        lines = [*_lines(timeline), *gaps[:GAPS_SHOWN], *more]
+        print(printable("\n".join(lines)).encode(errors="replace").decode(), flush=True)
         print_notes(timeline.notes)
-    if output:
-        formats.save(timeline, output)
+    save()
     return 0
 
 
 def _lines(timeline: Timeline) -> list[str]:
     if timeline.find:
-        found = [f"{formats.span(timeline, one.start, one.end)}  {one.score:.2f}" for one in timeline.matches]
+        found = [
+            f"{formats.span(timeline, one.start, one.end)}  {one.score:.2f}"
+            for one in timeline.in_order_of_time(timeline.matches)
+        ]
         return found or [f"Not found: {timeline.find}"]
     windows = [
         f"{formats.span(timeline, one.start, one.end)}  {'(still) ' * one.still}{' '.join(one.text.split())}"
-        for one in timeline.windows
+        for one in timeline.in_order_of_time(timeline.windows)
     ]
     return [*windows, "", f"Summary: {timeline.summary}"] if timeline.summary else windows

@@ -33,7 +33,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             try:
                 follow_loading(state.manager, loading)
             except UserError as error:
-                _recover(state, error, wanted, settings)
+                if wanted.is_remote and error.code == "unavailable" and state.saved.history.with_running_scans():
+                    err.print(f"No model answers yet, and a scan is waiting for one: {error}")
+                else:
+                    _recover(state, error, wanted, settings)
             if backend := state.manager.backend:
                 print_notes(backend.notes)
                 log.info("%s is ready", backend.model)

@@ -17,7 +17,18 @@ from .utils.i18n import Text
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
 Stage = Literal[
-    "start", "download", "load", "kernels", "capture", "queue", "whisper", "listen", "decode", "encode", "prompt"
+    "start",
+    "absent",
+    "download",
+    "load",
+    "kernels",
+    "capture",
+    "queue",
+    "whisper",
+    "listen",
+    "decode",
+    "encode",
+    "prompt",
 ]
 FinishReason = Literal["stop", "length", "cancelled"]
 Schema = dict[str, Any]  # JSON Schema
@@ -26,6 +37,7 @@ Converted = TypeVar("Converted")
 LOW_PRIORITY_HEADER = "x-shardchat-bulk"  # tells another ShardChat that a request is `low_priority`
 STAGES = {
     "start": Text("Preparing to load the model"),
+    "absent": Text("Waiting for a model, since none could be loaded"),
     "download": Text("Downloading the model"),
     "load": Text("Loading the model"),
     "kernels": Text("Compiling and testing the kernels"),

@@ -13,4 +13,5 @@ PREFIX_CHARACTERS = 200_000
 SCHEMA_CHARACTERS = 200_000  # of an answer's schema, and of a request's tools together
 SCHEMA_NESTING = 600  # levels, counted through `$ref`: llguidance follows them on the stack, and crashes past its end
 SCHEMA_PROPERTIES = 1_000  # of one object: compiling takes a time that grows with their square
+CLIP_SECONDS = 1800  # of a match that is written as a clip; its sound is held in memory
 EXCERPT_SECONDS, EXCERPT_PIXELS = 300, 1920 * 1080  # of a range that is saved as a clip

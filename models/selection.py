@@ -38,6 +38,7 @@ class Selection:
     pages: str = ""  # of a document, as `parse_pages` gives them
     crop: Crop | None = None  # of each picture, page or frame
     clock: str = ""  # the time of day of a video's first frame, if the user has given it
+    track: int | None = None  # the stream of a file with several video tracks, in place of the main one
     omitted: bool = False  # nothing of the file is meant. It keeps its index, and is not opened
 
     @property

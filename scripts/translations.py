@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CATALOGUE = ROOT / "webapp/http/locale/zh.po"
 IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access", "http/bodies", "http/field_names")
 SOURCES = ("models/**/*.py", *(f"webapp/{name}.py" for name in IN_THE_PAGE))
-TEMPLATES = "webapp/page/templates/*.html"
+TEMPLATES = ("webapp/page/templates/*.html", "models/tasks/scan/templates/*.html")
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
 TAKES_A_TEMPLATE = re.compile(r"Text|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
 
@@ -32,7 +32,7 @@ def first_arguments() -> Iterator[tuple[str, ast.expr]]:
         for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
             if isinstance(node, ast.Call) and node.args and TAKES_A_TEMPLATE.fullmatch(ast.unparse(node.func)):
                 yield path, node.args[0]
-    for template in sorted(ROOT.glob(TEMPLATES)):
+    for template in sorted(path for pattern in TEMPLATES for path in ROOT.glob(pattern)):
         for call in jinja2.Environment().parse(template.read_text()).find_all(jinja2.nodes.Call):
             if getattr(call.node, "name", "") == "t" and isinstance(text := call.args[0], jinja2.nodes.Const):
                 yield template.relative_to(ROOT).as_posix(), ast.Constant(text.value, lineno=call.lineno)

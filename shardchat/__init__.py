@@ -17,7 +17,7 @@ from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
 from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
-from ._scan import Cue, Match, Timeline, Window
+from ._scan import Cue, Gap, Match, Timeline, Window
 from .models import __version__
 from .models.errors import UserError as Error
 
@@ -26,6 +26,7 @@ __all__ = [
     "Chat",
     "Cue",
     "Error",
+    "Gap",
     "Match",
     "Model",
     "Plan",

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, wait
 from typing import Self, Unpack
 
@@ -99,6 +99,9 @@ class Model:
         prompt: str | None = None,
         find: str | None = None,
         window: float | None = None,
+        camera: str | Sequence[str] | None = None,
+        clips: StrPath | None = None,
+        pad: float | None = None,
         output: StrPath | None = None,
         overwrite: bool = False,
         **options: Unpack[AskOptions],
@@ -110,11 +113,14 @@ class Model:
             prompt: What to ask of each window. By default, what happens.
             find: Give only the stretches in which this is in view, as `matches`.
             window: The most seconds in a window with change in it; 30 by default.
-            output: Also write a `.json`, `.csv`, `.md`, `.srt` or `.vtt` file.
+            camera: Only this camera, or these.
+            clips: Write an MP4 of each match into this folder.
+            pad: The seconds before and after each clip's match; 2 by default.
+            output: Also write a `.json`, `.csv`, `.md`, `.html`, `.srt` or `.vtt` file.
             overwrite: Let `output` replace a file that no scan wrote, or that has been edited.
             options: For this scan alone, such as `start="1:00:00"` or `speech="off"`.
         """
-        asked = {"prompt": prompt, "find": find, "window": window}
+        asked = {"prompt": prompt, "find": find, "window": window, "camera": camera, "clips": clips, "pad": pad}
         return timeline_of(self._running(), videos, output, overwrite, asked, options)
 
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:

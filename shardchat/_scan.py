@@ -1,9 +1,7 @@
 """A scan of long footage, and what it finds. Times are seconds from the first frame of the first file."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ from ._progress import status_line
 from ._results import Fields, Run
 from .models.errors import UserError
 from .models.serving.manager import Manager
-from .models.tasks.pace import TaskProgress
 from .models.tasks.scan import formats
 from .models.tasks.scan.timeline import ScanOptions
 
@@ -23,6 +20,7 @@ class Segment(Fields):
     end: float
     clock_start: str  #: The time of day, as `Recording.clock` is written.
     clock_end: str
+    camera: str  #: Empty where there is only one.
 
 
 class Window(Segment):
@@ -34,6 +32,7 @@ class Window(Segment):
 
 class Match(Segment):
     score: float  #: From 0.5 to 1.
+    file: str  #: The one in which it begins.
 
 
 class Cue(Segment):
@@ -50,6 +49,15 @@ class Recording(Fields):
     end: float
     clock: str  #: Of its first frame: "2026-12-25T08:20:00", "08:20:00", or "" if it is not known.
     clock_source: str
+    camera: str
+
+
+class Gap(Fields):
+    """A time between two of a camera's files in which it recorded nothing."""
+
+    camera: str
+    clock_start: str
+    clock_end: str
 
 
 class Timeline(Fields):
@@ -61,12 +69,14 @@ class Timeline(Fields):
     notes: list[str]
     files: list[Recording]
     windows: list[Window]
-    matches: list[Match]
+    matches: list[Match]  #: In order of the time of day, where that is known.
+    gaps: list[Gap]
+    left_out: list[str]  #: The files that could not be watched.
     transcript: list[Cue]
     run: Run
 
 
-LISTS = {"files": Recording, "windows": Window, "matches": Match, "transcript": Cue}
+LISTS = {"files": Recording, "windows": Window, "matches": Match, "gaps": Gap, "transcript": Cue}
 
 
 def timeline_of(
@@ -81,30 +91,39 @@ def timeline_of(
     chosen, times = pop_selection(values)
     if chosen.pages:
         raise UserError("A scan takes videos, which have no pages.")
-    asked |= times._asdict() | {"clock": chosen.clock, "crop": chosen.crop}
-    options = ScanOptions.parse({name: value for name, value in asked.items() if value is not None})
-    paths = [_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]
-    if not paths:
-        raise UserError("Name a video or a folder to scan.")
-    target = None if output is None else formats.output_file(_path(output), overwrite)
-    from .models.tasks.scan.footage import videos_in  # late, since they import numpy
+    from .models.tasks.clips import ClipOptions  # late, since they import numpy
+    from .models.tasks.footage import videos_in
+    from .models.tasks.scan.outputs import Outputs
     from .models.tasks.scan.scanner import Scan
 
-    scan = Scan(manager, videos_in(paths), options, manager.settings.generation.replace(**values))
-    with status_line() as show, contextlib.closing(scan.events()) as events:
-        for event in events:
-            if isinstance(event, TaskProgress):
-                show(event.text)
-    timeline = replace(scan.timeline, notes=manager.notes + scan.timeline.notes)
-    if target:
-        formats.save(timeline, target)
+    asked = footage_options(asked | times._asdict() | {"clock": chosen.clock, "crop": chosen.crop})
+    clips = ClipOptions.parse({name: asked.pop(name) for name in ClipOptions.model_fields if name in asked})
+    (options := ScanOptions.parse(asked)).check(writes_clips=bool(clips.clips))
+    files = videos_in(paths_of(videos))
+    outputs = Outputs(None if output is None else formats.output_file(as_path(output), overwrite), clips.prepared())
+    scan = Scan(manager, files, options, manager.settings.generation.replace(**values))
+    with status_line() as show:
+        timeline, save = outputs.run(scan, lambda progress: show(progress.text))
+    save()
     fields = timeline.to_json([])
     return Timeline(
         fields, run=Run(fields["run"]), **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()}
     )
 
 
-def _path(path: object) -> Path:
+def footage_options(asked: dict[str, Any]) -> dict[str, Any]:
+    """Those that have a value. One camera's name stands for a list of it."""
+    values = {name: value for name, value in asked.items() if value is not None}
+    return values | ({"camera": [values["camera"]]} if isinstance(values.get("camera"), str) else {})
+
+
+def paths_of(videos: Iterable[object]) -> list[Path]:
+    if paths := [as_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]:
+        return paths
+    raise UserError("Name a video or a folder.")
+
+
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise UserError(f"A scan takes paths, not {type(path).__name__}.")
+        raise UserError(f"A scan or a search takes paths, not {type(path).__name__}.")
     return Path(os.path.expanduser(path)).absolute()

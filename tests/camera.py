@@ -23,8 +23,11 @@ class Event:
         return self.start <= time < self.start + self.seconds
 
 
-def film(path, seconds, events=(), size=(320, 180), rate=5, noise=5, clock=0.06, dusk=0.5, pulse=5, seed=0):
-    """The light falls by `dusk` over the clip, and jumps by `pulse` at each keyframe. `clock` is the text's height."""
+def film(path, seconds, events=(), size=(320, 180), rate=5, noise=5, clock=0.06, dusk=0.5, pulse=5, seed=0, bush=None):
+    """The light falls by `dusk` over the clip, and jumps by `pulse` at each keyframe. `clock` is the text's height.
+
+    `bush` is the row and the column of a small patch that flickers all the time.
+    """
     random, (width, height) = np.random.default_rng(seed), size
     blotches = Image.fromarray(random.integers(70, 170, (9, 16, 3), dtype=np.uint8)).resize(size, Image.BICUBIC)
     scene = np.asarray(blotches) + random.normal(0, 8, (height, width, 1)).astype(np.float32)
@@ -35,6 +38,9 @@ def film(path, seconds, events=(), size=(320, 180), rate=5, noise=5, clock=0.06,
         stream.width, stream.height = size
         for number in range(round(seconds * rate)):
             time, pixels = number / rate, scene.copy()
+            if bush:
+                leaves = random.integers(20, 200, (3, 3, 1)).repeat(5, 0).repeat(5, 1)
+                pixels[bush[0] : bush[0] + 15, bush[1] : bush[1] + 15] = leaves * (0.5, 1, 0.4)
             for event in (event for event in events if event.holds(time)):
                 left, top = int((event.x + event.speed * (time - event.start)) * width), int(event.y * height)
                 pixels[top : top + side, left : left + side] = event.colour

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from models.conversation import Progress, Reply
 from models.engine.protocol import Fault, Heartbeat, Ready
+from models.thinking import Thinking
 from models.utils.process import parent_channel
 
 channel, heartbeat = parent_channel(), Heartbeat()
@@ -31,6 +32,7 @@ for stage, is_tried in (("kernels", not order.kernel_fault), ("capture", setting
 plan = SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto", revision=None)
 plan.dtype, plan.quantize, plan.shape = "float32", "none", SimpleNamespace(context=4096)
 plan.architecture, plan.fingerprint, plan.kernel_fault = "", "", order.kernel_fault
+plan.thinking = Thinking()
 channel.send(Ready(plan))
 with contextlib.suppress(EOFError):
     while ask := channel.read():

@@ -14,6 +14,7 @@ from tests import stock
 from tests.harness import user
 from tests.program import asking, part, until
 from webapp.api.schema import ChatRequest
+from webapp.http import bodies
 
 
 @pytest.fixture
@@ -124,7 +125,8 @@ def test_a_flood_of_values_is_refused_without_being_parsed(served, item):
 
 def test_json_inside_a_prompt_is_no_flood():
     text = json.dumps([{"a\\": "\\"}] * 60_000)
-    assert ChatRequest.read(json.dumps({"messages": [asking(text)]}).encode()).messages[0].content[0].text == text
+    bodies.check_values(body := json.dumps({"messages": [asking(text)]}).encode())
+    assert ChatRequest.model_validate_json(body).messages[0].content[0].text == text
 
 
 def test_a_data_folder_that_cannot_be_written_is_named_and_then_recovers(server, files):

@@ -243,7 +243,7 @@ def test_a_file_that_takes_the_backend_down_costs_one_row(seen, monkeypatch):
 
 def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkeypatch):
     make({"hang": "hang", "busy": "busy"}, ".")
-    closed, cancelled, settings = threading.Event(), threading.Event(), Settings(time_limit=30)
+    closed, cancelled, settings = threading.Event(), threading.Event(), Settings(time_limit=30, max_batch=3)
     monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=itertools.count(step=10).__next__))
     monkeypatch.setattr(pool, "BUSY_PAUSE", 0)
 
@@ -256,14 +256,14 @@ def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkey
 
     with contextlib.closing(Manager(settings, seen["backend"])) as manager:
         manager.apply(settings).result()
-        [(_, outcome)] = pool.Pool(manager, 3, cancelled).ask(requests("busy", 1))
+        [(_, outcome)] = pool.Pool(manager, cancelled, False).ask(requests("busy", 1))
         assert outcome.code == "busy" and len(seen["asked"]) == 3
-        assert list(pool.Pool(manager, 3, cancelled).ask([])) == []
-        manager.settings = Settings()
+        assert list(pool.Pool(manager, cancelled, False).ask([])) == []
+        manager.admission.settings = Settings(max_batch=3)
         closed.clear()
         threading.Thread(target=lambda: until(lambda: seen["asked"].count("hang") == 3) and cancelled.set()).start()
         with pytest.raises(CancelledError):
-            list(pool.Pool(manager, 3, cancelled).ask(requests("hang", 100)))
+            list(pool.Pool(manager, cancelled, False).ask(requests("hang", 100)))
         until(lambda: closed.is_set() and not manager.requests, 10)
         assert seen["asked"].count("hang") == 3
 

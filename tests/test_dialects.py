@@ -57,7 +57,7 @@ def test_llama_cpp_is_offered_the_named_tool_alone_and_keeps_its_logprobs(before
 
 def test_a_vllm_that_distrusts_its_clients_gets_every_frame_as_a_picture(before, files):
     ours, other = before(owner="vllm", video="distrusts", context=32768)
-    [shown] = ours.chat(asking("What?", part(files["video"], "video"))).media
+    [shown] = ours.chat(asking("What?", part(files["clip"], "video"))).media
     sent = [one["type"] for one in other.streams[-1]["messages"][-1]["content"]]
     assert sent.count("image_url") == len(shown["timestamps"]) > 1 and "mm_processor_kwargs" not in other.streams[-1]
 

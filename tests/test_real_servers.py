@@ -33,11 +33,11 @@ def weights(model):
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
-def in_one_tile(folder):
-    """SmolVLM2, set to take a picture whole. In its usual 17 tiles, one takes minutes on two cores."""
+def in_few_tiles(folder, edge):
+    """SmolVLM2, set to cut a picture into fewer tiles. In its usual 17, one takes minutes on two cores."""
     source = Path(shutil.copytree(weights(SMOLVLM), folder / "weights"))
     settings = json.loads((path := source / "preprocessor_config.json").read_text())
-    path.write_text(json.dumps(settings | {"size": {"longest_edge": 512}, "do_image_splitting": False}))
+    path.write_text(json.dumps(settings | {"size": {"longest_edge": edge}}))
     return source
 
 
@@ -76,7 +76,7 @@ def llama_cpp(tmp_path_factory):
     path, converter = program("llama-server"), program("convert_hf_to_gguf.py")
     pytest.importorskip("gguf", reason="llama.cpp's converter needs the gguf package.")
     folder, port = tmp_path_factory.mktemp("llama"), free_port()
-    source = in_one_tile(folder)
+    source = in_few_tiles(folder, 512)
     for name, flags in (("model", []), ("mmproj", ["--mmproj"])):
         convert = [sys.executable, converter, source, "--outtype", "q8_0", "--outfile", folder / f"{name}.gguf", *flags]
         subprocess.run(convert, check=True, capture_output=True)
@@ -140,7 +140,7 @@ def test_vllm_serves_for_us(tmp_path, monkeypatch):
         pytest.skip("TEST_VLLM names no environment. scripts/build_vllm_cpu.sh makes one.")
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
     flags = {
-        "model": str(in_one_tile(tmp_path)),
+        "model": str(in_few_tiles(tmp_path, 1024)),
         "gpus": "cpu",
         "vllm": environment,
         "graphs": "off",

@@ -68,7 +68,7 @@ def test_a_name_gives_the_time_of_day(beijing):
     ]
     expected = dict.fromkeys(dated, MORNING) | dict.fromkeys(undated, "08:20:00") | dict.fromkeys(neither, "")
     expected |= {"晚上8点半.mp4": "20:30:00", "Recording 2026-12-25 at 8.20.00 PM.mov": "2026-12-25T20:20:00"}
-    assert {name: start_time.in_name(name) for name in expected} == expected
+    assert {name: start_time.read_names([name])[0].clock for name in expected} == expected
 
 
 def test_creation_time_is_utc_and_a_muxers_default_is_none(beijing):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import shardchat
 from models.conversation import Reply, TokenLogprob
 from models.media.decode import change, video
-from models.tasks.scan import odds
-from models.tasks.scan.windows import Divider
+from models.media.windows import Divider
+from models.tasks import odds
 from tests import camera, clips, program
 from tests.camera import Event
 from tests.watchman import Watchman

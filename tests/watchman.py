@@ -20,8 +20,8 @@ class Watchman(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, odds=None, context=100_000, budget=math.inf):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, odds=None, context=100_000, budget=math.inf, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.odds, self.context, self.budget, self.lock = odds, context, budget, threading.Lock()
         self.card = {"id": "watchman"}  # as it lists its model
         self.stalls = False  # whether it begins an answer about a picture, and never ends it

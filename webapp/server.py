@@ -85,8 +85,8 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     # Gradio reads these as it is imported, or as an app is made.
     os.environ.update(GRADIO_TEMP_DIR=str(state.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
+        from webapp.page import clip_routes, viewer_routes
         from webapp.page import routes as page_routes
-        from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
     pages = {language: page_app(state, language) for language in LANGUAGES}
@@ -105,6 +105,7 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     app.include_router(routes.routes(state))
     app.include_router(page_routes.routes(chats))
     app.include_router(viewer_routes.routes(chats))
+    app.include_router(clip_routes.routes(chats))
     app.include_router(sign_in.routes(state))
     app.include_router(activity.routes(state))
     app.include_router(Monitor(state.manager, state.usage).routes())

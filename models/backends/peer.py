@@ -20,7 +20,10 @@ class PeerBackend(RemoteBackend):
     ) -> list[dict[str, Any]]:
         """Frames are chosen here only where the API has no field for the choice, or the files are too large."""
         files = request.attachments
-        is_chosen_here = any(one.frames or one.selection.omitted or one.selection.time is not None for one in files)
+        chosen = [one.selection for one in files]
+        is_chosen_here = any(one.frames for one in files) or any(
+            one.omitted or (one.time, one.track) != (None, None) for one in chosen
+        )
         if (
             self.server.is_shardchat
             and not is_chosen_here

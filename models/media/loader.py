@@ -28,6 +28,7 @@ from .source import Media, Page, Source, UnreadableError, View
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
+ENDING_SECONDS = 0.2
 FRAMES_INDEXED, PAGES_INDEXED, CUES_REMEMBERED = 4_000_000, 100_000, 200_000
 Report = Callable[[Progress], None]
 
@@ -66,16 +67,20 @@ class MediaLoader:
         with _naming(attachment):
             if attachment.frames:
                 return select(self._open_frames(index, attachment, cancelled, report, user), lambda _: ())
-            identity = self._identify(path)
+            identity, track = self.identify(attachment), attachment.selection.track
             if (known := self._files.get(identity)) is None:
                 with self._alone(identity, cancelled):
-                    known = self._files.get(identity) or self._read(path, user or identity, cancelled, report)
+                    known = self._files.get(identity) or self._read(path, track, user or identity, cancelled, report)
                     self._files.put(identity, known, len(known[1].times) + 1000)
             media = Media(index, attachment, *known)
             return select(media, functools.partial(self._read_pages, media, user or identity, cancelled))
 
-    def _identify(self, path: Path) -> Hashable:
-        """What changes whenever the file's content does."""
+    def identify(self, attachment: Attachment) -> Hashable:
+        """What changes whenever the file's content does, or the track that is meant."""
+        with _naming(attachment):
+            return self._status(attachment.path.absolute()), attachment.selection.track
+
+    def _status(self, path: Path) -> Hashable:
         try:
             status = path.stat()
         except OSError as error:
@@ -90,19 +95,28 @@ class MediaLoader:
                 "it is {size}, and --max-upload is {limit}", size=format_size(status.st_size), limit=format_size(limit)
             )
         is_fixed = any(map(path.is_relative_to, self.fixed_folders))
-        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, is_fixed or (status.st_ctime_ns, path)
+        return (
+            status.st_dev,
+            status.st_ino,
+            status.st_size,
+            status.st_mtime_ns,
+            is_fixed or (status.st_ctime_ns, str(path)),
+        )
 
     def _alone(self, identity: Hashable, cancelled: threading.Event) -> contextlib.AbstractContextManager[None]:
         with self._lock:
             return self._reading.setdefault(identity, Slots(1)).take(cancelled)
 
-    def _read(self, path: Path, owner: Hashable, cancelled: threading.Event, report: Report) -> tuple[str, Source]:
+    def _read(
+        self, path: Path, track: int | None, owner: Hashable, cancelled: threading.Event, report: Report
+    ) -> tuple[str, Source]:
         """What was found in one file serves its copies only for the same owner, since the time saved would show."""
         with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
             [digest] = self._call("digest", (path,), cancelled)
+            digest += "" if track is None else f" track {track}"
             if (source := self._sources.get((owner, digest))) is None:
-                [source] = self._call("probe", (path, self.settings.max_duration), cancelled)
+                [source] = self._call("probe", (path, self.settings.max_duration, track), cancelled)
                 self._sources.put((owner, digest), source, len(source.times) + 1000)
         return digest, source
 
@@ -135,8 +149,7 @@ class MediaLoader:
 
     def remembered(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: Hashable) -> Any:
         """As `read`, and kept while the file stays as it is."""
-        with _naming(attachment):
-            key = (task, arguments, self._identify(attachment.path.absolute()))
+        key = (task, arguments, self.identify(attachment))
         if (result := self._results.get(key)) is None:
             result = self.read(task, attachment, cancelled, *arguments)
             self._results.put(key, result, 20 + len(getattr(result, "cues", ())))
@@ -189,6 +202,10 @@ class MediaLoader:
                 if message != "alive":
                     yield message
             finished = True
+        except GeneratorExit:  # a reader that has all it asked for leaves before the end, and the decoder is still good
+            with contextlib.suppress(TimeoutError, EOFError):
+                finished = child.receive(ENDING_SECONDS) == "end"
+            raise
         finally:
             if finished:
                 self._give_back(child)

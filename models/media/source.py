@@ -3,6 +3,7 @@
 import math
 from array import array
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ..conversation import Attachment, Cue, Kind, Origin, Shown
 from ..selection import Crop
@@ -55,6 +56,9 @@ class Source:
     embedded_files: int = 0
     cutout: Cutout | None = None  # the other fields then describe what was chosen
     created: str = ""  # the time of day that a video's metadata gives
+    track: int | None = None  # the stream that was chosen, in place of the main video track
+    other_tracks: tuple[int, ...] = ()  # the video streams beside the one that is read, as of a dashcam's rear camera
+    is_preview: bool = False  # of a camera's raw file, whose own pixels are not read
 
     @property
     def kind(self) -> Kind:
@@ -70,6 +74,19 @@ class Source:
         return replace(whole, width=page.width, height=page.height, pages=(page,)) if page else whole
 
 
+CLIP_MARK = "A clip that ShardChat made"  # in the metadata of each, so that only those are replaced
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A time range of one file, as a part of a clip."""
+
+    path: Path
+    source: Source
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Tracks:
     """What a video has besides its frames."""
@@ -83,6 +100,7 @@ class Tracks:
 class Subtitles:
     cues: list[Cue]
     guessed_encoding: str = ""  # of a file that is not Unicode
+    is_telemetry: bool = False  # a drone's or a dashcam's readings, which nobody says
 
 
 @dataclass(frozen=True)

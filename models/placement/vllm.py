@@ -9,6 +9,7 @@ from ..errors import UserError
 from ..hardware.cards import Card, label
 from ..settings import Settings, flag
 from ..utils.i18n import Text
+from ..utils.units import GIB
 from .footprint import KEEPS_EVERY_FRAME, Cuts, Footprint, Shape
 from .layouts import Layout, in_rank_order, lay_out, usable_share
 from .plan import DeviceMap, Plan
@@ -16,6 +17,7 @@ from .planner import LONGEST_DEFAULT, SHORTEST, check_context, longest_fitting, 
 
 BATCH_TOKENS = 8192  # the most that vLLM takes in one step by default
 HYBRID_BATCHES = [32, 16, 8, 4]
+HOST_MARGIN = 4 * GIB  # for vLLM's own processes
 PORT = 8000
 
 
@@ -170,8 +172,11 @@ def _write_command(
     plan.flags += ["--enable-auto-tool-choice", "--tool-call-parser", cuts.tool_parser] * bool(cuts.tool_parser)
     plan.flags += ["--enforce-eager"] * (settings.graphs == "off")
     plan.environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_HOST_IP": "127.0.0.1"} if plan.nodes == 1 else {})
+    share = usable_share(cards, settings.reserve)
+    if cards[0].gpu == "cpu":  # the flag then applies to host memory, which vLLM would else fill with its cache
+        share = min(share, round((2 * plan.shares[0].planned + HOST_MARGIN) / cards[0].total + 0.005, 2))
+    plan.flags += ["--gpu-memory-utilization", str(share)]
     if cards[0].gpu != "cpu":
-        plan.flags += ["--gpu-memory-utilization", str(usable_share(cards, settings.reserve))]
         plan.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         plan.environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.mig_id or str(card.gpu) for card in cards)
     if len(set(plan.stages)) > 1:

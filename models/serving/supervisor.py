@@ -89,18 +89,25 @@ class Supervisor:
             self._orders.put((settings, done))
         return done
 
-    def wait_until_ready(self, cancelled: threading.Event, report: Callable[[Progress], None]) -> Backend:
-        """Has a model that was idle loaded again. Raises CancelledError once `cancelled` is set."""
+    def wait_until_ready(
+        self, cancelled: threading.Event, report: Callable[[Progress], None], is_patient: bool = False
+    ) -> Backend:
+        """Has a model that was idle loaded again. Raises CancelledError once `cancelled` is set.
+
+        One who `is_patient` also waits after a load has failed, for another server to come up or another model.
+        """
         has_tried = False
         while not ((backend := self.backend) and not backend.failure and self._state == "ready"):
             if self._closed.is_set():
                 raise UserError(SHUTTING_DOWN, "unavailable")
-            if self._state == "failed" or (has_tried and self._state == "unloaded" and not self._is_wanted):
+            if is_patient and self._state == "failed":
+                self._is_wanted = True
+            elif self._state == "failed" or (has_tried and self._state == "unloaded" and not self._is_wanted):
                 raise UserError(self.error, "unavailable")
             if self._state == "unloaded":
                 self._is_wanted = has_tried = True
                 self._orders.put(None)
-            report(self.progress)
+            report(Progress("absent") if self._state == "failed" else self.progress)
             if cancelled.wait(TICK):
                 raise CancelledError
         return backend
@@ -184,6 +191,10 @@ class Supervisor:
         elif self._state == "restarting" and time.monotonic() > self._retry_at:
             if not self._try_load("restarting", "restarting"):
                 self._back_off()
+        elif self._state == "failed" and self._is_wanted and self.settings.is_remote:
+            if time.monotonic() > self._retry_at and not self._try_load("failed", "failed"):
+                self._back_off()
+            self._is_wanted = False
         elif self._state == "unloaded" and (admission.waiting or self._is_wanted):
             self._try_load("loading", "unloaded")
             self._is_wanted = False

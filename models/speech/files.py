@@ -1,15 +1,18 @@
 """What can be told of a file without the decoder: that it is a picture, and which subtitles lie beside it."""
 
 import contextlib
+import functools
 import os
 import re
+import time
 from collections.abc import Collection
 from pathlib import Path
 
-SUBTITLE_ENDINGS = (".srt", ".vtt")
+SUBTITLE_ENDINGS = (".srt", ".vtt", ".ass", ".ssa")
 PICTURE_SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|%PDF|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
 )
+SETTLED_NANOSECONDS = 3 * 10**9  # longer than any file system's step of time
 TAGS = r"(\.[^\W\d_][\w-]*){0,2}"  # such as .en, .zh-Hans or .eng.sdh
 
 
@@ -36,13 +39,27 @@ def named_for(video: str, names: Collection[str]) -> list[str]:
     return sorted(found, key=lambda name: (".forced." in name.lower(), name.count("."), name))
 
 
+def _names_beside(video: Path) -> list[str]:
+    """A recorder's folder has thousands of files, so one that has not changed of late is listed only once."""
+    changed = video.parent.stat().st_mtime_ns
+    listing = _listing if time.time_ns() - changed > SETTLED_NANOSECONDS else _listing.__wrapped__
+    return listing(video.parent.absolute(), changed)
+
+
+@functools.lru_cache(16)
+def _listing(folder: Path, changed: int) -> list[str]:
+    """Empty unless there are subtitles among them."""
+    names = os.listdir(folder)
+    return names if any(map(is_subtitles, names)) else []
+
+
 def sidecars(video: Path) -> list[Path]:
     """They go by the file's name on the disk, which for an upload is a random one or in a folder of its own.
 
     A link that leads out of the video's folder is passed over, since it may name what the user may not read.
     """
     try:
-        found = [video.with_name(name) for name in named_for(video.name, os.listdir(video.parent))]
+        found = [video.with_name(name) for name in named_for(video.name, _names_beside(video))]
         return [
             path
             for path in found

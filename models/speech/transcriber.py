@@ -114,6 +114,10 @@ class Transcription:
                 self.notes.append(error.text)
                 continue
             origin = Text("its subtitle track") if file is self.video else f"'{file.name}'"
+            if subtitles.is_telemetry:
+                note = Text("For '{name}', {origin} holds the camera's readings, not speech.", name=name, origin=origin)
+                self.notes.append(note)
+                continue
             if not any(cue.start < self.length for cue in subtitles.cues):
                 self.notes.append(Text("No words for '{name}' were found in {origin}.", name=name, origin=origin))
                 continue

@@ -16,6 +16,16 @@ TYPED = re.compile(
     + r" ?(?P<hour>\d\d?)(?:[点點时時](?P<half>半)?(?!\d)|(?= ?[ap])"
     r"|[:点點时時](?P<minute>\d\d|(?<!:)\d)(?:[:分](?P<second>\d\d?(?:\.\d+)?)秒?|分)?)" + MERIDIEM
 )
+HOURS = [
+    *zip(("one", "two", "three", "four", "five", "six"), ("一", "二|两", "三", "四", "五", "六"), strict=True),
+    *zip(("seven", "eight", "nine", "ten", "eleven", "twelve"), ("七", "八", "九", "十", "十一", "十二"), strict=True),
+]
+NAMED = re.compile(
+    r"(?:\b(?P<lead>at|around|about|before|after|by|between|from|until) )?"
+    + PERIOD
+    + r"(?<![\d:-])(?P<hour>\d\d?)(?!\d)"
+    r"(?:(?P<mark>[:点點])(?P<minute>\d\d)?(?::(?P<second>\d\d))?(?P<half>半)?)?(?P<o_clock> o.clock)?" + MERIDIEM
+)
 
 
 def parse_time_of_day(text: str) -> datetime:
@@ -23,6 +33,20 @@ def parse_time_of_day(text: str) -> datetime:
     if (match := TYPED.fullmatch(plain(text))) and (moment := from_fields(match.groupdict())):
         return moment
     raise ValueError(Text("'{text}' is not a time of day such as 8:20:00 or 2026-12-25 8:20", text=text[:80]))
+
+
+def times_named(text: str) -> list[datetime]:
+    """The times of day that a sentence may mean, with no date. "At three" gives both 3:00 and 15:00."""
+    text = plain(text)
+    for number, names in enumerate(HOURS, start=1):
+        text = re.sub(rf"\b{names[0]}\b|(?<!十)(?:{names[1]})(?=[点點])", str(number), text)
+    found = []
+    for match in NAMED.finditer(re.sub(r"\bnoon", "12pm", text.replace("midnight", "12am"))):
+        is_a_time = match["lead"] or match["mark"] or match["meridiem"] or match["o_clock"]
+        if is_a_time and (moment := from_fields(match.groupdict())):
+            is_open = not (match["meridiem"] or match["period"] or match["hour"][0] == "0") and moment.hour <= 12
+            found += [moment, *[moment + DAY / 2] * is_open]
+    return found
 
 
 def plain(text: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from models.conversation import Request
 from models.errors import UserError
@@ -11,6 +12,7 @@ from models.media.footage.recordings import check_clock
 from models.media.footage.time_range import TimeRange
 from models.selection import Selection
 from models.settings import Generation
+from models.tasks.inputs import say_passed_over
 from models.tasks.scan.timeline import ScanOptions, Timeline
 from webapp.auth import user_data
 from webapp.chat import questions
@@ -93,7 +95,8 @@ class Chats:
         chosen, subtitles = sidecars.split(chosen)
         uploads = [file for file in chosen if not file.url]
         kept = attacher.describe(uploads, [attacher.open(*numbered) for numbered in enumerate(uploads)])
-        picked, uploaded = iter(picker.videos(self.state.media, [one for one in chosen if one.url])), iter(kept)
+        groups = picker.videos(self.state.media, [one for one in chosen if one.url], passed_over := list[Path]())
+        picked, uploaded = iter(groups), iter(kept)
         files = [file for one in chosen for file in (next(picked) if one.url else [next(uploaded)])]
         with attacher.keeping(uploads, kept, subtitles), self._lock:
             with self._change(owner, conversation, attempt.is_new) as stored:
@@ -104,7 +107,9 @@ class Chats:
                 if still := next((file for file in files if file.kind != "video"), None):
                     raise picker.not_a_video(still.name)
                 given = [*generation.model_fields_set]
-                asked = StoredScan(files=files, options=options, generation=generation, given=given)
+                asked = StoredScan(
+                    files=files, options=options, generation=generation, given=given, notes=say_passed_over(passed_over)
+                )
                 stored.add(Entry(parent=stored.head, role="user", text=draft.text))
                 stored.add(Entry(id=attempt.entry, parent=stored.head, role="assistant", text="", scan=asked))
                 self.state.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)

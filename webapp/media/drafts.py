@@ -106,6 +106,6 @@ def from_segment(folder: Path, scan: StoredScan, timeline: Timeline, times: Time
         if part:
             file = scan.files[one.index].model_copy(update={"clock": one.clock, "clock_source": one.clock_source})
             end = min(part[1] or one.duration, one.duration)
-            file.select(start=part[0] or 0.0, end=end, crop=scan.options.crop or file.selection.crop)
+            file.select(start=part[0] or 0.0, end=end, crop=scan.options.crop or file.selection.crop, track=one.track)
             files.append(from_file(folder, file))
     return Draft(files=files, notes=divided.notes)

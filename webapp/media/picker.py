@@ -8,7 +8,7 @@ from typing import Any
 
 from models.errors import UserError
 from models.selection import Selection
-from models.tasks.inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, natural_order
+from models.tasks.inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, is_hidden, natural_order
 from models.utils.units import format_size
 from webapp.media.drafts import DraftFile
 from webapp.store.conversation import File, new_id
@@ -45,7 +45,7 @@ def _listed(media: MediaDirs, entry: os.DirEntry[str]) -> dict[str, str] | None:
     path = Path(entry.path)
     ending = path.suffix.lower()
     try:
-        if entry.name.startswith(".") or ((entry.is_symlink() or entry.is_dir()) and not media.allows(path)):
+        if is_hidden(entry.name) or ((entry.is_symlink() or entry.is_dir()) and not media.allows(path)):
             return None
         if entry.is_dir():
             return _item(path, "folder")
@@ -61,17 +61,17 @@ def _item(path: Path, kind: str) -> dict[str, str]:
     return {"name": readable(path.name or path), "url": path.as_uri(), "kind": kind}
 
 
-def videos(media: MediaDirs, chosen: Iterable[DraftFile]) -> list[list[File]]:
+def videos(media: MediaDirs, chosen: Iterable[DraftFile], passed_over: list[Path]) -> list[list[File]]:
     """The videos that each file or folder stands for. They are named from the folder that holds them all."""
     found: dict[tuple[Path, Selection], int] = {}
     count = 0
     for count, file in enumerate(chosen, start=1):
         real, named = media.find(file.url, name_of(file.url)), path_of(file.url) or Path()
         if real.is_dir():
-            allowed = (
-                path for path in files_in(real, VIDEO_ENDINGS) if media.allows(path) and os.access(path, os.F_OK)
-            )
+            inside = files_in(real, VIDEO_ENDINGS, others := list[Path]())
+            allowed = (path for path in inside if media.allows(path) and os.access(path, os.F_OK))
             paths = list(itertools.islice(allowed, MOST_SCANNED + 1))
+            passed_over += filter(media.allows, others)
         elif named.suffix.lower() in VIDEO_ENDINGS:
             paths = [real if ".." in named.parts else named]
         else:

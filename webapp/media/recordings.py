@@ -52,10 +52,10 @@ def notes(question: Entry) -> list[Text]:
 
 def in_order_of_clocks(files: Sequence[DraftFile]) -> list[DraftFile]:
     """Files whose time of day is in their name or was typed change places among themselves. The others stay put."""
-    timed = []
-    for index, file in enumerate(files):
+    timed, readings = [], start_time.read_names([file.name for file in files])
+    for index, (file, reading) in enumerate(zip(files, readings, strict=True)):
         typed = file.selection.clock
-        if clock := start_time.in_name(file.name) or (typed and as_iso(check_clock(typed))):
+        if clock := reading.clock or (typed and as_iso(check_clock(typed))):
             timed.append(Recording(file.name, 0, 0, index, clock))
     ordered, by_time = list(files), sorted(zip(starts(timed), (one.index for one in timed), strict=True))
     for one, (_, index) in zip(timed, by_time, strict=True):
@@ -78,6 +78,7 @@ def correct_scan(entry: Entry, timeline: Timeline, clock: str) -> Timeline:
     if entry.scan.state == "running":
         raise UserError("The scan is running. Correct its time once it has finished, or stop it first.")
     entry.scan.options = entry.scan.options.model_copy(update={"clock": clock})
-    files = corrected(timeline.files, {timeline.files[0].index: clock})
+    numbered = corrected([replace(one, index=number) for number, one in enumerate(timeline.files)], {0: clock})
+    files = [replace(one, index=before.index) for one, before in zip(numbered, timeline.files, strict=True)]
     others = [note for note in timeline.notes if not is_clock_note(note)]
     return replace(timeline, files=files, notes=[*clock_notes(files), *others])

@@ -1,5 +1,6 @@
 """What a tab can do to a conversation. Each request carries all that it needs, so a restart loses nothing."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from models.media.footage.recordings import check_clock
 from models.media.footage.time_range import elapsed
 from models.selection import Crop
 from models.settings import Generation
-from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.formats import ENDINGS
 from models.tasks.scan.timeline import ScanOptions
 from webapp.chat.attempts import Attempt
 from webapp.chat.chats import Chats
@@ -45,6 +46,7 @@ class Action(BaseModel):
     pages: str = ""
     crop: Crop | None = None  # of a scan
     clock: str = ""
+    camera: str = ""  # of a scan, parted by commas
     generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
 
     @property
@@ -84,7 +86,7 @@ class Actions:
                 saved_settings.prefer(chats.state, owner, target, (action.generation or {}).get(target))
             case "export":
                 return self._export(*where, target)
-            case "download" if action.text in FORMATS:
+            case "download" if action.text in ENDINGS:
                 return self._download(*where, target, action.text)
             case "browse":
                 return picker.listing(chats.state.media, target)
@@ -125,9 +127,9 @@ class Actions:
             raise UserError("The time range must end after it starts.")
         if action.clock.strip():
             check_clock(action.clock)
-        options = ScanOptions.parse(
-            {"find": action.find, "clock": action.clock, "prompt": action.text, "crop": action.crop, **times._asdict()}
-        )
+        asked = {"find": action.find, "clock": action.clock, "prompt": action.text, "crop": action.crop}
+        cameras = [name for name in re.split("[,，]", action.camera) if name.strip()]
+        options = ScanOptions.parse(asked | times._asdict() | {"camera": cameras})
         if options.find and options.prompt:
             raise UserError("Give either a thing to find or something to ask, not both.")
         names = [self.view.labels.named(file) for file in files if not file.selection.omitted]
@@ -165,8 +167,9 @@ class Actions:
         """The scan of one video is named after that video."""
         found = self.chats.load(owner, conversation)
         scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
+        thumbnails = self.chats.scans.store(owner, conversation, entry).picture
         name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
-        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t)}
+        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t, thumbnails)}
 
 
 def _with_range(attacher: Attacher, drafted: DraftFile, typed: RangeFields) -> DraftFile:

@@ -10,6 +10,7 @@ from typing import Any
 from models.media.footage.sequence import with_times
 from models.speech.prompt import as_text
 from models.tasks.scan.formats import FORMATS
+from models.tasks.scan.report import Thumbnails, as_html
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
 from models.utils.units import format_time
@@ -54,9 +55,13 @@ def _scan_json(scan: StoredScan, timeline: Timeline) -> dict[str, Any]:
     return {"state": scan.state, "options": scan.options.model_dump(), **timeline.to_json([])}
 
 
-def scan_as(ending: str, scan: StoredScan, timeline: Timeline, t: Translator) -> str:
+def scan_as(
+    ending: str, scan: StoredScan, timeline: Timeline, t: Translator, thumbnails: Thumbnails = lambda _: b""
+) -> str:
     """In one of the formats of `scan --output`."""
     notes = [*timeline.notes, *[Text("This scan is not finished.")] * (scan.state != "finished")]
+    if ending == ".html":
+        return as_html(replace(timeline, notes=notes), thumbnails, t)
     return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))
 
 

@@ -11,7 +11,8 @@ from markupsafe import Markup
 
 from models.conversation import Progress
 from models.hardware import cards
-from models.tasks.scan.formats import FORMATS
+from models.tasks.scan import report
+from models.tasks.scan.formats import ENDINGS
 from models.utils.time_of_day import readable
 from models.utils.units import format_size, format_time
 from webapp.http.language import preferred, translator
@@ -26,7 +27,7 @@ class Templates:
         self.t, self.root_path = translator(language), root_path
         self.labels = Labels(self.t)
         self._environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader([TEMPLATES, STATIC]),
+            loader=jinja2.FileSystemLoader([TEMPLATES, STATIC, report.TEMPLATES]),
             autoescape=True,
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
@@ -42,7 +43,7 @@ class Templates:
             split_notes=notes.split,
             box_figures=boxes.figures,
             frame_address=frame_address,
-            scan_formats=FORMATS,
+            scan_formats=ENDINGS,
         )
         self._environment.filters.update(
             t=self.t,

@@ -1,20 +1,18 @@
 """The pictures and the rows of templates/report.html, which is a conversation as one file to send or print."""
 
-import base64
-import bisect
 import contextlib
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
 from PIL import Image
 
 from models import __version__
-from models.conversation import Cue, Spoken
+from models.conversation import Spoken
 from models.errors import UserError
 from models.selection import Selection
-from models.tasks.scan.formats import clock_span
+from models.tasks.scan.report import Row, ScanReport, as_data_url
 from models.tasks.scan.timeline import Timeline
 from models.utils.units import format_time
 from webapp.media import previews
@@ -23,15 +21,6 @@ from webapp.page.html import Templates
 from webapp.scans.store import ScanStore
 from webapp.state import AppState
 from webapp.store.conversation import Conversation, File, Strip
-
-
-@dataclass(frozen=True)
-class Row:
-    seconds: str
-    clock: str
-    text: str
-    place: str = ""  # the file, where there are several
-    picture: str = ""
 
 
 class Report:
@@ -58,7 +47,7 @@ class Report:
 
     def stored(self, name: str) -> str:
         try:
-            return _as_url((self._folder / name).read_bytes())
+            return as_data_url((self._folder / name).read_bytes())
         except FileNotFoundError:
             return ""
 
@@ -66,7 +55,9 @@ class Report:
         """One picture, page or frame, large enough to be read."""
         try:
             attachment = self._state.attachment(self._conversation.owner, self._conversation.id, file)
-            return _as_url(previews.first(self._state.loader, replace(attachment, selection=selection), PICTURE_EDGE))
+            return as_data_url(
+                previews.first(self._state.loader, replace(attachment, selection=selection), PICTURE_EDGE)
+            )
         except UserError:
             return ""
 
@@ -83,38 +74,10 @@ class Report:
             for number, time in enumerate(strip.times):
                 cell = sheet.crop((number * width, 0, (number + 1) * width, sheet.height))
                 cell.save(data := io.BytesIO(), "JPEG", quality=85)
-                yield time, _as_url(data.getvalue())
+                yield time, as_data_url(data.getvalue())
 
     def spoken_rows(self, file: File, cues: list[Spoken]) -> list[Row]:
         return [Row(format_time(cue.start), self._view.labels.clock_at(file, cue.start), cue.text) for cue in cues]
 
-    def scan_rows(self, scan: str, timeline: Timeline) -> list[Row]:
-        """The matches of a search, or else the windows. Each has the thumbnail of the window in its middle."""
-        t, store, ends = self._view.t, ScanStore(self._folder, scan), [window.end for window in timeline.windows]
-        if timeline.find:
-            cues = [Cue(one.start, one.end, f"{t('In view')} · {one.score:.0%}") for one in timeline.matches]
-        else:
-            silent = {True: t("No change"), False: t("Something changes")}
-            cues = [Cue(one.start, one.end, one.text or silent[one.still]) for one in timeline.windows]
-
-        def thumbnail(cue: Cue) -> str:
-            at = bisect.bisect(ends, (cue.start + cue.end) / 2)
-            return self.stored(store.thumbnail(timeline.windows[at])) if at < len(ends) else ""
-
-        return [replace(_row(timeline, cue), picture=thumbnail(cue)) for cue in cues]
-
-    def transcript_rows(self, timeline: Timeline) -> list[Row]:
-        return [_row(timeline, cue) for cue in timeline.transcript]
-
-
-def _row(timeline: Timeline, cue: Cue) -> Row:
-    place = ""
-    if len(timeline.files) > 1:
-        recording, seconds = timeline.locate(cue.start)
-        place = f"{recording.file} · {format_time(seconds)}"
-    times = f"{format_time(cue.start)}-{format_time(cue.end)}"
-    return Row(times, clock_span(timeline, cue.start, cue.end), cue.text, place)
-
-
-def _as_url(jpeg: bytes) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    def scan(self, scan: str, timeline: Timeline) -> ScanReport:
+        return ScanReport(timeline, ScanStore(self._folder, scan).picture, self._view.t)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from models.media.footage.coverage import Coverage
 from models.media.footage.recordings import say_clock
 from models.media.footage.time_range import format_bound
 from models.tasks.scan.timeline import ScanOptions
@@ -62,9 +63,20 @@ class ScanView:
                 seen[name] = [dict(vars(item)) for item in items]
         if seen.get("files") and (stored := history.load(owner, had.conversation)):
             files = scan_in(stored.entry(had.scan)).files
-            for recording in seen["files"]:
-                recording["id"] = files[recording["index"]].id
+            for recording, place in zip(seen["files"], timeline.coverage.places, strict=True):
+                recording |= {"id": files[recording["index"]].id, "place": place}
+            seen["axis"] = _axis(timeline.coverage)
         return seen
+
+
+def _axis(coverage: Coverage) -> dict[str, Any]:
+    """The clock that the lanes share. Places on it are seconds."""
+    gaps = [
+        {"camera": gap.camera, "start": coverage.place_of(gap.start), "end": coverage.place_of(gap.end)}
+        for gap in coverage.gaps
+    ]
+    fields = {"length": coverage.length, "clock": coverage.clock_at(0), "hasDates": coverage.needs_dates}
+    return fields | {"cameras": coverage.cameras, "gaps": gaps, "breaks": sorted(coverage.breaks)}
 
 
 def request_text(t: Translator, names: list[str], options: ScanOptions) -> str:
@@ -74,6 +86,8 @@ def request_text(t: Translator, names: list[str], options: ScanOptions) -> str:
         what = t("{names} and {count:,} more", names=what, count=len(names) - NAMES_SHOWN)
     if options.start or options.end:
         what += f" ({format_bound(options.start or 0)} – {format_bound(options.end)})"
+    if options.camera:
+        what += " · " + ", ".join(options.camera)
     if options.crop:
         what += " · " + t("part {crop}", crop=str(options.crop))
     request = t("Scan {files}", files=what)

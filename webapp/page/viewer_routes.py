@@ -8,6 +8,7 @@ import contextlib
 import io
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,7 +26,7 @@ from models.media.footage.recordings import lay_out
 from models.media.footage.time_range import TimeRange, divide
 from models.media.loader import MediaLoader
 from models.media.selection import frame_at
-from models.media.source import Media, View, shrink
+from models.media.source import Excerpt, Media, View, shrink
 from models.selection import Crop, Selection
 from models.utils.i18n import Text
 from models.utils.scratch import Scratch
@@ -52,12 +53,29 @@ class Query(BaseModel):
     name: str = ""
     clock: str = ""
     crop: str = ""
+    track: int | None = None
     page: str = ""  # the first of these pages is meant
     time: float = 0.0
     step: int = 0  # frames on from that time
     edge: int | None = Field(None, ge=1)  # of a frame to show. Without it, the frame is a download at full size
     start: str = ""
     end: str = ""
+
+
+async def while_wanted(request: fastapi.Request, work: Callable[[threading.Event], Response]) -> Response:
+    """A browser that stops waiting, as when the viewer is closed, sets the event that `work` is given."""
+    working = asyncio.ensure_future(run_in_threadpool(work, cancelled := threading.Event()))
+    while not (await asyncio.wait([working], timeout=0.5))[0]:
+        if await request.is_disconnected():
+            cancelled.set()
+    try:
+        return working.result()
+    except CancelledError:
+        return Response(status_code=204)
+    except (UserError, OSError) as error:
+        problem = unavailable(error)
+        said = translator_for(request.headers)(problem.text)
+        return error_response(STATUS.get(problem.code, 400), said, problem.code)
 
 
 def routes(chats: Chats) -> fastapi.APIRouter:
@@ -69,28 +87,16 @@ def routes(chats: Chats) -> fastapi.APIRouter:
         return drafts.from_file(chats.state.folder_of(owner, conversation), known) if known else None
 
     async def respond(request: fastapi.Request, file: DraftFile | None, task: Task, query: Query) -> Response:
-        """A browser that stops waiting, as when the viewer is closed, ends the work."""
         if file is None:
             return error_response(404, translator_for(request.headers)(Text("There is no such file.")), "not_found")
-        cancelled, owner = threading.Event(), request.scope["visitor"].owner
+        owner = request.scope["visitor"].owner
 
-        def work() -> Response:
+        def work(cancelled: threading.Event) -> Response:
             content = Attacher(chats.state, owner).content(file)
             job = Job(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
             return {"about": job.about, "original": job.original, "frame": job.frame, "clip": job.clip}[task]()
 
-        working = asyncio.ensure_future(run_in_threadpool(work))
-        while not (await asyncio.wait([working], timeout=0.5))[0]:
-            if await request.is_disconnected():
-                cancelled.set()
-        try:
-            return working.result()
-        except CancelledError:
-            return Response(status_code=204)
-        except (UserError, OSError) as error:
-            problem = unavailable(error)
-            said = translator_for(request.headers)(problem.text)
-            return error_response(STATUS.get(problem.code, 400), said, problem.code)
+        return await while_wanted(request, work)
 
     @router.get("/files/{conversation}/{file}/{task}")
     async def attached(
@@ -119,9 +125,9 @@ class Job:
 
     def _open(self) -> Media:
         crop = Crop.parse(self.query.crop) if self.query.crop else None
-        chosen = Selection(
-            pages=drafts.checked_pages(self.query.page) or "1", crop=crop, clock=self.file.selection.clock
-        )
+        pages, clock = drafts.checked_pages(self.query.page) or "1", self.file.selection.clock
+        track = self.file.selection.track if self.query.track is None else self.query.track
+        chosen = Selection(pages=pages, crop=crop, clock=clock, track=track)
         return self.loader.open(0, Attachment(self.content, self.file.name, chosen), self.cancelled, user=self.owner)
 
     def about(self) -> Response:
@@ -169,9 +175,8 @@ class Job:
             )
         with contextlib.ExitStack() as stack, self.clips.take(self.cancelled, lambda _: None):
             target = stack.enter_context(Scratch()) / "clip.mp4"
-            [target] = self.loader.stream(
-                "excerpt", media.attachment, (media.source, start, end, target), self.cancelled
-            )
+            piece = Excerpt(self.content.absolute(), media.source, start, end)
+            [target] = self.loader.stream("excerpt", media.attachment, ([piece], target), self.cancelled)
             headers = self._named([f"{downloads.moment(start)}-{downloads.moment(end)}"], ".mp4")
             removal = BackgroundTask(stack.pop_all().close)
         return FileResponse(target, media_type="video/mp4", headers=headers, background=removal)

@@ -1,27 +1,33 @@
 """A scan as the text that later questions in its conversation draw on."""
 
+import itertools
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 
+from models.media.footage.coverage import Gap
+from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
+from models.utils.time_of_day import DAY, as_iso, readable, times_named
 from models.utils.units import format_time
 from webapp.store.conversation import StoredScan
 
 SHARE = 0.3  # of the context, for all the scans of a conversation
 BYTES_PER_TOKEN = 3
+NEAR_SECONDS = 300  # to a time that is asked about
 TERMS = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a word, or one character where words have no spaces
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
 
 
 @dataclass(frozen=True)
 class Line:
-    start: float
+    start: float  # these two are places on the cameras' shared clock
+    end: float
     text: str
-    rank: int  # the highest is kept first: a match, then change or speech, then stillness
+    rank: int  # the highest is kept first: a match or a gap, then change or speech, then stillness
 
 
 def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int) -> tuple[str, list[Text]]:
@@ -29,12 +35,14 @@ def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int
     notes = []
     if asked.state != "finished":
         notes.append(Text("The scan is not finished, so the model was told only what it has found so far."))
-    whole = _opening(timeline, asked)
+    unseen = _gaps_asked_about(timeline, question)
+    whole = "\n".join([*map(say_gap, unseen), _opening(timeline, asked)])
+    notes += map(_note_gap, unseen)
     opening = _shortened(whole, tokens if not timeline.windows else tokens * 2 // 3)
     if opening != whole:
         notes.append(Text("The scan's summary is too long for the context, so the model was given only its beginning."))
     lines, gaps = _lines(timeline, asked), _text("Only some lines of the timeline follow.")
-    kept = _most_useful(lines, question, tokens - _tokens(opening) - _tokens(gaps))
+    kept = _most_useful(lines, question, places_named(timeline, question), tokens - _tokens(opening) - _tokens(gaps))
     if len(kept) < len(lines):
         opening += "\n" + gaps
         notes.append(
@@ -72,6 +80,7 @@ def _opening(timeline: Timeline, asked: StoredScan) -> str:
     if asked.options.find:
         parts.append(f"Looked for: {asked.options.find}")
         parts.append(f"Stretches in which it is in view: {len(timeline.matches)}")
+    parts += filter(None, [describe_coverage(timeline)])
     if timeline.summary:
         parts.append(f"Summary: {timeline.summary}")
     return "\n".join(parts)
@@ -79,27 +88,71 @@ def _opening(timeline: Timeline, asked: StoredScan) -> str:
 
 def _lines(timeline: Timeline, asked: StoredScan) -> list[Line]:
     def line(start: float, end: float, text: str, rank: int) -> Line:
-        return Line(start, f"{span(timeline, start, end)}: {' '.join(text.split())}", rank)
+        return Line(
+            at := timeline.place(start),
+            at + end - start,
+            f"{span(timeline, start, end)}: {' '.join(text.split())}",
+            rank,
+        )
 
+    place_of = timeline.coverage.place_of
     return [
+        *(Line(place_of(gap.start), place_of(gap.end), say_gap(gap), 2) for gap in timeline.coverage.gaps),
         *(line(one.start, one.end, f"In view: {asked.options.find}", 2) for one in timeline.matches),
         *(line(one.start, one.end, one.text, 0 if one.still else 1) for one in timeline.windows if one.text),
         *(line(one.start, one.end, f'Said: "{one.text}"', 1) for one in timeline.transcript),
     ]
 
 
-def _most_useful(lines: list[Line], question: str, tokens: int) -> list[Line]:
-    """First the lines that share rare words with the question. Among equals, it spreads them over the whole time."""
+def places_named(timeline: Timeline, question: str) -> list[float]:
+    """The places on the shared clock of the times of day that a question names, on each day of the footage."""
+    if not (first := min(filter(None, timeline.coverage.starts), default=None)):
+        return []
+    day, length = DAY.total_seconds(), timeline.coverage.length
+    firsts = [((moment - first) % DAY).total_seconds() for moment in times_named(question)]
+    return [
+        at + number * day for at in firsts for number in range(int(length // day) + 1) if at + number * day <= length
+    ]
+
+
+def _gaps_asked_about(timeline: Timeline, question: str) -> list[Gap]:
+    places, place_of = places_named(timeline, question), timeline.coverage.place_of
+    found = (
+        gap for gap in timeline.coverage.gaps if any(place_of(gap.start) <= at < place_of(gap.end) for at in places)
+    )
+    return list(itertools.islice(found, MOST_GAPS))
+
+
+def _note_gap(gap: Gap) -> Text:
+    start, end = (readable(as_iso(moment), with_date=True) for moment in (gap.start, gap.end))
+    return Text(
+        "Nothing was recorded from {start} to {end}{camera}.",
+        start=start,
+        end=end,
+        camera=f" ({gap.camera})" * bool(gap.camera),
+    )
+
+
+def most_relevant(lines: list[Line], question: str, places: list[float]) -> list[int]:
+    """The lines' numbers: first those at a time that is asked about, then those with the question's rare words.
+
+    Equals are spread over the whole time.
+    """
     wanted = set(TERMS.findall(question.casefold()))
     shared = [wanted.intersection(TERMS.findall(line.text.casefold())) for line in lines]
     counts = Counter(term for terms in shared for term in terms)
 
-    def usefulness(number: int) -> tuple[int, int, float]:
-        relevance = sum(math.log(len(lines) / counts[term]) for term in shared[number])
-        return int(relevance), lines[number].rank, number * GOLDEN_RATIO % 1
+    def usefulness(number: int) -> tuple[bool, int, int, float]:
+        line, relevance = lines[number], sum(math.log(len(lines) / counts[term]) for term in shared[number])
+        is_then = any(line.start - NEAR_SECONDS <= at <= line.end + NEAR_SECONDS for at in places)
+        return is_then, int(relevance), line.rank, number * GOLDEN_RATIO % 1
 
+    return sorted(range(len(lines)), key=usefulness, reverse=True)
+
+
+def _most_useful(lines: list[Line], question: str, places: list[float], tokens: int) -> list[Line]:
     kept = []
-    for number in sorted(range(len(lines)), key=usefulness, reverse=True):
+    for number in most_relevant(lines, question, places):
         if (cost := _tokens(lines[number].text)) <= tokens:
             kept.append(lines[number])
             tokens -= cost

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from models.conversation import Progress
+from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
+from models.tasks.footage import Videos
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.runner import WindowResult
 from models.tasks.scan.scanner import Scan
@@ -19,7 +20,7 @@ from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.scans.store import ScanStore, Snapshot
 from webapp.state import AppState
-from webapp.store.conversation import StoredScan, new_id
+from webapp.store.conversation import File, StoredScan, new_id
 from webapp.store.history import SAVE_AGAIN_SECONDS, GoneError
 
 CHECKPOINT_SECONDS = 5
@@ -27,7 +28,11 @@ log = logging.getLogger("shardchat")
 
 
 class ScanJob:
-    def __init__(self, state: AppState, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
+    def __init__(
+        self, state: AppState, owner: str, conversation: str, entry: str, asked: StoredScan, is_resumed: bool
+    ) -> None:
+        """One that `is_resumed` as the server starts has nobody watching, so it waits for a model if there is none."""
+        self._is_resumed = is_resumed
         self.state, self.owner, self.conversation, self.entry, self._asked = state, owner, conversation, entry, asked
         self._sender = state.access.sender(owner, entry)
         self.progress = TaskProgress(Text("Preparing the scan"))
@@ -98,18 +103,25 @@ class ScanJob:
     def _note_place(self, place: int) -> None:
         self.progress = TaskProgress(Progress("queue", place).text)
 
+    def _attachment(self, file: File) -> Attachment | UserError:
+        """A recorder deletes its oldest files, also while a scan of them is stopped."""
+        try:
+            return self.state.attachment(self.owner, self.conversation, file)
+        except UserError as error:
+            return error
+
     def _watch(self) -> None:
         asked = self._asked
-        files = [self.state.attachment(self.owner, self.conversation, file) for file in asked.files]
         scan = self._scan = Scan(
             self.state.manager,
-            files,
+            Videos([*map(self._attachment, asked.files)], list(asked.notes)),
             asked.options,
             asked.asked_generation,
             shares_backend=True,
             answers=self._answers.of(""),
             sender=self._sender,
         )
+        scan.waits_for_model = self._is_resumed
         if self._closed.is_set():  # too early for `close` to have cancelled it
             raise CancelledError
         saved_at, saved = time.monotonic(), 0

@@ -35,7 +35,7 @@ class Scans:
         job = self.running(owner, conversation, entry)
         return job.snapshot() if job else self.store(owner, conversation, entry).load()
 
-    def start(self, owner: str, conversation: str, entry: str, asked: StoredScan) -> None:
+    def start(self, owner: str, conversation: str, entry: str, asked: StoredScan, is_resumed: bool = False) -> None:
         key = (owner, conversation, entry)
 
         def forget() -> None:
@@ -44,7 +44,7 @@ class Scans:
                     del self._running[key]
 
         with self._lock:
-            job = self._running[key] = ScanJob(self.state, *key, asked)
+            job = self._running[key] = ScanJob(self.state, *key, asked, is_resumed)
             job.start(self._slots, forget)
 
     def stop(self, owner: str, conversation: str, entry: str) -> None:
@@ -72,7 +72,7 @@ class Scans:
                     stored = history.load(owner, conversation) or Conversation(owner=owner)
                     for entry in (one for one in stored.entries if not self.running(owner, conversation, one.id)):
                         if entry.scan and entry.scan.state == "running":
-                            self.start(owner, conversation, entry.id, entry.scan)
+                            self.start(owner, conversation, entry.id, entry.scan, is_resumed=True)
             except (UserError, ValueError, OSError) as error:  # one damaged conversation must not stop the server
                 log.warning("A scan in conversation %s cannot be resumed: %s", conversation, error)
 

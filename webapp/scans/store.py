@@ -48,6 +48,13 @@ class ScanStore:
         key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")
         return f"{self.scan}.{hashlib.sha256(key).hexdigest()[:12]}.jpg"
 
+    def picture(self, window: Window) -> bytes:
+        """Its thumbnail, or nothing if it has none."""
+        try:
+            return (self.folder / self.thumbnail(window)).read_bytes()
+        except FileNotFoundError:
+            return b""
+
     def keep_thumbnail(self, window: Window, picture: bytes) -> None:
         (self.folder / self.thumbnail(window)).write_bytes(picture)
 

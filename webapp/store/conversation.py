@@ -89,6 +89,7 @@ class StoredScan(BaseModel):
     generation: Generation
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     given: list[str] = []  # the settings of `generation` that the user set, even if to their defaults
+    notes: list[StoredText] = []  # on what the chosen folders hold besides the files
 
     @property
     def asked_generation(self) -> Generation:

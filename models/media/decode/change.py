@@ -5,7 +5,7 @@ Each sample is compared with the latest one that counted as change. Four things 
 - Noise. A cell must differ by more than the noise does, and so must most of its neighbours.
 - Light that drifts, and the pulse at a keyframe. The reference follows the whole picture's gain and offset.
 - What drifts locally, such as a shadow. The reference also fades towards the present.
-- A burnt-in clock, which is a short, low patch that never stops ticking. The line of text around it is left out.
+- A small patch that never rests, such as a burnt-in clock or a bush in the wind: see restless.py.
 """
 
 import bisect
@@ -16,8 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from . import restless
+
 Array = np.ndarray[Any, Any]
-VERSION = 1  # of the method, for the cache
+VERSION = 2  # of the method, for the cache
 SAMPLE_SECONDS = 0.4
 CELLS = 128 * 72  # in a small copy
 LEAST_AREA = 0.0013  # of the frame, for cells that changed along with their neighbours. A thing of 0.3% gives that
@@ -25,10 +27,7 @@ LEAST_NEIGHBOURS = 7  # of the nine cells around and including one
 LEAST_DIFFERENCE, MOST_DIFFERENCE, NOISE_MARGIN = 7.0, 30.0, 4.5  # levels of 255; times the median difference
 MOST_GAIN, MOST_OFFSET = 0.1, 12.0  # from one sample to the next. More is a light switched on, or a cut
 FADE = SAMPLE_SECONDS / 30  # of the reference, at each sample
-BLOCK, LEAST_BLOCK = 75, 12  # samples in which a clock is looked for
-TICK_DIFFERENCE, TICK_SHARE = 12, 0.13  # a cell ticks if it differs so much in this share of the samples
-MOST_CLOCK_AREA, MOST_CLOCK_HEIGHT = 0.012, 0.12  # of the frame, for the digits that tick
-LINE_BEFORE, LINE_AFTER = 16, 3  # the date and the hour lie within so many of the digits' heights
+BLOCK, LEAST_BLOCK = 75, 12  # samples in which restless patches are looked for
 BLACK_AND_GREY = np.array([16, 128, 128], np.float32)[:, None, None]  # what Y, Cb and Cr tend to as the light goes
 
 
@@ -49,14 +48,14 @@ def find(frames: list[int], copies: Iterable[Array]) -> Iterator[tuple[int, list
     """For each block of samples, its last frame and the frames that differ from what came before."""
     detector, numbered = Detector(), zip(frames, copies, strict=True)
     while block := list(itertools.islice(numbered, BLOCK)):
-        if len(block) >= LEAST_BLOCK:  # where a busy scene hides a clock, it is still where it was
-            detector.clocks = _clock_lines(np.stack([copy[0] for _, copy in block])) or detector.clocks
+        if len(block) >= LEAST_BLOCK:
+            detector.patches = restless.patches(np.stack([copy[0] for _, copy in block]), detector.patches)
         yield block[-1][0], [frame for frame, copy in block if detector.is_change(copy)]
 
 
 class Detector:
     def __init__(self) -> None:
-        self.clocks: list[tuple[slice, slice]] = []
+        self.patches: list[restless.Patch] = []
         # Lamps and text keep their brightness while the rest dims, so a cell may lie anywhere between these two.
         self._relit = self._unlit = np.zeros(0, np.float32)
         self._noise: Array | None = None
@@ -71,8 +70,8 @@ class Detector:
         margin = (NOISE_MARGIN * self._noise).clip(LEAST_DIFFERENCE, MOST_DIFFERENCE)[:, None, None]
         relit, unlit = now - self._relit, now - self._unlit
         differs = ((np.minimum(relit, unlit) > margin) | (np.maximum(relit, unlit) < -margin)).any(0)
-        for rows, columns in self.clocks:  # what is taller than the line is not its text
-            differs[rows, columns] &= differs[rows, columns].all(0)
+        for patch in self.patches:  # what is taller than the patch is something else
+            differs[patch.rows, patch.columns] &= differs[patch.rows, patch.columns].all(0)
         if _solid_cells(differs) >= max(1, LEAST_AREA * differs.size):
             self._relit, self._unlit = now, now.copy()
             return True
@@ -101,21 +100,3 @@ def _solid_cells(differs: Array) -> int:
     cells = differs.view(np.uint8)
     columns = cells[:-2] + cells[1:-1] + cells[2:]
     return int(np.count_nonzero(columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:] >= LEAST_NEIGHBOURS))
-
-
-def _clock_lines(lumas: Array) -> list[tuple[slice, slice]]:
-    """The rows and columns of each line of text that holds a clock, from [samples, height, width]."""
-    steps = np.maximum(lumas[1:], lumas[:-1]) - np.minimum(lumas[1:], lumas[:-1])
-    noise = np.sort(steps[:, 2::5, 2::5].reshape(len(steps), -1)).mean(0)
-    ticks = steps > max(TICK_DIFFERENCE, int(NOISE_MARGIN * noise[len(noise) // 2]))
-    counts = np.stack([third.sum(0, dtype=np.uint8) for third in np.array_split(ticks, 3)])
-    restless = counts.all(0) & (counts.sum(0) >= TICK_SHARE * len(ticks))
-    edges = np.flatnonzero(np.diff(restless.any(1), prepend=False, append=False)).tolist()
-    lines = []
-    for top, bottom in zip(edges[::2], edges[1::2], strict=True):
-        digits, height = restless[top:bottom], bottom - top
-        if height <= MOST_CLOCK_HEIGHT * len(restless) and digits.sum() <= MOST_CLOCK_AREA * restless.size:
-            columns = np.flatnonzero(digits.any(0))
-            across = slice(max(0, columns[0] - LINE_BEFORE * height), columns[-1] + LINE_AFTER * height)
-            lines.append((slice(max(0, top - 1), bottom + 1), across))
-    return lines

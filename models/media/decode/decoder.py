@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from ...errors import gist
 from ...utils.process import Channel, parent_channel
 from ...utils.units import GIB
-from ..source import Page, Source, Subtitles, Tracks, UnreadableError
+from ..source import Excerpt, Page, Source, Subtitles, Tracks, UnreadableError
 from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
 from .cutter import Cutter
 
@@ -44,8 +44,8 @@ class Decoder:
                 self.alive()
         yield digest.hexdigest()
 
-    def probe(self, path: Path, longest: float) -> Iterator[Source]:
-        yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive)
+    def probe(self, path: Path, longest: float, track: int | None) -> Iterator[Source]:
+        yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive, track)
 
     def check_is_media(self, path: Path) -> Iterator[bool]:
         yield (pictures.probe(path) or pdf.probe(path) or video.origin(path)) is not None
@@ -80,17 +80,22 @@ class Decoder:
             found = pictures.read(path, source, frames, size)
         elif source.reader == "pdfium":
             found = pdf.read(path, source, size)
-        elif reader == "decord" and source.is_srgb:
+        elif reader == "decord" and source.is_srgb and not source.other_tracks:
             found = video.read_with_decord(path, source, frames)
         else:
             found = video.read(path, source, frames, size, self.alive)
         yield from map(cutter.cut, found)
 
-    def excerpt(self, path: Path, source: Source, start: float, end: float, target: Path) -> Iterator[Path]:
-        frames, size = excerpt.frames(source, start, end), excerpt.size(source)
-        sound = excerpt.read_sound(path, start, end, self.alive) if source.reader != "pillow" else None
-        times = [max(0.0, source.times[frame] - start) for frame in frames]
-        excerpt.write(target, self.frames(path, source, frames, size, "pyav"), [*times, end - start], sound, self.alive)
+    def excerpt(self, path: Path, pieces: list[Excerpt], target: Path) -> Iterator[Path]:
+        """The pieces one after another, all in the size of the first."""
+        size, times, at = excerpt.size(pieces[0].source), list[float](), 0.0
+        chosen = [excerpt.frames(piece) for piece in pieces]
+        for piece, frames in zip(pieces, chosen, strict=True):
+            times += [at + max(0.0, piece.source.times[frame] - piece.start) for frame in frames]
+            at += piece.end - piece.start
+        pairs = zip(pieces, chosen, strict=True)
+        shown = (one for piece, frames in pairs for one in self.frames(piece.path, piece.source, frames, size, "pyav"))
+        excerpt.write(target, shown, [*times, at], excerpt.read_sound(pieces, self.alive), self.alive)
         yield target
 
     def pictures(self, paths: list[Path], video: Source, size: tuple[int, int]) -> Iterator[Image.Image]:

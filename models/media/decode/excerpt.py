@@ -17,7 +17,7 @@ from PIL import Image
 
 from ... import limits
 from ..selection import ROUNDING, frame_at
-from ..source import Source, shrink
+from ..source import CLIP_MARK, Excerpt, Source, shrink
 from . import sound, tracks
 
 RATE, CHANNELS = 48_000, 2
@@ -26,10 +26,10 @@ BT709, LIMITED_RANGE = 1, 1  # as FFmpeg numbers them
 LONGEST_EDGE = 4096
 
 
-def frames(source: Source, start: float, end: float) -> list[int]:
+def frames(piece: Excerpt) -> list[int]:
     """Those that are on the screen at some time in the range."""
-    first = frame_at(source, start)
-    return list(range(first, max(first + 1, bisect.bisect_left(source.times, end - ROUNDING))))
+    first = frame_at(piece.source, piece.start)
+    return list(range(first, max(first + 1, bisect.bisect_left(piece.source.times, piece.end - ROUNDING))))
 
 
 def size(source: Source) -> tuple[int, int]:
@@ -37,16 +37,25 @@ def size(source: Source) -> tuple[int, int]:
     return max(2, width - width % 2), max(2, height - height % 2)  # H.264 needs even sizes
 
 
-def read_sound(path: Path, start: float, end: float, alive: Callable[[], None]) -> np.ndarray | None:
-    """[1, samples of both channels in turn], or None if the range is silent."""
-    if not tracks.probe(path).sound:
-        return None
-    first, last = round(start * RATE), round(end * RATE)
-    blocks = sound.read_blocks(path, lambda time: time > start - sound.LEAD_IN, alive, RATE, "stereo")
+def read_sound(pieces: list[Excerpt], alive: Callable[[], None]) -> np.ndarray | None:
+    """[1, samples of both channels in turn], or None if all the pieces are silent."""
+    held: list[sound.Block] = []
+    written = 0
+    for piece in pieces:
+        first, last = round(piece.start * RATE), round(piece.end * RATE)
+        held.append((written, np.frombuffer(_samples(piece, first, last, alive), np.int16)))
+        written += CHANNELS * (last - first)
+    samples = any(len(one) for _, one in held) and sound.assemble(held, 0, written)
+    return np.frombuffer(samples, np.int16)[None] if samples else None
+
+
+def _samples(piece: Excerpt, first: int, last: int, alive: Callable[[], None]) -> bytes:
+    if piece.source.reader == "pillow" or not tracks.probe(piece.path).sound:
+        return b""
+    blocks = sound.read_blocks(piece.path, lambda time: time > piece.start - sound.LEAD_IN, alive, RATE, "stereo")
     with contextlib.closing(blocks):
         held = [(CHANNELS * at, samples) for at, samples in itertools.takewhile(lambda block: block[0] < last, blocks)]
-    samples = sound.assemble(held, CHANNELS * first, CHANNELS * last)
-    return np.frombuffer(samples, np.int16)[None] if samples else None
+    return sound.assemble(held, CHANNELS * first, CHANNELS * last)
 
 
 def write(
@@ -61,6 +70,7 @@ def write(
     durations = {stamp: following - stamp for stamp, following in itertools.pairwise(stamps)}
     first = next(pictures)
     with av.open(str(target), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+        container.metadata["comment"] = CLIP_MARK
         video = _video_stream(container, first.size, max(1, round(len(durations) / float(stamps[-1] * TICK))))
         audio: Any = None if samples is None else container.add_stream("aac", RATE, layout="stereo")
 

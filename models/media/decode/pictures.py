@@ -14,7 +14,7 @@ from PIL import Image, ImageSequence, PngImagePlugin, UnidentifiedImageError
 from ... import limits
 from ...utils.units import MIB
 from ..source import Page, Source, UnreadableError
-from . import metadata
+from . import metadata, raw
 
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF", "JPEG2000", "ICO", "PPM"]  # none runs a program
 ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
@@ -44,6 +44,8 @@ def _open_as_it_is(file: Path | io.BytesIO) -> Image.Image:
 
 def _open(path: Path) -> Image.Image:
     """Where Pillow fails, the fault may lie in the metadata, which the picture can do without."""
+    if raw.is_raw(path):
+        return raw.preview(path)
     try:
         return _open_as_it_is(path)
     except (OSError, ValueError, SyntaxError):
@@ -68,7 +70,7 @@ def probe(path: Path) -> Source | None:
             return Source(pages[0].width, pages[0].height, "pillow", pages=pages, page_count=count)
         width, height = _upright_size(picture)
         if picture.format not in ANIMATED or not getattr(picture, "is_animated", False):
-            return Source(width, height, "pillow")
+            return Source(width, height, "pillow", is_preview=picture.format is None)
         times = [0.0, *itertools.accumulate(map(_seconds_shown, ImageSequence.Iterator(picture)))]
         return Source(width, height, "pillow", array("d", (round(t, 6) for t in times[:-1])), duration=times[-1])
 

@@ -15,6 +15,7 @@ SILENCE = 16  # of 32,768. A muted track is not always all zeros: A-law has no z
 LEAD_IN = 1.0  # seconds that are decoded before the first that is wanted, for the codec to settle
 DRIFT = 0.05  # samples follow on from each other until their stamps differ from that by so many seconds
 FIRST_PACKETS = 8  # so many may give no samples, in a track that is whole
+FADE, INVERTED = 0.95, 3  # the difference is heard while it has so many times the power of the sum
 Block = tuple[int, np.ndarray]  # the number of its first sample, and the samples
 
 
@@ -61,6 +62,19 @@ def _is_silent(samples: np.ndarray) -> bool:
     return bool(samples.min(initial=0) >= -SILENCE and samples.max(initial=0) <= SILENCE)
 
 
+class Mixer:
+    """Makes two channels one. A miswired microphone inverts one of them, and their sum would then be silence."""
+
+    def __init__(self) -> None:
+        self._powers = np.zeros(2)  # of late, in the channels' sum and in their difference
+
+    def mono(self, samples: np.ndarray) -> np.ndarray:
+        left, right = samples[::2].astype(np.float32), samples[1::2].astype(np.float32)
+        mixes = np.stack([left + right, left - right]) / 2
+        self._powers = FADE * self._powers + np.square(mixes).sum(1)
+        return mixes[int(self._powers[1] > INVERTED * self._powers[0])].astype(np.int16)
+
+
 def read_blocks(
     path: Path,
     is_wanted: Callable[[float], bool],
@@ -69,7 +83,7 @@ def read_blocks(
     layout: str = "mono",
 ) -> Generator[Block, None, None]:
     """The channels' samples alternate."""
-    position, form, tried = 0, None, 0
+    position, form, tried, mixer = 0, None, 0, Mixer()
     for time, packet in tracks.timed_packets(path, tracks.sound_track, alive):
         if packet.stream.codec_context is None:
             raise UnreadableError("there is no decoder for its sound")
@@ -80,10 +94,12 @@ def read_blocks(
             position = round(time * rate)
         for frame in video.decode_packet(packet.stream, packet):
             if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
-                resampler = av.AudioResampler("s16", layout, rate)
+                is_mixed_here = layout == "mono" and frame.layout.nb_channels == 2
+                resampler = av.AudioResampler("s16", "stereo" if is_mixed_here else layout, rate)
             frame.pts = None
             for converted in resampler.resample(frame):
-                yield position, converted.to_ndarray()[0]
+                samples = converted.to_ndarray()[0]
+                yield position, mixer.mono(samples) if is_mixed_here else samples
                 position += converted.samples
     if form is None and tried > FIRST_PACKETS:
         raise UnreadableError("none of its sound can be decoded")

@@ -23,11 +23,16 @@ UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "u
 ENCODINGS = [*UNICODE, "gb18030", "big5", "cp932", "cp949", "cp874", *(f"cp{page}" for page in range(1250, 1258))]
 ASS_FIELDS = 8  # before the text, in the form that FFmpeg decodes every text format to
 STYLING = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*|(?<!\\)\{[^{}]*\}|</?[a-zA-Z][^<>]*>")  # a drawing, or a tag
+NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?")
+READING = re.compile(
+    r"\b(iso|shutter|ss|fnum|f/|ev|gps|home|latitude|longt?itude|altitude|barometer|framecnt|srtcnt|difftime)"
+    r"\b ?[:=(]? ?0"
+)
 ROLL_GAP = 0.05  # seconds; a caption that rolls up follows on within this
 
 
 def read_track(path: Path, alive: Callable[[], None]) -> Subtitles:
-    return Subtitles(_cues(tracks.timed_packets(path, tracks.text_track, alive)))
+    return _unless_telemetry(_cues(tracks.timed_packets(path, tracks.text_track, alive)), "")
 
 
 def read_file(path: Path) -> Subtitles:
@@ -46,10 +51,20 @@ def read_file(path: Path) -> Subtitles:
     try:
         container = av.open(data, "r", container_options={"format_whitelist": "srt,webvtt,ass"})
     except (av.FFmpegError, EOFError):
-        raise UnreadableError("it is not subtitles in the SRT or WebVTT format") from None
+        raise UnreadableError("it is not subtitles in the SRT, WebVTT or ASS format") from None
     with container:
         cues = _cues((float(packet.pts * packet.time_base), packet) for packet in video.packets(container))
-    return Subtitles(cues, "" if encoding.lower() in UNICODE else encoding)
+    return _unless_telemetry(cues, "" if encoding.lower() in UNICODE else encoding)
+
+
+def _unless_telemetry(cues: list[Cue], encoding: str) -> Subtitles:
+    """Readings name a camera's settings or a position, or are one form over and over, with only its numbers changing."""
+    forms = [form for form, numbers in (NUMBER.subn("0", cue.text) for cue in cues) if numbers >= 3]
+    is_one_form = len(forms) >= 10 and len(set(forms)) <= len(forms) / 5
+    is_named = sum(len(set(READING.findall(form.lower()))) > 1 for form in forms) > len(forms) / 2
+    if len(forms) > len(cues) / 2 and (is_one_form or is_named):
+        return Subtitles([], is_telemetry=True)
+    return Subtitles(cues, encoding)
 
 
 def _cues(packets: Iterable[tuple[float, Any]]) -> list[Cue]:

@@ -1,6 +1,7 @@
 """One steady clock for a video whose own restarts or jumps, as that of a recorder's joined files does."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,16 @@ class TimestampRepair:
         if is_keyframe:
             return not self._after_keyframe or -ahead > self._step
         return -ahead > max(LONGEST_REORDER * self._second, LEEWAY * self._pace)
+
+
+def between_stamps(stamps: Mapping[int, float], count: int, step: float) -> "array[float]":
+    """Rising times from 0 for so many frames, of which some have a stamp. Past the last stamp, the pace holds."""
+    numbers, known = np.array([*stamps] or [0]), np.sort([*stamps.values()] or [0.0])
+    pace = (known[-1] - known[-2]) / (numbers[-1] - numbers[-2]) if len(known) > 1 else step
+    frames = np.arange(count)
+    times = np.interp(frames, numbers, known) + pace * (frames - numbers[-1]).clip(0)
+    times += step * (frames - numbers[0]).clip(None, 0)
+    return array("d", np.concatenate([[0], np.diff(times).clip(1e-3).cumsum()]).round(6))
 
 
 def pauses(times: Sequence[float]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import contextlib
 import struct
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ from ..footage import start_time
 from ..source import Source, UnreadableError
 from .colour import Space, to_rgb
 from .metadata import SIDEWAYS, Turn
-from .timestamps import TimestampRepair, pauses
+from .timestamps import TimestampRepair, between_stamps, pauses
 
 # Playlists and the like are left out: they name other files, or URLs.
-CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,dv,rm,nut,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,m4v"
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,dv,rm,nut,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,m4v,dhav"
 AUDIO_FILES = "mp3,wav,flac,aac"  # opened only to say what they are
 SLACK = 1e-4  # seconds; less than any frame
 SAME_SHAPE = 0.02  # two aspect ratios within this share of each other
@@ -41,8 +42,9 @@ TURNS = {  # by the signs of the display matrix
 
 
 @contextlib.contextmanager
-def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
-    options = {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
+def open_video(path: Path, track: int | None = None, **options: str) -> Iterator[tuple[Any, Any]]:
+    """The container, and its largest video track or the chosen one."""
+    options |= {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:  # FFmpeg never sees the name
         try:
             container = av.open(file, "r", container_options=options, metadata_errors="ignore")
@@ -52,7 +54,7 @@ def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
                 raise UnreadableError("it is cut off or damaged, and its index is missing") from None
             raise UnreadableError("it is not a picture or a video in a known format") from None
         with container:
-            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            streams = [stream for stream in _video_tracks(container) if track in (None, stream.index)]
             if not streams and container.streams.audio:
                 raise UnreadableError("it has sound but no picture")
             if not streams:
@@ -66,6 +68,10 @@ def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
                 )
             stream.thread_type = "AUTO"
             yield container, stream
+
+
+def _video_tracks(container: Any) -> list[Any]:
+    return [one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
 
 
 def packets(container: Any, *streams: Any) -> Iterator[Any]:
@@ -97,8 +103,8 @@ def origin(path: Path) -> float:
         return float(first.pts * stream.time_base) if first and first.pts else 0.0
 
 
-def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
-    with open_video(path) as (container, stream):
+def probe(path: Path, longest: float, alive: Callable[[], None], track: int | None = None) -> Source:
+    with open_video(path, track) as (container, stream):
         if (first := next(_all_frames(container, stream), None)) is None:
             raise UnreadableError("none of its frames can be decoded")
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
@@ -107,15 +113,20 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
         is_srgb = Space.coded(first.color_primaries, first.color_trc).is_srgb
         step = 1 / float(stream.codec_context.framerate or stream.average_rate or 25)
         reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
-        stamped = first.pts is not None and not reordered and container.format.name != "mpeg"
+        is_sparse = container.format.name == "mpeg"  # which need not stamp every frame
+        stamped = first.pts is not None and not reordered and not is_sparse
         origin = float(first.pts * stream.time_base) if stamped else 0.0
         stated = (container.duration or 0) / av.time_base
         created = start_time.in_metadata(container.metadata) or start_time.in_metadata(stream.metadata)
-    with open_video(path) as (container, stream):
+        others = tuple(one.index for one in _video_tracks(container) if one.index != stream.index and _is_footage(one))
+    with open_video(path, track) as (container, stream):
         clock = clock_of(container, stream)
         times, keys, length, damaged = _scan(
             container, stream, clock, origin, None if stamped else step, longest, alive
         )
+    if is_sparse and times:
+        times = _sparse_times(path, track, len(times), step, alive)
+        _check_length(times[-1], longest)
     if not times:
         raise UnreadableError("none of its frames can be decoded")
     key_times = [time for time, _ in keys]
@@ -124,10 +135,34 @@ def probe(path: Path, longest: float, alive: Callable[[], None]) -> Source:
     cut_off = damaged or (not clock.breaks and stated > length + max(1.0, 2 * last_step))
     reader = "pyav" if stamped else "pyav-counting"
     duration = times[-1] + min(last_step, 1.0)
-    breaks, paused = clock.breaks, pauses(times)
-    return Source(
-        width, height, reader, times, entries, origin, duration, cut_off, breaks, paused, is_srgb, created=created
-    )
+    source = Source(width, height, reader, times, entries, origin, duration, cut_off, clock.breaks, pauses(times))
+    return replace(source, is_srgb=is_srgb, created=created, track=track, other_tracks=others)
+
+
+def _is_footage(stream: Any) -> bool:
+    """A cover picture or a track of chapter thumbnails is no camera."""
+    is_thumbnails = stream.disposition & (av.stream.Disposition.timed_thumbnails | av.stream.Disposition.still_image)
+    return stream.codec_context is not None and stream.frames != 1 and not is_thumbnails
+
+
+def _check_length(time: float, longest: float) -> None:
+    if time > longest:
+        raise UnreadableError(
+            "it is longer than {limit}, the limit that --max-duration sets", limit=format_time(longest)
+        )
+
+
+def _sparse_times(path: Path, track: int | None, count: int, step: float, alive: Callable[[], None]) -> "array[float]":
+    """Frames without a stamp lie evenly between those with one. FFmpeg would put them at the rate in the header."""
+    stamps = {}
+    with open_video(path, track, fflags="+nofillin") as (container, stream):
+        clock = clock_of(container, stream)
+        for number, packet in enumerate(packets(container, stream)):
+            alive()
+            clock.restamp(packet)
+            if packet.pts is not None:
+                stamps[number] = float((packet.pts if packet.dts is None else packet.dts) * stream.time_base)
+    return between_stamps(stamps, count, step)
 
 
 def _scan(
@@ -155,10 +190,7 @@ def _scan(
         if step is None and packet.pts is None:
             continue
         time = round(number * step if step else float(packet.pts * stream.time_base) - origin, 6)
-        if time > longest:
-            raise UnreadableError(
-                "it is longer than {limit}, the limit that --max-duration sets", limit=format_time(longest)
-            )
+        _check_length(time, longest)
         if packet.is_keyframe and step is None:
             keys.append((time, number))
         damaged = packet.is_corrupt
@@ -192,7 +224,7 @@ def read_small(
 def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
     """The wanted frames as the codec gives them, each with the shape of its pixels."""
     position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
-    with open_video(path) as (container, stream):
+    with open_video(path, source.track) as (container, stream):
         stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
 
         def pixel_aspect() -> float:

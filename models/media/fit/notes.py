@@ -47,12 +47,22 @@ def describe(view: View) -> list[str]:
         notes += documents.describe(view)
     elif view.media.attachment.selection.pages:
         notes.append(Text("'{name}' has no pages to choose from, so the choice of pages was not applied.", name=name))
+    if others := len(view.media.source.original.other_tracks) * (view.media.source.original.track is None):
+        note = Text(
+            "'{name}' has other video tracks ({count}), such as a rear camera's, which the model was not shown. "
+            "A scan watches each.",
+            name=name,
+            count=others,
+        )
+        notes.append(note)
     return notes + sampling.describe(view) + describe_source(view.media) + _describe_shrinking(view)
 
 
 def describe_source(media: Media) -> list[str]:
     source, name = media.source, media.attachment.name
     notes = _describe_cutout(media)
+    if source.original.is_preview:
+        notes.append(Text("'{name}' is a camera's raw file, so the preview in it was used.", name=name))
     if source.breaks:
         notes.append(
             Text("The clock of '{name}' restarts or jumps, so its times count only what was recorded.", name=name)

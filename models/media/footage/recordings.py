@@ -10,7 +10,7 @@ from ...errors import UserError
 from ...utils.i18n import Text
 from ...utils.time_of_day import as_iso, from_iso, has_date, later, nearest, parse_time_of_day, readable
 from ..source import Media
-from . import start_time
+from . import cameras, start_time
 
 ClockSource = Literal["", "name", "metadata", "user", "shifted", "previous"]
 SOURCES: dict[str, Text] = {
@@ -35,31 +35,44 @@ class Recording:
     index: int  # among the files that were given, of which some may be unreadable or no videos
     clock: str = ""  # the time of day of its first frame, as `as_iso` writes it
     clock_source: ClockSource = ""
+    camera: str = ""  # empty where there is only one
+    track: int | None = None  # of a file with several, where it is not the main one
 
     @property
     def duration(self) -> float:
         return round(self.end - self.start, 3)
 
 
-def lay_out(videos: Sequence[Media]) -> list[Recording]:
-    """Several time ranges of one file are one recording, and so they share a place on the timeline."""
-    recordings, at = [], 0.0
+def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = ()) -> list[Recording]:
+    """One for each video. `named` has each one's time of day by its name, and its camera, where those are known.
+
+    Several time ranges of one file are one recording, and so they share a place on the timeline.
+    """
+    named = named or [(one.clock, "") for one in start_time.read_names([cameras.path_of(v.attachment) for v in videos])]
+    recordings: list[Recording] = []
     firsts: dict[object, int] = {}
     clocks: dict[int, str] = {}
-    places = []
-    for media in videos:
+    places, at = [], 0.0
+    for number, (media, (clock, camera)) in enumerate(zip(videos, named, strict=True)):
         name, created, selection = media.attachment.name, media.source.created, media.attachment.selection
-        first = firsts.setdefault((name, media.digest) if selection.has_range else media.index, media.index)
-        places.append(first)
-        clocks[first] = clocks.get(first) or selection.clock
-        if first == media.index:
-            named = start_time.in_name(name)
-            source: ClockSource = "name" if named else "metadata" if created else ""
+        places.append(place := firsts.setdefault((name, media.digest) if selection.has_range else number, len(firsts)))
+        clocks[place] = clocks.get(place) or selection.clock
+        if place == len(recordings):
+            source: ClockSource = "name" if clock else "metadata" if created else ""
+            if created and recordings and _is_next_chapter(videos[number - 1], media):
+                clock, source = later(recordings[-1].clock, recordings[-1].duration), "previous"
             end = round(at + media.source.duration, 3)
-            recordings.append(Recording(name, at, end, media.index, named or created, source))
+            recordings.append(Recording(name, at, end, place, clock or created, source, camera, selection.track))
             at = end
-    placed = {one.index: one for one in corrected(recordings, clocks)}
-    return [replace(placed[first], index=media.index) for media, first in zip(videos, places, strict=True)]
+    placed = corrected(recordings, clocks)
+    return [replace(placed[place], index=media.index) for media, place in zip(videos, places, strict=True)]
+
+
+def _is_next_chapter(before: Media, media: Media) -> bool:
+    """A GoPro gives all the chapters of a video the creation time of the first."""
+    earlier, own = (cameras.gopro_chapter(one.attachment.name) for one in (before, media))
+    is_same_time = before.source.created == media.source.created
+    return bool(earlier and own and is_same_time and earlier[0] == own[0] and earlier[1] < own[1])
 
 
 def length_of(recordings: Sequence[Recording]) -> float:
@@ -77,6 +90,8 @@ def corrected(recordings: Sequence[Recording], clocks: Mapping[int, str]) -> lis
             before, own, earlier = result[-1], found[number], found[number - 1]
             if own and earlier and _shows_gap(recordings[number - 1], one, own - earlier):
                 one = replace(one, clock=later(before.clock, (own - earlier).total_seconds()), clock_source="shifted")
+            elif one.camera != before.camera:
+                one = replace(one, clock=result[0].clock, clock_source="shifted")
             else:
                 one = replace(one, clock=later(before.clock, before.duration), clock_source="previous")
         result.append(one)
@@ -102,19 +117,26 @@ def _typed(text: str, recording: Recording) -> str:
 
 def _shows_gap(before: Recording, one: Recording, step: timedelta) -> bool:
     """Creation times that overlap are those of a copy or an export, and say nothing of the recording."""
-    if "metadata" not in (before.clock_source, one.clock_source):
+    if "metadata" not in (before.clock_source, one.clock_source) or before.camera != one.camera:
         return one.clock_source != "previous"
-    return before.clock_source == one.clock_source and step >= timedelta(seconds=before.duration) - OVERLAP
+    is_alike = before.clock_source in (one.clock_source, "previous")
+    return is_alike and step >= timedelta(seconds=before.duration) - OVERLAP
 
 
 def starts(recordings: Sequence[Recording]) -> list[datetime | None]:
-    """On one calendar. A time without a date is put nearest to the end of the file before it, so midnight is passed."""
+    """On one calendar. A time without a date is put nearest to the end of the file before it, so midnight is passed.
+
+    Another camera's first is put nearest to the middle of the first camera's footage.
+    """
     found = [from_iso(one.clock) if one.clock else None for one in recordings]
     latest = next((moment for moment in found if moment and has_date(moment)), None)
+    first = middle = None
     for number, (one, moment) in enumerate(zip(recordings, found, strict=True)):
+        if first and latest and one.camera != recordings[number - 1].camera:
+            latest = middle = middle or first + (latest - first) / 2
         if moment:
             found[number] = moment = nearest(moment, latest) if latest and not has_date(moment) else moment
-            latest = moment + timedelta(seconds=one.duration)
+            first, latest = first or moment, moment + timedelta(seconds=one.duration)
     return found
 
 

@@ -1,9 +1,12 @@
 """The time of day at which a video starts, from its file's name or its metadata."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ...utils.i18n import Text
 from ...utils.time_of_day import MERIDIEM, PERIOD, as_iso, from_fields, plain
 
 DATE = r"(?P<year>19[89]\d|20\d\d)[-_.年/]?(?P<month>\d\d|(?<=\D)\d(?=\D))[-_.月/]?(?P<day>\d\d|(?<=\D)\d(?=\D))日?"
@@ -13,36 +16,128 @@ SPACED = r"(?P<hour>\d\d?)[-_.:h/](?P<minute>\d\d)[-_.:m](?P<second>\d\d)"
 CHINESE = (
     r"(?P<hour>\d\d?)[点點时時](?:(?P<minute>\d\d?)(?:分(?:(?P<second>\d\d?)秒?)?)?|(?P<half>半)|整|(?=[-~到至]\d))"
 )
+YEAR_LAST = r"(?P<first>[0-3]?\d)[-_.](?P<other>[0-3]?\d)[-_.](?P<last_year>20\d\d)"
+DAY_FOLDER = r"(?P<year>20\d\d)-?(?P<month>\d\d)-?(?P<day>\d\d)"
 NAMES = [
     re.compile(rf"(?<!\d){pattern}(?!\d){MERIDIEM}(?P<zulu>z(?![a-z]))?")
     for pattern in (
+        # Frigate's day/hour/camera/minute.second, which is in UTC.
+        rf"{DAY_FOLDER}/(?P<hour>\d\d)/(?P<frigate>[^/]+)/(?P<minute>\d\d)\.(?P<second>\d\d)(?=\.mp4$)",
         rf"{DATE}{BETWEEN}?{PACKED}(?:\d{{3}})?",  # 20261225_082000, perhaps with milliseconds
         rf"{DATE}(?:{BETWEEN}|(?<=日)){PERIOD} ?{SPACED}",  # 2026-12-25 08-20-00
         rf"(?:{DATE}{BETWEEN}?)?{PERIOD}{CHINESE}",  # 8点20
         rf"{DATE}{BETWEEN}(?P<hour>\d\d)[-.:h](?P<minute>\d\d)(?![-.:]\d)",  # 2026-12-25 08.20
-        # With the year last, the day and the month come in either order, so only the time is taken.
-        rf"[0-3]\d[-_.][0-3]\d[-_.]20\d\d{BETWEEN}{SPACED}",
+        rf"{YEAR_LAST}{BETWEEN}{SPACED}",  # 3-4-2026, 9.05.30pm
         rf"(?P<short_year>[12]\d)(?P<month>\d\d)(?P<day>\d\d)[-_]{PACKED}",  # a dashcam's 261225-082000
         rf"{SPACED}(?=-\d\d[._:]\d\d[._:]\d\d|s(?![a-z]))",  # 08.20.00-08.25.00, 08h20m00s
+        rf"{DAY_FOLDER}/?(?P<hour>\d\d)/(?P<minute>\d\d)(?:m(?P<second>\d\d)s|(?=\.\w+$))",  # Xiaomi's and Wyze's
     )
 ]
+# These may as well be a date or a serial number, so they count only where a folder or the other names bear them out.
+BARE = [re.compile(rf"(?<!\d)(?<!\d[-_.]){pattern}(?![-_.]?\d){MERIDIEM}") for pattern in (SPACED, PACKED)]
+IN_FOLDER = re.compile(rf"(?<!\d){DATE}(?!\d)")
+FOLDERS = 4  # above a file, in which its date is looked for
+LEAST_APART = 5  # seconds between names of six digits, for those to be times and not serial numbers
 IN_UTC = ("pxl_", "gmt", "utc")  # what Pixel phones and Zoom put before a time in UTC
 EARLIEST_YEAR = 1990  # a muxer that knows no time counts from 1904 or 1970
+AS_FRIGATE = Text("The folders were read as Frigate's: day, hour, camera, then minute and second, all in UTC.")
+MONTH_FIRST = Text("Dates such as 3-4-2026 were read with the month first. If that is wrong, correct it (--clock).")
+DAY_FIRST = Text("Dates such as 3-4-2026 were read with the day first. If that is wrong, correct it (--clock).")
+AS_TIMES = Text("Names such as 08-20-00 were read as hour, minute and second.")
 
 
-def in_name(name: str) -> str:
-    """As `as_iso` writes it, or empty. A time may begin in a folder's name, but must end in the file's."""
-    path = plain(name)[-300:]
-    own = path.rpartition("/")[2]
-    for text in dict.fromkeys([own, path]):
-        for match in (match for pattern in NAMES for match in pattern.finditer(text)):
-            fields = match.groupdict()
-            if year := fields.get("short_year"):
-                fields["year"] = f"20{year}"
-            if match.end() > len(text) - len(own) and (moment := from_fields(fields)):
-                is_utc = fields.get("year") and (fields["zulu"] or text[: match.start()].endswith(IN_UTC))
-                return as_iso(_local(moment) if is_utc else moment)
-    return ""
+@dataclass(frozen=True)
+class Reading:
+    """What a path tells of when its video starts."""
+
+    clock: str = ""  # as `as_iso` writes it
+    written: datetime | None = None  # as the path has it, which may be in UTC
+    span: tuple[int, int] = (0, 0)  # of the time in the file's own name, once that is `plain`
+    note: str = ""  # which reading was taken, where there are several
+
+
+def read_names(paths: Sequence[str]) -> list[Reading]:
+    """The paths are read together, since one name may settle what another leaves open.
+
+    A time may begin in a folder's name, but must end in the file's.
+    """
+    texts = [plain("/".join(path.split("/")[-FOLDERS - 1 :]))[-300:] for path in paths]
+    matches = [_first_match(text, NAMES) for text in texts]
+    bare = [None if match else _first_match(text, BARE) for text, match in zip(texts, matches, strict=True)]
+    are_times = _are_times([match for match in bare if match])
+    order = _order_of_dates([match for match in matches if match and match.groupdict().get("last_year")])
+    readings = []
+    for text, match, guess in zip(texts, matches, bare, strict=True):
+        if guess and (are_times or (_folders_date(text) and guess.re is BARE[0])):
+            readings.append(_reading(text, guess, None, "" if _folders_date(text) else AS_TIMES))
+        elif match:
+            readings.append(_reading(text, match, *(order if match.groupdict().get("last_year") else (None, ""))))
+        else:
+            readings.append(Reading())
+    return readings
+
+
+def _first_match(path: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[str] | None:
+    own = path.rfind("/") + 1
+    for start in dict.fromkeys([own, 0] if patterns is NAMES else [own]):
+        for match in (match for pattern in patterns for match in pattern.finditer(path, start)):
+            if match.end() > own and from_fields(_fields(match)):
+                return match
+    return None
+
+
+def _fields(match: re.Match[str]) -> dict[str, str | None]:
+    fields = match.groupdict()
+    return fields | ({"year": f"20{year}"} if (year := fields.get("short_year")) else {})
+
+
+def _folders_date(path: str) -> dict[str, str | None]:
+    """Of the nearest folder that is named for a day."""
+    dates = [match.groupdict() for match in IN_FOLDER.finditer(path.rpartition("/")[0])]
+    return next((fields for fields in reversed(dates) if from_fields(fields)), {})
+
+
+def _are_times(matches: list[re.Match[str]]) -> bool:
+    numbers = sorted({tuple(int(match[name]) for name in ("hour", "minute", "second")) for match in matches})
+    if any(match.re is BARE[1] for match in matches):
+        seconds = [3600 * hour + 60 * minute + second for hour, minute, second in numbers]
+        is_spaced = all(later - earlier >= LEAST_APART for earlier, later in itertools.pairwise(seconds))
+        if not is_spaced or (len(numbers) < 2 and not _folders_date(matches[0].string)):
+            return False
+        if all(_folders_date(match.string) for match in matches):
+            return True
+    return len(numbers) > 1 and not all(_may_be_date(*three) for three in numbers)
+
+
+def _may_be_date(first: int, second: int, third: int) -> bool:
+    orders = ((second, third), (second, first), (first, second))  # the month and the day, wherever the year is
+    return any(1 <= month <= 12 and 1 <= day <= 31 for month, day in orders)
+
+
+def _order_of_dates(matches: list[re.Match[str]]) -> tuple[bool | None, str]:
+    """Whether the month comes first in dates that end with the year, or None if only their times are taken."""
+    pairs = {(int(match["first"]), int(match["other"]), match["last_year"]) for match in matches}
+    is_american = any(match["meridiem"] for match in matches)
+    if len(pairs) < 2 and not is_american:
+        return None, ""
+    if any(max(pair[:2]) > 12 for pair in pairs):
+        return all(pair[0] <= 12 for pair in pairs), ""
+    return is_american, MONTH_FIRST if is_american else DAY_FIRST
+
+
+def _reading(path: str, match: re.Match[str], is_month_first: bool | None, note: str) -> Reading:
+    fields = _fields(match)
+    if fields.get("last_year") and is_month_first is not None:
+        month, day = (match["first"], match["other"])[:: 1 if is_month_first else -1]
+        dated = fields | {"year": match["last_year"], "month": month, "day": day}
+    else:
+        dated = fields if fields.get("year") else fields | _folders_date(path)
+    moment = from_fields(dated) or from_fields(fields)
+    assert moment
+    is_frigate, own = bool(fields.get("frigate")), path.rfind("/") + 1
+    is_utc = is_frigate or (fields.get("year") and (fields.get("zulu") or path[: match.start()].endswith(IN_UTC)))
+    span = max(0, match.start() - own), match.end() - own
+    return Reading(as_iso(_local(moment) if is_utc else moment), moment, span, AS_FRIGATE if is_frigate else note)
 
 
 def in_metadata(tags: Mapping[str, str]) -> str:

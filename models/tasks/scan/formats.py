@@ -18,10 +18,12 @@ from ...utils.i18n import Text
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
 from ..tables import as_text
+from .coverage_text import say_times
+from .report import Thumbnails, as_html
 from .timeline import Timeline
 
 HEADING, LONGEST_SUBTITLES = "# Scan of ", 100 * 3600
-CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?\n")
+CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?(,camera)?\n")
 JSON_OPENING = re.compile(r'\{\n  "duration": [\d.e+]+,\n  "find": ')
 
 
@@ -32,17 +34,20 @@ def as_json(timeline: Timeline) -> str:
 def as_csv(timeline: Timeline) -> str:
     """A row for each match of a search, and else for each window. The byte order mark is for Excel."""
     writer = csv.writer(text := io.StringIO())
-    places = ["file", "start_in_file", *["clock_start", "clock_end"] * any(one.clock for one in timeline.files)]
+    has_clocks, has_cameras = any(one.clock for one in timeline.files), any(one.camera for one in timeline.files)
+    places = ["file", "start_in_file", *["clock_start", "clock_end"] * has_clocks, *["camera"] * has_cameras]
 
     def place(start: float, end: float) -> list[str | float]:
         recording, seconds = timeline.locate(start)
         clocks = [readable(clock, with_date=True) for clock in timeline.clocks(start, end)]
-        values: list[str | float] = [as_text(recording.file), round(seconds, 3), *clocks]
-        return values[: len(places)]
+        camera = [as_text(recording.camera)]
+        return [as_text(recording.file), round(seconds, 3), *clocks * has_clocks, *camera * has_cameras]
 
     if timeline.find:
         writer.writerow(["start", "end", "score", *places])
-        writer.writerows([m.start, m.end, m.score, *place(m.start, m.end)] for m in timeline.matches)
+        writer.writerows(
+            [m.start, m.end, m.score, *place(m.start, m.end)] for m in timeline.in_order_of_time(timeline.matches)
+        )
     else:
         writer.writerow(["start", "end", "still", "text", *places])
         writer.writerows(
@@ -52,17 +57,16 @@ def as_csv(timeline: Timeline) -> str:
 
 
 def span(timeline: Timeline, start: float, end: float) -> str:
-    """With the time of day where it is known, and with the file and the time in it where there are several."""
+    """With the time of day and the camera where they are known, and with the file where there are several."""
     recording, seconds = timeline.locate(start)
     times = f"{format_time(start)}-{format_time(end)}"
-    times += f" [{clocks}]" if (clocks := clock_span(timeline, start, end)) else ""
+    times += f" [{clocks}]" if (clocks := timeline.clock_span(start, end)) else ""
+    times += f" {recording.camera}" * bool(recording.camera)
     return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times
 
 
-def clock_span(timeline: Timeline, start: float, end: float) -> str:
-    """`08:20:00-08:20:30`, or empty."""
-    first, last = timeline.clocks(start, end)
-    return first and f"{readable(first)}-{readable(last)}"
+def gap_lines(timeline: Timeline) -> list[str]:
+    return [f"{say_times(gap.start, gap.end)} {gap.camera}".strip() for gap in timeline.coverage.gaps]
 
 
 def as_markdown(timeline: Timeline) -> str:
@@ -71,13 +75,13 @@ def as_markdown(timeline: Timeline) -> str:
 
     names = [one.file for one in timeline.files]
     title = " to ".join(dict.fromkeys([names[0], names[-1]])) if names else ""
-    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in timeline.matches] or [Text("Nothing was found.")]
+    matches, windows = timeline.in_order_of_time(timeline.matches), timeline.in_order_of_time(timeline.windows)
+    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in matches] or [Text("Nothing was found.")]
     sections = {
         "Summary": [_plain(timeline.summary)] if timeline.summary else [],
         f"In view: {_plain(timeline.find)}": found if timeline.find else [],
-        "Timeline": [
-            item(w.start, w.end, "(still) " * w.still + w.text) for w in timeline.windows if not timeline.find
-        ],
+        "Timeline": [item(w.start, w.end, "(still) " * w.still + w.text) for w in windows if not timeline.find],
+        "Not recorded": [f"- {_plain(line)}" for line in gap_lines(timeline)],
         "Transcript": [item(cue.start, cue.end, cue.text) for cue in timeline.transcript],
         "Notes": [f"- {_plain(note)}" for note in timeline.notes],
         "Run": [f"- {name}: {_plain(str(value))}" for name, value in timeline.run.items() if value not in (None, "")],
@@ -129,16 +133,20 @@ FORMATS: dict[str, Callable[[Timeline], str]] = {
 }
 
 
+ENDINGS = (*FORMATS, ".html")
+
+
 def output_file(path: Path, overwrite: bool) -> OutputFile:
     """One that is known to be writable."""
-    if path.suffix.lower() not in FORMATS:
-        raise UserError("--output must end in one of {endings}.", endings=", ".join(FORMATS))
+    if path.suffix.lower() not in ENDINGS:
+        raise UserError("--output must end in one of {endings}.", endings=", ".join(ENDINGS))
     (output := OutputFile(path, _is_a_scans, overwrite)).check()
     return output
 
 
-def save(timeline: Timeline, output: OutputFile) -> None:
-    output.write(FORMATS[output.path.suffix.lower()](timeline))
+def save(timeline: Timeline, thumbnails: Thumbnails, output: OutputFile) -> None:
+    ending = output.path.suffix.lower()
+    output.write(as_html(timeline, thumbnails) if ending == ".html" else FORMATS[ending](timeline))
 
 
 def _is_a_scans(path: Path) -> bool:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from ...conversation import Cue, Message, Request
 from ...errors import UserError
 from ...settings import Generation
+from ...utils.time_of_day import readable
 from ...utils.units import format_time
-from .asker import Asker
+from ..asker import Asker
+from .coverage_text import describe_coverage
+from .timeline import Timeline
 
 BYTES_PER_TOKEN = 2.5  # on the low side. Where even that is too many, the room is halved until the backend takes it
 MOST_TOKENS, LEAST_BYTES = 6000, 48
@@ -34,41 +37,64 @@ class Room:
         return replace(self, bytes=self.bytes // 2)
 
 
-def as_line(note: Cue) -> str:
-    return f"[{format_time(note.start)}-{format_time(note.end)}] {' '.join(note.text.split())}"
+def as_line(cue: Cue) -> str:
+    return f"[{format_time(cue.start)}-{format_time(cue.end)}] {' '.join(cue.text.split())}"
 
 
-def summarize(asker: Asker, notes: list[Cue], prompt: str, generation: Generation) -> tuple[str, bool]:
+@dataclass(frozen=True)
+class Note:
+    """A line for the model. Its times are written out: as times of day, where those are known."""
+
+    start: str
+    end: str
+    text: str
+    camera: str = ""
+
+    @classmethod
+    def of(cls, cue: Cue, timeline: Timeline) -> "Note":
+        first, last = timeline.clocks(cue.start, cue.end)
+        start, end = readable(first, with_date=True) or format_time(cue.start), readable(last) or format_time(cue.end)
+        return cls(start, end, cue.text, timeline.camera_at(cue.start))
+
+    def __str__(self) -> str:
+        return f"[{self.start}-{self.end}{f', camera {self.camera}' * bool(self.camera)}] {' '.join(self.text.split())}"
+
+
+def summarize(
+    asker: Asker, timeline: Timeline, cues: list[Cue], prompt: str, generation: Generation
+) -> tuple[str, bool]:
     """The summary, and whether it stops at its limit.
 
-    `notes` are in order of time. `prompt` is what was asked of each window, if the user chose that.
+    `prompt` is what was asked of each window, if the user chose it.
     """
     room, wanted = Room.of(asker), f"{SUM_UP} Keep to this, in its language: {prompt}" if prompt else SUM_UP
-    notes, is_cut = [note for note in notes if note.text.strip()], False
+    notes = [Note.of(cue, timeline) for cue in timeline.in_order_of_time(cues) if cue.text.strip()]
+    coverage, is_cut = describe_coverage(timeline), False
     while len(notes) > 1:
         try:
-            notes, is_cut = _next_level(asker, notes, wanted, generation, room)
+            notes, is_cut = _next_level(asker, notes, wanted, _cut(coverage, room.bytes // 3), generation, room)
         except UserError as error:
             room = room.halved(error)
     return notes[0].text if notes else "", is_cut
 
 
 def _next_level(
-    asker: Asker, notes: list[Cue], wanted: str, generation: Generation, room: Room
-) -> tuple[list[Cue], bool]:
-    """Each level has at most half as much text as the one below it, however much the model writes."""
+    asker: Asker, notes: list[Note], wanted: str, coverage: str, generation: Generation, room: Room
+) -> tuple[list[Note], bool]:
+    """Each level has at most half as much text as the one below it. Only the last is told of the `coverage`."""
     groups = list(_groups([piece for note in notes for piece in _pieces(note, room.bytes // 2)], room.bytes))
-    longest = min(generation.max_new_tokens, room.context // 4)
-    if len(groups) > 1 and generation.thinking == "off":
-        longest = min(longest, max(8, room.bytes // 20))
-    generation = generation.replace(max_new_tokens=longest)
-    texts = [INSTRUCTION.format(notes="\n".join(map(as_line, group)), request=wanted) for group in groups]
+    if generation.thinking == "off":
+        longest = min(generation.max_new_tokens, room.context // 4)
+        longest = min(longest, max(8, room.bytes // 20)) if len(groups) > 1 else longest
+        generation = generation.replace(max_new_tokens=longest)
+    request = f"{coverage}\n\n{wanted}" if coverage and len(groups) == 1 else wanted
+    texts = [INSTRUCTION.format(notes="\n".join(map(str, group)), request=request) for group in groups]
     asked = [
         (("summary", text, generation.model_dump()), Request((Message("user", (text,)),), generation)) for text in texts
     ]
     answers = list(asker.answers(asked, lambda reply: [reply.text.strip(), reply.finish_reason == "length"]))
     summaries = [_cut(text, room.bytes // 4) if len(groups) > 1 else text for text, _ in answers]
-    level = [Cue(group[0].start, max(n.end for n in group), one) for group, one in zip(groups, summaries, strict=True)]
+    level = [Note(group[0].start, group[-1].end, text) for group, text in zip(groups, summaries, strict=True)]
     return level, any(is_cut for _, is_cut in answers)
 
 
@@ -76,18 +102,18 @@ def _cut(text: str, size: int) -> str:
     return text.encode(errors="replace")[:size].decode(errors="ignore")
 
 
-def _pieces(note: Cue, size: int) -> Iterator[Cue]:
+def _pieces(note: Note, size: int) -> Iterator[Note]:
     rest = note.text
     while piece := _cut(rest, size):
         yield replace(note, text=piece)
         rest = rest[len(piece) :]
 
 
-def _groups(notes: list[Cue], size: int) -> Iterator[list[Cue]]:
-    group: list[Cue] = []
+def _groups(notes: list[Note], size: int) -> Iterator[list[Note]]:
+    group: list[Note] = []
     used = 0
     for note in notes:
-        length = len(as_line(note).encode()) + 1
+        length = len(str(note).encode(errors="replace")) + 1
         if len(group) > 1 and used + length > size:
             yield group
             group, used = [], 0

@@ -4,6 +4,8 @@ import { words } from "./options.js";
 
 /** @typedef {HTMLVideoElement & {origin?: number, request?: object}} Video */
 
+const CLIP_SECONDS = 20;
+
 export const isCopy = (/** @type {Video} */ video) => video.src.endsWith(".mp4");
 
 /** The server makes a playable copy of an animation or a short clip. Returns whether the video had not tried it yet. */
@@ -26,6 +28,7 @@ const firstByte = (/** @type {string} */ address) => fetch(address, { headers: {
 export async function play(video, seconds, reveal = true) {
   if (reveal) video.scrollIntoView({ block: "nearest", behavior: "smooth" });
   video.origin = 0;
+  video.closest("figure").classList.remove("cut");
   let time = seconds + 0.001; // times are rounded, and must not fall on the frame before
   const mine = (video.request = {});
   await metadataOf(video);
@@ -43,6 +46,19 @@ export async function play(video, seconds, reveal = true) {
   if (video.request !== mine) return; // another moment was chosen meanwhile
   video.closest("figure").classList.toggle("failed", Boolean(video.error));
   video.currentTime = time;
+  video.play().catch(() => {});
+}
+
+/**
+ * Plays a stretch that the server cuts out and encodes, for what a browser cannot play as it is.
+ * @param {Video} video @param {string} address Of a clip, with a query. @param {number} seconds
+ */
+export function playClip(video, address, seconds, length = CLIP_SECONDS) {
+  video.request = {};
+  video.origin = -seconds;
+  video.closest("figure").classList.remove("failed");
+  video.closest("figure").classList.add("cut");
+  video.src = `${address}&start=${seconds.toFixed(3)}&end=${(seconds + length).toFixed(3)}&as=.mp4`;
   video.play().catch(() => {});
 }
 

@@ -2,13 +2,13 @@
 import { begin } from "./attempts.js";
 import { openClockDialog } from "./clock.js";
 import { showProblem } from "./conversation.js";
-import { $, $$, on, save, sayInDialog } from "./dom.js";
+import { $, $$, on, parse, save, sayInDialog } from "./dom.js";
 import { forServer, takeOut, withFields } from "./draft.js";
 import { ownSettings } from "./generation.js";
-import { markup, phrase, words } from "./options.js";
+import { markup, options, phrase, words } from "./options.js";
 import { openPicker, pickedToScan } from "./picker.js";
 import { scroll } from "./scroll.js";
-import { lookAgain, request, tab } from "./server.js";
+import { fetchOrExplain, lookAgain, request, tab } from "./server.js";
 import { scanViews } from "./timeline.js";
 import { act, addTools } from "./tools.js";
 
@@ -75,7 +75,18 @@ function scanPicked() {
   );
 }
 
-addTools({ scan: scanWhatIsThere, scanAttached, scanPicked });
+async function saveClips(/** @type {any} */ button) {
+  const address = `${options.root}/page/clips/${tab.shown.conversation}/${button.closest("[data-scan]").dataset.scan}`;
+  const label = button.textContent;
+  Object.assign(button, { disabled: true, textContent: parse(markup.saving).textContent });
+  try {
+    save("clips.zip", await (await fetchOrExplain(address)).blob());
+  } finally {
+    Object.assign(button, { disabled: false, textContent: label });
+  }
+}
+
+addTools({ scan: scanWhatIsThere, scanAttached, scanPicked, saveClips });
 
 on("click", "button[data-scan-action]", async (button) => {
   const { scanAction, ending } = button.dataset;

@@ -41,6 +41,13 @@ export async function post(route, body) {
   throw problem ? new Error(problem) : new Unreachable();
 }
 
+/** The reply to a request for a file. @param {string} address @param {AbortSignal} [signal] */
+export async function fetchOrExplain(address, signal) {
+  const reply = await fetch(address, { signal }).catch(() => null);
+  if (reply?.ok) return reply;
+  throw new Error((await reply?.json().catch(() => null))?.error?.message ?? words.unreachable);
+}
+
 /** An action on the conversation that is on show. @param {string} kind @param {object} [fields] */
 export const request = (kind, fields) => post("act", { kind, conversation: tab.shown.conversation, ...fields });
 

@@ -1,27 +1,17 @@
 // Shows what each scan has found. It asks the server only for what it lacks, and adds only that to the page.
 import { $$, fill, make, parse } from "./dom.js";
+import { Lanes } from "./lanes.js";
 import { markup, phrase, words } from "./options.js";
-import { play } from "./player.js";
+import { play, playClip } from "./player.js";
 import { addParts } from "./previews.js";
 import { scroll } from "./scroll.js";
 import { lookAgain, post } from "./server.js";
-import { formatTime, timeOfDay } from "./times.js";
+import { formatTime, indexAt, timeOfDay } from "./times.js";
 import { act } from "./tools.js";
 
 const SCAN_MS = 1000;
 /** By the scan's id. A view outlasts the redrawing of the message that holds it. @type {Map<string, ScanView>} */
 export const scanViews = new Map();
-
-/** The index of the first that ends after `time`. @param {Segment[]} segments In order. @param {number} time */
-function indexAt(segments, time) {
-  let [low, high] = [0, segments.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (segments[middle].end > time) high = middle;
-    else low = middle + 1;
-  }
-  return low;
-}
 
 export function drawScans(/** @type {string} */ conversation) {
   const sections = new Map($$("[data-scan]").map((one) => [one.dataset.scan, one]));
@@ -36,33 +26,41 @@ export function drawScans(/** @type {string} */ conversation) {
   }
 }
 
-// Plays a timeline's files as one recording.
+// Plays a timeline's files as one recording, as far as they follow on.
 class Player {
-  files = [];
-
-  /** @param {any} element @param {string} folder @param {(time: number) => void} onTime */
-  constructor(element, folder, onTime) {
+  /** @param {any} element @param {string} folder @param {Findings} found @param {(time: number) => void} onTime */
+  constructor(element, folder, found, onTime) {
     this.element = element;
     this.folder = folder;
+    this.found = found;
     this.video = element.querySelector("video");
     this.video.ontimeupdate = () => onTime(this.file.start + this.video.currentTime - (this.video.origin ?? 0));
-    this.video.onended = () => this.file.end < this.files.at(-1).end && this.playFrom(this.file.end, false);
+    this.video.onended = () => {
+      const goesOn = this.file.end < found.files.at(-1).end && !found.axis.breaks.includes(this.file.end);
+      if (goesOn && this.file.track === null) this.playFrom(this.file.end, false);
+    };
   }
 
   playFrom(time, reveal = true) {
-    const file = this.files[indexAt(this.files, time + 0.001)] ?? this.files.at(-1);
+    const { files } = this.found;
+    const file = files[indexAt(files, time + 0.001)] ?? files.at(-1);
     if (!file) return;
-    if (file.id !== this.file?.id || this.video.error) this.video.src = `${this.folder}/${file.id}`;
+    const [isOther, seconds] = [file.start !== this.file?.start || this.video.error, Math.max(0, time - file.start)];
     this.file = file;
-    this.element.querySelector("figcaption").textContent = this.video.ariaLabel = file.file;
+    this.video.ariaLabel = [file.camera, file.file].filter(Boolean).join(" · ");
+    this.element.querySelector("figcaption").textContent = this.video.ariaLabel;
     this.element.hidden = false;
-    play(this.video, Math.max(0, time - file.start), reveal);
+    // A browser plays only a file's first track.
+    if (file.track !== null) return playClip(this.video, `${this.folder}/${file.id}/clip?track=${file.track}`, seconds);
+    if (isOther) this.video.src = `${this.folder}/${file.id}`;
+    play(this.video, seconds, reveal);
   }
 }
 
 class ScanView {
   had = { revision: "", windows: 0, versions: {} };
-  found = { duration: 0, files: [], windows: [], matches: [], transcript: [] };
+  /** @type {Findings} */
+  found = { duration: 0, axis: null, files: [], windows: [], matches: [], transcript: [] };
   looks = 0;
   /** @type {string} */
   chosen = null; // the list that the reader has opened
@@ -71,8 +69,8 @@ class ScanView {
   constructor(conversation, { dataset }) {
     this.where = { conversation, scan: dataset.scan };
     this.element = parse(markup.findings);
-    this.player = new Player(this.part(".player"), dataset.folder, (time) => this.drawPlayhead(time));
-    this.overview = this.part(".overview");
+    this.player = new Player(this.part(".player"), dataset.folder, this.found, (at) => this.lanes.drawPlayhead(at));
+    this.lanes = new Lanes(this.part(".overview"), this.part(".scale"), this.found, (time) => this.goTo(time));
     this.tabs = Object.fromEntries($$("[data-list]", this.element).map((tab) => [tab.dataset.list, tab]));
     this.lists = Object.fromEntries(Object.keys(this.tabs).map((name) => [name, this.part(`ol.${name}`)]));
     for (const [name, list] of Object.entries(this.lists)) {
@@ -82,7 +80,6 @@ class ScanView {
         this.drawTabs();
       };
     }
-    this.overview.onclick = (click) => this.clickOverview(click);
     this.element.onclick = ({ target }) => this.clickRow(target.closest("li > button"));
     this.drawTabs();
   }
@@ -123,8 +120,7 @@ class ScanView {
     const scrolled = Object.values(lists).map((list) => [list, list.scrollTop]);
     const known = isAfresh ? 0 : this.had.windows;
     this.had = { revision: seen.revision, windows: known + seen.windows.length, versions: seen.versions };
-    for (const name of ["duration", "files", "matches", "transcript"]) found[name] = seen[name] ?? found[name];
-    this.player.files = found.files;
+    for (const name of ["duration", "axis", "files", "matches", "transcript"]) found[name] = seen[name] ?? found[name];
     fill(this.part(".progress"), seen.progress);
     fill(this.part(".answer"), seen.summary);
     fill(this.part(".below"), seen.below);
@@ -132,15 +128,19 @@ class ScanView {
     if (seen.files) lists.matches.replaceChildren(); // their times of day may have changed
     for (const one of seen.windows) {
       const at = indexAt(found.windows, one.start);
-      one.row = this.row(one, one.text || words[one.still ? "still" : "change"], one.picture);
-      lists.timeline.insertBefore(one.row, found.windows[at]?.row ?? null);
+      one.row = this.row(
+        one,
+        one.text || words[one.still ? "still" : one.picture ? "change" : "unwatched"],
+        one.picture,
+      );
+      this.insertByTime(lists.timeline, one.row);
       found.windows.splice(at, 0, one);
     }
     if (seen.transcript || seen.files)
       lists.transcript.replaceChildren(...found.transcript.map((cue) => this.row(cue, cue.text)));
     if (isAfresh || seen.windows.length || seen.matches || seen.files) {
       this.drawMatches();
-      this.drawOverview();
+      if (found.axis) this.lanes.draw();
     }
     this.part(".absent").hidden = !(this.finds && this.section.dataset.state === "finished" && !found.matches.length);
     this.drawTabs();
@@ -151,19 +151,22 @@ class ScanView {
     return "find" in this.section.dataset;
   }
 
-  // `nudge` says which file a moment between two belongs to.
-  timeOfDay(time, nudge) {
-    const file = this.found.files[indexAt(this.found.files, time + nudge)] ?? this.found.files.at(-1);
-    return file ? timeOfDay(file.clock, time - file.start) : "";
+  // Windows come nearly in order, so the place is looked for from the end.
+  insertByTime(list, row) {
+    let following = null;
+    for (let other = list.lastChild; other && other.place > row.place; other = other.previousSibling) following = other;
+    list.insertBefore(row, following);
   }
 
   row(segment, text, picture) {
-    const { files } = this.found;
+    const { files, axis } = this.found;
+    const [first, last] = [this.lanes.fileAt(segment.start), this.lanes.fileAt(segment.end - 0.002)];
     const time = `${formatTime(segment.start)} – ${formatTime(segment.end)}`;
-    const file = files.length > 1 && files[indexAt(files, segment.start + 0.001)];
-    const clocks = [this.timeOfDay(segment.start, 0.001), this.timeOfDay(segment.end, -0.001)];
-    const ofDay = clocks[0] ? ` · ${clocks.join(" – ")}` : "";
-    const heading = make("small", {}, make("b", {}, time + ofDay), file ? ` ${file.file}` : "");
+    const from = first && timeOfDay(first.clock, segment.start - first.start, axis.hasDates);
+    const ofDay = from && `${from} – ${timeOfDay(last.clock, segment.end - last.start)}`;
+    const when = ofDay && axis.hasDates ? ofDay : [time, ofDay].filter(Boolean).join(" · ");
+    const title = make("b", {}, [when, first?.camera].filter(Boolean).join(" · "));
+    const heading = make("small", {}, title, files.length > 1 ? ` ${first.file}` : "");
     const playing = make("button", {
       className: "play",
       title: phrase("playFrom", { time: formatTime(segment.start) }),
@@ -172,14 +175,16 @@ class ScanView {
     if (picture) playing.append(make("img", { loading: "lazy", alt: "", src }));
     playing.append(make("span", {}, heading, make("span", { dir: "auto" }, text)));
     const asking = make("button", { className: "ask", ariaLabel: phrase("askAbout", { time }) }, words.ask);
-    return make("li", { segment, className: segment.still ? "still" : "" }, playing, asking);
+    const place = this.lanes.placeOf(segment.start);
+    return make("li", { segment, place, className: segment.still ? "still" : "" }, playing, asking);
   }
 
   // A match has the thumbnail of the window in its middle. Rows that have not changed keep their elements.
   drawMatches() {
     const { matches, windows } = this.found;
     const list = this.lists.matches;
-    matches.forEach((match, number) => {
+    const byTime = matches.toSorted((one, other) => this.lanes.placeOf(one.start) - this.lanes.placeOf(other.start));
+    byTime.forEach((match, number) => {
       const picture = windows[indexAt(windows, (match.start + match.end) / 2)]?.picture;
       const [old, key] = [list.children[number], JSON.stringify([match, picture])];
       if (old?.key === key) return;
@@ -193,32 +198,6 @@ class ScanView {
       row.classList.toggle("match", matches[indexAt(matches, start)]?.start < end);
   }
 
-  drawOverview() {
-    const { duration, windows, matches } = this.found;
-    const least = duration / 400; // so that a short match in a long night can be seen
-    const bars = (segments, top, width = 0) =>
-      segments.map(({ start, end }) => `M${start} ${top}H${Math.max(end, start + width)}V3H${start}z`).join("");
-    const [still, change, match] = this.overview.querySelectorAll("path");
-    this.part("svg").setAttribute("viewBox", `0 0 ${duration || 1} 3`);
-    still.setAttribute("d", bars(windows, 2.4));
-    change.setAttribute(
-      "d",
-      bars(
-        windows.filter((one) => !one.still),
-        1,
-      ),
-    );
-    match.setAttribute("d", bars(matches, 0, least));
-    const label = (time) => [formatTime(time), this.timeOfDay(time, 0)].filter(Boolean).join(" · ");
-    this.part(".scale").replaceChildren(...[0, duration / 2, duration].map((time) => make("span", {}, label(time))));
-  }
-
-  drawPlayhead(time) {
-    const head = this.overview.lastElementChild;
-    head.hidden = false;
-    head.style.left = `${Math.min(100, (100 * time) / this.found.duration)}%`;
-  }
-
   drawTabs() {
     const filled = Object.keys(this.lists).filter((name) => this.lists[name].firstChild);
     const open = filled.includes(this.chosen) ? this.chosen : filled[0];
@@ -228,7 +207,7 @@ class ScanView {
       Object.assign(tab, { hidden: !filled.includes(name), ariaPressed: String(name === open) });
       this.lists[name].hidden = name !== open;
     }
-    this.overview.hidden = this.part(".scale").hidden = !this.found.duration;
+    this.part(".overview").hidden = this.part(".scale").hidden = !this.found.duration;
   }
 
   clickRow(button) {
@@ -248,11 +227,10 @@ class ScanView {
     if (draft) await addParts(draft.files);
   }
 
-  clickOverview({ clientX }) {
-    const { left, width } = this.overview.getBoundingClientRect();
-    const time = (this.found.duration * (clientX - left)) / width;
-    const list = Object.values(this.lists).find((one) => !one.hidden);
-    const row = list && [...list.children].find(({ segment }) => segment.end > time);
+  /** Plays from a time on the timeline, and scrolls the open list to it. */
+  goTo(/** @type {number} */ time) {
+    const [list, place] = [Object.values(this.lists).find((one) => !one.hidden), this.lanes.placeOf(time)];
+    const row = list && [...list.children].find((one) => one.place + one.segment.end - one.segment.start > place);
     if (row) list.scrollTop = row.offsetTop;
     scroll.isFollowing = false;
     this.player.playFrom(time);

@@ -14,9 +14,27 @@ export function exactTime(seconds) {
   return formatTime(rounded) + (String(rounded).match(/\.\d+/)?.[0] ?? "");
 }
 
-/** So many seconds after a file's `clock`, or "" if that is not known. @param {string} clock @param {number} seconds */
-export function timeOfDay(clock, seconds) {
+/**
+ * So many seconds after a file's `clock`, or "" if that is not known. The date comes only if the clock has one.
+ * @param {string} clock @param {number} seconds
+ */
+export function timeOfDay(clock, seconds, withDate = false) {
   if (!clock) return "";
-  const moment = Date.parse(`2000-01-01T${clock.split("T").at(-1)}Z`) + Math.round(1000 * seconds);
-  return new Date(moment).toISOString().slice(11, 19);
+  const hasDate = clock.includes("T");
+  const moment = Date.parse(`${hasDate ? "" : "2000-01-01T"}${clock}Z`) + Math.round(1000 * seconds);
+  return new Date(moment)
+    .toISOString()
+    .replace("T", " ")
+    .slice(withDate && hasDate ? 0 : 11, 19);
+}
+
+/** The index of the first that ends after `time`. @param {Segment[]} segments In order. @param {number} time */
+export function indexAt(segments, time) {
+  let [low, high] = [0, segments.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (segments[middle].end > time) high = middle;
+    else low = middle + 1;
+  }
+  return low;
 }

@@ -8,6 +8,7 @@ interface FileSelection {
   pages?: string;
   crop?: number[];
   clock?: string;
+  track?: number;
   omitted?: boolean;
 }
 
@@ -59,6 +60,16 @@ interface Segment {
   end: number;
 }
 
+/** What a tab has of a scan, as webapp/page/scan_view.py sends it. */
+interface Findings {
+  duration: number;
+  axis: { length: number; clock: string; hasDates: boolean; cameras: string[]; gaps: any[]; breaks: number[] };
+  files: any[];
+  windows: any[];
+  matches: any[];
+  transcript: any[];
+}
+
 /** What webapp/page/layout.py hands over. */
 interface Options {
   root: string;
@@ -70,7 +81,7 @@ interface Options {
   /** The names of the generation settings, in the order of their controls. */
   generation: string[];
   sidebars: Record<string, string>;
-  markup: Record<"decoding" | "saving" | "reasoning" | "findings" | "unreadPreview" | "activity", string>;
+  markup: Record<"decoding" | "saving" | "reasoning" | "findings" | "lane" | "unreadPreview" | "activity", string>;
   words: Record<string, string>;
 }
 

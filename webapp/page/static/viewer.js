@@ -6,7 +6,7 @@ import { gradio, markup, options, words } from "./options.js";
 import { isCopy } from "./player.js";
 import { addParts, changeFiles } from "./previews.js";
 import { openScanDialog } from "./scan.js";
-import { request } from "./server.js";
+import { fetchOrExplain, request } from "./server.js";
 import { exactTime, formatTime } from "./times.js";
 import { addTools } from "./tools.js";
 
@@ -21,12 +21,6 @@ function addressOf(base, named = {}) {
     const given = Object.entries({ ...named, ...values }).filter(([, value]) => value);
     return `${base}/${task}?${new URLSearchParams(given)}`;
   };
-}
-
-async function fetchOrExplain(address, signal) {
-  const reply = await fetch(address, { signal }).catch(() => null);
-  if (reply?.ok) return reply;
-  throw new Error((await reply?.json().catch(() => null))?.error?.message ?? words.unreachable);
 }
 
 /**

@@ -1,4 +1,6 @@
-"""Asks a scan's questions side by side, and keeps each answer in the cache so that none is asked for twice."""
+"""Asks the questions of a scan or a search side by side, and keeps each answer in the cache so that none is asked for
+twice.
+"""
 
 import contextlib
 import functools
@@ -7,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...backends.base import Backend
-from ...conversation import Reply, Request, Sender
-from ...errors import CutOffError, UserError
-from ...serving.manager import Manager
-from ...utils.cache import UserCache
-from ..pool import Pool
+from ..backends.base import Backend
+from ..conversation import Reply, Request, Sender
+from ..errors import CutOffError, UserError
+from ..serving.manager import Manager
+from ..utils.cache import UserCache
+from .pool import Pool
 
 Key = tuple[object, ...]
 
@@ -60,7 +62,7 @@ class Asker:
                 if isinstance(outcome, UserError):
                     raise outcome
                 if outcome.fingerprint != self._fingerprint:
-                    raise UserError("The model was changed during the scan. Start the scan again.", "unavailable")
+                    raise UserError("The model was changed meanwhile. Start again.", "unavailable")
                 if (kept := question.read(outcome)) is not None:
                     self.remember(question.key, kept)
                 question.done(kept)

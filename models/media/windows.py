@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...media.decode.change import SAMPLE_SECONDS
-from ...media.selection import frame_at
-from ...media.source import Source
+from .decode.change import SAMPLE_SECONDS
+from .selection import frame_at
+from .source import Source
 
 STEP_SECONDS = 1.6  # between two frames while things change, so that whatever lasts two seconds is in one
+SHORTEST_SECONDS = 0.01  # of a window. A shorter one would be given as lasting no time
 LEAST_STILL_SECONDS = 4.0  # a shorter pause is part of the change around it
 
 
@@ -49,10 +50,10 @@ class Divider:
 
     def divide(self, changes: list[int], start: float, end: float) -> Iterator[Segment]:
         """They cover `start` to `end` with no gap. `changes` are the frames that differ from what came before."""
-        for burst in _bursts([self.times[frame] for frame in changes]):
+        for burst in bursts([self.times[frame] for frame in changes]):
             # A change took place at some time since the sample before it.
             begins = burst[0] - SAMPLE_SECONDS / 2
-            if begins > start:
+            if begins > start + SHORTEST_SECONDS:
                 yield self._still(start, start := begins)
             ends = burst[-1] + SAMPLE_SECONDS / 2
             is_last = ends + SAMPLE_SECONDS >= end
@@ -77,7 +78,7 @@ class Divider:
         for earlier, later in itertools.pairwise(picks):
             first, last = burst[bisect.bisect_right(burst, earlier)], burst[bisect.bisect_right(burst, later) - 1]
             edge = min(max((earlier + later) / 2, first - SAMPLE_SECONDS / 2), last)
-            edges.append(edge)
+            edges.append(edge if edges[-1] + SHORTEST_SECONDS < edge < end - SHORTEST_SECONDS else edges[-1])
         for pick, (begins, ends) in zip(picks, itertools.pairwise([*edges, end]), strict=True):
             pieces = math.ceil((ends - begins) / self.longest - 1e-9)
             for left, right in itertools.pairwise(
@@ -123,6 +124,6 @@ def either_side(sample: Sample, source: Source) -> Segment:
     return Segment(False, halves)
 
 
-def _bursts(changes: list[float]) -> Iterator[list[float]]:
+def bursts(changes: list[float]) -> Iterator[list[float]]:
     pauses = [n for n in range(1, len(changes)) if changes[n] - changes[n - 1] >= LEAST_STILL_SECONDS]
     return (changes[first:last] for first, last in itertools.pairwise([0, *pauses, len(changes)]) if changes)

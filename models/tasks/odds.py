@@ -15,7 +15,7 @@ from typing import Literal
 
 from PIL import Image, ImageDraw
 
-from ...conversation import Reply
+from ..conversation import Reply
 
 ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows
 WORDS = {"yes": r"yes\b|是|有|对", "no": r"no\b|否|不|没"}

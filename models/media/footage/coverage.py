@@ -1,0 +1,84 @@
+"""When each camera recorded: the recordings on one clock, the gaps between them, and which follow on."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from ...utils.time_of_day import as_iso
+from .recordings import OVERLAP, Recording, starts
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A time between two of a camera's files in which it recorded nothing."""
+
+    camera: str
+    start: datetime
+    end: datetime
+
+    def to_json(self) -> dict[str, str]:
+        return {"camera": self.camera, "clock_start": as_iso(self.start), "clock_end": as_iso(self.end)}
+
+
+class Coverage:
+    """Its lists are in the order of the recordings."""
+
+    def __init__(self, recordings: Sequence[Recording]) -> None:
+        self.recordings, self.starts = recordings, starts(recordings)
+        self.cameras = list(dict.fromkeys(one.camera for one in recordings))
+        self._origin = min(filter(None, self.starts), default=None)
+        self.follows_on = [number > 0 and self._follows_on(number) for number in range(len(recordings))]
+        self.places = self._places()  # of each one's first frame on the clock that all cameras share, in seconds
+        self.gaps = sorted((gap for camera in self.cameras for gap in self._gaps(camera)), key=lambda gap: gap.start)
+        self.length = max((at + one.duration for at, one in zip(self.places, recordings, strict=True)), default=0.0)
+        days = {
+            (start + timedelta(seconds=at)).date()
+            for start, one in zip(self.starts, recordings, strict=True)
+            if start
+            for at in (0, one.duration)
+        }
+        self.needs_dates = len(days) > 1 or len(self.cameras) > 1 or bool(self.gaps)
+
+    @property
+    def breaks(self) -> set[float]:
+        """The times on the timeline at which another camera begins, or the same one after a gap."""
+        return {one.start for one, follows_on in zip(self.recordings, self.follows_on, strict=True) if not follows_on}
+
+    def _follows_on(self, number: int) -> bool:
+        """Files whose times are not known, or are only those of a copy, are taken to."""
+        before, one = self.recordings[number - 1 : number + 1]
+        earlier, start = self.starts[number - 1 : number + 1]
+        if before.camera != one.camera or not (earlier and start):
+            return before.camera == one.camera
+        is_late = start - earlier > timedelta(seconds=before.duration) + OVERLAP
+        return not is_late and (start >= earlier or one.clock_source == "metadata")
+
+    def _places(self) -> list[float]:
+        places: list[float] = []
+        ends = dict.fromkeys(self.cameras, 0.0)
+        for one, start, follows_on in zip(self.recordings, self.starts, self.follows_on, strict=True):
+            is_told = start and not (follows_on and one.clock_source == "metadata")
+            places.append(self.place_of(start) if start and is_told else ends[one.camera])
+            ends[one.camera] = places[-1] + one.duration
+        return places
+
+    def place_of(self, moment: datetime) -> float:
+        return round((moment - (self._origin or moment)).total_seconds(), 3)
+
+    def clock_at(self, place: float) -> str:
+        return as_iso(self._origin + timedelta(seconds=place)) if self._origin else ""
+
+    def spans(self, camera: str) -> list[tuple[datetime, datetime]]:
+        """The stretches that a camera recorded without a gap, where their times of day are known."""
+        own = ((start, one) for start, one in zip(self.starts, self.recordings, strict=True) if one.camera == camera)
+        spans: list[tuple[datetime, datetime]] = []
+        for start, end in sorted((start, start + timedelta(seconds=one.duration)) for start, one in own if start):
+            if spans and start <= spans[-1][1] + OVERLAP:
+                spans[-1] = spans[-1][0], max(end, spans[-1][1])
+            else:
+                spans.append((start, end))
+        return spans
+
+    def _gaps(self, camera: str) -> list[Gap]:
+        return [Gap(camera, earlier[1], later[0]) for earlier, later in itertools.pairwise(self.spans(camera))]

@@ -1,0 +1,169 @@
+"""Finds and opens the videos of a scan or a search, and lays them out as recordings, camera by camera."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..conversation import Attachment
+from ..errors import UserError
+from ..media.footage import cameras, recordings
+from ..media.footage.cameras import Placed
+from ..media.footage.recordings import Recording
+from ..media.footage.time_range import Bound, divide
+from ..media.source import Media
+from ..serving.manager import Manager
+from ..utils.i18n import Text
+from .inputs import VIDEO_ENDINGS, files_in, is_our_clip, natural_order, say_passed_over
+from .pace import Pace, TaskProgress
+
+Opener = Callable[[int, Attachment], Media]
+NOTED_FILES = 20  # the most notes on single files, of which a night may have hundreds
+
+
+@dataclass
+class Videos:
+    """What was asked for. In the place of a file that cannot be had stands the reason."""
+
+    files: list[Attachment | UserError]
+    notes: list[Text] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class RecordingPart:
+    """The part of one file that is to be watched. `start` and `end` are the file's own times."""
+
+    media: Media
+    recording: Recording
+    start: float
+    end: float
+
+    def on_timeline(self, time: float) -> float:
+        return round(self.recording.start + time, 3)
+
+    @property
+    def in_range(self) -> Media:
+        return replace(self.media, attachment=self.media.attachment.select(start=self.start, end=self.end))
+
+
+@dataclass
+class Footage:
+    videos: list[Media]
+    recordings: list[Recording]  # one for each of the videos
+    notes: list[str]
+    left_out: list[UserError]  # why, for each file that cannot be used
+
+    def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Text]]:
+        """What both a time range and the files' own selections hold, and how the range was read."""
+        divided, parts = divide(self.recordings, start, end), []
+        for media, recording, times in zip(self.videos, self.recordings, divided.parts, strict=True):
+            own, length = media.attachment.selection, recording.duration
+            if times:
+                first, last = max(times[0] or 0.0, own.start or 0.0), min(times[1] or length, own.end or length, length)
+                parts += [RecordingPart(media, recording, first, last)] * (round(last - first, 3) > 0)
+        if not parts:
+            raise UserError("The time range holds nothing of the parts that were chosen.")
+        return parts, divided.notes
+
+
+def videos_in(paths: Sequence[Path]) -> Videos:
+    """Files in the order given, and a folder's videos in the order of their names, without the clips made of them."""
+    files: list[Attachment | UserError] = []
+    passed_over: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            cause = Text("there is no such file")
+            files.append(UserError("'{name}' cannot be used: {cause}.", name=path.name, cause=cause))
+        elif not path.is_dir():
+            files.append(Attachment(path, path.name))
+        else:
+            found = list(files_in(path, VIDEO_ENDINGS, passed_over))
+            found = [file for file in found if not is_our_clip(file)] or found
+            if not found:
+                raise UserError("There is no video in {folder}.", folder=path)
+            files += [Attachment(file, str(file.relative_to(path))) for file in found]
+    if isinstance(files[0], UserError) and all(isinstance(file, UserError) for file in files):
+        raise files[0]
+    return Videos(files, say_passed_over(passed_over))
+
+
+def opener(manager: Manager, cancelled: threading.Event, user: str) -> Opener:
+    def open_video(index: int, file: Attachment) -> Media:
+        media = manager.loader.open(index, file.select(time=None), cancelled, user=user)
+        if media.source.kind != "video":
+            raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=Text("it is not a video"))
+        return media
+
+    return open_video
+
+
+def open_footage(
+    asked: Videos, open_video: Opener, wanted: Sequence[str], clock: str, report: Callable[[TaskProgress], None]
+) -> Footage:
+    """Of the `wanted` cameras, or of all. One bad file among several costs only its own part of the night."""
+    left_out = [file for file in asked.files if isinstance(file, UserError)]
+    files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
+    paths = [cameras.path_of(file) for _, file in files]
+    is_by_name = any(paths == sorted(paths, key=key) for key in (str, _as_listed))  # and so in no order of the user's
+    placed, notes = cameras.arrange(files, may_reorder=is_by_name) if files else ([], [])
+    may_be_a_track = any("track" in name.lower() for name in wanted)
+    chosen = placed if may_be_a_track else _of_cameras(placed, wanted, placed)
+    pace = Pace(Text("Opening the files"), len(chosen))
+    opened: list[tuple[Placed, Media]] = []
+    for number, one in enumerate(chosen):
+        report(pace.at(number) if len(chosen) > 1 else TaskProgress(pace.step))
+        try:
+            opened += _each_track(one, open_video)
+        except UserError as error:
+            left_out.append(error)
+    if not opened:
+        raise left_out[-1]
+    opened = _by_camera(opened)
+    kept = set(map(id, _of_cameras([one for one, _ in opened], wanted, placed)))
+    opened = [(one, media) for one, media in opened if id(one) in kept]
+    videos = [media for _, media in opened]
+    if clock:
+        videos[0] = replace(videos[0], attachment=videos[0].attachment.select(clock=clock))
+    laid_out = recordings.lay_out(videos, [(one.clock, one.camera) for one, _ in opened])
+    return Footage(videos, laid_out, [*asked.notes, *recordings.clock_notes(laid_out), *notes], left_out)
+
+
+def _as_listed(path: str) -> list[object]:
+    return [(natural_order(name), name) for name in path.split("/")]
+
+
+def _each_track(one: Placed, open_video: Opener) -> list[tuple[Placed, Media]]:
+    """Each of a file's video tracks is a camera."""
+    main = open_video(one.index, one.file)
+    if one.file.selection.track is not None or not (others := main.source.original.other_tracks):
+        return [(one, main)]
+    tracks = [main, *(open_video(one.index, one.file.select(track=track)) for track in others)]
+    names = ("/".join(filter(None, [one.camera, f"track {number + 1}"])) for number in range(len(tracks)))
+    return [
+        (replace(one, camera=name, label=f"{one.label}/{name}"), media)
+        for name, media in zip(names, tracks, strict=True)
+    ]
+
+
+def _by_camera(opened: list[tuple[Placed, Media]]) -> list[tuple[Placed, Media]]:
+    order = {camera: place for place, camera in enumerate(dict.fromkeys(one.camera for one, _ in opened))}
+    return sorted(opened, key=lambda pair: order[pair[0].camera])
+
+
+def _of_cameras(videos: list[Placed], wanted: Sequence[str], known: list[Placed]) -> list[Placed]:
+    """A camera is chosen by its whole name, or by a part between slashes."""
+
+    def is_of(one: Placed, name: str) -> bool:
+        return f"/{name.strip('/ ').casefold()}/" in f"/{one.label.casefold()}/"
+
+    for name in wanted:
+        if not any(is_of(one, name) for one in (*videos, *known)):
+            if not (names := ", ".join(dict.fromkeys(one.camera for one in videos))):
+                raise UserError("There is no camera '{name}'. The footage is all from one.", name=name)
+            raise UserError("There is no camera '{name}'. The cameras are: {names}.", name=name, names=names[:500])
+    return [one for one in videos if not wanted or any(is_of(one, name) for name in wanted)]
+
+
+def limited(notes: Sequence[str]) -> list[str]:
+    """Of the notes on single files."""
+    return [*notes[:NOTED_FILES], *[Text("Further notes on single files are left out.")] * (len(notes) > NOTED_FILES)]

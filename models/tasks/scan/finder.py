@@ -1,0 +1,104 @@
+"""The way of watching that looks for a thing in each frame, and draws matches from the answers."""
+
+import math
+import statistics
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...conversation import Attachment, Reply, Request
+from ...media.windows import Sample, either_side
+from ...utils.i18n import Text
+from ...utils.units import format_time
+from ..footage import RecordingPart
+from ..judge import Judge
+from .strategies import Job, Query, ScanStrategy
+from .timeline import Match, joined
+
+NOTED_GLIMPSES = 50
+
+
+class Sighting(NamedTuple):
+    """A frame that may match. Its times are on the timeline."""
+
+    start: float
+    end: float
+    margin: float
+    part: RecordingPart
+    sample: Sample
+
+
+class Finder(ScanStrategy):
+    def __init__(self, judge: Judge, breaks: Container[float]) -> None:
+        """No match runs across one of the `breaks`."""
+        self._judge, self._breaks, self.generation = judge, breaks, judge.generation
+        self._sightings: list[Sighting] = []
+        self._stills: list[float] = []  # the margins of the still scenes
+        self._highest = -math.inf
+        self._second_looks: dict[float, float] = {}  # the best margin around a lone frame, by its match's start
+
+    def plan(self, job: Job) -> list[Query]:
+        return [Query((sample,), question) for sample in job.segment.samples for question in self._judge.questions]
+
+    def request(self, job: Job, query: Query, files: list[Path]) -> Request:
+        return self._judge.request(query.text, Attachment(files[0], job.part.recording.file))
+
+    def read(self, query: Query, reply: Reply) -> dict[str, Any]:
+        return self._judge.read(reply)
+
+    def conclude(self, job: Job) -> str:
+        """It only keeps the margins. The bar moves as the scan goes on, so matches are drawn when they are wanted."""
+        part = job.part
+        if job.is_recheck:
+            margins = (margin for _, margin in self._margins(job))
+            self._second_looks[part.on_timeline(job.segment.start)] = max(margins, default=-math.inf)
+            return ""
+        for sample, margin in self._margins(job):
+            self._highest = max(self._highest, margin)
+            self._stills += [margin] * job.segment.still
+            if margin > 0:
+                start, end = part.on_timeline(sample.start), part.on_timeline(sample.end)
+                self._sightings.append(Sighting(start, end, margin, part, sample))
+        return ""
+
+    def _margins(self, job: Job) -> Iterator[tuple[Sample, float]]:
+        """Of each frame to which the model said yes or no."""
+        each = len(self._judge.questions)
+        for number, sample in enumerate(job.segment.samples):
+            answers = [job.answers[query] for query in range(number * each, (number + 1) * each)]
+            if (margin := self._judge.margin(answers)) is not None:
+                yield sample, margin
+
+    @property
+    def _bar(self) -> float:
+        return self._judge.calibration.bar(statistics.median(self._stills or [0]), self._highest)
+
+    def _glimpses(self, bar: float) -> set[float]:
+        """The starts of the matches that a second look did not bear out."""
+        return {start for start, margin in self._second_looks.items() if margin <= bar}
+
+    def matches(self) -> list[Match]:
+        bar, least = self._bar, self._judge.calibration.least_score
+        above = (one for one in self._sightings if one.margin > bar)
+        found = (Match(one.start, one.end, round(1 / (1 + math.exp(bar - one.margin)), 3)) for one in above)
+        glimpses = self._glimpses(bar)
+        return [match for match in joined(found, self._breaks) if match.score >= least and match.start not in glimpses]
+
+    def rechecks(self) -> list[Job]:
+        """An unsure model takes a blur or half a thing for something else, so one frame is not enough for a match."""
+        if self._judge.calibration.takes_its_word:
+            return []
+        by_times = {(one.start, one.end): one for one in self._sightings}
+        lone = filter(None, (by_times.get((match.start, match.end)) for match in self.matches()))
+        return [Job(one.part, either_side(one.sample, one.part.media.source), [], is_recheck=True) for one in lone]
+
+    def notes(self) -> list[str]:
+        notes = self._judge.notes()
+        if times := [format_time(time) for time in sorted(self._glimpses(self._bar))]:
+            notes.append(
+                Text(
+                    "These are not matches, since the model saw it in one frame but not just before or after: {times}",
+                    times=", ".join(times[:NOTED_GLIMPSES] + ["…"] * (len(times) > NOTED_GLIMPSES)),
+                )
+            )
+        return notes

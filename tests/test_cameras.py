@@ -1,0 +1,244 @@
+"""A recorder's folder: its cameras, its gaps, and files that come and go."""
+
+import io
+import os
+import shutil
+import time
+import zipfile
+from pathlib import Path
+
+import av
+import pytest
+
+import shardchat
+from models.conversation import Attachment
+from models.media.footage import cameras
+from models.serving.manager import make_backend
+from models.tasks.scan import runner
+from models.utils.time_of_day import times_named
+from tests import camera, clips, program
+from tests.camera import Event
+from tests.scripted import InProcess
+from tests.tab import Tab, picked
+from tests.test_scan import changes_in, scan
+from tests.watchman import Watchman
+
+FIND = ("--find", "a red thing")
+
+
+@pytest.fixture
+def berlin(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def read(*names):
+    files = [Attachment(Path("/nvr", name), name) for name in sorted(names)]
+    placed, notes = cameras.arrange(list(enumerate(files)), may_reorder=True)
+    return [(one.camera, one.clock.removeprefix("2026-")) for one in placed], " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected", "note"),
+    [
+        (
+            ["2026-01-15/07/porch/20.00.mp4", "2026-01-15/23/porch/00.10.mp4", "2026-01-15/07/yard/20.00.mp4"],
+            [("porch", "01-15T08:20:00"), ("porch", "01-16T00:00:10"), ("yard", "01-15T08:20:00")],
+            "Frigate",
+        ),
+        (["2026-01-15/08-20-00.mp4", "2026-01-16/08-10-10.mp4"], [("", "01-15T08:20:00"), ("", "01-16T08:10:10")], ""),
+        (["2026-01-15/gate/082000.mp4"], [("", "01-15T08:20:00")], ""),
+        (
+            ["Side Gate - 3-4-2026, 9.05.30pm.mp4", "Front Gate - 3-4-2026, 9.05.30pm - 3-4-2026, 9.06.00pm.mp4"],
+            [("Front Gate", "03-04T21:05:30"), ("Side Gate", "03-04T21:05:30")],
+            "month first",
+        ),
+        (["a 13.4.2026 09.00.00.mp4", "a 3.4.2026 09.00.00.mp4"], [("", "04-03T09:00:00"), ("", "04-13T09:00:00")], ""),
+        (
+            [f"SentryClips/2026-01-15_08-30-00/2026-01-15_08-20-00-{name}.mp4" for name in ("back", "left_repeater")],
+            [("back", "01-15T08:20:00"), ("left_repeater", "01-15T08:20:00")],
+            "",
+        ),
+        (
+            [f"NVR_ch{n}_main_20260115082000_20260115083000.dav" for n in (1, 2)],
+            [("ch1", "01-15T08:20:00"), ("ch2", "01-15T08:20:00")],
+            "",
+        ),
+        (
+            [f"2026-01-15/00{n}/dav/0{n}/0{n}.20.00-0{n}.25.00[M][0@0][0].dav" for n in (1, 2)],
+            [("001", "01-15T01:20:00"), ("002", "01-15T02:20:00")],
+            "",
+        ),
+        (
+            ["2026_0115_082000_001F.MP4", "2026_0115_082000_002R.MP4", "2026_0115_082100_003F.MP4"],
+            [("F", "01-15T08:20:00"), ("F", "01-15T08:21:00"), ("R", "01-15T08:20:00")],
+            "",
+        ),
+        (
+            ["RecM01_20260115_082000_082500_6D28808_1A468F9.mp4", "RecM01_20260115_090000_090500_6D28808_B7C0D1.mp4"],
+            [("", "01-15T08:20:00"), ("", "01-15T09:00:00")],
+            "",
+        ),
+        (["1_20260115_082000.mp4", "2_20260115_083000.mp4"], [("", "01-15T08:20:00"), ("", "01-15T08:30:00")], ""),
+        (["00-00-30.mp4", "23-59-30.mp4"], [("", "23:59:30"), ("", "00:00:30")], "begin with '23-59-30.mp4'"),
+        (["0点10.mp4", "23点50.mp4"], [("", "23:50:00"), ("", "00:10:00")], "begin with"),
+        (["000001.mp4", "000002.mp4"], [("", "")] * 2, ""),
+        (["10-12-25.mp4", "11-12-25.mp4"], [("", "")] * 2, ""),
+        (["a.mp4", "b.mp4"], [("", "")] * 2, ""),
+        (["100GOPRO/GX010041.MP4", "101GOPRO/GX010042.MP4"], [("", "")] * 2, ""),
+        (["gate_1.mp4", "gate_2.mp4", "yard_1.mp4", "yard_2.mp4"], [("gate", "")] * 2 + [("yard", "")] * 2, ""),
+    ],
+)
+def test_paths_tell_the_camera_and_the_start(berlin, names, expected, note):
+    found, notes = read(*names)
+    assert found == expected and note in notes
+
+
+def test_a_question_names_times_of_day():
+    def named(text):
+        return [f"{moment:%H:%M}" for moment in times_named(text)]
+
+    assert named("Did anyone come at three?") == named("三点有人来吗") == ["03:00", "15:00"]
+    assert named("At 3 pm, or at 03:10?") == ["15:00", "03:10"] and named("Were there two cars this afternoon?") == []
+
+
+@pytest.fixture(scope="module")
+def films(tmp_path_factory):
+    """Six seconds each. A red thing is in view at the end of one, and at the start of the other."""
+    folder = tmp_path_factory.mktemp("films")
+    events = {"ends": Event(4, seconds=9), "begins": Event(0), "empty": Event(99)}
+    return {name: camera.film(folder / f"{name}.mp4", 6, [one], dusk=0, clock=0) for name, one in events.items()}
+
+
+@pytest.fixture
+def night(films, tmp_path):
+    """The gate's first two files follow on. Its last two, and the two cameras, do not."""
+    names = {
+        "gate/20260115_005954.mp4": "ends",
+        "gate/20260115_010000.mp4": "begins",
+        "gate/20260115_010006.mp4": "ends",
+        "gate/20260115_050000.mp4": "begins",
+        "gate/20260115_050006.mp4": "ends",
+        "porch/20260115_020000.mp4": "begins",
+    }
+    for name, film in names.items():
+        (path := tmp_path / "nvr" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(films[film], path)
+    return tmp_path / "nvr"
+
+
+def test_nothing_is_joined_across_a_gap_or_a_camera(night, tmp_path):
+    (night / "gate/@eaDir").mkdir()
+    shutil.copy(night / "gate/20260115_005954.mp4", night / "gate/@eaDir/SYNOPHOTO_FILM_M.mp4")
+    shutil.copy(night / "gate/20260115_005954.mp4", night / "gate/proxy.lrv")
+    outputs = ["--clips", night / "clips", "--pad", 1, "--output", tmp_path / "report.html"]
+    with Watchman() as server:
+        found = scan(server, tmp_path, night, *FIND, *outputs)
+        assert scan(server, tmp_path, night, *FIND, *outputs)["matches"] == found["matches"]
+        porch = scan(server, tmp_path, night, *FIND, "--camera", "Porch")
+        assert "gate, porch" in scan(server, tmp_path, night / "gate", night / "porch", "--camera", "x", status=2)
+    assert [
+        (one["camera"], one["clock_start"][11:18], round(one["end"] - one["start"])) for one in found["matches"]
+    ] == [
+        ("gate", "00:59:5", 4),
+        ("gate", "01:00:0", 2),
+        ("porch", "02:00:0", 2),
+        ("gate", "05:00:0", 2),
+        ("gate", "05:00:0", 2),
+    ]
+    assert found["matches"][2]["file"] == porch["matches"][0]["file"] == "porch/20260115_020000.mp4"
+    assert found["gaps"] == [
+        {"camera": "gate", "clock_start": "2026-01-15T01:00:12", "clock_end": "2026-01-15T05:00:00"}
+    ]
+    assert all(one["end"] > one["start"] for one in found["windows"]) and len(found["files"]) == 6
+    assert "'proxy.lrv'" in str(found["notes"]) and "SYNO" not in str(found)
+    lengths = {}
+    for clip in sorted((night / "clips").iterdir()):
+        with av.open(str(clip)) as container:
+            lengths[clip.name] = round(container.duration / av.time_base)
+    assert list(lengths.values()) == [6, 3, 3, 3, 3] and "2026-01-15_02-00-00_porch.mp4" in lengths
+    report = (tmp_path / "report.html").read_text()
+    assert report.count("data:image/jpeg") == 5 and 'class="gap"' in report and "<script" not in report
+
+
+def test_only_a_new_file_costs_requests_and_the_summary_knows_what_was_not_seen(night, films, tmp_path):
+    with Watchman() as server, shardchat.connect(server.url, data_dir=tmp_path) as model:
+        model.scan(night)
+        (night / "gate/20260115_005954.mp4").unlink()
+        (night / "gate/20260115_060000.mp4").write_text("damaged")
+        shutil.copy(films["empty"], night / "gate/20260115_070000.mp4")
+        server.asked.clear()
+        found = model.scan(night)
+    [(_, pictures), (summary, _)] = server.asked
+    assert pictures == 1 and found.left_out == ["gate/20260115_060000.mp4"] and found.gaps[1].camera == "gate"
+    assert "Nothing was recorded by gate from 2026-01-15 01:00:12 to 05:00:00" in summary
+    assert "could not be watched: gate/20260115_060000.mp4" in summary
+    assert (
+        summary.index("01:00:06") < summary.index("02:00:00-02:00:01, camera porch") < summary.index("[2026-01-15 05")
+    )
+
+
+def test_a_file_that_is_deleted_during_a_scan_is_left_out(night, tmp_path, monkeypatch):
+    def after_deleting(loader, media, *arguments, usual=runner.video_frames.pictures):
+        if "porch" in media.attachment.name:
+            os.remove(media.attachment.path)
+        return usual(loader, media, *arguments)
+
+    camera.film(night / "porch/20260115_020000.mp4", 3, seed=1)
+    monkeypatch.setattr(runner.video_frames, "pictures", after_deleting)
+    with Watchman() as server:
+        found = scan(server, tmp_path, night, *FIND)
+    assert found["left_out"] == ["porch/20260115_020000.mp4"] and len(found["matches"]) == 4
+    assert "'porch/20260115_020000.mp4' cannot be used" in str(found["notes"])
+
+
+def test_the_page_resumes_without_a_deleted_file_once_its_backend_is_up(night, tmp_path):
+    def state(tab):
+        return tab.exported()[-1]["scan"]
+
+    with Watchman() as first:
+        first.stalls, flags = True, {"backend": first.url, "media_dir": [night]}
+        with InProcess(tmp_path / "data", make_backend, **flags) as server, Tab(server) as tab:
+            scan_id = tab.act("scan", files=picked(night), find="a red thing")["answer"]
+            program.until(lambda: first.asked)
+    (night / "porch/20260115_020000.mp4").unlink()
+    with (
+        InProcess(tmp_path / "data", make_backend, wait=False, **flags) as server,
+        Tab(server, "a", tab.conversation) as tab,
+    ):
+        program.until(lambda: "Waiting for a model" in tab.post("scan", scan=scan_id).json()["progress"])
+        with Watchman(port=first.server_port) as second:
+            program.until(lambda: state(tab)["state"] != "running")
+            assert (state(tab)["state"], state(tab)["left_out"]) == ("finished", ["porch/20260115_020000.mp4"])
+            archive = tab.http.get(f"/page/clips/{tab.conversation}/{scan_id}").content
+            assert len(zipfile.ZipFile(io.BytesIO(archive)).namelist()) == 4
+            notes = tab.ask("Did anyone come at three?")["reply"]["notes"]
+            assert "Nothing was recorded from 2026-01-15 01:00:12 to 2026-01-15 05:00:00." in notes
+            assert "Nothing was recorded from 2026-01-15 01:00:12" in str(second.bodies[-1]["messages"][1])
+
+
+def test_gopro_chapters_follow_on_in_the_order_of_recording(tmp_path, berlin):
+    for name, minute in (("GX010041", 0), ("GX020041", 0), ("GX010042", 30)):
+        tags = {"creation_time": f"2026-01-15T07:{minute:02}:00Z"}
+        clips.clip(
+            tmp_path / f"{name}.MP4", 2, format="mp4", prepare=lambda s, tags=tags: s.container.metadata.update(tags)
+        )
+    with Watchman() as server:
+        found = scan(server, tmp_path / "data", tmp_path)
+    assert [(one["file"][:8], one["clock"][11:]) for one in found["files"]] == [
+        ("GX010041", "08:00:00"),
+        ("GX020041", "08:00:02"),
+        ("GX010042", "08:30:00"),
+    ]
+    assert [gap["clock_start"][11:] for gap in found["gaps"]] == ["08:00:04"]
+
+
+@pytest.mark.parametrize("clock", [0, 0.06])
+def test_a_bush_in_the_wind_hides_nothing_beside_it(tmp_path, clock):
+    events = [Event(8.1, 0.3, 0.5), Event(15.1, 0.5, 0.5, speed=0.05)]
+    times = changes_in(camera.film(tmp_path / "a.mp4", 24, events, dusk=0, clock=clock, bush=(92, 260)))
+    assert all(any(event.holds(time) for time in times) for event in events)
+    assert all(any(event.start <= time < event.start + 2.6 for event in events) for time in times)
