@@ -1,4 +1,4 @@
-"""ShardChat: flags -> Settings -> serve | ask | scan | batch | plan | doctor."""
+"""ShardChat: flags -> Settings -> serve | ask | scan | search | batch | plan | doctor."""
 
 import importlib
 import os

@@ -24,6 +24,7 @@ COMMANDS = {
     "serve": "Serve the page and the API. This is what runs without a command.",
     "ask": "Stream one answer.",
     "scan": "Watch a video of any length: describe it, or find a thing in it.",
+    "search": "Rank the moments of any amount of footage by words or by a picture.",
     "batch": "Ask one question of each file in some folders.",
     "plan": "Show where a model would go, without loading it.",
     "doctor": "Test the cards, the copies between them and the compiled packages.",
@@ -88,16 +89,16 @@ def build_parser() -> Parser:
     sub["ask"].add_argument("prompt", metavar="PROMPT", help="The question, or - to read it from standard input.")
     sub["ask"].add_argument("--attach", action="append", metavar="FILE", help="A picture, a video or a PDF.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
-        for command in (sub["ask"], sub["scan"], sub["batch"]):
+        for command in (sub["ask"], sub["scan"], sub["search"], sub["batch"]):
             forms = "90 or 1:30" if command is sub["batch"] else "90, 1:30, or a time of day such as @8:20:30"
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: {forms}.")
-    for command in (sub["ask"], sub["scan"]):
+    for command in (sub["ask"], sub["scan"], sub["search"]):
         command.add_argument("--clock", metavar="TIME", help="The time of day of the first frame, such as 8:20:00.")
     for command in (sub["ask"], sub["batch"]):
         command.add_argument("--prefix", metavar="TEXT", help="How the answer begins.")
         command.add_argument("--schema", metavar="FILE", help="A JSON Schema, for which the answer is valid JSON.")
         command.add_argument("--pages", type=_pages, metavar="LIST", help="Pages of a PDF or a TIFF: 5, 5-6 or 1,3,7-.")
-    for command in (sub["ask"], sub["scan"], sub["batch"]):
+    for command in (sub["ask"], sub["scan"], sub["search"], sub["batch"]):
         command.add_argument(
             "--crop",
             type=Crop.parse,
@@ -105,6 +106,7 @@ def build_parser() -> Parser:
             help="Use only this part of each picture or frame, in the upright original's pixels.",
         )
     _add_scan(sub["scan"])
+    _add_search(sub["search"])
     _add_batch(sub["batch"])
     _add_people(sub["users"], sub["keys"])
     sub["plan"].add_argument(
@@ -116,9 +118,9 @@ def build_parser() -> Parser:
     sub["doctor"].add_argument(
         "--report", metavar="FILE", help="Also measure the model, and write a report in Markdown."
     )
-    sub["pull"].add_argument("name", metavar="MODEL", help="A hub id, of a model, an adapter or a Whisper.")
+    sub["pull"].add_argument("name", metavar="MODEL", help="A hub id, of a model, an adapter, a Whisper or a SigLIP.")
     sub["backup"].add_argument("file", metavar="FILE", help="The archive: .tar, or .tar.gz to compress it.")
-    for name in ("scan", "batch", "doctor", "backup"):
+    for name in ("scan", "search", "batch", "doctor", "backup"):
         _add_switch(sub[name], "--overwrite", "Replace a file that ShardChat did not write, or that has been edited.")
     for name, command in sub.items():
         command.add_argument("--config", metavar="FILE", help="A TOML file of flags. Variables and flags override it.")
@@ -139,6 +141,16 @@ def _add_scan(command: Parser) -> None:
     command.add_argument("--find", metavar="TEXT", help="Give only the stretches in which this is in view.")
     command.add_argument("--window", metavar="SECONDS", help="The longest window with change in it. Default: 30.")
     command.add_argument("--output", metavar="FILE", help="Also write a .json, .csv, .md, .html, .srt or .vtt file.")
+    _add_footage(command)
+
+
+def _add_search(command: Parser) -> None:
+    command.add_argument("text", metavar="TEXT", help="What to look for. With --like, it may be left out.")
+    videos = command.add_argument("videos", nargs="+", metavar="VIDEO", help="Videos or folders, indexed if new.")
+    videos.required = False  # since with --like, the first of them may stand in the place of TEXT
+    command.add_argument("--like", metavar="PICTURE", help="Look for what is like this picture.")
+    command.add_argument("--top", metavar="N", help="So many results, each of which the model looks at. Default: 20.")
+    command.add_argument("--output", metavar="FILE", help="Also write a .json or .csv file.")
     _add_footage(command)
 
 

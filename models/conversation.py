@@ -26,6 +26,9 @@ Stage = Literal[
     "queue",
     "whisper",
     "listen",
+    "change",
+    "index_model",
+    "index",
     "decode",
     "encode",
     "prompt",
@@ -44,6 +47,9 @@ STAGES = {
     "capture": Text("Capturing CUDA graphs"),
     "whisper": Text("Downloading the speech model"),
     "listen": Text("Listening to the sound"),
+    "change": Text("Looking for change"),
+    "index_model": Text("Loading the index model"),
+    "index": Text("Indexing"),
     "decode": Text("Decoding the files"),
     "encode": Text("Encoding the frames"),
     "prompt": Text("Reading the prompt"),
@@ -69,6 +75,16 @@ class Sampling:
     max_pixels: int | None = None
     total_pixels: int | None = None  # of all a video's frames
     size: tuple[int, int] | None = None
+    is_even: bool = False  # a number of frames was named, which are then evenly spaced
+
+
+@dataclass(frozen=True)
+class Interest:
+    """Where in a file the frames or the pages are best spent, if the model cannot be shown enough of them."""
+
+    events: tuple[tuple[float, ...], ...] = ()  # for each, the times at which the picture changes
+    nearest: tuple[float, ...] = ()  # the times that are nearest to the question, the best first
+    pages: tuple[int, ...] = ()  # the same for a document
 
 
 @dataclass(frozen=True)
@@ -81,6 +97,8 @@ class Attachment:
     frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
     sampling: Sampling = Sampling()
     caption: str = ""  # what the model reads before it
+    interest: Interest | None = None
+    is_optional: bool = False  # nobody attached it, so the request goes on without it if it cannot be shown
 
     def select(self, **changes: Any) -> "Attachment":
         """With some fields of its selection changed."""
@@ -202,6 +220,7 @@ class Request:
     required_tool: str = ""  # the one that must be called, if it is named
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
+    offers_interest: bool = field(default=False, compare=False)  # see InterestWantedError
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
 
     def __post_init__(self) -> None:

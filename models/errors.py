@@ -24,6 +24,12 @@ class CutOffError(UserError):
     text_so_far = ""
 
 
+class InterestWantedError(UserError):
+    """Not enough of these attachments fits, so the request is to come again with an `Interest` for each."""
+
+    numbers: tuple[int, ...] = ()
+
+
 def queue_full(length: int) -> UserError:
     return UserError("The queue is full: {count} requests are waiting. Try again shortly.", "busy", count=length)
 

@@ -4,6 +4,7 @@ PICTURE_PIXELS = 250_000_000  # a phone's 200-megapixel mode fits
 FRAME_PIXELS = 8192 * 8192
 PAGES = 2_000  # of one TIFF or HEIC, which has no index of them
 PAGES_SHOWN = 256  # of one document
+PAGES_SEARCHED = 10_000  # of one document, for those that bear on a question
 LISTED_FRAMES = 2_048  # given one by one, in one API request
 TEXT_CHARACTERS = 1_000_000  # far past any context; counting the tokens of more would itself be slow
 MAP_CHARACTERS = 200_000

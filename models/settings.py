@@ -155,6 +155,12 @@ class Generation(Options):
     max_pixels: Count | None = option(
         None, "N", "At most N pixels in a picture or frame. Default: set by the plan; 262,144 on a CPU.", ge=1024
     )
+    sampling: Literal["auto", "even", "question"] = option(
+        "auto",
+        "",
+        "Where even frames would leave long gaps, auto spends them where the picture changes, "
+        "and question on the moments nearest to the question.",
+    )
     speech: Literal["auto", "on", "subtitles", "off"] = option(
         "auto",
         "",
@@ -172,6 +178,7 @@ class Generation(Options):
         tops = {name: top for name in names if (top := getattr(ceiling, name))}
         capped: dict[str, Any] = {name: min(getattr(self, name) or top, top) for name, top in tops.items()}
         capped["speech"] = min(self.speech, ceiling.speech, key=("off", "subtitles", "auto", "on").index)
+        capped["sampling"] = min(self.sampling, ceiling.sampling, key=("even", "auto", "question").index)
         return self.replace(**{name: value for name, value in capped.items() if value != getattr(self, name)})
 
 
@@ -192,6 +199,9 @@ class Settings(Generation):
     )
     language_model: str | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
     speech_model: str | None = option(None, "ID", "A Whisper checkpoint. Default: one that suits the hardware.")
+    index_model: str = option(
+        "google/siglip2-base-patch16-224", "ID", "An image-text embedding model, for searches. It runs on the CPU."
+    )
     model_dir: str | None = option(
         None, "FOLDER", "A folder of models. The page lists them, and --model takes their names."
     )

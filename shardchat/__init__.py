@@ -18,6 +18,7 @@ from ._model import Model, connect, load
 from ._plan import plan, suggest
 from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
 from ._scan import Cue, Gap, Match, Timeline, Window
+from ._search import Findings, Result
 from .models import __version__
 from .models.errors import UserError as Error
 
@@ -26,11 +27,13 @@ __all__ = [
     "Chat",
     "Cue",
     "Error",
+    "Findings",
     "Gap",
     "Match",
     "Model",
     "Plan",
     "Reply",
+    "Result",
     "Row",
     "Run",
     "Share",

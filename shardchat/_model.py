@@ -13,6 +13,7 @@ from ._options import AskOptions, BatchOptions, GenerationOptions, Options, StrP
 from ._progress import status_line
 from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
+from ._search import Findings, findings_of
 from .models.errors import UserError
 from .models.serving.manager import MakeBackend, Manager, make_backend
 from .models.settings import Settings
@@ -29,7 +30,9 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
     """
     settings = settings_of(model, options)
     # A worker that is started again after a fault must find the folders, wherever the program has moved to.
-    named = settings.model_dump(include={"model", "base_model", "language_model", "speech_model"}, exclude_none=True)
+    named = settings.model_dump(
+        include={"model", "base_model", "language_model", "speech_model", "index_model"}, exclude_none=True
+    )
     folders = {name: os.path.abspath(path) for name, path in named.items() if os.path.isdir(path)}
     return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_of(options))
 
@@ -122,6 +125,36 @@ class Model:
         """
         asked = {"prompt": prompt, "find": find, "window": window, "camera": camera, "clips": clips, "pad": pad}
         return timeline_of(self._running(), videos, output, overwrite, asked, options)
+
+    def search(
+        self,
+        text: str,
+        *videos: StrPath | list[StrPath],
+        like: File | None = None,
+        top: int | None = None,
+        camera: str | Sequence[str] | None = None,
+        clips: StrPath | None = None,
+        pad: float | None = None,
+        output: StrPath | None = None,
+        overwrite: bool = False,
+        **options: Unpack[AskOptions],
+    ) -> Findings:
+        """Rank the moments of any amount of footage, indexing first what is new. The model then looks at the best.
+
+        Args:
+            text: What to look for. With `like`, it may be empty.
+            videos: Videos or folders.
+            like: Look for what is like this picture, a path or a Pillow image.
+            top: So many results; 20 by default.
+            camera: Only this camera, or these.
+            clips: Write an MP4 of each result that the model has not rejected into this folder.
+            pad: The seconds before and after each clip's result; 2 by default.
+            output: Also write a `.json` or `.csv` file.
+            overwrite: Let `output` replace a file that no search wrote.
+            options: For this search alone, such as `start="@22:00"`.
+        """
+        asked = {"text": text, "top": top, "camera": camera, "clips": clips, "pad": pad}
+        return findings_of(self._running(), videos, like, output, overwrite, asked, options)
 
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation. The options, such as `system`, hold for all of it."""

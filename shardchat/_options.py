@@ -34,6 +34,7 @@ class GenerationOptions(TypedDict, total=False):
     max_frames: int | None
     fps: float | None
     max_pixels: int | None
+    sampling: Literal["auto", "even", "question"]
     speech: Literal["auto", "on", "subtitles", "off"] | bool
 
 
@@ -58,6 +59,7 @@ class Options(GenerationOptions, total=False):
     base_model: StrPath | None
     language_model: StrPath | None
     speech_model: StrPath | None
+    index_model: StrPath
     model_dir: StrPath | None
     gpus: str | int | Sequence[int]
     placement: Literal["auto", "balanced", "fewest", "single", "manual", "accelerate"]

@@ -33,6 +33,8 @@ class EstimatedFormat:
     sees: Sees = "everything"
     name: str = ""
     dialect: Dialect = UNKNOWN
+    frame_group = 1
+    tells_times = True  # uneven frames go as pictures, each after its time
 
     @property
     def drops_to_fit(self) -> bool:

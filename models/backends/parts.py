@@ -92,7 +92,7 @@ def _parts(view: View, frames: Iterator[Image.Image], as_video: bool) -> Iterato
     times = view.timestamps
     if view.kind == "image":
         yield from map(_picture, frames)
-    elif as_video and len(times) > 1:
+    elif as_video and len(times) > 1 and not view.is_uneven:
         if times[0]:
             yield _text(f"This clip begins at {format_time(times[0])} of the video.")
         yield _video(frames, len(times) / span_seconds(view.media), (view.width, view.height))

@@ -34,7 +34,9 @@ class PeerBackend(RemoteBackend):
 
     def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
         """The manager here has seen to the videos' words, whatever it found."""
-        return {"transcribed": True} if self.server.is_shardchat else super().extras(request, messages)
+        if not self.server.is_shardchat:
+            return super().extras(request, messages)
+        return {"transcribed": True, **request.generation.model_dump(include={"sampling"}, exclude_unset=True)}
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.server.is_shardchat or "notes" not in extras:

@@ -15,7 +15,7 @@ from ..conversation import Message, Progress, Reply, Request
 from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
-from ..media.fit.fitter import Sees, fit, open_files
+from ..media.fit.fitter import Sees, ask_for_interest, fit, open_files
 from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..settings import Settings
@@ -217,6 +217,7 @@ class RemoteBackend(Backend):
     ) -> list[dict[str, Any]]:
         """Also records in the reply what they show."""
         prompt = await asyncio.to_thread(fit, self.format, opened, request.generation, self.format.room)
+        ask_for_interest(prompt, request)
         if as_video := any(view.kind == "video" for view in prompt.views):
             sink(Progress("decode"))
             as_video = await self.server.takes_video()

@@ -117,6 +117,7 @@ class VllmBackend(RemoteBackend):
         self._follow_overrides(plan)
         self.plan, self.notes, self._ready = plan, plan.notes, True
         self.takes_tools = bool(re.search("--tool.call.parser", " ".join(plan.arguments(port))))
+        self.server.forces_calls = self.takes_tools
         self.format = EstimatedFormat(plan.shape.context, family.sees, family.name, dialects.VLLM)
         self.spawn(self.watch())
 

@@ -22,7 +22,7 @@ import torch
 from ..conversation import FinishReason, Progress, Request
 from ..errors import queue_full
 from ..families.recurrent import Recurrent
-from ..media.fit.fitter import fit
+from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
 from ..placement.planner import feature_cache_bytes
 from ..settings import Generation, Settings
@@ -114,6 +114,7 @@ class Engine(BaseEngine):
                 )
                 family = self.family.for_request(request)
                 prompt = fit(family, messages, request.generation, room)
+                ask_for_interest(prompt, request)
                 prompt.notes += family.request_notes(request)
                 positions = self.family.positions(self.runner.model, prompt.ids, prompt.views)
                 sequence.begin(family, prompt, positions)

@@ -48,6 +48,7 @@ class Family(Anatomy):
     tokenizer: Any
     drops_to_fit = True
     tokens_between_frames = 0.0  # about how many its markup adds for each frame of a video, as for their times
+    tells_times = True
     thinking = False
     closes_thinking = False  # where the template opens a think block whatever it is told
     prefix = ""  # how the answer begins
@@ -137,6 +138,10 @@ class Family(Anatomy):
     def shares_prefill(self) -> bool:
         """An encoder would attend across prompts, and a dynamic rotary embedding would go by the longest of them."""
         return self.causal and not self.uncapturable
+
+    @property
+    def frame_group(self) -> int:
+        return 1
 
     def view(self, media: Media, bounds: Bounds) -> View:
         raise NotImplementedError

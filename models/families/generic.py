@@ -47,6 +47,7 @@ class Size(NamedTuple):
 
 class Generic(GenericAnatomy, Family):
     takes_video = False
+    tells_times = False  # some processors write them out, and others pass them over
     mark = ""  # what stands for a picture where there is no chat template
     nests_pictures = True  # in a list for each conversation, as most processors want them
     tiles = True  # if the processor does
@@ -175,7 +176,7 @@ class Generic(GenericAnatomy, Family):
         return View(media, kind, *size, tokens(size, len(frames) or 1), frames)
 
     def _size_of(self, view: View) -> Size:
-        size = self._size(view.kind, view.width, view.height, len(view.frames) or 1)
+        size = self._size(view.kind, view.width, view.height, view.length or 1)
         return size._replace(tokens=size.tokens + TIME_TOKENS * len(view.frames))
 
     def cost(self, view: View) -> int:
@@ -195,10 +196,11 @@ class Generic(GenericAnatomy, Family):
         """A processor takes a frame's time to be its number over the rate. If that is untrue, it gets milliseconds."""
         if view.kind == "image" or not self.takes_video:
             return Clip(frames)
-        source, numbers = view.media.source, list(view.frames)
+        source, numbers = view.media.source, [frame for frame in view.frames for _ in range(view.repeat)]
         total, rate = len(source.times), round(len(source.times) / source.duration, 6)
         if any(abs(number / rate - source.times[number]) > 1e-3 for number in numbers):
-            total, rate, numbers = round(source.duration * 1000), 1000, [round(t * 1000) for t in view.timestamps]
+            total, rate = round(source.duration * 1000), 1000
+            numbers = [round(source.times[number] * 1000) for number in numbers]
         timing = VideoMetadata(total, rate, view.width, view.height, source.duration, frames_indices=numbers)
         return Clip(frames, timing)
 
@@ -256,7 +258,7 @@ class Generic(GenericAnatomy, Family):
             return [replace(views[0], tokens=sum(token in self.feature_ids for token in ids))]
         left, shown = {kind: iter(found) for kind, found in counts.items()}, []
         for view in views:
-            kind, pieces = (view.kind, 1) if self.takes_video else ("image", len(view.frames) or 1)
+            kind, pieces = (view.kind, 1) if self.takes_video else ("image", view.length or 1)
             tokens = sum(next(left[kind], 0) for _ in range(pieces)) if kind in left else view.tokens
             shown.append(replace(view, tokens=tokens))
         return shown

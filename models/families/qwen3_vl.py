@@ -35,15 +35,19 @@ class Qwen3VL(Qwen2VL):
         return super().vision_bytes(item) + int(sizes.spatial_merge_size**2 * (4 * sizes.hidden_size + 4 * 12))
 
     def placeholder(self, view: View) -> str:
-        return f"{self.processor.vision_start_token}{super().placeholder(view)}{self.processor.vision_end_token}"
+        return self._between_marks(super().placeholder(view))
+
+    def _is_in_pieces(self, view: View) -> bool:
+        return False  # its own markup has the times
 
     def markup(self, view: View) -> str:
         if view.kind == "image":
             return self.placeholder(view)
+        times = [time for time in view.timestamps for _ in range(view.repeat)]
         merge = self.vision_config.spatial_merge_size
         video = {
             "video_grid_thw": torch.tensor([[self._grid(view)[0], merge, merge]]),  # one token for each pair
-            "video_metadata": [SimpleNamespace(fps=1, frames_indices=view.timestamps)],
+            "video_metadata": [SimpleNamespace(fps=1, frames_indices=times)],
         }
         return str(self.processor.replace_video_token(video, 0))
 

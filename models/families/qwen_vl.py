@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -64,6 +65,10 @@ class Qwen2VL(Family):
     def tower_cuts(self) -> tuple[int, ...]:
         return self.vision_config.num_heads, *self.tower_sizes()
 
+    @property
+    def frame_group(self) -> int:
+        return int(self.pair)
+
     def view(self, media: Media, bounds: budget.Bounds) -> View:
         most = min(bounds.tokens, bounds.picture_tokens, (bounds.pixels or 10**12) // self.pixels_per_token)
         if media.source.kind == "image":
@@ -90,7 +95,21 @@ class Qwen2VL(Family):
         return columns * self.side, rows * self.side, rows * columns
 
     def placeholder(self, view: View) -> str:
-        return str(self.processor.image_token if view.kind == "image" else self.processor.video_token)
+        token = str(self.processor.image_token if view.kind == "image" else self.processor.video_token)
+        return self._between_marks(token) if self._is_in_pieces(view) else token
+
+    def markup(self, view: View) -> str:
+        """The model assumes an even rate. So each uneven frame is a clip of its own, after its time."""
+        if not self._is_in_pieces(view):
+            return self.placeholder(view)
+        return "".join(f"Frame at {time:.1f} s:{self.placeholder(view)}" for time in view.timestamps)
+
+    def _is_in_pieces(self, view: View) -> bool:
+        return view.is_uneven and view.kind == "video"
+
+    def _between_marks(self, token: str) -> str:
+        marks = [self.config.vision_start_token_id, self.config.vision_end_token_id]
+        return token.join(self.tokenizer.convert_ids_to_tokens(marks))
 
     @property
     def feature_ids(self) -> set[int]:
@@ -100,6 +119,7 @@ class Qwen2VL(Family):
         """Worked out for each prompt. The model's own `rope_deltas` would belong to whoever asked last."""
         tokens = torch.tensor([ids])
         kinds = (tokens == self.processor.image_token_id) + 2 * (tokens == self.processor.video_token_id)
+        views = [piece for view in views for piece in self._pieces(view)]
         grids = {
             f"{kind}_grid_thw": torch.tensor(found)
             for kind in ("image", "video")
@@ -108,12 +128,15 @@ class Qwen2VL(Family):
         timing = self.timing([view for view in views if view.kind == "video"])
         return model.model.get_rope_index(tokens, kinds, **grids, **timing)[0]
 
+    def _pieces(self, view: View) -> list[View]:
+        return [replace(view, frames=(frame,)) for frame in view.frames] if self._is_in_pieces(view) else [view]
+
     def timing(self, videos: list[View]) -> dict[str, Any]:
         return {}
 
     def _grid(self, view: View) -> list[int]:
         patch = self.vision_config.patch_size
-        return [max(1, math.ceil(len(view.frames) / self.pair)), view.height // patch, view.width // patch]
+        return [max(1, math.ceil(view.length / self.pair)), view.height // patch, view.width // patch]
 
     def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
         """The tower attends within one pair of frames at a time, so batches change nothing."""

@@ -181,7 +181,8 @@ class MediaLoader:
         slots = self._streaming if len(view.frames) > 1 else self._quick
         with _naming(media.attachment), slots.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
-            yield from self._call(task, arguments, cancelled)
+            with contextlib.closing(self._call(task, arguments, cancelled)) as pictures:
+                yield from (picture for picture in pictures for _ in range(view.repeat))
 
     def stream(
         self, task: str, attachment: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
@@ -190,7 +191,7 @@ class MediaLoader:
         with _naming(attachment):
             yield from self._call(task, (attachment.path.absolute(), *arguments), cancelled)
 
-    def _call(self, task: str, arguments: tuple[Any, ...], cancelled: threading.Event) -> Iterator[Any]:
+    def _call(self, task: str, arguments: tuple[Any, ...], cancelled: threading.Event) -> Generator[Any, None, None]:
         child = self._borrow()
         finished = False
         try:

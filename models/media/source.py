@@ -155,6 +155,15 @@ class View:
     frames: tuple[int, ...] = ()
     detail: str = ""  # whatever else the features depend on
     pages: tuple["View", ...] = ()  # a document's, which take its place in the prompt
+    is_uneven: bool = False  # whether the attachment's `interest` chose the frames
+    repeat: int = (
+        1  # how often each frame is given. A model that merges neighbouring frames must not merge distant ones
+    )
+
+    @property
+    def length(self) -> int:
+        """In frames, as the model gets them."""
+        return len(self.frames) * self.repeat
 
     @property
     def timestamps(self) -> list[float]:
@@ -173,7 +182,7 @@ class View:
     def key(self) -> str:
         """Equal keys mean equal features."""
         size = f"{self.width}x{self.height}"
-        return f"{self.media.pixels_key} {self.kind} {size} {self.tokens} {self.frames} {self.detail}"
+        return f"{self.media.pixels_key} {self.kind} {size} {self.tokens} {self.frames} {self.repeat} {self.detail}"
 
 
 def shrink(width: int, height: int, pixels: int | None, edge: int | None = None) -> tuple[int, int]:

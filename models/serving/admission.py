@@ -225,7 +225,8 @@ class Admission:
             answer.model, answer.notes = backend.identity, self._notes
             has_news = any(one.cues or one.notes for one in transcripts)
             transcribed = add_transcripts(answer.request, transcripts, backend.safe_context) if has_news else None
-            answer.hand_to(recording(backend, not self.is_locked), self.settings.time_limit, transcribed)
+            submit = self._media.interests.around(recording(backend, not self.is_locked))
+            answer.hand_to(submit, self.settings.time_limit, transcribed)
         except Exception as error:
             log.exception("A request could not be handed to the backend")
             answer.put(unavailable(error))

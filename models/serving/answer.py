@@ -18,7 +18,8 @@ from ..utils.i18n import Text
 from .usage_timer import Activity, UsageTimer
 
 Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
-WORKING = ("decode", "encode", "prompt")  # in the other stages a request waits, which its time limit leaves out
+# In the other stages a request waits, which its time limit leaves out.
+WORKING = ("change", "index", "decode", "encode", "prompt")
 ON_THE_CARDS = ("encode", "prompt")
 CUT_JSON = Text("The JSON was cut off before its end. Allow a longer answer (--max-new-tokens).")
 ONLY_THOUGHT = {  # by finish reason

@@ -1,14 +1,17 @@
-"""All that this process reads from users' files: their frames, their words, and the cache of both."""
+"""All that this process reads from users' files: their frames, their words, their index, and the cache of those."""
 
 import logging
 import threading
 
 from ..conversation import Attachment, Request, Transcript
 from ..errors import UserError, unavailable
+from ..index.embedder import Embedder
+from ..index.index import Index
 from ..media.loader import MediaLoader, Report
 from ..settings import Settings
 from ..speech.transcriber import Transcriber
 from ..utils.cache import Cache, UserCache
+from .interest import InterestFinder
 
 log = logging.getLogger("shardchat")
 
@@ -16,7 +19,11 @@ log = logging.getLogger("shardchat")
 class MediaService:
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self.loader, self.cache = MediaLoader(settings), cache
-        self._transcriber = Transcriber(self.loader)
+        self._transcriber, self._embedder = Transcriber(self.loader), Embedder()
+        self.interests = InterestFinder(self.loader, self._embedder, cache)
+
+    def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> Index:
+        return Index(self._embedder, self.loader, cache, cancelled, report)
 
     def transcribe(
         self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report
@@ -41,4 +48,5 @@ class MediaService:
 
     def close(self) -> None:
         self._transcriber.close()
+        self._embedder.close()
         self.loader.close()

@@ -12,6 +12,7 @@ from ..media.footage.cameras import Placed
 from ..media.footage.recordings import Recording
 from ..media.footage.time_range import Bound, divide
 from ..media.source import Media
+from ..selection import Crop
 from ..serving.manager import Manager
 from ..utils.i18n import Text
 from .inputs import VIDEO_ENDINGS, files_in, is_our_clip, natural_order, say_passed_over
@@ -27,6 +28,10 @@ class Videos:
 
     files: list[Attachment | UserError]
     notes: list[Text] = field(default_factory=list)
+
+    def cropped(self, crop: Crop | None) -> "Videos":
+        files = [file.select(crop=crop) if crop and isinstance(file, Attachment) else file for file in self.files]
+        return replace(self, files=files)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..conversation import Attachment, Message, Reply, Request
+from ..media.source import Media
 from ..settings import Generation
 from ..utils.i18n import Text
 from . import odds
@@ -14,13 +15,20 @@ WORD_TOKENS = 4  # enough for a yes in bold
 
 
 class Judge:
-    def __init__(self, asker: Asker, thing: str, generation: Generation, folder: Path) -> None:
-        """`folder` takes the drawings."""
+    def __init__(
+        self, asker: Asker, thing: str, generation: Generation, folder: Path, example: Media | None = None
+    ) -> None:
+        """`folder` takes the drawings. With an `example`, `thing` is a question about that and a second picture."""
         self._asker, self._folder = asker, folder
         generation = generation.replace(thinking="off") if generation.thinking == "on" else generation
         self.generation = generation.replace(temperature=0, max_new_tokens=WORD_TOKENS, seed=None)
-        self.calibration = odds.calibrate(thing, self._ask_about_drawings)
-        things = [thing] if self.calibration.decoy_blank is None else [thing, odds.DECOY]
+        self._example = [example.attachment] if example else []
+        self.key = (self.generation.model_dump(), example and example.pixels_key)  # all else that an answer depends on
+        if example:
+            self.calibration = odds.against_blanks(self._ask_about_drawings([(one, thing) for one in odds.BLANKS]))
+        else:
+            self.calibration = odds.calibrate(thing, self._ask_about_drawings)
+        things = [thing, odds.DECOY] if self.calibration.leans else [thing]
         self.questions = [*map(odds.question, things)]  # for each picture
         self._unclear = self._by_word = 0
 
@@ -28,12 +36,14 @@ class Judge:
         asked: list[tuple[tuple[object, ...], Request]] = []
         for drawing, thing in pairs:
             odds.draw(drawing).save(file := self._folder / f"{drawing}.png")
-            key = ("drawing", drawing, text := odds.question(thing), self.generation.model_dump())
+            key = ("drawing", drawing, text := odds.question(thing), *self.key)
             asked.append((key, self.request(text, Attachment(file, drawing))))
         return [odds.Verdict(kept["odds"], kept["word"]) for kept in self._asker.answers(asked, self.read)]
 
-    def request(self, question: str, *pictures: Attachment) -> Request:
-        return Request((Message("user", (*pictures, question)),), self.generation, logprobs=odds.ALTERNATIVES)
+    def request(self, question: str, picture: Attachment) -> Request:
+        return Request(
+            (Message("user", (*self._example, picture, question)),), self.generation, logprobs=odds.ALTERNATIVES
+        )
 
     @staticmethod
     def read(reply: Reply) -> dict[str, Any]:

@@ -19,6 +19,11 @@ from ..conversation import Reply
 
 ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows
 WORDS = {"yes": r"yes\b|是|有|对", "no": r"no\b|否|不|没"}
+OPEN_QUESTION = re.compile(
+    r"^\W*((at|in|on|for|from) )?(when|where|who|whose|what|which|why|how)\b(?!-)"
+    r"|什么|何时|几点|哪|谁|为何|多少|多久|怎么|如何",
+    re.I,
+)
 DECOY = "a giraffe"  # seldom in view, so its odds tell how ready the model is to say yes to one frame
 SURE = 2.0  # log odds
 LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set the bar
@@ -46,6 +51,11 @@ class Verdict:
 def question(thing: str) -> str:
     asked = thing if thing.endswith(("?", "？")) else f"Does this image contain {thing.rstrip('.。')}?"
     return f"{asked} Answer with yes or no."
+
+
+def is_open_question(text: str) -> bool:
+    """Whether it asks for more than a yes or a no."""
+    return bool(OPEN_QUESTION.search(text))
 
 
 def _word(text: str) -> str:
@@ -101,12 +111,17 @@ class Calibration:
 
         Where the thing plainly comes and goes, the footage itself shows what its absence and its presence look like.
         """
-        comes_and_goes = self.decoy_blank is not None and usual < 0 and highest - usual > PLAIN_RISE
+        comes_and_goes = self.leans and usual < 0 and highest - usual > PLAIN_RISE
         return min(max(0.0, (usual + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
 
     @property
     def takes_its_word(self) -> bool:
         return not self.least_rise and self.decoy_blank is None
+
+    @property
+    def leans(self) -> bool:
+        """Whether its odds were usable, but too unsure to stand without the decoy."""
+        return self.decoy_blank is not None
 
     @property
     def least_score(self) -> float:
@@ -117,6 +132,13 @@ class Calibration:
 def _corrected(rise: float, decoy_rise: float) -> float:
     """The mean of two comparisons: with a blank picture, and with the decoy on the same picture."""
     return rise - decoy_rise / 2
+
+
+def against_blanks(verdicts: list[Verdict]) -> Calibration:
+    """For a question that cannot be tried on shapes, from its answers for the blank pictures."""
+    if len(known := [one.odds for one in verdicts if one.odds is not None]) < len(verdicts):
+        return Calibration(says_yes_to_blanks=all(verdict.word for verdict in verdicts))
+    return Calibration() if (blank := statistics.mean(known)) < -SURE else Calibration(blank, LEAST_CONTRAST)
 
 
 def calibrate(thing: str, ask: Callable[[list[tuple[Drawing, str]]], list[Verdict]]) -> Calibration:

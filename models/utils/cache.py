@@ -24,19 +24,22 @@ from .units import GIB, MIB
 DAY = 24 * 3600
 KEPT_SECONDS = 30 * DAY  # since an entry was last used
 KEPT_ON_DISK, KEPT_IN_MEMORY = GIB, 64 * MIB
+INDEX, INDEX_ON_DISK = "index", 16 * GIB  # a folder within the cache's, for embeddings. A million moments take 0.8 GB
 LOCK_SECONDS = 10
 # With SQLite's defaults, a deleted entry's text would stay in free pages and in the write-ahead log.
 LEAVING_NO_TRACE = {"sqlite_secure_delete": 1, "sqlite_journal_mode": "truncate", "sqlite_mmap_size": 0}
+Entry = str | bytes
 
 
 class Cache:
     """Processes may share the folder. Without one, or while it cannot be used, entries last as long as this object."""
 
-    def __init__(self, folder: Path | None = None, kept_seconds: float = KEPT_SECONDS) -> None:
-        self.folder, self.kept_seconds = folder, kept_seconds
+    def __init__(self, folder: Path | None = None, kept_seconds: float = KEPT_SECONDS, is_index: bool = False) -> None:
+        self.folder, self.kept_seconds, self._limit = folder, kept_seconds, INDEX_ON_DISK if is_index else KEPT_ON_DISK
+        self.index: Cache = self if is_index else Cache(folder and folder / INDEX, kept_seconds, is_index=True)
         self.failure = ""  # why the latest entry did not reach the folder
         self._disk: diskcache.Cache | None = None
-        self._memory: Lru[tuple[str, str]] = Lru(KEPT_IN_MEMORY)  # each entry's text and tag
+        self._memory: Lru[tuple[Entry, str]] = Lru(KEPT_IN_MEMORY)  # each entry's text and tag
         self._forgotten_at: Lru[float] = Lru(10_000)  # by scope
         self._lock = threading.Lock()
 
@@ -52,6 +55,8 @@ class Cache:
             self._memory.discard(lambda entry: entry[1] in tags)
             for tag in tags if disk is not None else ():
                 disk.evict(tag)
+        if self.index is not self and not self.index.forget(scopes):
+            self.failure = self.index.failure
         return not self.failure
 
     def close(self) -> None:
@@ -60,13 +65,17 @@ class Cache:
             if self._disk is not None:
                 self._disk.close()
             self.folder = self._disk = None
+        if self.index is not self:
+            self.index.close()
 
     def sweep(self) -> None:
         with self._using(create=False) as disk:
             if disk is not None:
                 disk.expire()
+        if self.index is not self:
+            self.index.sweep()
 
-    def _get(self, view: "UserCache", name: str) -> str | None:
+    def _get(self, view: "UserCache", name: str) -> Entry | None:
         """An entry that is used is kept longer. One that had no scope but its user takes the reader's."""
         text, expires, tag = None, 0.0, ""
         with self._using(create=False) as disk:
@@ -79,7 +88,7 @@ class Cache:
             self._put(view, name, text)
         return text
 
-    def _put(self, view: "UserCache", name: str, text: str) -> None:
+    def _put(self, view: "UserCache", name: str, text: Entry) -> None:
         with self._using(create=True) as disk:
             if (self._forgotten_at.get(view.scope) or 0) > view.opened_at:
                 return
@@ -88,6 +97,11 @@ class Cache:
                 return
         self._memory.put(name, (text, _hash(view.scope)), len(text))
 
+    def _drop(self, name: str) -> None:
+        with self._using(create=False) as disk:
+            if disk is not None:
+                disk.delete(name)
+
     @contextlib.contextmanager
     def _using(self, create: bool) -> Iterator[Any]:
         """Gives the folder's cache, or None. An error in the block ends only the block, and sets `failure`."""
@@ -95,7 +109,7 @@ class Cache:
             self.failure = ""
             with self._noting_errors():
                 if self.folder and self._disk is None and (create or self.folder.exists()):
-                    self._disk = _open(self.folder)
+                    self._disk = _open(self.folder, self._limit)
             with self._noting_errors():
                 yield self._disk
 
@@ -119,19 +133,34 @@ class UserCache:
     opened_at: float = field(default_factory=time.monotonic)
 
     def get(self, *key: object) -> Any:
-        """None if there is no such entry."""
-        return json.loads(self.cache._get(self, _hash([self.user, *key])) or "null")
+        """None if there is no such entry, or if it is damaged."""
+        with contextlib.suppress(ValueError):
+            return json.loads(self.cache._get(self, _hash([self.user, *key])) or "null")
+        return None
 
     def put(self, value: Any, *key: object) -> None:
         self.cache._put(self, _hash([self.user, *key]), json.dumps(value))
 
+    def get_bytes(self, *key: object) -> bytes | None:
+        """From the index's own store, which has more room."""
+        found = self.cache.index._get(self, _hash([self.user, *key]))
+        return found if isinstance(found, bytes) else None
 
-def _open(folder: Path) -> diskcache.Cache:
+    def put_bytes(self, value: bytes, *key: object) -> None:
+        self.cache.index._put(self, _hash([self.user, *key]), value)
+
+    def drop_bytes(self, *key: object) -> None:
+        self.cache.index._drop(_hash([self.user, *key]))
+
+
+def _open(folder: Path, limit: int) -> diskcache.Cache:
+    if folder.name == INDEX:
+        folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     for loose in folder.glob("[0-9a-f]" * 64 + ".json*"):  # the first format's entries, which name no owner
         loose.unlink(missing_ok=True)
-    return diskcache.Cache(str(folder), LOCK_SECONDS, size_limit=KEPT_ON_DISK, tag_index=1, **LEAVING_NO_TRACE)
+    return diskcache.Cache(str(folder), LOCK_SECONDS, size_limit=limit, tag_index=1, **LEAVING_NO_TRACE)
 
 
 def _hash(value: object) -> str:

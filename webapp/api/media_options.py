@@ -46,6 +46,7 @@ class Sizes(Options):
         values = self.model_dump(include=set(Sizes.model_fields), exclude_none=True)
         if count := values.pop("num_frames", None):
             values["min_frames"] = values["max_frames"] = min(count, self.max_frames or count)
+            values["is_even"] = True
         if self.resized_width:
             values["size"] = values.pop("resized_width"), values.pop("resized_height")
         return values
@@ -85,7 +86,7 @@ class VideoLoading(Options):
     def given(self) -> dict[str, Any]:
         if not self.num_frames:
             return {}
-        return {"max_frames": MOST_FRAMES if self.num_frames < 0 else self.num_frames}
+        return {"max_frames": MOST_FRAMES if self.num_frames < 0 else self.num_frames, "is_even": True}
 
 
 class LoadingOptions(Options):

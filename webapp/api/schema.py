@@ -96,6 +96,7 @@ class ChatRequest(MediaRequest):
     chat_template_kwargs: TemplateOptions | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    sampling: Literal["auto", "even", "question"] | None = None
     speech: Literal["auto", "on", "subtitles", "off"] | None = None
     transcribed: bool | None = None  # the messages hold the videos' words already
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
@@ -141,6 +142,7 @@ class ChatRequest(MediaRequest):
             "frequency_penalty": self.frequency_penalty,
             "seed": self.seed,
             "thinking": self.thinking,
+            "sampling": self.sampling,
             "speech": self.speech,
         }
         return {name: value for name, value in values.items() if value is not None}

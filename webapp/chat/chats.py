@@ -22,6 +22,7 @@ from webapp.media import drafts, picker, recordings, sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, RangeFields
 from webapp.scans.scans import Scans
+from webapp.scans.searches import Searches
 from webapp.state import AppState
 from webapp.store.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
 from webapp.store.files import EXPIRY_SECONDS
@@ -33,7 +34,7 @@ FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
 
 class Chats:
     def __init__(self, state: AppState) -> None:
-        self.state, self.scans = state, Scans(state)
+        self.state, self.scans, self.searches = state, Scans(state), Searches(state)
         self._writing: dict[tuple[str, str], AnswerJob] = {}  # by owner and conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
@@ -138,11 +139,12 @@ class Chats:
         with self._lock:
             with self._change(owner, conversation, attempt.is_new) as stored:
                 question = ask(stored)
-                messages, notes = questions.messages(self.scans, stored, question)
+                frames = questions.scan_frames(self.scans, stored, question)
+                messages, notes = questions.messages(self.scans, stored, question, frames)
                 request = Request(messages, generation, sender=self.state.access.sender(owner, conversation))
                 self.state.manager.check(request)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
-            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="")
+            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
             job = AnswerJob(self.state, owner, conversation, entry, self.state.manager.submit(request), files, notes)
             self._writing[owner, conversation] = job
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
@@ -270,6 +272,7 @@ class Chats:
 
     def close(self) -> None:
         self.scans.close()
+        self.searches.close()
         for writing in list(self._writing.values()):
             writing.close(CLOSING_SECONDS)
 

@@ -10,7 +10,7 @@ from models.utils.i18n import Text
 from webapp.media import drafts, recordings
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, RangeFields
-from webapp.scans import context
+from webapp.scans import context, frames
 from webapp.scans.scans import Scans, scan_in
 from webapp.store.conversation import Conversation, Entry, File
 
@@ -62,8 +62,31 @@ def apply_range(question: Entry, earlier: Sequence[Entry], typed: RangeFields) -
             file.select(pages=pages)
 
 
-def messages(scans: Scans, stored: Conversation, question: Entry) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
-    """With the notes that say what the model is not told. Of a scan it gets text, and none of the files."""
+def scan_frames(scans: Scans, stored: Conversation, question: Entry) -> list[File]:
+    """For a question that follows a scan and has no files of its own."""
+    path, manager = stored.path(question.id), scans.state.manager
+    latest = next((entry for entry in reversed(path) if entry.scan or entry.files), None)
+    if not (latest and latest.scan) or question.focus:
+        return []
+    backend = manager.backend
+    most = frames.MOST_ON_CPU if backend and backend.plan and backend.plan.on_cpu else frames.MOST
+    count = min(most, manager.settings.max_attachments - sum(len(entry.files) for entry in path))
+    timeline = scans.snapshot(stored.owner, stored.id, latest.id).in_order()
+    chosen = frames.choose(timeline, latest.scan, question.text, max(count, 0))
+    return [file for file in chosen if _is_there(scans, stored, file)]
+
+
+def _is_there(scans: Scans, stored: Conversation, file: File) -> bool:
+    try:
+        return scans.state.locate(stored.owner, stored.id, file).is_file()
+    except UserError:
+        return False
+
+
+def messages(
+    scans: Scans, stored: Conversation, question: Entry, of_scan: list[File]
+) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
+    """With the notes that say what the model is not told. Of a scan it gets text, and the frames `of_scan`."""
     state, path, notes = scans.state, stored.path(question.id), recordings.notes(question)
     focus, replaced = {file.id: file for file in question.focus}, _replaced_by_parts(scans, stored, path)
 
@@ -72,6 +95,9 @@ def messages(scans: Scans, stored: Conversation, question: Entry) -> tuple[tuple
         for file, caption in zip(files, recordings.captions(files), strict=True):
             attachment = replace(state.attachment(stored.owner, stored.id, file), caption=caption)
             yield attachment.select(omitted=True) if file.id in replaced else attachment
+        for file in of_scan if entry.id == question.id else ():
+            attachment = state.attachment(stored.owner, stored.id, file)
+            yield replace(attachment, caption=frames.caption(file), is_optional=True)
 
     def text(entry: Entry) -> str:
         if not entry.scan:

@@ -25,6 +25,7 @@ FIELDS = {
     "quantize": Text("Quantization"),
     "repetition-penalty": Text("Repetition penalty"),
     "revision": Text("Revision"),
+    "sampling": Text("Choice of frames"),
     "seed": Text("Seed"),
     "speech": Text("Speech"),
     "system": Text("System prompt"),
@@ -41,6 +42,8 @@ CHOICES = {
     "single": Text("Single card"),
     "manual": Text("Manual map"),
     "accelerate": Text("Stock auto"),
+    "even": Text("Even"),
+    "question": Text("By the question"),
     "on": Text("Always listen"),
 }
 FLAG = re.compile(rf"--({'|'.join(FIELDS)})(?![\w-])(?: ({'|'.join(CHOICES)}|[48]bit|b?float\d+|cpu|\{{\w+\}})(?!\w))?")

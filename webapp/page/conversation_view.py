@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt
 
 from models.selection import Selection
+from webapp.page import seen
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
 from webapp.store.conversation import Conversation, Entry, File
@@ -40,13 +41,13 @@ def _messages(view: Templates, stored: Conversation, path: list[Entry], busy: bo
         versions[entry.parent, entry.role].append(entry.id)
 
     def picture(file: File, chosen: Selection) -> str:
-        part = {"page": chosen.pages, "time": chosen.time, "crop": chosen.crop}
+        part = {"page": chosen.pages, "time": chosen.time, "crop": chosen.crop, "track": file.selection.track}
         return frame_address(f"{folder}/{file.id}", **part, edge=PICTURE_EDGE)
 
     return [
         view["conversation"].message(
             entry,
-            files,
+            seen.with_frames(entry, path, files),
             folder,
             versions[entry.parent, entry.role],
             is_last=entry is path[-1] and not busy,

@@ -29,6 +29,7 @@ def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> st
     messages: list[dict[str, Any]] = [
         entry.model_dump(mode="json", include={"role", "text", "reply"}, exclude=HIDDEN, exclude_none=True)
         | {"files": [*map(_file_json, entry.files)], "focus": [*map(_file_json, entry.focus)]}
+        | ({"frames": [*map(_file_json, entry.frames)]} if entry.frames else {})
         | {name: text for name in ("reasoning", "error") if (text := getattr(entry, name))}
         | ({"scan": _scan_json(entry.scan, timelines[entry.id])} if entry.scan else {})
         for entry in conversation.path()

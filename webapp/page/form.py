@@ -138,6 +138,13 @@ class Form:
             info=t("Subtitles come first. Automatic listens in a scan, and to short videos."),
             filterable=False,
         )
+        controls["sampling"] = gr.Dropdown(
+            [(t("Automatic"), "auto"), (t("Even"), "even"), (t("By the question"), "question")],
+            value="auto",
+            label=t("Choice of frames"),
+            info=t("In a long video, Automatic spends the frames where the picture changes."),
+            filterable=False,
+        )
         controls["temperature"] = gr.Slider(0, 2, step=0.05, label=t("Temperature"))
         controls["top_p"] = gr.Slider(0.01, 1, value=1, step=0.01, label=t("Top-p"))
         labels = {

@@ -64,6 +64,11 @@ class Labels:
         """The time of day of a moment in a video, or empty."""
         return readable(later(file.clock, seconds)) if file.clock else ""
 
+    def frame_time(self, frame: File) -> str:
+        """Of a scan's frame: its time on the timeline, its time of day and its camera."""
+        time = frame.selection.time or 0.0
+        return " · ".join(filter(None, [tenths(frame.offset + time), self.clock_at(frame, time), frame.camera]))
+
     def starts(self, file: File) -> str:
         """When a video starts and how that is known, or empty."""
         return self.t(say_clock(file.clock, file.clock_source)) if file.clock else ""

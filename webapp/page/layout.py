@@ -6,6 +6,7 @@ import gradio as gr
 from fastapi import FastAPI
 
 from models.conversation import Progress
+from models.tasks.clips import PAD_SECONDS
 from models.utils.i18n import Text
 from webapp.page import activity, gradio_internals, markdown
 from webapp.page.chat import Chat
@@ -16,7 +17,7 @@ from webapp.page.widgets import html, part
 from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
-STYLES = ("page.css", "scan.css", "boxes.css", "viewer.css", "box.css", "people.css")
+STYLES = ("page.css", "scan.css", "search.css", "boxes.css", "viewer.css", "box.css", "people.css")
 
 
 def page_app(state: AppState, language: str) -> FastAPI:
@@ -72,12 +73,14 @@ def _script(view: Templates, generation: list[str]) -> str:
         "language": t.language,
         "gradio": gradio_internals.SELECTORS | {"unchanged": gr.skip()},
         "generation": generation,
+        "clipPad": PAD_SECONDS,
         "sidebars": {"saved": t("Conversations"), "settings": t("Settings")},
         "markup": {
             "decoding": view.progress(Progress("decode")),
             "saving": view["common"].step(Text("Making the file")),
             "reasoning": view["conversation"].reasoning(""),
             "findings": view["conversation"].scan_findings(),
+            "result": view["conversation"].search_result(),
             "lane": view["conversation"].lane(),
             "unreadPreview": view["box"].unread_preview(),
             "activity": view["people"].activity(activity.DAYS),
@@ -94,6 +97,10 @@ def _script(view: Templates, generation: list[str]) -> str:
             "askAbout": t("Ask about {time}"),
             "still": t("No change"),
             "change": t("Something changes"),
+            "checking": t("Checking…"),
+            "unchecked": t("Not checked"),
+            "confirmed": t("Confirmed"),
+            "rejected": t("Rejected"),
             "gap": t("Not recorded"),
             "unwatched": t("Could not be watched"),
             "match": t("In view"),

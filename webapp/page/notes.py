@@ -7,6 +7,7 @@ from models.utils.i18n import Text
 # How the template of each begins.
 ROUTINE = (
     "Sampled {count} frames",
+    "The frames of '{name}' were chosen by the question",
     "Time of day:",
     "The range {typed} was read as times of day",
     "The model was shown one frame of",

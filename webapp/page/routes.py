@@ -20,6 +20,7 @@ from webapp.page.box import BoxLook, BoxView
 from webapp.page.html import Templates, templates_in
 from webapp.page.looking import Look, Looking
 from webapp.page.scan_view import ScanLook, ScanView
+from webapp.page.search_view import SearchLook, SearchView
 
 Handler = Callable[[str, Any], dict[str, Any]]  # given the owner, and the request's body
 
@@ -48,6 +49,7 @@ def routes(chats: Chats) -> APIRouter:
     # What may wait for a decoder runs on other threads than the looks, so that it cannot hold them up.
     add("/look", Look, lambda view: Looking(chats, view).look, asyncio.to_thread)
     add("/scan", ScanLook, lambda view: ScanView(chats.scans, view).look, asyncio.to_thread)
+    add("/search", SearchLook, lambda view: SearchView(chats.searches, view).look, run_in_threadpool)
     add("/act", Action, lambda view: Actions(chats, view).act, run_in_threadpool)
     add("/box", BoxLook, lambda view: BoxView(chats, view).look, run_in_threadpool)
     return router

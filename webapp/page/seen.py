@@ -14,6 +14,20 @@ class ShownPage(NamedTuple):
     selection: Selection  # that page alone, with any crop
 
 
+def with_frames(entry: Entry, path: list[Entry], files: list[File]) -> list[File]:
+    """The files that an answer's request had, which after a scan end with some of its frames."""
+    if not entry.frames:
+        return files
+    earlier = itertools.takewhile(lambda one: one is not entry, path)
+    return [*(file for one in earlier for file in one.files), *entry.frames]
+
+
+def frames(entry: Entry, files: list[File]) -> list[File]:
+    """Those of a scan that the model was shown. `files` are from `with_frames`."""
+    first = len(files) - len(entry.frames)
+    return [files[shown.index] for shown in (entry.reply.media if entry.reply else []) if shown.index >= first]
+
+
 def strips(entry: Entry, files: list[File]) -> list[tuple[Strip, File]]:
     return [(strip, file) for strip in entry.strips for file in files if file.id == strip.file]
 

@@ -107,7 +107,8 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
     @router.get("/page/draft/{task}")
     async def drafted(request: fastapi.Request, task: Task, query: Annotated[Query, fastapi.Query()]) -> Response:
-        file = DraftFile(path=Path(query.path), url=query.url, name=query.name, selection=Selection(clock=query.clock))
+        chosen = Selection(clock=query.clock, track=query.track)
+        file = DraftFile(path=Path(query.path), url=query.url, name=query.name, selection=chosen)
         return await respond(request, file, task, query)
 
     return router

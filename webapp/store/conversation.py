@@ -62,6 +62,7 @@ class File(BaseModel):
     duration: float = 0.0
     clock: str = ""  # the time of day of its first frame, whether typed or found
     clock_source: ClockSource = ""
+    camera: str = ""  # of a scan's frame
 
     def select(self, **changes: Any) -> None:
         self.selection = replace(self.selection, **changes)
@@ -114,6 +115,7 @@ class Entry(BaseModel):
     reply: StoredReply | None = None
     notes: list[StoredText] = []  # the reply's, with their templates
     strips: list[Strip] = []
+    frames: list[File] = []  # of a scan, which went with the question after all the conversation's own files
     error: StoredText | None = None  # what ended it
     scan: StoredScan | None = None  # where the answer is a scan; `text` is then its summary
 

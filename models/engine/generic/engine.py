@@ -14,7 +14,7 @@ from ...conversation import FinishReason, Progress, Reply, Request
 from ...errors import UserError, queue_full
 from ...families.base import Batch
 from ...families.generic import Clip, Generic
-from ...media.fit.fitter import Prompt, fit, too_long
+from ...media.fit.fitter import Prompt, ask_for_interest, fit, too_long
 from ...media.loader import MediaLoader
 from ...media.source import View
 from ...settings import Settings
@@ -132,6 +132,7 @@ class GenericEngine(BaseEngine):
             if error.code != "context_length_exceeded" or not (untiled := family.untiled()):
                 raise
             family, fitted = untiled, fit(untiled, messages, generation, room)
+        ask_for_interest(fitted, request)
 
         def read(view: View) -> list[Clip]:
             with contextlib.closing(self.loader.frames(view, sequence.cancelled, report)) as frames:

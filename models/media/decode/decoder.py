@@ -53,6 +53,10 @@ class Decoder:
     def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
         yield tuple(pdf.pages(path, numbers))
 
+    def pdf_texts(self, path: Path, numbers: list[int]) -> Iterator[tuple[str]]:
+        """Each in a tuple, so that no page's text is taken for one of the protocol's words."""
+        yield from ((text,) for text in pdf.texts(path, numbers))
+
     def origin(self, path: Path) -> Iterator[float]:
         yield video.origin(path)
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ HEAD, TAIL = 1024, 4096  # the bytes within which readers look for a PDF's first
 PIXELS_PER_POINT = 150 / 72
 SHORTEST_EDGE, LONGEST_EDGE, MOST_PIXELS = 1024, 4096, 2048 * 2048  # the edges are a page's longer side
 LETTER = (612, 792)
+PAGE_CHARACTERS = 50_000
+SOFT_HYPHEN = "\x02"  # as PDFium marks a word that is broken at the end of a line
 
 
 @contextlib.contextmanager
@@ -66,6 +69,18 @@ def pages(path: Path, numbers: list[int]) -> Iterator[Page]:
             scale = max(PIXELS_PER_POINT, SHORTEST_EDGE / max(width, height))
             scale = min(scale, LONGEST_EDGE / max(width, height), math.sqrt(MOST_PIXELS / (width * height)))
             yield Page(number - 1, max(1, round(width * scale)), max(1, round(height * scale)), number)
+
+
+def texts(path: Path, numbers: list[int]) -> Iterator[str]:
+    """Each page's text layer. A scan's is empty, and so is a damaged page's."""
+    from pypdfium2 import PdfiumError
+
+    with _open(path) as document:
+        for number in numbers:
+            text = ""
+            with contextlib.suppress(PdfiumError), contextlib.closing(document[number - 1]) as page:
+                text = page.get_textpage().get_text_bounded()[:PAGE_CHARACTERS]
+            yield unicodedata.normalize("NFKC", text.replace(SOFT_HYPHEN, ""))
 
 
 def read(path: Path, source: Source, size: tuple[int, int]) -> Iterator[Image.Image]:

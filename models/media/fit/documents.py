@@ -20,9 +20,9 @@ class PageFitter:
     most: int | None  # pages
 
     def fit(self, document: Media, bounds: Bounds) -> tuple[View, int]:
-        """The first pages that fit at a readable size, and at least one. They share what room is then left."""
+        """The first or the best pages that fit at a readable size, and at least one. They share the room left."""
         pages = document.page_by_page()[: self.most]
-        caption = self.count_tokens(_caption(pages[-1])) + 1
+        caption = self.count_tokens(_caption(max(pages, key=lambda page: page.source.pages[0].number))) + 1
         by_size: dict[tuple[int, int, Bounds], tuple[View, int]] = {}
 
         def fit_page(page: Media, within: Bounds) -> tuple[View, int]:
@@ -42,7 +42,7 @@ class PageFitter:
         more = max(0, spare) // len(least)
         larger = [fit_page(view.media, replace(bounds, tokens=cost + more)) for view, cost in least]
         chosen = [max(pair, key=lambda one: one[0].width * one[0].height) for pair in zip(least, larger, strict=True)]
-        views = tuple(view for view, _ in chosen)
+        views = tuple(sorted((view for view, _ in chosen), key=lambda view: view.media.source.pages[0].number))
         whole = replace(views[0], media=document, tokens=sum(view.tokens for view in views), pages=views)
         return whole, sum(cost + caption for _, cost in chosen)
 
@@ -66,6 +66,12 @@ def is_partial(view: View) -> bool:
     return 0 < len(view.pages) < view.media.source.page_count
 
 
+def lacks_pages(view: View) -> bool:
+    """Of those that were asked for."""
+    media = view.media
+    return 0 < len(view.pages) < sum(map(len, chosen_pages(media.attachment.selection.pages, media.source.page_count)))
+
+
 def describe(view: View) -> list[str]:
     source, name = view.media.source, view.media.attachment.name
     numbers = format_pages(page.media.source.pages[0].number for page in view.pages)
@@ -75,8 +81,13 @@ def describe(view: View) -> list[str]:
         if len(view.pages) > 1
         else Text("The model was shown page {pages} of {count} of '{name}'.", **values)
     ]
-    if len(view.pages) < sum(map(len, chosen_pages(view.media.attachment.selection.pages, source.page_count))):
-        notes.append(Text("No more fit at a readable size. Choose other pages with --pages."))
+    if lacks_pages(view):
+        interest = view.media.attachment.interest
+        notes.append(
+            Text("No more fit at a readable size, so those were chosen by the question. Choose others with --pages.")
+            if interest and interest.pages
+            else Text("No more fit at a readable size. Choose other pages with --pages.")
+        )
     if small := next(filter(_is_small, view.pages), None):
         notes.append(
             Text(

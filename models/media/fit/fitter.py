@@ -3,18 +3,19 @@
 import bisect
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ...conversation import Attachment, Message, Request, Shown
-from ...errors import UserError
+from ...errors import InterestWantedError, UserError
 from ...settings import Generation
 from ...utils.i18n import Text
 from ..loader import MediaLoader, Report
 from ..source import Media, View
-from . import budget, documents, sampling
+from . import budget, documents, moments, sampling
 from .notes import describe_turn
 
 Sees = Literal["nothing", "one picture", "everything", "all at once"]  # the last: in one pass through one tower
@@ -35,6 +36,14 @@ class PromptFormat(Protocol):
     @property
     def drops_to_fit(self) -> bool:
         """Whether old turns give way here. Otherwise all is sent, and another server may refuse it."""
+
+    @property
+    def frame_group(self) -> int:
+        """How many neighbouring frames the model merges into one."""
+
+    @property
+    def tells_times(self) -> bool:
+        """Whether the model is told the time of each frame, also where they are unevenly spaced."""
 
     def as_plain_text(self, text: str) -> str:
         """The text, with nothing left in it that the model would take for a control token."""
@@ -69,6 +78,7 @@ class Prompt:
     ids: list[int]
     is_feature: list[bool]
     notes: list[str]
+    too_sparse: tuple[int, ...] = ()  # the attachments whose frames have long gaps, or that lack pages
 
     @functools.cached_property
     def views(self) -> list[View]:
@@ -86,19 +96,20 @@ def open_files(
     cancelled: threading.Event,
     report: Report = lambda _: None,
 ) -> list[Message[Media]]:
-    if request.attachments and model.sees == "nothing":
-        raise UserError(
-            "'{name}' cannot be used: {model} reads text only.", name=request.attachments[-1].name, model=model.name
-        )
+    if (needed := [file for file in request.attachments if not file.is_optional]) and model.sees == "nothing":
+        raise UserError("'{name}' cannot be used: {model} reads text only.", name=needed[-1].name, model=model.name)
     numbers = itertools.count()
 
     def opened(file: Attachment) -> list[Any]:
         number, caption = next(numbers), [file.caption] if file.caption and model.sees != "one picture" else []
-        return (
-            []
-            if file.selection.omitted
-            else [*caption, loader.open(number, file, cancelled, report, request.cache_owner)]
-        )
+        if file.selection.omitted or model.sees == "nothing":
+            return []
+        try:
+            return [*caption, loader.open(number, file, cancelled, report, request.cache_owner)]
+        except UserError:
+            if file.is_optional:
+                return []
+            raise
 
     return [message.convert(opened) for message in request.with_system()]
 
@@ -110,6 +121,13 @@ def fit(model: PromptFormat, messages: list[Message[Media]], generation: Generat
     if len(prompt.ids) >= room.context:
         raise too_long(len(prompt.ids), room)
     return prompt
+
+
+def ask_for_interest(prompt: Prompt, request: Request) -> None:
+    """Sends the request back, if it may be, for the files of which the model would be shown too little."""
+    if request.offers_interest and prompt.too_sparse:
+        (wanted := InterestWantedError("Too little of a file fits.")).numbers = prompt.too_sparse
+        raise wanted
 
 
 class Cut(NamedTuple):
@@ -186,13 +204,38 @@ class Fitter:
         if cut not in self._prompts:
             kept, gone = self._split(cut)
             views, notes = self._choose_views(kept, cut.tokens)
-            fitted = [message.convert(lambda one: views.get(one.key, ())) for message in kept]
-            self._prompts[cut] = Prompt(fitted, *self.model.tokens(fitted), notes + _say_dropped(gone, self.room))
+            parts = {view.media.key: self._as_parts(view) for view in views}
+            fitted = [message.convert(lambda one: parts.get(one.key, ())) for message in kept]
+            sparse = tuple(view.media.index for view in views if self._is_too_sparse(view))
+            notes += _say_dropped(gone, self.room)
+            self._prompts[cut] = Prompt(fitted, *self.model.tokens(fitted), notes, sparse)
         return self._prompts[cut]
 
-    def _choose_views(
-        self, messages: list[Message[Media]], share: int | None
-    ) -> tuple[dict[tuple[int, int], list[str | View]], list[str]]:
+    def _is_too_sparse(self, view: View) -> bool:
+        lacks_pages = documents.lacks_pages(view) and self.generation.sampling != "even"
+        return lacks_pages or moments.has_long_gaps(view, self.generation)
+
+    def _as_parts(self, view: View) -> list[str | View]:
+        if times := self._times(view):
+            return [times, view]
+        return documents.as_parts(view, None if self.model.sees == "one picture" else self.model.as_plain_text)
+
+    def _times(self, view: View) -> str:
+        return moments.as_text(view) if view.is_uneven and view.kind == "video" and not self.model.tells_times else ""
+
+    def _view(self, media: Media, bounds: budget.Bounds) -> View:
+        view, interest = sampling.view_of(media, bounds, self.model.view), media.attachment.interest
+        if not (
+            interest and moments.has_long_gaps(view, self.generation) and moments.is_worth_following(media, interest)
+        ):
+            return view
+        if (group := self.model.frame_group if view.kind == "video" else 1) > 1:
+            repeated = replace(bounds, frames=len(view.frames) * group, fps=bounds.fps and bounds.fps * group)
+            view = sampling.view_of(media, repeated, self.model.view)
+        frames = moments.choose(media, interest, math.ceil(len(view.frames) / group))
+        return replace(view, frames=frames, is_uneven=True, repeat=group)
+
+    def _choose_views(self, messages: list[Message[Media]], share: int | None) -> tuple[list[View], list[str]]:
         model, generation, room = self.model, self.generation, self.room
         media, notes = _seen(model, [one for message in messages for one in message.attachments])
         by_key = {one.key: one for one in media}
@@ -202,8 +245,8 @@ class Fitter:
             """Narrows in on the view that fits together with the text that the model puts around it."""
             tokens = bounds.tokens
             while True:
-                view = replace(sampling.view_of(one, bounds, model.view), detail=detail)
-                if (cost := model.cost(view)) <= tokens or view.tokens > bounds.tokens:
+                view = replace(self._view(one, bounds), detail=detail)
+                if (cost := model.cost(view) + self._count(self._times(view))) <= tokens or view.tokens > bounds.tokens:
                     return view, cost
                 bounds = replace(bounds, tokens=min(view.tokens - 1, view.tokens * tokens // cost))
 
@@ -226,9 +269,7 @@ class Fitter:
         else:
             views = [view for view, _ in budget.fill(media, share, best_view)]
             resampled = any(one not in latest for one in media)
-        captions = None if model.sees == "one picture" else model.as_plain_text
-        parts = {view.media.key: documents.as_parts(view, captions) for view in views}
-        return parts, notes + describe_turn(views, latest, resampled)
+        return views, notes + describe_turn(views, latest, resampled)
 
 
 def _bounds(media: Media, tokens: int, generation: Generation, room: Room) -> budget.Bounds:

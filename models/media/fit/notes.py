@@ -3,7 +3,7 @@
 from ...utils.i18n import Text
 from ...utils.units import format_time
 from ..source import Media, View
-from . import documents, sampling
+from . import documents, moments, sampling
 
 GRID = 32  # pixels by which a model may round a side down, which is not worth a note
 
@@ -16,8 +16,16 @@ def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> li
     notes: list[str] = (
         [Text("Earlier attachments were sampled again, more coarsely, to make room.")] if resampled else []
     )
-    told = [view for view in views if resampled or view.media in latest or documents.is_partial(view)]
+    told = [
+        view
+        for view in views
+        if resampled or view.media in latest or documents.is_partial(view) or _is_chosen_anew(view)
+    ]
     return notes + [note for view in told for note in describe(view)]
+
+
+def _is_chosen_anew(view: View) -> bool:
+    return bool(view.is_uneven and view.media.attachment.interest and view.media.attachment.interest.nearest)
 
 
 def describe(view: View) -> list[str]:
@@ -34,6 +42,10 @@ def describe(view: View) -> list[str]:
                 start=format_time(times[0]),
                 end=format_time(times[-1]),
             )
+        )
+    elif view.is_uneven:
+        notes.append(
+            Text("The model was shown one frame of '{name}', at {time}.", name=name, time=format_time(times[0]))
         )
     elif times:
         notes.append(
@@ -55,7 +67,13 @@ def describe(view: View) -> list[str]:
             count=others,
         )
         notes.append(note)
-    return notes + sampling.describe(view) + describe_source(view.media) + _describe_shrinking(view)
+    return (
+        notes
+        + moments.describe(view)
+        + sampling.describe(view)
+        + describe_source(view.media)
+        + _describe_shrinking(view)
+    )
 
 
 def describe_source(media: Media) -> list[str]:

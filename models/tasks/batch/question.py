@@ -21,7 +21,7 @@ ADJUSTABLE = frozenset(
     [
         *("temperature", "top_p", "top_k", "repetition_penalty", "seed", "thinking"),
         *("presence_penalty", "frequency_penalty"),
-        *("max_new_tokens", "max_frames", "fps", "max_pixels", "speech"),
+        *("max_new_tokens", "max_frames", "fps", "max_pixels", "sampling", "speech"),
     ]
 )
 

@@ -1,21 +1,24 @@
 """The way of watching that looks for a thing in each frame, and draws matches from the answers."""
 
+import bisect
 import math
 import statistics
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...conversation import Attachment, Reply, Request
+from ...index.opinion import Support
 from ...media.windows import Sample, either_side
 from ...utils.i18n import Text
 from ...utils.units import format_time
 from ..footage import RecordingPart
 from ..judge import Judge
+from ..second_opinion import SecondOpinion
 from .strategies import Job, Query, ScanStrategy
 from .timeline import Match, joined
 
-NOTED_GLIMPSES = 50
+NOTED_TIMES = 50
 
 
 class Sighting(NamedTuple):
@@ -26,16 +29,21 @@ class Sighting(NamedTuple):
     margin: float
     part: RecordingPart
     sample: Sample
+    support: Support
 
 
 class Finder(ScanStrategy):
-    def __init__(self, judge: Judge, breaks: Container[float]) -> None:
+    def __init__(self, judge: Judge, breaks: Container[float], second: SecondOpinion) -> None:
         """No match runs across one of the `breaks`."""
         self._judge, self._breaks, self.generation = judge, breaks, judge.generation
+        self._second, self._supports = second, dict[RecordingPart, Callable[[float], Support]]()
         self._sightings: list[Sighting] = []
         self._stills: list[float] = []  # the margins of the still scenes
         self._highest = -math.inf
         self._second_looks: dict[float, float] = {}  # the best margin around a lone frame, by its match's start
+
+    def prepare(self, part: RecordingPart) -> None:
+        self._supports[part] = self._second.on(lambda index: index.of_video(part.in_range))
 
     def plan(self, job: Job) -> list[Query]:
         return [Query((sample,), question) for sample in job.segment.samples for question in self._judge.questions]
@@ -58,7 +66,8 @@ class Finder(ScanStrategy):
             self._stills += [margin] * job.segment.still
             if margin > 0:
                 start, end = part.on_timeline(sample.start), part.on_timeline(sample.end)
-                self._sightings.append(Sighting(start, end, margin, part, sample))
+                support = self._supports[part](job.time(sample))
+                self._sightings.append(Sighting(start, end, margin, part, sample, support))
         return ""
 
     def _margins(self, job: Job) -> Iterator[tuple[Sample, float]]:
@@ -78,8 +87,18 @@ class Finder(ScanStrategy):
         return {start for start, margin in self._second_looks.items() if margin <= bar}
 
     def matches(self) -> list[Match]:
+        found = self._joined(Support.PARTLY)
+        peaks = sorted(one.start for one in self._above_bar if one.support == Support.FULL)
+        return [match for match in found if _holds_any(match, peaks)]
+
+    @property
+    def _above_bar(self) -> list[Sighting]:
+        bar = self._bar
+        return [one for one in self._sightings if one.margin > bar]
+
+    def _joined(self, support: Support) -> list[Match]:
         bar, least = self._bar, self._judge.calibration.least_score
-        above = (one for one in self._sightings if one.margin > bar)
+        above = (one for one in self._above_bar if one.support >= support)
         found = (Match(one.start, one.end, round(1 / (1 + math.exp(bar - one.margin)), 3)) for one in above)
         glimpses = self._glimpses(bar)
         return [match for match in joined(found, self._breaks) if match.score >= least and match.start not in glimpses]
@@ -93,12 +112,28 @@ class Finder(ScanStrategy):
         return [Job(one.part, either_side(one.sample, one.part.media.source), [], is_recheck=True) for one in lone]
 
     def notes(self) -> list[str]:
-        notes = self._judge.notes()
-        if times := [format_time(time) for time in sorted(self._glimpses(self._bar))]:
+        notes = [*self._judge.notes(), *self._second.notes]
+        if glimpses := sorted(self._glimpses(self._bar)):
             notes.append(
                 Text(
                     "These are not matches, since the model saw it in one frame but not just before or after: {times}",
-                    times=", ".join(times[:NOTED_GLIMPSES] + ["…"] * (len(times) > NOTED_GLIMPSES)),
+                    times=_listed(glimpses),
+                )
+            )
+        kept = sorted([*glimpses, *(match.start for match in self.matches())])
+        if doubted := [match.start for match in self._joined(Support.NONE) if not _holds_any(match, kept)]:
+            notes.append(
+                Text(
+                    "These are not matches, since this model leans towards yes and the index did not agree: {times}",
+                    times=_listed(doubted),
                 )
             )
         return notes
+
+
+def _holds_any(match: Match, times: list[float]) -> bool:
+    return bisect.bisect_left(times, match.start) < bisect.bisect_left(times, match.end)
+
+
+def _listed(times: list[float]) -> str:
+    return ", ".join([*map(format_time, times[:NOTED_TIMES]), *["…"] * (len(times) > NOTED_TIMES)])

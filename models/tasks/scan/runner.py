@@ -80,7 +80,9 @@ class ScanRunner:
         for part in self._parts:
             try:
                 if part not in self._jobs:
-                    self._jobs[part] = divide(part)
+                    jobs = divide(part)
+                    self._strategy.prepare(part)
+                    self._jobs[part] = jobs
                     self._frames += sum(len(job.segment.samples) for job in self._jobs[part])
                     self._seconds += part.end - part.start
                 if wanted := self._unanswered(part):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...backends.run import describe
-from ...conversation import Attachment, Cue, Sender
+from ...conversation import Cue, Sender
 from ...errors import UserError
 from ...media.changes import find_changes
 from ...media.fit.notes import describe_source
@@ -24,6 +24,7 @@ from ..asker import Asker
 from ..footage import RecordingPart, Videos
 from ..judge import Judge
 from ..pace import Pace, TaskProgress
+from ..second_opinion import SecondOpinion
 from ..task import Task
 from .finder import Finder
 from .runner import ScanRunner, WindowResult, on_timeline
@@ -108,13 +109,9 @@ class Scan(Task[WindowResult]):
 
     def _open(self) -> list[RecordingPart]:
         options, timeline = self.options, self.timeline
-        files = [
-            file.select(crop=options.crop) if options.crop and isinstance(file, Attachment) else file
-            for file in self.videos.files
-        ]
         opener = footage.opener(self.manager, self._cancelled, self.sender.user)
         self.footage = found = footage.open_footage(
-            replace(self.videos, files=files), opener, options.camera, options.clock, self._events.put
+            self.videos.cropped(options.crop), opener, options.camera, options.clock, self._events.put
         )
         timeline.files, timeline.duration = found.recordings, recordings.length_of(found.recordings)
         timeline.left_out = [str(error.text.values.get("name", "")) for error in found.left_out]
@@ -141,14 +138,16 @@ class Scan(Task[WindowResult]):
 
     def _for_requests(self, tokens: int) -> Generation:
         """The scan itself chooses the frames, and finds the words."""
-        return self._limited(self.generation, tokens).replace(fps=None, max_frames=None, speech="off")
+        return self._limited(self.generation, tokens).replace(fps=None, max_frames=None, sampling="even", speech="off")
 
     def _strategy(self, folder: Path) -> ScanStrategy:
         generation = self._for_requests(WINDOW_TOKENS)
         if not self.options.find:
             return Describer(self._asker, self.options.prompt, generation)
         self._events.put(TaskProgress(Text("Trying the model on pictures whose answers are known")))
-        return Finder(Judge(self._asker, self.options.find, generation, folder), self.timeline.coverage.breaks)
+        judge = Judge(self._asker, self.options.find, generation, folder)
+        index = self.manager.media.index(self._cache, self._cancelled, self._report)
+        return Finder(judge, self.timeline.coverage.breaks, SecondOpinion(index, judge, self.options.find))
 
     def _divide(self, part: RecordingPart) -> list[Job]:
         while not wait([self._changes[part]], TICK).done:

@@ -49,6 +49,9 @@ class Job:
 class ScanStrategy(ABC):
     generation: Generation
 
+    def prepare(self, part: RecordingPart) -> None:  # noqa: B027
+        """Before the first of a file's windows is planned."""
+
     @abstractmethod
     def plan(self, job: Job) -> list[Query]: ...
 

@@ -14,6 +14,7 @@ from ...media.footage.recordings import Recording, check_clock
 from ...selection import Crop
 from ...settings import Options, Seconds
 from ...utils.time_of_day import later, readable
+from ..odds import is_open_question
 
 
 class ScanOptions(Options):
@@ -33,6 +34,11 @@ class ScanOptions(Options):
             raise UserError("--clips writes a clip of each match, so it needs --find.")
         if self.clock:
             check_clock(self.clock)
+        if is_open_question(self.find):
+            raise UserError(
+                "--find takes a thing, such as 'a car', or a question with a yes or a no for each frame, such as "
+                "'Is the door open?'. Its matches then tell when. For any other question, use `search` or `ask`."
+            )
         if self.find and self.prompt:
             raise UserError("--find asks its own question. Give either --find or --prompt.")
 

@@ -6,6 +6,7 @@ import * as draft from "./draft.js";
 import { followDefaults, ownSettings } from "./generation.js";
 import { gradio, markup, options, words } from "./options.js";
 import { drawAccount } from "./people.js";
+import { linkTimes } from "./links.js";
 import { keepDraft } from "./reload.js";
 import { scroll } from "./scroll.js";
 import { post, request, tab, unseen } from "./server.js";
@@ -83,6 +84,7 @@ function draw(seen) {
     if (conversation) drawEntries(conversation, seen.first, seen.entries);
     else drawWelcome(seen.welcome);
     drawScans(conversation);
+    linkTimes();
     const address = new URL(location.href);
     if (conversation) address.searchParams.set("c", conversation);
     else address.searchParams.delete("c");

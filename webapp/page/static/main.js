@@ -4,6 +4,7 @@ import { place, setUpLive } from "./conversation.js";
 import { $ } from "./dom.js";
 import "./layout.js";
 import "./scan.js";
+import "./search.js";
 import { startFollowing } from "./scroll.js";
 
 export { attachRecording } from "./box.js";

@@ -81,6 +81,7 @@ function drawPicked() {
   inPicker("[name=all]").checked = matching.length > 0 && matching.every((item) => picked.has(item));
   inPicker(".count").textContent = picked.size ? phrase("selected", { count: picked.size }) : "";
   inPicker("[data-tool=attachPicked]").disabled = !picked.size || pickedItems().some(({ kind }) => kind === "folder");
+  inPicker("[data-tool=searchPicked]").disabled = !pickedToScan().length;
   const textContent = picked.size ? words.scanSelected : words.scanFolder;
   Object.assign(inPicker("[data-tool=scanPicked]"), { textContent, disabled: !pickedToScan().length });
 }

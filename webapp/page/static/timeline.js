@@ -145,6 +145,7 @@ class ScanView {
     this.part(".absent").hidden = !(this.finds && this.section.dataset.state === "finished" && !found.matches.length);
     this.drawTabs();
     if (isAfresh) for (const [list, top] of scrolled) list.scrollTop = top;
+    document.dispatchEvent(new Event("shardchat:found"));
   }
 
   get finds() {

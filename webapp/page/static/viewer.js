@@ -34,18 +34,37 @@ function openViewer(address, chosen, inBox = null) {
   viewer.attempt(() => viewer.open(chosen));
 }
 
+/** Of a file in the message box, or under --media-dir. @param {DraftFile} file */
+export const draftAddress = ({ path, url, name, selection }) =>
+  addressOf(`${options.root}/page/draft`, { path, url, name, clock: selection.clock, track: selection.track });
+
 /** @param {number} number @param {FileSelection} selection With the file's part of any typed range. */
 export function viewFileInBox(number, selection) {
-  const { path, url, name } = forServer(box.files[number]);
-  const address = addressOf(`${options.root}/page/draft`, { path, url, name, clock: selection.clock });
-  openViewer(address, selection, box.files[number]);
+  openViewer(draftAddress({ ...forServer(box.files[number]), selection }), selection, box.files[number]);
+}
+
+/** Opens a video with a range marked, and plays it. @param {ReturnType<typeof addressOf>} address @param {FileSelection} range */
+export function playMoment(address, range) {
+  openViewer(address, range);
+  const opened = viewer;
+  const begin = async () => {
+    await opened.fetching;
+    if (viewer === opened && opened.video.videoWidth && !range.track) opened.play();
+  };
+  opened.video.addEventListener("loadedmetadata", begin, { once: true });
+}
+
+/** Downloads a file under the name that the server gives it. @param {string} address @param {AbortSignal} [signal] */
+export async function saveFrom(address, signal) {
+  const reply = await fetchOrExplain(address, signal);
+  save(decodeURIComponent(reply.headers.get("content-disposition").split("UTF-8''")[1]), await reply.blob());
 }
 
 /**
  * Puts a part of a file into the message box, as a new attachment or in the place of the one that was opened.
  * @param {DraftFile} file @param {{start?: string, end?: string}} range @param {BoxFile} inBox
  */
-async function askAboutPart(file, range = {}, inBox = null) {
+export async function askAboutPart(file, range = {}, inBox = null) {
   const [part] = (await request("part", { files: [file], ...range })).files;
   const number = box.files.findIndex(
     (one) => inBox && JSON.stringify(forServer(one)) === JSON.stringify(forServer(inBox)),
@@ -53,13 +72,14 @@ async function askAboutPart(file, range = {}, inBox = null) {
   if (number < 0) await addParts([part]);
   else await changeFiles((files) => files.with(number, part));
   viewer?.close();
+  $("#search-dialog")?.close();
   $(gradio.text).focus();
 }
 
 /** A file as `about` gives it, with another selection. Its clock stays. @param {DraftFile} file @returns {DraftFile} */
 const partOf = (file, /** @type {FileSelection} */ selection) => ({
   ...file,
-  selection: { clock: file.selection.clock, ...selection },
+  selection: { clock: file.selection.clock, track: file.selection.track, ...selection },
 });
 
 class Viewer {
@@ -295,8 +315,7 @@ class Viewer {
   async download(task, values) {
     const waiting = parse(markup.saving);
     this.dialog.querySelector(".outcome").replaceChildren(waiting);
-    const reply = await fetchOrExplain(this.address(task, { ...values, crop: this.crop }), this.aborter.signal);
-    save(decodeURIComponent(reply.headers.get("content-disposition").split("UTF-8''")[1]), await reply.blob());
+    await saveFrom(this.address(task, { ...values, crop: this.crop }), this.aborter.signal);
     waiting.remove();
   }
 }
@@ -320,5 +339,6 @@ addTools({
 on("click", "[data-viewer]", ({ dataset }, click) => {
   if (click.ctrlKey || click.metaKey || click.shiftKey) return;
   click.preventDefault();
-  openViewer(addressOf(dataset.viewer), { time: dataset.time && Number(dataset.time), pages: dataset.page });
+  const time = dataset.time ?? dataset.at;
+  openViewer(addressOf(dataset.viewer, { track: dataset.track }), { time: time && Number(time), pages: dataset.page });
 });

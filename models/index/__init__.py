@@ -1,0 +1,1 @@
+"""Small image-text embeddings of the moments of videos, by which words find pictures."""

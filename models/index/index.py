@@ -1,0 +1,135 @@
+"""One user's index. A video's part of it is kept by its content and by the index model, and is made in pieces."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ..conversation import Progress
+from ..errors import UserError
+from ..media.changes import find_changes
+from ..media.decode import change
+from ..media.frames import pictures
+from ..media.loader import MediaLoader, Report
+from ..media.selection import span, span_seconds
+from ..media.source import Media, View, shrink
+from ..media.windows import Divider
+from ..utils.cache import UserCache
+from .embedder import Array, Embedded, Embedder
+from .vectors import PLACE, Moments
+
+VERSION = 1  # of the choice of moments, and of their format
+PIXELS = 512 * 512  # of a frame, before the model's processor shrinks it further
+BATCH, PIECE = 8, 32  # pictures that are embedded at once, and that are stored at once
+WINDOW_SECONDS, WINDOW_FRAMES = 30, 20  # as in a scan, so that both look at the same frames
+
+
+class IndexModelError(UserError):
+    """The fault is the index model's, and no file's."""
+
+
+@dataclass
+class Index:
+    embedder: Embedder
+    loader: MediaLoader
+    cache: UserCache
+    cancelled: threading.Event
+    report: Report
+    fingerprint: str = ""  # of the model, once it has answered
+    scale: float = 1.0
+
+    def embed(self, items: Sequence[str] | Sequence[Image.Image]) -> Array:
+        try:
+            batches = (items[at : at + BATCH] for at in range(0, len(items), BATCH))
+            return np.concatenate([self._checked(batch).vectors for batch in batches])
+        except UserError as error:
+            raise IndexModelError(error.text, error.code) from None
+
+    def _checked(self, items: Sequence[str] | Sequence[Image.Image]) -> Embedded:
+        found = self.embedder.embed(items, self.loader.settings, self.cache.user, self.cancelled, self.report)
+        if self.fingerprint not in ("", found.fingerprint):
+            raise UserError("The index model was changed meanwhile. Start again.", "unavailable")
+        self.fingerprint, self.scale = found.fingerprint, found.scale
+        return found
+
+    def embed_picture(self, media: Media, frame: int | None = None) -> Array:
+        return self.embed([self._picture(media, frame)])[0]
+
+    def _picture(self, media: Media, frame: int | None = None) -> Image.Image:
+        size = shrink(media.source.width, media.source.height, PIXELS)
+        [picture] = self.loader.frames(
+            View(media, "image", *size, 0, () if frame is None else (frame,)), self.cancelled
+        )
+        return picture
+
+    def embed_known(self, texts: Sequence[str]) -> Moments:
+        """For texts of our own, which all users share."""
+        shared = self.cache.cache.of("")
+        if (found := Moments.from_bytes(shared.get_bytes(*(key := self._key("texts", *texts))))) is None:
+            found = Moments.of(np.zeros(len(texts), PLACE), self.embed(texts))
+            shared.put_bytes(found.to_bytes(), *key)
+        return found
+
+    def _key(self, *what: object) -> tuple[object, ...]:
+        assert self.fingerprint, "the query is embedded first"
+        return "index", VERSION, change.VERSION, self.fingerprint, *what
+
+    def stored(self, pixels_key: str) -> Moments | None:
+        """Those of a whole video, which need not be opened for this."""
+        return Moments.from_bytes(self.cache.get_bytes(*self._key(pixels_key)))
+
+    def drop(self, pixels_key: str) -> None:
+        self.cache.drop_bytes(*self._key(pixels_key))
+
+    def of_video(self, media: Media) -> Moments:
+        """They cover the selected range, and may cover more."""
+        frames, times = span(media), media.source.times
+        key = self._key(media.pixels_key, *[frames.start, frames.stop] * (len(frames) < len(times)))
+        if found := self.stored(media.pixels_key) or Moments.from_bytes(self.cache.get_bytes(*key)):
+            return found
+        start, seconds = times[frames.start], span_seconds(media)
+
+        def report(done: float) -> None:
+            self.report(Progress("change", int(done), int(seconds) + 1))
+
+        report(0)
+        changed = find_changes(self.loader, self.cache, media, self.cancelled, report)
+        segments = Divider(times, WINDOW_SECONDS, WINDOW_FRAMES, shows_endings=True).divide(
+            changed, start, start + seconds
+        )
+        samples = [sample for segment in segments for sample in segment.samples]
+        places = np.array([(one.frame, times[one.frame], one.start, one.end) for one in samples], PLACE)
+        return self._build(key, places, lambda wanted: pictures(self.loader, media, wanted, PIXELS, self.cancelled))
+
+    def of_pages(self, pages: Sequence[Media]) -> Moments:
+        """Each page's `frame` is its place among these."""
+        key = self._key(*(page.pixels_key for page in pages))
+        places = np.array([(number, 0, 0, 0) for number in range(len(pages))], PLACE)
+        found = Moments.from_bytes(self.cache.get_bytes(*key))
+        return found or self._build(key, places, lambda wanted: (self._picture(pages[number]) for number in wanted))
+
+    def _build(
+        self, key: tuple[object, ...], places: Array, read: Callable[[list[int]], Generator[Image.Image, None, None]]
+    ) -> Moments:
+        """Pieces that an earlier run has stored are kept. Once all are there, they become one entry."""
+        starts = range(0, len(places), PIECE)
+        pieces = {at: found for at in starts if (found := Moments.from_bytes(self.cache.get_bytes(*key, "piece", at)))}
+        missing = [at for at in starts if at not in pieces]
+        done = sum(len(piece.places) for piece in pieces.values())
+        with contextlib.closing(read([int(n) for at in missing for n in places["frame"][at : at + PIECE]])) as shown:
+            for at in missing:
+                own, vectors = places[at : at + PIECE], []
+                for first in range(0, len(own), BATCH):
+                    self.report(Progress("index", done + first, len(places)))
+                    vectors.append(self.embed(list(itertools.islice(shown, min(BATCH, len(own) - first)))))
+                pieces[at], done = Moments.of(own, np.concatenate(vectors)), done + len(own)
+                if done < len(places):
+                    self.cache.put_bytes(pieces[at].to_bytes(), *key, "piece", at)
+        self.cache.put_bytes((whole := Moments.joined([pieces[at] for at in starts])).to_bytes(), *key)
+        for at in starts if len(starts) > 1 else ():
+            self.cache.drop_bytes(*key, "piece", at)
+        return whole

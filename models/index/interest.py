@@ -1,0 +1,132 @@
+"""Looks through one file for what a request is about: a video's events, or what is nearest to the question."""
+
+import itertools
+import time
+
+import numpy as np
+
+from .. import limits
+from ..conversation import Attachment, Interest, Progress
+from ..errors import UserError
+from ..media.changes import find_changes, stored_changes
+from ..media.loader import Report
+from ..media.selection import span, span_seconds
+from ..media.source import Media
+from ..media.windows import bursts
+from ..utils.i18n import Text
+from ..utils.pages import chosen_pages, format_pages
+from . import pages
+from .index import Index, IndexModelError
+
+MOST_NEAREST = 1024
+TIME_SHARE, TRIAL_SECONDS = (
+    0.5,
+    5.0,
+)  # of the time limit that a pass may take, and how long it runs before that is judged
+
+
+class TooSlowError(Exception):
+    pass
+
+
+class Timekeeper:
+    """Passes progress on, and gives a pass up early if at its pace it would leave the answer no time."""
+
+    def __init__(self, sink: Report, time_limit: float) -> None:
+        self._sink, self._seconds = sink, time_limit * TIME_SHARE
+        self._first, self._since = Progress("start"), 0.0
+
+    def report(self, progress: Progress) -> None:
+        self._sink(progress)
+        if progress.stage != self._first.stage or progress.done <= self._first.done:
+            self._first, self._since = progress, time.monotonic()
+        elif progress.stage in ("change", "index") and (spent := time.monotonic() - self._since) > TRIAL_SECONDS:
+            share = (progress.done - self._first.done) / (progress.total - self._first.done)
+            if spent > share * self._seconds:
+                raise TooSlowError
+
+
+class InterestSearch:
+    def __init__(self, index: Index, questions: list[str], by_question: bool, notes: list[str]) -> None:
+        """The latest question comes first."""
+        self._index, self._questions, self._notes = index, questions, notes
+        self._by_question = by_question and bool(questions)
+
+    def is_quick(self, media: Media) -> bool:
+        return (
+            bool(media.source.times) and not self._by_question and stored_changes(self._index.cache, media) is not None
+        )
+
+    def in_file(self, media: Media) -> Interest:
+        name = media.attachment.name
+        try:
+            if media.source.page_count:
+                return self._in_document(media)
+            return (self._by_question and self._near_question(media)) or self._events(media)
+        except IndexModelError as error:
+            self._notes.append(_say_no_index(name, error))
+        except TooSlowError:
+            note = Text(
+                "Looking through all of '{name}' would take too much of the time limit (--time-limit), so its frames "
+                "or pages were chosen without that. Ask about a part of it, or scan it first.",
+                name=name,
+            )
+            self._notes.append(note)
+        return Interest()
+
+    def _events(self, media: Media) -> Interest:
+        index, seconds = self._index, int(span_seconds(media)) + 1
+
+        def report(done: float) -> None:
+            index.report(Progress("change", int(done), seconds))
+
+        changed = find_changes(index.loader, index.cache, media, index.cancelled, report)
+        return Interest(events=tuple(map(tuple, bursts([media.source.times[frame] for frame in changed]))))
+
+    def _near_question(self, media: Media) -> Interest | None:
+        try:
+            [query] = self._index.embed(self._questions[:1])
+            moments, frames = self._index.of_video(media), span(media)
+        except IndexModelError as error:
+            self._notes.append(_say_no_index(media.attachment.name, error))
+            return None
+        places = moments.places[np.argsort(-moments.similarities(query), kind="stable")]
+        times = places["time"][(frames.start <= places["frame"]) & (places["frame"] < frames.stop)]
+        return Interest(nearest=tuple(times[:MOST_NEAREST].tolist())) if len(times) else None
+
+    def _in_document(self, media: Media) -> Interest:
+        if not self._questions:
+            return Interest()
+        chosen = chosen_pages(media.attachment.selection.pages, media.source.page_count)
+        numbers = list(itertools.islice(itertools.chain.from_iterable(chosen), limits.PAGES_SEARCHED))
+        texts = self._texts(media, numbers)
+        if 2 * sum(bool(text.strip()) for text in texts.values()) > len(numbers):
+            best = pages.by_words(texts, self._questions)
+        else:
+            best = [*filter(set(numbers).__contains__, pages.named(self._questions[0]))] or self._by_looks(
+                media, numbers
+            )
+        return Interest(pages=tuple(dict.fromkeys([*best, *numbers]))[: limits.PAGES_SHOWN] if best else ())
+
+    def _texts(self, media: Media, numbers: list[int]) -> dict[int, str]:
+        if media.source.reader != "pdfium":
+            return {}
+        index, key = self._index, ("page texts", media.digest, numbers)
+        if (texts := index.cache.get(*key)) is None:
+            index.report(Progress("decode"))
+            texts = list(index.loader.stream("pdf_texts", media.attachment, (numbers,), index.cancelled))
+            index.cache.put(texts := [text for (text,) in texts], *key)
+        return dict(zip(numbers, texts, strict=True))
+
+    def _by_looks(self, media: Media, numbers: list[int]) -> list[int]:
+        index, each = self._index, list[Media]()
+        [query] = index.embed(self._questions[:1])
+        for at in range(0, len(numbers), limits.PAGES_SHOWN):
+            part: Attachment = media.attachment.select(pages=format_pages(numbers[at : at + limits.PAGES_SHOWN]))
+            each += index.loader.open(0, part, index.cancelled, user=index.cache.user).page_by_page()
+        order = np.argsort(-index.of_pages(each).similarities(query), kind="stable")
+        return [each[place].source.pages[0].number for place in order]
+
+
+def _say_no_index(name: str, error: UserError) -> Text:
+    return Text("The question could not choose what was shown of '{name}'. {cause}", name=name, cause=error.text)

@@ -1,0 +1,83 @@
+"""The index's opinion of whether a thing is in a frame, for a model that leans towards saying yes.
+
+An embedding's own score cannot tell absence, so the thing is compared with rival descriptions of the same frame. It
+must stand out from most of them. And it must hold its own against those of its kind: a pear stands out on a picture
+of an apple, but the apple leads.
+"""
+
+import enum
+import re
+
+import numpy as np
+
+from .embedder import Array
+from .index import Index
+from .vectors import Moments
+
+KINDS = (
+    "a person, a face, a hand, a crowd",
+    "a dog, a cat, a bird, a horse, a cow, a fish, an insect, a wild animal",
+    "a car, a truck, a bus, a motorcycle, a bicycle, a train, a boat, an airplane",
+    "an apple, a banana, an orange, a lemon, grapes, a strawberry, a tomato, a bell pepper, broccoli, a cauliflower, "
+    "a carrot, a potato, a cucumber, an onion, lettuce, bread, a cake, meat, an egg, a pizza",
+    "a bottle, a cup, a plate, a knife, a can",
+    "a cardboard box, a bag, a book, a sheet of paper",
+    "a phone, a laptop, a screen, a clock, a lamp",
+    "a chair, a table, a sofa, a bed, a shelf",
+    "a ball, a toy, a tool, a machine, an umbrella, shoes, a hat",
+    "a tree, a flower, grass",
+    "fire, smoke, snow",
+)
+# These go with anything, so none of them rules a thing out.
+SURROUNDINGS = (
+    "a door, a window, a fence, a building, a road sign, water, the sky, an empty room, an empty road, a wall, "
+    "a floor, a parking lot, a kitchen, an office, a shop, a warehouse, a garden, a field, a blurry picture"
+)
+NOTHING_TO_SEE = ("a dark picture", "a plain background")
+RIVALS = (
+    *((text, kind) for kind, texts in enumerate(KINDS) for text in texts.split(", ")),
+    *((text, -1) for text in (*SURROUNDINGS.split(", "), *NOTHING_TO_SEE)),
+)
+SAME_MEANING = 0.97  # as the similarity of two texts
+STANDS_OUT = 2.0  # standard deviations above the rivals' mean
+LEVEL, BESIDE = 1.0, 4.0  # logits by which one of its kind may lead: if they are alike, and if both are in view
+
+
+class Support(enum.IntEnum):
+    NONE = 0
+    PARTLY = 1  # enough to lengthen a match, but not to make one
+    FULL = 2
+
+
+def as_caption(text: str) -> str:
+    """As the model was trained on. The English words help a query in another language too."""
+    return f"a photo of {text.rstrip('.。')}"
+
+
+def thing_in(find: str) -> str:
+    """Empty for a question about a state, such as whether a door is open, which an embedding cannot judge."""
+    if not find.endswith(("?", "？")):
+        return find
+    asked = re.fullmatch(r"(?:is there|are there|do you see|can you see) (.+?)(?: in th\w+ \w+)?\?", find, re.I)
+    return asked[1] if asked else ""
+
+
+class Opinion:
+    def __init__(self, index: Index, thing: str) -> None:
+        self.index, [self._query] = index, index.embed([as_caption(thing)])
+        rivals = index.embed_known([as_caption(text) for text, _ in RIVALS])
+        likeness, kinds = rivals.similarities(self._query), np.array([kind for _, kind in RIVALS])
+        words = {word.removesuffix("s") for word in re.findall(r"\w+", thing.lower())}
+        is_named = np.array([text.split()[-1].removesuffix("s") in words for text, _ in RIVALS])
+        self._is_other = (likeness < SAME_MEANING) & ~is_named
+        self._is_of_its_kind = self._is_other & (kinds == kinds[likeness.argmax()]) & (kinds >= 0)
+        self._rivals = rivals.codes * rivals.scales[:, None]
+
+    def of(self, moments: Moments) -> Array:
+        """A `Support` for each. Where the index makes out nothing, it does not gainsay the model."""
+        own, rivals = moments.similarities(self._query), moments.similarities(self._rivals)
+        others = rivals[:, self._is_other]
+        stands_out = own - others.mean(1) >= STANDS_OUT * others.std(1)
+        lead = (rivals[:, self._is_of_its_kind].max(1, initial=-1.0) - own) * self.index.scale
+        support = stands_out * ((lead <= BESIDE).astype(int) + (lead <= LEVEL))
+        return np.where(rivals.argmax(1) >= len(RIVALS) - len(NOTHING_TO_SEE), Support.FULL, support)

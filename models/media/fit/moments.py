@@ -1,0 +1,120 @@
+"""Where even frames would leave long gaps, spends them on a video's events or on the moments nearest to a question."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...conversation import Interest
+from ...settings import Generation
+from ...utils.i18n import Text
+from ..decode.change import SAMPLE_SECONDS
+from ..selection import frame_at, span, span_seconds
+from ..source import Media, View
+from .budget import spread
+
+LONG_GAP = {"auto": 2.0, "question": 1.1}  # seconds between even frames, by --sampling. A short event lasts two
+BUSY_SHARE = 0.8  # of a video that counts as changing throughout
+CONTEXT_SHARE = 4  # one frame in so many is kept for the still stretches, or for the whole
+NEIGHBOUR_SECONDS = 0.8
+
+
+def has_long_gaps(even: View, generation: Generation) -> bool:
+    media, asked = even.media, even.media.attachment.sampling
+    if not even.frames or media.attachment.frames or generation.sampling == "even":
+        return False
+    if generation.sampling == "auto" and (generation.fps or asked.fps or asked.is_even or even.kind == "image"):
+        return False
+    count = len(even.frames)
+    return count < len(span(media)) and span_seconds(media) / count > LONG_GAP[generation.sampling]
+
+
+def is_worth_following(media: Media, interest: Interest) -> bool:
+    busy = sum(event[-1] - event[0] + SAMPLE_SECONDS for event in interest.events)
+    return bool(interest.nearest) or 0 < busy < BUSY_SHARE * span_seconds(media)
+
+
+def choose(media: Media, interest: Interest, count: int) -> tuple[int, ...]:
+    """So many different frames, in order."""
+    frames = span(media)
+    start = media.source.times[frames.start]
+    end = start + span_seconds(media)
+    times = (
+        _near_question(interest.nearest, count, start, end)
+        if interest.nearest
+        else _at_events(interest.events, count, start, end)
+    )
+    wanted = (min(max(frame_at(media.source, time), frames.start), frames[-1]) for time in times)
+    return tuple(sorted(itertools.islice(_distinct(wanted, spread(media, count)), count)))
+
+
+def _distinct(*runs: Iterable[int]) -> Iterator[int]:
+    return iter(dict.fromkeys(itertools.chain(*runs)))
+
+
+def _near_question(nearest: Sequence[float], count: int, start: float, end: float) -> list[float]:
+    whole = math.ceil(count / CONTEXT_SHARE) if count > 2 else 0
+    best = nearest[: math.ceil((count - whole) / 2)]
+    beside = (time + step for time in best for step in (NEIGHBOUR_SECONDS, -NEIGHBOUR_SECONDS))
+    return [*best, *_centres(start, end, whole), *beside, *nearest]
+
+
+def _at_events(events: Sequence[Sequence[float]], count: int, start: float, end: float) -> list[float]:
+    """An event's last change is the picture coming to rest, which the still stretch after it shows."""
+    changes = [event[:-1] or event for event in events]
+    if count <= len(events):
+        return [time for place in _centres(0, len(events), count) for time in _within(changes[int(place)], 1)]
+    edges = [start, *(edge for event in events for edge in (event[0], event[-1])), end]
+    stills = list(zip(edges[::2], edges[1::2], strict=True))
+    spare = count - len(events) - math.ceil(count / CONTEXT_SHARE)
+    spare = max(0, min(spare, sum(map(len, changes)) - len(events)))
+    more = _apportion([len(one) - 1 for one in changes], spare)
+    for_stills = _apportion([last - first for first, last in stills], count - len(events) - spare)
+    times = [time for one, extra in zip(changes, more, strict=True) for time in _within(one, 1 + extra)]
+    return times + [time for still, share in zip(stills, for_stills, strict=True) for time in _centres(*still, share)]
+
+
+def _within(changes: Sequence[float], count: int) -> list[float]:
+    """Of a thing that appears and vanishes by turns, only the even changes show it."""
+    if count == 1:
+        return [changes[len(changes) // 4 * 2]]
+    return [changes[int(place)] for place in _centres(0, len(changes), count)]
+
+
+def _centres(start: float, end: float, count: int) -> list[float]:
+    return [start + (end - start) * (number + 0.5) / count for number in range(count)]
+
+
+def _apportion(weights: Sequence[float], count: int) -> list[int]:
+    """Each of `count` goes to whoever would then have the most weight for each."""
+    shares, claims = [0] * len(weights), [(-weight, place) for place, weight in enumerate(weights)]
+    heapq.heapify(claims)
+    for _ in range(count):
+        shares[place := claims[0][1]] += 1
+        heapq.heapreplace(claims, (-weights[place] / (shares[place] + 1), place))
+    return shares
+
+
+def as_text(view: View) -> str:
+    """For a model that is otherwise not told its frames' times."""
+    times = ", ".join(f"{time:.1f}" for time in view.timestamps)
+    return f"The frames of this video are unevenly spaced. They were taken at these seconds: {times}.\n"
+
+
+def describe(view: View) -> list[str]:
+    interest, name = view.media.attachment.interest, view.media.attachment.name
+    if not (view.is_uneven and interest):
+        return []
+    if interest.nearest:
+        return [Text("The frames of '{name}' were chosen by the question.", name=name)]
+    notes: list[str] = [
+        Text(
+            "Even frames would have left long gaps in '{name}', so they were spent where the picture changes "
+            "(events: {count:,}). --sampling even spreads them evenly.",
+            name=name,
+            count=len(interest.events),
+        )
+    ]
+    if (missed := len(interest.events) - len(view.frames)) > 0:
+        notes.append(Text("There was no frame left for {count:,} of the events. A scan sees all.", count=missed))
+    return notes

@@ -1,0 +1,68 @@
+"""Makes results of the moments' similarities to a query. It is arithmetic, and opens nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...index.embedder import Array
+from ...index.vectors import Moments
+
+NEAR_SHARE = 0.35  # of a peak's height above the median, by which a neighbour may be lower and still belong to it
+CANDIDATES = 64  # the best moments that are sorted at first, for each result that is wanted
+GROWTH = 16
+
+
+class Span(NamedTuple):
+    """Of one video's moments, those from `start` to `end` seconds."""
+
+    moments: Moments
+    start: float
+    end: float
+
+
+class Peak(NamedTuple):
+    span: int  # its place among those given
+    time: float
+    start: float
+    end: float
+    similarity: float
+
+
+def rank(spans: Sequence[Span], query: Array, top: int) -> tuple[list[Peak], int]:
+    """The best `top`, and how many moments there are. No peak reaches from one video into another."""
+    within = [_within(span) for span in spans]
+    scores = np.concatenate([moments.similarities(query) for moments in within])
+    edges = np.cumsum([0, *(len(moments.places) for moments in within)])
+    usual, taken, peaks = float(np.median(scores)), np.zeros(len(scores), bool), list[Peak]()
+    for best in _best_first(scores, top * CANDIDATES):
+        if taken[best]:
+            continue
+        number = int(np.searchsorted(edges, best, "right")) - 1
+        least = scores[best] - NEAR_SHARE * abs(scores[best] - usual)
+        first, last = best, best
+        while first > edges[number] and not taken[first - 1] and scores[first - 1] >= least:
+            first -= 1
+        while last + 1 < edges[number + 1] and not taken[last + 1] and scores[last + 1] >= least:
+            last += 1
+        taken[first : last + 1] = True
+        places, span = within[number].places[np.array([best, first, last]) - edges[number]], spans[number]
+        start, end = max(span.start, float(places["start"][1])), min(span.end, float(places["end"][2]))
+        peaks.append(Peak(number, min(max(float(places["time"][0]), start), end), start, end, float(scores[best])))
+        if len(peaks) == top:
+            break
+    return peaks, len(scores)
+
+
+def _within(span: Span) -> Moments:
+    moments = span.moments
+    return moments[moments.number_at(span.start) : moments.number_at(max(span.start, span.end - 1e-3)) + 1]
+
+
+def _best_first(scores: Array, count: int) -> Iterator[int]:
+    """Sorts only as many as are taken. Some come twice."""
+    while count < len(scores):
+        best = np.sort(np.argpartition(-scores, count)[:count])
+        yield from best[np.argsort(-scores[best], kind="stable")].tolist()
+        count *= GROWTH
+    yield from np.argsort(-scores, kind="stable").tolist()

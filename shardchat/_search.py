@@ -1,0 +1,67 @@
+"""A search of indexed footage, and what it finds."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ._files import File, Files, pop_selection
+from ._options import AskOptions, StrPath, given
+from ._progress import status_line
+from ._results import Fields
+from ._scan import as_path, footage_options, paths_of
+from .models.errors import UserError
+from .models.serving.manager import Manager
+from .models.tasks.search.results import SearchOptions
+
+
+class Result(Fields):
+    """Neighbouring moments of one file. Times are seconds from that file's first frame."""
+
+    file: str
+    camera: str  #: Empty where there is only one.
+    time: float  #: Of the best of the moments, which is the one that the model saw.
+    start: float
+    end: float
+    clock: str  #: The time of day at `time`, or "" if it is not known.
+    score: float  #: The index's similarity. It ranks the results of one search, and is no probability.
+    confirmed: bool | None  #: The model's verdict. None if it could not look, which a note explains.
+
+
+class Findings(Fields):
+    """What a search found, with the fields of `search --json`."""
+
+    results: list[Result]  #: The best first.
+    notes: list[str]
+
+
+def findings_of(
+    manager: Manager,
+    videos: Iterable[object],
+    like: File | None,
+    output: StrPath | None,
+    overwrite: bool,
+    asked: dict[str, Any],
+    more: Mapping[str, Any],
+) -> Findings:
+    values = given(more, AskOptions.__annotations__)
+    chosen, times = pop_selection(values)
+    if chosen.pages:
+        raise UserError("A search takes videos, which have no pages.")
+    from .models.tasks.clips import ClipOptions  # late, since they import numpy
+    from .models.tasks.footage import videos_in
+    from .models.tasks.search import outputs
+    from .models.tasks.search.searcher import Search
+
+    asked = footage_options(asked | times._asdict() | {"clock": chosen.clock, "crop": chosen.crop})
+    clips = ClipOptions.parse({name: asked.pop(name) for name in ClipOptions.model_fields if name in asked})
+    (options := SearchOptions.parse(asked)).check(has_example=like is not None)
+    files = videos_in(paths_of(videos))
+    file = None if output is None else outputs.output_file(as_path(output), overwrite)
+    held = Files()
+    example = None if like is None else held.attach((like,))[0]
+    with status_line() as show:
+        search = Search(manager, files, options, example, manager.settings.generation.replace(**values))
+        findings = outputs.run(search, clips.prepared(), lambda progress: show(progress.text))
+    if file:
+        outputs.save(findings, file)
+    fields = findings.to_json()
+    return Findings(fields, results=[*map(Result, fields["results"])])
