@@ -16,7 +16,10 @@ NAMES = (
     "turns",
     "batch",
     "scan",
+    "recorder",
     "find",
+    "search",
+    "datasets",
     "decoding",
     "kernels",
     "divergence",
@@ -41,12 +44,12 @@ def main() -> int:
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
-        help="for speed, users, batch, find and offline",
+        help="for speed, users, batch, find, search and offline",
     )
-    parser.add_argument("--gpus", default="cpu", help="for speed, users, batch, find and offline")
+    parser.add_argument("--gpus", default="cpu", help="for speed, users, batch, find, search and offline")
     parser.add_argument("--video", type=Path, help="for speed; the default is a clip that comes with Gradio")
     parser.add_argument("--repeats", type=int, default=3, help="for those that report a median")
-    parser.add_argument("--clips", type=Path, help="for find: a folder with the clips that it names")
+    parser.add_argument("--clips", type=Path, help="for find and search: a folder with the clips that it names")
     parser.add_argument("--pictures", type=int, default=100, help="for batch")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

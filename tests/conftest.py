@@ -18,7 +18,7 @@ import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
-from tests import browser, checkpoints, clips, simulator
+from tests import browser, checkpoints, clips, index_model, simulator
 from tests.program import EXACT, Server, run
 from tests.scripted import InProcess, Script
 from tests.simulator import Rig
@@ -45,9 +45,10 @@ def pytest_collection_finish():
 def checkpoint(tmp_path_factory):
     """Gives the folder of a small checkpoint, built the first time that it is asked for."""
     root = tmp_path_factory.mktemp("checkpoints")
+    builders = checkpoints.BUILDERS | {"siglip": index_model.siglip}
 
     def build(name):
-        return root / name if (root / name).exists() else checkpoints.BUILDERS[name](root / name)
+        return root / name if (root / name).exists() else builders[name](root / name)
 
     return build
 

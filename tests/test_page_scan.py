@@ -100,7 +100,7 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
         again = found(tab, scan, revision=seen["revision"], windows=len(seen["windows"]), versions=seen["versions"])
         assert again["windows"] == [] and "files" not in again
 
-        assert tab.ask("When?")["reply"]["notes"] == [] and script.requests[-1].attachments == []
+        assert tab.ask("When?")["reply"]["media"] and len(script.requests[-1].attachments) == 2
         assert f"(10.mp4 at 0:00): {SEEN}" in script.requests[-1].messages[1].text
         tab.ask("And here?", start="0:08", end="13")
         asked = [(file.path, file.selection.start, file.selection.end) for file in script.requests[-1].attachments]
@@ -222,3 +222,28 @@ def test_videos_in_the_box_and_in_the_chat_are_scanned(serve, person, watcher, n
     with other.page.expect_download() as download:
         other.button("SRT").last.click()
     assert download.value.suggested_filename == "10.srt"
+
+
+def test_a_question_after_a_scan_sees_its_frames_and_times_are_links(serve, script, person, watcher, night, files):
+    server = serve(media_dir=(night.parent,))
+    watcher.allow()
+    page = (one := person(server.url)).page
+    page.get_by_role("button", name="Server files").click()
+    page.locator("[data-tool=scanPicked]").click()
+    page.get_by_role("button", name="Start the scan").click()
+    expect(page.locator(".scan h4")).to_have_text("Finished")
+    one.ask("Was it at 0:14, at `0:15` or at 9:59?")
+    frames = script.requests[-1].attachments
+    assert len(frames) == 8 and {file.path.name for file in frames if 4 <= file.selection.time < 6} == {
+        file.name for file in night.iterdir()
+    }
+    expect(page.locator(".saw img")).to_have_count(8)
+    expect(page.locator(".entry").last.locator("a.time")).to_have_text(["0:14"])
+    page.locator(".entry").last.locator("a.time").click()
+    expect(page.locator(".player figcaption")).to_contain_text("2 <i>.mp4")
+    until(lambda: page.locator(".player video").evaluate("video => video.currentTime >= 4"))
+    one.attach(files["clip"])
+    one.ask("And at 4.5 seconds?")
+    assert [file.name for file in script.requests[-1].attachments] == ["clip.mp4"]
+    page.locator(".entry").last.locator("a.time").click()
+    until(lambda: page.locator(".files video").evaluate("video => video.currentTime >= 4.5"))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from gradio import media
+from PIL import Image
 
 import shardchat
 from tests.program import SMOLLM, SMOLVLM, run_json
@@ -57,3 +58,18 @@ def test_all_the_real_cards_answer_as_one_does(options):
         run_json(*CHEETAH, "--model", SMOLVLM, "--placement", way, *options) for way in ("single", "balanced")
     )
     assert "cheetah" in one["text"].lower() and every["text"] == one["text"]
+
+
+@pytest.mark.slow
+def test_the_default_index_model_finds_a_cheetah_in_two_languages_and_doubts_what_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    photos = [
+        Image.open(media.get_image(name)).convert("RGB").resize((320, 240)) for name in ("tower.jpg", "cheetah1.jpg")
+    ]
+    frames = [photos[6 <= second < 12] for second in range(18)]
+    frames[0].save(video := tmp_path / "photos.gif", save_all=True, append_images=frames[1:], duration=1000)
+    with shardchat.load(SMOLVLM, gpus="cpu", data_dir=tmp_path) as model:
+        for words in ("a cheetah", "猎豹"):
+            assert 5.5 <= model.search(words, video, top=1).results[0].time < 12
+        assert [one.confirmed for one in model.search("a cheetah", video, top=2).results] == [True, False]
+        assert model.scan(video, find="a banana").matches == []

@@ -13,6 +13,7 @@ FIELDS = {
     "crop": Text("Look closer"),
     "device-map": Text("Device map"),
     "dtype": Text("Precision"),
+    "find": Text("Thing to find"),
     "fps": Text("Frames a second"),
     "gpus": Text("Cards"),
     "language-model": Text("Separate language model (Ziya)"),
@@ -46,6 +47,7 @@ CHOICES = {
     "question": Text("By the question"),
     "on": Text("Always listen"),
 }
+COMMANDS = {"`scan --find`": Text("A scan"), "`search`": Text("Search"), "`ask`": Text("the chat")}
 FLAG = re.compile(rf"--({'|'.join(FIELDS)})(?![\w-])(?: ({'|'.join(CHOICES)}|[48]bit|b?float\d+|cpu|\{{\w+\}})(?!\w))?")
 SERVERS_OWN = re.compile(r" ?[(（]--time-limit[)）]")  # which no user of the page can change
 
@@ -57,4 +59,6 @@ def with_labels(template: str, gettext: Callable[[str], str]) -> str:
         label, value = gettext(FIELDS[flag[1]]), flag[2] and gettext(CHOICES.get(flag[2], flag[2]))
         return f"“{label}: {value}”" if value else f"“{label}”"
 
+    for command, label in COMMANDS.items():
+        template = template.replace(command, gettext(label))
     return FLAG.sub(labelled, SERVERS_OWN.sub("", template)) if "--" in template else template

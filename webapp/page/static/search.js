@@ -30,7 +30,7 @@ function openSearch() {
 }
 
 function clear() {
-  for (const part of [".status", ".said"]) fill(inSearch(part), "");
+  for (const part of [".status", ".remarks"]) fill(inSearch(part), "");
   inSearch("ol").replaceChildren();
 }
 
@@ -55,7 +55,7 @@ async function look(/** @type {object} */ asked = {}) {
 function draw({ running, status, results, notes }) {
   const list = inSearch("ol");
   fill(inSearch(".status"), status);
-  fill(inSearch(".said"), notes);
+  fill(inSearch(".remarks"), notes);
   inSearch("[data-tool=stopSearch]").hidden = !running;
   if (!list.firstChild) list.append(...results.map(card));
   results.forEach(({ confirmed }, number) => {
