@@ -19,7 +19,7 @@ NAMES = (
     "recorder",
     "find",
     "search",
-    "datasets",
+    "lists",
     "decoding",
     "kernels",
     "divergence",

@@ -25,7 +25,7 @@ COMMANDS = {
     "ask": "Stream one answer.",
     "scan": "Watch a video of any length: describe it, or find a thing in it.",
     "search": "Rank the moments of any amount of footage by words or by a picture.",
-    "batch": "Ask one question of each file in some folders.",
+    "batch": "Ask about each file in some folders, or run a dataset.",
     "plan": "Show where a model would go, without loading it.",
     "doctor": "Test the cards, the copies between them and the compiled packages.",
     "pull": "Download a model from the hub, or bring it up to date.",
@@ -161,9 +161,14 @@ def _add_footage(command: Parser) -> None:
 
 
 def _add_batch(command: Parser) -> None:
-    command.add_argument("inputs", nargs="+", metavar="INPUT", help="Folders, files, or a .jsonl list of files.")
-    command.add_argument("--prompt", metavar="TEXT", help="The question for each file.")
+    command.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="Folders, files, or lists in JSON Lines, JSON or CSV."
+    )
+    command.add_argument("--prompt", metavar="TEXT", help="The question for each item that has none of its own.")
     command.add_argument("--output", metavar="FILE", help="A .jsonl or .csv file. If it is there, the batch resumes.")
+    _add_switch(
+        command, "--each-page", "Ask about each page of a document. --output may then be a .md file or a folder."
+    )
     _add_switch(command, "--captions", "Also write NAME.txt beside each file that has none.")
 
 

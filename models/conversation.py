@@ -313,6 +313,10 @@ class TokenLogprob:
     top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the likeliest first
     utf8: bytes | None = None  # a token may hold only a part of a character, which `token` cannot show
 
+    def to_json(self) -> dict[str, Any]:
+        top = [{"token": other.token, "logprob": other.logprob} for other in self.top]
+        return {"token": self.token, "logprob": self.logprob, "top_logprobs": top}
+
 
 @dataclass(frozen=True)
 class Delta:
@@ -408,6 +412,7 @@ class Reply:
             "media": [shown.to_json() for shown in self.media],
             "transcript": [*map(asdict, self.transcript)],
             "boxes": [box.to_json() for box in self.boxes],
+            **({"logprobs": [token.to_json() for token in self.logprobs]} if self.logprobs else {}),
         }
 
 

@@ -16,7 +16,7 @@ from ._batch import Row
 from ._chat import Chat, Stream
 from ._model import Model, connect, load
 from ._plan import plan, suggest
-from ._results import Box, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
+from ._results import Box, Logprob, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
 from ._scan import Cue, Gap, Match, Timeline, Window
 from ._search import Findings, Result
 from .models import __version__
@@ -29,6 +29,7 @@ __all__ = [
     "Error",
     "Findings",
     "Gap",
+    "Logprob",
     "Match",
     "Model",
     "Plan",

@@ -1,33 +1,36 @@
-"""One question for each of many files."""
+"""Many questions, side by side."""
 
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from ._files import File, Files, pop_selection
-from ._options import BatchOptions, StrPath, given, pop_form
+from ._files import File
+from ._options import BatchOptions, StrPath, given
 from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
 from .models.serving.manager import Manager
-from .models.tasks.batch.inputs import Item
-from .models.tasks.batch.question import each_file
-from .models.tasks.batch.runner import Batch
+from .models.tasks.options import pop_form, pop_selection
+
+Input = File | Mapping[str, Any]
 
 
 class Row(Reply):
-    """One file's row: `file`, and either the fields of a Reply or `error`. Printing it prints the text or the error."""
+    """One item's row: `file`, and either the fields of a Reply or `error`. Printing it prints the text or the error."""
 
-    file: str  #: The full path. For a Pillow image, "image 1" and so on.
+    file: str  #: The full path of its first file, or "". For a Pillow image, "image 1" and so on.
+    id: Any  #: This and the next three are there where the item has them.
+    input: dict[str, Any]  #: The item's other keys.
+    expected: Any
+    correct: bool  #: Not in a row that has failed.
+    page: int  #: With `each_page`.
 
     @property
     def error(self) -> str | None:
-        """Why the file has no answer, or None."""
+        """Why the item has no answer, or None."""
         return self.get("error")
 
     def __str__(self) -> str:
@@ -36,11 +39,10 @@ class Row(Reply):
 
 def rows_of(
     manager: Callable[[], Manager],
-    inputs: File | Iterable[File],
+    inputs: Input | Iterable[Input],
     prompt: str,
     output: StrPath | None,
-    overwrite: bool,
-    captions: bool,
+    switches: Mapping[str, bool],
     options: BatchOptions,
 ) -> Generator[Row, None, None]:
     """Mistakes are raised here and now, and the work begins with the loop."""
@@ -48,35 +50,41 @@ def rows_of(
         raise UserError(f"The files come first, then the prompt, which is text, not {type(prompt).__name__}.")
     if not isinstance(output, str | os.PathLike | None):
         raise UserError(f"`output` is a path, not {type(output).__name__}.")
-    files = tuple(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else (inputs,)
-    if (output is not None or captions) and any(isinstance(file, Image.Image) for file in files):
-        raise UserError("A Pillow image has no path for `output` or `captions` to go by. Save it as a file first.")
-    settings, saved = manager().settings, Files()
+    from .models.tasks.batch import runner  # late, since it imports numpy
+    from .models.tasks.batch.question import each_file
+
+    settings = manager().settings
     form = pop_form(values := given(options, BatchOptions.__annotations__))
     each = each_file(*pop_selection(values))
     template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
     manager().check(template)
-    paths = [attachment.path for attachment in saved.attach(files)]
-    images = {os.path.realpath(path) for path, file in zip(paths, files, strict=True) if isinstance(file, Image.Image)}
-    target = None if output is None else Path(os.path.expanduser(output))
-    batch = Batch(paths, template, settings, target, captions, overwrite)
+    target = None if output is None else Path(os.path.expanduser(output)).absolute()
+    batch = runner.Batch(_each(inputs), template, settings, runner.BatchOptions(target, **switches))
 
-    def in_order(_: Files) -> Generator[Row, None, None]:
-        """The argument keeps the Pillow images' files in place."""
-        ready: dict[Item, Row] = {}
+    def in_order() -> Generator[Row, None, None]:
+        """A row that comes before its turn waits on the disk. Only the notes on its caption wait here."""
+        on_captions: dict[int, list[str]] = {}
         with batch, contextlib.closing(batch.run(manager())) as rows:
             batch.notes += batch.begin(manager())
-            for wanted in batch.items:
-                while wanted not in ready:
+            earlier, latest = batch.resumed, 0  # the earlier rows come first, and in order
+            for place, item in batch.ledger.items():
+                while not batch.ledger.is_done(place) or (earlier and latest < place):
                     manager()  # which raises once the model is closed
-                    item, row, notes = next(rows)
-                    name = os.path.basename(item.file) if item.file in images else item.file
-                    ready[item] = _as_row(row | {"file": name}, batch.notes + notes)
-                yield ready.pop(wanted)
+                    latest, _, _, notes = next(rows)
+                    earlier -= bool(earlier)
+                    on_captions |= {latest: notes} if notes else {}
+                yield _as_row(batch.row_at(place, item), batch.notes + on_captions.pop(place, []))
             next(rows, None)  # lets it put the output in order
 
-    weakref.finalize(ordered := in_order(saved), batch.close)  # a loop may never begin
+    weakref.finalize(ordered := in_order(), batch.close)  # a loop may never begin
     return ordered
+
+
+def _each(inputs: Any) -> Iterable[object]:
+    if hasattr(inputs, "itertuples"):  # a data frame, which would give the names of its columns
+        return list(inputs.to_dict("records"))
+    is_many = isinstance(inputs, Iterable) or (hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"))
+    return inputs if is_many and not isinstance(inputs, str | bytes | Mapping) else [inputs]
 
 
 def _as_row(row: dict[str, Any], notes: list[str]) -> Row:

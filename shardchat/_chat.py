@@ -1,11 +1,12 @@
 """A conversation, and one answer as it is written."""
 
 import contextlib
-from collections.abc import Callable, Generator
-from typing import Self, Unpack
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, Self, Unpack
 
-from ._files import File, Files, pop_selection
-from ._options import AskOptions, GenerationOptions, given, pop_form
+from ._files import File, attach
+from ._options import AskOptions, GenerationOptions, given
 from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
@@ -15,6 +16,9 @@ from .models.media.footage.sequence import Arranged, arrange, with_times
 from .models.media.footage.time_range import TimeRange
 from .models.selection import Selection
 from .models.serving.manager import Manager
+from .models.tasks.messages import read_messages, write_messages
+from .models.tasks.options import pop_form, pop_selection
+from .models.tasks.sources import Sources
 
 
 class Stream:
@@ -46,11 +50,23 @@ class Chat:
     A question that fails or is interrupted leaves it as it was. Its files must stay in place while it goes on.
     """
 
-    def __init__(self, manager: Callable[[], Manager], options: GenerationOptions) -> None:
-        self._manager, self._files = manager, Files()
+    def __init__(
+        self, manager: Callable[[], Manager], messages: Iterable[Mapping[str, Any]], options: GenerationOptions
+    ) -> None:
+        self._manager, self._sources = manager, Sources()
         self._generation = manager().settings.generation.replace(**given(options, GenerationOptions.__annotations__))
-        self._messages: list[Message[Attachment]] = []
+        self._messages = read_messages(list(messages), self._sources.attach)
         self._recordings: dict[int, Recording] = {}
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """All that has been said, in OpenAI's form. A file is a `data:` URL, or a `file:` URL if it is over 64 MiB."""
+        system = Request((*self._messages, Message("user", ())), self._generation).with_system()[:-1]
+        return write_messages(system, self._kind_of)
+
+    def _kind_of(self, file: Attachment) -> str:
+        source = self._manager().loader.open(0, file, threading.Event()).source
+        return "file" if source.page_count else source.kind
 
     def ask(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Reply:
         """As `Model.ask`, after all that has been said."""
@@ -66,7 +82,7 @@ class Chat:
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
         (chosen, times), form = pop_selection(values), pop_form(values)
-        messages = (*self._messages, conversation.question(prompt, self._files.attach(files)))
+        messages = (*self._messages, conversation.question(prompt, [attach(file, self._sources) for file in files]))
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), chosen, times))
 
     def _answer(self, request: Request, chosen: Selection, times: TimeRange) -> Generator[str, None, Reply]:

@@ -2,11 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from ._batch import Row, rows_of
+from ._batch import Input, Row, rows_of
 from ._chat import Chat, Stream
 from ._files import File
 from ._options import AskOptions, BatchOptions, GenerationOptions, Options, StrPath, cache_of, settings_of
@@ -156,31 +156,34 @@ class Model:
         asked = {"text": text, "top": top, "camera": camera, "clips": clips, "pad": pad}
         return findings_of(self._running(), videos, like, output, overwrite, asked, options)
 
-    def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
-        """Begin a conversation. The options, such as `system`, hold for all of it."""
-        return Chat(self._running, options)
+    def chat(self, messages: Iterable[Mapping[str, Any]] = (), **options: Unpack[GenerationOptions]) -> Chat:
+        """Begin a conversation, or go on from `messages` in OpenAI's form. The options hold for all of it."""
+        return Chat(self._running, messages, options)
 
     def batch(
         self,
-        inputs: File | Iterable[File],
+        inputs: Input | Iterable[Input],
         prompt: str = "",
         *,
         output: StrPath | None = None,
         overwrite: bool = False,
         captions: bool = False,
+        each_page: bool = False,
         **options: Unpack[BatchOptions],
     ) -> Generator[Row, None, None]:
-        """Ask one question of each file, side by side, and give the rows in order. Leaving the loop stops the work.
+        """Ask many questions side by side, and give the rows in order. Leaving the loop stops the work.
 
         Args:
-            inputs: Folders, files, `.jsonl` lists of files, and Pillow images.
-            prompt: The question, for each file that a list gives no prompt of its own.
+            inputs: Folders, files, lists, Pillow images, and items as dicts, such as a Hugging Face `Dataset` gives.
+            prompt: The question, for each item that has none of its own.
             output: A `.jsonl` or `.csv` file for the rows. Those that it holds already are given without asking again.
             overwrite: Let `output` replace a file that holds anything but the answers to this question.
             captions: Also write NAME.txt beside each file that has none.
+            each_page: Ask about each page of a document. `output` may then be a `.md` file or a folder.
             options: For this batch alone, such as `max_new_tokens=40` or `pages=1`.
         """
-        return rows_of(self._running, inputs, prompt, output, overwrite, captions, options)
+        switches = {"overwrite": overwrite, "captions": captions, "each_page": each_page}
+        return rows_of(self._running, inputs, prompt, output, switches, options)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""

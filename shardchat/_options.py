@@ -9,7 +9,6 @@ from typing import Any, Literal, TypedDict
 from .models.config import read_config
 from .models.errors import UserError
 from .models.settings import Serving, Settings, layered, with_device_map
-from .models.structured.schema import read_schema
 from .models.utils.cache import Cache
 
 StrPath = str | os.PathLike[str]
@@ -41,6 +40,9 @@ class GenerationOptions(TypedDict, total=False):
 class AnswerOptions(GenerationOptions, total=False):
     prefix: str | None  #: How the answer begins. The reply's text includes it.
     schema: dict[str, Any] | StrPath | type | None  #: A JSON Schema, its file, or a pydantic model.
+    stop: str | list[str] | None  #: The answer ends before any of these.
+    logprobs: bool | None  #: Whether the reply has each token's log probability.
+    top_logprobs: int | None  #: With so many of the likeliest tokens in its place, up to 20.
 
 
 class BatchOptions(AnswerOptions, total=False):
@@ -103,14 +105,6 @@ def given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
             close = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, known, 1))
             raise UserError(f"There is no option `{name}` here.{close}")
     return {name: value for name, value in options.items() if value is not None}
-
-
-def pop_form(values: dict[str, Any]) -> dict[str, Any]:
-    """Takes out the options that are fields of a Request."""
-    prefix, schema = values.pop("prefix", ""), values.pop("schema", None)
-    if not isinstance(prefix, str):
-        raise UserError(f"`prefix` is text, not {type(prefix).__name__}.")
-    return {"prefix": prefix, "schema": None if schema is None else read_schema(schema)}
 
 
 def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:

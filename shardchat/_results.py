@@ -62,6 +62,14 @@ class Spoken(Fields):
     text: str
 
 
+class Logprob(Fields):
+    """One token of an answer, by the model's own distribution, before temperature and penalties."""
+
+    token: str
+    logprob: float
+    top_logprobs: list["Logprob"]  #: The likeliest tokens in its place, the likeliest first.
+
+
 class Run(Fields):
     """What made an answer. All but `version` and `time` are keywords, and settings that were changed are added."""
 
@@ -100,6 +108,13 @@ class Reply(Fields):
     def videos(self) -> list[Video]:
         """Empty unless a message had several videos, or a time of day is known."""
         return [*map(Video, self.get("videos", []))]
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        """None unless they were asked for, and the backend gives them."""
+        if not (tokens := self.get("logprobs")):
+            return None
+        return [Logprob(one, top_logprobs=[*map(Logprob, one["top_logprobs"])]) for one in tokens]
 
     def __str__(self) -> str:
         return self.text

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ._files import pop_selection
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
 from ._results import Fields, Run
 from .models.errors import UserError
 from .models.serving.manager import Manager
+from .models.tasks.options import pop_selection
 from .models.tasks.scan import formats
 from .models.tasks.scan.timeline import ScanOptions
 

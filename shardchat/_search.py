@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ._files import File, Files, pop_selection
+from ._files import File, attach
 from ._options import AskOptions, StrPath, given
 from ._progress import status_line
 from ._results import Fields
 from ._scan import as_path, footage_options, paths_of
 from .models.errors import UserError
 from .models.serving.manager import Manager
+from .models.tasks.options import pop_selection
 from .models.tasks.search.results import SearchOptions
+from .models.tasks.sources import Sources
 
 
 class Result(Fields):
@@ -56,8 +58,8 @@ def findings_of(
     (options := SearchOptions.parse(asked)).check(has_example=like is not None)
     files = videos_in(paths_of(videos))
     file = None if output is None else outputs.output_file(as_path(output), overwrite)
-    held = Files()
-    example = None if like is None else held.attach((like,))[0]
+    sources = Sources()
+    example = None if like is None else attach(like, sources)
     with status_line() as show:
         search = Search(manager, files, options, example, manager.settings.generation.replace(**values))
         findings = outputs.run(search, clips.prepared(), lambda progress: show(progress.text))

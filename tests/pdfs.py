@@ -23,7 +23,7 @@ def stream(content, entries=""):
     return f"<< /Length {len(content)} {entries} >>\nstream\n{content}\nendstream"
 
 
-def pdf(path, pages=3, size=(612, 792), entries="", catalog="", extra=(), trailer=""):
+def pdf(path, pages=3, size=(612, 792), entries="", catalog="", extra=(), trailer="", texts=()):
     """Each page has a square at its top left, and small print. The `extra` objects are numbered from 3."""
     first = 3 + len(extra)
     kids = " ".join(f"{first + 2 * n} 0 R" for n in range(pages))
@@ -35,7 +35,9 @@ def pdf(path, pages=3, size=(612, 792), entries="", catalog="", extra=(), traile
         box = f"/MediaBox [0 0 {width} {height}] /Contents {first + 2 * n + 1} 0 R"
         square = f"{(n + 1) % 20 * 10 / 255:.4f} g 0 {height * 0.8} {width * 0.2} {height * 0.2} re f"
         objects += [f"<< /Type /Page /Parent 2 0 R {box} {font} {entries} >>"]
-        objects += [stream(f"{square} 0 g BT /F 6 Tf 200 400 Td (The small print of page {n + 1}) Tj ET")]
+        lines = texts[n].split("\n") if texts else [f"The small print of page {n + 1}"]
+        printed = " 0 -8 Td ".join(f"({line}) Tj" for line in lines)
+        objects += [stream(f"{square} 0 g BT /F 6 Tf 200 400 Td {printed} ET")]
     return write(path, objects, trailer)
 
 

@@ -22,7 +22,7 @@ class StandIn(ThreadingHTTPServer):
         self.video, self.models, self.streams = video, models, []
         self.deltas, self.is_strict = [{"content": "Two"}, {"content": " words"}], False  # about unknown fields
         self.logprobs = "gives"  # or "refuses", "refuses with tools" or "ignores"
-        self.refused_field = ""
+        self.refused_field, self.answer = "", None  # the second makes a text of a request's body
         self.hung_up = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -91,7 +91,8 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(content, str) and content.isdigit():
             self.reply(int(content), json.dumps({"error": {"message": "The maximum context length is 8192."}}))
         else:
-            chunks = [{"choices": [{"delta": delta}]} for delta in server.deltas]
+            deltas = [{"content": server.answer(body)}] if server.answer else server.deltas
+            chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
             for chunk in chunks if body.get("logprobs") and server.logprobs != "ignores" else ():
                 own = {"token": chunk["choices"][0]["delta"].get("content", ""), "logprob": -0.5}
                 top = [{"token": "No", "logprob": -2.0, "bytes": [78, 111]}, own]

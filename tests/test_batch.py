@@ -130,9 +130,9 @@ def test_a_file_cut_at_any_byte_gives_back_only_whole_answers(seen, name):
     make({"a.jpg": '猫,\n"狗"', "b.jpg": "bad", "c.jpg": "一\r\n二"})
     batch("photos", output=name, status=1)
     data, kind = Path(name).read_bytes(), FORMATS[Path(name).suffix]
-    whole = [record for record in kind().parse(data) if not record.get("error")]
+    whole = [record for record in kind().parse(io.BytesIO(data)) if not record.get("error")]
     for cut in range(len(data)):
-        answers = [record for record in kind().parse(data[:cut]) if record.get("text")]
+        answers = [record for record in kind().parse(io.BytesIO(data[:cut])) if record.get("text")]
         assert answers == whole[: len(answers)]
     for cut in (0, 2, data.index("猫".encode()) + 1, data.index("二".encode()), len(data) - 1):
         Path(name).write_bytes(data[:cut])

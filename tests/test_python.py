@@ -80,7 +80,7 @@ def test_a_chat_remembers_its_turns_and_not_its_mistakes(model, checkpoint, file
     second = chat.ask("Why?")
     assert like_stock(checkpoint("qwen2"), second, user(files["other"], "What is this?"), said(first), user("Why?"))
     assert second.cached_tokens >= first.prompt_tokens and second.completion_tokens == 6
-    folder = chat._files._folder.path
+    folder = chat._sources._folder.path
     del chat
     gc.collect()
     assert not folder.exists()

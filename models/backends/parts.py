@@ -21,10 +21,10 @@ from .dialects import Dialect
 
 
 def as_messages(
-    prompt: Prompt, as_video: bool, dialect: Dialect, frames: Callable[[View], Iterator[Image.Image]]
+    prompt: Prompt, dialect: Dialect, parts_of: Callable[[View], Iterable[dict[str, Any]]]
 ) -> list[dict[str, Any]]:
     messages = prompt.messages if dialect.takes_reasoning else [replace(one, reasoning="") for one in prompt.messages]
-    return _write(_out_of_results(messages), lambda view: _parts(view, frames(view), as_video))
+    return _write(_out_of_results(messages), parts_of)
 
 
 def with_whole_files(messages: list[Message[Media]], generation: Generation) -> list[dict[str, Any]]:
@@ -66,7 +66,7 @@ def _out_of_results(messages: list[Message[View]]) -> list[Message[View]]:
 
 
 def _write(
-    messages: list[Message[Attached]], parts_of: Callable[[Attached], Iterator[dict[str, Any]]]
+    messages: list[Message[Attached]], parts_of: Callable[[Attached], Iterable[dict[str, Any]]]
 ) -> list[dict[str, Any]]:
     result: list[dict[str, Any]] = []
     for message in messages:
@@ -88,7 +88,7 @@ def _write(
     return result
 
 
-def _parts(view: View, frames: Iterator[Image.Image], as_video: bool) -> Iterator[dict[str, Any]]:
+def as_parts(view: View, frames: Iterator[Image.Image], as_video: bool) -> Iterator[dict[str, Any]]:
     times = view.timestamps
     if view.kind == "image":
         yield from map(_picture, frames)

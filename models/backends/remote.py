@@ -11,26 +11,30 @@ from typing import Any
 
 import openai
 
-from ..conversation import Message, Progress, Reply, Request
+from ..conversation import Message, Progress, Reply, Request, Sender
 from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
 from ..media.fit.fitter import Sees, ask_for_interest, fit, open_files
 from ..media.loader import MediaLoader
-from ..media.source import Media
+from ..media.source import Media, View
 from ..settings import Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Thinking
 from ..utils.i18n import Text
+from ..utils.lru import Lru
 from ..utils.slots import CancelledError
+from ..utils.units import MIB
 from . import structured
 from .base import Backend, Sink, most_requests
 from .deltas import DeltaReader
 from .estimate import EstimatedFormat, say_if_cut
 from .exchange import Exchange
 from .failures import explain
-from .parts import as_messages
+from .parts import as_messages, as_parts
 from .server import Server
+
+PARTS_KEPT = 16 * MIB  # of frames as they are sent. That is a few videos
 
 
 class RemoteBackend(Backend):
@@ -48,6 +52,7 @@ class RemoteBackend(Backend):
         # A thread for every request, so that none stands behind those that wait for a decoder.
         self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(most_requests(settings)))
         self._reachable, self._closed = True, False
+        self._parts: Lru[tuple[list[dict[str, Any]], Sender]] = Lru(PARTS_KEPT)
         self._tasks: set[asyncio.Task[Any]] = set()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -222,9 +227,20 @@ class RemoteBackend(Backend):
             sink(Progress("decode"))
             as_video = await self.server.takes_video()
         reply.notes, reply.media = prompt.notes, [replace(shown, tokens=0) for shown in prompt.shown]
-        return await asyncio.to_thread(
-            as_messages, prompt, as_video, self.server.dialect, lambda view: self.loader.frames(view, cancelled, sink)
-        )
+
+        def parts_of(view: View) -> list[dict[str, Any]]:
+            """Follow-ups, and a batch's other questions about the file, decode and encode nothing again."""
+            key = (request.cache_owner, view.key, view.is_uneven, as_video, view.media.attachment.selection)
+            if (kept := self._parts.get(key)) is None:
+                kept = list(as_parts(view, self.loader.frames(view, cancelled, sink), as_video)), request.sender
+            if not cancelled.is_set():
+                self._parts.put(key, (kept[0], request.sender), sum(len(str(part)) for part in kept[0]))
+            return kept[0]
+
+        return await asyncio.to_thread(as_messages, prompt, self.server.dialect, parts_of)
+
+    def forget(self, scopes: frozenset[str]) -> None:
+        self._parts.discard(lambda kept: kept[1].is_among(scopes))
 
     def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
         """The request's fields that only this backend knows of."""

@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 from PIL import Image
 
 from ..settings import Settings
 from ..side_process import Report, SideProcess
 from ..utils.i18n import Text
 
-Array = np.ndarray[Any, Any]
+if TYPE_CHECKING:  # so that importing the package does not import numpy
+    from .vectors import Array
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Embedded:
-    vectors: Array  # [items, width], each of length 1
+    vectors: "Array"  # [items, width], each of length 1
     fingerprint: str  # of the model's files
     scale: float  # which makes a logit of the product of two vectors
 

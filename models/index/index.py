@@ -19,8 +19,8 @@ from ..media.selection import span, span_seconds
 from ..media.source import Media, View, shrink
 from ..media.windows import Divider
 from ..utils.cache import UserCache
-from .embedder import Array, Embedded, Embedder
-from .vectors import PLACE, Moments
+from .embedder import Embedded, Embedder
+from .vectors import PLACE, Array, Moments
 
 VERSION = 1  # of the choice of moments, and of their format
 PIXELS = 512 * 512  # of a frame, before the model's processor shrinks it further

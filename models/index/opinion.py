@@ -10,16 +10,15 @@ import re
 
 import numpy as np
 
-from .embedder import Array
 from .index import Index
-from .vectors import Moments
+from .vectors import Array, Moments
 
 KINDS = (
     "a person, a face, a hand, a crowd",
-    "a dog, a cat, a bird, a horse, a cow, a fish, an insect, a wild animal",
+    "a dog, a cat, a bird, a horse, a cow, a sheep, a fish, an insect, a fox, a deer, a squirrel",
     "a car, a truck, a bus, a motorcycle, a bicycle, a train, a boat, an airplane",
-    "an apple, a banana, an orange, a lemon, grapes, a strawberry, a tomato, a bell pepper, broccoli, a cauliflower, "
-    "a carrot, a potato, a cucumber, an onion, lettuce, bread, a cake, meat, an egg, a pizza",
+    "an apple, a banana, an orange, a lemon, grapes, a strawberry, a melon, a tomato, a bell pepper, broccoli, "
+    "a cauliflower, a cabbage, a carrot, a potato, a cucumber, an onion, a mushroom, bread, a cake, meat, an egg",
     "a bottle, a cup, a plate, a knife, a can",
     "a cardboard box, a bag, a book, a sheet of paper",
     "a phone, a laptop, a screen, a clock, a lamp",
@@ -39,7 +38,7 @@ RIVALS = (
     *((text, -1) for text in (*SURROUNDINGS.split(", "), *NOTHING_TO_SEE)),
 )
 SAME_MEANING = 0.97  # as the similarity of two texts
-STANDS_OUT = 2.0  # standard deviations above the rivals' mean
+STANDS_OUT, SHOWS = 2.0, 1.5  # standard deviations above the rivals' mean: in plain view, and half out of the picture
 LEVEL, BESIDE = 1.0, 4.0  # logits by which one of its kind may lead: if they are alike, and if both are in view
 
 
@@ -77,7 +76,7 @@ class Opinion:
         """A `Support` for each. Where the index makes out nothing, it does not gainsay the model."""
         own, rivals = moments.similarities(self._query), moments.similarities(self._rivals)
         others = rivals[:, self._is_other]
-        stands_out = own - others.mean(1) >= STANDS_OUT * others.std(1)
+        height = (own - others.mean(1)) / others.std(1).clip(1e-9)
         lead = (rivals[:, self._is_of_its_kind].max(1, initial=-1.0) - own) * self.index.scale
-        support = stands_out * ((lead <= BESIDE).astype(int) + (lead <= LEVEL))
+        support = ((height >= SHOWS) & (lead <= BESIDE)).astype(int) + ((height >= STANDS_OUT) & (lead <= LEVEL))
         return np.where(rivals.argmax(1) >= len(RIVALS) - len(NOTHING_TO_SEE), Support.FULL, support)

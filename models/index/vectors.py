@@ -3,12 +3,11 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from .embedder import Array
-
+Array = np.ndarray[Any, Any]
 BLOCK = 256  # vectors that are widened to floats at once, so that they stay in the processor's cache
 PLACE = np.dtype([("frame", "i8"), ("time", "f8"), ("start", "f8"), ("end", "f8")])
 

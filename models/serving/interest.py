@@ -13,8 +13,6 @@ from ..backends.base import Sink
 from ..conversation import Event, Progress, Reply, Request
 from ..errors import InterestWantedError, UserError, unavailable
 from ..index.embedder import Embedder
-from ..index.index import Index
-from ..index.interest import InterestSearch, Timekeeper
 from ..media.loader import CORES, MediaLoader
 from ..utils.cache import Cache
 from ..utils.slots import CancelledError, Slots
@@ -36,6 +34,9 @@ class InterestFinder:
         self, request: Request, wanted: tuple[int, ...], cancelled: threading.Event, sink: Sink
     ) -> tuple[Request, list[str]]:
         """The request with an interest for each attachment whose number is `wanted`, and the notes on that."""
+        from ..index.index import Index  # late, since they import numpy
+        from ..index.interest import InterestSearch, Timekeeper
+
         cache = self._cache.of(request.cache_owner, request.sender.scope or request.sender.user)
         files, notes = request.attachments, list[str]()
         index = Index(

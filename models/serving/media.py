@@ -2,16 +2,19 @@
 
 import logging
 import threading
+from typing import TYPE_CHECKING
 
 from ..conversation import Attachment, Request, Transcript
 from ..errors import UserError, unavailable
 from ..index.embedder import Embedder
-from ..index.index import Index
 from ..media.loader import MediaLoader, Report
 from ..settings import Settings
 from ..speech.transcriber import Transcriber
 from ..utils.cache import Cache, UserCache
 from .interest import InterestFinder
+
+if TYPE_CHECKING:
+    from ..index.index import Index
 
 log = logging.getLogger("shardchat")
 
@@ -22,7 +25,9 @@ class MediaService:
         self._transcriber, self._embedder = Transcriber(self.loader), Embedder()
         self.interests = InterestFinder(self.loader, self._embedder, cache)
 
-    def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> Index:
+    def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> "Index":
+        from ..index.index import Index  # late, since it imports numpy
+
         return Index(self._embedder, self.loader, cache, cancelled, report)
 
     def transcribe(

@@ -62,15 +62,18 @@ class Pool(Generic[Tag]):
         self.width = max(1, _width(manager, has_videos) // (1 + shares_backend))  # requests under way at once
         self._lock = SharedLock()
 
-    def ask(self, requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Outcome], None, None]:
-        """Each request's outcome, as it comes. The next request is taken only when there is room for it."""
+    def ask(self, requests: Iterable[tuple[Tag, Request | UserError]]) -> Generator[tuple[Tag, Outcome], None, None]:
+        """Each request's outcome, as it comes.
+
+        The next is taken only when there is room. An error is its own outcome.
+        """
         ended: queue.SimpleQueue[tuple[Tag, Outcome] | BaseException | None] = queue.SimpleQueue()
         room, left = threading.Semaphore(self.width), threading.Event()
         answers: set[Answer] = set()
 
-        def answer(tag: Tag, request: Request) -> None:
+        def answer(tag: Tag, request: Request | UserError) -> None:
             try:
-                ended.put((tag, self._persist(replace(request, low_priority=True, sender=self.sender), answers, left)))
+                ended.put((tag, request if isinstance(request, UserError) else self._persist(request, answers, left)))
             except BaseException as error:
                 ended.put(error)
 
@@ -108,6 +111,7 @@ class Pool(Generic[Tag]):
 
         The last try is made alone, so that a request which takes the backend down takes no other with it.
         """
+        request = replace(request, low_priority=True, sender=self.sender)
         pauses, deadline = list(RETRY_PAUSES), time.monotonic() + self.manager.settings.time_limit
         while True:
             try:
@@ -144,6 +148,6 @@ def _width(manager: Manager, has_videos: bool) -> int:
     return CPU_WIDTH_FOR_VIDEO if has_videos else CPU_WIDTH
 
 
-def _each(requests: Iterable[tuple[Tag, Request]]) -> Generator[tuple[Tag, Request], None, None]:
+def _each(requests: Iterable[Tag]) -> Generator[Tag, None, None]:
     """Closing this closes `requests` too, if that is a generator."""
     yield from requests

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from models.media.fit.documents import PAGES_LEFT_OUT
 from models.utils.i18n import Text
 
 # How the template of each begins.
@@ -17,7 +18,6 @@ ROUTINE = (
     "The words of '{name}' were transcribed by",
     "Going by the model's name",
 )
-PAGES_LEFT_OUT = "No more fit at a readable size"  # which follows the note that says which pages were shown
 
 
 def split(notes: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -50,6 +50,11 @@ class Decoder:
     def check_is_media(self, path: Path) -> Iterator[bool]:
         yield (pictures.probe(path) or pdf.probe(path) or video.origin(path)) is not None
 
+    def page_count(self, path: Path) -> Iterator[int]:
+        """0 for what is no document."""
+        source = pictures.probe(path) or pdf.probe(path)
+        yield source.page_count if source else 0
+
     def pdf_pages(self, path: Path, numbers: list[int]) -> Iterator[tuple[Page, ...]]:
         yield tuple(pdf.pages(path, numbers))
 

@@ -14,13 +14,11 @@ from ... import limits
 from ...conversation import Cue
 from ...errors import printable
 from ...output import has_seal
+from ...utils.encodings import ENCODINGS, UNICODE
 from ...utils.units import format_size
 from ..source import Subtitles, UnreadableError
 from . import tracks, video
 
-UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# Windows' code pages. A few lines of subtitles are too little to tell these from every other encoding.
-ENCODINGS = [*UNICODE, "gb18030", "big5", "cp932", "cp949", "cp874", *(f"cp{page}" for page in range(1250, 1258))]
 ASS_FIELDS = 8  # before the text, in the form that FFmpeg decodes every text format to
 STYLING = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*|(?<!\\)\{[^{}]*\}|</?[a-zA-Z][^<>]*>")  # a drawing, or a tag
 NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?")

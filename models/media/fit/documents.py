@@ -11,6 +11,7 @@ from .budget import Bounds
 READABLE_PIXELS = 1024 * 1024  # about 105 dots an inch on A4 or Letter
 NEARLY = 0.6  # of those, as a model's own grid or tiles may round them down
 LONGEST_NAME = 100
+PAGES_LEFT_OUT = "No more fit at a readable size"  # how the notes on that begin
 
 
 @dataclass(frozen=True)

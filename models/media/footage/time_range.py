@@ -40,9 +40,14 @@ class TimeRange(NamedTuple):
         except ValueError as error:
             raise UserError("{cause}.", cause=error) from None
 
+    @property
+    def is_elapsed(self) -> bool:
+        """Whether it can be counted from the first frame."""
+        return all(bound is None or elapsed(bound) is not None for bound in self)
+
     def in_each_file(self) -> dict[str, float | None]:
         """As the `start` and `end` of a Selection, for files that are asked about one by one."""
-        if any(bound is not None and elapsed(bound) is None for bound in self):
+        if not self.is_elapsed:
             raise UserError("A batch counts its time range from each video's first frame. Give a time such as 1:30.")
         return {"start": elapsed(self.start), "end": elapsed(self.end)}
 

@@ -5,15 +5,23 @@ import os
 import secrets
 from pathlib import Path
 
+from ...errors import UserError
 from ...utils.i18n import Text
-from .inputs import Item, encodable
+from ..sources import Sources, encodable
+from .item import Item
 
 
 class Captions:
-    def __init__(self, items: list[Item]) -> None:
+    def __init__(self, sources: Sources) -> None:
         self.written = self.kept = self.failed = 0
-        # Of `a.jpg` and `a.png`, the first in order has `a.txt`, whichever is answered first.
-        self._owners = {_caption_of(item): item for item in reversed(items)}
+        self._sources = sources
+        self._owners: dict[str, tuple[str, str]] = {}  # by caption: the key and the file of the item that it is for
+
+    def add(self, item: Item) -> None:
+        """Of `a.jpg` and `a.png`, the first in order has `a.txt`, whichever is answered first."""
+        if any(map(self._sources.is_kept, item.files[:1])):
+            raise UserError("A Pillow image has no path for `captions` to go by. Save it as a file first.")
+        self._owners.setdefault(_caption_of(item), (item.key, item.file))
 
     def withdraw(self, item: Item, text: str) -> None:
         """Removes the caption that was written from an answer which no longer holds."""
@@ -23,10 +31,12 @@ class Captions:
 
     def write(self, item: Item, text: str) -> list[str]:
         """Returns the notes for the item's row."""
+        if not item.files:
+            return [Text("No caption was written, since the item has no file.")]
         path = Path(_caption_of(item))
         name = encodable(path.name)
-        if (owner := self._owners[str(path)]) != item:
-            other = encodable(os.path.basename(owner.file))
+        if (owner := self._owners[_caption_of(item)])[0] != item.key:
+            other = encodable(os.path.basename(owner[1]))
             return [Text("No caption was written, since '{name}' belongs to '{other}'.", name=name, other=other)]
         if not text.strip():
             return [Text("No caption was written, since the answer is empty.")]

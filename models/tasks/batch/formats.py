@@ -4,10 +4,12 @@ import codecs
 import contextlib
 import csv
 import io
+import itertools
 import json
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
-from ...conversation import Reply
+from ...conversation import Reply, Schema
 from ...utils.i18n import Text
 from ..tables import as_text, from_text
 
@@ -23,25 +25,38 @@ class ForeignFileError(Exception):
 class JsonLines:
     """A record is a row as a format stores it. Here the two are alike."""
 
-    def parse(self, data: bytes) -> list[Row]:
-        lines = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0 \r\n").split(b"\n")  # a power cut may leave zeros
-        records: list[Row] = []
-        for number, line in enumerate(lines, start=1):
-            if not line.strip():
+    def parse(self, file: BinaryIO) -> Iterator[Row]:
+        has_rows, cut_at = False, 0
+        for number, raw in enumerate(file, start=1):
+            if not (
+                line := raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\0 \r\n")
+            ).strip():  # a power cut may leave zeros
                 continue
+            if cut_at:
+                raise _not_a_row(cut_at)
             try:
                 record = json.loads(line)
             except ValueError:
-                if number == len(lines) and (records or b'{"file": "'.startswith(line[:10])):
-                    break  # it was cut off
-                record = None
+                if not (has_rows or b'{"file": "'.startswith(line[:10])):
+                    raise _not_a_row(number) from None
+                cut_at = number  # which only the last line may be
+                continue
             is_row = isinstance(record, dict) and isinstance(record.get("file"), str)
             if not is_row or not (record.get("error") or {"text", "finish_reason"} <= record.keys()):
-                raise ForeignFileError(Text("line {number} is not a row of a batch", number=number))
-            records.append(record)
-        return records
+                raise _not_a_row(number)
+            has_rows = True
+            yield record
 
-    def header(self, records: list[Row]) -> bytes:
+    def start_again(self) -> None:
+        pass
+
+    def expect(self, schema: Schema | None) -> None:
+        pass
+
+    def answer_record(self, row: Row) -> Row:
+        return {}
+
+    def header(self, records: Iterable[Row]) -> bytes:
         return b""
 
     def fits(self, record: Row) -> bool:
@@ -61,42 +76,62 @@ class Csv:
     """A record holds the cells' text. Columns that someone has added or moved are kept."""
 
     def __init__(self) -> None:
-        self.blank = Reply().to_json([])
+        self.blank, self._expected = Reply().to_json([]), list[str]()
+        self.start_again()
+
+    def start_again(self) -> None:
         self.columns, self.delimiter = ["file", *self.blank, "fingerprint", "error"], ","
 
-    def parse(self, data: bytes) -> list[Row]:
-        if self.header([]).startswith(data):
-            return []
-        try:  # an incremental decoder leaves out a character that is cut off
-            text = codecs.getincrementaldecoder("utf-8-sig")().decode(data).rstrip("\0")
+    def expect(self, schema: Schema | None) -> None:
+        """Each field of the answers' schema has a column, even if no answer fills it."""
+        self._expected = [f"answer.{name}" for name in (schema or {}).get("properties", ())]
+
+    def parse(self, file: BinaryIO) -> Iterator[Row]:
+        if (opening := self.header([])).startswith(file.read(len(opening) + 1)):
+            return
+        file.seek(0)
+        lines = Lines(file)
+        csv.field_size_limit(LONGEST_CELL)
+        try:
+            first = next(lines, "")
+            self.delimiter = max(",;\t", key=first.count)  # a spreadsheet's depends on the country
+            reader = csv.reader(itertools.chain([first], lines), delimiter=self.delimiter, strict=True)
+            self.columns = names = next(reader, [])
+            if missing := [name for name in NEEDED_COLUMNS if name not in names]:
+                raise ForeignFileError(Text("it has no column '{name}'", name=missing[0]))
+            keys = self._keys()
+            for cells in filter(any, reader):
+                if not lines.is_ended and len(cells) < len(names):
+                    return  # it was cut off. The last column is "error", so a row that reaches it has its answer
+                if len(cells) > len(keys):
+                    self.columns = self.columns + [""] * (len(cells) - len(keys))
+                    keys = self._keys()
+                yield dict(zip(keys, cells, strict=False))
         except UnicodeError:
             raise ForeignFileError(Text('it is not in UTF-8, which a spreadsheet calls "CSV UTF-8"')) from None
-        self.delimiter = max(",;\t", key=text.partition("\n")[0].count)  # a spreadsheet's depends on the country
-        csv.field_size_limit(LONGEST_CELL)
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=self.delimiter, strict=True)
-        lines: list[list[str]] = []
-        try:
-            lines.extend(reader)
-            if len(lines) > 1 and not text.endswith("\n") and len(lines[-1]) < len(lines[0]):
-                lines.pop()  # it was cut off. The last column is "error", so a row that reaches it has its answer
         except csv.Error as error:
-            if "end of data" not in str(error):  # which is a cut inside a quoted cell
-                raise ForeignFileError(Text("line {number} is not a row of a batch", number=reader.line_num)) from None
-        if missing := [name for name in NEEDED_COLUMNS if not lines or name not in lines[0]]:
-            raise ForeignFileError(Text("it has no column '{name}'", name=missing[0]))
-        self.columns = lines[0] + [""] * (max(map(len, lines)) - len(lines[0]))
-        return [dict(zip(self._keys(), cells, strict=False)) for cells in lines[1:] if any(cells)]
+            if "end of data" not in str(error) or reader.line_num == 1:  # else it is cut off inside a quoted cell
+                raise _not_a_row(reader.line_num) from None
 
     def _keys(self) -> list[str]:
         """The columns' names, made distinct: columns that someone has added may have the same name, or none."""
         return [name + "\0" * self.columns[:place].count(name) for place, name in enumerate(self.columns)]
 
-    def header(self, records: list[Row]) -> bytes:
+    def header(self, records: Iterable[Row]) -> bytes:
         """With a column for every field of the records. Excel needs the byte order mark to read UTF-8."""
         known = set(self._keys())
-        place = self.columns.index("error")
-        self.columns[place:place] = dict.fromkeys(name for record in records for name in record if name not in known)
+        for name in itertools.chain(self._expected, (name for record in records for name in record)):
+            if name not in known:
+                known.add(name)
+                self.columns.insert(self._place_for(name), name)
         return codecs.BOM_UTF8 + self._join(self.columns)
+
+    def _place_for(self, name: str) -> int:
+        """What a reader looks for goes beside the text."""
+        if name in ("id", "page"):
+            return self.columns.index("text")
+        is_beside_text = name in ("expected", "correct", "partial", "pages_read") or name.startswith("answer.")
+        return self.columns.index("finish_reason" if is_beside_text else "error")
 
     def fits(self, record: Row) -> bool:
         return record.keys() <= set(self.columns)
@@ -114,15 +149,41 @@ class Csv:
             for name, value in row.items()
         }
 
+    def answer_record(self, row: Row) -> Row:
+        """A column for each field of an answer in JSON."""
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(answer := json.loads(row.get("text", "")), dict):
+                return self.record({f"answer.{name}": "" if value is None else value for name, value in answer.items()})
+        return {}
+
     def row(self, record: Row) -> Row:
-        row: Row = {name: from_text(record[name]) for name in ("file", "prompt", "error") if record.get(name)}
-        blanks: Row = self.blank | {"fingerprint": {}}
-        for name, blank in blanks.items() if "error" not in row else ():
+        row: Row = {
+            name: from_text(record[name]) for name in ("file", "id", "page", "prompt", "error") if record.get(name)
+        }
+        blanks: Row = {} if "error" in row else self.blank | {"fingerprint": {}}
+        for name, blank in (blanks | {name: {} for name in ("fingerprint", "logprobs") if record.get(name)}).items():
             row[name] = from_text(record.get(name, "")) if isinstance(blank, str) else blank
             if not isinstance(blank, str):
                 with contextlib.suppress(KeyError, ValueError):  # a spreadsheet may have written a number its own way
                     row[name] = json.loads(record[name])
         return row
+
+
+class Lines(Iterator[str]):
+    """A file's lines as text. An incremental decoder leaves out a character that is cut off."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._lines = (line for raw in file for line in raw.splitlines(keepends=True))
+        self._decoder, self.is_ended = codecs.getincrementaldecoder("utf-8-sig")(), True
+
+    def __next__(self) -> str:
+        line = self._decoder.decode(next(self._lines)).rstrip("\0")
+        self.is_ended = line.endswith(("\n", "\r"))
+        return line
+
+
+def _not_a_row(number: int) -> ForeignFileError:
+    return ForeignFileError(Text("line {number} is not a row of a batch", number=number))
 
 
 FORMATS: dict[str, type[JsonLines | Csv]] = {".jsonl": JsonLines, ".csv": Csv}

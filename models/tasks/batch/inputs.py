@@ -1,116 +1,103 @@
-"""What a batch is to ask about: the files in folders, files that are named, and the lines of lists."""
+"""What a batch is to ask about: the files in folders, files that are named, and the entries of lists."""
 
-import functools
-import json
+import contextlib
+import itertools
 import mimetypes
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ...conversation import Attachment
 from ...errors import UserError
 from ...utils.i18n import Text
-from ..inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in
+from ..inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, say_passed_over
+from ..sources import Sources, encodable, full_path
+from . import lists
+from .forms import ItemReader
+from .item import Item, digest
+from .keys import QUESTION_KEYS, canonical
+from .lists import ListFile, Unreadable
 
 ENDINGS = PICTURE_ENDINGS | VIDEO_ENDINGS | {".pdf"}
-Key = tuple[str, str]  # a row's file, and its own prompt if it has one
-
-
-def encodable(text: str) -> str:
-    """With escapes for the bytes of a file's name that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def key_of(file: str, prompt: str) -> Key:
-    return encodable(file), " ".join(encodable(prompt).split())  # a spreadsheet changes a cell's line ends
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    file: str  # a full path, so that it means the same from any working folder
-    prompt: str = ""  # in place of the batch's
-    error: str = ""  # why a list's line names no file
-
-    @property
-    def key(self) -> Key:
-        return key_of(self.file, self.prompt)
 
 
 class Inputs:
-    """Each file once for each prompt, in the order given."""
+    """Iterate over it once. `notes` are complete after that."""
 
-    def __init__(self, paths: Iterable[Path], output: Path | None) -> None:
-        self.notes: list[str] = []
-        self._real_folder: Callable[[str], str] = functools.cache(os.path.realpath)
-        items: dict[Key, Item] = {}
-        passed_over = []
-        for path in paths:
-            try:
-                path.stat()
-            except OSError as error:
-                raise UserError("'{name}' cannot be read: {cause}.", name=path, cause=error.strerror) from None
-            if path.is_dir():
-                found: Iterable[Item] = (Item(self._full(file)) for file in files_in(path, ENDINGS))
-            elif _is_other_kind(path) or (output and os.path.realpath(path) == os.path.realpath(output)):
-                passed_over.append(path.name)
-                continue
+    def __init__(self, given: Iterable[object], output: Path | None, has_prompt: bool) -> None:
+        self._given, self._output, self._has_prompt = iter(given), output and os.path.realpath(output), has_prompt
+        self.sources, self.notes = Sources(), list[str]()
+        self._other_kinds: list[str] = []
+        self._other_media: list[Path] = []
+
+    def __iter__(self) -> Iterator[Item]:
+        reader, first = ItemReader(self.sources, Path.cwd(), self._has_prompt), list(itertools.islice(self._given, 2))
+        for one in itertools.chain(first, self._given):
+            if isinstance(one, str | os.PathLike):
+                yield from self._in_path(Path(os.path.expanduser(one)), is_alone=len(first) == 1)
+            elif isinstance(one, Mapping):
+                yield reader.read(one)
+            elif (item := reader.read({"files": [one]})).error:
+                raise UserError(item.error)
             else:
-                found = self._listed(path) if path.suffix.lower() == ".jsonl" else [Item(self._full(path))]
-            items.update((item.key, item) for item in found)
-        self.items = list(items.values())
-        if all(item.error for item in self.items):
-            raise UserError(
-                self.items[0].error
-                if self.items
-                else Text("No picture, video or PDF was found. Hidden files and the output itself are passed over.")
+                yield item
+        self.notes += say_passed_over(self._other_media)
+        if self._other_kinds:
+            note = Text(
+                "Named files that are no picture, video or PDF were passed over: {count}, such as '{name}'.",
+                count=len(self._other_kinds),
+                name=self._other_kinds[0],
             )
-        if passed_over:
-            self.notes.append(
-                Text(
-                    "Named files that are no picture, video or PDF were passed over: {count}, such as '{name}'.",
-                    count=len(passed_over),
-                    name=passed_over[0],
-                )
-            )
+            self.notes.append(note)
 
-    def _full(self, path: Path) -> str:
-        """A link to a file keeps its own name, beside which its caption belongs."""
-        return os.path.join(self._real_folder(os.path.dirname(path)), path.name)
-
-    def _listed(self, path: Path) -> Iterator[Item]:
+    def _in_path(self, path: Path, is_alone: bool) -> Iterator[Item]:
         try:
-            text = path.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise UserError("'{name}' cannot be read: {cause}.", name=path, cause=error.strerror) from None
-        except UnicodeError:
-            raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=path) from None
-        for number, line in enumerate(text.split("\n"), start=1):
-            try:
-                if line.strip():
-                    file, prompt = _entry(line)
-                    yield Item(self._full(path.parent / os.path.expanduser(file)), prompt)
-            except (ValueError, RecursionError):
-                problem = Text(
-                    "Line {number} of '{name}' is not JSON such as \"a.jpg\" or {example}.",
-                    number=number,
-                    name=encodable(path.name),
-                    example='{"file": "a.jpg", "prompt": "What is it?"}',
-                )
-                yield Item(f"{self._full(path)}:{number}", error=problem)
+            path.stat()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise UserError("'{name}' cannot be read: {cause}.", name=path, cause=cause) from None
+        ending = path.suffix.lower()
+        if path.is_dir():
+            yield from (_of_file(file, file.relative_to(path)) for file in files_in(path, ENDINGS, self._other_media))
+        elif os.path.realpath(path) == self._output or path.name.startswith("._") or path.name == ".DS_Store":
+            self._other_kinds.append(path.name)
+        elif ending == ".jsonl" or (ending in lists.ENDINGS and (is_alone or _is_a_list(path))):
+            yield from self._listed(ListFile(path))
+        elif ending in lists.ENDINGS or _is_text(ending):
+            self._other_kinds.append(path.name)
+        else:
+            yield _of_file(path, Path(path.name))
+
+    def _listed(self, listed: ListFile) -> Iterator[Item]:
+        reader, path = ItemReader(self.sources, listed.path.absolute().parent, self._has_prompt), full_path(listed.path)
+        origin = digest(path)[:8]
+        for number, entry in listed.entries():
+            entry = {"file": entry} if isinstance(entry, str) else entry
+            item = reader.read(entry) if isinstance(entry, Mapping) else Item()
+            if not (item.files or item.prompt or item.messages or item.error):
+                item.error = entry.why if isinstance(entry, Unreadable) else lists.say_not_an_item(number, listed.name)
+            if item.error and not item.names:
+                item.names = (f"{path}:{number}",)
+            item.origin = origin
+            yield item
+        self.notes += listed.notes
 
 
-def _entry(line: str) -> tuple[str, str]:
-    entry = json.loads(line)
-    file, prompt = (entry.get("file"), entry.get("prompt") or "") if isinstance(entry, dict) else (entry, "")
-    if not (isinstance(file, str) and isinstance(prompt, str) and file) or b"\0" in os.fsencode(file):
-        raise ValueError(line)
-    return file, prompt if prompt.strip() else ""
+def _of_file(path: Path, title: Path) -> Item:
+    full = full_path(path)
+    return Item((full,), (Attachment(Path(full), encodable(path.name)),), title=str(title))
 
 
-def _is_other_kind(path: Path) -> bool:
+def _is_text(ending: str) -> bool:
     """Such as the captions that `photos/*` takes in. A file with an unknown ending is worth opening."""
-    if path.name.startswith("._") or path.name == ".DS_Store":
-        return True
-    ending = path.suffix.lower()
-    kind = mimetypes.guess_type(f"file{ending}")[0] or ""
-    return ending not in ENDINGS | {".jsonl"} and kind.startswith(("text/", "application/json"))
+    return ending not in ENDINGS and (mimetypes.guess_type(f"file{ending}")[0] or "").startswith("text/")
+
+
+def _is_a_list(path: Path) -> bool:
+    """`photos/*` also takes in a picture's metadata, and the output of another batch."""
+    with contextlib.suppress(UserError), contextlib.closing(ListFile(path).entries()) as entries:
+        first = [entry for _, entry in itertools.islice(entries, 2)]
+        names = {canonical(key) for entry in first[:1] if isinstance(entry, Mapping) for key in entry}
+        is_one_object = len(first) == 1 and path.suffix.lower() == ".json" and names.isdisjoint({"file", "files"})
+        return not (QUESTION_KEYS.isdisjoint(names) or "finish_reason" in names or is_one_object)
+    return False

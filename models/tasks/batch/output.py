@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,26 @@ from filelock import FileLock, Timeout
 from ...errors import UserError
 from ...output import replacing, writing
 from .formats import FORMATS, ForeignFileError, Row
+from .ledger import Ledger
 
 
 class Output(contextlib.ExitStack):
     """A hidden file beside it says what its rows were asked. Another is locked while a batch writes."""
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
+    def __init__(self, path: Path, name: str, overwrite: bool, ledger: Ledger) -> None:
+        """Its records are read into the `ledger`. `name` is what the user calls it."""
         super().__init__()
         if path.suffix.lower() not in FORMATS:
-            raise UserError("--output must end in .jsonl or .csv, which '{name}' does not.", name=path.name)
-        self.name, self.path = str(path), Path(os.path.realpath(path))
+            raise UserError(
+                "--output must end in .jsonl or .csv, which '{name}' does not. Markdown needs --each-page.",
+                name=path.name,
+            )
+        self.name, self.path, self._ledger = name, Path(os.path.realpath(path)), ledger
         self.format = FORMATS[path.suffix.lower()]()
-        self.records: list[Row] = []
         self.asked: dict[str, Any] = {}
         self.overwrite, self.written_at = overwrite, 0.0
         self.is_whole = False  # whether it was found with its last line ended
-        self._companion = self.path.with_name(f".{self.path.name}.shardchat")
+        self._companion = self.path.with_name(f".{self.path.name.removeprefix('.')}.shardchat")
         with contextlib.ExitStack() as undo, writing(self.name):
             undo.callback(self.close)
             self._lock()
@@ -52,9 +57,11 @@ class Output(contextlib.ExitStack):
     def _read(self) -> None:
         try:
             with contextlib.suppress(FileNotFoundError), self.path.open("r+b") as file:
-                self.records = self.format.parse(data := file.read())
-                self.is_whole = data.endswith(b"\n")
-                self.written_at = os.fstat(file.fileno()).st_mtime
+                for record in self.format.parse(file):
+                    self._ledger.add_record(record)
+                status = os.fstat(file.fileno())
+                self.is_whole = os.pread(file.fileno(), 1, max(0, status.st_size - 1)) == b"\n"
+                self.written_at = status.st_mtime
         except ForeignFileError as error:
             if self.overwrite:
                 return self.start_again()
@@ -67,15 +74,17 @@ class Output(contextlib.ExitStack):
 
     def start_again(self) -> None:
         """The file stays as it is until there is something to write."""
-        self.format, self.records, self.is_whole = type(self.format)(), [], False
+        self.format.start_again()
+        self._ledger.drop_record(None)
+        self.is_whole = False
 
     def keep_copy(self) -> str:
         """Of the file as it is, under a name that is free. Returns that name."""
         names = (f"{self.path.stem}.before-{number}{self.path.suffix}" for number in itertools.count(1))
         copy = next(path for path in map(self.path.with_name, names) if not os.path.lexists(path))
-        with writing(copy), replacing(copy) as file:
+        with writing(copy), replacing(copy) as file, self.path.open("rb") as original:
             shutil.copymode(self.path, file.name)
-            file.write(self.path.read_bytes())
+            shutil.copyfileobj(original, file)
         return copy.name
 
     def remember(self, asked: dict[str, Any]) -> None:
@@ -84,16 +93,21 @@ class Output(contextlib.ExitStack):
                 file.write(json.dumps(asked, indent=2).encode())
             self.asked = asked
 
-    def add(self, row: Row) -> None:
-        record = self.format.record(row)
+    def add(self, row: Row, place: int, has_schema: bool) -> None:
+        record = self.format.record(row) | (self.format.answer_record(row) if has_schema else {})
+        self._ledger.add_record(record, place)
         if not self.format.fits(record):
-            return self.replace([*self.records, record])
+            return self.rewrite()
         with writing(self.name), self.path.open("ab") as file:
             file.write(self.format.line(record))
-        return self.records.append(record)
+        return None
 
-    def replace(self, records: list[Row]) -> None:
+    def rewrite(self, in_order: bool = False) -> None:
+        """With the ledger's records."""
+
+        def records() -> Iterator[Row]:
+            return self._ledger.records_in_order() if in_order else (one for _, _, one in self._ledger.records())
+
         with writing(self.name), replacing(self.path) as file:
-            file.write(self.format.header(records))
-            file.writelines(map(self.format.line, records))
-        self.records = records
+            file.write(self.format.header(records()))
+            file.writelines(map(self.format.line, records()))

@@ -7,14 +7,19 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ...conversation import Attachment, Request
+from ...conversation import Attachment, Message, Request
 from ...errors import UserError
+from ...media.footage.sequence import arrange
 from ...media.footage.time_range import TimeRange
+from ...media.loader import MediaLoader
 from ...selection import Selection
 from ...settings import Settings, flag
 from ...utils.i18n import Text
-from .inputs import Item, encodable
+from ..inputs import VIDEO_ENDINGS
+from ..options import pop_form, pop_selection
+from .item import Item
 
+STILL = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
 FLAGS = {"start": "from", "end": "to"}
 # These may change between runs, with a note: that is how a user gets failed rows to succeed.
 ADJUSTABLE = frozenset(
@@ -35,14 +40,50 @@ def each_file(chosen: Selection, times: TimeRange) -> Attachment:
     return Attachment(Path(), "", chosen).select(**times.in_each_file())
 
 
-def request_for(item: Item, template: Request) -> Request:
-    """The template's first message holds one attachment, whose path and name are filled in, and the prompt."""
-    first, path = template.messages[0], Path(item.file)
-    file = replace(first.attachments[0], path=path, name=encodable(path.name))
-    return replace(template, messages=(replace(first, parts=(file, item.prompt or first.text)), *template.messages[1:]))
+def request_for(item: Item, template: Request, loader: MediaLoader) -> Request:
+    """The template's first message holds the prompt, and one attachment that has what is chosen of every file."""
+    if item.error:
+        raise UserError(item.error)
+    first, values = template.messages[0], dict(item.options)
+    if isinstance(schema := values.get("schema"), str) and item.folder:
+        values["schema"] = Path(item.folder, schema)
+    (own, times), form = pop_selection(values), pop_form(values)
+    _check_applies(item, own, times)
+    generation = template.generation.replace(**values) if values else template.generation
+    messages = item.messages or (Message("user", (*item.files, item.prompt or first.text)),)
+    is_across_files = bool(own.clock) or (bool(times) and (len(item.files) > 1 or not times.is_elapsed))
+    chosen = _changed(own, Selection()) | ({} if is_across_files else _given(times.in_each_file()))
+    for_all = _changed(first.attachments[0].selection, Selection())
+
+    def selected(file: Attachment) -> list[Attachment]:
+        return [file.select(**for_all | _changed(file.selection, Selection()) | chosen | {"clock": ""})]
+
+    request = replace(
+        template, messages=tuple(one.convert(selected) for one in messages), generation=generation, **form
+    )
+    if not is_across_files:
+        return request
+    last = next(iter(request.messages[-1].attachments), None)
+    kept = Selection(pages=last.selection.pages, crop=last.selection.crop) if last else Selection()
+    return arrange(loader, request, replace(kept, clock=own.clock), times).request
 
 
-def describe(template: Request, settings: Settings, model: str) -> dict[str, Any]:
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_applies(item: Item, own: Selection, times: TimeRange) -> None:
+    """A flag is for whichever files it suits. An item's own option was meant for its files."""
+    endings = {"" if file.frames else file.path.suffix.lower() for file in item.files}
+    if times and endings <= STILL | {".pdf"}:
+        raise UserError("A time range needs a video, and there is none. For a document, choose pages.")
+    if own.pages and endings <= STILL | VIDEO_ENDINGS:
+        raise UserError("Pages were chosen, and there is no document.")
+    if own.crop and not endings:
+        raise UserError("A crop is for the files of this question, and it has none. Attach the file.")
+
+
+def describe(template: Request, settings: Settings, model: str, each_page: bool) -> dict[str, Any]:
     """All that the answers depend on, by the flags' names. Defaults are left out, and so is a model not yet known."""
     first = template.messages[0]
     model = settings.model or model
@@ -50,6 +91,7 @@ def describe(template: Request, settings: Settings, model: str) -> dict[str, Any
         "prompt": first.text,
         "model": os.path.realpath(model) if os.path.isdir(model) and not settings.is_remote else model,
         "revision": settings.revision,
+        "each_page": each_page or None,
         **template.generation.model_dump(exclude_defaults=True),
         **_changed(template, Request(template.messages, template.generation)),
         **_changed(first.attachments[0].selection, Selection()),

@@ -1,26 +1,32 @@
-"""Asks one question of each of many files, side by side, and keeps a row for each."""
+"""Asks many questions side by side, and keeps a row for each."""
 
 import contextlib
-import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...backends.fetching import planned_fingerprint
-from ...conversation import Message, Reply, Request
+from ...conversation import Message, Reply, Request, question
 from ...errors import UserError
 from ...serving.manager import Manager
 from ...settings import Settings
 from ...utils.i18n import Text
-from ..inputs import PICTURE_ENDINGS
 from ..pace import Pace, TaskProgress
 from ..pool import Outcome, Pool
+from . import pages, rows
 from .captions import Captions
-from .fingerprints import FileFingerprints, recorded
+from .fingerprints import FileFingerprints
 from .formats import Row
-from .inputs import Inputs, Item, Key, key_of
+from .inputs import Inputs
+from .item import Item
+from .ledger import Ledger
+from .markdown import Markdown
 from .output import Output
-from .question import OtherQuestionError, compare, describe, fingerprint, request_for
+from .question import request_for
+from .resuming import Resumption
+from .schedule import Schedule, is_long, shared_parts
 
 FAILURES_IN_A_ROW = 10  # of the backend's, after which it is asked whether it can answer anything
 
@@ -29,188 +35,177 @@ class BackendDownError(UserError):
     pass
 
 
+@dataclass(frozen=True)
+class BatchOptions:
+    output: Path | None = None
+    captions: bool = False
+    overwrite: bool = False
+    each_page: bool = False
+
+
 class Batch(contextlib.ExitStack):
     """Making one finds every mistake that can be found without the model. It holds the output until it is closed."""
 
-    def __init__(
-        self,
-        paths: Iterable[Path],
-        template: Request,
-        settings: Settings,
-        output: Path | None,
-        captions: bool,
-        overwrite: bool,
-    ) -> None:
+    def __init__(self, given: Iterable[object], template: Request, settings: Settings, options: BatchOptions) -> None:
         """`template` is the request for each file, with `each_file` in the file's place."""
         super().__init__()
-        inputs = Inputs(paths, output)
-        self.template, self.settings, self.items, self.notes = template, settings, inputs.items, inputs.notes
-        if not template.messages[0].text.strip() and not all(item.prompt or item.error for item in self.items):
-            raise UserError("A batch needs a question for its files. Give one with --prompt.")
-        self.captions = Captions(self.items) if captions else None
-        self.earlier: dict[Key, Row] = {}  # the answers that the output holds already
-        self.answered = self.failed = 0  # the first counts this run's rows, the second all of the output's
-        self._question, self._files = fingerprint(describe(template, settings, "")), FileFingerprints()
-        self._outdated: dict[Key, Row] = {}  # the answers that it holds, but which are to be asked for again
+        self.settings, self.options, self.notes = settings, options, list[str]()
+        self._inputs = Inputs(given, options.output, has_prompt=bool(template.messages[0].text.strip()))
+        self.template = _for_pages(template, options) if options.each_page else template
+        self.counts = Counter[str]()  # `answered` counts this run's rows, and `failed` all of the output's
+        self.captions = Captions(self._inputs.sources) if options.captions else None
+        self._files, self._origins = FileFingerprints(self._inputs.sources), set[str]()
         self._sources: dict[int, Row] = {}  # the fingerprint of each file that is being asked about, by its place
-        self.output = None if output is None else self.enter_context(Output(output, overwrite))
+        self.ledger = self.enter_context(contextlib.closing(Ledger()))
+        self.output: Output | None = None
+        self._markdown: Markdown | None = None
         try:
-            if self.output:
-                self._resume(self.output)
+            self._read_inputs()
+            if options.output:
+                self._open(options.output)
         except BaseException:
             self.close()
             raise
-        self.pending = [item for item in self.items if item.key not in self.earlier]
+        self.total, self.resumed = self.ledger.count(), self.ledger.count(is_done=True)
 
-    def _resume(self, output: Output) -> None:
-        rows = {_key(row): row for row in map(output.format.row, output.records) if _is_answer(row)}
-        self.notes += self._compare(output, rows, "")
-        for item in self.items if output.records else ():
-            if row := rows.get(item.key):
-                is_current = self._files.is_current(item.file, row, output.written_at) and not _is_cut_off(row)
-                (self.earlier if is_current else self._outdated)[item.key] = row
-        if self._outdated:
-            note = Text(
-                "Rows whose files have changed, or that the time limit cut off, are asked for again: {count:,}.",
-                count=len(self._outdated),
+    def _read_inputs(self) -> None:
+        first, items = self.template.messages[0], iter(self._inputs)
+        if self.options.each_page:
+            items = pages.each_page(items, first.attachments[0].selection.pages, self.settings)
+        refusal, can_ask, long = "", False, 0
+        for item in items:
+            if not (item.error or item.prompt or item.messages or first.text.strip()):
+                raise UserError("A batch needs a question for its files. Give one with --prompt.")
+            refusal, can_ask, long = refusal or item.error, can_ask or not item.error, long + is_long(item)
+            self.ledger.add_item(item, *shared_parts(item, self.template.generation.system))
+            self._origins.update(filter(None, [item.origin]))
+            if self.captions:
+                self.captions.add(item)
+        if not can_ask and not (refusal and self.ledger.item(1).content and self.ledger.item(1).files):
+            raise UserError(
+                refusal
+                or Text("No picture, video or PDF was found. Hidden files and the output itself are passed over.")
             )
-            self.notes.append(note)
+        self._has_videos = long >= 0.1 * self.ledger.count()
+        self.notes += self._inputs.notes
 
-    def _compare(self, output: Output, rows: dict[Key, Row], model: str) -> list[str]:
-        """Refuses an output with the answers to another question, or with --overwrite starts it again."""
-        try:
-            notes = compare(output.asked, describe(self.template, self.settings, model), output.name) if rows else []
-            if any(recorded(row).get("question", self._question) != self._question for row in rows.values()):
-                raise OtherQuestionError(
-                    "The rows in '{name}' answer another question. "
-                    "Give another --output, or start again with --overwrite.",
-                    name=output.name,
-                )
-        except OtherQuestionError:
-            if not output.overwrite:
-                raise
-            output.start_again()
-            self._outdated |= self.earlier
-            self.earlier = {}
-            return []
-        if not output.asked and not all(map(recorded, rows.values())):
-            note = Text("It is not known what the rows in '{name}' were asked. They are kept.", name=output.name)
-            return [note]
-        return notes
+    def _open(self, path: Path) -> None:
+        if self.options.each_page and Markdown.is_meant(path):
+            self._markdown = Markdown(path, self.options.overwrite)
+            self._markdown.prepare()
+        rows_file = self._markdown.rows_file if self._markdown else path
+        self.output = self.enter_context(Output(rows_file, str(path), self.options.overwrite, self.ledger))
+        self.output.format.expect(self.template.schema)
+        self._earlier = Resumption(
+            self.output, self.ledger, self._files, self.template, self.settings, self.options.each_page
+        )
+        self.notes += self._earlier.match()
+        self._check_markdown()
+
+    def _check_markdown(self) -> None:
+        if self._markdown:
+            self._markdown.check((item, not self.ledger.is_done(place)) for place, item in self.ledger.items())
 
     @property
     def has_questions(self) -> bool:
-        return any(not item.error for item in self.pending)
+        return any(not item.error for _, item in self.ledger.items(is_done=False))
 
     def needs_model(self) -> bool:
         """Even a finished batch does, if another model would answer now. Only another server has to be asked that."""
-        if self.has_questions or not any(map(recorded, self.earlier.values())):
+        if self.has_questions or not (self.output and self._earlier.models):
             return self.has_questions
-        if self.settings.is_remote:
-            return True
-        with contextlib.suppress(UserError):
-            return bool((model := planned_fingerprint(self.settings)) and self._by_another_model(model))
-        return False
-
-    def _by_another_model(self, model: str) -> list[Key]:
-        return [key for key, row in self.earlier.items() if recorded(row).get("model", model) != model]
+        return self.settings.is_remote or self._earlier.is_by_another_model(lambda: planned_fingerprint(self.settings))
 
     def begin(self, manager: Manager | None) -> list[str]:
         """Settles what is to be asked, and returns the notes on that. A batch that has questions needs a manager."""
-        if not (output := self.output):
+        if not self.output:
             return []
         notes, model = list[str](), ""
         if manager:
             backend = manager.wait_until_ready(threading.Event(), lambda _: None)
-            self._compare(output, self.earlier, model := backend.model)  # only now is a default model known
-            if others := self._by_another_model(backend.fingerprint):
-                self._outdated |= {key: self.earlier.pop(key) for key in others}
-                note = Text(
-                    "The model's weights or precision have changed, so {count:,} rows are asked for again. "
-                    "The earlier ones are kept in '{name}'.",
-                    count=len(others),
-                    name=output.keep_copy(),
-                )
-                notes.append(note)
-        self.pending = [item for item in self.items if item.key not in self.earlier]
-        for item in self.pending:
-            if self.captions and (row := self._outdated.get(item.key)):
-                self.captions.withdraw(item, str(row["text"]))
-        asked_again = {item.key for item in self.pending}
-        kept = [one for one in output.records if not _goes(output.format.row(one), asked_again)]
-        self.failed = sum(bool(output.format.row(one).get("error")) for one in kept)
-        if self.pending or kept != output.records or not output.is_whole:
-            output.replace(kept)
-        if not self.earlier:
-            output.remember(describe(self.template, self.settings, model))
-        return notes
+            notes += self._earlier.follow_model(model := backend.model, backend.fingerprint)
+            self._check_markdown()
+        withdraw = self.captions.withdraw if self.captions else lambda item, text: None
+        self.counts["failed"], later = self._earlier.settle(model, self._origins, withdraw)
+        self.resumed = self.ledger.count(is_done=True)
+        return notes + later
+
+    def row_at(self, place: int, item: Item) -> Row:
+        """Of an item that is done. A CSV has only the text of its labels, so they are taken from the item."""
+        record = self.ledger.record_at(place)
+        row = (self.output.format.row(record) if self.output else record) | rows.opening(item)
+        return row | (rows.verdicts(item, row) if rows.is_answer(row) else {})
 
     def run(
         self, manager: Manager | None, report: Callable[[TaskProgress], None] = lambda _: None
-    ) -> Generator[tuple[Item, Row, list[str]], None, None]:
-        """After `begin`. Each item's row and the notes on its caption: the earlier ones, then the rest as they come."""
-        for item in self.items:
-            if row := self.earlier.get(item.key):
-                yield item, row, self.captions.write(item, str(row["text"])) if self.captions else []
-        before = len(self.items) - len(self.pending)
-        pace = Pace(Text("Answering"), len(self.items), before)
-        if self.pending:
-            report(pace.at(before))
+    ) -> Generator[tuple[int, Item, Row, list[str]], None, None]:
+        """After `begin`. Each item with its place, its row and the notes on its caption. Earlier rows come first."""
+        for place, item in self.ledger.items(is_done=True):
+            rows.tally(self.counts, row := self.row_at(place, item))
+            yield place, item, row, self.captions.write(item, str(row["text"])) if self.captions else []
+        pace = Pace(Text("Answering"), self.total, self.resumed)
+        if self.resumed < self.total:
+            report(pace.at(self.resumed))
         with contextlib.closing(self._outcomes(manager)) as outcomes:
-            for done, (place, outcome) in enumerate(outcomes, start=before + 1):
-                row, notes = self._store(place, outcome, manager.notes if manager else [])
-                pace.step = Text("{done:,} of {total:,} files", done=done, total=len(self.items))
+            for done, (place, outcome) in enumerate(outcomes, start=self.resumed + 1):
+                row, notes = self._store(
+                    place, item := self.ledger.item(place), outcome, manager.notes if manager else []
+                )
+                pace.step = Text("{done:,} of {total:,} rows", done=done, total=self.total)
                 report(pace.at(done))
-                yield self.pending[place], row, notes
-        if self.output:
-            self._put_in_order(self.output)
+                yield place, item, row, notes
+        if self.output and not self.ledger.is_in_order():
+            self.output.rewrite(in_order=True)
+        if self._markdown:
+            self._markdown.write((item, self.row_at(place, item)) for place, item in self.ledger.items())
 
-    def _put_in_order(self, output: Output) -> None:
-        """The rows of files that are not among this run's inputs come first."""
-        places = {item.key: place for place, item in enumerate(self.items)}
-        ordered = sorted(output.records, key=lambda record: places.get(_key(output.format.row(record)), -1))
-        if ordered != output.records:
-            output.replace(ordered)
-
-    def _store(self, place: int, outcome: Outcome, model_notes: list[str]) -> tuple[Row, list[str]]:
-        item, source = self.pending[place], self._sources.pop(place, {})
-        row: Row = {"file": item.file} | ({"prompt": item.prompt} if item.prompt else {})
-        notes: list[str] = []
+    def _store(self, place: int, item: Item, outcome: Outcome, model_notes: list[str]) -> tuple[Row, list[str]]:
+        row, source, notes = rows.opening(item), self._sources.pop(place, {}), list[str]()
         if isinstance(outcome, Reply):
             notes = self.captions.write(item, outcome.text) if self.captions else []
             outcome.notes = outcome.notes + notes
             row |= outcome.to_json(model_notes)
-            if self.output:
-                row["fingerprint"] = source | {"question": self._question, "model": outcome.fingerprint}
-        else:
+            row |= rows.verdicts(item, row)
+        if self.output and isinstance(outcome, Reply):
+            row["fingerprint"] = source | {"question": self._earlier.question, "model": outcome.fingerprint}
+            row["fingerprint"] |= rows.identity(item)
+        elif self.output and item.content:
+            row["fingerprint"] = rows.identity(item)
+        if isinstance(outcome, UserError):
             row["error"] = str(outcome)
         if self.output:
-            self.output.add(row)
-        self.answered += "error" not in row
-        self.failed += "error" in row
+            self.output.add(row, place, has_schema=item.options.get("schema", self.template.schema) is not None)
+        else:
+            self.ledger.add_record(row, place)
+        self.ledger.mark(place, is_done=True)
+        self.counts["failed" if "error" in row else "answered"] += 1
+        rows.tally(self.counts, row)
         return row, notes
 
     def _outcomes(self, manager: Manager | None) -> Generator[tuple[int, Outcome], None, None]:
-        """By each item's place among those pending."""
-        yield from ((place, UserError(item.error)) for place, item in enumerate(self.pending) if item.error)
         if manager is None:
+            yield from ((place, UserError(item.error)) for place, item in self.ledger.items(is_done=False))
             return
-        pictures = sum(os.path.splitext(item.file)[1].lower() in {*PICTURE_ENDINGS, ""} for item in self.pending)
-        pool: Pool[int] = Pool(manager, threading.Event(), has_videos=pictures <= 0.9 * len(self.pending))
-        failures = 0
-        with contextlib.closing(pool.ask(self._requests())) as outcomes:
+        pool: Pool[int] = Pool(manager, threading.Event(), self._has_videos)
+        failures, schedule = 0, Schedule(self.ledger)
+        with contextlib.closing(pool.ask(self._requests(schedule, manager))) as outcomes, contextlib.closing(schedule):
             for place, outcome in outcomes:
+                schedule.ended(place)
                 yield place, outcome
                 failures = 0 if isinstance(outcome, Reply) else failures + _is_backend_failure(outcome)
                 if failures == FAILURES_IN_A_ROW:
                     self._check_backend(pool)
                     failures = 0
 
-    def _requests(self) -> Iterator[tuple[int, Request]]:
-        for place, item in enumerate(self.pending):
-            if not item.error:
-                self._sources[place] = self._files.of(item.file) if self.output else {}
-                yield place, request_for(item, self.template)
+    def _requests(self, schedule: Schedule, manager: Manager) -> Iterator[tuple[int, Request | UserError]]:
+        for place in schedule:
+            try:
+                request = request_for(item := self.ledger.item(place), self.template, manager.loader)
+            except UserError as error:
+                yield place, error
+            else:
+                self._sources[place] = self._files.of(item) if self.output else {}
+                yield place, request
 
     def _check_backend(self, pool: Pool[int]) -> None:
         """A question without a file tells a backend that is down from a run of files that it cannot take."""
@@ -223,21 +218,14 @@ class Batch(contextlib.ExitStack):
             raise BackendDownError(reason, "unavailable")
 
 
-def _key(row: Row) -> Key:
-    return key_of(row.get("file", ""), str(row.get("prompt", "")))
-
-
-def _is_answer(row: Row) -> bool:
-    return bool(row.get("finish_reason") and not row.get("error"))
-
-
-def _is_cut_off(row: Row) -> bool:
-    return row["finish_reason"] == "length" and "(--time-limit)" in str(row.get("notes"))
-
-
-def _goes(row: Row, asked_again: set[Key]) -> bool:
-    """A row goes if its file is to be asked about again. A failed one also goes if its file is no longer there."""
-    return _key(row) in asked_again or bool(row.get("error") and "file" in row and not os.path.lexists(row["file"]))
+def _for_pages(template: Request, options: BatchOptions) -> Request:
+    if options.captions:
+        raise UserError("--captions writes one answer for each file, so it cannot go with --each-page.")
+    first, generation = template.messages[0], template.generation
+    if not generation.is_given("max_new_tokens") and generation.thinking == "off":
+        generation = generation.replace(max_new_tokens=pages.PAGE_TOKENS)
+    asked = question(first.text if first.text.strip() else pages.TRANSCRIBE, first.attachments)
+    return replace(template, messages=(asked,), generation=generation)
 
 
 def _is_backend_failure(outcome: Outcome) -> bool:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...index.embedder import Array
-from ...index.vectors import Moments
+from ...index.vectors import Array, Moments
 
 NEAR_SHARE = 0.35  # of a peak's height above the median, by which a neighbour may be lower and still belong to it
 CANDIDATES = 64  # the best moments that are sorted at first, for each result that is wanted

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from ...conversation import Attachment, Progress, Sender
 from ...errors import UserError
-from ...index.embedder import Array
 from ...index.index import IndexModelError
 from ...index.opinion import as_caption
-from ...index.vectors import Moments
+from ...index.vectors import Array, Moments
 from ...media.fit.notes import describe_source
 from ...media.source import Media
 from ...serving.manager import Manager

@@ -1,0 +1,185 @@
+"""Makes an item of a list's entry, in our form or in that of LLaMA-Factory, ms-swift, ShareGPT, LLaVA or OpenAI."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...conversation import Attachment, Message
+from ...errors import UserError
+from ..messages import read_messages
+from ..sources import Sources
+from . import keys
+from .item import Item, digest
+
+PLACEHOLDER = re.compile(r"\n?<(image|video)>\n?")
+THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
+PAIRS = {"query": "response", "instruction": "output"}  # a question's key, and its answer's
+
+
+@dataclass(frozen=True)
+class ItemReader:
+    sources: Sources
+    base: Path  # the folder from which paths start
+    has_prompt: bool  # whether the batch has one of its own
+
+    def read(self, entry: Mapping[Any, Any]) -> Item:
+        """An entry that cannot be asked becomes an item with an error, which keeps its labels."""
+        given = {str(key): value for key, value in entry.items() if not _is_missing(value)}
+        item, named = Item(folder=str(self.base)), {keys.canonical(key): key for key in given}
+
+        def take(name: str) -> Any:
+            return given.pop(named[name], None) if name in named else None
+
+        identifier = take("id") if "id" in named else take("custom_id")
+        expected, media = take("expected"), {name: take(name) for name in keys.MEDIA_KEYS if name in named}
+        item.options = {name: take(name) for name in named if name in keys.OPTIONS}
+        try:
+            if not media and (images := [key for key in given if isinstance(given[key], Image.Image)]):
+                media["images"] = [given.pop(key) for key in images]
+            turns = self._turns(item, {name: take(name) for name in _question_keys(named)}, given, named)
+            answer = self._assemble(item, turns, media)
+            expected = answer if expected is None else expected
+            for key, value in given.items():
+                keys.check_is_no_option(key, value)
+            if "page" in named and "pages" not in item.options and item.file.lower().endswith(".pdf"):
+                raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key="page", meant="pages")
+        except UserError as error:
+            item.error = error.text
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            item.error = UserError("The item is in no form that a batch reads ({cause}).", cause=str(error)[:200]).text
+        labels = {"id": identifier, "input": given or None, "expected": expected}
+        item.labels = _as_json({name: value for name, value in labels.items() if value is not None})
+        if item.labels or not item.is_plain_question or self.sources.is_kept(item.files[0]):
+            item.content = digest(self._described(item), _as_json(item.options), item.labels, item.error)
+        return item
+
+    def _turns(self, item: Item, found: dict[str, Any], rest: dict[str, Any], named: dict[str, str]) -> Any:
+        """In OpenAI's form, or None where the item has at most a prompt."""
+        if "body" in found:
+            if not str(rest.pop("url", "/chat/completions")).endswith(("/chat/completions", "/responses")):
+                raise UserError("Only requests for /v1/chat/completions and /v1/responses can be answered.")
+            rest.pop("method", None)
+            item.options |= (found := keys.from_openai(found["body"]))
+            item.options.pop("messages", None)
+        if "response_format" in rest:
+            item.options |= keys.schema_of(rest.pop("response_format"))
+        if "messages" in found or "conversations" in found:
+            return found.get("messages", found.get("conversations"))
+        if "conversation" in found:
+            return _from_pairs([(pair["human"], pair.get("assistant")) for pair in found["conversation"]])
+        if question := next((name for name in PAIRS if name in found), ""):
+            asked = "\n".join(filter(None, [found[question], found.get("input")]))
+            return _from_pairs([*found.get("history", ()), (asked, found.get(PAIRS[question]))])
+        prompt = found.get("prompt", "" if self.has_prompt else rest.get(named.get("question", ""), ""))
+        if isinstance(prompt, list):
+            return prompt
+        if not isinstance(prompt, str):
+            raise UserError("'prompt' must be text.")
+        item.prompt = prompt if prompt.strip() else ""
+        return None
+
+    def _assemble(self, item: Item, turns: Any, media: dict[str, Any]) -> str | None:
+        """Gives the item its files and its messages. Returns the text of a last turn that is the assistant's."""
+        files = {name: [*map(self._attach, _listed(name, value))] for name, value in media.items()}
+        self._set_files(item, [file for some in files.values() for file in some])
+        if turns is None and PLACEHOLDER.search(item.prompt) and files.keys() - {"file"}:
+            turns = [{"role": "user", "content": item.prompt}]
+        if turns is None:
+            return None
+        messages, answer = read_messages(turns, self._attach), None
+        if messages and messages[-1].role == "assistant":
+            answer = THOUGHT.sub("", messages.pop().text)
+        if not any(message.role == "user" for message in messages):
+            raise UserError("The item has no message from the user.")
+        item.messages = tuple(_with_files(messages, files))
+        item.prompt = item.messages[-1].text.strip()
+        self._set_files(item, [file for message in item.messages for file in message.attachments])
+        return answer if answer and answer.strip() else None
+
+    def _attach(self, source: object) -> Attachment:
+        return self.sources.attach(source, self.base)
+
+    def _set_files(self, item: Item, files: list[Attachment]) -> None:
+        item.files = tuple(files)
+        item.names = tuple(file.name if self.sources.is_kept(file) else str(file.path) for file in files)
+
+    def _described(self, item: Item) -> object:
+        def file(one: Attachment) -> object:
+            paths = [frame.path for frame in one.frames] or [one.path]
+            chosen = [{name: v for name, v in vars(part).items() if v} for part in (one.selection, one.sampling)]
+            return [path.name if self.sources.is_kept(one) else str(path) for path in paths], chosen
+
+        turns = [(one.role, [p if isinstance(p, str) else file(p) for p in one.parts]) for one in item.messages]
+        return turns or [item.prompt, *map(file, item.files)]
+
+
+def _question_keys(named: Mapping[str, str]) -> list[str]:
+    """Those of the one form in which the entry is."""
+    forms = [("body",), *((name,) for name in keys.TURN_KEYS), ("prompt",)]
+    forms += [("query", "response", "history"), ("instruction", "input", "output", "history")]
+    return [name for name in next((form for form in forms if form[0] in named), ()) if name in named]
+
+
+def _is_missing(value: object) -> bool:
+    """A table has None or NaN where an entry lacks a key."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    """A list under `video` is its frames if they are pictures, as Qwen has it."""
+    if not isinstance(value, list | tuple):
+        return [] if isinstance(value, str) and not value else [value]
+    are_frames = name == "video" and value and all(re.search(r"(?i)\.(jpe?g|png)$", str(one)) for one in value)
+    return [value] if are_frames else list(value)
+
+
+def _from_pairs(pairs: list[Any]) -> list[dict[str, Any]]:
+    turns = (
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    )
+    return [turn for turn in turns if turn["content"] is not None]
+
+
+def _with_files(messages: list[Message[Attachment]], files: dict[str, list[Attachment]]) -> list[Message[Attachment]]:
+    """Each placeholder takes the next file of its kind. Files that are left over begin the first question."""
+    waiting = {kind: deque(files.get(kind, []) + files.get(f"{kind}s", [])) for kind in ("image", "video", "file")}
+    if not files.keys() - {"image", "video"} or "file" in files or "files" in files:  # LLaVA marks a video <image> too
+        waiting["image"] = waiting["image"] or waiting["video"] or waiting["file"]
+        waiting["video"] = waiting["video"] or waiting["file"]
+
+    def parts(message: Message[Attachment]) -> Iterator[str | Attachment]:
+        for part in message.parts:
+            pieces = PLACEHOLDER.split(part) if isinstance(part, str) and message.role == "user" else [part]
+            for place, piece in enumerate(pieces):
+                if not place % 2:
+                    yield from filter(None, [piece])
+                elif waiting[str(piece)]:
+                    yield waiting[str(piece)].popleft()
+                else:
+                    raise UserError("The messages have more of <{kind}> than the item has files for.", kind=piece)
+
+    has_marks = bool(files) or not any(message.attachments for message in messages)
+    placed = [replace(one, parts=tuple(parts(one)) or ("",)) if has_marks else one for one in messages]
+    left = [file for queue in {id(queue): queue for queue in waiting.values()}.values() for file in queue]
+    first = next(place for place, message in enumerate(placed) if message.role == "user")
+    placed[first] = replace(placed[first], parts=(*left, *placed[first].parts))
+    return placed
+
+
+def _as_json(value: dict[str, Any]) -> dict[str, Any]:
+    """What JSON cannot hold, such as a date or a picture, is given in words."""
+
+    def convert(one: Any) -> Any:
+        if isinstance(one, Image.Image):
+            return f"a picture of {one.width}x{one.height}"
+        return one.tolist() if hasattr(one, "tolist") else str(one)
+
+    return dict(json.loads(json.dumps(value, default=convert))) if value else {}

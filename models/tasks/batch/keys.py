@@ -1,0 +1,90 @@
+"""What each key of an item means: a part of its question, an option, or something to be kept beside its answer."""
+
+import contextlib
+import difflib
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import UserError
+from ...settings import Generation, Settings
+from ..options import FORM, SELECTION
+
+MEDIA_KEYS = ("file", "files", "image", "images", "video", "videos")
+TURN_KEYS = ("messages", "conversations", "conversation")
+QUESTION_KEYS = frozenset({*MEDIA_KEYS, *TURN_KEYS, "prompt", "question", "query", "instruction", "body"})
+OPTIONS = frozenset({*Generation.model_fields, *SELECTION, *FORM})
+LOADING = frozenset(Settings.model_fields) - OPTIONS
+ALIASES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    "repeat_penalty": "repetition_penalty",
+    "enable_thinking": "thinking",
+    "system_prompt": "system",
+    "from": "start",
+    "to": "end",
+}
+CANNOT_BE_HONOURED = {"tools", "tool_choice", "functions", "audio", "audios", "logit_bias", "min_p", "num_beams"}
+WITHOUT_EFFECT = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "prompt_cache_key"}
+SHORTEST_MISSPELT = 8  # letters of an option. Shorter ones are too like other words: `speed` is no `seed`
+
+
+@functools.lru_cache(1024)
+def canonical(key: str) -> str:
+    """`Max-Tokens` is `max_new_tokens`."""
+    plain = re.sub(r"[\s-]+", "_", key.strip().lstrip("-").lower())
+    return ALIASES.get(plain, plain)
+
+
+def check_is_no_option(key: str, value: Any) -> None:
+    """A `context` of 4096 is our setting, and one that holds a paragraph is the dataset's own."""
+    name = canonical(key)
+    if name in LOADING and _is_valid_setting(name, value):
+        raise UserError("'{key}' is settled when the model is loaded, so one item cannot have its own.", key=key)
+    if name in CANNOT_BE_HONOURED and value not in ("", "[]", [], {}):
+        raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
+    if meant := _misspelt(name):
+        raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key=key, meant=meant)
+
+
+def _is_valid_setting(name: str, value: Any) -> bool:
+    with contextlib.suppress(UserError):
+        return bool(Settings.parse({name: value}))
+    return isinstance(value, int) or name in ("quantize", "dtype")
+
+
+@functools.lru_cache(1024)
+def _misspelt(name: str) -> str:
+    long = [option for option in (*OPTIONS, *ALIASES) if len(option) >= SHORTEST_MISSPELT]
+    squeezed = {option.replace("_", ""): option for option in OPTIONS}
+    return squeezed.get(name) or next(iter(difflib.get_close_matches(name, long, 1, cutoff=0.87)), "")
+
+
+def from_openai(body: Any) -> dict[str, Any]:
+    """The body of a request for /v1/chat/completions or /v1/responses, as an item's keys."""
+    if not isinstance(body, Mapping):
+        raise UserError("'body' must be an object with the request's messages.")
+    given = {**body, **(body.get("extra_body") or {}), **(body.get("chat_template_kwargs") or {})}
+    keys: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is None or key in (*WITHOUT_EFFECT, "extra_body", "chat_template_kwargs") or (key, value) == ("n", 1):
+            continue
+        if key in ("messages", "input"):
+            keys["messages"] = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        elif key in ("response_format", "text"):
+            keys |= schema_of(value.get("format", value))
+        elif key == "reasoning_effort":
+            keys["thinking"] = value != "none"
+        elif key == "instructions":
+            keys["system"] = value
+        elif canonical(key) in OPTIONS:
+            keys[canonical(key)] = value
+        elif value not in ([], {}, False):
+            raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
+    return keys
+
+
+def schema_of(form: Mapping[str, Any]) -> dict[str, Any]:
+    """From OpenAI's `response_format`."""
+    kind = form.get("type", "text")
+    return {} if kind == "text" else {"schema": {"type": "object"} if kind == "json_object" else dict(form)}

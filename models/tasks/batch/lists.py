@@ -1,0 +1,165 @@
+"""Reads a batch's list, an entry at a time: JSON Lines, a JSON array, or CSV as a spreadsheet saves it."""
+
+import ast
+import contextlib
+import csv
+import itertools
+import json
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+import chardet
+import ijson
+
+from ...errors import UserError, gist
+from ...utils.encodings import ENCODINGS, UNICODE
+from ...utils.i18n import Text
+from ..sources import encodable
+from .formats import LONGEST_CELL
+from .keys import QUESTION_KEYS, canonical
+
+ENDINGS = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv"})
+SAMPLE_BYTES = 2**20
+TITLE_LINES = 20  # within which a table's header is looked for
+STRUCTURED = {
+    "files",
+    "images",
+    "videos",
+    "messages",
+    "conversations",
+    "history",
+    "body",
+    "crop",
+    "schema",
+    "logprobs",
+    "top_logprobs",
+}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for an entry."""
+
+    why: Text
+
+
+@dataclass
+class ListFile:
+    path: Path
+    notes: list[Text] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return encodable(self.path.name)
+
+    def entries(self) -> Generator[tuple[int, object], None, None]:
+        """Each with the number of its line, or of its place in an array."""
+        try:
+            with self._open() as file:
+                if self.path.suffix.lower() in (".csv", ".tsv"):
+                    yield from self._table(file)
+                else:
+                    is_array = file.read(4096).lstrip().startswith("[")
+                    file.seek(0)
+                    yield from self._array(file) if is_array else self._lines(file)
+        except OSError as error:
+            raise UserError("'{name}' cannot be read: {cause}.", name=self.path, cause=error.strerror) from None
+        except UnicodeError:
+            raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=self.path) from None
+
+    def _open(self) -> TextIO:
+        with self.path.open("rb") as file:
+            found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)
+        encoding = str(found["encoding"] or "utf-8").lower()
+        if encoding not in UNICODE:
+            note = Text("'{name}' is not in UTF-8, and was read as {encoding}.", name=self.name, encoding=encoding)
+            self.notes = [note]
+        return self.path.open(encoding="utf-8-sig" if encoding in ("ascii", "utf-8") else encoding, newline="")
+
+    def _lines(self, file: TextIO) -> Iterator[tuple[int, object]]:
+        for number, line in enumerate(file, start=1):
+            if line := line.strip().strip("\ufeff\x1a"):
+                try:
+                    yield number, json.loads(line)
+                except (ValueError, RecursionError):
+                    yield number, Unreadable(say_not_an_item(number, self.name))
+
+    def _array(self, file: TextIO) -> Iterator[tuple[int, object]]:
+        number = 0
+        try:
+            for number, entry in enumerate(ijson.items(Utf8(file), "item", use_float=True), start=1):
+                yield number, entry
+        except ijson.JSONError as error:
+            raise UserError(
+                "'{name}' is not valid JSON after its item {number} ({cause}).",
+                name=self.name,
+                number=number,
+                cause=gist(error),
+            ) from None
+
+    def _table(self, file: TextIO) -> Iterator[tuple[int, object]]:
+        csv.field_size_limit(LONGEST_CELL)
+        above, delimiter, header = self._header(file)
+        if twice := next((name for name in header if name and header.count(name) > 1), ""):
+            raise UserError("'{name}' has two columns called '{column}'.", name=self.name, column=twice)
+        reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            for cells in (cells for cells in reader if any(map(str.strip, cells))):
+                number = above + reader.line_num
+                if any(map(str.strip, cells[len(header) :])):
+                    why = Text(
+                        "Line {number} of '{name}' has more cells than the header.", number=number, name=self.name
+                    )
+                    yield number, Unreadable(why)
+                elif [cell.strip() for cell in cells] != header:
+                    named = (
+                        (name or f"column {place}", cell)
+                        for place, (name, cell) in enumerate(zip(header, cells, strict=False), 1)
+                    )
+                    yield number, {name: _value(name, cell) for name, cell in named if cell.strip()}
+        except csv.Error as error:
+            raise UserError(
+                "'{name}' is not valid CSV at line {number} ({cause}).",
+                name=self.name,
+                number=above + reader.line_num,
+                cause=gist(error),
+            ) from None
+
+    def _header(self, file: TextIO) -> tuple[int, str, list[str]]:
+        """Its line's number, its delimiter, which depends on the spreadsheet's country, and its names."""
+        for number, line in enumerate(itertools.islice(file, TITLE_LINES), start=1):
+            delimiter = max(",;\t|", key=line.count)
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            if not QUESTION_KEYS.isdisjoint(map(canonical, names)):
+                return number, delimiter, names
+        raise UserError("'{name}' has no column called file, files, prompt or messages.", name=self.name)
+
+
+class Utf8:
+    """A text file as the bytes that ijson reads."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(size).encode()
+
+
+def _value(name: str, cell: str) -> Any:
+    """A list is written as JSON, or as pandas writes one."""
+    if (key := canonical(name)) in STRUCTURED or (key in ("pages", "stop") and cell.lstrip().startswith("[")):
+        for parse in (json.loads, ast.literal_eval, lambda text: json.loads(text.lower())):
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                return parse(cell.strip())
+    return cell.replace("\r\n", "\n").strip()
+
+
+def say_not_an_item(number: int, name: str) -> Text:
+    return Text(
+        "Line {number} of '{name}' is not JSON such as \"a.jpg\" or {example}.",
+        number=number,
+        name=name,
+        example='{"file": "a.jpg", "prompt": "What is it?"}',
+    )

@@ -1,0 +1,89 @@
+"""Joins the answers for the pages into Markdown: one file for all documents, or a folder with one for each."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...errors import UserError
+from ...output import OutputFile, is_unchanged, read_text, sealed, writing
+from .formats import FORMATS, Row
+from .item import Item
+
+FENCED = re.compile(r"\A```(?:markdown|md)?[ \t]*\n((?:(?!^```).)*)\n```\Z", re.DOTALL | re.MULTILINE)
+
+
+class Markdown:
+    """The rows are kept in a hidden file, from which a batch resumes."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite, self._is_folder = path, overwrite, path.is_dir() or path.suffix.lower() != ".md"
+        if path.suffix and self._is_folder and not path.is_dir():
+            raise UserError(
+                "--output must be a folder or end in .md, .jsonl or .csv, which '{name}' does not.", name=path.name
+            )
+        self.rows_file = path / ".pages.jsonl" if self._is_folder else path.with_name(f".{path.name}.jsonl")
+        self._files: dict[str, OutputFile] = {}  # by document
+        self._changing: set[Path] = set()
+
+    @staticmethod
+    def is_meant(path: Path) -> bool:
+        return path.is_dir() or path.suffix.lower() not in FORMATS
+
+    def prepare(self) -> None:
+        if self._is_folder:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+
+    def check(self, items: Iterable[tuple[Item, bool]]) -> None:
+        """Each item comes with whether it is to be asked. A file that has been edited is in the way only then."""
+        taken: set[str] = set()
+        for item, is_pending in items:
+            if item.file not in self._files:
+                path = self._free_name(item, taken) if self._is_folder else self.path
+                self._files[item.file] = OutputFile(path, _is_ours, self._overwrite)
+            if is_pending and (file := self._files[item.file]).path not in self._changing:
+                self._changing.add(file.path)
+                if file.path.parent.exists():
+                    file.check()
+
+    def _free_name(self, item: Item, taken: set[str]) -> Path:
+        title = Path(item.title or Path(item.file).name or "text")
+        stems = itertools.chain([title.with_suffix(""), title], (f"{title} {number}" for number in itertools.count(2)))
+        taken.add((name := next(f"{stem}.md" for stem in stems if f"{stem}.md".casefold() not in taken)).casefold())
+        return self.path / name
+
+    def write(self, rows: Iterable[tuple[Item, Row]]) -> None:
+        """From all the rows, in order."""
+        has_headings = not self._is_folder and len(self._files) > 1
+        for path, pages in itertools.groupby(rows, lambda pair: self._files[pair[0].file].path):
+            if path in self._changing or self._overwrite or not path.exists() or _is_ours(path):
+                with writing(path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                text = "\n\n".join(_blocks(pages, has_headings))
+                OutputFile(path, _is_ours, self._overwrite).write(sealed(text + "\n"))
+
+
+def _is_ours(path: Path) -> bool:
+    return (text := read_text(path)).startswith("<!-- ") and is_unchanged(text)
+
+
+def _blocks(pages: Iterable[tuple[Item, Row]], has_headings: bool) -> Iterator[str]:
+    latest = None
+    for item, row in pages:
+        number = item.labels.get("page", 1)
+        yield f"<!-- page {number} -->"
+        if has_headings and latest != (latest := item.file):
+            yield f"# {_escaped(item.title or Path(item.file).name)}"
+        if row.get("error"):
+            what = f"Page {number}" if "page" in item.labels else "This file"
+            yield f"> **{what} could not be read.** {_escaped(row['error'])}"
+            continue
+        text = FENCED.sub(r"\1", row["text"].strip())
+        yield text + "\n```" * (len(re.findall("^```", text, re.MULTILINE)) % 2)  # else it would swallow the next page
+        if row["finish_reason"] == "length":
+            yield f"> **Page {number} is cut off here,** at the limit on an answer (`--max-new-tokens`)."
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,101 @@
+"""Turns what a list or a program gives for a picture, a video or a document into an attachment."""
+
+import base64
+import binascii
+import functools
+import hashlib
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from PIL import Image
+
+from ..conversation import Attachment, Frame
+from ..errors import UserError, gist
+from ..output import writing
+from ..utils.scratch import Scratch
+
+FRAME_SECONDS = 0.5  # between frames that are given one by one, as Qwen takes them
+LONGEST_PATH = 4096
+_real_folder = functools.lru_cache(1024)(os.path.realpath)
+
+
+def encodable(text: str) -> str:
+    """With escapes for the bytes of a file's name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def full_path(path: Path) -> str:
+    """The same from any working folder. A link to a file keeps its own name, beside which its caption belongs."""
+    return os.path.join(_real_folder(path.absolute().parent), path.name)
+
+
+class Sources:
+    """Content that has no file is kept in a temporary folder, for as long as this object lives."""
+
+    def __init__(self) -> None:
+        self._folder: Scratch | None = None
+        self._count = 0
+        _real_folder.cache_clear()
+
+    def attach(self, source: object, base: Path = Path()) -> Attachment:
+        """From a path, a URL of a file or of data, a Pillow image, Hugging Face's dict, or a list of frames."""
+        if isinstance(source, Mapping):
+            source = source.get("bytes") or source.get("path") or source.get("url")
+        if isinstance(source, list | tuple) and source:
+            frames = [self.attach(one, base) for one in source]
+            timed = tuple(Frame(one.path, number * FRAME_SECONDS) for number, one in enumerate(frames))
+            return Attachment(frames[0].path, frames[0].name, frames=timed)
+        if isinstance(source, Image.Image):
+            return self._keep(self._as_png(source), ".png")
+        if isinstance(source, bytes):
+            return self._keep(source)
+        if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
+            raise UserError("A file is a path or a Pillow image, not {value}.", value=repr(source)[:60])
+        if text.startswith("data:") or (len(text) > LONGEST_PATH and not text.startswith("http")):
+            return self._keep(_decoded(text))
+        if text.lower().startswith(("http://", "https://")):
+            raise UserError("'{url}' is not fetched. Download it, and give its path.", url=text[:200])
+        return Attachment(path := Path(full_path(_located(text, base))), encodable(path.name))
+
+    def is_kept(self, file: Attachment) -> bool:
+        return bool(self._folder and file.path.parent == self._folder.path)
+
+    def _as_png(self, image: Image.Image) -> bytes:
+        from ..media.decode.metadata import upright_srgb  # late, since it imports numpy
+
+        try:
+            upright_srgb(image).save(data := io.BytesIO(), "PNG", compress_level=1)
+        except Exception as error:  # Pillow reads a file late, and fails in many ways on one that is damaged or closed
+            raise UserError(f"'image {self._count + 1}' cannot be used: {gist(error)}.") from None
+        return data.getvalue()
+
+    def _keep(self, data: bytes, ending: str = "") -> Attachment:
+        """It is named by its content, so that questions about one picture share a file."""
+        try:
+            self._folder = self._folder or Scratch()
+        except OSError as error:
+            raise UserError(f"A Pillow image needs a temporary folder ({gist(error)}). Set TMPDIR.") from None
+        self._count += 1
+        if not (path := self._folder.path / (hashlib.sha256(data).hexdigest()[:32] + ending)).exists():
+            with writing(self._folder.path):
+                path.write_bytes(data)
+        return Attachment(path, f"{'image' if ending else 'attachment'} {self._count}")
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise UserError("'{start}…' is neither a path nor data in base64.", start=text[:40]) from None
+
+
+def _located(text: str, base: Path) -> Path:
+    """A path that is not there as it is written may have Windows' backslashes, or a spreadsheet's stray spaces."""
+    if text.startswith("file://"):
+        return Path(os.fsdecode(unquote_to_bytes(urlsplit(text).path)))
+    if os.path.lexists(path := base / os.path.expanduser(text)):
+        return path
+    return base / os.path.expanduser(text.strip().replace("\\", "/"))
