@@ -88,7 +88,7 @@ def _pages_found(folder: Path) -> Result:
 def _batch(source: Path, output: str, *flags: str) -> tuple[float, float]:
     """Its time and its peak memory. The model is a mock in this process."""
     with StandIn() as server:
-        words = [source, "--output", f"{source}.{output}", "--backend", server.url, "--backend-key", server.key]
+        words = [str(source), "--output", f"{source}.{output}", "--backend", server.url, "--backend-key", server.key]
         started, peak = time.perf_counter(), 0.0
         batch = subprocess.Popen([sys.executable, APP, "batch", *words, "--no-history", *flags])
         while batch.poll() is None:

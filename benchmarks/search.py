@@ -8,6 +8,7 @@ import contextlib
 import statistics
 import time
 import timeit
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from models.tasks.search.searcher import Ranked, Search
 from tests import camera
 from tests.watchman import Watchman
 
-QUERIES = {
+QUERIES: dict[str, tuple[str, Sequence[tuple[float, float]]]] = {
     "a green apple": (BELT, IN_VIEW[BELT, "an apple"]),
     "broccoli": (BELT, IN_VIEW[BELT, "broccoli"]),
     "花椰菜": (BELT, IN_VIEW[BELT, "a cauliflower"]),
@@ -73,17 +74,20 @@ def _with_real_models(options: argparse.Namespace) -> list[Result]:
 
         def ranked(text: str, *clips: str) -> tuple[Search, float]:
             started, videos = time.perf_counter(), videos_in([options.clips / clip for clip in clips])
-            search = Search(manager, videos, SearchOptions(text=text), None, settings.generation)
+            search = Search(manager, videos, SearchOptions.parse({"text": text}), None, settings.generation)
             with contextlib.closing(search.events()) as events:
                 next(event for event in events if isinstance(event, Ranked))
                 return search, time.perf_counter() - started
 
+        def scan(clip: str, **asked: object) -> None:
+            list(Scan(manager, videos_in([options.clips / clip]), ScanOptions.parse(asked), settings.generation))
+
         manager.apply(settings).result()
-        list(Scan(manager, videos_in([options.clips / BELT]), ScanOptions(find="a dog", end=1), settings.generation))
+        scan(BELT, find="a dog", end=1)
         indexing = ranked("a car", CARS)[1]
         again = ranked("a truck", CARS)[1]
         started = time.perf_counter()
-        list(Scan(manager, videos_in([options.clips / CARS]), ScanOptions(find="a car"), settings.generation))
+        scan(CARS, find="a car")
         scanning = time.perf_counter() - started
         for text, (clip, spans) in QUERIES.items():
             best = ranked(text, BELT, BOTTLES, CARS, PEOPLE)[0].findings.results[0]

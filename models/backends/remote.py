@@ -20,7 +20,7 @@ from ..media.loader import MediaLoader
 from ..media.source import Media, View
 from ..settings import Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
-from ..thinking import QWEN_ADVICE, Thinking
+from ..thinking import QWEN_ADVICE, Mode, Thinking
 from ..utils.i18n import Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
@@ -74,7 +74,7 @@ class RemoteBackend(Backend):
         if self.server.is_shardchat:  # which sees to that itself
             return Thinking()
         named = (Thinking.by_name(name).mode for name in self.identity.names)
-        mode = next((mode for mode in named if mode != "never"), "never")
+        mode: Mode = next((mode for mode in named if mode != "never"), "never")
         advice = {name: v for name, v in QWEN_ADVICE.items() if name != "top_k" or self.server.dialect.takes_top_k}
         return Thinking(mode, advice)
 

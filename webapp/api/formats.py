@@ -53,7 +53,7 @@ class CalledFunction(BaseModel):
 
 
 class Call(BaseModel):
-    id: str = Field("call", max_length=1024)
+    id: str = Field(default="call", max_length=1024)
     function: CalledFunction
 
     def to_call(self) -> ToolCall:

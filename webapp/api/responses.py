@@ -134,7 +134,8 @@ class Responses(Endpoint):
             yield from [self._items[call.id].add(call.arguments, [])] if call.arguments else []
         elif delta.text:
             kind = "reasoning" if delta.is_reasoning else "message"
-            yield from self._open(kind, kind, **({"summary": []} if delta.is_reasoning else {"role": "assistant"}))
+            fields: Json = {"summary": []} if delta.is_reasoning else {"role": "assistant"}
+            yield from self._open(kind, kind, **fields)
             yield self._items[kind].add(delta.text, logprob_entries(delta.logprobs, asked.top_logprobs or 0))
 
     def _open(self, key: str, kind: str, **fields: Any) -> Iterator[Json]:

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from models.conversation import Attachment, Progress
 from models.errors import UserError, unavailable
@@ -70,7 +71,8 @@ class Searches:
         if not text.strip() and not like:
             raise UserError("Say what to look for.")
         picker.check_count(len(chosen))
-        groups = picker.videos(state.media, chosen, passed_over := [])
+        passed_over: list[Path] = []
+        groups = picker.videos(state.media, chosen, passed_over)
         if not (files := [file for group in groups for file in group]):
             raise UserError("There is no video to search in what was chosen.")
         videos = Videos([self._attachment(owner, file) for file in files], say_passed_over(passed_over))

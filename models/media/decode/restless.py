@@ -53,9 +53,9 @@ def _runs(flags: Array, widest_gap: int = 0) -> Iterator[slice]:
 
 
 def _boxes(cells: Array) -> Iterator[tuple[slice, slice]]:
-    for band in _runs(cells.any(1)):
-        for columns in _runs(cells[band].any(0), widest_gap=2):
-            for rows in _runs(cells[band, columns].any(1)):
+    for band in _runs(cells.sum(1)):
+        for columns in _runs(cells[band].sum(0), widest_gap=2):
+            for rows in _runs(cells[band, columns].sum(1)):
                 yield slice(band.start + rows.start, band.start + rows.stop), columns
 
 
@@ -71,5 +71,5 @@ def _with_its_line(digits: slice, columns: slice, lumas: Array, ticks: Array) ->
         return Patch(rows, slice(max(0, columns.start - 1), columns.stop + 1), is_text=False)
     near = slice(max(0, columns.start - TENS * height - 1), columns.stop + TENS * height)
     far = np.concatenate([ticks[:, rows, first : near.start], ticks[:, rows, near.stop : last]], axis=2)
-    is_quiet = np.count_nonzero(far.sum((1, 2)) > 2 * height) <= 1
+    is_quiet = int(np.count_nonzero(far.sum((1, 2)) > 2 * height)) <= 1
     return Patch(rows, slice(max(0, first - 1), last + 1) if is_quiet else near, is_text=is_quiet)

@@ -56,7 +56,7 @@ def read_file(path: Path) -> Subtitles:
 
 
 def _unless_telemetry(cues: list[Cue], encoding: str) -> Subtitles:
-    """Readings name a camera's settings or a position, or are one form over and over, with only its numbers changing."""
+    """Readings name a camera's settings or a position, or repeat one form in which only the numbers change."""
     forms = [form for form, numbers in (NUMBER.subn("0", cue.text) for cue in cues) if numbers >= 3]
     is_one_form = len(forms) >= 10 and len(set(forms)) <= len(forms) / 5
     is_named = sum(len(set(READING.findall(form.lower()))) > 1 for form in forms) > len(forms) / 2

@@ -161,7 +161,8 @@ class Csv:
             name: from_text(record[name]) for name in ("file", "id", "page", "prompt", "error") if record.get(name)
         }
         blanks: Row = {} if "error" in row else self.blank | {"fingerprint": {}}
-        for name, blank in (blanks | {name: {} for name in ("fingerprint", "logprobs") if record.get(name)}).items():
+        blanks |= {name: {} for name in ("fingerprint", "logprobs") if record.get(name)}
+        for name, blank in blanks.items():
             row[name] = from_text(record.get(name, "")) if isinstance(blank, str) else blank
             if not isinstance(blank, str):
                 with contextlib.suppress(KeyError, ValueError):  # a spreadsheet may have written a number its own way

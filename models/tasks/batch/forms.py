@@ -121,7 +121,7 @@ class ItemReader:
 
 def _question_keys(named: Mapping[str, str]) -> list[str]:
     """Those of the one form in which the entry is."""
-    forms = [("body",), *((name,) for name in keys.TURN_KEYS), ("prompt",)]
+    forms: list[tuple[str, ...]] = [("body",), *((name,) for name in keys.TURN_KEYS), ("prompt",)]
     forms += [("query", "response", "history"), ("instruction", "input", "output", "history")]
     return [name for name in next((form for form in forms if form[0] in named), ()) if name in named]
 

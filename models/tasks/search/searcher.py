@@ -51,7 +51,7 @@ class Search(Task[Ranked]):
         self.generation, self.findings = generation.replace(speech="off"), Findings()
         self._index = manager.media.index(self._cache, self._cancelled, self._report)
         self._open_video = footage.opener(manager, self._cancelled, self.sender.user)
-        self._example = example and self._open_example(example)
+        self._example = self._open_example(example) if example else None
 
     def _open_example(self, file: Attachment) -> Media:
         media = self.manager.loader.open(0, file, self._cancelled, user=self.sender.user)

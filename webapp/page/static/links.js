@@ -56,7 +56,11 @@ function addLinks(/** @type {any} */ node, /** @type {Footage} */ footage) {
   }
 }
 
-/** 8:20:30 is first tried as a time of day, and 8:20 first as minutes and seconds. @param {Footage["files"]} files */
+/**
+ * 8:20:30 is first tried as a time of day, and 8:20 first as minutes and seconds.
+ * @param {RegExpMatchArray} match
+ * @param {Footage["files"]} files
+ */
 function onTimeline([, written, fraction, seconds], files) {
   const parts = (written ?? seconds).split(":").map(Number);
   const total = parts.reduce((sum, part) => 60 * sum + part) + Number(fraction ?? 0);

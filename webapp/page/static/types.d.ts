@@ -81,8 +81,13 @@ interface Options {
   /** The names of the generation settings, in the order of their controls. */
   generation: string[];
   sidebars: Record<string, string>;
-  markup: Record<"decoding" | "saving" | "reasoning" | "findings" | "lane" | "unreadPreview" | "activity", string>;
+  markup: Record<
+    "decoding" | "saving" | "reasoning" | "findings" | "lane" | "result" | "unreadPreview" | "activity",
+    string
+  >;
   words: Record<string, string>;
+  /** The seconds that a clip has before and after its match. */
+  clipPad: number;
 }
 
 interface Window {

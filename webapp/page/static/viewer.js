@@ -2,7 +2,7 @@
 // While a video is paused, the picture is the server's own frame. So it is just what the model would get, in any codec.
 import { $, make, on, parse, save, sayInDialog } from "./dom.js";
 import { box, forServer } from "./draft.js";
-import { gradio, markup, options, words } from "./options.js";
+import { gradio, markup, options } from "./options.js";
 import { isCopy } from "./player.js";
 import { addParts, changeFiles } from "./previews.js";
 import { openScanDialog } from "./scan.js";
