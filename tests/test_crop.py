@@ -17,6 +17,7 @@ from models.media.source import View
 from models.selection import Crop, Selection
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
+from models.tasks.footage import Videos
 from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import ScanOptions
 from models.utils.cache import Cache
@@ -116,7 +117,7 @@ def test_a_scan_watches_only_the_part_and_keeps_each_parts_answers_apart(tmp_pat
     with contextlib.closing(Manager(Settings(), script := Script(), Cache(tmp_path / "cache"))) as manager:
         manager.apply(manager.settings).result()
         for event, crop in zip(events, [Crop(0, 20, 60, 60), Crop(100, 20, 60, 60)], strict=True):
-            scan = Scan(manager, [Attachment(path, path.name)], ScanOptions(crop=crop), Generation())
+            scan = Scan(manager, Videos([Attachment(path, path.name)]), ScanOptions(crop=crop), Generation())
             before, thumbnails = len(script.requests), [one.thumbnail for one in scan if hasattr(one, "thumbnail")]
             [busy] = [window for window in scan.timeline.windows if not window.still]
             assert busy.start <= event.start < busy.end < event.start + 8 and busy.start > event.start - 4

@@ -43,9 +43,7 @@ def with_trained_norms(source, folder):
     return folder
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[slow] * (name not in ("qwen2", "qwen3.5-moe"))) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", [pytest.param(name, marks=[slow] * (name != "qwen2")) for name in FAMILIES])
 def test_in_float32_a_batch_gives_stocks_tokens(family, checkpoint, files, rig, tmp_path):
     folder = checkpoint(family)
     folder = with_trained_norms(folder, tmp_path / "trained") if "qwen" in family or "text" in family else folder

@@ -146,7 +146,7 @@ def test_a_clock_that_restarts_or_jumps_goes_steadily_on(tmp_path, name, codec, 
     assert (len(source.times), source.duration, source.cut_off) == (60, pytest.approx(6, abs=0.25), False)
     assert [read_card(frame) for frame in frames] == pytest.approx([frame % 30 / 10 for frame in view.frames])
     assert sum(frame < 30 for frame in view.frames) == 6
-    if name == "a.ts":  # an MPEG-PS has its frames counted, so its clock does not matter
+    if name == "a.ts":  # an MPEG-PS stamps too few of these small frames to tell
         assert ("restarts or jumps" in describe(view)[-1]) == ((first, second) != (0, 3))
 
 

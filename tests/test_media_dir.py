@@ -67,7 +67,7 @@ def test_the_picker_lists_media_in_order_and_no_way_out(media):
     assert names(night) == ["clip 2.mp4", "clip 10.MP4"]
     assert [step["name"] for step in night["trail"]] == ["media", "night"]
     urls = [(media / "night").as_uri(), night["items"][0]["url"]]
-    chosen, again = picker.videos(allowed, [DraftFile(url=url, name="") for url in urls])
+    chosen, again = picker.videos(allowed, [DraftFile(url=url, name="") for url in urls], [])
     assert ([file.name for file in chosen], again) == (names(night), [])
     assert names(picker.listing(MediaDirs([media, media / "night"]), "")) == ["media", "night"]
     assert names(picker.listing(MediaDirs([]), "")) == []

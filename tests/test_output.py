@@ -28,7 +28,10 @@ def scan(tmp_path):
         yield scan
 
 
-@pytest.mark.parametrize("ending", [".srt", ".vtt", ".md", ".csv", ".json"])
+@pytest.mark.parametrize(
+    "ending",
+    [".srt", ".csv", *(pytest.param(one, marks=pytest.mark.slow) for one in (".vtt", ".md", ".json", ".html"))],
+)
 def test_a_scan_replaces_only_its_own_output(scan, tmp_path, ending):
     (path := tmp_path / f"talk{ending}").write_text(SRT)
     assert "--overwrite" in scan("--output", path, how=refused)
@@ -37,7 +40,7 @@ def test_a_scan_replaces_only_its_own_output(scan, tmp_path, ending):
     path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
     scan("--output", path, "--prompt", "Again?")
     assert "yard" in path.read_text()
-    if ending in (".srt", ".vtt", ".md"):
+    if ending in (".srt", ".vtt", ".md", ".html"):
         path.write_text(path.read_text().replace("yard", "garden"))
         assert "--overwrite" in scan("--output", path, how=refused)
 

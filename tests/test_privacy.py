@@ -126,6 +126,13 @@ def test_without_its_accounts_the_server_does_not_open(serve, accounts, admin):
     assert status(serve()) == 200
 
 
+def as_then(now, then):
+    """Without the fields that have been added since."""
+    if isinstance(then, dict):
+        return {name: as_then(now[name], value) for name, value in then.items()}
+    return [as_then(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
+
+
 def test_the_data_of_the_last_release_opens_whole_but_not_without_its_accounts(serve, admin, tmp_path):
     expected = json.loads((RELEASED / "exports.json").read_text())
     with tarfile.open(RELEASED / "backup.tar.gz") as tar:
@@ -138,7 +145,7 @@ def test_the_data_of_the_last_release_opens_whole_but_not_without_its_accounts(s
     for conversation, exported in expected["conversations"].items():
         with Tab(server, conversation=conversation) as tab:
             tab.http.auth = ("ann", "secret")
-            assert tab.exported() == exported["messages"]
+            assert as_then(tab.exported(), exported["messages"]) == exported["messages"]
             links = re.findall(r'"(/files/\w+/[\w.]+)"', "".join(tab.look()["entries"]))
             assert {tab.http.get(link).status_code for link in links} == {200}
             assert tab.ask("And now?")["text"].startswith("You said: And now?")

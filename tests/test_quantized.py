@@ -169,11 +169,12 @@ def test_packed_weights_stay_so_and_answer_as_their_plain_twin(
     ("kind", "layout"),
     [
         ("Qwen3VLMoe", functools.partial(packing.in_fp8_blocks, block=32, by_expert=False)),
-        pytest.param("Qwen3VLMoe", LAYOUTS["awq"], marks=pytest.mark.slow),
-        pytest.param("Qwen3_5Moe", LAYOUTS["fp8-blocks"], marks=pytest.mark.slow),
-        pytest.param("Qwen3_5Moe", LAYOUTS["gptq"], marks=pytest.mark.slow),
+        ("Qwen3VLMoe", LAYOUTS["awq"]),
+        ("Qwen3_5Moe", LAYOUTS["fp8-blocks"]),
+        ("Qwen3_5Moe", LAYOUTS["gptq"]),
     ],
 )
+@pytest.mark.slow
 def test_packed_experts_stay_so_and_are_unpacked_without_the_kernels(kind, layout, rig, tmp_path):
     """Qwen3-VL's stacks are stored transposed, which shows only where an expert is not square."""
     sizes = EXPERTS | {"moe_intermediate_size": 96, "layers": 4, "shared_expert_intermediate_size": 32}

@@ -91,7 +91,8 @@ def test_a_thinking_model_answers_at_once_in_tasks_with_a_schema_and_when_told_t
         reply = ask(user("Why?"), **fields)
         assert reply.prompt.endswith("<think>\n\n</think>\n\n") and reply.text and not reply.reasoning
         assert reply.run["temperature"] == 0
-    for fields in ({}, {"low_priority": True, "generation": short | {"thinking": "on"}}):
+    sampled = {"max_new_tokens": 16, "seed": 1}  # a few random tokens may make no text
+    for fields in ({"generation": sampled}, {"low_priority": True, "generation": sampled | {"thinking": "on"}}):
         reply = ask(user("Why?"), **fields)
         assert reply.reasoning and reply.run["temperature"] == 0.6 and "no switch" not in str(reply.notes)
 

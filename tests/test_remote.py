@@ -109,6 +109,7 @@ def test_a_wrong_address_key_or_model_is_a_short_message():
         )
 
 
+@pytest.mark.slow
 def test_errors_time_limits_and_stop_reach_the_api_and_the_page(person, files, tmp_path, caplog):
     flags = {"backend_key": "secret", "time_limit": 4}
     with StandIn() as far, InProcess(tmp_path, make_backend, backend=far.url, **flags) as server:

@@ -87,6 +87,7 @@ def test_the_fingerprint_follows_the_weights_and_the_precision_and_not_the_path(
     assert fingerprint(copy) != loaded
 
 
+@pytest.mark.slow
 def test_what_the_time_limit_cut_off_is_asked_again(server):
     video, server.stalls = clips.clip(Path("a.mp4"), 0.3), True
     server.batch("out.jsonl", "--time-limit", 2, status=1)

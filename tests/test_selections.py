@@ -73,7 +73,7 @@ def test_a_scan_keeps_the_order_of_the_box_where_no_clock_says_otherwise(serve, 
         scan = tab.act("scan", files=box)["answer"]
         seen = until(lambda: not (seen := tab.post("scan", scan=scan).json())["running"] and seen)
         assert [file["file"] for file in seen["files"]] == [names[number] for number in (0, 3, 2, 1, 4)]
-        assert seen["windows"][0]["start"] == 4
+        assert seen["windows"][0]["start"] == 4 and {file["camera"] for file in seen["files"]} == {""}
 
 
 @pytest.mark.parametrize("kind", ["send", "scan"])

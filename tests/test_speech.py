@@ -18,6 +18,7 @@ import shardchat
 from models.conversation import Attachment, Cue, Message, Progress, Request
 from models.errors import UserError
 from models.media.decode import sound, subtitles
+from models.media.loader import MediaLoader
 from models.selection import Selection
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
@@ -202,7 +203,9 @@ def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp
 def test_a_picture_needs_no_decoder_in_the_manager(files):
     with managing() as manager:
         manager.loader.close()
-        assert ask(manager, user(files["photo"], "What?")).text == "You said: What? (photo.png)"
+        manager.backend.loader = MediaLoader(manager.settings)  # as a worker has its own
+        with contextlib.closing(manager.backend.loader):
+            assert ask(manager, user(files["photo"], "What?")).text == "You said: What? (photo.png)"
 
 
 @pytest.mark.parametrize(("name", "starts"), [("late.mkv", [50]), ("a.ts", [9, 9]), ("b.ts", [9, 500]), ("a.mp4", [0])])

@@ -27,7 +27,7 @@ def _time_bound(time: object) -> Bound:
     try:
         return None if time is None else read_bound(text)
     except ValueError as error:
-        raise UserError(f"{error}.") from None
+        raise UserError("{cause}.", cause=error) from None
 
 
 def _page_range(pages: object) -> str:
@@ -36,14 +36,14 @@ def _page_range(pages: object) -> str:
     try:  # a table with empty cells has floats for its whole numbers
         return "" if pages is None else parse_pages(str(pages).removesuffix(".0"))
     except ValueError as error:
-        raise UserError(f"{error}.") from None
+        raise UserError("{cause}.", cause=error) from None
 
 
 def pop_form(values: dict[str, Any]) -> dict[str, Any]:
     """Takes out the options that are fields of a Request."""
     form = {name: values.pop(name) for name in FORM if name in values}
     if not isinstance(prefix := form.get("prefix", ""), str):
-        raise UserError(f"`prefix` is text, not {type(prefix).__name__}.")
+        raise UserError("`prefix` is text, not {kind}.", kind=type(prefix).__name__)
     if "schema" in form:
         form["schema"] = read_schema(form["schema"])
     if "stop" in form:
@@ -53,6 +53,8 @@ def pop_form(values: dict[str, Any]) -> dict[str, Any]:
     if "logprobs" in form or "top_logprobs" in form:
         asked, count = form.pop("logprobs", True), form.pop("top_logprobs", 0)
         if not isinstance(asked, bool) or not isinstance(count, int) or not 0 <= count <= MOST_ALTERNATIVES:
-            raise UserError(f"`logprobs` is true or false, and `top_logprobs` is from 0 to {MOST_ALTERNATIVES}.")
+            raise UserError(
+                "`logprobs` is true or false, and `top_logprobs` is from 0 to {most}.", most=MOST_ALTERNATIVES
+            )
         form["logprobs"] = count if asked else None
     return form

@@ -69,7 +69,9 @@ class Sources:
         try:
             upright_srgb(image).save(data := io.BytesIO(), "PNG", compress_level=1)
         except Exception as error:  # Pillow reads a file late, and fails in many ways on one that is damaged or closed
-            raise UserError(f"'image {self._count + 1}' cannot be used: {gist(error)}.") from None
+            raise UserError(
+                "'{name}' cannot be used: {cause}.", name=f"image {self._count + 1}", cause=gist(error)
+            ) from None
         return data.getvalue()
 
     def _keep(self, data: bytes, ending: str = "") -> Attachment:
@@ -77,7 +79,9 @@ class Sources:
         try:
             self._folder = self._folder or Scratch()
         except OSError as error:
-            raise UserError(f"A Pillow image needs a temporary folder ({gist(error)}). Set TMPDIR.") from None
+            raise UserError(
+                "A Pillow image needs a temporary folder ({cause}). Set TMPDIR.", cause=gist(error)
+            ) from None
         self._count += 1
         if not (path := self._folder.path / (hashlib.sha256(data).hexdigest()[:32] + ending)).exists():
             with writing(self._folder.path):

@@ -14,16 +14,18 @@ LEEWAY = 16  # at a low frame rate, so many frames' time counts in place of thos
 class TimestampRepair:
     """Give it each packet in the file's order. It moves their stamps so that a break takes one frame's time."""
 
-    def __init__(self, stream: Any, may_jump: bool) -> None:
+    def __init__(self, stream: Any, may_jump: bool, rate: float | None = None) -> None:
         self.breaks = 0
         self.may_jump, self._second = may_jump, float(1 / stream.time_base)
-        self._step = max(1, round(self._second / float(stream.average_rate or stream.guessed_rate or 25)))
+        self._step = max(1, round(self._second / float(rate or stream.average_rate or stream.guessed_rate or 25)))
         self._pace = float("inf")  # how far the clock last moved on; a time-lapse may state an ordinary rate
         self._offset, self._after_keyframe = 0, False
         self._latest: int | None = None
+        self._unstamped = 0  # frames since the last stamp
 
     def restamp(self, packet: Any) -> None:
         if packet.pts is None:
+            self._unstamped += 1
             return
         if not packet.is_discard:  # an edited MP4 repeats frames that it hides, to decode those after a cut
             self._follow(packet.pts, packet.is_keyframe)
@@ -32,11 +34,12 @@ class TimestampRepair:
 
     def _follow(self, stamp: int, is_keyframe: bool) -> None:
         ahead = 0 if self._latest is None else stamp + self._offset - self._latest
+        frames, self._unstamped = self._unstamped + 1, 0
         if self._latest is not None and self._is_break(ahead, is_keyframe):
-            self._offset = self._latest + self._step - stamp
+            self._offset = self._latest + frames * self._step - stamp
             self.breaks += abs(ahead) > self._second  # two files that follow on may overlap by a frame or two
         elif ahead > 0:
-            self._pace = ahead
+            self._pace, self._step = ahead, max(1, ahead // frames) if frames > 1 else self._step
         self._latest = max(stamp + self._offset, stamp if self._latest is None else self._latest)
         self._after_keyframe = is_keyframe
 

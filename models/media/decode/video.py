@@ -92,8 +92,8 @@ def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
     yield from decode_packet(stream, None)
 
 
-def clock_of(container: Any, stream: Any) -> TimestampRepair:
-    return TimestampRepair(stream, may_jump=bool(container.format.flags & av.format.Flags.ts_discont.value))
+def clock_of(container: Any, stream: Any, rate: float | None = None) -> TimestampRepair:
+    return TimestampRepair(stream, bool(container.format.flags & av.format.Flags.ts_discont.value), rate)
 
 
 def origin(path: Path) -> float:
@@ -156,7 +156,7 @@ def _sparse_times(path: Path, track: int | None, count: int, step: float, alive:
     """Frames without a stamp lie evenly between those with one. FFmpeg would put them at the rate in the header."""
     stamps = {}
     with open_video(path, track, fflags="+nofillin") as (container, stream):
-        clock = clock_of(container, stream)
+        clock = clock_of(container, stream, 1 / step)
         for number, packet in enumerate(packets(container, stream)):
             alive()
             clock.restamp(packet)

@@ -126,7 +126,7 @@ def fit(model: PromptFormat, messages: list[Message[Media]], generation: Generat
 def ask_for_interest(prompt: Prompt, request: Request) -> None:
     """Sends the request back, if it may be, for the files of which the model would be shown too little."""
     if request.offers_interest and prompt.too_sparse:
-        (wanted := InterestWantedError("Too little of a file fits.")).numbers = prompt.too_sparse
+        (wanted := InterestWantedError("")).numbers = prompt.too_sparse
         raise wanted
 
 

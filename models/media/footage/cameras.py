@@ -84,7 +84,7 @@ def arrange(files: Sequence[tuple[int, Attachment]], may_reorder: bool) -> tuple
 def _by_folder(paths: list[str], readings: list[Reading]) -> list[str]:
     """The folders below the one that holds all, without those that are named for a time or that all files have."""
     parents = [PurePosixPath(path).parts[:-1] for path in paths]
-    shared = _shared(parents)
+    shared = _shared([parts for parts in parents if parts])  # an upload has no folder
     columns: dict[int, list[tuple[str, Reading]]] = defaultdict(list)
     for parts, reading in zip(parents, readings, strict=True):
         for depth, name in enumerate(parts[shared:]):
