@@ -51,7 +51,7 @@ def _write(data: Path, target: Path, overwrite: bool) -> None:
         raise UserError(f"{target} is not a file. Name the archive itself, such as backup.tar.")
     if not target.parent.is_dir():
         raise UserError(f"There is no folder {target.parent}. Make it first.")
-    OutputFile(target, _is_a_backup, overwrite).check()
+    OutputFile(target, lambda path: _is_a_backup(path, {one.name for one in databases}), overwrite).check()
     mode: Any = f"w:{COMPRESSION.get(target.suffix.lower(), '')}"
     with replacing(target) as file:
         os.chmod(file.name, 0o600)
@@ -63,11 +63,11 @@ def _write(data: Path, target: Path, overwrite: bool) -> None:
             archive.add_changes(data / SAVED_FILES)  # what the databases have come to refer to meanwhile
 
 
-def _is_a_backup(path: Path) -> bool:
+def _is_a_backup(path: Path, databases: set[str]) -> bool:
     """By its first members, since reading a compressed archive through takes long."""
     with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(path) as tar:
         names = [member.name for member in itertools.islice(tar, MEMBERS_CHECKED)]
-        return bool(names) and all(map(MEMBER.fullmatch, names))
+        return bool(names) and all(name in databases or MEMBER.fullmatch(name) for name in names)
     return False
 
 

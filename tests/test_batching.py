@@ -132,7 +132,8 @@ def test_preempted_answers_equal_stocks(family, checkpoint, files, rig, monkeypa
         model.engine.eos_ids = set()
         monkeypatch.setattr(spare, "cache_capacity", lambda *_: Capacity(256))  # no spare, but for recurrent states
         picture = [files["photo"]] * (model.engine.family.sees != "nothing")
-        questions = [user(*picture, "One?"), user("Two?"), user(*picture, "Three?")]
+        third = picture * (not family.startswith("qwen3.5"))  # whose long prompts would not start together
+        questions = [user(*picture, "One?"), user("Two?"), user(*third, "Three?")]
         replies = model.ask_together(*questions, tokens=75)
     for question, reply in zip(questions, replies, strict=True):
         expected = stock.answer(checkpoint(family), [question], reply.media, 75)[1]

@@ -238,6 +238,10 @@ class Anatomy:
         most = max(norm, attention, feed_forward)
         return Working(fixed, per_chunk_token=held + most, per_sequence=held + most, per_context_token=8 * (not gated))
 
+    def sees_the_prompt(self, part: str) -> bool:
+        """Whether a prompt's chunks go through this part, and not only an answer's tokens."""
+        return True
+
     def vision_bytes(self, item: int) -> int:
         """The vision side's working memory for each token that comes out of it."""
         raise NotImplementedError

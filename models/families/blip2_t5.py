@@ -52,6 +52,9 @@ class Blip2T5(Blip2):
         """A decoder layer keeps keys and values of both the prompt and the answer."""
         return super().kv_per_token(layer) if layer.startswith(DECODER) else 0
 
+    def sees_the_prompt(self, part: str) -> bool:
+        return not part.startswith("language_model.decoder.")
+
     def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """Where `wo` stays in float32, so do the hidden states between the layers."""
         width, inner, heads = self.text.d_model, self.text.d_ff, self.text.num_heads

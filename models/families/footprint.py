@@ -234,4 +234,5 @@ def _working(family: Anatomy, role: PartRole, name: str, item: int, unpacked: in
     if role == "head":
         # Each row's logits, in float32 too, and the sampler's copy; and the sampler sorts one vocabulary at a time.
         return Working(small + 2 * unpacked + family.vocabulary * 40, per_sequence=family.vocabulary * (item + 8))
-    return Working(small, per_chunk_token=(family.feature_depth + 2) * width * item + 2 * width * 4)
+    token = (family.feature_depth + 2) * width * item + 2 * width * 4
+    return Working(small, per_chunk_token=token) if family.sees_the_prompt(name) else Working(small, per_sequence=token)
