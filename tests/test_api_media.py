@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from models import limits
-from models.backends.remote import VLLM_KEEPS_EVERY_FRAME
 from models.errors import UserError
+from models.placement.footprint import KEEPS_EVERY_FRAME
 from models.settings import Serving
 from tests import clips
 from tests.program import asking, part, until
@@ -124,7 +124,7 @@ def test_lists_of_frames_have_limits(server, monkeypatch):
         ({}, {"media_io_kwargs": {"video": {"num_frames": 20}}}, 20),
         ({"fps": 0.5}, {"mm_processor_kwargs": {"fps": 4}}, 3),
         ({"nframes": 16}, {}, 16),
-        ({"start": 1, "end": "0:02"}, VLLM_KEEPS_EVERY_FRAME, 11),
+        ({"start": 1, "end": "0:02"}, KEEPS_EVERY_FRAME, 11),
         ({}, {}, 12),
     ],
 )
@@ -200,7 +200,7 @@ def test_only_a_media_host_is_fetched_from(server, hosts, files):
     assert "404" in refusal(server, image(f"{base}/missing"))
     assert "redirects more than" in refusal(server, image(f"{base}/loop"))
     assert "over --max-upload" in refusal(server, image(f"{base}/endless"))
-    until(lambda: not list(server.state.uploads.folder.iterdir()))
+    until(lambda: not list(server.state.uploads.folder.glob("shardchat-*")))
 
 
 @pytest.mark.slow
@@ -209,7 +209,7 @@ def test_a_download_ends_with_its_time_limit_or_its_client(server, hosts, monkey
     slow = image(f"http://{allowed.address}/trickle")
     with pytest.raises(openai.APITimeoutError):
         server.chat(asking("What?", slow), timeout=0.3)
-    until(lambda: not list(server.state.uploads.folder.iterdir()), 20)
+    until(lambda: not list(server.state.uploads.folder.glob("shardchat-*")), 20)
     monkeypatch.setattr(server.state.manager, "settings", server.state.manager.settings.replace(time_limit=0.2))
     assert "--time-limit" in refusal(server, slow)
 

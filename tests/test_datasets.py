@@ -113,6 +113,7 @@ def test_an_option_applies_or_costs_its_row_and_a_failed_row_is_not_graded(serve
         "Did you mean 'pages'": {"file": "a.pdf", "page": 2},
         "cannot honour 'audios'": {"audios": ["a.wav"]},
         "more of <image>": {"messages": turns("<image><image>Q"), "images": ["pics/a.png"]},
+        "no message from the user": {"messages": turns("")},
         "is not fetched": {"image": "https://example.invalid/a.png"},
     }
     good = [
@@ -126,9 +127,9 @@ def test_an_option_applies_or_costs_its_row_and_a_failed_row_is_not_graded(serve
     assert [shown["page"] for shown in found[0]["media"]] == [2] and found[0]["run"]["temperature"] == 0.5
     assert [(min(times := row["media"][0]["timestamps"]), int(max(times))) for row in found[1:3]] == [(2, 4), (4, 5)]
     assert all(cause in row["error"] and "correct" not in row for cause, row in zip(wrong, found[3:], strict=True))
-    assert "Accuracy: 66.7% (2 of 3)" in (said := " ".join(server.result.stderr.split())) and "nor wrong: 9." in said
+    assert "Accuracy: 66.7% (2 of 3)" in (said := " ".join(server.result.stderr.split())) and "nor wrong: 10." in said
     assert len(server.batch(items, "--json", status=1)) == len(items)
-    assert json.loads(server.result.stdout).items() >= {"graded": 3, "correct": 2, "failed": 9, "resumed": 3}.items()
+    assert json.loads(server.result.stdout).items() >= {"graded": 3, "correct": 2, "failed": 10, "resumed": 3}.items()
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])

@@ -73,3 +73,4 @@ def test_the_default_index_model_finds_a_cheetah_in_two_languages_and_doubts_wha
             assert 5.5 <= model.search(words, video, top=1).results[0].time < 12
         assert [one.confirmed for one in model.search("a cheetah", video, top=2).results] == [True, False]
         assert model.scan(video, find="a banana").matches == []
+        assert [5 <= one.start < 7 for one in model.scan(video, find="an animal").matches] == [True]

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -215,5 +216,5 @@ def test_an_upload_that_would_fill_the_disk_is_refused(serve, tmp_path, monkeypa
     unstated = server.http.post("/v1/chat/completions", content=iter([json.dumps(body).encode()]))
     for response in (page, api, unstated):
         assert response.status_code == 413 and "would fill the server's disk" in response.text
-    until(lambda: not list((server.data / "uploads").iterdir()))  # the refusal is sent first
+    until(lambda: not any(map(Path.is_file, server.data.glob("uploads/**/*"))))  # the refusal is sent first
     assert server.text(asking("Hi")) == "You said: Hi"

@@ -1,6 +1,7 @@
 """What to run: `plan --suggest`, `shardchat.suggest` and the button under What if."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -55,7 +56,7 @@ def test_the_page_suggests_models_and_draws_the_plan_of_the_one_chosen(short_lis
     me.button("What should I run? Suggest models").click()
     expect(me.page.locator("#suggested tbody tr")).to_have_count(2)
     me.button("SmolVLM2-256M-Video-Instruct").click()
-    expect(me.page.get_by_label("Model to try")).to_have_value(SMOLVLM)
+    expect(me.page.get_by_label("Model to try")).to_have_value(re.compile(rf"{SMOLVLM}( \(on disk\))?$"))
     expect(me.page.locator("#what-if .summary")).to_contain_text("8,192 tokens")
     me.page.get_by_label("Free memory on each card").fill("lots")
     expect(me.page.locator("#suggested")).to_have_text("")

@@ -13,20 +13,41 @@ import numpy as np
 from .index import Index
 from .vectors import Array, Moments
 
+PEOPLE = "a person, a face, a hand, a crowd"
+ANIMALS = "a dog, a cat, a bird, a horse, a cow, a sheep, a fish, an insect, a fox, a deer, a squirrel"
+VEHICLES = "a car, a truck, a bus, a motorcycle, a bicycle, a train, a boat, an airplane"
+FRUIT = "an apple, a banana, an orange, a lemon, grapes, a strawberry, a melon"
+VEGETABLES = (
+    "a tomato, a bell pepper, broccoli, a cauliflower, a cabbage, a carrot, a potato, a cucumber, an onion, a mushroom"
+)
+FOOD = f"{FRUIT}, {VEGETABLES}, bread, a cake, meat, an egg"
+FURNITURE, PLANTS = "a chair, a table, a sofa, a bed, a shelf", "a tree, a flower, grass"
 KINDS = (
-    "a person, a face, a hand, a crowd",
-    "a dog, a cat, a bird, a horse, a cow, a sheep, a fish, an insect, a fox, a deer, a squirrel",
-    "a car, a truck, a bus, a motorcycle, a bicycle, a train, a boat, an airplane",
-    "an apple, a banana, an orange, a lemon, grapes, a strawberry, a melon, a tomato, a bell pepper, broccoli, "
-    "a cauliflower, a cabbage, a carrot, a potato, a cucumber, an onion, a mushroom, bread, a cake, meat, an egg",
+    PEOPLE,
+    ANIMALS,
+    VEHICLES,
+    FOOD,
     "a bottle, a cup, a plate, a knife, a can",
     "a cardboard box, a bag, a book, a sheet of paper",
     "a phone, a laptop, a screen, a clock, a lamp",
-    "a chair, a table, a sofa, a bed, a shelf",
+    FURNITURE,
     "a ball, a toy, a tool, a machine, an umbrella, shoes, a hat",
-    "a tree, a flower, grass",
+    PLANTS,
     "fire, smoke, snow",
 )
+# A general word fits a picture less well than the exact one does. So what it covers speaks for it, and is no rival.
+COVERED_BY = {
+    r"\b(people|someone|somebody|anyone|humans?|intruders?|pedestrians?)\b|^(一个|有|行)?人$": "a person",
+    r"\b(animals?|pets?|wildlife)\b|动物|宠物": ANIMALS,
+    r"\b(vehicles?|traffic)\b|车辆|交通工具": VEHICLES,
+    r"\bfruits?\b|水果": FRUIT,
+    r"\b(vegetables?|veg)\b|蔬菜": VEGETABLES,
+    r"\b(food|produce|groceries)\b|食物|食品": FOOD,
+    r"\b(drinks?|containers?)\b|饮料|容器": "a bottle, a cup, a can",
+    r"\b(parcels?|packages?)\b|包裹|快递": "a cardboard box, a bag",
+    r"\bfurniture\b|家具": FURNITURE,
+    r"\bplants?\b|植物": PLANTS,
+}
 # These go with anything, so none of them rules a thing out.
 SURROUNDINGS = (
     "a door, a window, a fence, a building, a road sign, water, the sky, an empty room, an empty road, a wall, "
@@ -68,15 +89,21 @@ class Opinion:
         likeness, kinds = rivals.similarities(self._query), np.array([kind for _, kind in RIVALS])
         words = {word.removesuffix("s") for word in re.findall(r"\w+", thing.lower())}
         is_named = np.array([text.split()[-1].removesuffix("s") in words for text, _ in RIVALS])
-        self._is_other = (likeness < SAME_MEANING) & ~is_named
-        self._is_of_its_kind = self._is_other & (kinds == kinds[likeness.argmax()]) & (kinds >= 0)
+        covered = {
+            text for word, texts in COVERED_BY.items() if re.search(word, thing, re.I) for text in texts.split(", ")
+        }
+        self._is_covered = np.array([text in covered for text, _ in RIVALS])
+        self._is_other = (likeness < SAME_MEANING) & ~is_named & ~self._is_covered
+        kind = kinds[(likeness + self._is_covered).argmax()]
+        self._is_of_its_kind = self._is_other & (kinds == kind) & (kinds >= 0)
+        self._level = BESIDE if kind == KINDS.index(PEOPLE) else LEVEL  # most words for a person are true of many
         self._rivals = rivals.codes * rivals.scales[:, None]
 
     def of(self, moments: Moments) -> Array:
         """A `Support` for each. Where the index makes out nothing, it does not gainsay the model."""
         own, rivals = moments.similarities(self._query), moments.similarities(self._rivals)
-        others = rivals[:, self._is_other]
+        own, others = np.maximum(own, rivals[:, self._is_covered].max(1, initial=-1.0)), rivals[:, self._is_other]
         height = (own - others.mean(1)) / others.std(1).clip(1e-9)
         lead = (rivals[:, self._is_of_its_kind].max(1, initial=-1.0) - own) * self.index.scale
-        support = ((height >= SHOWS) & (lead <= BESIDE)).astype(int) + ((height >= STANDS_OUT) & (lead <= LEVEL))
+        support = ((height >= SHOWS) & (lead <= BESIDE)).astype(int) + ((height >= STANDS_OUT) & (lead <= self._level))
         return np.where(rivals.argmax(1) >= len(RIVALS) - len(NOTHING_TO_SEE), Support.FULL, support)

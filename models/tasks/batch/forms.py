@@ -100,6 +100,8 @@ class ItemReader:
         item.messages = tuple(_with_files(messages, files))
         item.prompt = item.messages[-1].text.strip()
         self._set_files(item, [file for message in item.messages for file in message.attachments])
+        if not item.files and not any(message.text.strip() for message in messages if message.role == "user"):
+            raise UserError("The item has no message from the user.")
         return answer if answer and answer.strip() else None
 
     def _attach(self, source: object) -> Attachment:

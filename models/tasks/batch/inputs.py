@@ -75,7 +75,14 @@ class Inputs:
             entry = {"file": entry} if isinstance(entry, str) else entry
             item = reader.read(entry) if isinstance(entry, Mapping) else Item()
             if not (item.files or item.prompt or item.messages or item.error):
-                item.error = entry.why if isinstance(entry, Unreadable) else lists.say_not_an_item(number, listed.name)
+                if isinstance(entry, Mapping) and listed.is_table:
+                    item.error = Text(
+                        "Line {number} of '{name}' has no file and no question.", number=number, name=listed.name
+                    )
+                else:
+                    item.error = (
+                        entry.why if isinstance(entry, Unreadable) else lists.say_not_an_item(number, listed.name)
+                    )
             if item.error and not item.names:
                 item.names = (f"{path}:{number}",)
             item.origin = origin

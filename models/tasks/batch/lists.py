@@ -54,11 +54,15 @@ class ListFile:
     def name(self) -> str:
         return encodable(self.path.name)
 
+    @property
+    def is_table(self) -> bool:
+        return self.path.suffix.lower() in (".csv", ".tsv")
+
     def entries(self) -> Generator[tuple[int, object], None, None]:
         """Each with the number of its line, or of its place in an array."""
         try:
             with self._open() as file:
-                if self.path.suffix.lower() in (".csv", ".tsv"):
+                if self.is_table:
                     yield from self._table(file)
                 else:
                     is_array = file.read(4096).lstrip().startswith("[")

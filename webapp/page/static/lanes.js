@@ -60,7 +60,9 @@ export class Lanes {
     const label = (place) =>
       (hasDates && timeOfDay(clock, place, true)) ||
       [formatTime(place), timeOfDay(clock, place)].filter(Boolean).join(" · ");
-    const middle = gaps.length ? make("span", { className: "legend" }, words.gap) : make("span", {}, label(length / 2));
+    const middle = gaps.length
+      ? make("span", { className: "unrecorded" }, words.gap)
+      : make("span", {}, label(length / 2));
     this.scale.replaceChildren(make("span", {}, label(0)), middle, make("span", {}, label(length)));
   }
 
