@@ -210,7 +210,9 @@ def test_a_download_ends_with_its_time_limit_or_its_client(server, hosts, monkey
     with pytest.raises(openai.APITimeoutError):
         server.chat(asking("What?", slow), timeout=0.3)
     until(lambda: not list(server.state.uploads.folder.glob("shardchat-*")), 20)
-    monkeypatch.setattr(server.state.manager, "settings", server.state.manager.settings.replace(time_limit=0.2))
+    monkeypatch.setattr(
+        server.state.manager.admission, "settings", server.state.manager.settings.replace(time_limit=0.2)
+    )
     assert "--time-limit" in refusal(server, slow)
 
 
