@@ -1,16 +1,13 @@
 """A scan of long footage, and what it finds. Times are seconds from the first frame of the first file."""
 
-import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from ._options import AskOptions, StrPath, given
+from ._footage import as_path, sorted_options, videos_of
+from ._options import StrPath
 from ._progress import status_line
 from ._results import Fields, Run
-from .models.errors import UserError
 from .models.serving.manager import Manager
-from .models.tasks.options import pop_selection
 from .models.tasks.scan import formats
 from .models.tasks.scan.timeline import ScanOptions
 
@@ -87,19 +84,12 @@ def timeline_of(
     asked: dict[str, Any],
     more: Mapping[str, Any],
 ) -> Timeline:
-    values = given(more, AskOptions.__annotations__)
-    chosen, times = pop_selection(values)
-    if chosen.pages:
-        raise UserError("A scan takes videos, which have no pages.")
-    from .models.tasks.clips import ClipOptions  # late, since they import numpy
-    from .models.tasks.footage import videos_in
-    from .models.tasks.scan.outputs import Outputs
+    asked, clips, values = sorted_options("scan", asked, more)
+    from .models.tasks.scan.outputs import Outputs  # late, since they import numpy
     from .models.tasks.scan.scanner import Scan
 
-    asked = footage_options(asked | times._asdict() | {"clock": chosen.clock, "crop": chosen.crop})
-    clips = ClipOptions.parse({name: asked.pop(name) for name in ClipOptions.model_fields if name in asked})
     (options := ScanOptions.parse(asked)).check(writes_clips=bool(clips.clips))
-    files = videos_in(paths_of(videos))
+    files = videos_of(videos)
     outputs = Outputs(None if output is None else formats.output_file(as_path(output), overwrite), clips.prepared())
     scan = Scan(manager, files, options, manager.settings.generation.replace(**values))
     with status_line() as show:
@@ -109,21 +99,3 @@ def timeline_of(
     return Timeline(
         fields, run=Run(fields["run"]), **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()}
     )
-
-
-def footage_options(asked: dict[str, Any]) -> dict[str, Any]:
-    """Those that have a value. One camera's name stands for a list of it."""
-    values = {name: value for name, value in asked.items() if value is not None}
-    return values | ({"camera": [values["camera"]]} if isinstance(values.get("camera"), str) else {})
-
-
-def paths_of(videos: Iterable[object]) -> list[Path]:
-    if paths := [as_path(one) for some in videos for one in (some if isinstance(some, list | tuple) else [some])]:
-        return paths
-    raise UserError("Name a video or a folder.")
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise UserError(f"A scan or a search takes paths, not {type(path).__name__}.")
-    return Path(os.path.expanduser(path)).absolute()

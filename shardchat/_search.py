@@ -4,13 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ._files import File, attach
-from ._options import AskOptions, StrPath, given
+from ._footage import as_path, sorted_options, videos_of
+from ._options import StrPath
 from ._progress import status_line
 from ._results import Fields
-from ._scan import as_path, footage_options, paths_of
-from .models.errors import UserError
 from .models.serving.manager import Manager
-from .models.tasks.options import pop_selection
 from .models.tasks.search.results import SearchOptions
 from .models.tasks.sources import Sources
 
@@ -44,19 +42,12 @@ def findings_of(
     asked: dict[str, Any],
     more: Mapping[str, Any],
 ) -> Findings:
-    values = given(more, AskOptions.__annotations__)
-    chosen, times = pop_selection(values)
-    if chosen.pages:
-        raise UserError("A search takes videos, which have no pages.")
-    from .models.tasks.clips import ClipOptions  # late, since they import numpy
-    from .models.tasks.footage import videos_in
-    from .models.tasks.search import outputs
+    asked, clips, values = sorted_options("search", asked, more)
+    from .models.tasks.search import outputs  # late, since they import numpy
     from .models.tasks.search.searcher import Search
 
-    asked = footage_options(asked | times._asdict() | {"clock": chosen.clock, "crop": chosen.crop})
-    clips = ClipOptions.parse({name: asked.pop(name) for name in ClipOptions.model_fields if name in asked})
     (options := SearchOptions.parse(asked)).check(has_example=like is not None)
-    files = videos_in(paths_of(videos))
+    files = videos_of(videos)
     file = None if output is None else outputs.output_file(as_path(output), overwrite)
     sources = Sources()
     example = None if like is None else attach(like, sources)

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import tempfile
+import time
 from unittest import mock
 
 USER_DATA = tempfile.TemporaryDirectory(prefix="user-data-")  # so that no test uses the real default data folder
@@ -133,3 +134,16 @@ def admin(tmp_path):
         return result
 
     return admin
+
+
+@pytest.fixture
+def time_zone():
+    """Gives the function that sets this process's time zone, until the test ends."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def set_to(zone):
+            patch.setenv("TZ", zone)
+            time.tzset()
+
+        yield set_to
+    time.tzset()

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import time
 import zipfile
 from pathlib import Path
 
@@ -27,12 +26,8 @@ FIND = ("--find", "a red thing")
 
 
 @pytest.fixture
-def berlin(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-        time.tzset()
-        yield
-    time.tzset()
+def berlin(time_zone):
+    time_zone("CET-1CEST,M3.5.0,M10.5.0/3")
 
 
 def read(*names):

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import threading
-import time
 
 import pytest
 
@@ -35,12 +34,8 @@ def night(tmp_path_factory):
 
 
 @pytest.fixture
-def beijing(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "CST-8")
-        time.tzset()
-        yield
-    time.tzset()
+def beijing(time_zone):
+    time_zone("CST-8")
 
 
 def test_a_name_gives_the_time_of_day(beijing):

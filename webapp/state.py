@@ -72,6 +72,13 @@ class AppState:
     def attachment(self, owner: str, conversation: str, file: File) -> Attachment:
         return Attachment(self.locate(owner, conversation, file), file.name, file.selection)
 
+    def attachment_or_error(self, owner: str, conversation: str, file: File) -> Attachment | UserError:
+        """For a scan or a search, which go on without a file that a recorder has deleted meanwhile."""
+        try:
+            return self.attachment(owner, conversation, file)
+        except UserError as error:
+            return error
+
     def _duration_of(self, owner: str, conversation: str, file: File) -> float:
         whole = Attachment(self.locate(owner, conversation, file), file.name)
         return self.loader.open(0, whole, threading.Event(), user=owner).source.duration

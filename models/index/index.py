@@ -1,6 +1,7 @@
 """One user's index. A video's part of it is kept by its content and by the index model, and is made in pieces."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -56,14 +57,12 @@ class Index:
         self.fingerprint, self.scale = found.fingerprint, found.scale
         return found
 
-    def embed_picture(self, media: Media, frame: int | None = None) -> Array:
-        return self.embed([self._picture(media, frame)])[0]
+    def embed_picture(self, media: Media) -> Array:
+        return self.embed([self._picture(media)])[0]
 
-    def _picture(self, media: Media, frame: int | None = None) -> Image.Image:
+    def _picture(self, media: Media) -> Image.Image:
         size = shrink(media.source.width, media.source.height, PIXELS)
-        [picture] = self.loader.frames(
-            View(media, "image", *size, 0, () if frame is None else (frame,)), self.cancelled
-        )
+        [picture] = self.loader.frames(View(media, "image", *size, 0, ()), self.cancelled)
         return picture
 
     def embed_known(self, texts: Sequence[str]) -> Moments:
@@ -93,17 +92,21 @@ class Index:
             return found
         start, seconds = times[frames.start], span_seconds(media)
 
-        def report(done: float) -> None:
-            self.report(Progress("change", int(done), int(seconds) + 1))
-
-        report(0)
-        changed = find_changes(self.loader, self.cache, media, self.cancelled, report)
+        self._report_change(seconds, 0)
+        changed = self.changes_in(media)
         segments = Divider(times, WINDOW_SECONDS, WINDOW_FRAMES, shows_endings=True).divide(
             changed, start, start + seconds
         )
         samples = [sample for segment in segments for sample in segment.samples]
         places = np.array([(one.frame, times[one.frame], one.start, one.end) for one in samples], PLACE)
         return self._build(key, places, lambda wanted: pictures(self.loader, media, wanted, PIXELS, self.cancelled))
+
+    def changes_in(self, media: Media) -> list[int]:
+        report = functools.partial(self._report_change, span_seconds(media))
+        return find_changes(self.loader, self.cache, media, self.cancelled, report)
+
+    def _report_change(self, seconds: float, done: float) -> None:
+        self.report(Progress("change", int(done), int(seconds) + 1))
 
     def of_pages(self, pages: Sequence[Media]) -> Moments:
         """Each page's `frame` is its place among these."""

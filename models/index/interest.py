@@ -8,9 +8,9 @@ import numpy as np
 from .. import limits
 from ..conversation import Attachment, Interest, Progress
 from ..errors import UserError
-from ..media.changes import find_changes, stored_changes
+from ..media.changes import stored_changes
 from ..media.loader import Report
-from ..media.selection import span, span_seconds
+from ..media.selection import span
 from ..media.source import Media
 from ..media.windows import bursts
 from ..utils.i18n import Text
@@ -19,10 +19,8 @@ from . import pages
 from .index import Index, IndexModelError
 
 MOST_NEAREST = 1024
-TIME_SHARE, TRIAL_SECONDS = (
-    0.5,
-    5.0,
-)  # of the time limit that a pass may take, and how long it runs before that is judged
+TIME_SHARE = 0.5  # of the time limit that a pass may take
+TRIAL_SECONDS = 5.0  # for which it runs before that is judged
 
 
 class TooSlowError(Exception):
@@ -75,12 +73,7 @@ class InterestSearch:
         return Interest()
 
     def _events(self, media: Media) -> Interest:
-        index, seconds = self._index, int(span_seconds(media)) + 1
-
-        def report(done: float) -> None:
-            index.report(Progress("change", int(done), seconds))
-
-        changed = find_changes(index.loader, index.cache, media, index.cancelled, report)
+        changed = self._index.changes_in(media)
         return Interest(events=tuple(map(tuple, bursts([media.source.times[frame] for frame in changed]))))
 
     def _near_question(self, media: Media) -> Interest | None:

@@ -156,9 +156,8 @@ class View:
     detail: str = ""  # whatever else the features depend on
     pages: tuple["View", ...] = ()  # a document's, which take its place in the prompt
     is_uneven: bool = False  # whether the attachment's `interest` chose the frames
-    repeat: int = (
-        1  # how often each frame is given. A model that merges neighbouring frames must not merge distant ones
-    )
+    # How often each frame is given. A model that merges neighbouring frames must not merge distant ones.
+    repeat: int = 1
 
     @property
     def length(self) -> int:

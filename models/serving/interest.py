@@ -8,22 +8,24 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..backends.base import Sink
 from ..conversation import Event, Progress, Reply, Request
 from ..errors import InterestWantedError, UserError, unavailable
-from ..index.embedder import Embedder
-from ..media.loader import CORES, MediaLoader
-from ..utils.cache import Cache
+from ..media.loader import CORES, MediaLoader, Report
 from ..utils.slots import CancelledError, Slots
 from .answer import Submit
+
+if TYPE_CHECKING:
+    from ..index.index import Index
 
 log = logging.getLogger("shardchat")
 
 
 class InterestFinder:
-    def __init__(self, loader: MediaLoader, embedder: Embedder, cache: Cache) -> None:
-        self._loader, self._embedder, self._cache = loader, embedder, cache
+    def __init__(self, loader: MediaLoader, index_for: Callable[[Request, threading.Event, Report], "Index"]) -> None:
+        self._loader, self._index_for = loader, index_for
         self._passes, self._lock = Slots(CORES), threading.Lock()
         self._by_file: weakref.WeakValueDictionary[object, Slots] = weakref.WeakValueDictionary()
 
@@ -34,14 +36,10 @@ class InterestFinder:
         self, request: Request, wanted: tuple[int, ...], cancelled: threading.Event, sink: Sink
     ) -> tuple[Request, list[str]]:
         """The request with an interest for each attachment whose number is `wanted`, and the notes on that."""
-        from ..index.index import Index  # late, since they import numpy
-        from ..index.interest import InterestSearch, Timekeeper
+        from ..index.interest import InterestSearch, Timekeeper  # late, since it imports numpy
 
-        cache = self._cache.of(request.cache_owner, request.sender.scope or request.sender.user)
         files, notes = request.attachments, list[str]()
-        index = Index(
-            self._embedder, self._loader, cache, cancelled, Timekeeper(sink, self._loader.settings.time_limit).report
-        )
+        index = self._index_for(request, cancelled, Timekeeper(sink, self._loader.settings.time_limit).report)
         asked = [one.text.strip() for one in reversed(request.messages) if one.role == "user"]
         search = InterestSearch(index, [*filter(None, asked)], request.generation.sampling == "question", notes)
 
@@ -51,12 +49,12 @@ class InterestFinder:
         for number in wanted:
             media = self._loader.open(number, files[number], cancelled, sink, request.cache_owner)
             with self._lock:  # many questions about one file wait for the first, whose work then serves them
-                alone = self._by_file.setdefault((cache.user, media.pixels_key), Slots(1))
+                alone = self._by_file.setdefault((index.cache.user, media.pixels_key), Slots(1))
             with alone.take(cancelled, waiting):
                 if search.is_quick(media):
                     interest = search.in_file(media)
                 else:
-                    with self._passes.take(cancelled, waiting, cache.user):
+                    with self._passes.take(cancelled, waiting, index.cache.user):
                         interest = search.in_file(media)
             files[number] = replace(files[number], interest=interest)
         pending = iter(files)

@@ -23,12 +23,18 @@ class MediaService:
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self.loader, self.cache = MediaLoader(settings), cache
         self._transcriber, self._embedder = Transcriber(self.loader), Embedder()
-        self.interests = InterestFinder(self.loader, self._embedder, cache)
+        self.interests = InterestFinder(self.loader, self._index_for)
 
     def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> "Index":
         from ..index.index import Index  # late, since it imports numpy
 
         return Index(self._embedder, self.loader, cache, cancelled, report)
+
+    def _index_for(self, request: Request, cancelled: threading.Event, report: Report) -> "Index":
+        return self.index(self._cache_for(request), cancelled, report)
+
+    def _cache_for(self, request: Request) -> UserCache:
+        return self.cache.of(request.cache_owner, request.sender.scope or request.sender.user)
 
     def transcribe(
         self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report
@@ -42,7 +48,7 @@ class MediaService:
 
     def transcripts_of(self, request: Request, cancelled: threading.Event, report: Report) -> list[Transcript]:
         """One for each attachment. Someone is waiting, so `auto` listens only where that is quick."""
-        cache = self.cache.of(request.cache_owner, request.sender.scope or request.sender.user)
+        cache = self._cache_for(request)
         speech, files = request.generation.speech, request.attachments
         try:
             return [self._transcriber.transcribe(file, speech, cache, True, cancelled, report) for file in files]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from models.conversation import Attachment, Progress
+from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.tasks.footage import Videos
 from models.tasks.pace import TaskProgress
@@ -20,7 +20,7 @@ from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.scans.store import ScanStore, Snapshot
 from webapp.state import AppState
-from webapp.store.conversation import File, StoredScan, new_id
+from webapp.store.conversation import StoredScan, new_id
 from webapp.store.history import SAVE_AGAIN_SECONDS, GoneError
 
 CHECKPOINT_SECONDS = 5
@@ -103,18 +103,12 @@ class ScanJob:
     def _note_place(self, place: int) -> None:
         self.progress = TaskProgress(Progress("queue", place).text)
 
-    def _attachment(self, file: File) -> Attachment | UserError:
-        """A recorder deletes its oldest files, also while a scan of them is stopped."""
-        try:
-            return self.state.attachment(self.owner, self.conversation, file)
-        except UserError as error:
-            return error
-
     def _watch(self) -> None:
         asked = self._asked
+        files = [self.state.attachment_or_error(self.owner, self.conversation, file) for file in asked.files]
         scan = self._scan = Scan(
             self.state.manager,
-            Videos([*map(self._attachment, asked.files)], list(asked.notes)),
+            Videos(files, list(asked.notes)),
             asked.options,
             asked.asked_generation,
             shares_backend=True,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from models.conversation import Attachment, Progress
+from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.tasks.footage import Videos
 from models.tasks.inputs import say_passed_over
@@ -75,7 +75,7 @@ class Searches:
         groups = picker.videos(state.media, chosen, passed_over)
         if not (files := [file for group in groups for file in group]):
             raise UserError("There is no video to search in what was chosen.")
-        videos = Videos([self._attachment(owner, file) for file in files], say_passed_over(passed_over))
+        videos = Videos([state.attachment_or_error(owner, "", file) for file in files], say_passed_over(passed_over))
         example = like.as_attachment(Attacher(state, owner).content(like)) if like else None
         sender = state.access.sender(owner, owner)
         job = SearchJob(owner, files, Search(state.manager, videos, options, example, state.generation(), True, sender))
@@ -86,12 +86,6 @@ class Searches:
             self._jobs[job.id] = job
         threading.Thread(target=job.run, args=(self._slots,), daemon=True).start()
         return job
-
-    def _attachment(self, owner: str, file: File) -> Attachment | UserError:
-        try:
-            return self._state.attachment(owner, "", file)
-        except UserError as error:
-            return error
 
     def watch(self, owner: str, search: str) -> SearchJob | None:
         if (job := self._jobs.get(search)) is None or job.owner != owner:

@@ -96,9 +96,8 @@ class Completion:
         deltas = [] if is_end else self.detokenizer.add(token)
         if constraint and constraint.is_calling:
             self.detokenizer.drop_logprobs()
-            deltas += [Delta("")] * (
-                len(self.ids) == 1
-            )  # so that the answer counts as begun before the call has a name
+            if len(self.ids) == 1:  # so that the answer counts as begun before the call has a name
+                deltas.append(Delta(""))
         for delta in deltas:
             self._emit(delta)
         if is_end or self.detokenizer.stopped or (constraint and constraint.is_complete):

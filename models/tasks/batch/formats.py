@@ -28,9 +28,8 @@ class JsonLines:
     def parse(self, file: BinaryIO) -> Iterator[Row]:
         has_rows, cut_at = False, 0
         for number, raw in enumerate(file, start=1):
-            if not (
-                line := raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\0 \r\n")
-            ).strip():  # a power cut may leave zeros
+            line = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\0 \r\n")  # a power cut may leave zeros
+            if not line.strip():
                 continue
             if cut_at:
                 raise _not_a_row(cut_at)

@@ -16,7 +16,7 @@ from . import lists
 from .forms import ItemReader
 from .item import Item, digest
 from .keys import QUESTION_KEYS, canonical
-from .lists import ListFile, Unreadable
+from .lists import ListFile
 
 ENDINGS = PICTURE_ENDINGS | VIDEO_ENDINGS | {".pdf"}
 
@@ -75,14 +75,7 @@ class Inputs:
             entry = {"file": entry} if isinstance(entry, str) else entry
             item = reader.read(entry) if isinstance(entry, Mapping) else Item()
             if not (item.files or item.prompt or item.messages or item.error):
-                if isinstance(entry, Mapping) and listed.is_table:
-                    item.error = Text(
-                        "Line {number} of '{name}' has no file and no question.", number=number, name=listed.name
-                    )
-                else:
-                    item.error = (
-                        entry.why if isinstance(entry, Unreadable) else lists.say_not_an_item(number, listed.name)
-                    )
+                item.error = listed.say_why_no_item(number, entry)
             if item.error and not item.names:
                 item.names = (f"{path}:{number}",)
             item.origin = origin

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...conversation import Attachment, Message
+from ...conversation import Attachment, Message, Request
 from ..sources import encodable
 
 
@@ -44,6 +44,10 @@ class Item:
     def is_plain_question(self) -> bool:
         """Whether a row with only its file and its prompt answers it."""
         return len(self.files) == 1 and not (self.messages or self.options or self.error)
+
+    def has_schema(self, template: Request) -> bool:
+        """Its own, or else the batch's."""
+        return self.options.get("schema", template.schema) is not None
 
     @property
     def label(self) -> str:

@@ -90,16 +90,12 @@ class Ledger:
         return item
 
     def items(self, is_done: bool | None = None) -> Iterator[tuple[int, Item]]:
-        statement = "SELECT place, item FROM items WHERE place > ? AND is_done IS NOT ?"
-        found = self._pages(statement, None if is_done is None else not is_done)
+        found = self._pages("SELECT place, item FROM items WHERE place > ? AND is_done = coalesce(?, is_done)", is_done)
         return ((place, pickle.loads(item)) for place, item in found)
 
     def count(self, is_done: bool | None = None) -> int:
-        return int(
-            self._run("SELECT count(*) FROM items WHERE is_done IS NOT ?", None if is_done is None else not is_done)[0][
-                0
-            ]
-        )
+        [(count,)] = self._run("SELECT count(*) FROM items WHERE is_done = coalesce(?, is_done)", is_done)
+        return int(count)
 
     def mark(self, place: int, is_done: bool) -> None:
         self._run("UPDATE items SET is_done = ? WHERE place = ?", is_done, place)
@@ -129,11 +125,11 @@ class Ledger:
     def set_record(self, number: int, record: Row, place: int | None) -> None:
         self._run("UPDATE records SET place = ?, record = ? WHERE number = ?", place, pickle.dumps(record), number)
 
-    def drop_record(self, number: int | None) -> None:
-        """None drops them all."""
-        self._run("DELETE FROM records") if number is None else self._run(
-            "DELETE FROM records WHERE number = ?", number
-        )
+    def drop_record(self, number: int) -> None:
+        self._run("DELETE FROM records WHERE number = ?", number)
+
+    def drop_all_records(self) -> None:
+        self._run("DELETE FROM records")
 
     def record_at(self, place: int) -> Row:
         record: Row = pickle.loads(self._run("SELECT record FROM records WHERE place = ? LIMIT 1", place)[0][0])

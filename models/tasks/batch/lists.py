@@ -55,14 +55,14 @@ class ListFile:
         return encodable(self.path.name)
 
     @property
-    def is_table(self) -> bool:
+    def _is_table(self) -> bool:
         return self.path.suffix.lower() in (".csv", ".tsv")
 
     def entries(self) -> Generator[tuple[int, object], None, None]:
         """Each with the number of its line, or of its place in an array."""
         try:
             with self._open() as file:
-                if self.is_table:
+                if self._is_table:
                     yield from self._table(file)
                 else:
                     is_array = file.read(4096).lstrip().startswith("[")
@@ -72,6 +72,14 @@ class ListFile:
             raise UserError("'{name}' cannot be read: {cause}.", name=self.path, cause=error.strerror) from None
         except UnicodeError:
             raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=self.path) from None
+
+    def say_why_no_item(self, number: int, entry: object) -> Text:
+        """For an entry that gave neither a file nor a question."""
+        if isinstance(entry, Unreadable):
+            return entry.why
+        if self._is_table:
+            return Text("Line {number} of '{name}' has no file and no question.", number=number, name=self.name)
+        return say_not_an_item(number, self.name)
 
     def _open(self) -> TextIO:
         with self.path.open("rb") as file:

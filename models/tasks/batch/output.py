@@ -75,7 +75,7 @@ class Output(contextlib.ExitStack):
     def start_again(self) -> None:
         """The file stays as it is until there is something to write."""
         self.format.start_again()
-        self._ledger.drop_record(None)
+        self._ledger.drop_all_records()
         self.is_whole = False
 
     def keep_copy(self) -> str:

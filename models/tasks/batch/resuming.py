@@ -65,9 +65,8 @@ class Resumption:
 
     def _completed(self, item: Item, row: Row, record: Row) -> Row:
         """A row that was written without its item's id, its verdict or its answer's columns gains them."""
-        has_schema = item.options.get("schema", self._template.schema) is not None
         more = self._output.format.record(item.labels | rows.verdicts(item, row))
-        more |= self._output.format.answer_record(row) if has_schema else {}
+        more |= self._output.format.answer_record(row) if item.has_schema(self._template) else {}
         if missing := {name: value for name, value in more.items() if value != "" and record.get(name, "") == ""}:
             self._has_changed = True
         return record | missing

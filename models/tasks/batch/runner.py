@@ -174,7 +174,7 @@ class Batch(contextlib.ExitStack):
         if isinstance(outcome, UserError):
             row["error"] = str(outcome)
         if self.output:
-            self.output.add(row, place, has_schema=item.options.get("schema", self.template.schema) is not None)
+            self.output.add(row, place, item.has_schema(self.template))
         else:
             self.ledger.add_record(row, place)
         self.ledger.mark(place, is_done=True)

@@ -14,14 +14,19 @@ import { act, addTools } from "./tools.js";
 
 const NAMES_SHOWN = 3;
 
+/** The first few names, and how many more there are. @param {string[]} names */
+export function listNames(names) {
+  const [first, count] = [names.slice(0, NAMES_SHOWN).join(", "), names.length - NAMES_SHOWN];
+  return count > 0 ? phrase("more", { names: first, count }) : first;
+}
+
 /**
  * `what` has the action's `files`, or the `target` that is attached already. `typed` leaves the box once it has begun.
  * @param {string[]} names @param {object} what @param {{start?: string, end?: string}} range @param {Draft} typed
  */
 export function openScanDialog(names, what, { start = "", end = "" } = {}, typed = {}) {
   const [dialog, form] = [$("#scan-dialog"), $("#scan-dialog form")];
-  const [first, count] = [names.slice(0, NAMES_SHOWN).join(", "), names.length - NAMES_SHOWN];
-  form.querySelector(".chosen").textContent = count > 0 ? phrase("more", { names: first, count }) : first;
+  form.querySelector(".chosen").textContent = listNames(names);
   form.reset();
   [form.start.value, form.end.value] = [start, end];
   form.onsubmit = (event) => {

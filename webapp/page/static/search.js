@@ -2,6 +2,7 @@
 import { $, fill, make, parse, sayInDialog } from "./dom.js";
 import { markup, options, phrase, words } from "./options.js";
 import { pickedToScan } from "./picker.js";
+import { listNames } from "./scan.js";
 import { post } from "./server.js";
 import { formatTime, timeOfDay } from "./times.js";
 import { addTools } from "./tools.js";
@@ -9,7 +10,6 @@ import { askAboutPart, draftAddress, playMoment, saveFrom } from "./viewer.js";
 
 const LOOK_MS = 400;
 const THUMBNAIL_EDGE = 480;
-const NAMES_SHOWN = 3;
 const state = { files: [], search: "", looks: 0 };
 const inSearch = (/** @type {string} */ selector) => $(`#search-dialog ${selector}`);
 
@@ -17,8 +17,7 @@ function openSearch() {
   const files = pickedToScan().map(({ url, name }) => ({ url, name }));
   if (JSON.stringify(files) !== JSON.stringify(state.files)) clear();
   state.files = files;
-  const [names, count] = [files.slice(0, NAMES_SHOWN).map(({ name }) => name), files.length - NAMES_SHOWN];
-  inSearch(".chosen").textContent = count > 0 ? phrase("more", { names: names.join(", "), count }) : names.join(", ");
+  inSearch(".chosen").textContent = listNames(files.map(({ name }) => name));
   inSearch("form").onsubmit = (event) => {
     event.preventDefault();
     look({ files, text: inSearch("[name=text]").value });
