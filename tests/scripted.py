@@ -111,7 +111,7 @@ class Scripted(Backend):
                 if cancelled.wait(0.02):
                     return replace(reply, finish_reason="cancelled")
         if manner != "silently":
-            write(f"You said: {said}" + "!" * sum(one == request for one in self.script.requests[:-1]))
+            write(f"You said: {said}" + "!" * (self.script.requests.count(request) - 1))
             for file in request.attachments:
                 write(f" ({file.name})")
         while manner in ("slowly", "silently") and not self.script.finish.is_set():

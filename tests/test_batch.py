@@ -1,5 +1,6 @@
 """`batch`, from the command line and from Python, and the pool beneath it."""
 
+import base64
 import contextlib
 import csv
 import functools
@@ -270,10 +271,20 @@ def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkey
 
 def test_python_gives_rows_in_order_resumes_and_stops_with_the_loop(tmp_path):
     for name in "abcdef":
-        clips.photo(tmp_path / f"{name}.png")
+        clips.photo(tmp_path / f"{name}.png", size=(84, 112) if name == "f" else (112, 84))
     (tmp_path / "b.png").write_text("not a picture")
-    output = tmp_path / "out.csv"
+    output, has_stopped = tmp_path / "out.csv", threading.Event()
+
+    def hold_the_last(body):
+        """Else all the others may overtake the first, and leave nothing to stop."""
+        [url] = [part["image_url"]["url"] for part in body["messages"][-1]["content"] if "image_url" in part]
+        width, height = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size
+        if height > width:
+            has_stopped.wait(60)
+        return "Two words"
+
     with StandIn() as server, shardchat.connect(server.url, api_key="secret", max_batch=2) as model:
+        server.answer = hold_the_last
         for row in model.batch([tmp_path], "Say", output=output):
             assert (row.file, row.text, row.error) == (str(tmp_path / "a.png"), "Two words", None)
             with pytest.raises(shardchat.Error, match="Another batch"):
@@ -281,6 +292,7 @@ def test_python_gives_rows_in_order_resumes_and_stops_with_the_loop(tmp_path):
             break
         until(lambda: not model._manager.requests, 10)
         assert len(rows(output)) < 6
+        has_stopped.set()
         found = list(model.batch(str(tmp_path), "Say", output=output, captions=True))
         assert [Path(one.file).stem for one in found] == list("abcdef") and "b.png" in found[1].error
         assert found[0] == row and found[0].media[0].kind == "image" and (tmp_path / "a.txt").exists()
