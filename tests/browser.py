@@ -111,6 +111,16 @@ class Person:
         self.page.get_by_label(label, exact=True).click()
         self.page.get_by_role("option", name=option, exact=True).click()
 
+    def fill(self, label, text):
+        """For a field whose tab or fold has just been opened.
+
+        Gradio writes its first value there once more, just before it is first drawn. Only a script can type so early.
+        A click waits until the field is drawn.
+        """
+        field = self.page.get_by_label(label)
+        field.click()
+        field.fill(str(text))
+
     def type_in(self, label, text):
         field = self.page.get_by_label(label).first
         field.fill(str(text))
@@ -118,4 +128,4 @@ class Person:
 
     def set_generation(self, label, value):
         self.page.get_by_role("tab", name="Generation").click()
-        self.page.get_by_label(label).fill(str(value))
+        self.fill(label, value)

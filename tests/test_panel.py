@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -84,7 +85,7 @@ def test_the_model_tab_shows_what_is_true(serve, script, person, monkeypatch):
     expect(comparison.locator("p").first).to_be_hidden()
 
     me.page.get_by_text("Precision, attention and context").click()
-    me.page.get_by_label("Context, in tokens").fill("16,384")
+    me.fill("Context, in tokens", "16,384")
     expect(plan).to_contain_text("16,384 tokens")
     with monkeypatch.context() as broken:
         broken.setattr(panel, "_make_plan", lambda *_: 1 / 0)
@@ -95,6 +96,28 @@ def test_the_model_tab_shows_what_is_true(serve, script, person, monkeypatch):
     expect(plan).to_contain_text("In use")
     expect(plan.locator(".card b")).to_have_text(["GPU 1", "GPU 2"])
     assert script.backends[-1].settings.context == 16384
+
+
+def test_previews_run_one_at_a_time_so_that_an_older_one_is_never_drawn_last(serve, script, person, monkeypatch):
+    running, most, draw = [], [], panel.Panel._more
+
+    def slowly(*arguments):
+        running.append(arguments)
+        most.append(len(running))
+        time.sleep(1)
+        running.pop()
+        return draw(*arguments)
+
+    monkeypatch.setattr(panel.Panel, "_more", slowly)
+    script.may_load.clear()
+    me = person(serve(wait=False).url)
+    expect(me.button("Apply")).to_be_enabled()
+    script.may_load.set()  # the end of a load and the controls that it fills in each ask for a preview
+    expect(me.page.get_by_label("Model", exact=True).first).to_have_value("Qwen/Qwen2-VL-2B-Instruct")
+    me.page.get_by_label("GPU 0", exact=True).uncheck()
+    me.wait_for_gradio()
+    expect(me.page.locator("#more")).to_contain_text("--gpus 1,2")
+    assert max(most) == 1
 
 
 def test_what_if_follows_its_inputs_and_no_export_shows_vllms_own_flags(serve, person):

@@ -52,7 +52,7 @@ def test_when_nothing_fits_it_says_what_the_smallest_needs(short_list):
 def test_the_page_suggests_models_and_draws_the_plan_of_the_one_chosen(short_list, serve, person):
     me = person(serve().url)
     me.page.get_by_role("tab", name="What if").click()
-    me.page.get_by_label("Free memory on each card").fill(CARDS)
+    me.fill("Free memory on each card", CARDS)
     me.button("What should I run? Suggest models").click()
     expect(me.page.locator("#suggested tbody tr")).to_have_count(2)
     me.button("SmolVLM2-256M-Video-Instruct").click()

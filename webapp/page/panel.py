@@ -20,7 +20,7 @@ from webapp.http import logs
 from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
 from webapp.page.html import Templates
-from webapp.page.widgets import QUIET, Changes, html, in_browser, part, signal, visitor
+from webapp.page.widgets import QUIET, Changes, html, in_browser, part, settled, signal, visitor
 from webapp.state import AppState
 
 NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
@@ -73,7 +73,8 @@ class Panel:
         model = self.what_if[0]
         changes = [control.change for control in self.what_if]
         gr.on([*changes, model.key_up], None, None, self.what_if_plan, js="() => ''")
-        gr.on([self.what_if_tab.select, model.blur, *changes], self.imagine, self.what_if, self.what_if_plan, **LATEST)
+        imagining = settled("imagine", [self.what_if_tab.select, model.blur, *changes])
+        imagining(self.imagine, self.what_if, self.what_if_plan, **LATEST)
         suggesting = self.suggest_button.click(self.suggest, self.what_if[1:], self.suggested, **LATEST)
         gr.on(changes[1:], None, None, self.suggested, js="() => ''", cancels=[suggesting])
         signal("chosen", "select")(_chosen, None, model, **QUIET)
@@ -86,8 +87,8 @@ class Panel:
         filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes, self.what_if[0]], **QUIET)
         filling.success(None, None, self.filled, js="() => true")
         following = loaded(self.follow_model, {*typed, self.touched}, [*fields, self.notes], **LATEST)
-        following.then(self.preview, typed, drawn, **LATEST)
-        gr.on([cause.change for cause in (*controls, self.filled)], self.preview, typed, drawn, **LATEST)
+        changes = [cause.change for cause in (*controls, self.filled)]
+        settled("preview", [following.then, *changes])(self.preview, typed, drawn, **LATEST)
         edits = [*(control.input for control in controls), self.form.loading["model"].key_up]
         gr.on(edits, None, None, [self.touched, self.outcome], js="() => [true, '']")
         placement, editor = self.form.loading["placement"], self.form.loading["device_map"]

@@ -35,6 +35,17 @@ def signal(name: str, event: str = "submit") -> Any:
     return getattr(gr.HTML("", elem_classes="signal", js_on_load=listen), event)
 
 
+def settled(name: str, causes: Sequence[Any]) -> Any:
+    """An event that follows a burst of `causes` once.
+
+    Gradio runs a handler once for each cause that comes in the same moment, side by side, even with "always_last".
+    The result for older values can then be drawn last.
+    """
+    for cause in causes:
+        in_browser(cause, f"signalWhenSettled('{name}')")
+    return signal(name)
+
+
 def in_browser(event: Any, call: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = ()) -> None:
     """Has a function of static/main.js handle an event, with no request through Gradio. `call` may use `values`."""
     event(

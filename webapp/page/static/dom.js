@@ -62,3 +62,11 @@ export function signal(/** @type {string} */ name, /** @type {object} */ data = 
   if (window.shardchatSignals?.[name]) window.shardchatSignals[name](data);
   else setTimeout(() => signal(name, data), 50);
 }
+
+const settling = new Map(); // timers, by signal
+
+/** Raises it once for a burst of calls, after the last of them. */
+export function signalWhenSettled(/** @type {string} */ name) {
+  clearTimeout(settling.get(name));
+  settling.set(name, setTimeout(signal, 50, name));
+}

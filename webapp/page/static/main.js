@@ -9,6 +9,7 @@ import { startFollowing } from "./scroll.js";
 
 export { attachRecording } from "./box.js";
 export { cancelEdit, example, exportAs, open, remove, rename, send, stop } from "./chat.js";
+export { signalWhenSettled } from "./dom.js";
 export { changeFields, noteFiles } from "./draft.js";
 export { generationFilled, prefer } from "./generation.js";
 
