@@ -125,6 +125,10 @@ class RemoteBackend(Backend):
             task.add_done_callback(self._tasks.discard)
             return await work
 
+        if self._closed:  # the loop may have stopped
+            work.close()
+            (never := concurrent.futures.Future[Any]()).cancel()
+            return never
         return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
     def wait_for(self, work: Any) -> Any:
