@@ -237,3 +237,29 @@ def test_a_bush_in_the_wind_hides_nothing_beside_it(tmp_path, clock):
     times = changes_in(camera.film(tmp_path / "a.mp4", 24, events, dusk=0, clock=clock, bush=(92, 260)))
     assert all(any(event.holds(time) for time in times) for event in events)
     assert all(any(event.start <= time < event.start + 2.6 for event in events) for time in times)
+
+
+def test_two_ranges_of_one_file_may_have_another_file_between_them(films, tmp_path):
+    ranges = [
+        ("a", "empty", 0, 3),
+        ("b", "ends", 0, 6),
+        ("a", "empty", 3, 6),
+        ("c", "empty", 0, 6),
+        ("d", "ends", 0, 6),
+    ]
+    with (
+        Watchman() as backend,
+        InProcess(tmp_path / "data", make_backend, backend=backend.url) as server,
+        Tab(server) as tab,
+    ):
+        files = [
+            tab.upload(shutil.copy(films[film], tmp_path / f"{name}.mp4"), selection={"start": start, "end": end})
+            for name, film, start, end in ranges
+        ]
+        tab.act("scan", files=files, find="a red thing")
+        program.until(lambda: tab.exported()[-1]["scan"]["state"] != "running")
+        found = tab.exported()[-1]["scan"]
+    assert [(one["file"], round(one["start"])) for one in found["matches"]] == [("b.mp4", 10), ("d.mp4", 22)]
+    starts = [one["start"] for one in found["windows"]]
+    assert starts == sorted(starts) and found["duration"] == 24
+    assert [one["file"] for one in found["files"]] == ["a.mp4", "b.mp4", "c.mp4", "d.mp4"]

@@ -12,7 +12,7 @@ from .. import limits
 from ..conversation import Attachment
 from ..errors import UserError
 from ..media.footage.coverage import Coverage
-from ..media.footage.recordings import Recording
+from ..media.footage.recordings import Recording, number_at
 from ..media.loader import MediaLoader
 from ..media.source import Excerpt, Media
 from ..output import replacing, writing
@@ -54,7 +54,7 @@ class ClipOptions(Options):
         if not self.clips:
             return []
         files = {one: media.attachment for one, media in zip(footage.recordings, footage.videos, strict=True)}
-        writer = ClipWriter(loader, footage.recordings, files.__getitem__, cancelled, self.pad)
+        writer = ClipWriter(loader, footage.distinct, files.__getitem__, cancelled, self.pad)
         written, notes = writer.write(spans, self.clips, report)
         return [*notes, Text("Clips written to {folder}: {count:,}.", folder=str(self.clips), count=len(written))]
 
@@ -99,23 +99,20 @@ class ClipWriter:
 
     def _pieces(self, start: float, end: float) -> Iterator[tuple[Recording, float, float]]:
         """The padding reaches into a neighbouring file only where that follows on."""
-        first = last = self._number_at(start)
+        first = last = number_at(self.recordings, start)
         while first and self._follows_on[first] and self.recordings[first].start > start - self.pad:
             first -= 1
         while last + 1 < len(self.recordings) and self._follows_on[last + 1]:
             if self.recordings[last].end >= end + self.pad:
                 break
             last += 1
-        for one in dict.fromkeys(self.recordings[first : last + 1]):
+        for one in self.recordings[first : last + 1]:
             begins, ends = max(start - self.pad, one.start), min(end + self.pad, one.end)
             if ends - begins > 0.01:
                 yield one, begins - one.start, ends - one.start
 
-    def _number_at(self, time: float) -> int:
-        return next((n for n, one in enumerate(self.recordings) if time < one.end), len(self.recordings) - 1)
-
     def _stem(self, start: float) -> str:
-        one = self.recordings[self._number_at(start)]
+        one = self.recordings[number_at(self.recordings, start)]
         when = readable(later(one.clock, start - one.start), with_date=True)
         when = when or f"{Path(one.file).stem[: LONGEST_STEM // 2]} {format_time(start - one.start)}"
         return re.sub(r"[^\w.-]+", "_", f"{when} {one.camera}".replace(":", "-")).strip("_.-")[:LONGEST_STEM]

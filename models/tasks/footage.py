@@ -1,5 +1,6 @@
 """Finds and opens the videos of a scan or a search, and lays them out as recordings, camera by camera."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,10 +54,15 @@ class RecordingPart:
 
 @dataclass
 class Footage:
-    videos: list[Media]
+    videos: list[Media]  # in the order of the timeline
     recordings: list[Recording]  # one for each of the videos
     notes: list[str]
     left_out: list[UserError]  # why, for each file that cannot be used
+
+    @property
+    def distinct(self) -> list[Recording]:
+        """Each recording once, though several time ranges of its file may have been given."""
+        return [next(same) for _, same in itertools.groupby(self.recordings, lambda one: (one.start, one.end))]
 
     def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Text]]:
         """What both a time range and the files' own selections hold, and how the range was read."""
@@ -130,7 +136,13 @@ def open_footage(
     if clock:
         videos[0] = replace(videos[0], attachment=videos[0].attachment.select(clock=clock))
     laid_out = recordings.lay_out(videos, [(one.clock, one.camera) for one, _ in opened])
-    return Footage(videos, laid_out, [*asked.notes, *recordings.clock_notes(laid_out), *notes], left_out)
+    pairs = sorted(zip(videos, laid_out, strict=True), key=lambda pair: (pair[1].start, _own_start(pair[0])))
+    found = Footage([media for media, _ in pairs], [one for _, one in pairs], [], left_out)
+    return replace(found, notes=[*asked.notes, *recordings.clock_notes(found.distinct), *notes])
+
+
+def _own_start(media: Media) -> float:
+    return media.attachment.selection.start or 0.0
 
 
 def _as_listed(path: str) -> list[object]:

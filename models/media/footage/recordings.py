@@ -1,5 +1,6 @@
 """Videos one after another on a timeline, each with the time of day at which it starts, where that is known."""
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -73,6 +74,11 @@ def _is_next_chapter(before: Media, media: Media) -> bool:
     earlier, own = (cameras.gopro_chapter(one.attachment.name) for one in (before, media))
     is_same_time = before.source.created == media.source.created
     return bool(earlier and own and is_same_time and earlier[0] == own[0] and earlier[1] < own[1])
+
+
+def number_at(recordings: Sequence[Recording], time: float) -> int:
+    """Of the one that holds a moment of the timeline, or else of the last. They must be in its order."""
+    return bisect.bisect(recordings, time, hi=len(recordings) - 1, key=lambda one: one.end)
 
 
 def length_of(recordings: Sequence[Recording]) -> float:

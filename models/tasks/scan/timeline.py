@@ -1,6 +1,5 @@
 """What a scan is asked, and what it finds. Times are seconds from the first frame of the first file."""
 
-import bisect
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from pydantic import ConfigDict, Field
 from ...conversation import Cue
 from ...errors import UserError
 from ...media.footage.coverage import Coverage
-from ...media.footage.recordings import Recording, check_clock
+from ...media.footage.recordings import Recording, check_clock, number_at
 from ...selection import Crop
 from ...settings import Options, Seconds
 from ...utils.time_of_day import later, readable
@@ -88,7 +87,7 @@ class Timeline:
         """A moment's place on the clock that all cameras share, in seconds."""
         if not self.files:
             return time
-        return self.coverage.places[number := self._number_at(time)] + time - self.files[number].start
+        return self.coverage.places[number := number_at(self.files, time)] + time - self.files[number].start
 
     def in_order_of_time(self, items: Iterable[Timed]) -> list[Timed]:
         return sorted(items, key=lambda one: self.place(one.start))
@@ -96,12 +95,9 @@ class Timeline:
     def camera_at(self, time: float) -> str:
         return self.locate(time)[0].camera if self.files else ""
 
-    def _number_at(self, time: float) -> int:
-        return bisect.bisect(self.files, time, hi=len(self.files) - 1, key=lambda one: one.end)
-
     def locate(self, time: float) -> tuple[Recording, float]:
         """The file that holds a moment, and the moment's time in that file."""
-        recording = self.files[self._number_at(time)]
+        recording = self.files[number_at(self.files, time)]
         return recording, max(0.0, time - recording.start)
 
     def clocks(self, start: float, end: float) -> tuple[str, str]:
