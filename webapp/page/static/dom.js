@@ -63,10 +63,15 @@ export function signal(/** @type {string} */ name, /** @type {object} */ data = 
   else setTimeout(() => signal(name, data), 50);
 }
 
-const settling = new Map(); // timers, by signal
+const debouncing = new Map(); // timers, by name
 
-/** Raises it once for a burst of calls, after the last of them. */
-export function signalWhenSettled(/** @type {string} */ name) {
-  clearTimeout(settling.get(name));
-  settling.set(name, setTimeout(signal, 50, name));
+/**
+ * Does `work` once for a burst of calls with this name, `ms` after the last of them.
+ * @param {string} name @param {number} ms @param {() => void} work
+ */
+export function debounce(name, ms, work) {
+  clearTimeout(debouncing.get(name));
+  debouncing.set(name, setTimeout(work, ms));
 }
+
+export const signalWhenSettled = (/** @type {string} */ name) => debounce(`signal ${name}`, 50, () => signal(name));

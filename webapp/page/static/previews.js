@@ -1,6 +1,6 @@
 // Gives each file in the box a preview, with its selection as chips. The server draws them: see webapp/page/box.py.
 import { drawParts } from "./conversation.js";
-import { $, $$, drawn, on, onRedraw, parse } from "./dom.js";
+import { $, $$, debounce, drawn, on, onRedraw, parse } from "./dom.js";
 import { box, forServer, hasRange, NO_RANGE, typedRange, withFields } from "./draft.js";
 import { gradio, markup } from "./options.js";
 import { post, tab } from "./server.js";
@@ -76,11 +76,7 @@ function update(old, made) {
 
 onRedraw(drawPreviews);
 document.addEventListener("shardchat:draft", drawPreviews);
-let typing;
-on("input", "#range input, #tools .tools input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(drawPreviews, TYPING_MS);
-});
+on("input", "#range input, #tools .tools input", () => debounce("previews", TYPING_MS, drawPreviews));
 
 /**
  * Changes the files in the box. A typed range first becomes their own selections, or else it would override those.

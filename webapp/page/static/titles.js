@@ -1,6 +1,6 @@
 // The list of saved conversations: its dates, its search, and showing more of it.
 import { drawParts } from "./conversation.js";
-import { $$, on, onRedraw } from "./dom.js";
+import { $$, debounce, on, onRedraw } from "./dom.js";
 import { options } from "./options.js";
 import { lookAgain } from "./server.js";
 import { addTools } from "./tools.js";
@@ -26,11 +26,9 @@ onRedraw(() => {
   }
 });
 
-let typing;
 on("input", "#titles [name=search]", (field) => {
   Object.assign(titles, { search: field.value.slice(0, 1000), pages: 1 });
-  clearTimeout(typing);
-  typing = setTimeout(lookAgain, TYPING_MS);
+  debounce("titles", TYPING_MS, lookAgain);
 });
 
 addTools({
