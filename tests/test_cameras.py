@@ -12,7 +12,9 @@ import pytest
 import shardchat
 from models.conversation import Attachment
 from models.media.footage import cameras
+from models.media.footage.recordings import Recording
 from models.serving.manager import make_backend
+from models.tasks.clips import ClipWriter
 from models.tasks.scan import runner
 from models.utils.time_of_day import times_named
 from tests import camera, clips, program
@@ -263,3 +265,11 @@ def test_two_ranges_of_one_file_may_have_another_file_between_them(films, tmp_pa
     starts = [one["start"] for one in found["windows"]]
     assert starts == sorted(starts) and found["duration"] == 24
     assert [one["file"] for one in found["files"]] == ["a.mp4", "b.mp4", "c.mp4", "d.mp4"]
+
+
+def test_a_clip_is_of_the_right_file_though_a_stored_scan_lists_one_twice():
+    starts = {"a": 0, "b": 6, "c": 12, "d": 18}
+    stored = [Recording(name, starts[name], starts[name] + 6, index) for index, name in enumerate("abacd")]
+    writer = ClipWriter(None, stored, None, None, pad=0)
+    assert [(one.file, start, end) for one, start, end in writer._pieces(5, 11)] == [("a", 5, 6), ("b", 0, 5)]
+    assert [(one.file, start, end) for one, start, end in writer._pieces(9, 11)] == [("b", 3, 5)]

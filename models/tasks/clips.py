@@ -12,7 +12,7 @@ from .. import limits
 from ..conversation import Attachment
 from ..errors import UserError
 from ..media.footage.coverage import Coverage
-from ..media.footage.recordings import Recording, number_at
+from ..media.footage.recordings import Recording, distinct, number_at
 from ..media.loader import MediaLoader
 from ..media.source import Excerpt, Media
 from ..output import replacing, writing
@@ -54,7 +54,7 @@ class ClipOptions(Options):
         if not self.clips:
             return []
         files = {one: media.attachment for one, media in zip(footage.recordings, footage.videos, strict=True)}
-        writer = ClipWriter(loader, footage.distinct, files.__getitem__, cancelled, self.pad)
+        writer = ClipWriter(loader, footage.recordings, files.__getitem__, cancelled, self.pad)
         written, notes = writer.write(spans, self.clips, report)
         return [*notes, Text("Clips written to {folder}: {count:,}.", folder=str(self.clips), count=len(written))]
 
@@ -68,6 +68,7 @@ class ClipWriter:
     pad: float = PAD_SECONDS
 
     def __post_init__(self) -> None:
+        self.recordings = distinct(self.recordings)
         self._follows_on = Coverage(self.recordings).follows_on
 
     def write(

@@ -1,6 +1,5 @@
 """Finds and opens the videos of a scan or a search, and lays them out as recordings, camera by camera."""
 
-import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,11 +57,6 @@ class Footage:
     recordings: list[Recording]  # one for each of the videos
     notes: list[str]
     left_out: list[UserError]  # why, for each file that cannot be used
-
-    @property
-    def distinct(self) -> list[Recording]:
-        """Each recording once, though several time ranges of its file may have been given."""
-        return [next(same) for _, same in itertools.groupby(self.recordings, lambda one: (one.start, one.end))]
 
     def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Text]]:
         """What both a time range and the files' own selections hold, and how the range was read."""
@@ -137,8 +131,10 @@ def open_footage(
         videos[0] = replace(videos[0], attachment=videos[0].attachment.select(clock=clock))
     laid_out = recordings.lay_out(videos, [(one.clock, one.camera) for one, _ in opened])
     pairs = sorted(zip(videos, laid_out, strict=True), key=lambda pair: (pair[1].start, _own_start(pair[0])))
-    found = Footage([media for media, _ in pairs], [one for _, one in pairs], [], left_out)
-    return replace(found, notes=[*asked.notes, *recordings.clock_notes(found.distinct), *notes])
+    clock_notes = recordings.clock_notes(recordings.distinct(laid_out))
+    return Footage(
+        [media for media, _ in pairs], [one for _, one in pairs], [*asked.notes, *clock_notes, *notes], left_out
+    )
 
 
 def _own_start(media: Media) -> float:

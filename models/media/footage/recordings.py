@@ -76,8 +76,14 @@ def _is_next_chapter(before: Media, media: Media) -> bool:
     return bool(earlier and own and is_same_time and earlier[0] == own[0] and earlier[1] < own[1])
 
 
+def distinct(recordings: Sequence[Recording]) -> list[Recording]:
+    """In the order of the timeline, and each once, though several time ranges of its file may have been given."""
+    firsts = {(one.start, one.end): one for one in reversed(recordings)}
+    return [firsts[place] for place in sorted(firsts)]
+
+
 def number_at(recordings: Sequence[Recording], time: float) -> int:
-    """Of the one that holds a moment of the timeline, or else of the last. They must be in its order."""
+    """Of the one that holds a moment of the timeline, or else of the last. They must be as `distinct` gives them."""
     return bisect.bisect(recordings, time, hi=len(recordings) - 1, key=lambda one: one.end)
 
 

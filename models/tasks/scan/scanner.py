@@ -113,7 +113,8 @@ class Scan(Task[WindowResult]):
         self.footage = found = footage.open_footage(
             self.videos.cropped(options.crop), opener, options.camera, options.clock, self._events.put
         )
-        timeline.files, timeline.duration = found.distinct, recordings.length_of(found.recordings)
+        timeline.files = recordings.distinct(found.recordings)
+        timeline.duration = recordings.length_of(found.recordings)
         timeline.left_out = [str(error.text.values.get("name", "")) for error in found.left_out]
         parts, notes = found.parts(options.start, options.end)
         self._note(*(error.text for error in found.left_out), *found.notes, *notes)
