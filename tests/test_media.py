@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import struct
+import subprocess
 import threading
 import wave
 import zlib
@@ -21,9 +22,11 @@ from models.conversation import Attachment
 from models.errors import UserError
 from models.media.fit import budget
 from models.media.fit.notes import describe
+from models.media.kinds import MEDIA
 from models.media.loader import MediaLoader
 from models.media.source import View
 from models.settings import Settings
+from models.tasks.inputs import files_in
 from tests.clips import card, clip, long_tiff, read_card
 from tests.harness import LOADER
 from tests.program import is_gone
@@ -307,3 +310,46 @@ def test_a_decoder_that_hangs_is_killed_and_replaced(files):
             look(files["clip"], loader=loader)
         assert is_gone(decoder)
         check_clip(files["clip"], size=(112, 84), loader=loader)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("a.ts", "-c:v mpeg2video -q:v 2 -flags +ilme+ildct"),
+        ("a.mp4", "-c:v libx264 -preset ultrafast -flags +ilme+ildct"),
+        ("a.dv", "-pix_fmt yuv420p"),
+        ("a.mov", "-c:v rawvideo -pix_fmt uyvy422 -field_order tt"),
+    ],
+)
+def test_interlaced_video_shows_one_copy_of_what_moves(tmp_path, name, how):
+    """A square of 64 pixels moves by 100 from each field to the next."""
+    scene = "color=s=720x576:r=50:d=0.12[a];color=white:s=64x64:r=50[b];[a][b]overlay=5000*t:256:shortest=1"
+    command = ["ffmpeg", "-v", "error", "-f", "lavfi", "-i", scene + ",interlace=lowpass=0", *how.split(), name]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    view, frames = look(tmp_path / name)
+    for frame in frames:
+        square = np.asarray(frame.convert("L"))[260:316]
+        columns = square.max(axis=0) > 60
+        assert columns.sum() == pytest.approx(64 * view.width / 720, abs=4) and square[:, columns].mean() > 235
+
+
+def test_a_folder_gives_all_that_can_be_read_and_names_the_rest(tmp_path):
+    picture = card(0, (96, 64))
+    for name, kind in {
+        "a.HIF": "HEIF",
+        "b.jpe": "JPEG",
+        "c": "PNG",
+        "d.pnm": "PPM",
+        "e.ai": "PDF",
+        "x.THM": "JPEG",
+    }.items():
+        picture.save(tmp_path / name, kind)
+    for name, kind in {"f.insv": "mp4", "g.TOD": "mpegts", "h.MOD": "vob", "i.divx": "avi", "y.LRV": "mp4"}.items():
+        clip(tmp_path / name, 1, format=kind)
+    (tmp_path / "z.zip").write_bytes(b"PK\x03\x04\0\0")
+    (tmp_path / "a.txt").write_text("BMW, " + "G" * 500)
+    (tmp_path / "a.xmp").write_text("<x/>", "utf-16")
+    found = list(files_in(tmp_path, MEDIA, others := []))
+    assert [path.stem for path in found] == [*"abcdefghi"] and [path.stem for path in others] == [*"xyz"]
+    assert [path.stem for path in files_in(tmp_path, {"video"})] == [*"fghi"]
+    assert all(LOADER.open(0, Attachment(path, path.name), NEVER).source.width for path in found)

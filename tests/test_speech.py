@@ -17,12 +17,14 @@ from playwright.sync_api import expect
 import shardchat
 from models.conversation import Attachment, Cue, Message, Progress, Request
 from models.errors import UserError
-from models.media.decode import sound, subtitles
+from models.media.decode import excerpt, sound, subtitles
 from models.media.loader import MediaLoader
+from models.media.source import Excerpt
 from models.selection import Selection
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
 from models.speech import files as speech_files
+from models.speech import pieces
 from models.utils.cache import Cache
 from models.utils.slots import CancelledError
 from tests import clips
@@ -54,10 +56,9 @@ Hello there.
 Hello there.
 Mind&nbsp;the <i>step.</i>
 """
-needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
 needs_whisper = pytest.mark.skipif(
-    not shutil.which("espeak-ng") or not isinstance(try_to_load_from_cache(WHISPER, "model.safetensors"), str),
-    reason=f"needs espeak-ng, and {WHISPER} in the hub's cache",
+    not isinstance(try_to_load_from_cache(WHISPER, "model.safetensors"), str),
+    reason=f"needs {WHISPER} in the hub's cache",
 )
 
 
@@ -104,6 +105,10 @@ def manager():
 
 def ask(manager, *messages, **generation):
     return list(manager.submit(Request(messages, Generation(**generation))))[-1]
+
+
+def transcribe(manager, video, cancelled=NEVER, report=print, speech="auto"):
+    return manager.media.transcribe(video, speech, manager.media.cache.of(""), cancelled, report)
 
 
 def listening():
@@ -178,7 +183,6 @@ def test_subtitles_that_cannot_be_read_are_named_and_the_next_are_used(manager, 
     assert len(reply.transcript) == 2 and "'talk.srt' cannot be used: it is not subtitles" in reply.notes[-2]
 
 
-@needs_ffmpeg
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mov_text"), ("a.mkv", "ass"), ("b.mkv", "webvtt")])
 def test_the_default_subtitle_track_is_used_on_the_frames_clock(manager, files, tmp_path, name, codec):
     (tmp_path / "other.srt").write_text(SRT.replace("Hello", "Bonjour"))
@@ -186,7 +190,65 @@ def test_the_default_subtitle_track_is_used_on_the_frames_clock(manager, files, 
     command = f"ffmpeg -v error -i {files['clip']} -i other.srt -i main.srt -map 0 -map 1 -map 2 -c:v copy -c:s {codec}"
     command += f" -disposition:s:0 0 -disposition:s:1 default -output_ts_offset 100 {name}"
     subprocess.run(command.split(), cwd=tmp_path, check=True)
-    assert manager.media.transcribe(Attachment(tmp_path / name, name), Generation(), NEVER, print).cues == CUES
+    assert transcribe(manager, Attachment(tmp_path / name, name)).cues == CUES
+
+
+@pytest.fixture
+def tones(manager, monkeypatch):
+    """Stands in for Whisper. It hears a tone as the word for its pitch, and hiss as nothing."""
+
+    def hear(job, *_):
+        power = np.abs(np.fft.rfft(samples := np.frombuffer(job.samples, np.int16)))
+        start = job.number * pieces.SECONDS
+        word = Cue(start + 1, start + 2, f"{round(power.argmax() * RATE / len(samples), -2):.0f} Hz")
+        return pieces.Piece(start, start + pieces.SECONDS, [word] if power.max() > 50 * power.mean() else [])
+
+    monkeypatch.setattr(manager.media._transcriber.listener, "transcribe", hear)
+
+
+def muxed(folder, sounds, flags="", subtitles=()):
+    """Fifty seconds, with a track for each of FFmpeg's sources of sound and for each file of subtitles."""
+    inputs = [*(f"-f lavfi -i {one}" for one in ["color=s=32x32:r=1", *sounds]), *(f"-i {one}" for one in subtitles)]
+    maps = [f"-map {number}" for number in range(len(inputs))]
+    command = f"ffmpeg -v error {' '.join(inputs + maps)} -t 50 -ar 8000 -c:a pcm_s16le -c:s srt {flags} a.mkv"
+    subprocess.run(command.split(), cwd=folder, check=True)
+    return Attachment(folder / "a.mkv", "a.mkv")
+
+
+BRIEF = "sine=300:d=9,apad"
+
+
+@pytest.mark.parametrize(
+    ("sounds", "flags", "words", "numbers"),
+    [
+        (["anullsrc", "sine=500"], "", [500, 500], "2."),
+        (["anoisesrc", "anullsrc", "sine=500"], "", [500, 500], "3."),
+        ([BRIEF, "sine=500"], "", [300, 500], "1, 2."),
+        ([BRIEF, "sine=500"], "-metadata:s:a:0 language=eng -metadata:s:a:1 language=fra", [300], "1."),
+        (["sine=500", BRIEF], "-disposition:a:0 comment", [300], "2."),
+    ],
+    ids=["muted", "noise", "microphones", "dub", "commentary"],
+)
+def test_the_voice_is_heard_on_whichever_track_has_it(manager, tones, tmp_path, sounds, flags, words, numbers):
+    found = transcribe(manager, video := muxed(tmp_path, sounds, flags))
+    assert [cue.text for cue in found.cues] == [f"{pitch} Hz" for pitch in words]
+    assert f"from track {numbers}" in found.notes[-1]
+    assert "nobody listened" in transcribe(manager, video, speech="off").notes[-1]
+
+
+def test_a_clip_has_the_sound_of_a_second_track(manager, tmp_path):
+    video = muxed(tmp_path, ["anullsrc", "sine=500"])
+    piece = Excerpt(video.path, manager.loader.open(0, video, NEVER).source, 1, 2)
+    assert np.abs(excerpt.read_sound([piece], lambda: None)).max() > 2000
+
+
+@pytest.mark.parametrize("flags", ["-disposition:s:0 forced+default", "-metadata:s:s:0 title=Forced", None])
+def test_forced_subtitles_only_add_to_what_is_heard(manager, tones, tmp_path, flags):
+    (tmp_path / (name := "b.srt" if flags else "a.en.forced.srt")).write_text(SRT)
+    video = muxed(tmp_path, ["sine=500"], flags or "", [name] if flags else [])
+    assert [cue.text for cue in transcribe(manager, video).cues] == [CUES[0].text, "500 Hz", CUES[1].text, "500 Hz"]
+    unheard = transcribe(manager, video, speech="subtitles")
+    assert unheard.cues == CUES and "only some" in unheard.notes[0] and "nobody listened" in unheard.notes[1]
 
 
 def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp_path):
@@ -273,8 +335,8 @@ def test_whisper_gives_words_at_their_times_once_and_resumes_after_a_stop(tmp_pa
     video, steps, stop = Attachment(speaking(tmp_path, 80, lines), "speech.mkv"), [], threading.Event()
     with managing(tmp_path / "cache", speech_model=WHISPER) as manager:
         with pytest.raises(CancelledError):
-            manager.media.transcribe(video, Generation(), stop, lambda step: step.done == 2 and stop.set())
-        cues = manager.media.transcribe(video, Generation(), NEVER, steps.append).cues
+            transcribe(manager, video, stop, lambda step: step.done == 2 and stop.set())
+        cues = transcribe(manager, video, NEVER, steps.append).cues
     assert steps[0] == Progress("listen", 0, 2) and not listening()
     for cue, time, word in zip(cues, lines, ["door", "very much", "morgen"], strict=True):
         assert abs(cue.start - time) < 0.5 and cue.end < time + 4 and word in cue.text.lower()
@@ -284,7 +346,6 @@ def test_whisper_gives_words_at_their_times_once_and_resumes_after_a_stop(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_a_hiss_needs_no_whisper_and_one_that_fails_is_a_note_or_an_error(tmp_path):
     (broken := tmp_path / "broken").mkdir()
     (broken / "config.json").write_text("{}")

@@ -1,6 +1,5 @@
 """What can be told of a file without the decoder: that it is a picture, and which subtitles lie beside it."""
 
-import contextlib
 import functools
 import os
 import re
@@ -8,25 +7,26 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from ..media.kinds import by_content
+
 SUBTITLE_ENDINGS = (".srt", ".vtt", ".ass", ".ssa")
-PICTURE_SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|%PDF|GIF8|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
-)
 SETTLED_NANOSECONDS = 3 * 10**9  # longer than any file system's step of time
+FORCED = re.compile(r"[._-](forced|foreign)(\.[\w-]+){1,2}$", re.IGNORECASE)
 TAGS = r"(\.[^\W\d_][\w-]*){0,2}"  # such as .en, .zh-Hans or .eng.sdh
 
 
 def may_be_video(path: Path) -> bool:
-    """False for PDFs, the common picture formats, and what cannot be read, which the backend refuses in its turn."""
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return not PICTURE_SIGNATURES.match(file.read(12))
-    return False
+    """False for PDFs and the common picture formats."""
+    return by_content(path) not in ("image", "document")
 
 
 def is_subtitles(name: str) -> bool:
     return name.lower().endswith(SUBTITLE_ENDINGS)
+
+
+def is_forced(name: str) -> bool:
+    """Forced subtitles have only the lines in a foreign language."""
+    return bool(FORCED.search(name))
 
 
 def named_for(video: str, names: Collection[str]) -> list[str]:
@@ -36,7 +36,7 @@ def named_for(video: str, names: Collection[str]) -> list[str]:
     alike = {name: Path(name).stem for name in names if name.lower().startswith(stem.lower())}
     taken = {other for name, other in alike.items() if not is_subtitles(name)} - {stem, video}
     found = [name for name, own in alike.items() if is_subtitles(name) and pattern.fullmatch(own) and own not in taken]
-    return sorted(found, key=lambda name: (".forced." in name.lower(), name.count("."), name))
+    return sorted(found, key=lambda name: (is_forced(name), name.count("."), name))
 
 
 def _names_beside(video: Path) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ..conversation import Attachment, Cue, Progress, Transcript
 from ..errors import UserError, unavailable
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span
-from ..media.source import Tracks
+from ..media.tracks import Track, Tracks
 from ..settings import Settings
 from ..utils.cache import UserCache
 from ..utils.i18n import Text, two_sentences
@@ -86,10 +87,15 @@ class Transcription:
         self.notes: list[str] = []
 
     def run(self, speech: str, hurry: bool) -> Transcript:
-        cues = [] if speech == "off" else self._subtitles()
-        if not cues and self.tracks.sound:
-            cues = self._sound(speech, hurry)
-        return Transcript([cue for cue in cues if cue.start < self.end and cue.end > self.start], self.notes)
+        """Forced subtitles are no account of what is said, so they only add to what is heard."""
+        cues = [] if speech == "off" else self._subtitles(forced=False)
+        if not cues:
+            forced = [] if speech == "off" else self._subtitles(forced=True)
+            cues = sorted([*self._sound(speech, hurry), *forced], key=lambda cue: cue.start)
+        return Transcript(self._in_range(cues), self.notes)
+
+    def _in_range(self, cues: list[Cue]) -> list[Cue]:
+        return [cue for cue in cues if cue.start < self.end and cue.end > self.start]
 
     def _open(self) -> None:
         """Left until there may be words, since it reads the whole file."""
@@ -99,17 +105,21 @@ class Transcription:
         self.digest, self.length = media.digest, max(media.source.duration, min(stated, self.settings.max_duration))
         self.end = min(self.end, self.length)
 
-    def _subtitles(self) -> list[Cue]:
+    def _subtitles(self, forced: bool) -> list[Cue]:
         """The first that can be read and have any words."""
         name, path = self.video.name, self.video.path
-        sources = [("subtitle_file", Attachment(file, self._name_of(file))) for file in files.sidecars(path)]
-        for task, file in sources + [("subtitle_track", self.video)] * self.tracks.has_subtitles:
+        sidecars = [file for file in files.sidecars(path) if files.is_forced(self._name_of(file)) == forced]
+        sources: list[tuple[str, Attachment, tuple[int, ...]]] = [
+            *(("subtitle_file", Attachment(file, self._name_of(file)), ()) for file in sidecars),
+            *(("subtitle_track", self.video, (one.number,)) for one in self.tracks.subtitles if one.is_extra == forced),
+        ]
+        for task, file, arguments in sources:
             self._open()
             if file.path.resolve().parent != path.resolve().parent and not path.is_symlink():  # as out of --media-dir
                 self.notes.append(Text("'{name}' is a link to another folder, and was not read.", name=file.name))
                 continue
             try:
-                subtitles = self.shared.loader.remembered(task, file, self.cancelled)
+                subtitles = self.shared.loader.remembered(task, file, self.cancelled, *arguments)
             except UserError as error:
                 self.notes.append(error.text)
                 continue
@@ -121,7 +131,11 @@ class Transcription:
             if not any(cue.start < self.length for cue in subtitles.cues):
                 self.notes.append(Text("No words for '{name}' were found in {origin}.", name=name, origin=origin))
                 continue
-            self.notes.append(Text("The words of '{name}' come from {origin}.", name=name, origin=origin))
+            if forced:
+                note = Text("For '{name}', {origin} has only some of the lines.", name=name, origin=origin)
+            else:
+                note = Text("The words of '{name}' come from {origin}.", name=name, origin=origin)
+            self.notes.append(note)
             if subtitles.guessed_encoding:
                 self.notes.append(
                     Text(
@@ -139,65 +153,89 @@ class Transcription:
         return sidecar.name if path.name == name.name else name.stem + sidecar.name[len(path.stem) :]
 
     def _sound(self, speech: str, hurry: bool) -> list[Cue]:
-        if listens := speech in ("auto", "on"):
+        """Each track is heard in the pieces where those before it have no words, so the voice may be on any."""
+        if self.tracks.sound and speech in ("auto", "on"):
             self._open()
-        try:
-            if not self.shared.loader.remembered("is_audible", self.video, self.cancelled, self.start, self.end):
-                return []
-            if not listens:
-                return self._unheard(Text("The speech setting is '{speech}'.", speech=speech))
-            numbers = pieces.covering(self.start, self.end, self.length)
-            stored = {number: self._stored(number) for number in numbers}
-            missing = [number for number in numbers if stored[number] is None]
-            if hurry and speech == "auto" and min(self.end - self.start, len(missing) * pieces.SECONDS) > QUICK_SECONDS:
-                return self._unheard(TOO_LONG)
-            if missing:
-                stored |= self._listen(missing, insist=speech == "on")
-        except (UserError, OSError) as error:
-            if speech == "on":
-                raise UserError(self._say_unheard(unavailable(error).text), "unavailable") from None
-            return self._unheard(unavailable(error).text)
-        return self._heard([cue for piece in stored.values() if piece for cue in piece.cues])
+        words: dict[int, list[Cue]] = {}  # by piece
+        heard: list[Track] = []
+        spoken: list[Track] = []
+        failure = ""
+        for track in self.tracks.sound:
+            if spoken and not track.goes_with(spoken[0]):
+                continue
+            try:
+                listened = self._track(track, speech, hurry, words.keys())
+            except (UserError, OSError) as error:
+                failure = failure or unavailable(error).text
+                continue
+            if listened is not None:
+                heard.append(track)
+                found = {number: piece.cues for number, piece in listened.items() if self._in_range(piece.cues)}
+                words |= found
+                if found:
+                    spoken.append(track)
+        if failure and speech == "on" and not spoken:
+            raise UserError(self._say_unheard(failure), "unavailable")
+        if spoken or (heard and not failure):
+            self._note_heard(spoken)
+        if failure:
+            self.notes.append(self._say_unheard(failure))
+        return [cue for cues in words.values() for cue in cues]
+
+    def _track(self, track: Track, speech: str, hurry: bool, done: Container[int]) -> dict[int, Piece] | None:
+        """The track's pieces in the range, but for those that are `done`. None if it is silent."""
+        loader = self.shared.loader
+        if not loader.remembered("is_audible", self.video, self.cancelled, track.number, self.start, self.end):
+            return None
+        if speech not in ("auto", "on"):
+            raise UserError("The speech setting is '{speech}'.", speech=speech)
+        numbers = [number for number in pieces.covering(self.start, self.end, self.length) if number not in done]
+        stored = {number: piece for number in numbers if (piece := self._stored(track, number))}
+        missing = [number for number in numbers if number not in stored]
+        if hurry and speech == "auto" and min(self.end - self.start, len(missing) * pieces.SECONDS) > QUICK_SECONDS:
+            raise UserError(TOO_LONG)
+        return stored | self._listen(track, missing, insist=speech == "on") if missing else stored
 
     def _say_unheard(self, why: str) -> Text:
         return two_sentences(Text("'{name}' has sound that nobody listened to.", name=self.video.name), why)
 
-    def _unheard(self, why: str) -> list[Cue]:
-        self.notes.append(self._say_unheard(why))
-        return []
-
-    def _heard(self, cues: list[Cue]) -> list[Cue]:
+    def _note_heard(self, spoken: list[Track]) -> None:
         name = self.video.name
-        if any(cue.start < self.end and cue.end > self.start for cue in cues):
+        if spoken:
             said = Text(
                 "The words of '{name}' were transcribed by {model}, which may mishear.", name=name, model=self.model
             )
         else:
             said = Text("No speech was found in the sound of '{name}', and other sounds are not described.", name=name)
         self.notes.append(said)
-        if (count := self.tracks.sound) > 1:
-            self.notes.append(
-                Text("'{name}' has {count} sound tracks, and only the main one was heard.", name=name, count=count)
+        if spoken and (count := len(self.tracks.sound)) > 1:
+            note = Text(
+                "'{name}' has {count} sound tracks, and the words are from track {numbers}. "
+                "What another track says at the same time was not heard.",
+                name=name,
+                count=count,
+                numbers=", ".join(str(track.number + 1) for track in spoken),
             )
-        return cues
+            self.notes.append(note)
 
-    def _listen(self, numbers: list[int], insist: bool) -> dict[int, Piece]:
+    def _listen(self, track: Track, numbers: list[int], insist: bool) -> dict[int, Piece]:
         shared, done = self.shared, {}
         slots = shared.quick if len(numbers) <= QUICK_PIECES else shared.long
         with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place)), self.cache.user):
-            sound = shared.loader.stream("sound", self.video, ([*map(pieces.span, numbers)],), self.cancelled)
+            spans = [*map(pieces.span, numbers)]
+            sound = shared.loader.stream("sound", self.video, (track.number, spans), self.cancelled)
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):
                     with shared.listener.slot.take(self.cancelled, user=self.cache.user):
                         # Another request or process may have stored it meanwhile.
-                        done[number] = self._stored(number) or self._transcribe(number, samples, insist)
+                        done[number] = self._stored(track, number) or self._transcribe(track, number, samples, insist)
                     self.report(Progress("listen", len(done), len(numbers)))
         return done
 
-    def _transcribe(self, number: int, samples: bytes, insist: bool) -> Piece:
+    def _transcribe(self, track: Track, number: int, samples: bytes, insist: bool) -> Piece:
         shared, (start, end) = self.shared, pieces.span(number)
-        before, after = self._stored(number - 1), self._stored(number + 1)
+        before, after = self._stored(track, number - 1), self._stored(track, number + 1)
         if not samples:  # the neighbours may as well be cut on the grid
             piece = Piece(number * pieces.SECONDS, (number + 1) * pieces.SECONDS, [])
         else:
@@ -212,12 +250,13 @@ class Transcription:
             except UserError as error:
                 shared.failures[self.model] = time.monotonic(), error.text
                 raise
-        self.cache.put(asdict(piece), *self._key(number))
+        self.cache.put(asdict(piece), *self._key(track, number))
         return piece
 
-    def _stored(self, number: int) -> Piece | None:
-        found = self.cache.get(*self._key(number))
+    def _stored(self, track: Track, number: int) -> Piece | None:
+        found = self.cache.get(*self._key(track, number))
         return found and Piece(found["start"], found["end"], [Cue(**cue) for cue in found["cues"]])
 
-    def _key(self, number: int) -> tuple[object, ...]:
-        return "speech", VERSION, self.digest, self.model, number
+    def _key(self, track: Track, number: int) -> tuple[object, ...]:
+        sound = self.digest if len(self.tracks.sound) == 1 else f"{self.digest} sound {track.number}"
+        return "speech", VERSION, sound, self.model, number

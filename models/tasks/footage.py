@@ -15,7 +15,7 @@ from ..media.source import Media
 from ..selection import Crop
 from ..serving.manager import Manager
 from ..utils.i18n import Text
-from .inputs import VIDEO_ENDINGS, files_in, is_our_clip, natural_order, say_passed_over
+from .inputs import files_in, is_our_clip, natural_order, say_passed_over
 from .pace import Pace, TaskProgress
 
 Opener = Callable[[int, Attachment], Media]
@@ -82,7 +82,7 @@ def videos_in(paths: Sequence[Path]) -> Videos:
         elif not path.is_dir():
             files.append(Attachment(path, path.name))
         else:
-            found = list(files_in(path, VIDEO_ENDINGS, passed_over))
+            found = list(files_in(path, {"video"}, passed_over))
             found = [file for file in found if not is_our_clip(file)] or found
             if not found:
                 raise UserError("There is no video in {folder}.", folder=path)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from models.errors import UserError
+from models.media.kinds import MEDIA, kind_of
 from models.selection import Selection
-from models.tasks.inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, is_hidden, natural_order
+from models.tasks.inputs import files_in, is_hidden, natural_order
 from models.utils.units import format_size
 from webapp.media.drafts import DraftFile
 from webapp.store.conversation import File, new_id
@@ -43,15 +44,13 @@ def listing(media: MediaDirs, url: str) -> dict[str, Any]:
 
 def _listed(media: MediaDirs, entry: os.DirEntry[str]) -> dict[str, str] | None:
     path = Path(entry.path)
-    ending = path.suffix.lower()
     try:
         if is_hidden(entry.name) or ((entry.is_symlink() or entry.is_dir()) and not media.allows(path)):
             return None
         if entry.is_dir():
             return _item(path, "folder")
-        if entry.is_file() and (ending in VIDEO_ENDINGS or ending in PICTURE_ENDINGS or ending == ".pdf"):
-            kind = "video" if ending in VIDEO_ENDINGS else "image"
-            return _item(path, kind) | {"size": format_size(entry.stat().st_size)}
+        if entry.is_file() and (kind := kind_of(path)) in MEDIA:
+            return _item(path, "video" if kind == "video" else "image") | {"size": format_size(entry.stat().st_size)}
     except OSError:  # it went while the folder was being read, or is a loop of links
         pass
     return None
@@ -68,11 +67,11 @@ def videos(media: MediaDirs, chosen: Iterable[DraftFile], passed_over: list[Path
     for count, file in enumerate(chosen, start=1):
         real, named = media.find(file.url, name_of(file.url)), path_of(file.url) or Path()
         if real.is_dir():
-            inside = files_in(real, VIDEO_ENDINGS, others := list[Path]())
+            inside = files_in(real, {"video"}, others := list[Path]())
             allowed = (path for path in inside if media.allows(path) and os.access(path, os.F_OK))
             paths = list(itertools.islice(allowed, MOST_SCANNED + 1))
             passed_over += filter(media.allows, others)
-        elif named.suffix.lower() in VIDEO_ENDINGS:
+        elif kind_of(real) == "video":
             paths = [real if ".." in named.parts else named]
         else:
             raise not_a_video(name_of(file.url))

@@ -17,7 +17,8 @@ from PIL import Image, ImageOps
 from ...errors import gist
 from ...utils.process import Channel, parent_channel
 from ...utils.units import GIB
-from ..source import Excerpt, Page, Source, Subtitles, Tracks, UnreadableError
+from ..source import Excerpt, Page, Source, Subtitles, UnreadableError
+from ..tracks import Tracks
 from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
 from .cutter import Cutter
 
@@ -68,14 +69,14 @@ class Decoder:
     def tracks(self, path: Path) -> Iterator[Tracks]:
         yield tracks.probe(path)
 
-    def is_audible(self, path: Path, start: float, end: float) -> Iterator[bool]:
-        yield sound.is_audible(path, start, end, self.alive)
+    def is_audible(self, path: Path, track: int, start: float, end: float) -> Iterator[bool]:
+        yield sound.is_audible(path, start, end, self.alive, track)
 
-    def sound(self, path: Path, spans: list[tuple[float, float]]) -> Iterator[bytes]:
-        yield from sound.read(path, spans, self.alive)
+    def sound(self, path: Path, track: int, spans: list[tuple[float, float]]) -> Iterator[bytes]:
+        yield from sound.read(path, spans, self.alive, track)
 
-    def subtitle_track(self, path: Path) -> Iterator[Subtitles]:
-        yield subtitles.read_track(path, self.alive)
+    def subtitle_track(self, path: Path, track: int) -> Iterator[Subtitles]:
+        yield subtitles.read_track(path, track, self.alive)
 
     def subtitle_file(self, path: Path) -> Iterator[Subtitles]:
         yield subtitles.read_file(path)
@@ -89,7 +90,7 @@ class Decoder:
             found = pictures.read(path, source, frames, size)
         elif source.reader == "pdfium":
             found = pdf.read(path, source, size)
-        elif reader == "decord" and source.is_srgb and not source.other_tracks:
+        elif reader == "decord" and source.is_srgb and not source.other_tracks and not video.is_interlaced(path):
             found = video.read_with_decord(path, source, frames)
         else:
             found = video.read(path, source, frames, size, self.alive)

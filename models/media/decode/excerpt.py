@@ -17,10 +17,12 @@ from PIL import Image
 
 from ... import limits
 from ..selection import ROUNDING, frame_at
-from ..source import CLIP_MARK, Excerpt, Source, shrink
+from ..source import CLIP_MARK, Excerpt, Source, UnreadableError, shrink
+from ..tracks import Track
 from . import sound, tracks
 
 RATE, CHANNELS = 48_000, 2
+LOUDEST = 32_767
 TICK = Fraction(1, 90_000)
 BT709, LIMITED_RANGE = 1, 1  # as FFmpeg numbers them
 LONGEST_EDGE = 4096
@@ -50,9 +52,28 @@ def read_sound(pieces: list[Excerpt], alive: Callable[[], None]) -> np.ndarray |
 
 
 def _samples(piece: Excerpt, first: int, last: int, alive: Callable[[], None]) -> bytes:
-    if piece.source.reader == "pillow" or not tracks.probe(piece.path).sound:
-        return b""
-    blocks = sound.read_blocks(piece.path, lambda time: time > piece.start - sound.LEAD_IN, alive, RATE, "stereo")
+    """A clip has one track, so those that belong together are mixed."""
+    heard: list[Track] = []
+    mix = np.zeros(CHANNELS * (last - first), np.int32)
+    for track in () if piece.source.reader == "pillow" else tracks.probe(piece.path).sound:
+        if heard and not track.goes_with(heard[0]):
+            continue
+        try:
+            samples = _track_samples(piece, track, first, last, alive)
+        except UnreadableError:
+            if not heard:
+                raise
+            continue
+        if samples:
+            heard.append(track)
+            mix += np.frombuffer(samples, np.int16)
+    peak = np.abs(mix).max(initial=0)
+    return (mix * (LOUDEST / max(LOUDEST, peak))).astype(np.int16).tobytes() if heard else b""
+
+
+def _track_samples(piece: Excerpt, track: Track, first: int, last: int, alive: Callable[[], None]) -> bytes:
+    lead_in = piece.start - sound.LEAD_IN
+    blocks = sound.read_blocks(piece.path, track.number, lambda time: time > lead_in, alive, RATE, "stereo")
     with contextlib.closing(blocks):
         held = [(CHANNELS * at, samples) for at, samples in itertools.takewhile(lambda block: block[0] < last, blocks)]
     return sound.assemble(held, CHANNELS * first, CHANNELS * last)

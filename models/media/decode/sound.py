@@ -19,9 +19,9 @@ FADE, INVERTED = 0.95, 3  # the difference is heard while it has so many times t
 Block = tuple[int, np.ndarray]  # the number of its first sample, and the samples
 
 
-def is_audible(path: Path, start: float, end: float, alive: Callable[[], None]) -> bool:
+def is_audible(path: Path, start: float, end: float, alive: Callable[[], None], track: int = 0) -> bool:
     """It stops at the first sound."""
-    with contextlib.closing(read_blocks(path, lambda time: time > start - LEAD_IN, alive)) as blocks:
+    with contextlib.closing(read_blocks(path, track, lambda time: time > start - LEAD_IN, alive)) as blocks:
         for position, samples in blocks:
             if position >= end * SAMPLE_RATE:
                 break
@@ -30,12 +30,12 @@ def is_audible(path: Path, start: float, end: float, alive: Callable[[], None]) 
     return False
 
 
-def read(path: Path, spans: list[tuple[float, float]], alive: Callable[[], None]) -> Iterator[bytes]:
+def read(path: Path, spans: list[tuple[float, float]], alive: Callable[[], None], track: int = 0) -> Iterator[bytes]:
     """The samples of each span, or none if it is silent. The spans are in order, and may overlap."""
     waiting = deque((round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)) for start, end in spans)
     held: list[Block] = []
     with contextlib.closing(
-        read_blocks(path, lambda time: time > waiting[0][0] / SAMPLE_RATE - LEAD_IN, alive)
+        read_blocks(path, track, lambda time: time > waiting[0][0] / SAMPLE_RATE - LEAD_IN, alive)
     ) as blocks:
         for position, samples in blocks:
             while position >= waiting[0][1]:
@@ -77,6 +77,7 @@ class Mixer:
 
 def read_blocks(
     path: Path,
+    track: int,
     is_wanted: Callable[[float], bool],
     alive: Callable[[], None],
     rate: int = SAMPLE_RATE,
@@ -84,7 +85,7 @@ def read_blocks(
 ) -> Generator[Block, None, None]:
     """The channels' samples alternate."""
     position, form, tried, mixer = 0, None, 0, Mixer()
-    for time, packet in tracks.timed_packets(path, tracks.sound_track, alive):
+    for time, packet in tracks.timed_packets(path, "audio", track, alive):
         if packet.stream.codec_context is None:
             raise UnreadableError("there is no decoder for its sound")
         if not is_wanted(time):

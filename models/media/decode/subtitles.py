@@ -29,8 +29,8 @@ READING = re.compile(
 ROLL_GAP = 0.05  # seconds; a caption that rolls up follows on within this
 
 
-def read_track(path: Path, alive: Callable[[], None]) -> Subtitles:
-    return _unless_telemetry(_cues(tracks.timed_packets(path, tracks.text_track, alive)), "")
+def read_track(path: Path, track: int, alive: Callable[[], None]) -> Subtitles:
+    return _unless_telemetry(_cues(tracks.timed_packets(path, "subtitles", track, alive)), "")
 
 
 def read_file(path: Path) -> Subtitles:

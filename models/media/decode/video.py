@@ -21,6 +21,7 @@ from ... import limits
 from ...utils.units import format_time
 from ..footage import start_time
 from ..source import Source, UnreadableError
+from . import fields
 from .colour import Space, to_rgb
 from .metadata import SIDEWAYS, Turn
 from .timestamps import TimestampRepair, between_stamps, pauses
@@ -101,6 +102,12 @@ def origin(path: Path) -> float:
     with open_video(path) as (container, stream):
         first = next(_all_frames(container, stream), None)
         return float(first.pts * stream.time_base) if first and first.pts else 0.0
+
+
+def is_interlaced(path: Path) -> bool:
+    with open_video(path) as (container, stream):
+        first = next(_all_frames(container, stream), None)
+        return first is not None and fields.is_interlaced(first, stream)
 
 
 def probe(path: Path, longest: float, alive: Callable[[], None], track: int | None = None) -> Source:
@@ -222,7 +229,7 @@ def read_small(
 
 
 def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
-    """The wanted frames as the codec gives them, each with the shape of its pixels."""
+    """The wanted frames with their fields made one, each with the shape of its pixels."""
     position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
     with open_video(path, source.track) as (container, stream):
         stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
@@ -231,6 +238,9 @@ def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], No
             """The container's outranks the codec's, until the codec's changes."""
             now = stream.codec_context.sample_aspect_ratio
             return float((stated if now == coded or not coded else now) or 1)
+
+        def whole(frame: Any) -> tuple[Any, float]:
+            return fields.deinterlace(frame) if fields.is_interlaced(frame, stream) else frame, pixel_aspect()
 
         def decoded() -> Iterator[Any]:
             skipped, clock = False, clock_of(container, stream)
@@ -250,13 +260,13 @@ def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], No
 
         for count, frame in enumerate(decoded()):
             while _has_reached(source, frames[position], frame, count, stream):
-                yield frame, pixel_aspect()
+                yield whole(frame)
                 if (position := position + 1) == len(frames):
                     return
         if frame is None:
             raise UnreadableError("none of its frames can be decoded")
         # The last packets of a torn file give no frame.
-        yield from [(frame, pixel_aspect())] * (len(frames) - position)
+        yield from [whole(frame)] * (len(frames) - position)
 
 
 def _has_reached(source: Source, wanted: int, frame: Any, count: int, stream: Any) -> bool:

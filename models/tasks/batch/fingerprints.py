@@ -5,8 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from ...media.kinds import PICTURE_ENDINGS
 from ...speech.files import is_subtitles, named_for
-from ..inputs import PICTURE_ENDINGS
 from ..sources import Sources
 from .formats import Row
 from .item import Item

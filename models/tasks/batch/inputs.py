@@ -9,16 +9,15 @@ from pathlib import Path
 
 from ...conversation import Attachment
 from ...errors import UserError
+from ...media.kinds import MEDIA, kind_of
 from ...utils.i18n import Text
-from ..inputs import PICTURE_ENDINGS, VIDEO_ENDINGS, files_in, say_passed_over
+from ..inputs import files_in, say_passed_over
 from ..sources import Sources, encodable, full_path
 from . import lists
 from .forms import ItemReader
 from .item import Item, digest
 from .keys import QUESTION_KEYS, canonical
 from .lists import ListFile
-
-ENDINGS = PICTURE_ENDINGS | VIDEO_ENDINGS | {".pdf"}
 
 
 class Inputs:
@@ -58,12 +57,12 @@ class Inputs:
             raise UserError("'{name}' cannot be read: {cause}.", name=path, cause=cause) from None
         ending = path.suffix.lower()
         if path.is_dir():
-            yield from (_of_file(file, file.relative_to(path)) for file in files_in(path, ENDINGS, self._other_media))
+            yield from (_of_file(file, file.relative_to(path)) for file in files_in(path, MEDIA, self._other_media))
         elif os.path.realpath(path) == self._output or path.name.startswith("._") or path.name == ".DS_Store":
             self._other_kinds.append(path.name)
         elif ending == ".jsonl" or (ending in lists.ENDINGS and (is_alone or _is_a_list(path))):
             yield from self._listed(ListFile(path))
-        elif ending in lists.ENDINGS or _is_text(ending):
+        elif ending in lists.ENDINGS or _is_text(path):
             self._other_kinds.append(path.name)
         else:
             yield _of_file(path, Path(path.name))
@@ -88,9 +87,9 @@ def _of_file(path: Path, title: Path) -> Item:
     return Item((full,), (Attachment(Path(full), encodable(path.name)),), title=str(title))
 
 
-def _is_text(ending: str) -> bool:
+def _is_text(path: Path) -> bool:
     """Such as the captions that `photos/*` takes in. A file with an unknown ending is worth opening."""
-    return ending not in ENDINGS and (mimetypes.guess_type(f"file{ending}")[0] or "").startswith("text/")
+    return kind_of(path) not in MEDIA and (mimetypes.guess_type(f"file{path.suffix}")[0] or "").startswith("text/")
 
 
 def _is_a_list(path: Path) -> bool:

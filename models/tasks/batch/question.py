@@ -11,11 +11,11 @@ from ...conversation import Attachment, Message, Request
 from ...errors import UserError
 from ...media.footage.sequence import arrange
 from ...media.footage.time_range import TimeRange
+from ...media.kinds import VIDEO_ENDINGS
 from ...media.loader import MediaLoader
 from ...selection import Selection
 from ...settings import Settings, flag
 from ...utils.i18n import Text
-from ..inputs import VIDEO_ENDINGS
 from ..options import pop_form, pop_selection
 from .item import Item
 

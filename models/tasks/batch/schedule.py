@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from ..inputs import PICTURE_ENDINGS
+from ...media.kinds import PICTURE_ENDINGS
 from .item import Item, digest
 from .ledger import Ledger
 
