@@ -7,7 +7,7 @@ BIN := .venv/bin
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run flash torch always test test-all test-quantized lint bench docs locale browser
+.PHONY: run flash torch always test test-all test-quantized lint bench docs locale browser programs
 
 run: .venv/installed  ## serve; flags go in ARGS="--gpus 0,1"
 	$(BIN)/python app.py $(ARGS)
@@ -15,10 +15,10 @@ run: .venv/installed  ## serve; flags go in ARGS="--gpus 0,1"
 flash: .venv/installed  ## compile flash-attn, which needs nvcc
 	$(BIN)/python -m scripts.install_flash_attn
 
-test: .venv/installed-dev browser
+test: .venv/installed-dev browser programs
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
-test-all: .venv/installed-dev browser  ## the slow tests too, and then the soak
+test-all: .venv/installed-dev browser programs  ## the slow tests too, and then the soak
 	$(BIN)/pytest -n 2 $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks soak)
 
@@ -50,6 +50,12 @@ browser: .venv/installed-dev
 	@test -n "$$CHROMIUM" || command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy chromium; } \
 		|| $(BIN)/playwright install chromium
+
+# Some tests make their files with these. Where they cannot be installed, those tests are skipped, which fails .ci/run.
+programs:
+	@{ command -v ffmpeg && command -v espeak-ng; } >/dev/null \
+		|| { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy --no-install-recommends ffmpeg espeak-ng; } \
+		|| echo "Some tests need ffmpeg and espeak-ng. Install them to run those." >&2
 
 # The checkers of the page's scripts. They need Node.js 20.19 or later, which apt gives where there is none.
 node_modules/installed: package.json

@@ -118,8 +118,11 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         after, restarts = soak.levels(), server.health()["restarts"]
     print("Soak outcomes:", dict(soak.outcomes))
     sound = sum(count for outcome, count in soak.outcomes.items() if not outcome.startswith("WRONG"))
+    reports = cards.reports()
+    careful = sum(not report["early_unmaps"] for report in reports)
     return [
         Result("Soak, simulated: requests that ended rightly", REQUESTS, sound, least=1),
+        Result("Soak, simulated: processes, and those with no early unmap", len(reports), careful, least=1),
         Result("Soak, simulated: faults, and recoveries", FAULTS, restarts, least=1, most=1),
         Result("Soak, simulated: memory on the cards, before and after (MiB)", before[0], after[0], most=1.01),
         Result("Soak: host memory, before and after (MiB)", before[1], after[1], most=1.1),

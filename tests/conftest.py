@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import io
-import itertools
 import os
 import tempfile
 import time
@@ -38,6 +37,30 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With `--no-skips`, a quick test may be skipped only for want of a card."""
+    report = yield
+    is_excused = any(map(item.get_closest_marker, ("slow", "gpu")))
+    if report.skipped and item.config.getoption("--no-skips") and not is_excused:
+        report.outcome = "failed"
+        report.longrepr = f"With --no-skips, this test must run. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and collector.config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"With --no-skips, these tests must run. {report.longrepr[2]}"
+    return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a quick test that lacks a program or a package")
+
+
 def pytest_collection_finish():
     gc.freeze()  # new simulated cards begin with a collection, which would else go through every imported module
 
@@ -70,9 +93,16 @@ def files(tmp_path_factory):
 @pytest.fixture
 def rig(tmp_path):
     """Makes simulated cards: `rig("4x24GiB").env` for a child process, or `.attach()` for this one."""
-    numbers = itertools.count()
-    yield lambda cards, **options: Rig(tmp_path / f"rig{next(numbers)}", cards, **options)
+    made = []
+
+    def make(cards, **options):
+        made.append(Rig(tmp_path / f"rig{len(made)}", cards, **options))
+        return made[-1]
+
+    yield make
+    early_unmaps = sum(cards.early_unmaps() for cards in made)
     simulator.detach()
+    assert early_unmaps == 0
 
 
 @pytest.fixture
@@ -99,6 +129,7 @@ def served(checkpoint, tmp_path_factory):
     with Server(folder, *flags, "--max-queue", 2, "--max-batch", 2, "--hang-timeout", 6, env=cards.env) as server:
         server.cards, server.folder = cards, checkpoint("qwen2-4")
         yield server
+    assert cards.early_unmaps() == 0
 
 
 @pytest.fixture(scope="module")

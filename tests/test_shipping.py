@@ -72,6 +72,7 @@ def test_installed_it_runs_the_readmes_example_beside_a_users_own_packages(sourc
     )
     (work / "example.py").write_text(f"import models\n{example}{check}")
     tiny = {"SHARDCHAT_MODEL": str(checkpoint("qwen2")), "SHARDCHAT_GPUS": "cpu", "SHARDCHAT_MAX_NEW_TOKENS": "4"}
+    tiny["SHARDCHAT_DTYPE"] = "float32"  # as the reference is
     there = {"cwd": work, "env": os.environ | tiny | {"PYTHONPATH": f"{work}{os.pathsep}{site}"}}
     video = Shown(0, "video", 112, 84, tuple(round(5.9 * n / 11, 1) for n in range(12)), 72)
     expected = stock.answer(checkpoint("qwen2"), [user(files["clip"], "What happens?")], [video], 4)[1]

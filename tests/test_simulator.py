@@ -127,8 +127,30 @@ def test_freed_memory_is_kept_until_empty_cache():
     before = torch.cuda.mem_get_info(1)[0]
     torch.zeros(MIB, dtype=torch.uint8, device="cuda:1")
     assert torch.cuda.mem_get_info(1)[0] == before - MIB
+    torch.cuda.synchronize(1)
     torch.cuda.empty_cache()
     assert torch.cuda.mem_get_info(1)[0] == before
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_emptying_the_cache_under_another_cards_work_is_counted(waits):
+    torch.ones(MIB, dtype=torch.uint8, device="cuda:1")
+    if waits:
+        torch.cuda.synchronize(1)
+    torch.cuda.empty_cache()
+    assert machine.early_unmaps == (0 if waits else 1)
+    machine.early_unmaps = 0
+
+
+@pytest.mark.parametrize(("scale", "kernels", "waits"), [("1x", 1024, False), ("1x", 1025, True), ("2x", 1025, False)])
+def test_the_host_waits_for_a_full_launch_queue(scale, kernels, waits, monkeypatch):
+    monkeypatch.setenv("CUDA_SCALE_LAUNCH_QUEUES", scale)
+    ones = torch.ones(4, device="cuda:0")
+    while len(machine.cards[0].finish_times) < min(kernels, machine.launch_queue):
+        ones.neg_()
+    if kernels > machine.launch_queue:
+        ones.neg_()
+    assert (machine.host.time > 0) == waits
 
 
 def test_generators_and_events_belong_to_a_device():

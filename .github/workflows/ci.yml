@@ -15,4 +15,5 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - run: sudo apt-get update -q && sudo apt-get install -qy --no-install-recommends ffmpeg espeak-ng
       - run: bash .ci/run

@@ -53,6 +53,12 @@ class Rig:
         files = sorted(self.folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
         return [json.loads(file.read_text()) for file in files]
 
+    def early_unmaps(self):
+        """The count in all processes that have used these cards, this one among them."""
+        if "virtual_cuda" in sys.modules:
+            sys.modules["virtual_cuda"].machine.write_report()
+        return sum(report["early_unmaps"] for report in self.reports())
+
     def attach(self):
         """Make these the cards of this very process, in place of any before. Returns the machine."""
         if str(SITE) not in sys.path:

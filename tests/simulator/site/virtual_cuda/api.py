@@ -164,6 +164,8 @@ def memory_stats(device: Any = None) -> dict[str, int]:
 def empty_cache() -> None:
     machine.check_health()
     for card in machine.cards if machine.started else []:
+        if card.reserved > card.used and card is not machine.card() and machine.is_at_work(card):
+            machine.early_unmaps += 1
         card.reserved = card.used
 
 
@@ -264,6 +266,7 @@ def install(folder: str | Path) -> None:
     is_first = machine.folder is None
     gc.collect()
     with machine.lock:
+        machine.write_report()  # the last word on the cards that these replace
         machine.power_on(Path(folder))
     if not rules:
         rules.append(CudaRules().__enter__())

@@ -27,6 +27,7 @@ from .machine import machine
 from .ops import block_of, device_of, span, tensors_in
 
 SECTOR_BITS = 5  # a card moves memory 32 bytes at a time
+LONGEST_LATER_SIDE = 65535  # of a grid. Only its first side may be longer
 ARITHMETIC = ("binary_op", "unary_op", "ternary_op", "create_fma", "create_dot")
 patches = contextlib.ExitStack()
 touched: dict[str, list[np.ndarray]] = {"load": [], "store": []}  # the sectors, for the kernel at hand
@@ -70,6 +71,8 @@ def launch(kernel: JITFunction, *args: Any, grid: tuple[int, ...], warmup: bool,
         for tensor in tensors:
             if (block := block_of(tensor)) is None or block.card is not card:
                 raise ValueError(f"{name} runs on cuda:{card.index}, and cannot reach a tensor on {device_of(tensor)}")
+        if max(grid[1:], default=0) > LONGEST_LATER_SIDE:
+            raise RuntimeError("Triton Error [CUDA]: invalid argument")
         run: Any = functools.partial(interpret, kernel, grid)
         if graph := machine.capture:
             run.is_triton = True

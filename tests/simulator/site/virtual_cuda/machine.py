@@ -9,6 +9,7 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
-COUNTERS = ("races", "early_frees", "out_of_memory", "peer_copies", "host_syncs")
+COUNTERS = ("races", "early_frees", "early_unmaps", "out_of_memory", "peer_copies", "host_syncs")
 COUNTERS += ("launches", "graph_kernels", "bytes_moved")
 BANDWIDTH = 768  # GB/s, of a card that is given none. On such a card a kernel takes the CPU time that it took here
+LAUNCH_QUEUE = 1024  # the kernels that a card holds before the host has to wait
 LOOKUPS = {"embedding", "index_select", "gather", "__getitem__"}  # these read no more than they write
 
 
@@ -51,6 +53,7 @@ class Card:
     peak_ever: int = 0
     work_seconds: float = 0.0
     free_at: float = 0.0
+    finish_times: deque[float] = field(default_factory=deque)  # of the kernels in its launch queue
     queues: list[Queue] = field(default_factory=list)
     pools: WeakValueDictionary[int, Pool] = field(default_factory=WeakValueDictionary)
 
@@ -168,6 +171,7 @@ class Machine:
     @functools.cached_property
     def cards(self) -> list[Card]:
         self.faults_at_start = self.settings["faults"]
+        self.launch_queue = int(LAUNCH_QUEUE * float(os.environ.get("CUDA_SCALE_LAUNCH_QUEUES", "1x").rstrip("x")))
         cards = [Card(i, p, self.settings["total"][p]) for i, p in enumerate(self.open_driver())]
         for card in cards:
             Queue(card)
@@ -216,6 +220,8 @@ class Machine:
         self.check_health()
         self.launches += 1
         now, me = queue.now, id(queue)
+        if seconds and len(queue.card.finish_times) >= self.launch_queue:
+            self.host.time = max(self.host.time, queue.card.finish_times.popleft())
         now.join(self.host)
         earlier = [block.written for block in reads + writes]
         earlier += [read for block in writes for read in block.reads.items()]
@@ -230,6 +236,11 @@ class Machine:
         if seconds := seconds * BANDWIDTH / self.bandwidth(queue.card):
             now.time = queue.card.free_at = max(now.time, queue.card.free_at) + seconds
             queue.card.work_seconds += seconds
+            queue.card.finish_times.append(now.time)
+
+    def is_at_work(self, card: Card) -> bool:
+        """Whether the card has been given work that the host has not waited for."""
+        return any(not self.host.follows(id(queue), queue.now.seen.get(id(queue), 0)) for queue in card.queues)
 
     def count_bytes(self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         """A PyTorch kernel touches each number of its operands once. One that is broadcast is there only once."""
