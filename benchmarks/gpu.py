@@ -14,6 +14,7 @@ import transformers
 from benchmarks.result import CannotRunError, Result
 from benchmarks.timing import Timing, median, stock_answer
 from models.engine.trials import most_tokens_per_second
+from models.hardware.allocator import release_cached_memory
 from models.hardware.gpus import allocator_environment
 from tests import checkpoints, clips, stock
 from tests.harness import running, user
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     builder = "cuda" if torch.cuda.mem_get_info()[0] > BUILDING_BYTES else "cpu"
     model = checkpoints.full_size_random_qwen(folder / "model", "7B", builder)
     gc.collect()
-    torch.cuda.empty_cache()
+    release_cached_memory()
     torch.cuda.reset_peak_memory_stats()
     videos = [
         clips.clip(folder / f"{n}.mp4", 24, (640, 360), options={"crf": str(20 + n)})
@@ -72,7 +73,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         results.append(Result(f"The estimate in {quantize}, against that", rate, estimate, least=0.85, most=1.15))
         results.append(Result(f"Tokens a second, {quantize} against 16 bits", short, rate, least=gain))
     gc.collect()
-    torch.cuda.empty_cache()
+    release_cached_memory()
 
     processor = transformers.AutoProcessor.from_pretrained(model)
     spread = transformers.AutoModelForImageTextToText.from_pretrained(
@@ -96,7 +97,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
 def _speed(model: Path, **options: str) -> tuple[float, float]:
     """One user's tokens a second after a short question, and the plan's estimate, with a model that is loaded anew."""
     gc.collect()
-    torch.cuda.empty_cache()
+    release_cached_memory()
     with running(
         model, **{"dtype": "auto", "reserve": "512MiB", "quantize": "none", "max_batch": 32} | options
     ) as engine:

@@ -187,6 +187,24 @@ def test_spare_memory_keeps_more_chats_cached_and_is_given_back(checkpoint, rig)
     assert machine.out_of_memory == 0
 
 
+def test_spare_memory_is_given_back_while_the_cards_are_at_work(checkpoint, rig):
+    machine = (cards := rig("2x24GiB")).attach()
+    with running(checkpoint("qwen2-4"), context=256) as model:
+        four_chats(model)
+        follow, held = model.engine.spare.follow, len(model.engine.prefix_cache.idle)
+
+        def amid_work(at_once=False):
+            for card in (1, 0):
+                torch.cuda.set_device(card)
+                torch.ones(1 << 16, device="cuda").neg_()
+            follow(at_once)
+
+        model.engine.spare.follow = amid_work
+        cards.leave_free(1, model.plan.shares[1].planned + (1 << 18))
+        until(lambda: len(model.engine.prefix_cache.idle) < held)
+    assert machine.early_unmaps == 0
+
+
 def test_spare_memory_ends_at_the_reserve_and_at_max_memory(checkpoint, rig):
     rig("2x24GiB").attach()
     with running(checkpoint("qwen2-4"), context=256, placement="single") as model:

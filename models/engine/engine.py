@@ -22,6 +22,7 @@ import torch
 from ..conversation import FinishReason, Progress, Request
 from ..errors import queue_full
 from ..families.recurrent import Recurrent
+from ..hardware.allocator import release_cached_memory
 from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
 from ..placement.planner import feature_cache_bytes
@@ -406,7 +407,7 @@ class Engine(BaseEngine):
         while not self.prefix_cache.can_allocate(0, 0):
             self._preempt(self.scheduler.running[-1], keep_cache=False)
         self.prefix_cache.clear()
-        torch.cuda.empty_cache()
+        release_cached_memory()
         if uses_spare:
             self.scheduler.requeue(sequence)
             return

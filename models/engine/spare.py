@@ -3,8 +3,8 @@
 import time
 
 import psutil
-import torch
 
+from ..hardware.allocator import release_cached_memory
 from ..placement.plan import Plan
 from ..placement.planner import usable
 from ..settings import Settings
@@ -33,7 +33,7 @@ class SpareMemory:
             self._measured_at = time.monotonic()
             capacity = cache_capacity(self.plan, self.devices, self.settings, self.cache.held)
             if self.cache.resize(Capacity(*map(min, capacity, self._ceiling or capacity))) and not self.plan.on_cpu:
-                torch.cuda.empty_cache()
+                release_cached_memory()
 
     def back_off(self) -> None:
         """An allocation failed, whatever the cards report. Hold a quarter less than now, until `reset`."""

@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..families.base import Family
 from ..families.generic import Generic
 from ..families.storage import is_left_to_a_library
+from ..hardware.allocator import release_cached_memory
 from ..hardware.cards import Card
 from ..media.loader import MediaLoader
 from ..placement.plan import Plan
@@ -39,7 +40,7 @@ def start_engine(
         cards, runner = [replace(card, kernel_fault=error.args[0]) for card in cards], None
     if runner is None:  # outside the handler, whose traceback holds the first model
         gc.collect()
-        torch.cuda.empty_cache()
+        release_cached_memory()
         runner = _make_runner(settings, cards, report)
     if isinstance(runner, GenericRunner):
         return GenericEngine(runner, settings, media, emit)
@@ -95,4 +96,4 @@ def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> Non
         else:
             runner.batched = install(runner.loaded, runner.layout if runner.can_batch_attention else None, report)
     gc.collect()
-    torch.cuda.empty_cache()
+    release_cached_memory()

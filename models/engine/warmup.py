@@ -11,6 +11,7 @@ from PIL import Image
 from ..conversation import Attachment, Progress
 from ..errors import gist
 from ..families.base import ModelInput
+from ..hardware.allocator import release_cached_memory
 from ..media.fit.budget import Bounds
 from ..media.source import Media, Source
 from ..settings import Generation
@@ -38,7 +39,7 @@ def warm_up(runner: ModelRunner, report: Callable[[Progress], None]) -> None:
     if runner.plan.graphs and (cause := _try_graphs(runner, report)):
         # If the failure has ruined the context, this raises, and a new worker loads without graphs.
         runner.synchronize()
-        torch.cuda.empty_cache()
+        release_cached_memory()
         _run_language_model(runner)
         runner.plan.graphs = False
         runner.plan.notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))

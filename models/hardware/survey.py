@@ -10,6 +10,7 @@ import torch
 from ..errors import UserError, gist
 from . import driver, remedies, toolchain
 from . import gpus as selection
+from .allocator import release_cached_memory
 from .cards import Card
 from .host import host_card
 
@@ -97,4 +98,4 @@ def _try_kernel(index: int) -> None:
     """A full card is left to the planner. torch's own warning is hidden, since its remedy forgets torchvision."""
     with contextlib.suppress(torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
         torch.ones(1, device=torch.device("cuda", index)).add(1).item()
-    torch.cuda.empty_cache()
+    release_cached_memory()

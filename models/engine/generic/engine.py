@@ -14,6 +14,7 @@ from ...conversation import FinishReason, Progress, Reply, Request
 from ...errors import UserError, queue_full
 from ...families.base import Batch
 from ...families.generic import Clip, Generic
+from ...hardware.allocator import release_cached_memory
 from ...media.fit.fitter import Prompt, ask_for_interest, fit, too_long
 from ...media.loader import MediaLoader
 from ...media.source import View
@@ -167,6 +168,6 @@ class GenericEngine(BaseEngine):
     def explain(self, error: Exception) -> UserError:
         traceback.clear_frames(error.__traceback__)  # they hold the request's tensors
         if isinstance(error, torch.OutOfMemoryError):
-            torch.cuda.empty_cache()
+            release_cached_memory()
             return memory.out_of_memory(error, self.devices)
         return super().explain(error)
