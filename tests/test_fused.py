@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from benchmarks.kernels import cost_of_a_token
 from models.backends import local
-from models.engine.kernels import delta, experts, products, sums
+from models.engine.kernels import delta, experts, products, sums, tables
 from models.engine.kernels.attention import BatchedAttention
 from models.engine.packed import PackedLinear
 from models.hardware.cards import imagined
@@ -205,6 +205,47 @@ def test_a_kernel_that_is_wrong_on_one_card_costs_neither_the_answer_nor_the_gra
         assert_planned_truly(model, machine)
         assert model.ask(QUESTION, tokens=3).ids == stock.answer(folder, [QUESTION], [], 3)[1]
     assert model.plan.graphs and "than the plain path" in why_not(model.plan)
+
+
+def one_turn_of_each_span(monkeypatch):
+    cut = tables.cut_into_spans
+    shortened = lambda ranges: [[(a, min(b, a + 128)) for a, b in row] for row in cut(ranges)]  # noqa: E731
+    monkeypatch.setattr(tables, "cut_into_spans", shortened)
+
+
+def the_first_rows_cache(monkeypatch):
+    fill = tables.CacheTables.fill
+
+    def wrong(self, rows):
+        fill(self, [replace(row, cache=rows[0].cache) for row in rows])
+
+    monkeypatch.setattr(tables.CacheTables, "fill", wrong)
+
+
+def one_turn_of_each_expert(monkeypatch):
+    search = torch.searchsorted
+
+    def wrong(*arguments, **options):
+        starts = search(*arguments, **options)
+        starts[-1:].copy_(torch.minimum(starts[-1:], starts[-2:-1] + 64))
+        return starts
+
+    monkeypatch.setattr(torch, "searchsorted", wrong)
+
+
+@pytest.mark.parametrize(
+    ("family", "spoil"),
+    [
+        ("qwen2-2", one_turn_of_each_span),
+        pytest.param("qwen2-2", the_first_rows_cache, marks=slow),
+        pytest.param("qwen3-moe", one_turn_of_each_expert, marks=slow),
+    ],
+)
+def test_the_trials_take_the_paths_of_a_long_video(family, spoil, checkpoint, rig, monkeypatch):
+    rig("24GiB", triton=True).attach()
+    spoil(monkeypatch)
+    with running(checkpoint(family), graphs="off") as model:
+        assert "than the plain path" in why_not(model.plan)
 
 
 @pytest.mark.parametrize("stage", ["before", pytest.param("after", marks=slow)])

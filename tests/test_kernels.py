@@ -194,3 +194,27 @@ def test_on_a_cpu_8_bit_rows_keep_16_bits_of_their_inputs(dtype):
     )
     expected = inputs.double() @ (layer.matrix.values * layer.matrix.scales).double().T
     torch.testing.assert_close(layer(inputs).double(), expected, atol=0.01, rtol=TOLERANCES[dtype])
+
+
+def test_an_expert_that_lies_beyond_two_to_the_31_weights_is_read(machine):
+    """Offsets in 32 bits would wrap there. The memory before that expert is never touched."""
+    count, hidden = 2**31 // (64 * 64) + 2, torch.randn(1, 64)
+    stacks = [torch.empty(count, 64, columns, dtype=torch.float16, device=CARD) for columns in (64, 32)]
+    gate_up, down = (torch.randn(stack.shape[1:]).half() / 8 for stack in stacks)
+    stacks[0][-1].copy_(gate_up), stacks[1][-1].copy_(down)
+    module = SimpleNamespace(num_experts=count, gate_up_proj=stacks[0], down_proj=stacks[1])
+    chosen, weights = torch.tensor([[count - 1]], dtype=torch.int32), torch.ones(1, 1).half()
+    got = expert_kernels.decode(module, hidden.half().to(CARD), chosen.to(CARD), weights.to(CARD))
+    gate, up = (hidden @ gate_up.float().T).chunk(2, 1)
+    expected = (torch.nn.functional.silu(gate) * up) @ down.float().T
+    torch.testing.assert_close(got.cpu().float()[:, 0], expected, atol=0.02, rtol=0.02)
+
+
+def test_the_longest_published_head_stays_within_a_grid(machine, monkeypatch):
+    """Gemma's has 262,144 rows, and only the first side of a grid may pass 65,535."""
+    grids = []
+    monkeypatch.setattr("virtual_cuda.kernels.interpret", lambda kernel, grid, *_, **__: grids.append(grid) or [])
+    matrix = Matrix.empty(FORMATS[4], 262_144, 128, CARD)
+    products.multiply(torch.ones(1, 128, device=CARD), matrix, None)
+    products.unpack(matrix, torch.float16)
+    assert len(grids) == 2 and max(max(grid[1:]) for grid in grids) <= 65_535

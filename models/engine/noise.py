@@ -13,6 +13,23 @@ def noise(*shape: int, dtype: torch.dtype, device: torch.device, seed: int = 0) 
     return put(torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype), device)
 
 
+def noisy_layer(layout: Layout, layer: int, tokens: int) -> KVCache:
+    """A cache with memory for one layer alone. Its keys, its values and those of another length all differ.
+
+    The other layers name the same memory the other way round, so a kernel that takes the wrong layer's is seen to.
+    """
+    shape, device = (1, tokens, layout.heads, layout.size), layout.devices[layer]
+    keys, values = (
+        noise(*shape, dtype=layout.dtype, device=device, seed=2 * tokens + half).transpose(1, 2) for half in (0, 1)
+    )
+    cache = KVCache(layout)
+    cache.capacity = tokens
+    cache.states = dict.fromkeys(layout.recurrent, (values, keys))
+    for other in layout.devices:
+        cache.buffers[2 * other], cache.buffers[2 * other + 1] = (keys, values) if other == layer else (values, keys)
+    return cache
+
+
 class NoisyCaches:
     """One cache for each row of a trial batch. To save memory they share their keys and values.
 

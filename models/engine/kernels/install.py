@@ -41,7 +41,8 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
         pending.append(functools.partial(trials.try_experts, module, mixture.gate.top_k, dtype))
     if batched:
         for index in _one_of_each(batched.layout.devices, batched.layout.devices.get):
-            pending.append(functools.partial(trials.try_attention, batched, index, max_batch))
+            room = _rooms(loaded)[batched.layout.devices[index]]
+            pending.append(functools.partial(trials.try_attention, batched, index, max_batch, room))
         for index, one in _one_of_each(enumerate(fused), lambda pair: _kind(pair[1].layer)):
             rotated = 2 * len(loaded.model.get_submodule(family.decoder).rotary_emb.inv_freq)
             for rows in trials.row_counts(max_batch):
@@ -70,15 +71,20 @@ def _modules(loaded: Loaded) -> Iterable[nn.Module]:
     return nn.ModuleList([loaded.model, *copies]).modules()
 
 
+def _rooms(loaded: Loaded) -> dict[torch.device, int]:
+    """The bytes on each card that are free for trials and for joining matrices, since no cache exists yet."""
+    shares = loaded.plan.shares
+    return {loaded.devices[share.card.gpu]: share.kv_cache + share.working - share.vision_copy for share in shares}
+
+
 def _fuse(loaded: Loaded, batched: BatchedAttention) -> list[FusedLayer]:
-    """No cache exists yet, so its planned memory is free for joining the layers' matrices."""
     family, plan = loaded.family, loaded.plan
     if not (style := family.layer_style):
         return []
-    rooms = {share.card.gpu: share.kv_cache + share.working - share.vision_copy for share in plan.shares}
+    rooms = _rooms(loaded)
     names, epsilon = [part.name for part in plan.footprint.parts if part.role == "layer"], family.text.rms_norm_eps
     return [
-        FusedLayer(loaded.model.get_submodule(name), batched, style, epsilon, rooms[plan.assignment[name]] // 2)
+        FusedLayer(loaded.model.get_submodule(name), batched, style, epsilon, rooms[loaded.device_of(name)] // 2)
         for name in names
     ]
 

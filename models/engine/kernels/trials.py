@@ -14,18 +14,19 @@ from ...utils.i18n import Text
 from .. import attention
 from ..decode import BatchStates, DecodeBatch
 from ..kv_cache import Row
-from ..noise import NoisyCaches, noise
+from ..noise import NoisyCaches, noise, noisy_layer
 from ..packed import Matrix, PackedLinear
-from ..transfer import activate, put
+from ..transfer import CPU, activate, put
 from . import KernelError, experts, products
 from .attention import BatchedAttention
 from .fused import FusedLayer, Mixture
 from .tables import SHORTEST_SPAN
-from .tiles import FEW_ROWS
+from .tiles import FEW_ROWS, PROMPT_ROWS
 
 # By how much a row of a product may differ, as a share of its length. Rounding alone gives a quarter of this or less.
 TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.003, torch.float32: 0.0002}
 FOR_A_LAYER = 4  # times as much, since a layer's roundings add up
+LONG_ROW = 16_411  # tokens. Each span then takes several turns of its loop, and the last one ends within a block
 NEAR_A_TIE = 0.2  # in deviations of a router's logits: so near, rounding may decide between two experts
 
 
@@ -69,32 +70,42 @@ def try_unpacking(layer: PackedLinear, dtype: torch.dtype) -> None:
 
 
 def try_experts(module: Any, slots: int, dtype: torch.dtype) -> None:
-    """The kernel for a prompt. That for decoding is a part of the fused layer."""
+    """Tries the kernel for a prompt, in which one expert has more tokens than the kernel takes at once."""
     gate_up, _ = experts.stacks_of(module)
     activate(device := gate_up.values.device)
-    weights, chosen = noise(3, module.num_experts, dtype=torch.float32, device=torch.device("cpu")).topk(slots)
-    inputs = noise(3, gate_up.columns, dtype=dtype, device=device)
+    tokens = 2 * PROMPT_ROWS + 3
+    logits = noise(tokens, module.num_experts, dtype=torch.float32, device=CPU)
+    logits[:, -1] = logits.amax(1) + 0.1
+    weights, chosen = logits.topk(slots)
+    inputs = noise(tokens, gate_up.columns, dtype=dtype, device=device)
     arguments = inputs, put(chosen, device), put(weights.softmax(1).to(dtype), device)
     tolerance = FOR_A_LAYER * TOLERANCES[dtype]
     _compare(Text("the experts' kernel"), experts.prefill(module, *arguments), module(*arguments), tolerance)
 
 
-def try_attention(batched: BatchedAttention, layer: int, max_batch: int) -> None:
-    """For a row of two spans and, if batches are allowed, a short row."""
-    layout, tokens, results = batched.layout, SHORTEST_SPAN + 6, []
+def try_attention(batched: BatchedAttention, layer: int, max_batch: int, room: int) -> None:
+    """Tries a row as long as a video's, a row of one span and a short row, each with a cache of its own.
+
+    Where the card's `room` in bytes could not hold the long row twice, the row is shorter.
+    """
+    layout = batched.layout
     activate(device := layout.devices[layer])
-    noisy = NoisyCaches(layout, tokens, 1, own_states=False)
-    rows = [Row(0, 0, noisy.caches[0], tokens - 1, 3), Row(0, 0, noisy.caches[0], 2)][:max_batch]
+    token_bytes = 2 * layout.heads * layout.size * layout.dtype.itemsize
+    longest = min(LONG_ROW, max(room // (2 * token_bytes), SHORTEST_SPAN + 6))
+    ranges = [(3, longest), (0, SHORTEST_SPAN + 6), (0, 3)][:max_batch]
     query, key, value = [
-        noise(len(rows), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
+        noise(len(ranges), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
         for seed, heads in enumerate((batched.heads, layout.heads, layout.heads), start=1)
     ]
-    for way in (batched, None):
-        noisy.reset()
+
+    def attend(way: BatchedAttention | None) -> list[Tensor]:
+        rows = [Row(0, 0, noisy_layer(layout, layer, end), end - 1, start) for start, end in ranges]
         (batch := DecodeBatch(rows, put, way)).begin()
         output = batch.attention(SimpleNamespace(layer_idx=layer, is_causal=True), query, key, value, None)
-        results.append([output.cpu(), *(one[0].transpose(0, 1).cpu() for one in rows[0].cache.span(layer, 0, tokens))])
-    for got, expected in zip(*results, strict=True):
+        cached = [half for row in rows for half in row.cache.span(layer, 0, row.index + 1)]
+        return [output.cpu(), *(half[0].transpose(0, 1).cpu() for half in cached)]
+
+    for got, expected in zip(attend(batched), attend(None), strict=True):
         _compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
 
 
