@@ -15,6 +15,7 @@ from . import sampler
 from .detokenizer import Detokenizer
 from .grammar import Constraint, GrammarCompiler
 from .logprobs import Sampled
+from .repetition import LOOPED, LoopDetector
 from .vocabulary import Vocabulary
 
 
@@ -40,6 +41,7 @@ class Completion:
         self.forced_ids: list[int] = []  # the prefix, where the decoder must be given it after the prompt
         self._constraint: Constraint | None = None
         self._notes: list[str] = []
+        self._loop = LoopDetector()
 
     def prepare(self) -> Request:
         """The request as the model's template can take it. Compiling a grammar is slow, so no step waits for this."""
@@ -100,9 +102,10 @@ class Completion:
                 deltas.append(Delta(""))
         for delta in deltas:
             self._emit(delta)
+            self._loop.add(delta.tool_call.arguments if delta.tool_call else delta.text)
         if is_end or self.detokenizer.stopped or (constraint and constraint.is_complete):
             return "stop"
-        return "length" if len(self.ids) >= self.most_tokens else None
+        return "length" if len(self.ids) >= self.most_tokens or self._loop.found else None
 
     def _logprob(self, token: int, logprob: float) -> TokenLogprob:
         utf8 = self.engine.vocabulary[token]
@@ -116,7 +119,9 @@ class Completion:
         reply.reasoning, reply.logprobs, reply.tool_calls = output.reasoning, output.logprobs, self._calls
         reply.notes += self._notes + (self._constraint.notes if self._constraint else [])
         reply.marked_text = output.marked_text
-        if reason == "length" and count < self.request.generation.max_new_tokens:
+        if reason == "length" and self._loop.found:
+            reply.notes.append(LOOPED)
+        elif reason == "length" and count < self.request.generation.max_new_tokens:
             context = self.engine.plan.shape.context
             reply.notes.append(
                 Text("The answer stopped at the end of the context, {context:,} tokens.", context=context)
