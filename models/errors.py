@@ -30,6 +30,10 @@ class InterestWantedError(UserError):
     numbers: tuple[int, ...] = ()
 
 
+class InconclusiveError(UserError):
+    """A test ran out of time or memory, which says nothing about the thing that it tested."""
+
+
 def queue_full(length: int) -> UserError:
     return UserError("The queue is full: {count} requests are waiting. Try again shortly.", "busy", count=length)
 

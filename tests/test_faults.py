@@ -9,6 +9,7 @@ import pytest
 import transformers.dynamic_module_utils
 
 from cli import flags
+from models.hardware import diagnosis, gpus
 from models.settings import Settings
 from tests import clips, stock
 from tests.harness import running, user
@@ -99,6 +100,48 @@ def test_doctor_names_broken_copies_and_a_mismatched_extension(rig, tmp_path):
     }.items()
     for said, found in zip(("GPU 2 has only", "IOMMU", "undefined symbol"), report["problems"], strict=True):
         assert said in found["problem"] and found["remedy"]
+
+
+TORCHVISIONS = {  # what importing it does, and what doctor is to make of that
+    "import time; time.sleep(60)": "untested",
+    "import os; os.kill(os.getpid(), 9)": "untested",
+    "raise RuntimeError('CUDA error: out of memory')": "untested",
+    "import os; os.abort()": "broken",
+}
+
+
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, marks=[pytest.mark.slow] if "CUDA" in code else []) for code in TORCHVISIONS]
+)
+def test_doctor_does_not_take_a_busy_machine_for_a_broken_package(code, tmp_path, monkeypatch):
+    (tmp_path / "quick_checkup.py").write_text(
+        "def hardware(gpus): return {'cards': [], 'copies': [], 'chain': True, 'cuda': '13.0'}\n"
+        f"def extension(module):\n    try: exec({code!r})\n"
+        "    except RuntimeError as error:\n        from models.engine.checkup import _fault\n        _fault(error)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpus, "CHECKUP", "quick_checkup")
+    monkeypatch.setattr(gpus, "SURVEY_SECONDS", 1.5 if "sleep" in code else 180)
+    monkeypatch.setattr(diagnosis, "EXTENSIONS", {"torchvision": ("torchvision", "")})
+    report = json.loads(run("doctor", "--json", "--gpus", "cpu", here=True).stdout)
+    [extension], [problem] = report["extensions"], report["problems"]
+    assert extension["status"] == TORCHVISIONS[code]
+    assert ("install" in problem["remedy"]) == (extension["status"] == "broken")
+
+
+def test_a_test_that_gets_little_of_a_core_is_waited_for(tmp_path, monkeypatch):
+    (tmp_path / "starved.py").write_text(
+        "import time\n"
+        "def work():\n"
+        "    for _ in range(12):\n"
+        "        until = time.process_time() + 0.02\n"
+        "        while time.process_time() < until: pass\n"
+        "        time.sleep(0.2)\n"
+        "    return 'done'\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpus, "SURVEY_SECONDS", 2)
+    assert gpus.inquire("starved", "work", env={}) == "done"
 
 
 def test_a_checkpoints_own_code_runs_only_with_the_flag(checkpoint, tmp_path, monkeypatch):

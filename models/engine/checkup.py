@@ -2,18 +2,21 @@
 
 import importlib
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..errors import gist
+from ..errors import InconclusiveError, gist
 from ..hardware import toolchain
 from ..hardware.survey import count, open_cards
 from ..utils.i18n import Text
 from ..utils.units import MIB
 from .kernels import KernelError, on_trial
 from .transfer import CPU, Transfers, activate
+
+NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|annot allocate memory")
 
 
 def hardware(gpus: list[int] | None) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def _graph_fault(device: torch.device) -> str:
         graph.replay()
         return "" if torch.equal(square, matrix @ matrix) else Text("it gave a wrong result")
     except RuntimeError as error:
-        return gist(error)
+        return _fault(error)
 
 
 def kernels(gpus: list[int]) -> list[toolchain.Hindrance | None]:
@@ -95,5 +98,12 @@ def extension(module: str) -> str:
 
             return flash_fault([torch.device("cuda", index) for index in range(count())], torch.float16)
     except Exception as error:
-        return gist(error)
+        return _fault(error)
     return ""
+
+
+def _fault(error: Exception) -> str:
+    """What went wrong in a test. A full card or a full host says nothing about the thing that was tested."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or NO_MEMORY.search(str(error)):
+        raise InconclusiveError("{cause}", cause=gist(error))
+    return gist(error)

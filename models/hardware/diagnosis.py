@@ -7,7 +7,7 @@ from importlib import metadata, util
 from typing import Any
 
 from .. import __version__
-from ..errors import UserError
+from ..errors import InconclusiveError, UserError
 from ..settings import Settings
 from ..utils.units import format_size
 from . import builds, driver, gpus, toolchain
@@ -24,6 +24,7 @@ EXTENSIONS = {  # module: (package, what needs it if it is optional)
     "flash_attn": ("flash-attn", "flash attention"),
     "gptqmodel": ("gptqmodel", "GPTQ and AWQ checkpoints"),
 }
+UNTESTED = "its test ran out of time or memory"
 
 
 def version(package: str) -> str | None:
@@ -51,7 +52,7 @@ def examine(settings: Settings) -> dict[str, Any]:
         {"gpu": card.gpu, "ok": not fault, "detail": fault}
         for card, fault in zip(found["cards"], graph_faults.result(), strict=True)
     ]
-    if settings.graphs == "auto" and (failed := [one for one in graphs if not one["ok"]]):
+    if settings.graphs == "auto" and (failed := [one for one in graphs if one["detail"] not in ("", UNTESTED)]):
         problem = f"CUDA graphs do not work on GPU {failed[0]['gpu']}: {failed[0]['detail']}."
         problems.append((problem, "ShardChat decodes without them, more slowly. --graphs off spares it the attempt."))
     kernels = [
@@ -68,6 +69,10 @@ def examine(settings: Settings) -> dict[str, Any]:
             problems.append((problem, _reinstall(name, found["cuda"])))
         elif extension["status"] == "missing":
             problems.append((f"{name} is not installed.", "Run: pip install -r requirements.txt"))
+    tests = {"CUDA graphs": graphs, "the Triton kernels": kernels} | {one["name"]: [one] for one in extensions}
+    if untested := [name for name, results in tests.items() if any(one["detail"] == UNTESTED for one in results)]:
+        problem = f"There was too little time or memory to test these, which may be sound: {', '.join(untested)}."
+        problems.append((problem, "Run doctor again when the machine is less busy."))
     versions = {"shardchat": __version__, "python": platform.python_version(), "cuda": found["cuda"]}
     versions["driver"] = nvidia.version if (nvidia := driver.find()) else None
     return {
@@ -85,15 +90,19 @@ def examine(settings: Settings) -> dict[str, Any]:
 def _graph_faults(cards: int, env: dict[str, str]) -> list[str]:
     try:
         return list(gpus.inquire(gpus.CHECKUP, "graphs", env=env | gpus.allocator_environment())) if cards else []
+    except InconclusiveError:
+        return [UNTESTED] * cards
     except UserError:
-        return ["the capture crashed or hung its process"] * cards
+        return ["the capture crashed its process"] * cards
 
 
 def _kernel_hindrances(named: list[int], env: dict[str, str]) -> list[toolchain.Hindrance | None]:
     try:
         return list(gpus.inquire(gpus.CHECKUP, "kernels", named, env=env)) if named else []
+    except InconclusiveError:
+        return [toolchain.Hindrance(UNTESTED, "", is_a_problem=False)] * len(named)
     except UserError:
-        return [toolchain.failed_trial("their trial crashed or hung its process")] * len(named)
+        return [toolchain.failed_trial("their trial crashed its process")] * len(named)
 
 
 def _reinstall(package: str, cuda: str | None) -> str:
@@ -113,9 +122,11 @@ def _extension(module: str, env: dict[str, str]) -> dict[str, Any]:
     else:
         try:
             detail = gpus.inquire(gpus.CHECKUP, "extension", module, env=env)
+            status = "broken" if detail else "ok"
+        except InconclusiveError:
+            status, detail = "untested", UNTESTED
         except UserError:
-            detail = "it crashed or hung the process that loaded it"
-        status = "broken" if detail else "ok"
+            status, detail = "broken", "it crashed the process that loaded it"
     return {"name": package, "version": version(package), "status": status, "detail": detail}
 
 

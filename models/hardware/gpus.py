@@ -1,13 +1,16 @@
 """Which cards `--gpus` means, and what is free on them, learned without a CUDA context in this process."""
 
+import contextlib
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import psutil
+
 from ..conversation import Progress
-from ..errors import UserError
+from ..errors import InconclusiveError, UserError
 from ..settings import Settings
 from ..utils.process import Child
 from .cards import Card, imagined
@@ -15,6 +18,8 @@ from .host import host_card
 
 SURVEY, CHECKUP, SURVEY_SECONDS = "models.hardware.survey", "models.engine.checkup", 180
 TRIAL_SECONDS = 600  # between two reports of progress
+IDLE_SHARE = 0.01  # of a core. A process that uses less is waiting for something else than its turn
+KILL_SIGNAL = 9
 
 
 def environment(gpus: list[int]) -> dict[str, str]:
@@ -43,17 +48,42 @@ def inquire(
     child = Child("models.hardware.inquiry", env)
     try:
         child.send((module, function, arguments, bool(report)))
-        while isinstance(answer := child.receive(TRIAL_SECONDS if report else SURVEY_SECONDS), Progress) and report:
+        while isinstance(answer := _receive(child, TRIAL_SECONDS if report else SURVEY_SECONDS), Progress) and report:
             report(answer)
-    except (EOFError, TimeoutError):
-        if report:
-            raise UserError("The process crashed, hung, or ran out of host memory.") from None
-        raise UserError("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.") from None
+    except (EOFError, TimeoutError) as error:
+        raise _unanswered(child, isinstance(error, TimeoutError), bool(report)) from None
     finally:
         child.close(timeout=5)
     if isinstance(answer, UserError):
         raise answer
     return answer
+
+
+def _receive(child: Child, seconds: float) -> Any:
+    """Waits on while the child computes, until it has had so many seconds of a core. A busy machine gives it few."""
+    first = used = _cpu_seconds(child)
+    while True:
+        try:
+            return child.receive(seconds)
+        except TimeoutError:
+            before, used = used, _cpu_seconds(child)
+            if used - before < IDLE_SHARE * seconds or used - first > seconds:
+                raise
+
+
+def _cpu_seconds(child: Child) -> float:
+    with contextlib.suppress(psutil.Error):
+        return sum(psutil.Process(child.process.pid).cpu_times()[:4])
+    return 0.0
+
+
+def _unanswered(child: Child, is_late: bool, is_a_trial: bool) -> UserError:
+    child.close(timeout=0 if is_late else 5)
+    is_killed = child.process.returncode == -KILL_SIGNAL  # as the system does when host memory runs out
+    kind = InconclusiveError if is_late or is_killed else UserError
+    if is_a_trial:
+        return kind("The process crashed, hung, or ran out of host memory.")
+    return kind("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.")
 
 
 def _unmasked() -> dict[str, str]:
