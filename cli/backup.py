@@ -14,7 +14,7 @@ from typing import Any
 from cli import flags
 from cli.terminal import print_json
 from models.errors import UserError, gist
-from models.output import OutputFile, replacing
+from models.output import check_replaceable, replacing
 from models.settings import Serving, Settings
 from models.utils.units import format_size
 from webapp.store.folder import OWN_FOLDERS, SAVED_FILES
@@ -51,7 +51,7 @@ def _write(data: Path, target: Path, overwrite: bool) -> None:
         raise UserError(f"{target} is not a file. Name the archive itself, such as backup.tar.")
     if not target.parent.is_dir():
         raise UserError(f"There is no folder {target.parent}. Make it first.")
-    OutputFile(target, lambda path: _is_a_backup(path, {one.name for one in databases}), overwrite).check()
+    check_replaceable(target, lambda path: _is_a_backup(path, {one.name for one in databases}), overwrite)
     mode: Any = f"w:{COMPRESSION.get(target.suffix.lower(), '')}"
     with replacing(target) as file:
         os.chmod(file.name, 0o600)

@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         notes += later
         if not arguments.json:
             print_notes(later)
+        told = len(batch.notes)
         try:
             _follow(batch, manager)
         except BackendDownError as error:
@@ -47,9 +48,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         except KeyboardInterrupt:
             err.print(printable(f"Stopped. {_in_words(batch)} The same command goes on from there."))
             raise
+    notes += batch.notes[told:]
     if arguments.json:
         print_json(_summary(batch) | {"notes": notes} | ({"error": stopped} if stopped else {}))
     else:
+        print_notes(batch.notes[told:])
         err.print(printable(_in_words(batch)))
     return int(bool(batch.counts["failed"] or (batch.captions and batch.captions.failed)))
 

@@ -12,7 +12,7 @@ from cli.terminal import err, out, print_json
 from models.errors import UserError
 from models.hardware.diagnosis import examine
 from models.hardware.measurements import measure
-from models.output import OutputFile, is_unchanged, read_text, sealed
+from models.output import OutputFile, sealed
 from models.settings import Settings
 from models.utils.units import format_size
 
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if path := arguments.report and Path(arguments.report).expanduser():
         if settings.backend != "local":
             raise UserError("--report measures ShardChat's own engine. Leave out --backend.")
-        (report := OutputFile(path, lambda path: is_unchanged(read_text(path), HEADING), arguments.overwrite)).check()
+        (report := OutputFile(path, HEADING, arguments.overwrite)).check()
     with err.status("Testing the cards and the packages") as status:
         findings = examine(settings)
         if path:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         search, clips = Search(manager, videos, options, example, settings.generation), clips.prepared()
         manager.apply(settings)
         with progress_bar() as show:
-            findings = outputs.run(search, clips, show)
+            findings = outputs.run(search, clips, show, output)
     if arguments.json:
         print_json(findings.to_json())
     else:

@@ -30,6 +30,11 @@ class Task(ABC, Generic[Result]):
     def _run(self, folder: Path) -> None:
         """`folder` is for files that last as long as the task."""
 
+    @property
+    def cache_notes(self) -> list[str]:
+        """The notes on stored work that was found damaged while this task ran."""
+        return self._cache.notes
+
     def cancel(self) -> None:
         """From any thread. The loop then raises CancelledError."""
         self._cancelled.set()

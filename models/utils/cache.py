@@ -7,6 +7,7 @@ asks outside the page has the user for its scope.
 import contextlib
 import hashlib
 import json
+import logging
 import shutil
 import sqlite3
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 
 import diskcache
 
+from .i18n import Text
 from .lru import Lru
 from .units import GIB, MIB
 
@@ -28,7 +30,10 @@ INDEX, INDEX_ON_DISK = "index", 16 * GIB  # a folder within the cache's, for emb
 LOCK_SECONDS = 10
 # With SQLite's defaults, a deleted entry's text would stay in free pages and in the write-ahead log.
 LEAVING_NO_TRACE = {"sqlite_secure_delete": 1, "sqlite_journal_mode": "truncate", "sqlite_mmap_size": 0}
+# SQLite's codes for a file that it cannot make sense of. A missing table or an unknown format is a plain error.
+DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 Entry = str | bytes
+log = logging.getLogger("shardchat")
 
 
 class Cache:
@@ -38,6 +43,7 @@ class Cache:
         self.folder, self.kept_seconds, self._limit = folder, kept_seconds, INDEX_ON_DISK if is_index else KEPT_ON_DISK
         self.index: Cache = self if is_index else Cache(folder and folder / INDEX, kept_seconds, is_index=True)
         self.failure = ""  # why the latest entry did not reach the folder
+        self.restarted_at = -1.0  # when the folder's store was last found damaged
         self._disk: diskcache.Cache | None = None
         self._memory: Lru[tuple[Entry, str]] = Lru(KEPT_IN_MEMORY)  # each entry's text and tag
         self._forgotten_at: Lru[float] = Lru(10_000)  # by scope
@@ -97,10 +103,10 @@ class Cache:
                 return
         self._memory.put(name, (text, _hash(view.scope)), len(text))
 
-    def _drop(self, name: str) -> None:
+    def _drop(self, name: str) -> bool:
         with self._using(create=False) as disk:
-            if disk is not None:
-                disk.delete(name)
+            return disk is not None and bool(disk.delete(name))
+        return False
 
     @contextlib.contextmanager
     def _using(self, create: bool) -> Iterator[Any]:
@@ -108,19 +114,28 @@ class Cache:
         with self._lock:
             self.failure = ""
             with self._noting_errors():
-                if self.folder and self._disk is None and (create or self.folder.exists()):
-                    self._disk = _open(self.folder, self._limit)
+                self._connect(create)
+            if self._disk is None and not self.failure:  # a store that was damaged is empty now
+                with self._noting_errors():
+                    self._connect(create)
             with self._noting_errors():
                 yield self._disk
+
+    def _connect(self, create: bool) -> None:
+        if self.folder and self._disk is None and (create or self.folder.exists()):
+            self._disk = _open(self.folder, self._limit)
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error, diskcache.Timeout) as error:
-            self.failure, self._disk = str(getattr(error, "strerror", None) or error or "it is locked"), None
-            if type(error) is sqlite3.DatabaseError and self.folder:  # it is damaged, so it starts again
-                shutil.rmtree(self.folder, ignore_errors=True)
+            self._disk = None
+            if self.folder and _is_damage(error) and _clear(self.folder):
+                self.restarted_at = time.monotonic()
+                log.warning("%s was damaged, and starts again empty.", self.folder / diskcache.core.DBNAME)
+            else:
+                self.failure = str(getattr(error, "strerror", None) or error or "it is locked")
 
 
 @dataclass(frozen=True)
@@ -131,6 +146,16 @@ class UserCache:
     user: str
     scope: str
     opened_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def notes(self) -> list[str]:
+        """The notes on the stores that have started again since this work began."""
+        notes: list[str] = []
+        if self.cache.restarted_at > self.opened_at:
+            notes.append(Text("The cache of answers and transcripts was damaged, and has started again empty."))
+        if self.cache.index.restarted_at > self.opened_at:
+            notes.append(Text("The search index was damaged, and has started again empty."))
+        return notes
 
     def get(self, *key: object) -> Any:
         """None if there is no such entry, or if it is damaged."""
@@ -149,8 +174,9 @@ class UserCache:
     def put_bytes(self, value: bytes, *key: object) -> None:
         self.cache.index._put(self, _hash([self.user, *key]), value)
 
-    def drop_bytes(self, *key: object) -> None:
-        self.cache.index._drop(_hash([self.user, *key]))
+    def drop_bytes(self, *key: object) -> bool:
+        """Deletes an entry of the index, and returns whether there was one."""
+        return self.cache.index._drop(_hash([self.user, *key]))
 
 
 def _open(folder: Path, limit: int) -> diskcache.Cache:
@@ -161,6 +187,24 @@ def _open(folder: Path, limit: int) -> diskcache.Cache:
     for loose in folder.glob("[0-9a-f]" * 64 + ".json*"):  # the first format's entries, which name no owner
         loose.unlink(missing_ok=True)
     return diskcache.Cache(str(folder), LOCK_SECONDS, size_limit=limit, tag_index=1, **LEAVING_NO_TRACE)
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, sqlite3.DatabaseError):  # text that cannot be decoded has no code
+        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in DAMAGE_CODES
+    return False
+
+
+def _clear(folder: Path) -> bool:
+    """Deletes one store's database and the files of its large entries, and nothing else in its folder."""
+    for entries in folder.glob("[0-9a-f][0-9a-f]"):
+        shutil.rmtree(entries, ignore_errors=True)
+    try:
+        for path in folder.glob(f"{diskcache.core.DBNAME}*"):
+            path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
 
 
 def _hash(value: object) -> str:

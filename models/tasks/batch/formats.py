@@ -25,6 +25,8 @@ class ForeignFileError(Exception):
 class JsonLines:
     """A record is a row as a format stores it. Here the two are alike."""
 
+    has_remainder = False  # whether the file that was parsed ends in something that is no whole row
+
     def parse(self, file: BinaryIO) -> Iterator[Row]:
         has_rows, cut_at = False, 0
         for number, raw in enumerate(file, start=1):
@@ -39,6 +41,7 @@ class JsonLines:
                 if not (has_rows or b'{"file": "'.startswith(line[:10])):
                     raise _not_a_row(number) from None
                 cut_at = number  # which only the last line may be
+                self.has_remainder = True
                 continue
             is_row = isinstance(record, dict) and isinstance(record.get("file"), str)
             if not is_row or not (record.get("error") or {"text", "finish_reason"} <= record.keys()):
@@ -73,6 +76,8 @@ class JsonLines:
 
 class Csv:
     """A record holds the cells' text. Columns that someone has added or moved are kept."""
+
+    has_remainder = False
 
     def __init__(self) -> None:
         self.blank, self._expected = Reply().to_json([]), list[str]()
@@ -111,6 +116,7 @@ class Csv:
         except csv.Error as error:
             if "end of data" not in str(error) or reader.line_num == 1:  # else it is cut off inside a quoted cell
                 raise _not_a_row(reader.line_num) from None
+            self.has_remainder = True
 
     def _keys(self) -> list[str]:
         """The columns' names, made distinct: columns that someone has added may have the same name, or none."""

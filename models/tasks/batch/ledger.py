@@ -122,7 +122,9 @@ class Ledger:
     def add_record(self, record: Row, place: int | None = None) -> None:
         self._run("INSERT INTO records (place, record) VALUES (?, ?)", place, pickle.dumps(record))
 
-    def set_record(self, number: int, record: Row, place: int | None) -> None:
+    def set_record(self, number: int, record: Row, place: int) -> None:
+        """Makes a record the only one of its place."""
+        self._run("UPDATE records SET place = NULL WHERE place = ?", place)
         self._run("UPDATE records SET place = ?, record = ? WHERE number = ?", place, pickle.dumps(record), number)
 
     def drop_record(self, number: int) -> None:

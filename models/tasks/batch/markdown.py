@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import UserError
-from ...output import OutputFile, is_unchanged, read_text, sealed, writing
+from ...output import OutputFile, sealed, writing
 from .formats import FORMATS, Row
 from .item import Item
 
+OPENING = "<!-- "
 FENCED = re.compile(r"\A```(?:markdown|md)?[ \t]*\n((?:(?!^```).)*)\n```\Z", re.DOTALL | re.MULTILINE)
 
 
@@ -41,7 +42,7 @@ class Markdown:
         for item, is_pending in items:
             if item.file not in self._files:
                 path = self._free_name(item, taken) if self._is_folder else self.path
-                self._files[item.file] = OutputFile(path, _is_ours, self._overwrite)
+                self._files[item.file] = OutputFile(path, OPENING, self._overwrite)
             if is_pending and (file := self._files[item.file]).path not in self._changing:
                 self._changing.add(file.path)
                 if file.path.parent.exists():
@@ -56,16 +57,11 @@ class Markdown:
     def write(self, rows: Iterable[tuple[Item, Row]]) -> None:
         """From all the rows, in order."""
         has_headings = not self._is_folder and len(self._files) > 1
-        for path, pages in itertools.groupby(rows, lambda pair: self._files[pair[0].file].path):
-            if path in self._changing or self._overwrite or not path.exists() or _is_ours(path):
-                with writing(path):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                text = "\n\n".join(_blocks(pages, has_headings))
-                OutputFile(path, _is_ours, self._overwrite).write(sealed(text + "\n"))
-
-
-def _is_ours(path: Path) -> bool:
-    return (text := read_text(path)).startswith("<!-- ") and is_unchanged(text)
+        for file, pages in itertools.groupby(rows, lambda pair: self._files[pair[0].file]):
+            if file.path in self._changing or self._overwrite or not file.path.exists() or file.is_unedited():
+                with writing(file.path):
+                    file.path.parent.mkdir(parents=True, exist_ok=True)
+                file.write(sealed("\n\n".join(_blocks(pages, has_headings)) + "\n"))
 
 
 def _blocks(pages: Iterable[tuple[Item, Row]], has_headings: bool) -> Iterator[str]:

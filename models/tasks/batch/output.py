@@ -1,10 +1,12 @@
-"""A batch's output file. It is only ever added to or replaced whole, so a kill loses no finished row."""
+"""A batch's output file. It is only ever added to or replaced whole, so a kill loses no finished row.
+
+Whenever it is replaced by a file that lacks an answer or an edit of its own, a copy of it is kept first.
+"""
 
 import contextlib
-import itertools
 import json
 import os
-import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ...errors import UserError
-from ...output import replacing, writing
+from ...output import keep_copy, replacing, writing
+from ...utils.i18n import Text
 from .formats import FORMATS, ForeignFileError, Row
 from .ledger import Ledger
 
@@ -33,6 +36,8 @@ class Output(contextlib.ExitStack):
         self.asked: dict[str, Any] = {}
         self.overwrite, self.written_at = overwrite, 0.0
         self.is_whole = False  # whether it was found with its last line ended
+        self._holds_more = False  # whether the file has answers that the ledger lacks
+        self._checksum = 0  # of the file, as it was read or written here
         self._companion = self.path.with_name(f".{self.path.name.removeprefix('.')}.shardchat")
         with contextlib.ExitStack() as undo, writing(self.name):
             undo.callback(self.close)
@@ -62,6 +67,8 @@ class Output(contextlib.ExitStack):
                 status = os.fstat(file.fileno())
                 self.is_whole = os.pread(file.fileno(), 1, max(0, status.st_size - 1)) == b"\n"
                 self.written_at = status.st_mtime
+                self._holds_more = self.is_whole and self.format.has_remainder  # a slip in editing, and not a kill
+                self._checksum = self._checksum_on_disk()
         except ForeignFileError as error:
             if self.overwrite:
                 return self.start_again()
@@ -77,15 +84,17 @@ class Output(contextlib.ExitStack):
         self.format.start_again()
         self._ledger.drop_all_records()
         self.is_whole = False
+        self._holds_more = True
 
-    def keep_copy(self) -> str:
-        """Of the file as it is, under a name that is free. Returns that name."""
-        names = (f"{self.path.stem}.before-{number}{self.path.suffix}" for number in itertools.count(1))
-        copy = next(path for path in map(self.path.with_name, names) if not os.path.lexists(path))
-        with writing(copy), replacing(copy) as file, self.path.open("rb") as original:
-            shutil.copymode(self.path, file.name)
-            shutil.copyfileobj(original, file)
-        return copy.name
+    def drop(self, number: int, row: Row) -> None:
+        """Takes a row out of the ledger, and so out of the file when that is next written anew."""
+        self._ledger.drop_record(number)
+        self._holds_more |= not row.get("error") or bool(row.get("text"))
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the file must be written anew before it holds just the ledger's records."""
+        return self._holds_more or not self.is_whole
 
     def remember(self, asked: dict[str, Any]) -> None:
         if asked != self.asked:
@@ -93,21 +102,47 @@ class Output(contextlib.ExitStack):
                 file.write(json.dumps(asked, indent=2).encode())
             self.asked = asked
 
-    def add(self, row: Row, place: int, has_schema: bool) -> None:
+    def add(self, row: Row, place: int, has_schema: bool) -> list[str]:
+        """Appends a row, and returns the notes."""
         record = self.format.record(row) | (self.format.answer_record(row) if has_schema else {})
         self._ledger.add_record(record, place)
-        if not self.format.fits(record):
+        if not self.format.fits(record) or not self.path.exists():
             return self.rewrite()
         with writing(self.name), self.path.open("ab") as file:
-            file.write(self.format.line(record))
-        return None
+            file.write(line := self.format.line(record))
+        self._checksum = zlib.crc32(line, self._checksum)
+        return []
 
-    def rewrite(self, in_order: bool = False) -> None:
-        """With the ledger's records."""
+    def rewrite(self, in_order: bool = False) -> list[str]:
+        """Replaces the file by the ledger's records, and returns the notes."""
 
         def records() -> Iterator[Row]:
             return self._ledger.records_in_order() if in_order else (one for _, _, one in self._ledger.records())
 
-        with writing(self.name), replacing(self.path) as file:
-            file.write(self.format.header(records()))
-            file.writelines(map(self.format.line, records()))
+        with writing(self.name):
+            notes = self._keep_what_would_go()
+            with replacing(self.path) as file:
+                file.write(self.format.header(records()))
+                file.writelines(map(self.format.line, records()))
+            self._checksum = self._checksum_on_disk()
+        self._holds_more = False
+        return notes
+
+    def _keep_what_would_go(self) -> list[str]:
+        if not self.path.exists() or not self.path.stat().st_size:
+            return []
+        if not self._holds_more and self._checksum == self._checksum_on_disk():
+            return []
+        note = Text(
+            "Answers or edits were taken out of '{name}'. They are kept in '{copy}'.",
+            name=self.name,
+            copy=keep_copy(self.path).name,
+        )
+        return [note]
+
+    def _checksum_on_disk(self) -> int:
+        checksum = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                checksum = zlib.crc32(line, checksum)
+        return checksum

@@ -112,44 +112,37 @@ class Resumption:
             count := self._reopen(lambda row: rows.recorded(row).get("model", loaded) != loaded)
         ):
             return []
-        note = Text(
-            "The model's weights or precision have changed, so {count:,} rows are asked for again. "
-            "The earlier ones are kept in '{name}'.",
-            count=count,
-            name=self._output.keep_copy(),
-        )
-        return [note]
+        return [
+            Text("The model's weights or precision have changed, so {count:,} rows are asked for again.", count=count)
+        ]
 
     def settle(self, model: str, origins: set[str], withdraw: Callable[[Item, str], None]) -> tuple[int, list[str]]:
         """Takes out the rows that no longer hold. Returns how many failed ones stay, and the notes."""
-        ledger, output, failed, orphans, notes = self._ledger, self._output, 0, 0, list[str]()
+        ledger, output, failed, notes = self._ledger, self._output, 0, list[str]()
         for number, place, row in self._rows():
             if place and ledger.is_done(place):
                 continue
-            was_edited = not place and (rows.recorded(row).get("list") in origins or ledger.has_name(name_of(row)))
-            is_gone = bool(row.get("error") and row.get("file")) and not os.path.lexists(row["file"])
-            if not (place or was_edited or is_gone or self._starts_again):
+            if not (place or self._starts_again or self._is_obsolete(row, origins)):
                 failed += bool(row.get("error"))
                 continue
             if place and rows.is_answer(row):
                 withdraw(ledger.item(place), str(row["text"]))
-            orphans += was_edited and rows.is_answer(row) and not self._starts_again
-            ledger.drop_record(number)
+            output.drop(number, row)
             self._has_changed = True
-        if orphans > (pending := ledger.count(is_done=False)):
-            note = Text(
-                "Rows of items that the list no longer has were taken out: {count:,}. They are kept in '{name}'.",
-                count=orphans - pending,
-                name=output.keep_copy(),
-            )
-            notes.append(note)
         if self._starts_again:
             output.start_again()
-        if pending or self._has_changed or not output.is_whole:
-            output.rewrite()
+        if ledger.count(is_done=False) or self._has_changed or output.is_behind:
+            notes = output.rewrite()
         if not ledger.count(is_done=True):
             output.remember(self._describe(model))
         return failed, notes
+
+    def _is_obsolete(self, row: Row, origins: set[str]) -> bool:
+        """Whether a row without a place is for an edited item, or is a failure that no later run would try again."""
+        if rows.recorded(row).get("list") in origins or self._ledger.has_name(name_of(row)):
+            return True
+        is_gone = bool(row.get("file")) and not os.path.lexists(row["file"])
+        return bool(row.get("error") and (is_gone or self._ledger.place_of(rows.key_of(row))))
 
     def is_by_another_model(self, planned: Callable[[], str | None]) -> bool:
         with contextlib.suppress(UserError):

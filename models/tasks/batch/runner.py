@@ -155,7 +155,7 @@ class Batch(contextlib.ExitStack):
                 report(pace.at(done))
                 yield place, item, row, notes
         if self.output and not self.ledger.is_in_order():
-            self.output.rewrite(in_order=True)
+            self.notes += self.output.rewrite(in_order=True)
         if self._markdown:
             self._markdown.write((item, self.row_at(place, item)) for place, item in self.ledger.items())
 
@@ -167,6 +167,8 @@ class Batch(contextlib.ExitStack):
             row |= outcome.to_json(model_notes)
             row |= rows.verdicts(item, row)
         if self.output and isinstance(outcome, Reply):
+            if source != self._files.of(item):  # the answer may be about either version, so it is asked for again
+                source = {}
             row["fingerprint"] = source | {"question": self._earlier.question, "model": outcome.fingerprint}
             row["fingerprint"] |= rows.identity(item)
         elif self.output and item.content:
@@ -174,7 +176,7 @@ class Batch(contextlib.ExitStack):
         if isinstance(outcome, UserError):
             row["error"] = str(outcome)
         if self.output:
-            self.output.add(row, place, item.has_schema(self.template))
+            self.notes += self.output.add(row, place, item.has_schema(self.template))
         else:
             self.ledger.add_record(row, place)
         self.ledger.mark(place, is_done=True)

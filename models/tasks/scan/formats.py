@@ -13,7 +13,7 @@ import pysubs2
 
 from ...conversation import Cue
 from ...errors import UserError
-from ...output import OutputFile, is_unchanged, read_text, sealed
+from ...output import OutputFile, sealed
 from ...utils.i18n import Text
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
@@ -23,8 +23,11 @@ from .report import Thumbnails, as_html
 from .timeline import Timeline
 
 HEADING, LONGEST_SUBTITLES = "# Scan of ", 100 * 3600
-CSV_HEADER = re.compile(r"start,end,(score|still,text),file,start_in_file(,clock_start,clock_end)?(,camera)?\n")
-JSON_OPENING = re.compile(r'\{\n  "duration": [\d.e+]+,\n  "find": ')
+OPENINGS = {  # by which a scan's file is told from another command's
+    ".json": r'\{\s*"duration": ',
+    ".csv": r"start,end,(score|still,text),file,start_in_file\b",
+    ".md": HEADING,
+}
 
 
 def as_json(timeline: Timeline) -> str:
@@ -140,15 +143,10 @@ def output_file(path: Path, overwrite: bool) -> OutputFile:
     """One that is known to be writable."""
     if path.suffix.lower() not in ENDINGS:
         raise UserError("--output must end in one of {endings}.", endings=", ".join(ENDINGS))
-    (output := OutputFile(path, _is_a_scans, overwrite)).check()
+    (output := OutputFile(path, OPENINGS.get(path.suffix.lower(), ""), overwrite)).check()
     return output
 
 
 def save(timeline: Timeline, thumbnails: Thumbnails, output: OutputFile) -> None:
     ending = output.path.suffix.lower()
     output.write(as_html(timeline, thumbnails) if ending == ".html" else FORMATS[ending](timeline))
-
-
-def _is_a_scans(path: Path) -> bool:
-    text = read_text(path)
-    return bool(CSV_HEADER.match(text) or JSON_OPENING.match(text)) or is_unchanged(text, HEADING)

@@ -28,9 +28,11 @@ class Outputs:
                     report(event)
                 elif needs_thumbnails:
                     thumbnails[event.window] = event.thumbnail
-        timeline = replace(scan.timeline, notes=scan.manager.notes + scan.timeline.notes)
+        timeline = replace(scan.timeline, notes=[*scan.manager.notes, *scan.timeline.notes, *scan.cache_notes])
         spans = [(match.start, match.end) for match in timeline.in_order_of_time(timeline.matches)]
         timeline.notes += self.clips.write(scan.manager.loader, scan.footage, spans, threading.Event(), report)
+        if self.file:
+            timeline.notes += self.file.notes
 
         def save() -> None:
             if self.file:
