@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -18,8 +19,10 @@ from ..media.frames import pictures
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span, span_seconds
 from ..media.source import Media, View, shrink
+from ..media.versions import OpenedFile, Version
 from ..media.windows import Divider
 from ..utils.cache import UserCache
+from .catalogue import Catalogue, Key
 from .embedder import Embedded, Embedder
 from .vectors import PLACE, Array, Moments
 
@@ -81,14 +84,33 @@ class Index:
         """Those of a whole video, which need not be opened for this."""
         return Moments.from_bytes(self.cache.get_bytes(*self._key(pixels_key)))
 
-    def drop(self, pixels_key: str) -> None:
-        self.cache.drop_bytes(*self._key(pixels_key))
+    def record(self, videos: Iterable[tuple[Path, Version, str]]) -> None:
+        """Notes where whole videos are now, each with the key of its pixels."""
+        self._catalogue.add((path, version, self._key(pixels_key)) for path, version, pixels_key in videos)
+
+    def drop_gone(self, also: Iterable[str]) -> None:
+        """Deletes all entries of the files that were deleted or overwritten, and those of some whole videos."""
+        for key in [*self._catalogue.remove_gone(), *map(self._key, also)]:
+            self.cache.drop_bytes(*key)
+            self._drop_pieces(key)
+
+    @property
+    def _catalogue(self) -> Catalogue:
+        return Catalogue(self.cache, self.cancelled)
+
+    def _record_entry(self, media: Media, key: Key) -> None:
+        """An upload is no `OpenedFile`, and needs no record, since its entries go with its conversation."""
+        if isinstance(file := media.attachment, OpenedFile):
+            self._catalogue.add([(file.path, file.version, key)])
 
     def of_video(self, media: Media) -> Moments:
         """They cover the selected range, and may cover more."""
+        if found := self.stored(media.pixels_key):
+            return found
         frames, times = span(media), media.source.times
         key = self._key(media.pixels_key, *[frames.start, frames.stop] * (len(frames) < len(times)))
-        if found := self.stored(media.pixels_key) or Moments.from_bytes(self.cache.get_bytes(*key)):
+        self._record_entry(media, key)
+        if found := Moments.from_bytes(self.cache.get_bytes(*key)):
             return found
         start, seconds = times[frames.start], span_seconds(media)
 
@@ -111,6 +133,7 @@ class Index:
     def of_pages(self, pages: Sequence[Media]) -> Moments:
         """Each page's `frame` is its place among these."""
         key = self._key(*(page.pixels_key for page in pages))
+        self._record_entry(pages[0], key)
         places = np.array([(number, 0, 0, 0) for number in range(len(pages))], PLACE)
         found = Moments.from_bytes(self.cache.get_bytes(*key))
         return found or self._build(key, places, lambda wanted: (self._picture(pages[number]) for number in wanted))
@@ -133,6 +156,10 @@ class Index:
                 if done < len(places):
                     self.cache.put_bytes(pieces[at].to_bytes(), *key, "piece", at)
         self.cache.put_bytes((whole := Moments.joined([pieces[at] for at in starts])).to_bytes(), *key)
-        for at in starts if len(starts) > 1 else ():
-            self.cache.drop_bytes(*key, "piece", at)
+        self._drop_pieces(key)
         return whole
+
+    def _drop_pieces(self, key: Key) -> None:
+        at = 0
+        while self.cache.drop_bytes(*key, "piece", at):
+            at += PIECE

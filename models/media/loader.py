@@ -24,6 +24,7 @@ from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
 from .selection import select
 from .source import Media, Page, Source, UnreadableError, View
+from .versions import OpenedFile, Version, check_unchanged
 
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -45,7 +46,7 @@ class MediaLoader:
         self._quick, self._streaming = Slots(CORES), Slots(CORES)
         self.fixed_folders: list[Path] = []  # whose files are moved and linked, but never written again
         self._reading: weakref.WeakValueDictionary[Hashable, Slots] = weakref.WeakValueDictionary()  # by file
-        self._files: Lru[tuple[str, Source]] = Lru(FRAMES_INDEXED)  # each one's digest, and what it holds
+        self._files: Lru[tuple[Version, Source]] = Lru(FRAMES_INDEXED)  # each one's version, and what it holds
         self._sources: Lru[Source] = Lru(FRAMES_INDEXED)  # by content
         self._pages: Lru[tuple[Page, ...]] = Lru(PAGES_INDEXED)
         self._results: Lru[Any] = Lru(CUES_REMEMBERED)
@@ -63,17 +64,25 @@ class MediaLoader:
         user: str = "",
     ) -> Media:
         """The file, with its selection applied. It is read only once, however many ask for it."""
-        path = attachment.path.absolute()
         with _naming(attachment):
             if attachment.frames:
                 return select(self._open_frames(index, attachment, cancelled, report, user), lambda _: ())
             identity, track = self.identify(attachment), attachment.selection.track
             if (known := self._files.get(identity)) is None:
                 with self._alone(identity, cancelled):
-                    known = self._files.get(identity) or self._read(path, track, user or identity, cancelled, report)
+                    known = self._files.get(identity) or self._read(attachment, user or identity, cancelled, report)
                     self._files.put(identity, known, len(known[1].times) + 1000)
-            media = Media(index, attachment, *known)
+            check_unchanged(attachment, cancelled)
+            version, source = known
+            digest = version.digest if track is None else f"{version.digest} track {track}"
+            media = Media(index, self._opened(attachment, version), digest, source)
             return select(media, functools.partial(self._read_pages, media, user or identity, cancelled))
+
+    def _opened(self, attachment: Attachment, version: Version) -> Attachment:
+        return attachment if self._is_fixed(attachment.path.absolute()) else OpenedFile.of(attachment, version)
+
+    def _is_fixed(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self.fixed_folders))
 
     def identify(self, attachment: Attachment) -> Hashable:
         """What changes whenever the file's content does, or the track that is meant."""
@@ -94,13 +103,12 @@ class MediaLoader:
             raise UnreadableError(
                 "it is {size}, and --max-upload is {limit}", size=format_size(status.st_size), limit=format_size(limit)
             )
-        is_fixed = any(map(path.is_relative_to, self.fixed_folders))
         return (
             status.st_dev,
             status.st_ino,
             status.st_size,
             status.st_mtime_ns,
-            is_fixed or (status.st_ctime_ns, str(path)),
+            self._is_fixed(path) or (status.st_ctime_ns, str(path)),
         )
 
     def _alone(self, identity: Hashable, cancelled: threading.Event) -> contextlib.AbstractContextManager[None]:
@@ -108,17 +116,21 @@ class MediaLoader:
             return self._reading.setdefault(identity, Slots(1)).take(cancelled)
 
     def _read(
-        self, path: Path, track: int | None, owner: Hashable, cancelled: threading.Event, report: Report
-    ) -> tuple[str, Source]:
+        self, attachment: Attachment, owner: Hashable, cancelled: threading.Event, report: Report
+    ) -> tuple[Version, Source]:
         """What was found in one file serves its copies only for the same owner, since the time saved would show."""
+        path, track = attachment.path.absolute(), attachment.selection.track
         with self._quick.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
-            [digest] = self._call("digest", (path,), cancelled)
-            digest += "" if track is None else f" track {track}"
-            if (source := self._sources.get((owner, digest))) is None:
-                [source] = self._call("probe", (path, self.settings.max_duration, track), cancelled)
-                self._sources.put((owner, digest), source, len(source.times) + 1000)
-        return digest, source
+            try:
+                version = Version.read(path, cancelled)
+            except OSError as error:
+                raise UnreadableError(str(error.strerror).lower()) from None
+            if (source := self._sources.get(key := (owner, version.digest, track))) is None:
+                arguments = (path, self.settings.max_duration, track)
+                [source] = self._call("probe", self._opened(attachment, version), arguments, cancelled)
+                self._sources.put(key, source, len(source.times) + 1000)
+        return version, source
 
     def _read_pages(
         self, document: Media, owner: Hashable, cancelled: threading.Event, numbers: list[int]
@@ -181,7 +193,7 @@ class MediaLoader:
         slots = self._streaming if len(view.frames) > 1 else self._quick
         with _naming(media.attachment), slots.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
-            with contextlib.closing(self._call(task, arguments, cancelled)) as pictures:
+            with contextlib.closing(self._call(task, media.attachment, arguments, cancelled)) as pictures:
                 yield from (picture for picture in pictures for _ in range(view.repeat))
 
     def stream(
@@ -189,14 +201,18 @@ class MediaLoader:
     ) -> Generator[Any, None, None]:
         """What one of the decoder's long tasks gives for a file. It takes no slot, so that it holds up no question."""
         with _naming(attachment):
-            yield from self._call(task, (attachment.path.absolute(), *arguments), cancelled)
+            yield from self._call(task, attachment, (attachment.path.absolute(), *arguments), cancelled)
 
-    def _call(self, task: str, arguments: tuple[Any, ...], cancelled: threading.Event) -> Generator[Any, None, None]:
+    def _call(
+        self, task: str, file: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
+    ) -> Generator[Any, None, None]:
+        """Runs a decoder's task. Each result is given only if the file is still as it was opened."""
         child = self._borrow()
         finished = False
         try:
             child.send((task, arguments))
             while (message := self._next(child, cancelled)) != "end":
+                check_unchanged(file, cancelled)
                 if isinstance(message, UnreadableError):
                     finished = True
                     raise message

@@ -1,29 +1,41 @@
-"""Deletes the index of a video once the video has been deleted, as a recorder does with its oldest."""
+"""Deletes the index of a video once the video has been deleted or overwritten, as a recorder does with its oldest."""
 
-import os
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
+from ...index.catalogue import may_exist
 from ...index.index import Index
+from ...media.versions import Status, Version
 
 
 def forget_deleted(index: Index, searched: dict[str, str]) -> None:
     """`searched` has the path of each video of this search, by the key of its pixels. A copy keeps its index."""
+    index.record(_versions(searched))
+    index.drop_gone(also=_gone_from_earlier_list(index, searched))
+
+
+def _versions(searched: dict[str, str]) -> Iterator[tuple[Path, Version, str]]:
+    for key, path in searched.items():
+        with contextlib.suppress(OSError):
+            status = Status.of(Path(path))
+            yield Path(path), Version(_digest_in(key), status.size, status), key
+
+
+def _gone_from_earlier_list(index: Index, searched: dict[str, str]) -> list[str]:
+    """An index from before the catalogue has only a list of paths. A video leaves it by being searched, or gone."""
     before: dict[str, list[str]] = index.cache.get("indexed videos") or {}
-    now = {key: [*filter(_may_be_there, paths)] for key, paths in before.items() if key not in searched}
-    now |= {key: sorted({path, *filter(_may_be_there, before.get(key, ()))}) for key, path in searched.items()}
-    for key in (key for key, paths in now.items() if not paths):
-        index.drop(key)
-    if now != before:
-        index.cache.put({key: paths for key, paths in now.items() if paths}, "indexed videos")
+    digests = {path: _digest_in(key) for key, path in searched.items()}
+
+    def may_hold(path: str, key: str) -> bool:
+        return digests[path] == _digest_in(key) if path in digests else may_exist(path)
+
+    left = {key: paths for key, paths in before.items() if key not in searched}
+    kept = {key: paths for key, paths in left.items() if any(may_hold(path, key) for path in paths)}
+    if kept != before:
+        index.cache.put(kept, "indexed videos")
+    return [key for key in left if key not in kept]
 
 
-def _may_be_there(path: str) -> bool:
-    """A disk that is not mounted leaves an empty folder, and a recorder that deletes leaves its other files."""
-    if os.path.exists(path):
-        return True
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    try:
-        with os.scandir(path) as entries:
-            return not any(entries)
-    except OSError:
-        return True
+def _digest_in(pixels_key: str) -> str:
+    return pixels_key.partition(" ")[0]
