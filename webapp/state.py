@@ -43,7 +43,7 @@ class AppState:
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
             history = History(self.folder / DATABASE, self._duration_of)
-            self.saved = Store(history, Attachments(self.folder / SAVED_FILES), lasts=True)
+            self.saved = Store(history, Attachments(self.folder / SAVED_FILES, history.owner_of), lasts=True)
             if roster.closed:
                 closure.record(self.folder, True)
             if strays := self.saved.attachments.conversations() - set(self.saved.history.owners()):
@@ -61,6 +61,14 @@ class AppState:
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
+
+    def owner_now(self, owner: str, conversation: str) -> str:
+        """Who has a conversation that `owner` had, since `users claim` may come at any moment."""
+        return self.store(owner).history.owner_of(conversation) or owner
+
+    def is_with(self, asker: str, owner: str, conversation: str) -> bool:
+        """Whether work that `owner` began is the asker's. The database is read only if the two differ."""
+        return asker == owner or asker == self.owner_now(owner, conversation)
 
     def folder_of(self, owner: str, conversation: str) -> Path:
         return self.store(owner).attachments.folder(owner, conversation)
@@ -86,8 +94,8 @@ class AppState:
     def remove_derived(self, owner: str, conversation: str) -> None:
         """Once a conversation is deleted: its files, and all that is cached for it and for its scans."""
         attachments = self.store(owner).attachments
-        self.manager.forget({conversation, *attachments.scopes(owner, conversation)})
-        attachments.remove_all(owner, conversation)
+        self.manager.forget({conversation, *attachments.scopes(conversation=conversation)})
+        attachments.remove_all(conversation)
 
     def generation(self, **changes: object) -> Generation:
         """The configured values, with one request's changes."""

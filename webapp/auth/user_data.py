@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from models.errors import UserError
-from models.output import writing
 from models.settings import CACHE
 from models.utils.cache import Cache
 from webapp.auth.access import BROWSER
@@ -27,10 +26,8 @@ def of_browsers(folder: Path) -> dict[str, str]:
 
 def hand_over(folder: Path, owners: dict[str, str], new: str) -> None:
     """Gives these conversations to another owner. If they had one owner, that one's settings go with them."""
-    history, attachments = History(folder / DATABASE), Attachments(folder / SAVED_FILES)
-    for conversation, old in owners.items():
-        with writing(attachments.folder(new, conversation)):
-            attachments.hand_over(old, new, conversation)  # first, so that another try finds what is left to do
+    history = History(folder / DATABASE)
+    for conversation in owners:
         history.set_owner(conversation, new)
     if len(earlier := {*owners.values()}) == 1:
         history.rename_settings(preferences_row(earlier.pop()), preferences_row(new))
@@ -39,16 +36,21 @@ def hand_over(folder: Path, owners: dict[str, str], new: str) -> None:
 def delete(folder: Path, owner: str) -> int:
     """Returns how many conversations there were."""
     titles = History(folder / DATABASE).titles(owner) if exist(folder, owner) else []
-    scopes = {owner, *(one.id for one in titles), *Attachments(folder / SAVED_FILES).scopes(owner)}
+    attachments = Attachments(folder / SAVED_FILES)
+    scopes = {owner, *attachments.scopes(owner)}
+    for title in titles:
+        scopes |= {title.id, *attachments.scopes(conversation=title.id)}
     if not (cache := Cache(folder / CACHE)).forget(scopes):
         raise UserError(
             "{path} cannot be deleted: {cause}. Put that right, and purge again.",
             path=cache.folder,
             cause=cache.failure,
         )
-    count = History(folder / DATABASE).delete_all(owner, preferences_row(owner)) if exist(folder, owner) else 0
     try:
-        Attachments(folder / SAVED_FILES).remove_owner(owner)
+        for title in titles:  # first, since only the database tells where a claimed conversation's files are
+            attachments.remove_all(title.id)
+        count = History(folder / DATABASE).delete_all(owner, preferences_row(owner)) if exist(folder, owner) else 0
+        attachments.remove_owner(owner)
     except OSError as error:
         raise UserError(
             "{path} cannot be deleted: {cause}. Put that right, and purge again.",

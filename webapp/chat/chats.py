@@ -35,13 +35,14 @@ FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
 class Chats:
     def __init__(self, state: AppState) -> None:
         self.state, self.scans, self.searches = state, Scans(state), Searches(state)
-        self._writing: dict[tuple[str, str], AnswerJob] = {}  # by owner and conversation
+        self._writing: dict[str, AnswerJob] = {}  # by conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
         self._lock = threading.Lock()  # makes an action and the start of its answer one step
 
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
-        return self._writing.get((owner, conversation))
+        job = self._writing.get(conversation)
+        return job if job and self.state.is_with(owner, job.owner, conversation) else None
 
     def has_begun(self, attempt: Attempt) -> bool:
         if (job := self.writing(attempt.owner, attempt.conversation)) and job.entry.id == attempt.entry:
@@ -143,12 +144,14 @@ class Chats:
                 messages, notes = questions.messages(self.scans, stored, question, frames)
                 request = Request(messages, generation, sender=self.state.access.sender(owner, conversation))
                 self.state.manager.check(request)
+                folder = self.state.folder_of(owner, conversation)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
-            job = AnswerJob(self.state, owner, conversation, entry, self.state.manager.submit(request), files, notes)
-            self._writing[owner, conversation] = job
+            answer = self.state.manager.submit(request)
+            job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes)
+            self._writing[conversation] = job
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            job.start(on_end=lambda: self._writing.pop((owner, conversation)))
+            job.start(on_end=lambda: self._writing.pop(conversation))
 
     def load(self, owner: str, conversation: str) -> Conversation:
         if (stored := self.state.store(owner).history.load(owner, conversation)) is None:
@@ -179,10 +182,13 @@ class Chats:
                 draft = drafts.from_question(folder, question)
             for file in draft.files:
                 if not file.url:
-                    file.path = self.state.uploads.offer(owner, file.path, file.name)
-        self.scans.end(owner, conversation, unused)
-        self.state.manager.forget({*unused, conversation} if unused or not stored.entries else ())
-        self.state.store(owner).attachments.remove(owner, conversation, unused)
+                    file.path = self.state.uploads.offer(owner, file.path, file.name, conversation)
+        self.scans.end(conversation, unused)
+        self.state.manager.forget({*unused, conversation} if unused else ())
+        if stored.entries:
+            self.state.store(owner).attachments.remove(owner, conversation, unused)
+        else:
+            self.state.remove_derived(owner, conversation)
         return draft
 
     def show(self, owner: str, conversation: str, version: str) -> None:
@@ -212,20 +218,17 @@ class Chats:
         with contextlib.suppress(GoneError):
             with self._lock, store.history.change(owner, conversation) as stored:
                 stored.entries = []
-            self.stop(owner, conversation)
-            self.scans.end(owner, conversation)
+            if writing := self._writing.get(conversation):
+                writing.stop()
+            self.scans.end(conversation)
             self.state.remove_derived(owner, conversation)
 
     def hand_over(self, old: str, new: str) -> None:
         """Gives one browser's conversations to another."""
         if not self.state.saved.lasts or old == new:
             return
-        with self._lock:
-            owners = {title.id: old for title in self.state.saved.history.titles(old)}
-            for conversation in owners:
-                self.scans.end(old, conversation)
-            user_data.hand_over(self.state.folder, owners, new)
-            self.scans.resume_interrupted()
+        owners = {title.id: old for title in self.state.saved.history.titles(old)}
+        user_data.hand_over(self.state.folder, owners, new)
 
     def keep_open(self, owner: str, conversation: str, seconds: float) -> None:
         """A tab shows this conversation, and will say so again within so long. One that is not saved needs that."""
@@ -253,8 +256,6 @@ class Chats:
         self.state.unsaved.attachments.sweep(keep=owners)
         self.state.manager.forget(before - self.state.unsaved.attachments.scopes())
         self.state.manager.cache.sweep()
-        with self._lock:  # those of conversations that `users claim` has moved while they ran
-            self.scans.resume_interrupted()
 
     def expire(self, before: float) -> int:
         """Deletes the saved conversations that last changed before then, unless they are in use. Gives how many."""
@@ -262,7 +263,7 @@ class Chats:
         for owner, conversation in store.history.unchanged_since(before):
             with self._lock, contextlib.suppress(GoneError, ValueError):  # one that is damaged must not shield the rest
                 is_shown = self._shown_until.get(conversation, 0) > time.monotonic()
-                is_in_use = is_shown or self.writing(owner, conversation) or self.scans.any_in(owner, conversation)
+                is_in_use = is_shown or self.writing(owner, conversation) or self.scans.any_in(conversation)
                 if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
                     with store.history.change(owner, conversation) as stored:
                         stored.entries = []

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from models.conversation import Delta, Progress, Reply
 from models.errors import UserError, unavailable
@@ -26,6 +27,7 @@ class AnswerJob:
         state: AppState,
         owner: str,
         conversation: str,
+        folder: Path,
         entry: Entry,
         answer: Answer,
         files: list[str],
@@ -35,7 +37,8 @@ class AnswerJob:
         self._files, self._notes = files, notes
         self.state, self.owner, self.conversation, self._answer = state, owner, conversation, answer
         self.entry = entry  # the answer, which is stored when it ends
-        self._journal = Journal(state.folder_of(owner, conversation), self.entry)
+        self._folder = folder
+        self._journal = Journal(folder, self.entry)
         self.pieces: list[str] = []
         self.thoughts: list[str] = []  # the pieces of the reasoning
         self.progress: Progress | None = None
@@ -96,7 +99,7 @@ class AnswerJob:
         for shown in self.entry.reply.media if self.entry.reply else []:
             if shown.timestamps:
                 with contextlib.suppress(Exception):  # the answer stands without it
-                    home = self.state.folder_of(self.owner, self.conversation) / self._files[shown.index]
+                    home = self._folder / self._files[shown.index]
                     self.entry.strips.append(previews.strip(self.state.loader, files[shown.index], shown, home))
 
     def _save(self) -> bool:
@@ -104,7 +107,7 @@ class AnswerJob:
         store = self.state.store(self.owner)
         while True:
             try:
-                with store.history.change(self.owner, self.conversation) as conversation:
+                with store.history.change(None, self.conversation) as conversation:
                     conversation.add(self.entry)
                 return True
             except GoneError:  # deleted meanwhile, perhaps while a strip was being made

@@ -31,7 +31,7 @@ from webapp.store.conversation import Entry
 class Action(BaseModel):
     kind: Literal[
         "send", "example", "retry", "scan", "has_begun",
-        "edit", "undo", "drop", "segment", "pick", "part",
+        "edit", "undo", "drop", "segment", "pick", "part", "discard",
         "show", "clock", "rename", "stop", "delete", "leave", "stop_scan", "resume_scan", "prefer",
         "export", "download", "browse",
     ]  # fmt: skip
@@ -61,6 +61,7 @@ class Actions:
 
     def act(self, owner: str, action: Action) -> dict[str, Any]:
         chats, where, target = self.chats, (owner, action.conversation), action.target
+        uploads = chats.state.uploads
         match action.kind:
             case "send" | "example" | "retry" | "scan" | "has_begun":
                 return self._begin_once(owner, action)
@@ -76,6 +77,10 @@ class Actions:
                 chats.stop(*where)
             case "delete":
                 chats.delete(*where)
+                in_the_box = {file.path for file in action.files}
+                uploads.discard(owner, uploads.offered_from(*where) - in_the_box)
+            case "discard":
+                uploads.discard(owner, [file.path for file in action.files])
             case "leave":
                 chats.leave(*where)
             case "stop_scan":

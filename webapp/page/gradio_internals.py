@@ -32,6 +32,7 @@ SELECTORS = {
     "text": "#box textarea",
     "files": "#box input[type=file]",
     "attachments": "#box .thumbnail-wrapper",
+    "removeFile": "#box .delete-button",
 }
 # The rules that name Gradio's classes. page.css has the rest.
 STYLE = """

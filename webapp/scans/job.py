@@ -105,7 +105,8 @@ class ScanJob:
 
     def _watch(self) -> None:
         asked = self._asked
-        files = [self.state.attachment_or_error(self.owner, self.conversation, file) for file in asked.files]
+        owner = self.state.owner_now(self.owner, self.conversation)
+        files = [self.state.attachment_or_error(owner, self.conversation, file) for file in asked.files]
         scan = self._scan = Scan(
             self.state.manager,
             Videos(files, list(asked.notes)),
@@ -135,7 +136,7 @@ class ScanJob:
         """While the database is locked or the disk is full, it is tried again."""
 
         def change() -> None:
-            with self.state.store(self.owner).history.change(self.owner, self.conversation) as stored:
+            with self.state.store(self.owner).history.change(None, self.conversation) as stored:
                 for entry in stored.entries:
                     if entry.id == self.entry and entry.scan:
                         entry.scan.state, entry.error = "failed" if error else "finished", error

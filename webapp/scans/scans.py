@@ -18,15 +18,16 @@ log = logging.getLogger("shardchat")
 class Scans:
     def __init__(self, state: AppState) -> None:
         self.state = state
-        self._running: dict[tuple[str, str, str], ScanJob] = {}  # by owner, conversation and entry
+        self._running: dict[tuple[str, str], ScanJob] = {}  # by conversation and entry
         self._slots = Slots(AT_ONCE)
         self._lock = threading.RLock()  # makes a change of the stored state and of `_running` one step
 
     def running(self, owner: str, conversation: str, entry: str) -> ScanJob | None:
-        return self._running.get((owner, conversation, entry))
+        job = self._running.get((conversation, entry))
+        return job if job and self.state.is_with(owner, job.owner, conversation) else None
 
-    def any_in(self, owner: str, conversation: str) -> bool:
-        return any(key[:2] == (owner, conversation) for key in list(self._running))
+    def any_in(self, conversation: str) -> bool:
+        return any(key[0] == conversation for key in list(self._running))
 
     def store(self, owner: str, conversation: str, entry: str) -> ScanStore:
         return ScanStore(self.state.folder_of(owner, conversation), entry)
@@ -36,7 +37,7 @@ class Scans:
         return job.snapshot() if job else self.store(owner, conversation, entry).load()
 
     def start(self, owner: str, conversation: str, entry: str, asked: StoredScan, is_resumed: bool = False) -> None:
-        key = (owner, conversation, entry)
+        key = (conversation, entry)
 
         def forget() -> None:
             with self._lock:
@@ -44,7 +45,7 @@ class Scans:
                     del self._running[key]
 
         with self._lock:
-            job = self._running[key] = ScanJob(self.state, *key, asked, is_resumed)
+            job = self._running[key] = ScanJob(self.state, owner, *key, asked, is_resumed)
             job.start(self._slots, forget)
 
     def stop(self, owner: str, conversation: str, entry: str) -> None:
@@ -52,7 +53,7 @@ class Scans:
             with self.state.store(owner).history.change(owner, conversation) as stored:
                 if (asked := scan_in(stored.entry(entry))).state == "running":
                     asked.state = "stopped"
-            self.end(owner, conversation, {entry})
+            self.end(conversation, {entry})
 
     def resume(self, owner: str, conversation: str, entry: str) -> None:
         with self._lock:
@@ -64,23 +65,23 @@ class Scans:
             self.start(owner, conversation, entry, asked)
 
     def resume_interrupted(self) -> None:
-        """Those that were running when the server last ended, or when their owner changed."""
+        """Starts the scans that were running when the server last ended."""
         history = self.state.saved.history
         for owner, conversation in history.with_running_scans():
             try:
                 with self._lock:
                     stored = history.load(owner, conversation) or Conversation(owner=owner)
-                    for entry in (one for one in stored.entries if not self.running(owner, conversation, one.id)):
+                    for entry in stored.entries:
                         if entry.scan and entry.scan.state == "running":
                             self.start(owner, conversation, entry.id, entry.scan, is_resumed=True)
             except (UserError, ValueError, OSError) as error:  # one damaged conversation must not stop the server
                 log.warning("A scan in conversation %s cannot be resumed: %s", conversation, error)
 
-    def end(self, owner: str, conversation: str, entries: Container[str] | None = None) -> None:
+    def end(self, conversation: str, entries: Container[str] | None = None) -> None:
         """Ends some of a conversation's scans, or all. Once it returns, they write nothing more."""
         with self._lock:
             for key in list(self._running):
-                if key[:2] == (owner, conversation) and (entries is None or key[2] in entries):
+                if key[0] == conversation and (entries is None or key[1] in entries):
                     self._running[key].close()
                     del self._running[key]
 

@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from models.errors import UserError
 from models.utils import scratch
 from models.utils.lru import Lru
+from webapp.store.history import GoneError
 
 EXPIRY_SECONDS = 6 * 3600
 
@@ -46,8 +47,8 @@ class Uploads:
         self.folder = folder
         self._claimed: Lru[Path] = Lru(1000)
 
-    def _place(self, owner: str, name: str) -> Path:
-        return self.folder / f"{_hashed(owner)}-{secrets.token_hex(16)}" / Path(name).name
+    def _place(self, owner: str, name: str, conversation: str = "") -> Path:
+        return self.folder / f"{_hashed(owner)}-{conversation}-{secrets.token_hex(16)}" / Path(name).name
 
     def claim(self, owner: str, path: str) -> str:
         """Moves a file from where Gradio put it, a place that it shares with every upload of the same content."""
@@ -60,10 +61,13 @@ class Uploads:
         self._claimed.put(source, target)
         return str(target)
 
-    def offer(self, owner: str, source: Path, name: str) -> Path:
-        """Makes a file of ours look as if `owner` had just uploaded it."""
-        _duplicate(source, target := self._place(owner, "file" + Path(name).suffix[:16]))
+    def offer(self, owner: str, source: Path, name: str, conversation: str = "") -> Path:
+        """Makes a file of ours look as if `owner` had just uploaded it. It may come out of a `conversation`."""
+        _duplicate(source, target := self._place(owner, "file" + Path(name).suffix[:16], conversation))
         return target
+
+    def offered_from(self, owner: str, conversation: str) -> set[Path]:
+        return set(self.folder.glob(f"{_hashed(owner)}-{conversation}-*/*")) if conversation else set()
 
     def owns(self, owner: str, path: Path) -> bool:
         is_inside = path.parent.parent == self.folder and ".." not in path.parts
@@ -87,16 +91,27 @@ class Uploads:
 
 
 class Attachments:
-    """One folder for each conversation, inside one for its owner. No user chooses any part of a path."""
+    """One folder for each conversation, inside one for its first owner. No user chooses any part of a path.
 
-    def __init__(self, folder: Path) -> None:
-        self.root = folder
+    A folder never moves, since answers and scans hold paths into it. The database alone says whose it is.
+    """
+
+    def __init__(self, folder: Path, owner_of: Callable[[str], str | None] = lambda _: None) -> None:
+        """`owner_of` gives a conversation's owner. Conversations that cannot change hands do without it."""
+        self.root, self._owner_of = folder, owner_of
 
     def folder(self, owner: str, conversation: str) -> Path:
-        return self.root / _hashed(owner) / conversation
+        own, holder = self.root / _hashed(owner) / conversation, self._owner_of(conversation)
+        if holder not in (None, owner):
+            raise GoneError("This conversation has been deleted.")
+        if holder is None or own.exists():
+            return own
+        return next(self.root.glob(f"*/{conversation}"), own)
 
     def owns(self, owner: str, path: Path) -> bool:
-        return path.parent.parent == self.root / _hashed(owner) and ".." not in path.parts
+        with contextlib.suppress(GoneError):
+            return ".." not in path.parts and path.parent == self.folder(owner, path.parent.name)
+        return False
 
     def keep(self, owner: str, conversation: str, file: str, source: Path | None, preview: bytes) -> None:
         """With no `source`, only the preview is kept."""
@@ -118,14 +133,10 @@ class Attachments:
         with contextlib.suppress(OSError):  # it holds others
             folder.rmdir()
 
-    def remove_all(self, owner: str, conversation: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.folder(owner, conversation))
-
-    def hand_over(self, old: str, new: str, conversation: str) -> None:
-        if (source := self.folder(old, conversation)).exists():
-            (target := self.folder(new, conversation)).parent.mkdir(exist_ok=True)
-            source.rename(target)
+    def remove_all(self, conversation: str) -> None:
+        for folder in list(self.root.glob(f"*/{conversation}")):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(folder)
 
     def scopes(self, owner: str = "", conversation: str = "*") -> set[str]:
         """The ids of conversations and of their scans, by the names of their files. With no owner, everyone's."""

@@ -113,6 +113,10 @@ class History:
         """Of every conversation, by its id."""
         return dict(self._read("SELECT id, owner FROM conversations"))
 
+    def owner_of(self, conversation: str) -> str | None:
+        with self._transaction(writes=False) as db:
+            return _owner_of(db, conversation)
+
     def has_owners(self, kind: str) -> bool:
         """Whether an owner whose name begins so has conversations or settings."""
         query = (
@@ -126,7 +130,7 @@ class History:
 
     def holds(self, conversation: str) -> bool:
         """Whoever its owner is."""
-        return bool(self._read("SELECT 1 FROM conversations WHERE id = ?", conversation))
+        return self.owner_of(conversation) is not None
 
     def with_running_scans(self) -> list[tuple[str, str]]:
         """The owner and the id of each. In a message's text the quotation marks would be escaped."""
@@ -157,12 +161,17 @@ class History:
             return _load(db, owner, conversation)
 
     @contextlib.contextmanager
-    def change(self, owner: str, conversation: str, is_new: bool = False) -> Iterator[Conversation]:
-        """Gives it as it is stored, and stores it as the block leaves it. One that is left empty is deleted."""
-        self._migrate(owner, conversation)
+    def change(self, owner: str | None, conversation: str, is_new: bool = False) -> Iterator[Conversation]:
+        """Gives a conversation, and stores it as the block leaves it. One that is left empty is deleted.
+
+        Work that has begun gives None for the owner, since it belongs to the conversation, whoever has that by now.
+        """
+        if owner:
+            self._migrate(owner, conversation)
         with self._transaction() as db:
-            found = _load(db, owner, conversation)
-            if is_new and not db.execute("SELECT 1 FROM conversations WHERE id = ?", [conversation]).fetchone():
+            holder = _owner_of(db, conversation)
+            found = _load(db, holder, conversation) if holder and owner in (None, holder) else None
+            if is_new and owner and not holder:
                 found = Conversation(id=conversation, owner=owner)
             if found is None:
                 raise GoneError("This conversation has been deleted.")
@@ -172,7 +181,7 @@ class History:
                 db.execute(
                     "REPLACE INTO conversations (id, owner, title, updated, head, format, entries) "
                     "VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    [found.id, owner, found.title, time.time(), found.head, FORMAT_VERSION, entries],
+                    [found.id, found.owner, found.title, time.time(), found.head, FORMAT_VERSION, entries],
                 )
             else:
                 db.execute("DELETE FROM conversations WHERE id = ?", [found.id])
@@ -215,6 +224,12 @@ def _upgrade(db: sqlite3.Connection) -> None:
         for step in migrations.STEPS[version:]:
             step(db)
         db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _owner_of(db: sqlite3.Connection, conversation: str) -> str | None:
+    return next(
+        (owner for (owner,) in db.execute("SELECT owner FROM conversations WHERE id = ?", [conversation])), None
+    )
 
 
 def _load(db: sqlite3.Connection, owner: str, conversation: str) -> Conversation | None:

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from models.errors import UserError
 from models.utils.i18n import Text
-from webapp.store.conversation import Entry
+from webapp.store.conversation import Conversation, Entry
 from webapp.store.folder import Store
 
 ENDING = ".answer"
@@ -56,10 +56,19 @@ def recover(store: Store) -> None:
                 with store.history.change(owners[path.parent.name], path.parent.name) as stored:
                     known = {entry.id for entry in stored.entries}
                     if (entry := _read(path)) and entry.parent in known and entry.id not in known:
-                        stored.add(entry)
+                        _put_back(stored, entry)
                 _remove(path)
         except (OSError, ValueError, UserError) as error:
             log.warning("An answer that was cut off in conversation %s is not stored yet: %s", path.parent.name, error)
+
+
+def _put_back(stored: Conversation, answer: Entry) -> None:
+    """Adds a recovered answer. If the conversation has gone on since, the later turns stay on show."""
+    questions = [entry.id for entry in stored.path() if entry.role == "user"]
+    if questions[-1:] == [answer.parent]:
+        stored.add(answer)
+    else:
+        stored.entries.insert(stored.entries.index(stored.entry(answer.parent)) + 1, answer)
 
 
 def _read(path: Path) -> Entry | None:

@@ -2,10 +2,10 @@
 import { openClockDialog } from "./clock.js";
 import { showProblem } from "./conversation.js";
 import { $, $$, on } from "./dom.js";
-import { box, forServer, joined, NO_RANGE, withFields } from "./draft.js";
+import { box, forServer, heldFiles, joined, NO_RANGE, withFields } from "./draft.js";
 import { gradio } from "./options.js";
 import { changeFiles, numberOf, previews, withSelection } from "./previews.js";
-import { post } from "./server.js";
+import { post, request } from "./server.js";
 import { addTools } from "./tools.js";
 import { viewFileInBox } from "./viewer.js";
 
@@ -66,6 +66,16 @@ on("input", ".preview [name=pages]", (field) => {
   const number = numberOf(field);
   changeFiles((files) => withSelection(files, number, { pages: field.value }));
 });
+
+/** The server deletes an upload that is removed from the box, unless another part of it stays. @param {Event} event */
+function discardRemoved({ target }) {
+  if (!(target instanceof Element) || !target.closest(gradio.removeFile)) return;
+  const file = box.files[numberOf(target)];
+  if (file && heldFiles().filter(({ path }) => path === file.path).length === 1)
+    request("discard", { files: [forServer(file)] }).catch(() => {}); // it expires anyway
+}
+
+document.addEventListener("click", discardRemoved, { capture: true }); // before Gradio takes the file out
 
 function showRange(/** @type {boolean} */ isOpen) {
   $("#range .fields").hidden = !isOpen;

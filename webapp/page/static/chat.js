@@ -218,7 +218,8 @@ export async function rename(/** @type {string} */ text) {
 }
 
 export async function remove() {
-  if (confirm(words.delete) && (await act("delete"))) open("");
+  const files = draft.heldFiles().map(draft.forServer);
+  if (confirm(words.delete) && (await act("delete", { files }))) open("");
 }
 
 export async function exportAs(/** @type {string} */ target) {

@@ -58,6 +58,9 @@ export function forServer({ path, orig_name: name, selection }) {
   return { [path.startsWith("file:") ? "url" : "path"]: path, name, selection };
 }
 
+/** The files in the box, with those that an edit has set aside. @returns {BoxFile[]} */
+export const heldFiles = () => [...box.files, ...(box.editing?.aside.files ?? [])];
+
 /** @param {...Draft} drafts @returns {Fields["box"]} */
 export function joined(...drafts) {
   const texts = drafts.map((draft) => draft.text).filter((text) => text?.trim());

@@ -75,7 +75,7 @@ interface Options {
   root: string;
   language: string;
   /** What the scripts need to know of Gradio, from gradio_internals.py. */
-  gradio: Record<"toggle" | "openToggle" | "buttons" | "text" | "files" | "attachments", string> & {
+  gradio: Record<"toggle" | "openToggle" | "buttons" | "text" | "files" | "attachments" | "removeFile", string> & {
     unchanged: object;
   };
   /** The names of the generation settings, in the order of their controls. */
