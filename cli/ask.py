@@ -59,6 +59,9 @@ def _stream(manager: Manager, request: Request, quiet: bool) -> Reply:
                 status.update(event.text)
             elif isinstance(event, Delta) and not quiet:
                 status.stop()
+                if event.retracts:  # it has been printed, so the answer gets a paragraph of its own
+                    print("\n", flush=True)
+                    continue
                 if event.is_reasoning:
                     err.print(("" if was_reasoning else "Thinking: ") + printable(event.text), style="dim", end="")
                 else:

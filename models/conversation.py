@@ -12,7 +12,7 @@ from .errors import UserError
 from .selection import Crop, Selection
 from .settings import Generation
 from .utils.fair_queue import QueueKey
-from .utils.i18n import Text
+from .utils.i18n import Text, omissions_first
 
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
@@ -83,6 +83,7 @@ class Interest:
     """Where in a file the frames or the pages are best spent, if the model cannot be shown enough of them."""
 
     events: tuple[tuple[float, ...], ...] = ()  # for each, the times at which the picture changes
+    departures: tuple[int, ...] = ()  # the events that only put a part of the scene back as it was earlier
     nearest: tuple[float, ...] = ()  # the times that are nearest to the question, the best first
     pages: tuple[int, ...] = ()  # the same for a document
 
@@ -163,6 +164,7 @@ class Message(Generic[Attached]):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of the call whose result this is
     reasoning: str = ""  # what the assistant thought first, which some templates show again within a tool loop
+    unread: tuple[str, ...] = ()  # the names of the fields that came with it and are not used
 
     @property
     def text(self) -> str:
@@ -177,7 +179,7 @@ class Message(Generic[Attached]):
         parts: list[str | Converted] = []
         for part in self.parts:
             parts += [part] if isinstance(part, str) else change(part)
-        return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id, self.reasoning)
+        return Message(self.role, tuple(parts), self.tool_calls, self.tool_call_id, self.reasoning, self.unread)
 
     def with_attachments(self, files: Iterable[Converted]) -> "Message[Converted]":
         pending = iter(files)
@@ -324,6 +326,7 @@ class Delta:
     is_reasoning: bool = False
     logprobs: tuple[TokenLogprob, ...] = ()  # of the answer's tokens since the last Delta
     tool_call: ToolCall | None = None  # with the next piece of its arguments. All pieces of a call have the same id
+    retracts: bool = False  # whether the answer so far has turned out to be reasoning, which this gives again
 
 
 @dataclass(frozen=True)
@@ -405,10 +408,10 @@ class Reply:
     marked_text: str = ""  # `text` with the special tokens around boxes and their labels, if it had any
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
-        """The fields of `ask --json`, whose notes begin with those about the model and its placement."""
+        """The fields of `ask --json`. The notes about the model and its placement follow any omissions."""
         internal = ("logprobs", "tool_calls", "marked_text", "fingerprint")
         return {name: value for name, value in vars(self).items() if name not in internal} | {
-            "notes": [*map(str, model_notes + self.notes)],
+            "notes": [*map(str, omissions_first(model_notes + self.notes))],
             "media": [shown.to_json() for shown in self.media],
             "transcript": [*map(asdict, self.transcript)],
             "boxes": [box.to_json() for box in self.boxes],
@@ -418,3 +421,4 @@ class Reply:
 
 # Any number of Progress and Delta, then exactly one Reply or UserError.
 Event = Progress | Delta | Reply | UserError
+Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]  # it returns what cancels the request

@@ -95,6 +95,8 @@ class Chat:
                 if isinstance(event, Delta) and not event.is_reasoning:
                     text += event.text
                     yield event.text
+                elif isinstance(event, Delta) and event.retracts:
+                    text = ""
         except GeneratorExit:
             self._remember(arranged, text)
             raise

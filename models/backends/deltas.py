@@ -9,9 +9,13 @@ from ..conversation import Delta, Reply, TokenLogprob, ToolCall
 from ..engine.output.detokenizer import Output
 from ..engine.output.reasoning import TAGS, ReasoningParser
 from ..structured.calls import CUT_OFF, new_call
+from ..utils.i18n import Text
 from .base import Sink
+from .unopened import UnopenedBlock
 
-OPENING = "<think>"
+RETRACTED = Text(
+    "The server marked the model's reasoning only at its end, so a stream showed it as part of the answer."
+)
 
 
 def _logprob(entry: Any) -> TokenLogprob:
@@ -20,22 +24,32 @@ def _logprob(entry: Any) -> TokenLogprob:
     return TokenLogprob(entry.token, logprob, tuple(top), None if entry.bytes is None else bytes(entry.bytes))
 
 
+def _texts(delta: Any) -> tuple[str, str]:
+    """A delta's reasoning and its answer. Mistral's servers give both as a list of parts."""
+    fields = (getattr(delta, name, None) for name in ("reasoning_content", "reasoning"))
+    reasoning = next((text for text in fields if text and isinstance(text, str)), "")
+    content = getattr(delta, "content", None) or getattr(delta, "refusal", None)
+    if isinstance(content, list):
+        reasoning += "".join(_joined(part.get("thinking")) for part in content)
+    return reasoning, _joined(content)
+
+
+def _joined(content: Any) -> str:
+    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else content or ""
+
+
 class DeltaReader:
-    """Passes text on to a sink, and keeps it in a reply.
+    """Passes text on to a sink, and keeps it in a reply."""
 
-    With `may_be_open`, the server's template may have left a think block open, which only its closing tag would show.
-    Text that comes with no sign of either kind then waits for that tag, or for the end.
-    """
-
-    def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], may_be_open: bool, prefix: str = "") -> None:
+    def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], block: UnopenedBlock, prefix: str = "") -> None:
         self.reply, self._sink, self._output = reply, sink, Output(stop, prefix)
+        self.block = block
         self.tool = ""  # the tool whose arguments the answer is, where a schema stands in for a call
         self.is_sent = False  # whether the request has gone to the server
         self.first_at, reply.logprobs = 0.0, self._output.logprobs
         self._parser: ReasoningParser | None = ReasoningParser(
             has_begun=bool(prefix)
         )  # None once the server has shown that it parses
-        self._undecided = "" if may_be_open else None
         self._calls: dict[int, ToolCall] = {}
         self._lock = threading.Lock()  # whichever thread cancels the request calls `finish`
 
@@ -48,9 +62,7 @@ class DeltaReader:
         for piece in getattr(delta, "tool_calls", None) or []:
             name, arguments = (getattr(piece.function, field, None) or "" for field in ("name", "arguments"))
             self._add_to_call(piece.index, ToolCall(piece.id or "", name, arguments))
-        fields = (getattr(delta, name, None) for name in ("reasoning_content", "reasoning"))
-        reasoning = next((text for text in fields if text and isinstance(text, str)), "")
-        text = getattr(delta, "content", None) or ""
+        reasoning, text = _texts(delta)
         if self.tool and text:
             self._add_to_call(0, ToolCall("", self.tool, text))
             text = ""
@@ -63,8 +75,8 @@ class DeltaReader:
         self.reply.completion_tokens += 1  # until the server gives its own count
         with self._lock:
             if reasoning:
-                text, self._undecided, self._parser = (self._undecided or "") + text, None, None
-            self._release(reasoning if self.reply.reasoning else reasoning.lstrip(), self._decided(text), final=False)
+                text, self._parser = self.block.settle() + text, None
+            self._release(reasoning if self.reply.reasoning else reasoning.lstrip(), text, final=False)
 
     def _add_to_call(self, index: int, piece: ToolCall) -> None:
         """A call is passed on from when it has a name."""
@@ -85,27 +97,34 @@ class DeltaReader:
                 self._sink(Delta("", tool_call=replace(call, arguments="{}")))
         self.reply.tool_calls = [replace(call, arguments=call.arguments or "{}") for call in calls]
 
+    def stop_holding(self) -> None:
+        with self._lock:
+            self.block.is_held = False
+            self._release("", "", final=False)
+
     def finish(self) -> None:
         with self._lock:
-            text, self._undecided = self._undecided or "", None
-            self._release("", text, final=True)
-
-    def _decided(self, new: str) -> str:
-        if self._undecided is None:
-            return new
-        text, self._undecided = self._undecided + new, None
-        if text.lstrip().startswith(tuple(TAGS)):
-            return text
-        before, closed, _ = text.partition(TAGS[OPENING])
-        if closed:
-            return text if OPENING in before else OPENING + text
-        self._undecided = text
-        return ""
+            self._release("", "", final=True)
 
     def _release(self, reasoning: str, text: str, final: bool) -> None:
+        was_found = self.block.is_found
+        text = self.block.add(text, final)
+        is_retracted = self.block.is_found and not was_found and bool(self._output.text)
+        if self.block.is_found and not was_found:
+            self._start_again()
         if self._parser:
             reasoning, text = self._output.parse(self._parser, text, final)
+        elif not self._output.text:  # a server that parses may leave the closing tag in the answer
+            for closing in TAGS.values():
+                text = text.lstrip().removeprefix(closing)
         deltas = self._output.release(reasoning, text, final)
         self.reply.text, self.reply.reasoning = self._output.text, self._output.reasoning
+        if is_retracted:
+            deltas[0] = replace(deltas[0], retracts=True)
+            self.reply.notes.append(RETRACTED)
         for delta in deltas:
             self._sink(delta)
+
+    def _start_again(self) -> None:
+        self._output, self._parser = Output(tuple(self._output.stop)), ReasoningParser()
+        self._output.logprobs = self.reply.logprobs

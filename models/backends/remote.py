@@ -21,7 +21,7 @@ from ..media.source import Media, View
 from ..settings import Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
-from ..utils.i18n import Text
+from ..utils.i18n import Omission, Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from ..utils.units import MIB
@@ -33,8 +33,10 @@ from .exchange import Exchange
 from .failures import explain
 from .parts import as_messages, as_parts
 from .server import Server
+from .unopened import NEVER_THINKS, THINKS, UnopenedBlock, named_as
 
 PARTS_KEPT = 16 * MIB  # of frames as they are sent. That is a few videos
+DOUBT_SECONDS = 1.0  # for which an unknown model's first answer is held, in case it is reasoning
 
 
 class RemoteBackend(Backend):
@@ -164,8 +166,8 @@ class RemoteBackend(Backend):
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
         cancelled, reply = threading.Event(), Reply()
         # Any server but ours would look for stop strings in the reasoning too, so they are looked for here.
-        thinks = request.generation.thinking == "on" and not self.server.is_shardchat and not request.prefix
-        reader = DeltaReader(reply, sink, request.stop if thinks else (), thinks, request.prefix)
+        thinks = self._thinks_for(request)
+        reader = DeltaReader(reply, sink, request.stop if thinks else (), self._block(request, thinks), request.prefix)
         request = replace(request, stop=()) if thinks else request
 
         def ended(future: concurrent.futures.Future[None]) -> None:
@@ -190,6 +192,30 @@ class RemoteBackend(Backend):
             future.cancel()
 
         return cancel
+
+    def _thinks_for(self, request: Request) -> bool:
+        """Whether reasoning is to be expected in the text. Many a model thinks whatever the request says."""
+        server = self.server
+        if server.is_shardchat or request.prefix:
+            return False
+        if request.generation.thinking == "on":
+            return True
+        if (seen := server.leaves_block_open.get(self.model)) is not None:
+            return seen
+        if self.thinking.mode == "switch":
+            return not (
+                server.dialect.takes_switch or server.dialect.takes_effort or request.generation.is_given("thinking")
+            )
+        is_closed = self.thinking.mode == "always" and request.forbids_thinking and server.dialect.takes_prefix
+        return named_as(THINKS, self.identity.names) and not is_closed
+
+    def _block(self, request: Request, thinks: bool) -> UnopenedBlock:
+        has_answered = self.model in self.server.leaves_block_open
+        is_known = has_answered or named_as(NEVER_THINKS, self.identity.names)
+        block = UnopenedBlock(is_expected=thinks, is_held=thinks or not is_known)
+        if self.server.is_shardchat or request.prefix:
+            block.settle()
+        return block
 
     async def _answer(self, request: Request, reader: DeltaReader, sink: Sink, cancelled: threading.Event) -> None:
         reply, server = reader.reply, self.server
@@ -216,6 +242,8 @@ class RemoteBackend(Backend):
             reader.is_sent = True
             await self._read(await exchange.open(messages), request, reader)
             reader.finish()
+            if request.generation.thinking == "off" and not request.prefix:
+                server.leaves_block_open[self.model] = server.leaves_block_open.get(self.model) or reader.block.is_found
             exchange.check_not_cut(reply.prompt_tokens)
             reply.notes += [] if server.is_shardchat else say_if_cut(messages, reply, self.name)
             reader.end_calls(is_cut_off=reply.finish_reason == "length")
@@ -258,13 +286,18 @@ class RemoteBackend(Backend):
 
     async def _read(self, stream: Any, request: Request, reader: DeltaReader) -> None:
         reply, finished = reader.reply, False
+        doubt: asyncio.TimerHandle | None = None
         tells_cached = self.server.may_tell_cached(request.cache_owner)
         async with stream:
             async for chunk in stream:
                 for choice in chunk.choices or []:
                     reader.add(choice)
+                    if choice.finish_reason == "content_filter":
+                        reply.notes.append(Omission("{name} cut its answer off with a content filter.", name=self.name))
                     if choice.finish_reason and choice.finish_reason not in ("abort", "error"):
                         reply.finish_reason, finished = "length" if choice.finish_reason == "length" else "stop", True
+                if reader.first_at and reader.block.is_held and not reader.block.is_expected and not doubt:
+                    doubt = self._loop.call_later(DOUBT_SECONDS, reader.stop_holding)
                 self.read_extras(chunk.model_extra or {}, request, reply)
                 self._credit(chunk, reply)
                 if usage := chunk.usage:

@@ -42,6 +42,8 @@ class Server:
         self.video_fields: dict[str, Any] = {}  # that keep it from sampling a clip again
         # The fewest alternatives for which it has refused logprobs, by whether the request had tools.
         self.refused_logprobs = {False: math.inf, True: math.inf}
+        # Whether a model has ever sent a lone closing tag, for each that has answered with thinking off.
+        self.leaves_block_open: dict[str, bool] = {}
         self._takes_video: bool | None = None
         self._asking_about_video = asyncio.Lock()
         self._secret, self._cache_owners = secrets.token_bytes(32), set[str]()

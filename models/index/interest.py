@@ -9,6 +9,7 @@ from .. import limits
 from ..conversation import Attachment, Interest, Progress
 from ..errors import UserError
 from ..media.changes import stored_changes
+from ..media.departures import find_departures
 from ..media.loader import Report
 from ..media.selection import span
 from ..media.source import Media
@@ -73,8 +74,9 @@ class InterestSearch:
         return Interest()
 
     def _events(self, media: Media) -> Interest:
-        changed = self._index.changes_in(media)
-        return Interest(events=tuple(map(tuple, bursts([media.source.times[frame] for frame in changed]))))
+        index = self._index
+        events = tuple(map(tuple, bursts([media.source.times[frame] for frame in index.changes_in(media)])))
+        return Interest(events, tuple(find_departures(index.loader, index.cache, media, events, index.cancelled)))
 
     def _near_question(self, media: Media) -> Interest | None:
         try:

@@ -1,11 +1,12 @@
-"""Divides a video into windows, and chooses each one's frames, from the moments at which it changes."""
+"""Divides a video into windows, and chooses each one's frames, from the moments at which it changes or has speech."""
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..conversation import Cue
 from .decode.change import SAMPLE_SECONDS
 from .selection import frame_at
 from .source import Source
@@ -13,6 +14,7 @@ from .source import Source
 STEP_SECONDS = 1.6  # between two frames while things change, so that whatever lasts two seconds is in one
 SHORTEST_SECONDS = 0.01  # of a window. A shorter one would be given as lasting no time
 LEAST_STILL_SECONDS = 4.0  # a shorter pause is part of the change around it
+LEAST_SILENT_SECONDS = 10.0  # a shorter pause is part of the speech around it
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,45 @@ class Divider:
             yield from self._pack(self._moments(burst, start, start := end if is_last else ends, is_last))
         if start < end:
             yield self._still(start, end)
+
+    def with_speech(self, segments: Iterable[Segment], cues: Sequence[Cue]) -> list[Segment]:
+        """Speech is activity too, so a still stretch is divided into windows for as long as someone speaks in it."""
+        windows: list[Segment] = []
+        spoken = _spoken_spans(cues)
+        for segment in segments:
+            if not segment.still:
+                windows.append(segment)
+                continue
+            start = segment.start
+            for first, last in spoken:
+                if last <= start or first >= segment.end or start == segment.end:
+                    continue
+                if first - start >= LEAST_SILENT_SECONDS:
+                    windows.append(self._still(start, first))
+                    start = first
+                end = last if segment.end - last >= LEAST_SILENT_SECONDS else segment.end
+                self._add_speech(windows, start, end)
+                start = end
+            if start < segment.end:
+                windows.append(self._still(start, segment.end))
+        return windows
+
+    def _add_speech(self, windows: list[Segment], start: float, end: float) -> None:
+        """A brief change just before the speech, such as to the next slide, begins the speech's first window."""
+        leading: tuple[Sample, ...] = ()
+        if windows and not windows[-1].still:
+            change = windows[-1]
+            seconds = change.end - change.start
+            if seconds < SAMPLE_SECONDS + SHORTEST_SECONDS:  # a cut, whose frame is the still picture
+                start = windows.pop().start
+            elif seconds < min(LEAST_STILL_SECONDS, self.longest / 3) and len(change.samples) < self.most_frames:
+                leading = windows.pop().samples
+        origin = leading[0].start if leading else start
+        count = math.ceil((end - origin) / self.longest - 1e-9)
+        edges = [start, *(origin + (end - origin) * number / count for number in range(1, count)), end]
+        for left, right in itertools.pairwise(edges):
+            windows.append(Segment(False, leading + self._still(left, right).samples))
+            leading = ()
 
     def _on_screen(self, time: float) -> int:
         return max(0, bisect.bisect_right(self.times, time + 1e-6) - 1)
@@ -114,6 +155,17 @@ class Divider:
                 window = []
             window.append(sample)
         yield Segment(False, tuple(window))
+
+
+def _spoken_spans(cues: Sequence[Cue]) -> list[tuple[float, float]]:
+    spans: list[tuple[float, float]] = []
+    for cue in cues:
+        end = max(cue.end, cue.start + STEP_SECONDS)
+        if spans and cue.start - spans[-1][1] < LEAST_SILENT_SECONDS:
+            spans[-1] = spans[-1][0], max(spans[-1][1], end)
+        else:
+            spans.append((cue.start, end))
+    return spans
 
 
 def either_side(sample: Sample, source: Source) -> Segment:

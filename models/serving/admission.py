@@ -13,7 +13,7 @@ from ..backends.run import recording
 from ..conversation import Progress, Reply, Request, Sender
 from ..errors import UserError, queue_full, unavailable
 from ..settings import Settings
-from ..speech.prompt import add_transcripts
+from ..speech.prompt import with_transcripts
 from ..utils.fair_queue import FairQueue
 from ..utils.i18n import Text, two_sentences
 from .answer import Answer
@@ -223,10 +223,11 @@ class Admission:
         transcripts = answer.transcripts
         try:
             answer.model, answer.notes = backend.identity, self._notes
-            has_news = any(one.cues or one.notes for one in transcripts)
-            transcribed = add_transcripts(answer.request, transcripts, backend.safe_context) if has_news else None
-            submit = self._media.interests.around(recording(backend, not self.is_locked))
-            answer.hand_to(submit, self.settings.time_limit, transcribed)
+            interests = self._media.interests
+            submit = interests.around(recording(backend, not self.is_locked))
+            if any(one.cues or one.notes for one in transcripts):
+                submit = interests.around(with_transcripts(submit, transcripts, backend.safe_context))
+            answer.hand_to(submit, self.settings.time_limit)
         except Exception as error:
             log.exception("A request could not be handed to the backend")
             answer.put(unavailable(error))

@@ -9,15 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 
-from ..conversation import Delta, Event, Progress, Reply, Request, Stage, Transcript
+from ..conversation import Delta, Event, Progress, Reply, Request, Stage, Submit, Transcript
 from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
-from ..speech.prompt import Transcribed
-from ..utils.i18n import Text
+from ..utils.i18n import Text, omissions_first
+from .unread import say_unread
 from .usage_timer import Activity, UsageTimer
 
-Submit = Callable[[Request, Callable[[Event], None]], Callable[[], None]]
 # In the other stages a request waits, which its time limit leaves out.
 WORKING = ("change", "index", "decode", "encode", "prompt")
 ON_THE_CARDS = ("encode", "prompt")
@@ -58,7 +57,6 @@ class Answer:
         self._stop_work: Callable[[], None] | None = None
         self._out_of_time = 0.0  # the limit, once it has been reached
         self._cancelled = False
-        self._transcribed: Transcribed | None = None
         self.notes: list[str] = []  # about the model, for the reply
         self.ended = threading.Event()
         self._lock = threading.RLock()
@@ -67,14 +65,11 @@ class Answer:
     def has_begun(self) -> bool:
         return bool(self._first_text_at)
 
-    def hand_to(self, submit: Submit, seconds: float, transcribed: Transcribed | None = None) -> None:
+    def hand_to(self, submit: Submit, seconds: float) -> None:
         with self._lock:
             if not self._cancelled:
-                self._seconds, self._transcribed = seconds, transcribed
-                self._stop_work = submit(
-                    transcribed.request if transcribed else self.request,
-                    functools.partial(self._receive, self._attempt),
-                )
+                self._seconds = seconds
+                self._stop_work = submit(self.request, functools.partial(self._receive, self._attempt))
 
     def take_back(self) -> bool:
         """Ends the backend's work on it, to be handed over again. Returns False if it is too late for that."""
@@ -136,9 +131,8 @@ class Answer:
 
     def _complete(self, reply: Reply) -> Reply | UserError:
         reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
-        reply.notes = [*self.notes, *reply.notes]
-        if self._transcribed:
-            self._transcribed.add_to(reply)
+        unread = say_unread(name for message in self.request.messages for name in message.unread)
+        reply.notes = omissions_first([*self.notes, *reply.notes, *unread])
         if self._cancelled_because and reply.finish_reason == "cancelled":
             if not reply.text or self.request.low_priority:  # a task would keep the piece as a whole answer
                 return UserError(self._cancelled_because)

@@ -11,11 +11,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..backends.base import Sink
-from ..conversation import Event, Progress, Reply, Request
+from ..conversation import Event, Progress, Reply, Request, Submit
 from ..errors import InterestWantedError, UserError, unavailable
 from ..media.loader import CORES, MediaLoader, Report
 from ..utils.slots import CancelledError, Slots
-from .answer import Submit
 
 if TYPE_CHECKING:
     from ..index.index import Index
@@ -86,13 +85,13 @@ class Round:
             threading.Thread(target=self._go_round, args=(event.numbers,), daemon=True).start()
             return
         if isinstance(event, Reply):
-            event.notes = [*event.notes, *self._notes]
+            event.notes = [*event.notes, *(note for note in self._notes if note not in event.notes)]
         self._sink(event)
 
     def _go_round(self, wanted: tuple[int, ...]) -> None:
         try:
             request, self._notes = self._finder.find(self._request, wanted, self._cancelled, self._sink)
-            stop = self._submit(request, self._receive)
+            stop = self._submit(replace(request, offers_interest=False), self._receive)
             with self._lock:
                 self._stop = stop
             if self._cancelled.is_set():

@@ -1,6 +1,7 @@
 """Messages in OpenAI's form, as a batch's list or a program gives them, and as a program gets them back."""
 
 import base64
+import json
 import mimetypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 from ..conversation import Attachment, Message, Role, Sampling, ToolCall
 from ..errors import UserError
 from ..selection import Crop, Selection
+from ..serving.unread import unread_fields
 from ..utils.pages import parse_pages
 from ..utils.units import MIB, parse_time
 
@@ -21,6 +23,10 @@ ROLES: dict[str, Role] = {
 }
 MEDIA_KEYS = ("image_url", "video_url", "image", "video", "file", "file_data", "url", "path")
 SAMPLING = {"fps": float, "max_frames": int, "min_frames": int, "max_pixels": int, "min_pixels": int}
+SOURCE_KEYS = ("file_data", "url", "bytes", "path")
+PART_KEYS = {"type", "filename", "file_id", "start", "end", "video_start", "video_end", "pages", "crop", "detail"}
+PART_KEYS |= {"num_frames", "nframes", *SAMPLING}
+KEYS_BY_ROLE = {"assistant": ("tool_calls", "reasoning_content", "reasoning"), "tool": ("tool_call_id", "name")}
 LOW_DETAIL = 512 * 512
 LARGEST_INLINE = 64 * MIB
 
@@ -39,32 +45,47 @@ def _message(turn: Mapping[str, Any], attach: Attach) -> Message[Attachment]:
     named = str(turn.get("role") or turn.get("from") or "")
     if not (role := ROLES.get(named.lower())):
         raise UserError("A message has the role '{role}'. Give system, user, assistant or tool.", role=named[:40])
-    content = turn.get("value") if turn.get("content") is None else turn["content"]
+    content_key = "value" if turn.get("content") is None else "content"
+    content = turn.get(content_key)
+    if isinstance(content, Mapping) and "type" in content and role != "tool":
+        content = [content]
     listed = content if isinstance(content, list | tuple) else ["" if content is None else str(content)]
-    parts = tuple(part if isinstance(part, str) else _part(part, attach) for part in listed)
-    calls = ((call.get("id") or "call", call["function"]) for call in turn.get("tool_calls") or ())
+    calls = tuple(map(_call, turn.get("tool_calls") or ()))
+    used = ("role", "from", content_key, *KEYS_BY_ROLE.get(role, ()))
+    unread = unread_fields(turn, used, "message", needs_all=content is None and not calls)
+    parts = tuple(part if isinstance(part, str) else _part(part, attach, unread) for part in listed)
     return Message(
         role,
         parts,
-        tuple(ToolCall(number, called["name"], str(called["arguments"])) for number, called in calls),
+        calls,
         str(turn.get("tool_call_id") or "call") if role == "tool" else "",
-        str(turn.get("reasoning_content") or ""),
+        str(turn.get("reasoning_content") or turn.get("reasoning") or ""),
+        tuple(unread),
     )
 
 
-def _part(given: Mapping[str, Any], attach: Attach) -> str | Attachment:
+def _call(given: Mapping[str, Any]) -> ToolCall:
+    name, arguments = given["function"]["name"], given["function"]["arguments"]
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(given.get("id") or "call", name, written)
+
+
+def _part(given: Mapping[str, Any], attach: Attach, unread: list[str]) -> str | Attachment:
+    """The names of the part's unused fields are added to `unread`."""
     part = {name: value for name, value in given.items() if value is not None}
     kind = str(part.get("type", "text")).removeprefix("input_").removeprefix("output_").removesuffix("_url")
     if kind == "text":
+        unread += unread_fields(part, ("type", "text"), kind, needs_all="text" not in part)
         return str(part["text"])
     if kind not in ("image", "video", "file"):
         raise UserError("A message has a part of the type '{kind}', which the model cannot take.", kind=kind[:40])
-    source = next((part[key] for key in MEDIA_KEYS if key in part), None)
+    source = next((part.pop(key) for key in MEDIA_KEYS if key in part), None)
     if isinstance(source, Mapping):
-        part |= source
-        source = next((source[key] for key in ("file_data", "url", "bytes", "path") if source.get(key)), None)
+        part |= {name: value for name, value in source.items() if name not in SOURCE_KEYS}
+        source = next((source[key] for key in SOURCE_KEYS if source.get(key)), None)
     if part.get("file_id") and source is None:
         raise UserError("A file_id names a file on OpenAI's servers. Give the file's path, or its data.")
+    unread += unread_fields(part, PART_KEYS, kind, needs_all=source is None or bool(part.get("text")))
     if source is None:
         return f"<{kind}>"
     file = attach(source)

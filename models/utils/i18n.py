@@ -1,6 +1,6 @@
 """Text for users that can be translated later, in another process or after it has been stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -36,6 +36,14 @@ class Text(str):
     def from_json(cls, stored: dict[str, Any]) -> "Text":
         values = {name: cls.from_json(v) if isinstance(v, dict) else v for name, v in stored["values"].items()}
         return cls(stored["template"], **values)
+
+
+class Omission(Text):
+    """A note that a part of what was asked about, or of the answer, is missing."""
+
+
+def omissions_first(notes: Iterable[str]) -> list[str]:
+    return sorted(notes, key=lambda note: not isinstance(note, Omission))
 
 
 def _portable(value: object) -> str | int | float:

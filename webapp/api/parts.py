@@ -19,6 +19,7 @@ from models import limits
 from models.conversation import Attachment, Frame, Sampling
 from models.errors import UserError
 from models.selection import Crop, Selection
+from models.serving.unread import unread_fields
 from models.settings import Generation, Seconds
 from models.utils.pages import parse_pages
 from webapp.api.media_options import EVERY_FRAME, LoadingOptions, ProcessorOptions, Rate, Sizes, within
@@ -29,7 +30,6 @@ LIST_FPS = 2.0  # of frames whose rate is not given, as Qwen takes them
 LOW_DETAIL = 512 * 512
 LONGEST_NAME = 200
 FOR_VIDEOS = ("start", "end", "fps", "min_frames", "max_frames", "num_frames", "total_pixels")
-WITHOUT_EFFECT = {"cache_control", "uuid", "format", "mime_type", "id", "annotations"}
 
 
 def _as_parts(value: Any) -> Any:
@@ -65,10 +65,12 @@ class Part(Sizes):
             inner["url"] = data
         return part | inner | {"type": kind}
 
-    @property
-    def unknown_fields(self) -> dict[str, Any]:
-        extra = self.model_extra or {}
-        return {f"{self.type}.{name}": value for name, value in extra.items() if name not in WITHOUT_EFFECT}
+    def unread(self) -> list[str]:
+        if self.type == "text":
+            given = {name: value for name, value in self if name in self.model_fields_set or name not in vars(self)}
+            return unread_fields(given, ("type", "text"), "text", needs_all="text" not in self.model_fields_set)
+        given = {"text": self.text} | (self.model_extra or {})
+        return unread_fields(given, (), self.type, needs_all=bool(self.text) or not (self.url or self.file_id))
 
 
 Content = Annotated[list[Part], FailFast(), BeforeValidator(_as_parts)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from models.conversation import Delta, Reply, Request, TokenLogprob, ToolCall
 from models.errors import UserError
+from models.utils.i18n import omissions_first
 
 Json = dict[str, Any]
 
@@ -92,7 +93,7 @@ def extras(replies: Sequence[Reply], request_notes: list[str]) -> Json:
     notes = dict.fromkeys([*request_notes, *(note for reply in replies for note in reply.notes)])
     first = replies[0]
     return {
-        "notes": list(notes),
+        "notes": omissions_first(notes),
         "media": [shown.to_json() for shown in first.media],
         "boxes": [box.to_json() for box in first.boxes],
         "transcript": [*map(asdict, first.transcript)],

@@ -20,6 +20,8 @@ Parts = str | Annotated[list[Json], Field(fail_fast=True)]
 
 
 class Item(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Parts | None = None
@@ -125,6 +127,7 @@ class ResponseRequest(BaseModel):
                 answer("content")["content"] = _content(item.content)
             else:
                 messages.append({"role": item.role, "content": _content(item.content)})
+            messages[-1] = (item.model_extra or {}) | messages[-1]  # for the chat request to account for
         return messages
 
 
@@ -138,9 +141,9 @@ def _content(parts: str | list[Json]) -> str | list[Json]:
 
 def _part(part: Json) -> Json:
     kind = PART_TYPES.get(str(part.get("type")), part.get("type"))
-    if kind == "text":
-        return {"type": "text", "text": part.get("text", part.get("refusal", ""))}
     fields = {name: value for name, value in part.items() if value is not None} | {"type": kind}
+    if kind == "text" and "refusal" in fields:
+        fields.setdefault("text", fields.pop("refusal"))
     if "file_data" in fields:
         fields["file"] = fields.pop("file_data")
     return fields

@@ -78,6 +78,7 @@ class Responses(Endpoint):
         self._head: Json = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
         self._items: dict[str, ItemWriter] = {}  # by the call's id, or else by the item's type
         self._numbers, self._reasoning_tokens = itertools.count(), 0
+        self._indexes = itertools.count()  # of the items
 
     def read(self, body: bytes) -> ChatRequest:
         given = ResponseRequest.model_validate_json(body)
@@ -129,6 +130,8 @@ class Responses(Endpoint):
 
     def _add(self, delta: Delta, asked: ChatRequest) -> Iterator[Json]:
         self._reasoning_tokens += delta.is_reasoning
+        if delta.retracts:
+            yield from self._items.pop("message").close("incomplete")
         if call := delta.tool_call:
             yield from self._open(call.id, "function_call", call_id=call.id, name=call.name)
             yield from [self._items[call.id].add(call.arguments, [])] if call.arguments else []
@@ -144,7 +147,7 @@ class Responses(Endpoint):
             for item in self._items.values():
                 if item.status == "in_progress" and item.kind != "function_call":
                     yield from item.close("completed")
-            self._items[key] = ItemWriter(kind, len(self._items), **fields)
+            self._items[key] = ItemWriter(kind, next(self._indexes), **fields)
             yield from self._items[key].open()
 
     def _end(self, reply: Reply, asked: ChatRequest) -> Iterator[Json]:

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, FailF
 
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError, say_other_model
+from models.serving.unread import say_unread, unread_fields
 from models.settings import NO_LIMIT, Generation
 from models.structured.schema import check_tools
 from webapp.api.formats import AllowedTools, Call, CalledFunction, Function, FunctionTool, ResponseFormat
@@ -40,12 +41,23 @@ Longest = Annotated[int, BeforeValidator(lambda value: NO_LIMIT if value == -1 e
 
 
 class Turn(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = Field([])
     tool_calls: list[Call] | None = Field(None, max_length=MOST_TOOLS)
     tool_call_id: str | None = Field(None, max_length=1024)
     function_call: CalledFunction | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+
+    def unread(self) -> list[str]:
+        given = dict(self.model_extra or {})
+        if self.role != "assistant":
+            given |= {"tool_calls": self.tool_calls, "function_call": self.function_call, "reasoning": self.reasoning}
+        is_silent = self.role == "user" and not any(part.text or part.type != "text" for part in self.content)
+        used = ("name",) if self.role in ("tool", "function") else ()
+        in_parts = [name for part in self.content for name in part.unread()]
+        return unread_fields(given, used, "message", needs_all=is_silent) + in_parts
 
     def to_message(self, reader: PartReader) -> Message[Attachment]:
         called = self.tool_calls or ([Call(function=self.function_call)] if self.function_call else [])
@@ -150,19 +162,21 @@ class ChatRequest(MediaRequest):
     def notes(self, loaded: str) -> list[str]:
         named = str(self.model or "").strip().lower()
         is_other = REAL_MODEL.search(named) and not f"/{loaded.lower().rstrip('/')}".endswith(f"/{named.strip('/')}")
-        return [*[say_other_model(str(self.model), loaded)] * bool(is_other), *self._say_unknown_fields()]
+        return [*[say_other_model(str(self.model), loaded)] * bool(is_other), *say_unread(self._unread())]
 
-    def _say_unknown_fields(self) -> list[str]:
+    def _unread(self) -> list[str]:
         in_template = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
-        extra = (self.model_extra or {}) | {f"chat_template_kwargs.{k}": v for k, v in (in_template or {}).items()}
-        extra |= {k: v for turn in self.messages for part in turn.content for k, v in part.unknown_fields.items()}
-        unknown = [name for name in extra if extra[name] is not None and name not in {*WITHOUT_EFFECT, *UNSUPPORTED}]
-        return [f"These fields are unknown here, and had no effect: {', '.join(unknown)[:300]}."] * bool(unknown)
+        return [
+            *unread_fields(self.model_extra or {}, {*WITHOUT_EFFECT, *UNSUPPORTED}),
+            *unread_fields(in_template or {}, (), "chat_template_kwargs"),
+            *(name for turn in self.messages for name in turn.unread()),
+        ]
 
     def to_request(self, reader: PartReader, generation: Generation) -> Request:
         for name, value in (self.model_extra or {}).items():
             if name in UNSUPPORTED and value not in (None, [], {}, UNSUPPORTED[name]):
                 raise UserError(f"This server does not support {name}. Leave it out.")
+        self._unread()  # which refuses a file that the model would not be shown
         messages, prefix = self._split_prefix([turn.to_message(reader) for turn in self.messages])
         schema = self.response_format.to_schema() if self.response_format else None
         form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}

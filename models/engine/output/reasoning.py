@@ -2,7 +2,11 @@
 
 from ...utils.marks import unfinished
 
-TAGS = {"<think>": "</think>", "<|channel>thought": "<channel|>"}  # Qwen's and most others', and Gemma 4's
+TAGS = {
+    "<think>": "</think>",  # Qwen's, and most others'
+    "<|channel>thought": "<channel|>",  # Gemma 4's
+    "◁think▷": "◁/think▷",  # Kimi-VL's
+}
 
 
 def _left_open(prompt_end: str, tag: str) -> bool:

@@ -72,7 +72,7 @@ class Detector:
         differs = ((np.minimum(relit, unlit) > margin) | (np.maximum(relit, unlit) < -margin)).any(0)
         for patch in self.patches:  # what is taller than the patch is something else
             differs[patch.rows, patch.columns] &= differs[patch.rows, patch.columns].all(0)
-        if _solid_cells(differs) >= max(1, LEAST_AREA * differs.size):
+        if solid_cells(differs) >= max(1, LEAST_AREA * differs.size):
             self._relit, self._unlit = now, now.copy()
             return True
         self._relit += FADE * relit
@@ -96,7 +96,7 @@ def _median(rows: Array) -> Array:
     return np.sort(rows)[:, rows.shape[1] // 2]
 
 
-def _solid_cells(differs: Array) -> int:
+def solid_cells(differs: Array) -> int:
     cells = differs.view(np.uint8)
     columns = cells[:-2] + cells[1:-1] + cells[2:]
     return int(np.count_nonzero(columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:] >= LEAST_NEIGHBOURS))

@@ -10,6 +10,7 @@ from ..source import Media, Source, View
 
 FIRST_SHARE = 0.8  # of the context, for pictures and videos; the rest is kept for answers and later turns
 LATER_SHARE = 0.92  # how far later attachments may fill it before the earlier ones are sampled again
+LEAST_SHARE = 0.1  # for pictures and videos beside a long text, such as a lecture's words
 FEWEST_FRAMES = 4
 
 
@@ -85,6 +86,7 @@ def share_out(
         if not new:
             continue
         first, later = (int(context * share) - text // step * step for share in (FIRST_SHARE, LATER_SHARE))
+        first = max(first, min(later, int(context * LEAST_SHARE)))
         earlier, used = [view.media for view, _ in chosen], sum(cost for _, cost in chosen)
         afresh = fill([*earlier, *new], first, fit)
         fair = sum(cost for _, cost in afresh[len(earlier) :])

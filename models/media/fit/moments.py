@@ -1,5 +1,6 @@
 """Where even frames would leave long gaps, spends them on a video's events or on the moments nearest to a question."""
 
+import bisect
 import heapq
 import itertools
 import math
@@ -42,7 +43,7 @@ def choose(media: Media, interest: Interest, count: int) -> tuple[int, ...]:
     times = (
         _near_question(interest.nearest, count, start, end)
         if interest.nearest
-        else _at_events(interest.events, count, start, end)
+        else _at_events(interest, count, start, end)
     )
     wanted = (min(max(frame_at(media.source, time), frames.start), frames[-1]) for time in times)
     return tuple(sorted(itertools.islice(_distinct(wanted, spread(media, count)), count)))
@@ -59,11 +60,16 @@ def _near_question(nearest: Sequence[float], count: int, start: float, end: floa
     return [*best, *_centres(start, end, whole), *beside, *nearest]
 
 
-def _at_events(events: Sequence[Sequence[float]], count: int, start: float, end: float) -> list[float]:
+def _at_events(interest: Interest, count: int, start: float, end: float) -> list[float]:
     """An event's last change is the picture coming to rest, which the still stretch after it shows."""
+    events = interest.events
     changes = [event[:-1] or event for event in events]
     if count <= len(events):
-        return [time for place in _centres(0, len(events), count) for time in _within(changes[int(place)], 1)]
+        moments = [_within(one, 1)[0] for one in changes]
+        appearances = [time for number, time in enumerate(moments) if number not in interest.departures]
+        opening = _centres(start, events[0][0], 1)  # shows whatever was there from the start
+        ranked = appearances, opening, [moments[number] for number in interest.departures]
+        return _in_order_of_rank(ranked, count)
     edges = [start, *(edge for event in events for edge in (event[0], event[-1])), end]
     stills = list(zip(edges[::2], edges[1::2], strict=True))
     spare = count - len(events) - math.ceil(count / CONTEXT_SHARE)
@@ -72,6 +78,14 @@ def _at_events(events: Sequence[Sequence[float]], count: int, start: float, end:
     for_stills = _apportion([last - first for first, last in stills], count - len(events) - spare)
     times = [time for one, extra in zip(changes, more, strict=True) for time in _within(one, 1 + extra)]
     return times + [time for still, share in zip(stills, for_stills, strict=True) for time in _centres(*still, share)]
+
+
+def _in_order_of_rank(ranks: Iterable[Sequence[float]], count: int) -> list[float]:
+    """Takes all the times of one rank before any of the next, and spreads what is left evenly."""
+    chosen: list[float] = []
+    for times in ranks:
+        chosen += [times[int(place)] for place in _centres(0, len(times), min(len(times), count - len(chosen)))]
+    return chosen
 
 
 def _within(changes: Sequence[float], count: int) -> list[float]:
@@ -115,6 +129,9 @@ def describe(view: View) -> list[str]:
             count=len(interest.events),
         )
     ]
-    if (missed := len(interest.events) - len(view.frames)) > 0:
+    times = view.timestamps
+    ends = ((event[0] - SAMPLE_SECONDS, event[-1] + SAMPLE_SECONDS) for event in interest.events)
+    missed = sum(bisect.bisect_left(times, first) == bisect.bisect_right(times, last) for first, last in ends)
+    if missed:
         notes.append(Text("There was no frame left for {count:,} of the events. A scan sees all.", count=missed))
     return notes

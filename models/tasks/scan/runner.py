@@ -69,12 +69,6 @@ class ScanRunner:
             except UserError as error:
                 self._strategy.make_room(error)
 
-    @property
-    def untold(self) -> list[Cue]:
-        """The words for which their windows' requests had no room, on the timeline."""
-        jobs = (job for jobs in self._jobs.values() for job in jobs)
-        return [on_timeline(job.part, cue) for job in jobs for cue in job.untold]
-
     def _questions(self, divide: Callable[[RecordingPart], list[Job]]) -> Iterator[Question]:
         """Runs in the pool's thread, only as far ahead as the backend has room."""
         for part in self._parts:

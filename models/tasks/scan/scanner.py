@@ -4,7 +4,6 @@ import bisect
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 from pathlib import Path
 
 from ...backends.run import describe
@@ -34,6 +33,7 @@ from .timeline import ScanOptions, Timeline
 
 FRAMES, FRAMES_ON_CPU = 20, 8  # in a window, unless --max-frames says otherwise; 20 cover 30 seconds
 WINDOW_TOKENS, SUMMARY_TOKENS = 128, 384  # unless --max-new-tokens says otherwise
+SPOKEN_BYTES_PER_SUMMARY_TOKEN, LONGEST_SUMMARY = 50, 2048  # an hour's talk adds about 1,000 tokens
 TICK = 0.25
 
 
@@ -77,7 +77,7 @@ class Scan(Task[WindowResult]):
         backend = self.manager.wait_until_ready(self._cancelled, self._report, self.waits_for_model)
         self._asker = Asker(self.manager, backend, self._cancelled, self.shares_backend, self._answers, self.sender)
         strategy = self._strategy(folder)
-        self.timeline.run = describe(backend, self._limited(self.generation, WINDOW_TOKENS))
+        self.timeline.run = describe(backend, self._limited(WINDOW_TOKENS))
         self._runner = ScanRunner(
             self._asker, strategy, parts, self.timeline, folder, self._events.put, self._leave_out
         )
@@ -131,20 +131,22 @@ class Scan(Task[WindowResult]):
         found = find_changes(self.manager.loader, self._cache, part.in_range, self._cancelled, report)
         return [frame for frame in found if part.media.source.times[frame] < part.end]
 
-    @staticmethod
-    def _limited(generation: Generation, tokens: int) -> Generation:
-        """Small models ramble, so the usual limit on an answer is lowered, unless the user has set a limit."""
-        is_usual = not generation.is_given("max_new_tokens") and generation.thinking == "off"
-        return generation.replace(max_new_tokens=tokens) if is_usual else generation
+    @property
+    def _sets_limits(self) -> bool:
+        """Small models ramble, so a scan sets its own limits on answers, unless the user has set one."""
+        return not self.generation.is_given("max_new_tokens") and self.generation.thinking == "off"
+
+    def _limited(self, tokens: int) -> Generation:
+        return self.generation.replace(max_new_tokens=tokens) if self._sets_limits else self.generation
 
     def _for_requests(self, tokens: int) -> Generation:
         """The scan itself chooses the frames, and finds the words."""
-        return self._limited(self.generation, tokens).replace(fps=None, max_frames=None, sampling="even", speech="off")
+        return self._limited(tokens).replace(fps=None, max_frames=None, sampling="even", speech="off")
 
     def _strategy(self, folder: Path) -> ScanStrategy:
         generation = self._for_requests(WINDOW_TOKENS)
         if not self.options.find:
-            return Describer(self._asker, self.options.prompt, generation)
+            return Describer(self._asker, self.options.prompt, generation, self._sets_limits)
         self._events.put(TaskProgress(Text("Trying the model on pictures whose answers are known")))
         judge = Judge(self._asker, self.options.find, generation, folder)
         index = self.manager.media.index(self._cache, self._cancelled, self._report)
@@ -159,9 +161,15 @@ class Scan(Task[WindowResult]):
         step = 1 / self.generation.fps if self.generation.fps else STEP_SECONDS
         divider = Divider(part.media.source.times, self.options.window, most, step, bool(self.options.find))
         segments, cues = list(divider.divide(self._changes[part].result(), part.start, part.end)), self._listen(part)
+        if not self.options.find:
+            segments = divider.with_speech(segments, cues)
         starts = [cue.start for cue in cues]
         edges = [0, *(bisect.bisect_left(starts, one.start) for one in segments[1:]), len(cues)]
-        return [Job(part, one, cues[a:b]) for one, (a, b) in zip(segments, itertools.pairwise(edges), strict=True)]
+        jobs = []
+        for segment, (first, last) in zip(segments, itertools.pairwise(edges), strict=True):
+            going_on = [cue for cue in cues[max(0, first - 1) : first] if cue.end > segment.start and not segment.still]
+            jobs.append(Job(part, segment, cues[first:last] or going_on))
+        return jobs
 
     def _listen(self, part: RecordingPart) -> list[Cue]:
         """Nothing that is said tells whether a thing is in view, so a search listens only if it is told to."""
@@ -178,9 +186,11 @@ class Scan(Task[WindowResult]):
     def _sum_up(self) -> None:
         self._events.put(TaskProgress(Text("Summing up")))
         cues = [Cue(window.start, window.end, window.text) for window in self.timeline.windows]
-        cues += [replace(cue, text=f'Someone says: "{cue.text}"') for cue in self._runner.untold]
+        spoken = sum(len(cue.text.encode(errors="replace")) for cue in self.timeline.transcript)
         try:
-            generation = self._for_requests(SUMMARY_TOKENS)
+            generation = self._for_requests(
+                min(SUMMARY_TOKENS + spoken // SPOKEN_BYTES_PER_SUMMARY_TOKEN, LONGEST_SUMMARY)
+            )
             self.timeline.summary, is_cut = summarize(self._asker, self.timeline, cues, self.options.prompt, generation)
             if is_cut:
                 self._note(Text("The summary stops at its limit. --max-new-tokens allows more."))

@@ -3,6 +3,7 @@
 The one that finds a thing is in finder.py.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,16 @@ from ...errors import UserError
 from ...media.windows import Sample, Segment
 from ...settings import Generation
 from ...utils.i18n import Text
+from ...utils.units import format_time
 from ..asker import Asker
 from ..footage import RecordingPart
-from .summary import Room, as_line
+from .summary import Note, Room, in_groups
 from .timeline import Match
 
 DESCRIBE = "Describe what happens in this video in one or two sentences."
 DESCRIBE_STILL = "Nothing moves in this video. Describe the scene in one sentence."
+DESCRIBE_SPEECH = "Sum up what is said, with its names and numbers. Then say in one sentence what the video shows."
+SPOKEN_BYTES_PER_TOKEN = 8  # of the words in a request, for each token that its answer may have beyond the usual
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Query:
 
     samples: tuple[Sample, ...]
     text: str
+    extra_tokens: int = 0  # that its answer may have, for the words in it
 
 
 @dataclass(eq=False)
@@ -36,10 +41,9 @@ class Job:
 
     part: RecordingPart
     segment: Segment
-    cues: list[Cue]  # the words that begin in it
+    cues: list[Cue]  # the words that begin in it, or else those that go on through it
     queries: list[Query] = field(default_factory=list)
     answers: dict[int, dict[str, Any]] = field(default_factory=dict)  # by query
-    untold: list[Cue] = field(default_factory=list)  # the words for which its request has no room
     is_recheck: bool = False  # at a part of a window that is on the timeline already
 
     def time(self, sample: Sample) -> float:
@@ -84,28 +88,45 @@ class ScanStrategy(ABC):
 
 
 class Describer(ScanStrategy):
-    def __init__(self, asker: Asker, prompt: str, generation: Generation) -> None:
+    def __init__(self, asker: Asker, prompt: str, generation: Generation, may_lengthen: bool) -> None:
+        """With `may_lengthen`, the limit on a window's text grows with what is said in the window."""
+        self._may_lengthen = may_lengthen
         self.asker, self.prompt, self.generation, self.room = asker, prompt, generation, Room.of(asker)
         self._limit_key = ("frames at once", self.room.context, generation.max_pixels)
         self.frames_at_once: int | None = asker.recall(self._limit_key)  # once the model has shown that it has a limit
-        self._cut_short = 0
+        self._cut_short: list[int] = []  # the limit of each window whose text stops at it
 
     def plan(self, job: Job) -> list[Query]:
-        samples, text = job.segment.samples, self.prompt or (DESCRIBE_STILL if job.segment.still else DESCRIBE)
-        lines, used = [], 0
-        for cue in job.cues:
-            if (used := used + len(as_line(cue).encode())) <= self.room.bytes // 4:
-                lines.append(as_line(cue))
-        job.untold = job.cues[len(lines) :]
-        if lines:
-            text = "\n".join(["What is said meanwhile:", *lines, "", text])
+        """A window with more frames or more words than one request holds is asked about in parts."""
+        samples = job.segment.samples
+        lines = [Note(format_time(cue.start), format_time(cue.end), cue.text) for cue in job.cues]
+        groups = in_groups(lines, self.room.bytes // 2)
         size = self.frames_at_once or len(samples)
-        return [Query(samples[start : start + size], text) for start in range(0, len(samples), size)]
+        if len(groups) == 1:
+            return [self._query(job, samples[at : at + size], groups[0]) for at in range(0, len(samples), size)]
+        count = max(len(groups), math.ceil(len(samples) / size))
+        queries = []
+        for number in range(count):
+            first, last = (place * len(samples) // count for place in (number, number + 1))
+            queries.append(
+                self._query(job, samples[first : max(last, first + 1)], groups[number * len(groups) // count])
+            )
+        return queries
+
+    def _query(self, job: Job, samples: tuple[Sample, ...], lines: list[Note]) -> Query:
+        if not lines:
+            return Query(samples, self.prompt or (DESCRIBE_STILL if job.segment.still else DESCRIBE))
+        words = "\n".join(map(str, lines))
+        extra = len(words.encode(errors="replace")) // SPOKEN_BYTES_PER_TOKEN if self._may_lengthen else 0
+        return Query(samples, f"What is said meanwhile:\n{words}\n\n{self.prompt or DESCRIBE_SPEECH}", extra)
 
     def request(self, job: Job, query: Query, files: list[Path]) -> Request:
         frames = {job.time(sample): file for sample, file in zip(query.samples, files, strict=True)}
         video = Attachment(files[0], job.part.recording.file, frames=tuple(Frame(f, t) for t, f in frames.items()))
-        return Request((Message("user", (video, query.text)),), self.generation.replace(max_frames=len(frames)))
+        generation = self.generation.replace(max_frames=len(frames))
+        if query.extra_tokens:
+            generation = generation.replace(max_new_tokens=generation.max_new_tokens + query.extra_tokens)
+        return Request((Message("user", (video, query.text)),), generation)
 
     def read(self, query: Query, reply: Reply) -> dict[str, Any] | None:
         shown = len(reply.media[0].timestamps) if reply.media else len(query.samples)
@@ -120,13 +141,14 @@ class Describer(ScanStrategy):
 
     def conclude(self, job: Job) -> str:
         answers = [job.answers[number] for number in range(len(job.queries))]
-        self._cut_short += any(answer["is_cut"] for answer in answers)
+        if cut := [query for query, answer in zip(job.queries, answers, strict=True) if answer["is_cut"]]:
+            self._cut_short.append(self.generation.max_new_tokens + cut[0].extra_tokens)
         return " ".join(dict.fromkeys(answer["text"] for answer in answers))
 
     def notes(self) -> list[str]:
         note = Text(
             "The texts of {count} windows stop at {limit} tokens. --max-new-tokens allows more.",
-            count=self._cut_short,
-            limit=self.generation.max_new_tokens,
+            count=len(self._cut_short),
+            limit=max(self._cut_short, default=0),
         )
         return [note] if self._cut_short else []

@@ -16,6 +16,7 @@ BYTES_PER_TOKEN = 2.5  # on the low side. Where even that is too many, the room 
 MOST_TOKENS, LEAST_BYTES = 6000, 48
 INSTRUCTION = "These are notes on a video, with their times.\n\n{notes}\n\n{request}"
 SUM_UP = "Sum up what happens in a few sentences, in order, with the times of the events."
+SUM_UP_SPEECH = "Sum up what is said and shown, in order, with the times. Leave out no topic. Use up to {words} words."
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,6 @@ class Room:
         if error.code != "context_length_exceeded" or self.bytes // 2 < LEAST_BYTES:
             raise error
         return replace(self, bytes=self.bytes // 2)
-
-
-def as_line(cue: Cue) -> str:
-    return f"[{format_time(cue.start)}-{format_time(cue.end)}] {' '.join(cue.text.split())}"
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,11 @@ def summarize(
 
     `prompt` is what was asked of each window, if the user chose it.
     """
-    room, wanted = Room.of(asker), f"{SUM_UP} Keep to this, in its language: {prompt}" if prompt else SUM_UP
+    room = Room.of(asker)
+    longest = min(generation.max_new_tokens, room.context // 4)
+    wanted = SUM_UP_SPEECH.format(words=longest // 2) if timeline.transcript else SUM_UP
+    if prompt:
+        wanted += f" Keep to this, in its language: {prompt}"
     notes = [Note.of(cue, timeline) for cue in timeline.in_order_of_time(cues) if cue.text.strip()]
     coverage, is_cut = describe_coverage(timeline), False
     while len(notes) > 1:
@@ -82,7 +83,7 @@ def _next_level(
     asker: Asker, notes: list[Note], wanted: str, coverage: str, generation: Generation, room: Room
 ) -> tuple[list[Note], bool]:
     """Each level has at most half as much text as the one below it. Only the last is told of the `coverage`."""
-    groups = list(_groups([piece for note in notes for piece in _pieces(note, room.bytes // 2)], room.bytes))
+    groups = in_groups(notes, room.bytes)
     if generation.thinking == "off":
         longest = min(generation.max_new_tokens, room.context // 4)
         longest = min(longest, max(8, room.bytes // 20)) if len(groups) > 1 else longest
@@ -96,6 +97,11 @@ def _next_level(
     summaries = [_cut(text, room.bytes // 4) if len(groups) > 1 else text for text, _ in answers]
     level = [Note(group[0].start, group[-1].end, text) for group, text in zip(groups, summaries, strict=True)]
     return level, any(is_cut for _, is_cut in answers)
+
+
+def in_groups(notes: list[Note], size: int) -> list[list[Note]]:
+    """Divides notes into groups of about `size` bytes, and loses no text. No notes make one empty group."""
+    return list(_groups([piece for note in notes for piece in _pieces(note, size // 2)], size))
 
 
 def _cut(text: str, size: int) -> str:
