@@ -155,7 +155,7 @@ def test_a_field_that_the_model_would_not_be_given_is_refused_or_noted(tmp_path)
 
         with shardchat.connect(other.url, data_dir=tmp_path) as model:
             for message, name in UNSHOWN:
-                with pytest.raises(shardchat.ShardChatError, match=rf"\.{name}"):
+                with pytest.raises(shardchat.Error, match=rf"\.{name}"):
                     model.chat(messages=[message])
             assert "message.mood" in model.chat(messages=[labelled]).ask("And?").notes[-1]
 
