@@ -174,7 +174,7 @@ def test_words_past_the_context_are_cut_with_a_note(manager, subtitled):
     cues = (f"{n}\n00:00:01,{n:03} --> 00:00:02,000\nThis is sentence number {n}.\n" for n in range(900))
     subtitled.with_suffix(".srt").write_text("\n".join(cues))
     reply = ask(manager, user(subtitled, "What is said?"))
-    assert 5 < len(reply.transcript) < 30 and "from 0:01 on were left out" in reply.notes[-1]
+    assert 5 < len(reply.transcript) < 30 and "from 0:01 on were left out" in reply.notes[0]
 
 
 def test_subtitles_that_cannot_be_read_are_named_and_the_next_are_used(manager, subtitled):
