@@ -5,6 +5,8 @@ import regex
 
 from models.engine.output.repetition import LOOPED, LoopDetector
 from tests.harness import running, user
+from tests.program import run_json
+from tests.stand_in import StandIn
 
 INTRODUCTION = "The page has a title, two columns and a diagram. It reads as follows.\n"
 LOOPS = {
@@ -72,3 +74,11 @@ def test_the_engine_ends_a_loop_and_says_so(checkpoint):
         model.runner.family.logits = stuck
         reply = model.ask(user("Go on."), tokens=2000)
     assert (reply.finish_reason, reply.completion_tokens, reply.notes) == ("length", 400, [LOOPED])
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning_content"])
+def test_another_servers_loop_is_ended_too(field):
+    with StandIn() as other:
+        other.deltas = [{field: word} for word in (" the", " man", " walks")] * 400
+        reply = run_json("ask", "Go on.", "--backend", other.url, "--backend-key", "secret", here=True)
+    assert (reply["finish_reason"], reply["completion_tokens"]) == ("length", 400) and LOOPED in reply["notes"]

@@ -8,6 +8,7 @@ from typing import Any
 from ..conversation import Delta, Reply, TokenLogprob, ToolCall
 from ..engine.output.detokenizer import Output
 from ..engine.output.reasoning import TAGS, ReasoningParser
+from ..engine.output.repetition import LoopDetector
 from ..structured.calls import CUT_OFF, new_call
 from ..utils.i18n import Text
 from .base import Sink
@@ -43,7 +44,7 @@ class DeltaReader:
 
     def __init__(self, reply: Reply, sink: Sink, stop: tuple[str, ...], block: UnopenedBlock, prefix: str = "") -> None:
         self.reply, self._sink, self._output = reply, sink, Output(stop, prefix)
-        self.block = block
+        self.block, self.loop = block, LoopDetector()
         self.tool = ""  # the tool whose arguments the answer is, where a schema stands in for a call
         self.is_sent = False  # whether the request has gone to the server
         self.first_at, reply.logprobs = 0.0, self._output.logprobs
@@ -72,6 +73,7 @@ class DeltaReader:
         if not reasoning and not text:
             return
         self.first_at = self.first_at or time.monotonic()
+        self.loop.add(reasoning + text)
         self.reply.completion_tokens += 1  # until the server gives its own count
         with self._lock:
             if reasoning:
@@ -81,6 +83,7 @@ class DeltaReader:
     def _add_to_call(self, index: int, piece: ToolCall) -> None:
         """A call is passed on from when it has a name."""
         self.reply.completion_tokens += 1
+        self.loop.add(piece.arguments)
         call = self._calls.get(index) or new_call("", "")
         call_id = call.id if call.name else piece.id or call.id
         whole = self._calls[index] = ToolCall(call_id, call.name or piece.name, call.arguments + piece.arguments)

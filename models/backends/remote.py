@@ -12,6 +12,7 @@ from typing import Any
 import openai
 
 from ..conversation import Message, Progress, Reply, Request, Sender
+from ..engine.output.repetition import LOOPED
 from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
@@ -305,6 +306,11 @@ class RemoteBackend(Backend):
                     reply.cached_tokens = tells_cached * (getattr(usage.prompt_tokens_details, "cached_tokens", 0) or 0)
                 if reader.stopped:
                     reply.finish_reason, finished = "stop", True
+                    break
+                if reader.loop.found and not finished and not self.server.is_shardchat:  # which ends a loop itself
+                    reply.finish_reason, finished = "length", True
+                    reply.notes.append(LOOPED)
+                    reply.prompt_tokens = reply.prompt_tokens or self.format.prompt_tokens(request, reply.media)
                     break
         if not finished:
             raise UserError("{name} ended its answer without finishing it. Try again.", "unavailable", name=self.name)
