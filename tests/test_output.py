@@ -9,6 +9,12 @@ import tarfile
 
 import pytest
 
+from models.errors import UserError
+from models.output import sealed
+from models.tasks.scan import formats
+from models.tasks.scan.timeline import Recording, Timeline, Window
+from models.tasks.search import outputs
+from models.tasks.search.results import Findings
 from models.utils import scratch
 from tests import clips
 from tests.program import ROOT, refused, run, run_json
@@ -40,9 +46,46 @@ def test_a_scan_replaces_only_its_own_output(scan, tmp_path, ending):
     path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
     scan("--output", path, "--prompt", "Again?")
     assert "yard" in path.read_text()
-    if ending in (".srt", ".vtt", ".md", ".html"):
-        path.write_text(path.read_text().replace("yard", "garden"))
-        assert "--overwrite" in scan("--output", path, how=refused)
+    path.write_text(path.read_text().replace("yard", "garden"))
+    assert "--overwrite" in scan("--output", path, how=refused)
+
+
+EDITS = {
+    "a word": lambda text: text.replace("yard", "garden"),
+    "a line break": lambda text: text.replace("empty yard", "empty\nyard"),
+    "a line more": lambda text: text + "Checked by Ann\n",
+    "a word, in an editor that trims": lambda text: text.replace("yard", "garden").rstrip() + "\n",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("ending", formats.FORMATS)
+def test_every_edit_in_every_format_is_refused(tmp_path, ending, edit):
+    windows = [Window(0, 2, False, (1,), "a.mp4", "An empty yard.")]
+    timeline = Timeline(2, files=[Recording(file="a.mp4", index=0, start=0, end=2)], windows=windows)
+    for _ in range(2):
+        formats.save(timeline, bytes, formats.output_file(path := tmp_path / f"out{ending}", False))
+    path.write_text(EDITS[edit](path.read_text()))
+    with pytest.raises(UserError, match="--overwrite"):
+        formats.output_file(path, False)
+    assert not list(tmp_path.glob("*before*"))
+
+
+@pytest.mark.parametrize("ending", [".csv", ".json"])
+def test_a_search_replaces_its_own_output_but_not_an_edited_one_and_a_scan_neither(tmp_path, ending):
+    for _ in range(2):
+        outputs.save(Findings(), outputs.output_file(path := tmp_path / f"out{ending}", False))
+    with pytest.raises(UserError, match="--overwrite"):
+        formats.output_file(path, False)
+    path.write_text(path.read_text().replace("[]", "[1]") + "mine" * (ending == ".csv"))
+    with pytest.raises(UserError, match="--overwrite"):
+        outputs.output_file(path, False)
+
+
+def test_a_scan_does_not_replace_a_batchs_markdown(tmp_path):
+    (path := tmp_path / "text.md").write_text(sealed("<!-- page 1 -->\n\nA lease.\n"))
+    with pytest.raises(UserError, match="--overwrite"):
+        formats.output_file(path, False)
 
 
 @pytest.mark.parametrize("ending", [".srt", ".vtt"])

@@ -1,5 +1,6 @@
 """What one person has asked is not shown to another, and is gone once it is deleted."""
 
+import contextlib
 import json
 import re
 import sqlite3
@@ -22,11 +23,14 @@ from tests.harness import running, user
 from tests.program import asking, part, refused, until
 from tests.scripted import InProcess
 from tests.tab import Tab, picked
+from tests.test_page_scan import Watcher, found, state
 from tests.test_people import ANN, BOB, complete, sign_in, status, titles
 from tests.test_speech import hiss, with_sound
 from tests.watchman import Watchman
 from webapp.auth import passwords
 from webapp.chat.chats import Chats
+from webapp.store import journal
+from webapp.store.conversation import Entry
 
 RELEASED = Path(__file__).with_name("data") / "format2"
 WORDS = b"The combination is swordfish"
@@ -112,6 +116,26 @@ def test_the_cache_drops_late_entries_loose_files_and_a_damaged_database(tmp_pat
     assert late.get("key") is None and not loose.exists()
     cache.of("ann", "chat").put("value", "key")
     assert [Cache(tmp_path).of(name).get("key") for name in ("ann", "bob")] == ["value", None]
+
+
+DAMAGE = {
+    "junk": lambda data: b"junk" * 999,
+    "cut off": lambda data: data[:5000],
+    "zeros after the first page": lambda data: data[:4096].ljust(len(data), b"\0"),
+    "an unknown format": lambda data: data[:47] + b"\x09" + data[48:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("store", ["cache.db", "index/cache.db"])
+def test_only_the_damaged_store_starts_again(tmp_path, store, damage):
+    with contextlib.closing(Cache(tmp_path)) as cache:
+        cache.of("ann").put("long" * 20_000, "key")
+        cache.of("ann").put_bytes(b"vector" * 20_000, "key")
+    (tmp_path / store).write_bytes(DAMAGE[damage]((tmp_path / store).read_bytes()))
+    ann = Cache(tmp_path).of("ann")
+    assert [ann.get("key") is None, ann.get_bytes("key") is None] == [store == "cache.db", store != "cache.db"]
+    assert len(ann.notes) == 1 == len(list(tmp_path.rglob("*.val"))) and ann.cache.forget({"ann"})
 
 
 def test_without_its_accounts_the_server_does_not_open(serve, accounts, admin):
@@ -227,6 +251,74 @@ def test_users_add_tells_of_the_browsers_conversations_and_claim_brings_them(ser
     assert sqlite3.connect(server.data / "shardchat.db").execute("SELECT count(*) FROM conversations").fetchone() == (
         1,
     )
+
+
+def test_an_answer_and_a_scan_go_on_through_a_claim_and_are_the_accounts_alone(
+    serve, admin, script, files, monkeypatch
+):
+    server, watcher = serve(), Watcher(monkeypatch)
+    with Tab(server) as chat, Tab(server) as scanning:
+        chat.act("send", text="slowly", files=[chat.upload(files["photo"])])
+        scan = scanning.act("scan", files=[scanning.upload(files["clip"])])["answer"]
+        admin("users", "add", "ann", password=ANN[1])
+        admin("users", "claim", "ann")
+        chat.http.auth = scanning.http.auth = ANN
+        assert "writing" in chat.look() and found(scanning, scan)["running"]
+        assert "being written" in chat.post("act", kind="send", text="Too soon").text
+        script.finish.set()
+        watcher.allow()
+        until(lambda: "writing" not in chat.look() and state(scanning) == "finished")
+        assert chat.exported()[1]["text"].startswith("You said: slowly") and found(scanning, scan)["windows"]
+        [link, *_] = re.findall(r'"(/files/\w+/[\w.]+)"', "".join(chat.look()["entries"]))
+        assert chat.http.get(link).status_code == 200
+        admin("users", "remove", "ann")
+        admin("users", "open")
+        chat.http.auth = None
+        until(lambda: chat.http.get(link).status_code == 404)
+    admin("users", "remove", "ann", "--purge")
+    assert not list((server.data / "files").glob("*/*"))
+
+
+def test_an_answer_that_is_recovered_late_hides_no_later_turn(serve):
+    with Tab(server := serve()) as tab:
+        tab.ask("One")
+        tab.ask("Two")
+        [(conversation, owner)] = server.state.saved.history.owners().items()
+        first = server.state.saved.history.load(owner, conversation).entries[0]
+        lost = Entry(parent=first.id, role="assistant", text="Lost")
+        journal.Journal(server.state.folder_of(owner, conversation), lost).close(is_stored=False)
+        journal.recover(server.state.saved)
+        assert tab.exported()[-1]["text"] == "You said: Two"
+        tab.act("show", target=lost.id)
+        assert tab.exported()[-1]["text"] == "Lost"
+
+
+@pytest.mark.parametrize("how", ["discard", "delete"])
+def test_a_picture_that_was_undone_goes_once_it_has_left_the_box(serve, files, how):
+    with Tab(server := serve()) as tab:
+        tab.ask("Hello")
+        tab.ask("Look", files=[tab.upload(files["photo"]), tab.upload(files["other"])])
+        removed, kept = (
+            {"path": one["path"], "name": "a.png"} for one in tab.act("undo", target=tab.look()["head"])["files"]
+        )
+        with Tab(server, "b") as stranger:
+            stranger.act("discard", files=[kept])
+        tab.act(how, files=[removed if how == "discard" else kept])
+    assert [str(path) for path in (server.data / "uploads").glob("*/*")] == [kept["path"]]
+
+
+@pytest.mark.slow
+def test_removing_a_file_from_the_box_deletes_its_upload(serve, person, files):
+    me = person((server := serve()).url)
+    me.ask("Look", files["photo"])
+    me.button("Undo").click()
+    me.page.locator("#box .preview").wait_for()
+    me.attach(files["other"])
+    for left in (2, 1):
+        until(lambda left=left: len(list((server.data / "uploads").glob("*/*"))) == left)
+        expect(me.page.locator("#box .preview")).to_have_count(left)
+        me.page.locator("#box .delete-button").first.click()
+    until(lambda: not list((server.data / "uploads").glob("*/*")))
 
 
 @pytest.mark.slow

@@ -1,17 +1,25 @@
 """What a scan or a batch reuses, and what it asks for again."""
 
+import contextlib
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from models.backends.fetching import planned_fingerprint
+from models.conversation import Attachment
+from models.errors import UserError
+from models.media.frames import pictures
+from models.media.loader import MediaLoader
 from models.settings import Settings
 from models.tasks import pool
-from tests import clips
+from models.tasks.batch.runner import Batch
+from models.tasks.scan.runner import ScanRunner
+from tests import camera, clips
 from tests.harness import running
 from tests.program import run
 from tests.test_batch import BOTH, rows
@@ -55,6 +63,93 @@ def test_a_file_that_is_replaced_is_asked_about_again_and_one_that_is_touched_is
     assert (server.batch(name, "--captions"), server.batch(name)) == (1, 0)
     assert [(Path(row["file"]).name, "red" in row["text"]) for row in rows(name)] == [("1.png", True), ("2.png", False)]
     assert "red" in Path("photos/1.txt").read_text()
+    assert rows(name.replace(".", ".before-1."))[0]["fingerprint"] != rows(name)[0]["fingerprint"]
+
+
+@BOTH
+def test_no_answer_leaves_an_output_without_a_copy(server, name):
+    def batch(word, *more):
+        Path("list.jsonl").write_text("".join(json.dumps({"prompt": f"{word} {n}?"}) + "\n" for n in range(3)))
+        before = Path(name).read_bytes() if Path(name).exists() else b""
+        server.asked_by("batch", "list.jsonl", "--output", name, *more)
+        return before
+
+    batch("Why")
+    kept = [batch("How"), batch("How", "--system", "Be brief.", "--overwrite")]
+    assert "out.before-2" in json.loads(server.result.stdout)["notes"][-1]
+    batch("How", "--system", "Be brief.")
+    assert [path.read_bytes() for path in sorted(Path().glob("out.before-*"))] == kept
+
+
+def test_rows_behind_a_stray_quotation_mark_are_kept_in_a_copy(server):
+    Path("out.csv").write_text(typed := 'file,text,finish_reason,error\n/a.png,"Mine,stop,\n/b.png,Mine too,stop,\n')
+    server.batch("out.csv")
+    assert Path("out.before-1.csv").read_text() == typed
+
+
+def test_two_outputs_that_were_joined_give_the_answer_and_not_the_failure(server):
+    server.budget = 0
+    server.batch("failed.jsonl", status=1)
+    server.budget = 9
+    server.batch("out.jsonl")
+    answered = rows()
+    Path("out.jsonl").write_text(Path("failed.jsonl").read_text() + Path("out.jsonl").read_text())
+    assert server.batch("out.jsonl") == 0 and rows() == answered
+
+
+def test_an_edit_and_a_picture_that_are_saved_while_a_batch_runs_are_noticed(server, monkeypatch):
+    store, original = Batch._store, Path("photos/1.png").read_bytes()
+
+    def meanwhile(*arguments):
+        clips.photo(Path("photos/1.png"), 7)
+        Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace("yard", "garden"))
+        return store(*arguments)
+
+    Path("photos/1.png").unlink()
+    server.batch("out.jsonl")
+    Path("photos/1.png").write_bytes(original)
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "_store", meanwhile)
+        server.batch("out.jsonl")
+    assert "garden" in Path("out.before-1.jsonl").read_text()
+    Path("photos/1.png").write_bytes(original)
+    assert server.batch("out.jsonl") == 1
+
+
+@pytest.mark.parametrize("replace", [shutil.copyfile, os.replace])
+def test_a_video_that_is_replaced_during_its_scan_leaves_no_answer_under_the_old_one(server, monkeypatch, replace):
+    video = camera.film(Path("a.mp4"), 4, [], size=(160, 90), clock=0)
+    camera.film(Path("red.mp4"), 4, [camera.Event(0, seconds=4)], size=(160, 90), clock=0)
+    shutil.copy(video, "kept.mp4")
+    run_scan = ScanRunner.run
+    with monkeypatch.context() as patch:
+        patch.setattr(ScanRunner, "run", lambda *arguments: (replace("red.mp4", video), run_scan(*arguments)))
+        assert server.asked_by("scan", video, status=2) == 0
+    assert "was changed while it was being read" in server.result.stderr + server.result.stdout
+    assert server.asked_by("scan", "kept.mp4") and "Something red" not in server.result.stdout
+
+
+def test_a_video_that_is_touched_linked_or_added_to_is_still_read_but_not_one_edited_in_place(tmp_path):
+    with contextlib.closing(MediaLoader(Settings())) as loader:
+        media = loader.open(0, Attachment(video := clips.clip(tmp_path / "a.mp4"), "a.mp4"), threading.Event())
+        os.utime(video)
+        os.link(video, tmp_path / "b.mp4")
+        for more in (b"", b"\0\0\0\x08free", b"\0\0\0\x08free"):
+            with video.open("ab") as file:
+                file.write(more)
+            assert len(list(pictures(loader, media, [0, 1], 999, threading.Event()))) == 2
+        status = video.stat()
+        video.write_bytes(video.read_bytes().replace(b"Lavf", b"Lavg"))
+        os.utime(video, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with pytest.raises(UserError, match="was changed"):
+            next(pictures(loader, media, [0], 999, threading.Event()))
+
+
+def test_a_damaged_cache_is_a_note_of_the_scan_that_finds_it(server):
+    server.asked_by("scan", video := clips.clip(Path("a.mp4"), 0.3))
+    Path("data/cache/cache.db").write_bytes(b"junk" * 999)
+    assert server.asked_by("scan", video) and "was damaged" in json.loads(server.result.stdout)["notes"][-1]
+    assert server.asked_by("scan", video) == 0 and "was damaged" not in server.result.stdout
 
 
 def test_new_subtitles_change_a_video(server):

@@ -102,6 +102,7 @@ class Transcription:
         media = self.shared.loader.open(0, self.video, self.cancelled, user=self.cache.user)
         span(media)  # refuses a range that holds nothing
         stated = 0.0 if media.source.breaks or media.source.cut_off else self.tracks.sound_end
+        self.opened = media.attachment  # through which no other content is heard than the digest's
         self.digest, self.length = media.digest, max(media.source.duration, min(stated, self.settings.max_duration))
         self.end = min(self.end, self.length)
 
@@ -223,7 +224,7 @@ class Transcription:
         slots = shared.quick if len(numbers) <= QUICK_PIECES else shared.long
         with slots.take(self.cancelled, lambda place: self.report(Progress("queue", place)), self.cache.user):
             spans = [*map(pieces.span, numbers)]
-            sound = shared.loader.stream("sound", self.video, (track.number, spans), self.cancelled)
+            sound = shared.loader.stream("sound", self.opened, (track.number, spans), self.cancelled)
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 import sys
 import threading
@@ -36,14 +35,6 @@ class Decoder:
         if time.monotonic() - self.last_heartbeat > 0.25:
             self.last_heartbeat = time.monotonic()
             self.channel.send(ALIVE)
-
-    def digest(self, path: Path) -> Iterator[str]:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-                self.alive()
-        yield digest.hexdigest()
 
     def probe(self, path: Path, longest: float, track: int | None) -> Iterator[Source]:
         yield pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive, track)
