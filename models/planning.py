@@ -71,8 +71,8 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     wants_kernels = settings.kernels == "auto" and not (for_vllm or on_cpu)
     kernels = wants_kernels and not fault
     _check_quantized(family, settings, kernels)
-    is_unpacked_on_cpu = on_cpu and not is_left_to_a_library(family, kernels)
-    dtype, notes = choose_dtype(settings, deciding, "" if is_unpacked_on_cpu else family.text_checkpoint.stored_as)
+    is_left_to_others = for_vllm or is_left_to_a_library(family, kernels)
+    dtype, notes = choose_dtype(settings, deciding, family.text_checkpoint.stored_as if is_left_to_others else "")
     notes += _origin_notes(family, settings)
     footprint = measure(family, dtype, kernels, for_vllm)
     if for_vllm:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, gist
-from . import disk, gguf, hub, manifest
+from . import disk, evidence, gguf, hub, manifest
 from .catalogue import MODELS
 from .files import ADAPTER_CONFIG, CONFIG, WEIGHTS, read_json, weight_files
 from .formats import method_of
@@ -59,10 +59,16 @@ class Checkpoint:
         """The checkpoint that has all the model's weights."""
         return self.base if self.base and self.adapter_config is not None else self
 
-    @property
+    @functools.cached_property
+    def _tensor_files(self) -> dict[str, Path]:
+        return evidence.tensor_files(self.weights_at_hand())
+
+    @functools.cached_property
     def quantization_config(self) -> dict[str, Any]:
-        text = self.config.get("text_config") or {}
-        return self.config.get("quantization_config") or text.get("quantization_config") or {}
+        return evidence.quantization_config(self.config, self.whole.folder or self.whole.snapshot, self._tensor_files)
+
+    def model_config(self) -> dict[str, Any]:
+        return evidence.model_config(self.config, self._tensor_files)
 
     @property
     def stored_as(self) -> str:

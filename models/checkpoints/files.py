@@ -1,12 +1,15 @@
 """The config and weight files of a folder."""
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, gist
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # each whole, or in shards that NAME.index.json lists
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINING_PREFIXES = (r"^_orig_mod\.", r"^module\.")  # left by torch.compile and by data-parallel training
@@ -45,8 +48,10 @@ def read_tensors(files: list[Path]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for file in files:
         try:
-            is_safetensors = file.suffix == ".safetensors"
-            tensors |= load_file(file) if is_safetensors else torch.load(file, "cpu", weights_only=True, mmap=True)
+            if file.suffix == ".safetensors":
+                tensors |= load_file(file)
+            else:  # only the zipped format can be mapped
+                tensors |= torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         except Exception as error:  # each format fails in its own ways
             raise UserError("{file} cannot be read ({cause}).", file=str(file), cause=gist(error)) from None
     return tensors

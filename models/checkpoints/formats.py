@@ -1,6 +1,7 @@
 """The formats in which the engine keeps a quantized matrix, and what a checkpoint's config says of its own."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ COMPRESSED_FORMATS = (
     "mixed-precision",
     "dense",
 )
+PACKED_SUFFIXES = (".weight.absmax", ".SCB", ".qweight")  # of a tensor that only a quantized layer has
 ITEM_SIZES = {"int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SMALLEST_GROUP = 8
 
@@ -63,7 +65,31 @@ PLAIN, INT8_ROWS = Format("plain"), Format("int8")
 
 def method_of(config: dict[str, Any]) -> str:
     """How a `quantization_config` says that the files are quantized, or "" if it is empty."""
-    return str(config.get("quant_method", "bitsandbytes")).lower() if config else ""
+    if not config or config.get("quant_method"):
+        return str(config.get("quant_method", "")).lower()
+    if "zero_point" in config:
+        return "awq"
+    return "gptq" if "desc_act" in config or "sym" in config else "bitsandbytes"
+
+
+def config_for_layer(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Narrows a config to the scheme of one layer, given each spelling of its name. It is empty for a plain layer."""
+    for pattern, changes in (config.get("dynamic") or {}).items():  # the first rule that matches decides
+        if any(re.match(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
+            return {} if pattern.startswith("-:") else config | (changes or {}) | {"dynamic": None}
+    if blocks := config.get("modules_in_block_to_quantize"):
+        endings = tuple(ending for block in blocks for ending in block)
+        if not any(name.endswith(endings) for name in names):
+            return {}
+    if groups := _groups(config):
+        named = [group for group in groups if any(_is_target(one, names) for one in group.get("targets", ()))]
+        general = [group for group in groups if "Linear" in group.get("targets", ["Linear"])]
+        return config | {"config_groups": {"own": (named or general)[0]}} if named or general else {}
+    return config | {"dynamic": None}
+
+
+def _is_target(target: str, names: list[str]) -> bool:
+    return any(re.match(target[3:], name) for name in names) if target.startswith("re:") else target in names
 
 
 def weight_schemes(config: dict[str, Any]) -> list[dict[str, Any]]:

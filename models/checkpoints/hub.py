@@ -23,7 +23,7 @@ from ..utils.i18n import Text
 from ..utils.units import MIB, format_size
 from . import disk, gguf, manifest
 from .calls import Calls
-from .files import ADAPTER_CONFIG, CONFIG
+from .files import ADAPTER_CONFIG, CONFIG, QUANTIZATION_FILES
 from .manifest import Needs
 
 Report = Callable[[Progress], None]
@@ -57,7 +57,8 @@ def download_configs(repository: str, revision: str | None) -> Path:
         snapshot = _ask(_open_snapshot, repository, revision)
         listed = _listing(repository, snapshot)
         gguf.refuse_if_only_gguf(repository, list(listed))
-        _download_files(repository, snapshot, _absent(snapshot, listed, [CONFIG, ADAPTER_CONFIG]), lambda _: None)
+        configs = _absent(snapshot, listed, [CONFIG, ADAPTER_CONFIG, *QUANTIZATION_FILES])
+        _download_files(repository, snapshot, configs, lambda _: None)
         disk.remember(snapshot, revision, replace_whole=False)
     except UserError:
         raise

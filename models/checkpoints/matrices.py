@@ -17,7 +17,10 @@ from .formats import COMPRESSED_METHODS, INTEGER_KINDS, Format, Kind, gptq_forma
 
 COMPANIONS = ("_packed", "_scale", "_scale_inv", "_zero_point", "_shape", "_g_idx")  # suffixes to a weight's name
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbours lies in a word
+GPTQ_FORMATS = {"gptq": 1, "gptq_v2": 0}  # what each takes from a zero point before storing it
 ONE_IN_EACH = {4: 0x11111111, 8: 0x01010101}  # by the width of a word's fields
+SAMPLED_MATRICES, SAMPLED_ROWS = 8, 512
+CLEAR_OFFSET = 0.3  # of one step: so near must the mean weight be to 0 or 1 for the tensors to overrule the config
 CPU = torch.device("cpu")
 Block = tuple[int | None, int | None]
 
@@ -171,6 +174,38 @@ def with_matrices(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[st
             parts = {suffix: found.pop(name + suffix) for suffix in COMPANIONS if name + suffix in found}
             found[name] = _compressed(name, config, tensor, parts)
     return found
+
+
+def stored_gptq_format(tensors: dict[str, Tensor], config: dict[str, Any]) -> str:
+    """Tells from the tensors whether zero points are stored less one ("gptq") or as they are ("gptq_v2").
+
+    Tools label either as the other. Where some matrices from all over the model do not agree, the label holds.
+    """
+    if (label := gptq_format(config)) not in GPTQ_FORMATS:
+        return label
+    layers = [key.removesuffix("qzeros") for key in tensors if key.endswith(".qzeros")]
+    sampled = layers[:: max(1, len(layers) // SAMPLED_MATRICES)]
+    offsets = [_zero_offset(layer, tensors, config) for layer in sampled]
+    for stored, offset in GPTQ_FORMATS.items():
+        if offsets and all(abs(found - offset) < CLEAR_OFFSET for found in offsets):
+            return stored
+    return label
+
+
+def _zero_offset(layer: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> float:
+    """Measures by how many steps a layer's stored zero points lie below its true ones, or gives NaN."""
+    values, scales, zeros = (tensors.get(layer + own) for own in ("qweight", "scales", "qzeros"))
+    if values is None or scales is None or zeros is None or zeros.dtype != torch.int32:
+        return math.nan
+    bits = round(32 * zeros.shape[-1] / scales.shape[-1])
+    if (zeros == zeros[:1]).all() and len(zeros.unique()) <= 3:  # symmetric. Three-bit fields repeat in three words
+        return 2 ** (bits - 1) - (int(zeros[0, 0]) & (2**bits - 1))
+    if bits not in INTEGER_KINDS:
+        return math.nan
+    as_stored = config | {"checkpoint_format": "gptq_v2"}
+    some = values[:, :SAMPLED_ROWS], scales[:, :SAMPLED_ROWS], zeros[:, : SAMPLED_ROWS * bits // 32]
+    matrix = _gptq_or_awq(f"{layer}weight", as_stored, *some, tensors.get(f"{layer}g_idx"))
+    return float(replace(matrix, scales=torch.ones_like(matrix.scales))[...].mean())  # weights are centred on zero
 
 
 def _no_scale(name: str) -> UserError:

@@ -10,7 +10,7 @@ import transformers
 
 from ..checkpoints.adapter import Adapter, read_adapter
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.files import read_tensors
+from ..checkpoints.formats import config_for_layer
 from ..checkpoints.processor_files import template_of
 from ..errors import UserError, gist
 from ..media.fit.fitter import Sees
@@ -18,7 +18,7 @@ from ..placement.footprint import PartRole, Working
 from ..thinking import Thinking
 from ..utils.i18n import Text
 from .adapted import match_adapter
-from .names import Names
+from .names import Names, is_within
 from .weights import Weights
 
 
@@ -120,7 +120,16 @@ class Anatomy:
     def limit(self) -> int:
         """Attention here is always over the whole context, so a sliding window bounds it."""
         window = getattr(self.text, "sliding_window", None)
-        return int(min(self.text.max_position_embeddings, window or self.text.max_position_embeddings))
+        positions = self.stretched(self.text.max_position_embeddings)
+        return int(min(positions, window or positions))
+
+    def stretched(self, positions: int) -> int:
+        """Gives the positions that the rotary embedding covers. Those who scale it seldom raise the config's limit."""
+        rope = getattr(self.text, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("yarn", "linear"):
+            return positions
+        trained = rope.get("original_max_position_embeddings") or positions
+        return max(positions, int(trained * (rope.get("factor") or 1)))
 
     @functools.cached_property
     def names(self) -> Names:
@@ -144,7 +153,7 @@ class Anatomy:
     def weights(self) -> Weights | None:
         """The language model's checkpoint, mapped into memory, or None if it has not been downloaded."""
         files = self.text_checkpoint.weights_at_hand()
-        return Weights.read(files, self.text_checkpoint.quantization_config, self.names) if files else None
+        return Weights(files, self.text_checkpoint.quantization_config, self.names, self.text_prefix) if files else None
 
     @property
     def unquantized(self) -> list[str]:
@@ -154,18 +163,33 @@ class Anatomy:
     @property
     def plain_in_checkpoint(self) -> list[str]:
         """The modules that a quantized checkpoint holds at full size. Its files say which, or until then its config."""
-        if files := self.text_checkpoint.weights_at_hand():
+        if self.weights:
             spared = self.vision if self.language_model else ()
-            return [*spared, *self.names.linears_not_packed(list(read_tensors(files)), self.head)]
+            return [*spared, *self.names.linears_not_packed(list(self.weights.stored), self.head)]
         return self.skipped_by_config
 
     @property
     def skipped_by_config(self) -> list[str]:
+        return [name for name in (*self.names.linears, *self.names.experts) if name not in self.declared_schemes]
+
+    @functools.cached_property
+    def declared_schemes(self) -> dict[str, dict[str, Any]]:
+        """Maps each module that the config says is quantized to the config as it holds for that module."""
         stored = self.text_checkpoint.quantization_config
         lists = ("llm_int8_skip_modules", "modules_to_not_convert", "ignore", "ignored_layers")
-        named = self.names.linears_matching([name for key in lists for name in stored.get(key) or ()])
+        named = set(self.names.linears_matching([name for key in lists for name in stored.get(key) or ()]))
         spared = self.vision if self.language_model or self.text_checkpoint.stored_as in ("gptq", "awq") else ()
-        return [*named, *spared, self.head]
+        schemes = {
+            name: config_for_layer(stored, self.names.older(name.removeprefix(self.text_prefix)))
+            for name in (*self.names.linears, *self.names.experts)
+            if name not in named and not is_within(name, [*spared, self.head])
+        }
+        return {name: scheme for name, scheme in schemes.items() if scheme}
+
+    @functools.cached_property
+    def scales_activations(self) -> bool:
+        weights = self.weights if self.text_checkpoint.stored_as == "awq" else None
+        return bool(weights and any(is_within(name, self.stacks) for name in weights.activation_scales))
 
     def role(self, name: str) -> PartRole:
         parent, _, last = name.rpartition(".")
@@ -196,7 +220,8 @@ class Anatomy:
     def layer_style(self) -> LayerStyle | None:
         """None if its layers cannot be fused."""
         is_like_llama = self.text.model_type.startswith(("llama", "qwen"))
-        return LayerStyle() if self.batched and is_like_llama and self.text.hidden_act == "silu" else None
+        has_plain_silu = is_like_llama and self.text.hidden_act == "silu" and not self.scales_activations
+        return LayerStyle() if self.batched and has_plain_silu else None
 
     @property
     def heads(self) -> int:
@@ -249,7 +274,5 @@ class Anatomy:
 
 def config_of(checkpoint: Checkpoint) -> Any:
     """Always transformers' own class: a checkpoint's `auto_map` is never followed."""
-    values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key != "auto_map"})
-    for section in (values, values.get("text_config") or {}):  # the loader says who reads the quantized weights
-        section.pop("quantization_config", None)
+    values = checkpoint.model_config()
     return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)

@@ -61,7 +61,10 @@ class Family(Anatomy):
 
     def open(self, folders: list[Path], trust_remote_code: bool) -> None:
         """Load the processor and tokenizer. `folders` holds the checkpoint's, then any language model's."""
-        self.processor = transformers.AutoProcessor.from_pretrained(folders[0], trust_remote_code=trust_remote_code)
+        # A family is written for its type's own processor, whichever class a fine-tune's files name.
+        is_by_type = self.batched and not trust_remote_code
+        kind = transformers.PROCESSOR_MAPPING[type(self.config)] if is_by_type else transformers.AutoProcessor
+        self.processor = kind.from_pretrained(folders[0], trust_remote_code=trust_remote_code)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.processor.chat_template = self.processor.chat_template or self.tokenizer.chat_template
 
@@ -69,9 +72,27 @@ class Family(Anatomy):
         return load_whole(getattr(transformers, self.auto_class), folders[0], self.name, **options)
 
     def eos_ids(self, generation_config: Any) -> set[int]:
-        """The tokens that end an answer: the generation config's, or else the tokenizer's."""
-        ends = generation_config.eos_token_id
-        return set(ends) if isinstance(ends, list) else {self.tokenizer.eos_token_id if ends is None else ends}
+        """Collects the tokens that end an answer. A config, the tokenizer and the template may each omit one."""
+        controls = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        # A config's class fills in defaults, which in another vocabulary are ordinary words.
+        configured = {*_listed(getattr(self.text, "eos_token_id", None))} & controls
+        named = {*_listed(generation_config.eos_token_id), *_listed(self.tokenizer.eos_token_id)}
+        return named | configured | self._end_of_turn()
+
+    def _end_of_turn(self) -> set[int]:
+        """Finds the added token, if any, with which the template follows an answer."""
+        if not self.template_text:
+            return set()
+        turns = [
+            {"role": role, "content": text if self.sees == "nothing" else [{"type": "text", "text": text}]}
+            for role, text in (("user", "?"), ("assistant", ANSWER))
+        ]
+        try:
+            after = self._render(turns, False, None).partition(ANSWER)[2].lstrip()
+        except UserError:
+            return set()
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {number for number, token in added if after.startswith(token.content)}
 
     def generator(self, model: Any) -> Any:
         """The part of the model that has the generation config, and whose `generate` takes text alone."""
@@ -281,6 +302,10 @@ class Family(Anatomy):
 
     def logits(self, model: Any, hidden: Tensor) -> Tensor:
         return model.get_submodule(self.head)(hidden)
+
+
+def _listed(tokens: int | list[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
 
 
 def in_batches(frames: Iterator[Image.Image], size: int) -> Iterator[list[Image.Image]]:

@@ -44,12 +44,6 @@ class Blip2(Family):
     def generator(self, model: Any) -> Any:
         return model.language_model
 
-    def stop_at_tokenizers_end(self, model: Any) -> None:
-        """The first LLaMA and Vicuna configs name token 1 as the end, though those models write the tokenizer's."""
-        defaults = self.generator(model).generation_config
-        named = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
-        defaults.eos_token_id = sorted({*named, self.tokenizer.eos_token_id} - {None})
-
     def view(self, media: Media, bounds: budget.Bounds) -> View:
         width, height = shrink(media.source.width, media.source.height, bounds.pixels, LONGEST_EDGE)
         frames = budget.spread(media, 1) if media.source.kind == "video" else ()

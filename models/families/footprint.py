@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..checkpoints.adapter import Lora
-from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, weight_schemes
+from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, method_of, weight_schemes
 from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, TokenCost, Working, most_splits
 from ..settings import Dtype
 from .anatomy import Anatomy
-from .storage import Storage, has_experts, is_experts, quantizations, storage_in_vllm, storage_of
+from .names import is_experts, is_within
+from .storage import Storage, has_experts, quantizations, storage_in_vllm, storage_of
 
 ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
@@ -191,9 +191,10 @@ def _packed_sizes(
     """The bytes of each tensor that stands in for a quantized matrix or a stack of them; none if it stays plain."""
     if name in storage.formats:
         return storage.formats[name].sizes(matrix.numel() // matrix.shape[-1], matrix.shape[-1])
-    packing, is_matrix = storage.packing, isinstance(module, nn.Linear) and matrix.dim() == 2
+    packing = storage.schemes.get(name.rpartition(".")[0], storage.packing)
+    is_matrix = isinstance(module, nn.Linear) and matrix.dim() == 2
     is_packable = is_matrix or (is_experts(name, matrix) and not _is_bitsandbytes(packing))
-    if not (packing and is_packable and should_convert_module(name.rpartition(".")[0], storage.skipped)):
+    if not (packing and is_packable) or is_within(name, storage.skipped):
         return []
     count, columns = matrix.numel(), matrix.shape[-1]
     rows = count // columns
@@ -203,7 +204,7 @@ def _packed_sizes(
         blocks = math.ceil(count / 64)
         nested = packing.get("bnb_4bit_use_double_quant") and not is_joined
         return [count // 2, 64, *([blocks, 4 * math.ceil(blocks / 256), 1024, 4] if nested else [4 * blocks])]
-    if packing.get("quant_method") in COMPRESSED_METHODS:  # of several schemes, the widest is counted
+    if method_of(packing) in COMPRESSED_METHODS:  # of several schemes, the widest is counted
         scheme: dict[str, Any] = max(weight_schemes(packing), key=lambda one: one["num_bits"], default={"num_bits": 16})
         block = math.prod(scheme.get("block_structure") or [max(scheme.get("group_size") or 0, 0) or columns])
         return [count * scheme["num_bits"] // 8, math.ceil(count / block) * (2 if scheme.get("group_size") else 4)]

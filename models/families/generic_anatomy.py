@@ -134,7 +134,7 @@ class GenericAnatomy(Anatomy):
     @property
     def limit(self) -> int:
         names = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
-        return max(first_of(self.text, *names), 0) or USUAL_CONTEXT
+        return self.stretched(max(first_of(self.text, *names), 0) or USUAL_CONTEXT)
 
     # The cache.
 

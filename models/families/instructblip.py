@@ -1,8 +1,6 @@
 """InstructBLIP: BLIP-2 whose Q-Former reads the prompt too, so a picture's features change with every question."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -20,10 +18,6 @@ class InstructBlip(Blip2):
 
     def qformer_rows(self) -> int:
         return int(self.least_picture + self.config.qformer_config.max_position_embeddings)
-
-    def load(self, folders: list[Path], **options: Any) -> Any:
-        self.stop_at_tokenizers_end(model := super().load(folders, **options))
-        return model
 
     def render(self, messages: list[Message[View]]) -> str:
         """It was trained on bare instructions. Only a dialogue needs BLIP-2's form."""

@@ -9,11 +9,15 @@ import transformers
 from ..checkpoints.files import read_tensors, weight_files
 from ..errors import UserError
 
-BUFFERS = re.compile(r"inv_freq|position_ids|attn\.(masked_)?bias$")  # which older releases saved with the weights
+# Older releases saved these with the weights.
+BUFFERS = r"inv_freq|position_ids|(cos|sin)_cached|_extra_state|att(n|ention)\.(masked_)?bias$"
+# Activations and the KV cache are never quantized here, so leaving out their scales only spares a rounding.
+ACTIVATION_GRIDS = r"\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?|weight_format)$"
+IDLE = re.compile(f"{BUFFERS}|{ACTIVATION_GRIDS}")
 
 
 def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False, **options: Any) -> Any:
-    """A weight that the checkpoint lacks is an error. Those that have no place become the model's `unused_weights`."""
+    """Loads a model, and refuses one that lacks a weight. It gains `unused_weights` and `ignored_weights`."""
     source: Path | None = folder
     if "state_dict" in options:  # it stands in for the folder, and only the model's own class takes one
         model_class, source = model_class._model_mapping[type(options["config"])], None
@@ -21,14 +25,9 @@ def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False,
     if lacking := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         raise say_lacking(name, lacking)
     if exactly and (spare := sorted(info["unexpected_keys"])):
-        raise UserError(
-            "{name} has {count} weights that the model has no place for: {names}.",
-            name=name,
-            count=len(spare),
-            names=", ".join(spare[:4]),
-        )
-    unused = {*info["unexpected_keys"], *_ignored(model, folder)}
-    model.unused_weights = sorted(key for key in unused if not BUFFERS.search(key))
+        raise say_spare(name, spare)
+    model.unused_weights = sorted(key for key in info["unexpected_keys"] if not IDLE.search(key))
+    model.ignored_weights = sorted(key for key in _ignored(model, folder) if not IDLE.search(key))
     if source is None:
         read_generation_config(model, folder)
     return model
@@ -39,6 +38,16 @@ def _ignored(model: Any, folder: Path) -> list[str]:
     patterns, own = model._keys_to_ignore_on_load_unexpected or (), model.state_dict()
     stored = read_tensors(weight_files(folder)) if patterns else {}
     return [key for key in stored if key not in own and any(re.search(pattern, key) for pattern in patterns)]
+
+
+def say_spare(name: str, weights: list[str]) -> UserError:
+    return UserError(
+        "{name} has {count} weights that the model has no place for: {names}. Without them it would answer wrongly. "
+        "Check that it matches its config, and that any adapter in it was merged.",
+        name=name,
+        count=len(weights),
+        names=", ".join(weights[:4]),
+    )
 
 
 def say_lacking(name: str, weights: list[str]) -> UserError:

@@ -13,6 +13,7 @@ from qwen_vl_utils import vision_process as qwen
 from torch import Tensor
 from transformers import vision_utils
 
+from ..errors import UserError
 from ..media.fit import budget
 from ..media.source import Media, View
 from .base import Batch, Family, Put, batch_groups, in_batches
@@ -45,7 +46,15 @@ class Qwen2VL(Family):
 
     def open(self, folders: list[Path], trust_remote_code: bool) -> None:
         super().open(folders, trust_remote_code)
-        self.least_pixels = self.processor.image_processor.size["shortest_edge"]
+        self.least_pixels = self.processor.image_processor.size.get("shortest_edge") or self.least_pixels
+        tower = (self.vision_config.patch_size, self.vision_config.spatial_merge_size, self.pair)
+        for part in (self.processor.image_processor, self.processor.video_processor):
+            if (part.patch_size, part.merge_size, part.temporal_patch_size) != tower:
+                raise UserError(
+                    "The processor of {model} cuts pictures into other patches than its vision tower takes. "
+                    "Replace its processor's files by those of the model that it was trained from.",
+                    model=self.name,
+                )
 
     def vision_bytes(self, item: int) -> int:
         """Pixels stay alive throughout. Rotary positions are applied in float32, to queries and keys at once."""

@@ -6,13 +6,20 @@ from importlib import util
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..checkpoints.checkpoint import KERNEL_PACKAGES
-from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, Format, declared_format, unknown_variant
+from ..checkpoints.formats import (
+    COMPRESSED_METHODS,
+    INT8_ROWS,
+    Format,
+    declared_format,
+    unknown_variant,
+    weight_schemes,
+)
 from ..settings import Quantize
 from .anatomy import Anatomy
 from .experts import MixtureOfExperts
+from .names import is_experts, is_within
 
 PACKINGS: dict[Quantize, dict[str, Any]] = {  # bitsandbytes' options for each value of --quantize
     "8bit": {"load_in_8bit": True},
@@ -25,13 +32,15 @@ class Storage:
     packing: dict[str, Any] = field(default_factory=dict)  # the config by which a library quantizes linear layers
     skipped: list[str] = field(default_factory=list)  # the modules which that library leaves alone
     formats: dict[str, Format] = field(default_factory=dict)  # the matrices that the engine reads from the files itself
+    schemes: dict[str, dict[str, Any]] = field(default_factory=dict)  # `packing` as it holds for single modules
     unpacked: int = 0  # how many of the files' quantized matrices are unpacked as they load
 
 
 def storage_of(family: Anatomy, quantize: Quantize, kernels: bool) -> Storage:
     checkpoint = family.text_checkpoint
     if is_left_to_a_library(family, kernels):
-        return Storage(checkpoint.quantization_config, family.plain_in_checkpoint)
+        settled = (family.weights or checkpoint).quantization_config
+        return Storage(settled, family.plain_in_checkpoint)
     stored = _stored_formats(family) if checkpoint.stored_as else {}
     if quantize == "none":
         kept = _keepable(family, stored) if kernels else {}
@@ -41,15 +50,16 @@ def storage_of(family: Anatomy, quantize: Quantize, kernels: bool) -> Storage:
         return Storage(formats=_keepable(family, matrices), unpacked=len(stored))
     # Beside 4-bit layers a plain head would be a quarter of a token's bytes, and 8 bits add little to their error.
     head = {f"{family.head}.weight": INT8_ROWS} if quantize == "4bit" and kernels and family.batched else {}
-    return Storage(PACKINGS[quantize], family.unquantized, _keepable(family, head), len(stored))
+    return Storage(PACKINGS[quantize], family.unquantized, _keepable(family, head), unpacked=len(stored))
 
 
 def storage_in_vllm(family: Anatomy) -> Storage:
     """vLLM keeps every format packed."""
     checkpoint = family.text_checkpoint
-    if checkpoint.stored_as in COMPRESSED_METHODS:
-        return Storage(checkpoint.quantization_config, family.skipped_by_config)
-    return Storage(checkpoint.quantization_config, family.plain_in_checkpoint) if checkpoint.stored_as else Storage()
+    if not checkpoint.stored_as:
+        return Storage()
+    skipped = family.skipped_by_config if checkpoint.stored_as in COMPRESSED_METHODS else family.plain_in_checkpoint
+    return Storage(checkpoint.quantization_config, skipped, schemes=family.declared_schemes)
 
 
 def quantizations(family: Anatomy, kernels: bool) -> list[Quantize]:
@@ -67,11 +77,9 @@ def is_left_to_a_library(family: Anatomy, kernels: bool) -> bool:
     if method == "bitsandbytes" or unknown_variant(config):
         return True
     is_installed = all(util.find_spec(package) for package in KERNEL_PACKAGES[method])
-    return is_installed and not has_experts(family) and not (kernels and declared_format(config))
-
-
-def is_experts(name: str, tensor: Tensor) -> bool:
-    return tensor.dim() == 3 and "experts" in name
+    schemes = weight_schemes(config)
+    is_uniform = all(scheme == schemes[0] for scheme in schemes)  # transformers gives every layer the same one
+    return is_installed and is_uniform and not has_experts(family) and not (kernels and declared_format(config))
 
 
 def has_experts(family: Anatomy) -> bool:
@@ -87,9 +95,7 @@ def _matrices(family: Anatomy, skipped: list[str]) -> dict[str, Tensor]:
     return {
         name: weight
         for name, weight in weights.items()
-        if (name in linears or is_experts(name, weight))
-        and id(weight) not in shared
-        and should_convert_module(name.rpartition(".")[0], skipped)
+        if (name in linears or is_experts(name, weight)) and id(weight) not in shared and not is_within(name, skipped)
     }
 
 
@@ -97,8 +103,9 @@ def _stored_formats(family: Anatomy) -> dict[str, Format | None]:
     """Of each matrix that the files hold quantized. Until they have been downloaded, the config is believed."""
     if family.weights:
         return {name: matrix.format for name, matrix in family.weights.matrices.items() if matrix.is_quantized}
-    declared, found = declared_format(family.text_checkpoint.quantization_config), dict[str, Format | None]()
+    found: dict[str, Format | None] = {}
     for name, weight in _matrices(family, family.skipped_by_config).items():
+        declared = declared_format(family.declared_schemes[name.rpartition(".")[0]])
         is_readable = declared and not (declared.is_reordered and is_experts(name, weight))
         found[name] = declared.for_rows(weight.shape[-2]) if declared and is_readable else None
     return found

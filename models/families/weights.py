@@ -1,5 +1,6 @@
-"""Finds which of a checkpoint's tensors make up each of a model's matrices."""
+"""Finds the place of each of a checkpoint's tensors, and which of them make up each of a model's matrices."""
 
+import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoints.files import TRAINING_PREFIXES, read_tensors
-from ..checkpoints.formats import Format
-from ..checkpoints.matrices import StoredMatrix, with_matrices
+from ..checkpoints.files import read_tensors
+from ..checkpoints.formats import Format, method_of
+from ..checkpoints.matrices import StoredMatrix, stored_gptq_format, with_matrices
 from .names import Names
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -42,32 +43,61 @@ class SavedMatrix:
         return None if found and found.is_reordered and len(self.pieces) > 1 else found
 
 
-@dataclass
 class Weights:
-    tensors: dict[str, Any]  # by their names in the files
-    matrices: dict[str, SavedMatrix]  # by their names in the model. One that is not whole in the files is left out
+    def __init__(self, files: list[Path], quantization_config: dict[str, Any], names: Names, text_prefix: str) -> None:
+        saved = read_tensors(files)
+        loadable = names.loadable(saved, text_prefix)
+        self._names = names
+        self.stored = {loadable[key]: one for key, one in saved.items() if not self._is_idle_bias(loadable[key], one)}
+        self.is_as_saved = self.stored.keys() == saved.keys()  # so that transformers can read the files itself
+        self.quantization_config = dict(quantization_config)
+        if method_of(quantization_config) == "gptq":
+            self.quantization_config["checkpoint_format"] = stored_gptq_format(self.stored, quantization_config)
 
-    @classmethod
-    def read(cls, files: list[Path], quantization_config: dict[str, Any], names: Names) -> "Weights":
-        tensors = read_tensors(files)
-        tensors = with_matrices(tensors, quantization_config) if quantization_config else tensors
+    def _is_idle_bias(self, key: str, tensor: Tensor) -> bool:
+        """AutoGPTQ saves a bias of zeros for each layer that has none."""
+        return key.endswith(".bias") and not self._names.tensor(key) and not tensor.any() and self._has_layer(key)
+
+    def _has_layer(self, key: str) -> bool:
+        layer = key.rpartition(".")[0]
+        return bool(self._names.module(layer) or ONE_EXPERT.fullmatch(f"{layer}.weight"))
+
+    @functools.cached_property
+    def activation_scales(self) -> dict[str, Tensor]:
+        """Maps each activation function whose output AWQ divides to the divisors."""
+        owners = (key.removesuffix(".scales") for key in self.stored if key.endswith(".scales"))
+        modules = {owner: self._names.any_module(owner) for owner in owners if f"{owner}.qweight" not in self.stored}
+        return {
+            module: self.stored[f"{owner}.scales"]
+            for owner, module in modules.items()
+            if module and not any(name.startswith(f"{module}.") for name in self._names.tensors)
+        }
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Any]:
+        """Has the stored tensors, with one `StoredMatrix` in place of those of each quantized matrix."""
+        return with_matrices(self.stored, self.quantization_config) if self.quantization_config else self.stored
+
+    @functools.cached_property
+    def matrices(self) -> dict[str, SavedMatrix]:
+        """Has the matrices by their names in the model. One that is not whole in the files is left out."""
+        tensors, names = self.tensors, self._names
         keys: dict[str | None, list[tuple[int, str, str]]] = defaultdict(list)
         stacks: dict[str, str | None] = {}
         for key in (key for key, tensor in tensors.items() if len(tensor.shape) > 1):
-            saved = re.sub("|".join(TRAINING_PREFIXES), "", key)
-            if expert := ONE_EXPERT.fullmatch(saved):
+            if expert := ONE_EXPERT.fullmatch(key):
                 stack = f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"
                 if stack not in stacks:
                     stacks[stack] = names.tensor(stack)
                 keys[stacks[stack]].append((int(expert[2]), expert[3], key))
             else:
-                keys[names.tensor(saved)].append((0, "", key))
+                keys[names.tensor(key)].append((0, "", key))
         found = {
             name: _gathered(tuple(names.tensors[name].shape), [key for *_, key in sorted(own)], tensors)
             for name, own in keys.items()
             if name
         }
-        return cls(tensors, {name: matrix for name, matrix in found.items() if matrix})
+        return {name: matrix for name, matrix in found.items() if matrix}
 
     def state_dict(self, without: dict[str, Format]) -> dict[str, Any]:
         """For `from_pretrained`, which unpacks each quantized matrix on the host as it reads it."""

@@ -85,7 +85,7 @@ class Ziya(Blip2):
         options |= {"device_map": inner, **quantization}
         language = load_whole(transformers.AutoModelForCausalLM, folders[1], self.text_checkpoint.name, **options)
         model.language_model, model.get_input_embeddings = language, language.get_input_embeddings
-        self.stop_at_tokenizers_end(model)
+        model.unused_weights = [INNER + name for name in language.unused_weights]
         return model
 
     def render(self, messages: list[Message[View]]) -> str:

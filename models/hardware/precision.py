@@ -8,14 +8,16 @@ from ..utils.i18n import Text
 from .cards import Card, label
 
 
-def choose_dtype(settings: Settings, cards: list[Card], stored_as: str) -> tuple[Dtype, list[str]]:
+def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> tuple[Dtype, list[str]]:
+    """`left_to_others` is the checkpoint's method if gptqmodel or vLLM runs it, whose kernels may need float16."""
     old = next((card for card in cards if not card.native_bfloat16), None)
     if settings.dtype == "bfloat16" and old and old.gpu != "cpu":
         raise UserError("{card} has no native bfloat16. Use --dtype auto or --dtype float16.", card=label(old.gpu))
     if settings.dtype != "auto":
         return settings.dtype, []
-    if stored_as in ("awq", "gptq"):
-        return "float16", [Text("Using float16, in which {method} checkpoints are made.", method=stored_as.upper())]
+    if left_to_others in ("awq", "gptq"):
+        note = Text("Using float16, in which {method} checkpoints are made.", method=left_to_others.upper())
+        return "float16", [note]
     if old is None:
         return "bfloat16", []
     dtype: Dtype = "float32" if old.gpu == "cpu" else "float16"

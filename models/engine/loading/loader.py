@@ -3,9 +3,9 @@
 import copy
 import functools
 import gc
+import json
 import logging
 import operator
-import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from ...checkpoints import manifest, processor_files
+from ...checkpoints import evidence, processor_files
 from ...checkpoints.checkpoint import fetch_all
-from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES, read_tensors, weight_files
+from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES
 from ...checkpoints.fingerprint import files_fingerprint
 from ...checkpoints.hub import progress_bar
 from ...conversation import Progress
@@ -27,6 +27,7 @@ from ...errors import UserError, gist
 from ...families.base import Family
 from ...families.pretrained import read_generation_config, say_lacking
 from ...families.storage import Storage, storage_of
+from ...hardware.allocator import release_cached_memory
 from ...hardware.cards import Card, Place, label, relative_speeds
 from ...placement.plan import Plan
 from ...settings import Settings
@@ -35,11 +36,9 @@ from ...utils.i18n import Text
 from ...utils.scratch import Scratch
 from .. import attention, cpu
 from ..transfer import CPU, Transfers, broken_route
-from . import packing, patches, quantizers
+from . import leftovers, packing, patches, quantizers
 from .adapters import apply_adapter
 from .replicas import replicate
-
-NAMED_WEIGHTS = 12
 
 
 @dataclass
@@ -112,7 +111,7 @@ def load(
                 transfers.guard(piece, loaded.device_of(name))
     if used:
         gc.collect()  # layers that were replaced lie in reference cycles, and still hold their weights
-        torch.cuda.empty_cache()
+        release_cached_memory()
     return loaded
 
 
@@ -133,6 +132,8 @@ def load_weights(
     plan.files = files_fingerprint(family.checkpoint, family.language_model)
     _open(family, folders, settings, report)
     report(Progress("load"))
+    if not family.weights:  # they were looked for before the download
+        del family.weights
     storage = storage_of(family, plan.quantize, plan.kernels)  # the files tell more than the config did
     options |= quantizers.options(family, plan, storage.packing | backend, storage.skipped)
     if modules := sorted({name.rpartition(".")[0].removeprefix(family.text_prefix) for name in storage.formats}):
@@ -155,6 +156,7 @@ def load_weights(
                 name: devices[plan.assignment[part.name]] for part in plan.footprint.parts for name in part.tensors
             }
             packing.fill(model, family.weights.matrices, storage.formats, places, plan.quantize != "none", report)
+        notes = leftovers.account_for(model, family, family.checkpoint.fetch_files(report))
         if not as_stock:
             packing.adopt_8_bit_layers(model)
         if family.checkpoint.adapter_config is not None:
@@ -164,18 +166,10 @@ def load_weights(
         raise
     except Exception as error:  # a file is missing, cut off or of another model: each library says so in its own way
         raise UserError("{model} could not be loaded ({cause}).", model=family.name, cause=gist(error)) from error
-    plan.notes += _say_unused(family, getattr(model, "unused_weights", []), report)
+    plan.notes += notes
     plan.thinking = Thinking.of(family.thinking_mode, family.generator(model).generation_config)
     vars(family).pop("weights", None)  # the files' pages would else count as this process's memory
     return model
-
-
-def _say_unused(family: Family, weights: list[str], report: Callable[[Progress], None]) -> list[Text]:
-    modules = list(dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in weights))
-    is_adapter = family.checkpoint.adapter_config is not None
-    names = manifest.unread_weight_files(family.checkpoint.fetch_files(report), is_adapter) + modules
-    listed = ", ".join(names[:NAMED_WEIGHTS]) + ", …" * (len(names) > NAMED_WEIGHTS)
-    return [Text("These weights of {model} are not used: {names}.", model=family.name, names=listed)] if names else []
 
 
 def _open(family: Family, folders: list[Path], settings: Settings, report: Callable[[Progress], None]) -> None:
@@ -184,6 +178,10 @@ def _open(family: Family, folders: list[Path], settings: Settings, report: Calla
         if base := family.checkpoint.base:
             own = folders[-1] if family.language_model else family.checkpoint.fetch_files(report)
             folders = [*folders[:-1], processor_files.combine(own, base.fetch_files(report), Path(scratch, "combined"))]
+        if settled := evidence.settled_files(folders[0]):
+            folders = [processor_files.combine(folders[0], folders[0], Path(scratch, "settled")), *folders[1:]]
+            for name, config in settled.items():
+                (folders[0] / name).write_text(json.dumps(config))
         if not processor_files.has_tokenizer(folders[-1]):  # transformers would make up an empty one
             raise UserError(
                 "{model} has no tokenizer. Name the model that it was trained from with --base-model.",
@@ -203,15 +201,16 @@ def _open(family: Family, folders: list[Path], settings: Settings, report: Calla
 
 
 def _state_dict(family: Family, plan: Plan, storage: Storage, folder: Path) -> dict[str, Any]:
-    """The options that hand transformers the weights themselves, where it cannot be left to read the folder.
+    """Gives the options that hand transformers the settled config, and the weights if it would misread the folder.
 
     It would need a library for quantized weights, and would apply an adapter that lies beside them without checking it.
     """
     is_read_by_a_library = storage.packing and plan.quantize == "none"
     config = copy.deepcopy(family.text if family.language_model else family.config)
     if is_read_by_a_library or not (storage.formats or family.text_checkpoint.stored_as):
-        has_adapter = (folder / ADAPTER_CONFIG).exists()
-        return {"state_dict": read_tensors(weight_files(folder)), "config": config} if has_adapter else {}
+        if family.weights and (not family.weights.is_as_saved or (folder / ADAPTER_CONFIG).exists()):
+            return {"state_dict": dict(family.weights.stored), "config": config}
+        return {"config": config}
     if not family.weights:
         raise FileNotFoundError("a file of its weights is missing")
     if lacking := sorted(storage.formats.keys() - family.weights.matrices.keys()):

@@ -19,6 +19,7 @@ from ...checkpoints.checkpoint import KERNEL_PACKAGES
 from ...checkpoints.formats import method_of
 from ...errors import UserError, gist
 from ...families.base import Family
+from ...families.names import is_within
 from ...placement.plan import Plan
 from ...utils.i18n import Text
 from ..transfer import activate
@@ -72,6 +73,11 @@ def options(family: Family, plan: Plan, packing: dict[str, Any], skipped: list[s
         packing = packing | {"bnb_4bit_compute_dtype": plan.dtype}
     if key := SKIP_LISTS.get(method_of(packing)):
         packing = packing | {key: [*skipped, *{name.removeprefix(family.text_prefix) for name in skipped} - {*skipped}]}
+    if method_of(packing) == "gptq":  # transformers reads no `dynamic` rules, and only this list
+        packed = [
+            name.removeprefix(family.text_prefix) for name in family.names.linears if not is_within(name, skipped)
+        ]
+        packing = packing | {"modules_in_block_to_quantize": [packed]}
     if plan.quantize != "none":
         return {"quantization_config": transformers.BitsAndBytesConfig(**packing)}
     config = copy.deepcopy(family.text if family.language_model else family.config)
