@@ -1,5 +1,6 @@
 """Checkpoints that come quantized. The real ones are SmolLM2-135M's weights, rounded here into each format."""
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -12,22 +13,26 @@ from unittest import mock
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from models.conversation import Request
 from models.engine.loading.quantizers import PORTABLE
 from models.engine.packed import PackedLinear
 from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
-from models.settings import Settings
+from models.serving.manager import Manager
+from models.settings import Generation, Settings
 from tests import packing, stock
 from tests.checkpoints import EXPERTS, edit_config, full_size_qwen, qwen3, qwen3_5, text_only
 from tests.harness import running, user
 from tests.program import SMOLLM, refused, run_json
+from tests.test_structured import Here
 
 needs_gptqmodel = pytest.mark.skipif(
     importlib.util.find_spec("gptqmodel") is None, reason="needs the extra `quantized`: make test-quantized"
 )
+NONSENSE = "does not predict ordinary text"
 FRANCE = ["ask", "What is the capital of France?", "--max-new-tokens", 10]
 
 
@@ -61,6 +66,32 @@ def test_real_weights_in_gptq_and_awq_answer(method, real, tmp_path):
     """Through gptqmodel if it is installed, and else unpacked."""
     reply = run_json(*FRANCE, "--model", packing.packed(real, tmp_path, method)[0], "--gpus", "cpu")
     assert "Paris" in reply["text"] and any(f"quantized ({method})" in note for note in reply["notes"])
+    assert not any(NONSENSE in note for note in reply["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_real_weights_are_warned_of_only_when_they_are_damaged(kind, real, tmp_path):
+    """Mistral is the same architecture, and has no family."""
+    folder = packing.packed(real, tmp_path, "gptq")[0]
+    edit_config(folder, lambda config: config.update(model_type=kind))
+    with running(folder, gpus="cpu") as model:
+        assert not model.plan.warnings
+    weights = load_file(folder / "model.safetensors")
+    doubled = {name: one * (2 if name.endswith(".scales") else 1) for name, one in weights.items()}
+    save_file(doubled, folder / "model.safetensors", {"format": "pt"})
+    with running(folder, gpus="cpu") as model:
+        assert NONSENSE in model.plan.warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_every_reply_of_a_quantized_model_that_predicts_no_text_says_so(kind, tmp_path, without_gptqmodel):
+    packed, plain = packing.packed(text_only(tmp_path / "random", kind, layers=1), tmp_path, "gptq")
+    for folder in (packed, plain):
+        with contextlib.closing(Manager(Settings(model=str(folder)), lambda settings, _: Here(settings))) as manager:
+            manager.apply(manager.settings).result()
+            *_, reply = manager.submit(Request((user("Why?"),), Generation(max_new_tokens=1)))
+        assert any(NONSENSE in note for note in reply.notes) == (folder == packed)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from ..planning import make_plan
 from ..settings import Settings
 from . import memory
 from .engine import Engine
+from .fluency import check_fluency
 from .generic.engine import GenericEngine
 from .generic.runner import GenericRunner
 from .kernels import KernelError, on_trial
@@ -59,6 +60,7 @@ def _make_runner(settings: Settings, cards: list[Card], report: Report) -> Model
         if has_kernels:
             _install_kernels(runner, report)
         runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
+        check_fluency(runner)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
     return runner

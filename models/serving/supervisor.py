@@ -265,10 +265,12 @@ class Supervisor:
         self.admission.open(backend, notes)
 
     def _degradations(self, settings: Settings, backend: Backend) -> list[str]:
-        """What this load lacks that the first with these settings had. The log and the backend's notes say it too."""
+        """Lists what is wrong with a load, and what it lacks that the first had. The log and its notes say it too."""
         if not self._first_plan or not settings.loads_like(self._first_plan[0]):
             self._first_plan = settings, backend.plan
-        backend.notes[:0] = notes = degradations(self._first_plan[1], backend.plan)
+        lost = degradations(self._first_plan[1], backend.plan)
+        backend.notes[:0] = lost
+        notes = [*lost, *(backend.plan.warnings if backend.plan else ())]
         for note in notes:
             log.warning("%s", note)
         return notes
