@@ -214,6 +214,8 @@ class Request:
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
     low_priority: bool = False  # one of a task's many, whose text nobody watches as it comes
     transcribed: bool = False  # whether its videos' words have been seen to, here or by the ShardChat that sent it
+    words: str = ""  # its videos' words, which are among the messages' parts too
+    most_word_tokens: int = 0  # past which a backend refuses those, so that it is asked again with fewer
     schema: Schema | None = None  # the answer is JSON that is valid for it
     prefix: str = ""  # how the answer begins
     echo: bool = True  # whether the answer's text includes the prefix

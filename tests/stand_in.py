@@ -23,6 +23,7 @@ class StandIn(ThreadingHTTPServer):
         self.deltas, self.is_strict = [{"content": "Two"}, {"content": " words"}], False  # about unknown fields
         self.logprobs = "gives"  # or "refuses", "refuses with tools" or "ignores"
         self.refused_field, self.answer = "", None  # the second makes a text of a request's body
+        self.finish_reason = "stop"
         self.hung_up = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -97,5 +98,7 @@ class Handler(BaseHTTPRequestHandler):
                 own = {"token": chunk["choices"][0]["delta"].get("content", ""), "logprob": -0.5}
                 top = [{"token": "No", "logprob": -2.0, "bytes": [78, 111]}, own]
                 chunk["choices"][0]["logprobs"] = {"content": [own | {"top_logprobs": top}]}
-            chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}] * (content != "cut")
+            chunks += [{"choices": [{"delta": {}, "finish_reason": server.finish_reason}], "usage": usage}] * (
+                content != "cut"
+            )
             self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "text/event-stream")

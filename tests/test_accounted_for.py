@@ -113,6 +113,22 @@ def test_words_that_are_left_out_are_said_first_and_the_model_is_told(talk, tmp_
     assert "on are left out" in server.asked[-1][0]
 
 
+@pytest.mark.slow
+def test_words_that_take_more_tokens_than_was_estimated_are_shortened(talk, checkpoint, tmp_path):
+    with shardchat.load(checkpoint("qwen2"), gpus="cpu", max_new_tokens=4, data_dir=tmp_path, context=2500) as model:
+        chat = model.chat()
+        first, second = chat.ask("What?", talk), chat.ask("And then?")
+    assert "were left out" in first.notes[0] and len(first.transcript) > 20
+    assert second.transcript == first.transcript and second.cached_tokens > 1000
+
+
+def test_words_that_another_server_refuses_are_shortened(talk, tmp_path):
+    with Watchman(context=3000) as server:
+        reply = run(server, tmp_path, "ask", "What?", "--attach", talk, "--context", 4096)
+    assert "were left out" in reply["notes"][0]
+    assert points(text for text, _ in server.asked) == set(range(len(reply["transcript"]))) != set()
+
+
 @pytest.mark.parametrize("is_there_at_first", [False, True])
 def test_an_appearance_goes_before_a_return_to_the_empty_scene(tmp_path, is_there_at_first):
     things = [
@@ -167,8 +183,9 @@ def test_a_field_that_the_model_would_not_be_given_is_refused_or_noted(tmp_path)
         assert "message.images" in refused["error"] and "message.mood" in answered["notes"][-1]
 
 
-def events_of(deltas, answers=1, **server):
-    with StandIn(**server) as other:
+def events_of(deltas, answers=1, finish_reason="stop"):
+    with StandIn() as other:
+        other.finish_reason = finish_reason
         manager = Manager(settings := Settings(backend=other.url, backend_key="secret"))
         with contextlib.closing(manager):
             manager.apply(settings).result()
@@ -210,6 +227,11 @@ def test_reasoning_that_went_out_as_the_answer_is_taken_back(tmp_path):
         with shardchat.connect(other.url, backend_key="secret", data_dir=tmp_path) as model:
             (chat := model.chat()).ask("Hi")
             assert chat.messages[-1]["content"] == "Yes"
+
+
+def test_an_answer_that_a_content_filter_ended_says_so():
+    _, reply = events_of(["Once upon"], finish_reason="content_filter")
+    assert reply.text == "Once upon" and "content filter" in reply.notes[0]
 
 
 def test_an_unknown_models_answer_is_held_only_for_a_moment(monkeypatch, files):

@@ -5,50 +5,100 @@ import itertools
 import math
 import re
 import statistics
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..conversation import Attachment, Cue, Event, Reply, Request, Spoken, Submit, Transcript
-from ..errors import InterestWantedError
+from ..errors import InterestWantedError, UserError, unavailable
 from ..media.windows import STEP_SECONDS
 from ..utils.i18n import Omission
 from ..utils.units import format_time
 
 # Of the context, for the words of all videos together: beside pictures that always change, and beside still ones.
 LEAST_SHARE, MOST_SHARE = 1 / 3, 0.7  # the latter includes the text that came with the videos
+MOST_COUNTED_SHARE = 0.8  # for the words by the model's own count, which may be far above the estimate
+RETRY_FACTOR = 0.75  # by which the words are shortened when a backend refuses them
+LEAST_RETRIED_SHARE = 1 / 8  # words that take less are not what made a prompt too long
 LINE_SECONDS = 30  # of words under one time, where a time for each cue would crowd words out
 HEADING = "\nWords spoken in the video:\n"
 CUT_SHORT = "(The words from {start} on are left out.)\n"
 
 
 def with_transcripts(submit: Submit, transcripts: list[Transcript], context: int) -> Submit:
-    """A `submit` that adds the words, of which there is a transcript for each attachment.
+    """Wraps `submit` so that it adds the words. There is a transcript for each attachment."""
+    return lambda request, sink: TranscribedRequest(submit, request, sink, transcripts, context).begin()
 
-    Where they need more than their least share, it first sends the request back to learn how much its videos change.
+
+class TranscribedRequest:
+    """One request's way to the backend, with as many words as the backend takes.
+
+    Where the words need more than their least share, it first sends the request back to learn how still its videos are.
     """
 
-    def submit_with_words(request: Request, sink: Callable[[Event], None]) -> Callable[[], None]:
-        files, videos = request.attachments, [transcript.cues for transcript in transcripts]
-        room = _room(request, videos, context)
-        is_brief = _share_out(videos, room, 0) != [*map(len, videos)]
-        if is_brief and request.offers_interest:
-            (wanted := InterestWantedError("")).numbers = tuple(n for n, cues in enumerate(videos) if cues)
-            sink(wanted)
-            return lambda: None
-        seconds = LINE_SECONDS if is_brief else 0
-        counts = _share_out(videos, room, seconds)
+    def __init__(
+        self,
+        submit: Submit,
+        request: Request,
+        sink: Callable[[Event], None],
+        transcripts: list[Transcript],
+        context: int,
+    ) -> None:
+        self._submit, self._request, self._sink = submit, request, sink
+        self._transcripts, self._context = transcripts, context
+        self._videos = [transcript.cues for transcript in transcripts]
+        self._counts: list[int] = []  # of each video's cues in the latest attempt
+        self._tokens = 0  # of those cues, by the estimate
+        self._stop: Callable[[], None] = lambda: None
+        self._is_cancelled = False
+        self._sending = threading.Lock()  # so that `_stop` is the latest attempt's
 
-        def put(event: Event) -> None:
-            if isinstance(event, Reply):
-                _account_for(files, transcripts, counts, event)
-            sink(event)
+    def begin(self) -> Callable[[], None]:
+        room = _room(self._request, self._videos, self._context)
+        if self._request.offers_interest and not self._all_fit(room):
+            wanted = InterestWantedError("")
+            wanted.numbers = tuple(number for number, cues in enumerate(self._videos) if cues)
+            self._sink(wanted)
+        else:
+            self._send(room)
+        return self._cancel
 
-        texts = (_words(cues, count, seconds) for cues, count in zip(videos, counts, strict=True))
-        messages: Any = tuple(one.convert(lambda file: [file, *next(texts)]) for one in request.messages)
-        return submit(replace(request, messages=messages, transcribed=True), put)
+    def _all_fit(self, room: int) -> bool:
+        return _share_out(self._videos, room, 0) == [*map(len, self._videos)]
 
-    return submit_with_words
+    def _send(self, room: int) -> None:
+        seconds = 0 if self._all_fit(room) else LINE_SECONDS
+        self._counts = _share_out(self._videos, room, seconds)
+        texts = [_words(cues, count, seconds) for cues, count in zip(self._videos, self._counts, strict=True)]
+        words, pending = "".join(itertools.chain(*texts)), iter(texts)
+        self._tokens = _tokens(words)
+        messages: Any = tuple(one.convert(lambda file: [file, *next(pending)]) for one in self._request.messages)
+        most = int(self._context * MOST_COUNTED_SHARE)
+        request = replace(self._request, messages=messages, transcribed=True, words=words, most_word_tokens=most)
+        with self._sending:
+            self._stop = self._submit(request, self._receive)
+        if self._is_cancelled:
+            self._stop()
+
+    def _send_fewer(self) -> None:
+        try:
+            self._send(int(self._tokens * RETRY_FACTOR))
+        except Exception as error:
+            self._sink(unavailable(error))
+
+    def _receive(self, event: Event) -> None:
+        is_too_long = isinstance(event, UserError) and event.code == "context_length_exceeded"
+        if is_too_long and self._tokens > self._context * LEAST_RETRIED_SHARE:
+            threading.Thread(target=self._send_fewer, daemon=True).start()
+            return
+        if isinstance(event, Reply):
+            _account_for(self._request.attachments, self._transcripts, self._counts, event)
+        self._sink(event)
+
+    def _cancel(self) -> None:
+        self._is_cancelled = True
+        self._stop()
 
 
 def _room(request: Request, videos: list[list[Cue]], context: int) -> int:

@@ -98,6 +98,8 @@ def open_files(
 ) -> list[Message[Media]]:
     if (needed := [file for file in request.attachments if not file.is_optional]) and model.sees == "nothing":
         raise UserError("'{name}' cannot be used: {model} reads text only.", name=needed[-1].name, model=model.name)
+    if request.words and model.count_tokens(model.as_plain_text(request.words)) > request.most_word_tokens:
+        raise UserError("The context has no room for the words of the videos.", "context_length_exceeded")
     numbers = itertools.count()
 
     def opened(file: Attachment) -> list[Any]:
