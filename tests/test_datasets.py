@@ -140,7 +140,7 @@ def test_only_an_edited_item_is_asked_again(server, output):
     found = server.batch(items, output=output)
     assert [row["text"] for row in found] == ["u:New", "u:[]Q0", "u:[]Q0", "u:[]Q1", "u:[]Edited"]
     assert len(server.streams) == 2 and "(2 of 4)" in " ".join(server.result.stderr.split())
-    assert len(server.batch(items[:2], output=output)) == 2 and len(rows(output.replace(".", ".before-1."))) == 5
+    assert len(server.batch(items[:2], output=output)) == 2 and len(rows(output.replace(".", ".before-2."))) == 5
 
 
 def test_a_row_that_was_written_without_its_labels_gains_them(server):

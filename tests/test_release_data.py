@@ -46,7 +46,10 @@ def test_the_conversations_open_whole_also_from_the_backup(serve, admin, is_rest
         with Tab(server, conversation=conversation) as tab:
             tab.http.auth = ("ann", "secret")
             assert as_then(tab.exported(), exported) == exported
-            links = re.findall(r'"(/files/\w+/[\w.]+)"', "".join(tab.look()["entries"]))
+            seen = tab.look()
+            links = re.findall(r'"(/files/\w+/[\w.]+)"', "".join(seen["entries"]))
+            windows = tab.post("scan", scan=seen["head"]).json()["windows"]
+            links += [f"/files/{conversation}/{window['picture']}" for window in windows]
             assert {tab.http.get(link).status_code for link in links} == {200}
     admin("backup", "outputs/backup.tar")
 

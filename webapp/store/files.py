@@ -109,8 +109,10 @@ class Attachments:
         return next(self.root.glob(f"*/{conversation}"), own)
 
     def owns(self, owner: str, path: Path) -> bool:
+        if path.parent.parent.parent != self.root or ".." in path.parts:
+            return False
         with contextlib.suppress(GoneError):
-            return ".." not in path.parts and path.parent == self.folder(owner, path.parent.name)
+            return path.parent == self.folder(owner, path.parent.name)
         return False
 
     def keep(self, owner: str, conversation: str, file: str, source: Path | None, preview: bytes) -> None:

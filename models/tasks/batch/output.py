@@ -96,6 +96,11 @@ class Output(contextlib.ExitStack):
         """Whether the file must be written anew before it holds just the ledger's records."""
         return self._holds_more or not self.is_whole
 
+    def was_changed(self) -> bool:
+        """Whether someone else has saved or deleted the file since it was last read or written here."""
+        with writing(self.name):
+            return not self.path.exists() or self._checksum != self._checksum_on_disk()
+
     def remember(self, asked: dict[str, Any]) -> None:
         if asked != self.asked:
             with writing(self.name), replacing(self._companion) as file:
@@ -131,7 +136,7 @@ class Output(contextlib.ExitStack):
     def _keep_what_would_go(self) -> list[str]:
         if not self.path.exists() or not self.path.stat().st_size:
             return []
-        if not self._holds_more and self._checksum == self._checksum_on_disk():
+        if not self._holds_more and not self.was_changed():
             return []
         note = Text(
             "Answers or edits were taken out of '{name}'. They are kept in '{copy}'.",

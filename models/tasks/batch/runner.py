@@ -154,7 +154,7 @@ class Batch(contextlib.ExitStack):
                 pace.step = Text("{done:,} of {total:,} rows", done=done, total=self.total)
                 report(pace.at(done))
                 yield place, item, row, notes
-        if self.output and not self.ledger.is_in_order():
+        if self.output and (not self.ledger.is_in_order() or self.output.was_changed()):
             self.notes += self.output.rewrite(in_order=True)
         if self._markdown:
             self._markdown.write((item, self.row_at(place, item)) for place, item in self.ledger.items())
