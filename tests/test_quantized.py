@@ -76,12 +76,12 @@ def test_real_weights_are_warned_of_only_when_they_are_damaged(kind, real, tmp_p
     folder = packing.packed(real, tmp_path, "gptq")[0]
     edit_config(folder, lambda config: config.update(model_type=kind))
     with running(folder, gpus="cpu") as model:
-        assert not model.plan.warnings
+        assert NONSENSE not in model.plan.notes[0]
     weights = load_file(folder / "model.safetensors")
     doubled = {name: one * (2 if name.endswith(".scales") else 1) for name, one in weights.items()}
     save_file(doubled, folder / "model.safetensors", {"format": "pt"})
     with running(folder, gpus="cpu") as model:
-        assert NONSENSE in model.plan.warnings[0]
+        assert NONSENSE in model.plan.notes[0]
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])

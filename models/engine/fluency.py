@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from ..conversation import Message
 from ..families.base import ModelInput
-from ..utils.i18n import Text
+from ..utils.i18n import Alarm
 from .generic.runner import GenericRunner
 from .runner import ModelRunner
 from .transfer import activate, put
@@ -25,7 +25,7 @@ FEWEST_TOKENS = 16  # of the answer, for a verdict
 
 @torch.inference_mode()
 def check_fluency(runner: ModelRunner | GenericRunner) -> None:
-    """Gives the plan a warning if the model is surprised by a plain answer to a plain question."""
+    """Puts an alarm first in the plan's notes if the model is surprised by a plain answer to a plain question."""
     checkpoint = runner.family.text_checkpoint
     if not checkpoint.stored_as:
         return
@@ -34,14 +34,13 @@ def check_fluency(runner: ModelRunner | GenericRunner) -> None:
         return
     loss = sum(losses) / len(losses)
     if math.isnan(loss) or loss > MOST_LOSS:
-        warning = Text(
+        alarm = Alarm(
             "{model} does not predict ordinary text, so its answers will be nonsense. Its quantized weights ({method}) "
             "are damaged, or are laid out in a way that is misread here. Download it again, or use another copy.",
             model=checkpoint.name,
             method=checkpoint.stored_as,
         )
-        runner.plan.warnings.append(warning)
-        runner.plan.notes.insert(0, warning)
+        runner.plan.notes.insert(0, alarm)
 
 
 def _loss(logits: Tensor, token: int) -> float:

@@ -57,10 +57,10 @@ def _make_runner(settings: Settings, cards: list[Card], report: Report) -> Model
             _try_cards(plan, [devices[gpu] for gpu in dict.fromkeys(plan.assignment.values()) if gpu != "cpu"], report)
         loaded = loader.load(family, plan, settings, devices, report)
         runner = GenericRunner(loaded, family) if isinstance(family, Generic) else ModelRunner(loaded)
+        check_fluency(runner)  # on the plain path, to which the kernels are then held
         if has_kernels:
             _install_kernels(runner, report)
         runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
-        check_fluency(runner)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
     return runner

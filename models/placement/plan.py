@@ -57,7 +57,6 @@ class Plan:
     attention: str = "sdpa"
     graphs: bool = False  # whether decode steps are replayed from CUDA graphs
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # those of the notes that every reply carries too
     refusal: str = ""  # why it does not fit, and what would
     revision: str | None = None  # the commit, of a model from the hub
     architecture: str = ""  # the config's `model_type`

@@ -42,6 +42,10 @@ class Omission(Text):
     """A note that a part of what was asked about, or of the answer, is missing."""
 
 
+class Alarm(Text):
+    """A note that a model's answers cannot be trusted. Every reply carries it."""
+
+
 def omissions_first(notes: Iterable[str]) -> list[str]:
     return sorted(notes, key=lambda note: not isinstance(note, Omission))
 
