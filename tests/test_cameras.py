@@ -12,10 +12,12 @@ import pytest
 import shardchat
 from models.conversation import Attachment
 from models.media.footage import cameras
+from models.media.footage.coverage import Coverage
 from models.media.footage.recordings import Recording
 from models.serving.manager import make_backend
 from models.tasks.clips import ClipWriter
 from models.tasks.scan import runner
+from models.tasks.scan.timeline import Timeline
 from models.utils.time_of_day import times_named
 from tests import camera, clips, program
 from tests.camera import Event
@@ -23,6 +25,7 @@ from tests.scripted import InProcess
 from tests.tab import Tab, picked
 from tests.test_scan import changes_in, scan
 from tests.watchman import Watchman
+from webapp.scans.context import places_named
 
 FIND = ("--find", "a red thing")
 
@@ -32,9 +35,9 @@ def berlin(time_zone):
     time_zone("CET-1CEST,M3.5.0,M10.5.0/3")
 
 
-def read(*names):
+def read(*names, seconds=30):
     files = [Attachment(Path("/nvr", name), name) for name in sorted(names)]
-    placed, notes = cameras.arrange(list(enumerate(files)), may_reorder=True)
+    placed, notes = cameras.arrange(list(enumerate(files)), True, dict.fromkeys(range(len(files)), seconds))
     return [(one.camera, one.clock.removeprefix("2026-")) for one in placed], " ".join(notes)
 
 
@@ -92,6 +95,132 @@ def read(*names):
 def test_paths_tell_the_camera_and_the_start(berlin, names, expected, note):
     found, notes = read(*names)
     assert found == expected and note in notes
+
+
+def minutes(form, *numbers):
+    return [form.format(f"20260115_08{number:02}00") for number in numbers]
+
+
+def tesla(*numbers, sides=("back", "front")):
+    folder = "SentryClips/2026-01-15_08-30-00"
+    return [f"{folder}/2026-01-15_08-{number}-00-{side}.mp4" for side in sides for number in numbers]
+
+
+EVENT = "SentryClips/2026-01-15_08-30-00/event.mp4"
+EXPORT = "{}_20260115_08{}00-20260115_083000_{}.mp4".format
+FOLDERS = {  # the files, and each one's camera and minute after 8:00, in order
+    "event": ([*tesla(20, 21), EVENT], "back 20, back 21, front 20, front 21, "),
+    "remark": (
+        [*tesla(20, 22), *tesla(21, sides=("back", "front_thief 2"))],
+        "back 20, back 21, back 22, front 20, front 21, front 22",
+    ),
+    "remark first": ([*minutes("{}.mp4", 20, 22), *minutes("thief_{}.mp4", 21), "a.mp4"], "20, 21, 22, "),
+    "renamed": (
+        [*tesla(20, 22), *tesla(21, sides=("back", "thief"))],
+        "back 20, back 21, back 22, front 20, front 21, front 22",
+    ),
+    "copy": ([*minutes("{}.mp4", 20, 21), *minutes("{} - Copy.mp4", 21)], "20, 21, 21"),
+    "odd at the top": ([*minutes("a/b/{}_F.mp4", 20, 21), *minutes("a/b/{}_R.mp4", 20), "x.mp4"], "F 20, F 21, R 20, "),
+    "odd among channels": (
+        [*minutes("NVR_ch1_main_{}.dav", 20, 21), *minutes("NVR_ch2_main_{}.dav", 20, 21), *minutes("VID_{}.mp4", 9)],
+        "ch1 20, ch1 21, ch2 20, ch2 21, VID 09",
+    ),
+    "longer name": (
+        [*minutes("gate_{}.mp4", 20, 21), *minutes("side_gate_{}.mp4", 40)],
+        "gate 20, gate 21, side_gate 40",
+    ),
+    "frigate remark": (["2026-01-15/07/porch/20.00.mp4", "2026-01-15/07/porch/21.00_thief.mp4"], "20, 21"),
+    "numbered": ([*minutes("Camera001_{}.mp4", 20), *minutes("Camera002_{}.mp4", 20)], "Camera001 20, Camera002 20"),
+    "addresses": (
+        [*minutes("192.168.1.64_01_{}.mp4", 20, 21), *minutes("192.168.1.108_01_{}.mp4", 20)],
+        "192.168.1.108_01 20, 192.168.1.64_01 20, 192.168.1.64_01 21",
+    ),
+    "overlap": (
+        ["101_20260115_082000_7001.mp4", "101_20260115_082100_7003.mp4", "201_20260115_082010_7002.mp4"],
+        "101 20, 101 21, 201 20",
+    ),
+    "hex": (
+        [*minutes("a1b2c3d4_{}.mp4", 20, 21), *minutes("e5f6a7b8_{}.mp4", 20)],
+        "a1b2c3d4 20, a1b2c3d4 21, e5f6a7b8 20",
+    ),
+    "one count": ([f"20260115_082{n // 2}00_{n:04}.mp4" for n in range(4)], "1 20, 1 21, 2 20, 2 21"),
+    "serials": ([f"20260115_082{n}00_{n:04}.mp4" for n in range(3)], "20, 21, 22"),
+    "parking": ([*minutes("gate/{}.mp4", 20), *minutes("parking/{}.mp4", 30)], "gate 20, parking 30"),
+    "parked": ([*minutes("Movie/{}.mp4", 30), *minutes("Movie/Parking/{}.mp4", 20)], "20, 30"),
+    "exports": (
+        [EXPORT("front_door", 20, "kqzwxy"), EXPORT("front_door", 25, "7h2x9k"), EXPORT("yard", 20, "abc123")],
+        "front_door 20, front_door 25, yard 20",
+    ),
+    "tapo": (["1768461600-1768461604.mp4", "1768461660-1768461700.mp4"], "20, 21"),
+    "milliseconds": (["gate-1768461600000.mp4", "yard-1768461660000.mp4"], "gate 20, yard 21"),
+    "blackvue": (
+        [f"20260115_082{n}00_{kind}{side}.mp4" for n, kind in enumerate("NI") for side in "FR"],
+        "F 20, F 21, R 20, R 21",
+    ),
+    "viofo": (
+        ["20260115_082000_0001F.MP4", "20260115_082100_0002PF.MP4", "20260115_082100_0003PR.MP4"],
+        "F 20, F 21, R 21",
+    ),
+    "70mai": (["Normal/NO20260115-082000-000001F.MP4", "Parking/PA20260115-082100-000002F.MP4"], "20, 21"),
+    "yi": (["2026Y01M15D08H/E159M00S60.mp4", "2026Y01M15D08H/E022M37S23.mp4"], "22, 59"),
+    "blink": (["2026-01-15T07_20_04+00_00.mp4", "2026-01-14T23_21_54-0800.mp4"], "20, 21"),
+    "unifi": ([f"Gate (9f3c) - 2026-01-15 - {time}.mp4" for time in ("09.20.00+0200", "09.21.00+0200")], "20, 21"),
+    "old tesla": (["2026-01-15_08-20-front.mp4", "2026-01-15_08-21-36-front.mp4"], "20, 21"),
+}
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_cameras_go_by_what_most_names_share_and_by_overlaps(berlin, case):
+    names, expected = FOLDERS[case]
+    found, _ = read(*names, seconds=60)
+    assert ", ".join(f"{name} {clock.removeprefix('01-15T08:')[:2]}".strip() for name, clock in found) == expected
+
+
+@pytest.mark.parametrize(
+    ("day", "times"),
+    [
+        ("20260329", "015800 015900 030000 030100"),
+        ("20260329", "015900 020000 020100"),  # a camera that did not follow
+        ("20261025", "025810 025910 020010 020110"),
+        ("20261025", "025900 030000 030100"),  # nor this one
+    ],
+)
+def test_local_names_have_no_gap_where_the_clocks_change(berlin, day, times):
+    found, _ = read(*(f"{day}_{time}.mp4" for time in times.split()), seconds=60)
+    recordings = [Recording("", 60 * n, 60 * n + 60, n, f"2026-{clock}", "name") for n, (_, clock) in enumerate(found)]
+    assert [clock[6:14].replace(":", "") for _, clock in found] == times.split() and not Coverage(recordings).gaps
+
+
+def filled(folder, film, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(film, folder / name)
+    return folder
+
+
+def test_a_scan_goes_by_instants_when_the_clocks_go_back(berlin, films, tmp_path):
+    names = [
+        f"2026-10-25/{hour}/porch/{time}.mp4" for hour, time in [("00", "59.51"), ("00", "59.57"), ("01", "00.03")]
+    ]
+    folder = filled(tmp_path / "nvr", films["empty"], *names, "2026-10-25/01/porch/30.00.mp4")
+    with Watchman() as server:
+        found = scan(server, tmp_path, folder)
+        ranged = scan(server, tmp_path, folder, "--from", "@2:30:01", "--to", "2:30:03")
+        moved = scan(server, tmp_path, folder, "--clock", "2:59:50")
+    assert [one["clock"][11:] for one in found["files"]] == ["02:59:51", "02:59:57", "02:00:03", "02:30:00"]
+    assert [(gap["clock_start"][11:], gap["clock_end"][11:]) for gap in found["gaps"]] == [("02:00:09", "02:30:00")]
+    assert (ranged["windows"][-1]["end"], moved["files"][2]["clock"][11:], len(moved["gaps"])) == (21, "02:00:02", 1)
+    timeline = Timeline(6, files=[Recording("", 0, 7200, 0, "2026-10-25T02:00:00+02:00")])
+    assert places_named(timeline, "Who came at 02:10?") == [600, 4200]
+
+
+def test_the_clock_is_for_the_earliest_frame_of_any_camera(films, tmp_path):
+    folder = filled(tmp_path / "nvr", films["empty"], "101_20260115_082002.mp4", "201_20260115_082000.mp4")
+    with Watchman() as server:
+        found = scan(server, tmp_path, folder, "--clock", "9:00")
+        assert [one["file"][:3] for one in scan(server, tmp_path, folder, "--camera", "201")["files"]] == ["201"]
+    assert [(one["camera"], one["clock"][11:]) for one in found["files"]] == [("101", "09:00:02"), ("201", "09:00:00")]
+    assert "(camera 201) starts at 2026-01-15 09:00:00, as you gave it" in " ".join(found["notes"])
 
 
 def test_a_question_names_times_of_day():

@@ -110,26 +110,29 @@ def open_footage(
     files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
     paths = [cameras.path_of(file) for _, file in files]
     is_by_name = any(paths == sorted(paths, key=key) for key in (str, _as_listed))  # and so in no order of the user's
-    placed, notes = cameras.arrange(files, may_reorder=is_by_name) if files else ([], [])
-    may_be_a_track = any("track" in name.lower() for name in wanted)
-    chosen = placed if may_be_a_track else _of_cameras(placed, wanted, placed)
+    placed, _ = cameras.arrange(files, is_by_name)
+    # Tracks, and cameras that only their overlaps tell apart, are not known until the files have been opened.
+    is_known = all(any(_is_of(one, name) for one in placed) for name in wanted)
+    chosen = _of_cameras(placed, wanted) if is_known else placed
     pace = Pace(Text("Opening the files"), len(chosen))
-    opened: list[tuple[Placed, Media]] = []
+    tracks: dict[int, list[Media]] = {}
     for number, one in enumerate(chosen):
         report(pace.at(number) if len(chosen) > 1 else TaskProgress(pace.step))
         try:
-            opened += _each_track(one, open_video)
+            tracks[one.index] = _tracks(one, open_video)
         except UserError as error:
             left_out.append(error)
+    if not tracks:
+        raise left_out[-1]
+    placed, notes = cameras.arrange(files, is_by_name, {index: one[0].source.duration for index, one in tracks.items()})
+    opened = _by_camera([pair for one in placed for pair in _each_track(one, tracks.get(one.index, []))])
+    if not is_known:
+        _check_cameras([*(one for one, _ in opened), *placed], wanted)
+        opened = [(one, media) for one, media in opened if _of_cameras([one], wanted)]
     if not opened:
         raise left_out[-1]
-    opened = _by_camera(opened)
-    kept = set(map(id, _of_cameras([one for one, _ in opened], wanted, placed)))
-    opened = [(one, media) for one, media in opened if id(one) in kept]
     videos = [media for _, media in opened]
-    if clock:
-        videos[0] = replace(videos[0], attachment=videos[0].attachment.select(clock=clock))
-    laid_out = recordings.lay_out(videos, [(one.clock, one.camera) for one, _ in opened])
+    laid_out = recordings.lay_out(videos, [(one.clock, one.camera) for one, _ in opened], clock)
     pairs = sorted(zip(videos, laid_out, strict=True), key=lambda pair: (pair[1].start, _own_start(pair[0])))
     clock_notes = recordings.clock_notes(recordings.distinct(laid_out))
     return Footage(
@@ -145,12 +148,16 @@ def _as_listed(path: str) -> list[object]:
     return [(natural_order(name), name) for name in path.split("/")]
 
 
-def _each_track(one: Placed, open_video: Opener) -> list[tuple[Placed, Media]]:
-    """Each of a file's video tracks is a camera."""
+def _tracks(one: Placed, open_video: Opener) -> list[Media]:
     main = open_video(one.index, one.file)
-    if one.file.selection.track is not None or not (others := main.source.original.other_tracks):
-        return [(one, main)]
-    tracks = [main, *(open_video(one.index, one.file.select(track=track)) for track in others)]
+    others = main.source.original.other_tracks if one.file.selection.track is None else ()
+    return [main, *(open_video(one.index, one.file.select(track=track)) for track in others)]
+
+
+def _each_track(one: Placed, tracks: list[Media]) -> list[tuple[Placed, Media]]:
+    """Each of a file's video tracks is a camera."""
+    if len(tracks) == 1:
+        return [(one, tracks[0])]
     names = ("/".join(filter(None, [one.camera, f"track {number + 1}"])) for number in range(len(tracks)))
     return [
         (replace(one, camera=name, label=f"{one.label}/{name}"), media)
@@ -163,18 +170,21 @@ def _by_camera(opened: list[tuple[Placed, Media]]) -> list[tuple[Placed, Media]]
     return sorted(opened, key=lambda pair: order[pair[0].camera])
 
 
-def _of_cameras(videos: list[Placed], wanted: Sequence[str], known: list[Placed]) -> list[Placed]:
+def _is_of(one: Placed, name: str) -> bool:
     """A camera is chosen by its whole name, or by a part between slashes."""
+    return f"/{name.strip('/ ').casefold()}/" in f"/{one.label.casefold()}/"
 
-    def is_of(one: Placed, name: str) -> bool:
-        return f"/{name.strip('/ ').casefold()}/" in f"/{one.label.casefold()}/"
 
+def _of_cameras(videos: list[Placed], wanted: Sequence[str]) -> list[Placed]:
+    return [one for one in videos if not wanted or any(_is_of(one, name) for name in wanted)]
+
+
+def _check_cameras(videos: list[Placed], wanted: Sequence[str]) -> None:
     for name in wanted:
-        if not any(is_of(one, name) for one in (*videos, *known)):
-            if not (names := ", ".join(dict.fromkeys(one.camera for one in videos))):
+        if not any(_is_of(one, name) for one in videos):
+            if not (names := ", ".join(dict.fromkeys(one.camera for one in videos if one.camera))):
                 raise UserError("There is no camera '{name}'. The footage is all from one.", name=name)
             raise UserError("There is no camera '{name}'. The cameras are: {names}.", name=name, names=names[:500])
-    return [one for one in videos if not wanted or any(is_of(one, name) for name in wanted)]
 
 
 def limited(notes: Sequence[str]) -> list[str]:

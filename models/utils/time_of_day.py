@@ -1,7 +1,12 @@
-"""Times of day, as people write and read them. They have no time zone, and may have no date."""
+"""Times of day, as people write and read them. They may have no date.
+
+A clock is such a time as text. Around a change of the clocks, one that is a known instant also has its offset from UTC,
+which keeps order and lengths right, and is never shown.
+"""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
 from .i18n import Text
@@ -82,13 +87,42 @@ def has_date(moment: datetime) -> bool:
 
 def nearest(moment: datetime, to: datetime) -> datetime:
     """The same time of day, on the day that brings it closest to another moment."""
-    return moment + round((to - moment) / DAY) * DAY
+    closest = moment + round((wall_time(to) - moment) / DAY) * DAY
+    return min(instants(closest) or [closest.astimezone()], key=lambda one: abs(one - to)) if to.tzinfo else closest
+
+
+def wall_time(moment: datetime) -> datetime:
+    """What a clock on the wall shows, in this machine's time zone."""
+    return moment.astimezone().replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def instants(wall: datetime) -> list[datetime]:
+    """The instants at which a clock on the wall shows a time: none in an hour that is skipped, two in one repeated."""
+    return sorted(one for one in {wall.replace(fold=fold).astimezone() for fold in (0, 1)} if wall_time(one) == wall)
+
+
+def is_near_clock_change(moment: datetime) -> bool:
+    return (moment - DAY).astimezone().utcoffset() != (moment + DAY).astimezone().utcoffset()
+
+
+def comparable(moments: Sequence[datetime | None]) -> list[datetime | None]:
+    """Once one of them is an instant, those with a date are all taken as instants."""
+    if not any(moment and moment.tzinfo for moment in moments):
+        return list(moments)
+    return [moment.astimezone() if moment and has_date(moment) else moment for moment in moments]
 
 
 def as_iso(moment: datetime) -> str:
-    """For JSON and for storing: `2026-12-25T08:20:00.500`, or `08:20:00` where the date is not known."""
-    text = (moment + timedelta(microseconds=500)).isoformat(timespec="milliseconds").removesuffix(".000")
+    """For JSON: `2026-12-25T08:20:00.500`, or `08:20:00` where the date is not known."""
+    text = wall_time(moment + timedelta(microseconds=500)).isoformat(timespec="milliseconds").removesuffix(".000")
     return text if has_date(moment) else text.partition("T")[2]
+
+
+def as_clock(moment: datetime) -> str:
+    """For storing and reckoning: as `as_iso` writes it, and with its offset where that is needed."""
+    if not moment.tzinfo or not is_near_clock_change(moment):
+        return as_iso(moment)
+    return as_iso(moment) + moment.astimezone().isoformat()[-6:]
 
 
 def from_iso(text: str) -> datetime:
@@ -96,11 +130,16 @@ def from_iso(text: str) -> datetime:
 
 
 def later(clock: str, seconds: float) -> str:
-    """So many seconds after a time that `as_iso` wrote. An unknown time, which is empty, stays so."""
+    """The time of day so many seconds after a clock, as `as_iso` writes it. An unknown one is empty, and stays so."""
     return clock and as_iso(from_iso(clock) + timedelta(seconds=seconds))
 
 
+def advanced(clock: str, seconds: float) -> str:
+    """The clock so many seconds on, for further reckoning."""
+    return clock and as_clock(from_iso(clock) + timedelta(seconds=seconds))
+
+
 def readable(clock: str, with_date: bool = False) -> str:
-    """A time that `as_iso` wrote, to the second."""
+    """A clock, to the second."""
     day, _, time = clock.rpartition("T")
     return f"{day * with_date} {time[:8]}".strip()

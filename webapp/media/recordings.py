@@ -5,11 +5,19 @@ from dataclasses import replace
 
 from models.errors import UserError
 from models.media.footage import sequence, start_time
-from models.media.footage.recordings import Recording, check_clock, clock_notes, corrected, is_clock_note, starts
+from models.media.footage.recordings import (
+    Recording,
+    check_clock,
+    clock_notes,
+    corrected,
+    is_clock_note,
+    starting_at,
+    starts,
+)
 from models.media.footage.time_range import TimeRange
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
-from models.utils.time_of_day import as_iso
+from models.utils.time_of_day import as_clock
 from webapp.media.drafts import DraftFile
 from webapp.store.conversation import Conversation, Entry, File, stale
 
@@ -55,7 +63,7 @@ def in_order_of_clocks(files: Sequence[DraftFile]) -> list[DraftFile]:
     timed, readings = [], start_time.read_names([file.name for file in files])
     for index, (file, reading) in enumerate(zip(files, readings, strict=True)):
         typed = file.selection.clock
-        if clock := reading.clock or (typed and as_iso(check_clock(typed))):
+        if clock := reading.clock or (typed and as_clock(check_clock(typed))):
             timed.append(Recording(file.name, 0, 0, index, clock))
     ordered, by_time = list(files), sorted(zip(starts(timed), (one.index for one in timed), strict=True))
     for one, (_, index) in zip(timed, by_time, strict=True):
@@ -72,13 +80,12 @@ def correct(stored: Conversation, file_ids: set[str], clock: str) -> None:
 
 
 def correct_scan(entry: Entry, timeline: Timeline, clock: str) -> Timeline:
-    """Sets the time of day of a scan's first frame. Nothing is watched again."""
+    """Sets the time of day of a scan's earliest frame. Nothing is watched again."""
     if not entry.scan or not timeline.files:
         raise stale()
     if entry.scan.state == "running":
         raise UserError("The scan is running. Correct its time once it has finished, or stop it first.")
     entry.scan.options = entry.scan.options.model_copy(update={"clock": clock})
-    numbered = corrected([replace(one, index=number) for number, one in enumerate(timeline.files)], {0: clock})
-    files = [replace(one, index=before.index) for one, before in zip(numbered, timeline.files, strict=True)]
+    files = starting_at(timeline.files, clock)
     others = [note for note in timeline.notes if not is_clock_note(note)]
     return replace(timeline, files=files, notes=[*clock_notes(files), *others])

@@ -1,33 +1,38 @@
-"""Tells from their paths which camera recorded each video, and in which order."""
+"""Tells which camera recorded each video, and in which order.
+
+A path only suggests a camera and a start. What most of the files have in common decides how it is read, so an odd
+name changes nothing about the others. Files that overlap in time are different cameras, and order goes by instants.
+"""
 
 import itertools
 import os
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import PurePosixPath
 
 from ...conversation import Attachment
 from ...utils.i18n import Text
-from ...utils.time_of_day import DAY, from_iso, has_date
-from . import start_time
+from ...utils.time_of_day import DAY, comparable, from_iso, has_date
+from . import clock_change, names, start_time
+from .names import gopro_chapter
+from .overlaps import Clip, camera_names, grouped, shared_start
 from .start_time import Reading
 
-# Folders and words that tell why a recording was kept, or where a memory card put it, and not by which camera.
-NO_CAMERAS = (
-    r"(recent|saved|sentry)clips|\d{3}[a-z_][a-z_\d]{4}|normal|events?|parking|motion|continuous|manual|alarm|ro"
-)
-IN_A_NAME = re.compile(
-    r"\[[^\]]*\]|\(\d+\)|(?<!\d)\d\d?[-_.:]\d\d?[-_.:]\d{2,4}(?!\d)( ?[ap]m)?|(gmt|utc)[-+]?\d*"  # flags, ends
-    r"|(?<![a-z\d])((?=[a-f]*\d)[a-f\d]{6,}|normal|event|motion|alarm)(?![a-z\d])"  # sizes and kinds
-    r"|(?<!ch)(?<!cam)(?<!\d)\d{3,}|\d+[点點时時分秒]\d*",  # serial numbers
+# Folders that tell why a recording was kept, or where a memory card put it, and not by which camera.
+KINDS = re.compile(
+    r"(recent|saved|sentry)clips|\d{3}[a-z_][a-z_\d]{4}|normal|events?|motion|continuous|manual|alarm|ro"
+    r"|emr|emergency|protected|(time)?lapse|(cont|evt|manual|motion|parking|sos)_rec",
     re.IGNORECASE,
 )
-CHANNEL = re.compile(r"ch|cam|ipc|通道|摄像", re.IGNORECASE)
-GOPRO = re.compile(r"(?:GOPR|G[HXPLS](?P<chapter>\d\d))(?P<video>\d{4})", re.IGNORECASE)
-SEPARATORS = " -_.,+~"
+PLACES = re.compile(r"parking|movie|videos?", re.IGNORECASE)  # a dashcam's kinds too, but a camera's name among others
+TIMES = re.compile(
+    rf"20\d\d[-_.]?\d\d|20\d{{8}}|1\d{{9}}(\d{{3}})?|20\d\dy\d\dm\d\dd\d\dh|{start_time.DATE}\D?[\d\W_T]*",
+    re.IGNORECASE,
+)
+EVENT = re.compile(r"20\d\d-\d\d-\d\d_\d\d-\d\d-\d\d\D.*")  # the folder of a Tesla's event, with a remark added
 
 
 @dataclass(frozen=True)
@@ -46,118 +51,113 @@ def path_of(file: Attachment) -> str:
     return os.path.abspath(file.path) if file.path.name == PurePosixPath(file.name).name else file.name
 
 
-def gopro_chapter(name: str) -> tuple[int, int] | None:
-    """The number of the video, and that of this chapter of it."""
-    found = GOPRO.fullmatch(PurePosixPath(name).stem)
-    return (int(found["video"]), int(found["chapter"] or 0)) if found else None
-
-
-def arrange(files: Sequence[tuple[int, Attachment]], may_reorder: bool) -> tuple[list[Placed], list[str]]:
+def arrange(
+    files: Sequence[tuple[int, Attachment]], may_reorder: bool, lengths: Mapping[int, float] | None = None
+) -> tuple[list[Placed], list[str]]:
     """The numbered files, camera by camera, and the notes on how their names were read.
 
-    With `may_reorder`, a camera's files are put in the order of recording, where their names tell that.
+    With `may_reorder`, a camera's files are put in the order of recording, where their names tell that. `lengths` has
+    the seconds of those that have been opened, by their numbers.
     """
     paths = [path_of(file) for _, file in files]
     readings = start_time.read_names(paths)
-    folders, by_folder = _by_folder(paths, readings), defaultdict(list)
-    for number, folder in enumerate(folders):
-        by_folder[folder].append(number)
-    cameras = list(folders)
-    for folder, numbers in by_folder.items():
-        names = _by_name([paths[number] for number in numbers], [readings[number] for number in numbers])
-        for number, name in zip(numbers, names, strict=True):
-            cameras[number] = "/".join(filter(None, [folder, name]))
-    are_several, notes = len(set(cameras)) > 1, list(dict.fromkeys(one.note for one in readings if one.note))
-    groups: dict[str, list[Placed]] = defaultdict(list)
-    for (index, file), path, reading, camera in zip(files, paths, readings, cameras, strict=True):
-        label = camera if are_several else "/".join([*PurePosixPath(path).parts[:-1], *_pieces(path, reading)])
-        groups[camera].append(Placed(index, file, reading.clock, camera * are_several, label))
+    seconds = [(lengths or {}).get(index, 0.0) for index, _ in files]
+    starts = _in_seconds([reading.clock for reading in readings])
+    folders = _by_folder(paths, readings)
+    cameras, labels = list(folders), list(paths)
+    for folder, numbers in grouped(range(len(files)), folders.__getitem__).items():
+        split = names.split([paths[number] for number in numbers], [readings[number] for number in numbers])
+        clips = [
+            Clip(name, starts[number], 0.0 if clock_change.is_ambiguous(readings[number].clock) else seconds[number])
+            for number, name in zip(numbers, split, strict=True)
+        ]
+        for number, name, camera in zip(numbers, split, camera_names(clips), strict=True):
+            cameras[number] = "/".join(filter(None, [folder, camera]))
+            labels[number] = "/".join([*PurePosixPath(paths[number]).parts[:-1], *name.pieces(), *name.pieces([0])])
+    groups = []
+    for camera, numbers in grouped(range(len(files)), cameras.__getitem__).items():
+        clocks = clock_change.settled([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
+        groups.append([Placed(*files[n], clock, camera, camera) for n, clock in zip(numbers, clocks, strict=True)])
+    if len(groups) == 1:
+        groups = [[replace(one, camera="", label=label) for one, label in zip(groups[0], labels, strict=True)]]
+    notes = list(dict.fromkeys(one.note for one in readings if one.note))
     if may_reorder:
-        first = _first_of_the_night([one for group in groups.values() for one in group])
+        first = _first_of_the_night([one for group in groups for one in group])
         if first:
             name = first.file.name
             notes.append(Text("The names have no date, so they were taken to begin with '{name}'.", name=name))
-        groups = {camera: _in_order(group, first) for camera, group in groups.items()}
-    return [one for group in groups.values() for one in group], notes
+        groups = [_in_order(group, first) for group in groups]
+    return [one for group in groups for one in group], notes
+
+
+def _in_seconds(clocks: Sequence[str]) -> list[float | None]:
+    """The clocks on one scale, on which those without a date lie long before the others."""
+    moments = comparable([from_iso(clock) if clock else None for clock in clocks])
+    return [
+        one and (one.timestamp() if one.tzinfo else (one - datetime(1970, 1, 1)).total_seconds()) for one in moments
+    ]
 
 
 def _by_folder(paths: list[str], readings: list[Reading]) -> list[str]:
     """The folders below the one that holds all, without those that are named for a time or that all files have."""
     parents = [PurePosixPath(path).parts[:-1] for path in paths]
-    shared = _shared([parts for parts in parents if parts])  # an upload has no folder
+    shared = len(shared_start([parts for parts in parents if parts]))  # an upload has no folder
+    below = [parts[shared:] for parts in parents]
     columns: dict[int, list[tuple[str, Reading]]] = defaultdict(list)
-    for parts, reading in zip(parents, readings, strict=True):
-        for depth, name in enumerate(parts[shared:]):
+    for parts, reading in zip(below, readings, strict=True):
+        for depth, name in enumerate(parts):
             columns[depth].append((name, reading))
-    kept = [depth for depth, column in columns.items() if _tells_cameras_apart(column, len(paths))]
-    below = (parts[shared:] for parts in parents)
-    return ["/".join(parts[at] for at in kept if at < len(parts) and not _is_no_camera(parts[at])) for parts in below]
+    at_top = [reading for parts, reading in zip(below, readings, strict=True) if not parts]
+    has_odd_one = len(at_top) == 1 and not at_top[0].clock and len(paths) > 3
+    kept = {depth: _cameras_among(column, len(paths) - has_odd_one) for depth, column in columns.items()}
+    return ["/".join(name for depth, name in enumerate(parts) if name in kept[depth]) for parts in below]
 
 
-def _shared(lists: Sequence[Sequence[str]]) -> int:
-    """With how many items they all begin alike."""
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False)))
-
-
-def _is_no_camera(folder: str) -> bool:
-    return bool(re.fullmatch(rf"{NO_CAMERAS}|20\d\d[-_.]?\d\d|20\d{{8}}|{start_time.DATE}\D?[\d\W_T]*", folder, re.I))
-
-
-def _tells_cameras_apart(column: list[tuple[str, Reading]], files: int) -> bool:
-    if len(column) == files and len({name for name, _ in column}) == 1:
-        return False
+def _cameras_among(column: list[tuple[str, Reading]], files: int) -> set[str]:
+    """Which of the folders at one depth are cameras."""
+    folders = {name for name, _ in column}
+    if len(folders) == 1 and len(column) >= files:
+        return set()
     timed = [(name, reading.written) for name, reading in column if reading.written]
-    return not timed or not any(
-        all(name.isdecimal() and len(name) in (2, 4) and int(name) == getattr(moment, field) for name, moment in timed)
-        for field in ("year", "month", "day", "hour")
-    )
-
-
-def _pieces(path: str, reading: Reading) -> list[str]:
-    """What is left of a file's name without its time and its serial numbers."""
-    name = " ".join(unicodedata.normalize("NFKC", PurePosixPath(path).name).split())
-    stem, (start, end) = name[: len(name) - len(PurePosixPath(name).suffix)], reading.span
-    rest = IN_A_NAME.sub("/", f"{stem[:start]}/{stem[end:]}" if reading.clock else re.sub(r"\d+$", "", stem))
-    return [piece for piece in (one.strip(SEPARATORS) for one in rest.split("/")) if piece]
-
-
-def _by_name(paths: list[str], readings: list[Reading]) -> list[str]:
-    """What tells one folder's names apart. A mere number does so only for a channel, or for files of the same time."""
-    pieces = [[] if gopro_chapter(path) else _pieces(path, one) for path, one in zip(paths, readings, strict=True)]
-    common = set(pieces[0]).intersection(*pieces)
-    labels = _without_shared_words(["_".join(one for one in own if one not in common) for own in pieces])
-    counts, clocks = Counter(labels), [reading.clock for reading in readings]
-    if len(counts) < 2 or not all(clocks):
-        are_cameras = len(counts) > 1 and min(counts.values()) > 1 and all(labels)
-    else:
-        are_numbered = len({re.sub(r"\d+", "", label) for label in labels}) == 1
-        are_cameras = not are_numbered or bool(CHANNEL.search(labels[0])) or len(set(clocks)) < len(clocks)
-        are_cameras = are_cameras or min(counts.values()) > 1
-    return labels if are_cameras else [""] * len(paths)
-
-
-def _without_shared_words(labels: list[str]) -> list[str]:
-    """`NVR_ch1_main` and `NVR_ch2_main` become `ch1` and `ch2`, while `cam_1` and `cam_2` stay."""
-    words = [label.split("_") for label in labels]
-    first, last = (_shared([one[::way] for one in words]) for way in (1, -1))
-    shorter = ["_".join(one[first : len(one) - last]) for one in words]
-    return shorter if all(re.search(r"[^\W\d]", label) for label in shorter) else labels
+    for field in ("year", "month", "day", "hour"):
+        agreeing = sum(
+            name.isdecimal() and len(name) in (2, 4) and int(name) == getattr(at, field) for name, at in timed
+        )
+        if timed and 4 * agreeing >= 3 * len(timed):
+            folders = {name for name in folders if not name.isdecimal()}
+    kinds = set(filter(KINDS.fullmatch, folders))
+    cameras = {name for name in folders - kinds if not TIMES.fullmatch(name) and not EVENT.fullmatch(name)}
+    places = set(filter(PLACES.fullmatch, cameras))
+    return cameras - places if cameras == places else cameras
 
 
 def _first_of_the_night(videos: list[Placed]) -> Placed | None:
     """Times without a date begin after their longest pause. None if that is the one across midnight."""
-    if not all(one.clock and not has_date(from_iso(one.clock)) for one in videos):
+    ordered = sorted((one for one in videos if _kind_of_time(one) == "undated"), key=lambda one: one.clock)
+    if 2 * len(ordered) <= len(videos):
         return None
-    ordered = sorted(videos, key=lambda one: one.clock)
     pauses = [from_iso(later.clock) - from_iso(earlier.clock) for earlier, later in itertools.pairwise(ordered)]
     if not pauses or max(pauses) <= DAY - (from_iso(ordered[-1].clock) - from_iso(ordered[0].clock)):
         return None
     return ordered[pauses.index(max(pauses)) + 1]
 
 
+def _kind_of_time(video: Placed) -> str:
+    if not video.clock:
+        return "chapter" if gopro_chapter(video.file.name) else ""
+    return "dated" if has_date(from_iso(video.clock)) else "undated"
+
+
 def _in_order(videos: list[Placed], first: Placed | None) -> list[Placed]:
-    if all(gopro_chapter(one.file.name) for one in videos):
-        return sorted(videos, key=lambda one: gopro_chapter(one.file.name) or (0, 0))
-    if not all(one.clock for one in videos) or len({has_date(from_iso(one.clock)) for one in videos}) > 1:
+    """The files with the usual kind of name are put in order, and the odd ones follow."""
+    kind, usual = max(grouped(videos, _kind_of_time).items(), key=lambda pair: len(pair[1]))
+    if not kind or 2 * len(usual) <= len(videos):
         return videos
-    return sorted(videos, key=lambda one: (bool(first and one.clock < first.clock), one.clock))
+    if kind == "chapter":
+        usual.sort(key=lambda one: gopro_chapter(one.file.name) or (0, 0))
+    elif kind == "undated":
+        usual.sort(key=lambda one: (bool(first and one.clock < first.clock), one.clock))
+    else:
+        starts = dict(zip(map(id, usual), _in_seconds([one.clock for one in usual]), strict=True))
+        usual.sort(key=lambda one: starts[id(one)] or 0.0)
+    return usual + [one for one in videos if _kind_of_time(one) != kind]

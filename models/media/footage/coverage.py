@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from ...utils.time_of_day import as_iso
+from ...utils.time_of_day import DAY, as_iso, instants, nearest, wall_time
 from .recordings import OVERLAP, Recording, starts
 
 
@@ -33,7 +33,7 @@ class Coverage:
         self.gaps = sorted((gap for camera in self.cameras for gap in self._gaps(camera)), key=lambda gap: gap.start)
         self.length = max((at + one.duration for at, one in zip(self.places, recordings, strict=True)), default=0.0)
         days = {
-            (start + timedelta(seconds=at)).date()
+            wall_time(start + timedelta(seconds=at)).date()
             for start, one in zip(self.starts, recordings, strict=True)
             if start
             for at in (0, one.duration)
@@ -66,6 +66,15 @@ class Coverage:
     def place_of(self, moment: datetime) -> float:
         return round((moment - (self._origin or moment)).total_seconds(), 3)
 
+    def places_at(self, time_of_day: datetime) -> list[float]:
+        """The places at which a clock on the wall shows a time, on each day of the footage."""
+        if not self._origin:
+            return []
+        first = wall_time(nearest(time_of_day, self._origin))
+        days = [first + number * DAY for number in range(int(self.length // DAY.total_seconds()) + 2)]
+        moments = [one for day in days for one in instants(day)] if self._origin.tzinfo else days
+        return [place for place in map(self.place_of, moments) if 0 <= place <= self.length]
+
     def clock_at(self, place: float) -> str:
         return as_iso(self._origin + timedelta(seconds=place)) if self._origin else ""
 
@@ -81,4 +90,11 @@ class Coverage:
         return spans
 
     def _gaps(self, camera: str) -> list[Gap]:
+        """Odd files beside the cameras' own, such as a Tesla's `event.mp4`, leave no gaps between them."""
+        if (
+            not camera
+            and len(self.cameras) > 1
+            and all(one.camera or one.clock_source != "name" for one in self.recordings)
+        ):
+            return []
         return [Gap(camera, earlier[1], later[0]) for earlier, later in itertools.pairwise(self.spans(camera))]

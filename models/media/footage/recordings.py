@@ -1,6 +1,7 @@
 """Videos one after another on a timeline, each with the time of day at which it starts, where that is known."""
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +10,21 @@ from typing import Literal
 
 from ...errors import UserError
 from ...utils.i18n import Text
-from ...utils.time_of_day import as_iso, from_iso, has_date, later, nearest, parse_time_of_day, readable
+from ...utils.time_of_day import (
+    advanced,
+    as_clock,
+    comparable,
+    from_iso,
+    has_date,
+    nearest,
+    parse_time_of_day,
+    readable,
+    wall_time,
+)
 from ..source import Media
 from . import cameras, start_time
+from .names import gopro_chapter
+from .overlaps import SLACK
 
 ClockSource = Literal["", "name", "metadata", "user", "shifted", "previous"]
 SOURCES: dict[str, Text] = {
@@ -21,7 +34,7 @@ SOURCES: dict[str, Text] = {
     "shifted": Text("moved along with your correction"),
     "previous": Text("where the video before it ends"),
 }
-OVERLAP = timedelta(seconds=2)  # by which files that follow one another may seem to overlap
+OVERLAP = timedelta(seconds=SLACK)
 DRIFT = timedelta(hours=3)  # a correction by less than this may cross midnight
 MOST_NOTED = 4
 
@@ -34,7 +47,7 @@ class Recording:
     start: float
     end: float
     index: int  # among the files that were given, of which some may be unreadable or no videos
-    clock: str = ""  # the time of day of its first frame, as `as_iso` writes it
+    clock: str = ""  # the time of day of its first frame, as `as_clock` writes it
     clock_source: ClockSource = ""
     camera: str = ""  # empty where there is only one
     track: int | None = None  # of a file with several, where it is not the main one
@@ -44,10 +57,11 @@ class Recording:
         return round(self.end - self.start, 3)
 
 
-def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = ()) -> list[Recording]:
+def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = (), first_clock: str = "") -> list[Recording]:
     """One for each video. `named` has each one's time of day by its name, and its camera, where those are known.
 
-    Several time ranges of one file are one recording, and so they share a place on the timeline.
+    Several time ranges of one file are one recording, and so they share a place on the timeline. `first_clock` is
+    the time of day of the earliest frame, if the user gave it.
     """
     named = named or [(one.clock, "") for one in start_time.read_names([cameras.path_of(v.attachment) for v in videos])]
     recordings: list[Recording] = []
@@ -61,17 +75,17 @@ def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = ()) -> l
         if place == len(recordings):
             source: ClockSource = "name" if clock else "metadata" if created else ""
             if created and recordings and _is_next_chapter(videos[number - 1], media):
-                clock, source = later(recordings[-1].clock, recordings[-1].duration), "previous"
+                clock, source = advanced(recordings[-1].clock, recordings[-1].duration), "previous"
             end = round(at + media.source.duration, 3)
             recordings.append(Recording(name, at, end, place, clock or created, source, camera, selection.track))
             at = end
-    placed = corrected(recordings, clocks)
+    placed = starting_at(recordings, first_clock, clocks) if first_clock else corrected(recordings, clocks)
     return [replace(placed[place], index=media.index) for media, place in zip(videos, places, strict=True)]
 
 
 def _is_next_chapter(before: Media, media: Media) -> bool:
     """A GoPro gives all the chapters of a video the creation time of the first."""
-    earlier, own = (cameras.gopro_chapter(one.attachment.name) for one in (before, media))
+    earlier, own = (gopro_chapter(one.attachment.name) for one in (before, media))
     is_same_time = before.source.created == media.source.created
     return bool(earlier and own and is_same_time and earlier[0] == own[0] and earlier[1] < own[1])
 
@@ -91,6 +105,23 @@ def length_of(recordings: Sequence[Recording]) -> float:
     return max(one.end for one in recordings)
 
 
+def earliest(recordings: Sequence[Recording]) -> int:
+    """The number of the first recording of the camera that begins soonest."""
+    firsts = {one.camera: number for number, one in reversed(list(enumerate(recordings)))}
+    found = starts(recordings)
+    return min(((start, number) for number in firsts.values() if (start := found[number])), default=(None, 0))[1]
+
+
+def starting_at(
+    recordings: Sequence[Recording], clock: str, clocks: Mapping[int, str] | None = None
+) -> list[Recording]:
+    """Sets the time of day of the earliest frame, and moves every camera along. `clocks` are others that were typed."""
+    first = earliest(recordings)
+    order = [*range(first, len(recordings)), *range(first)]
+    moved = corrected([replace(recordings[number], index=number) for number in order], {**(clocks or {}), first: clock})
+    return [replace(one, index=recordings[one.index].index) for one in sorted(moved, key=lambda one: one.index)]
+
+
 def corrected(recordings: Sequence[Recording], clocks: Mapping[int, str]) -> list[Recording]:
     """A correction carries on to the files after it. They keep the gaps that their times show, or follow on."""
     result: list[Recording] = []
@@ -101,16 +132,22 @@ def corrected(recordings: Sequence[Recording], clocks: Mapping[int, str]) -> lis
         elif is_corrected and one.clock_source != "user":
             before, own, earlier = result[-1], found[number], found[number - 1]
             if own and earlier and _shows_gap(recordings[number - 1], one, own - earlier):
-                one = replace(one, clock=later(before.clock, (own - earlier).total_seconds()), clock_source="shifted")
+                one = replace(
+                    one, clock=advanced(before.clock, (own - earlier).total_seconds()), clock_source="shifted"
+                )
             elif one.camera != before.camera:
                 one = replace(one, clock=result[0].clock, clock_source="shifted")
             else:
-                one = replace(one, clock=later(before.clock, before.duration), clock_source="previous")
+                one = replace(one, clock=advanced(before.clock, before.duration), clock_source="previous")
         result.append(one)
     return result
 
 
 def check_clock(text: str) -> datetime:
+    """A typed time of day, or a clock that was stored with its offset."""
+    with contextlib.suppress(ValueError):
+        if (moment := from_iso(text)).tzinfo and has_date(moment):
+            return moment
     try:
         return parse_time_of_day(text)
     except ValueError as error:
@@ -120,11 +157,12 @@ def check_clock(text: str) -> datetime:
 def _typed(text: str, recording: Recording) -> str:
     """A time without a date keeps the one in the file's name."""
     moment = check_clock(text)
-    if not has_date(moment) and recording.clock and recording.clock_source != "metadata":
-        named = from_iso(recording.clock)
+    named = from_iso(recording.clock) if recording.clock else None
+    if named and not has_date(moment) and recording.clock_source != "metadata":
         closest = nearest(moment, named)
-        moment = closest if abs(closest - named) < DRIFT else datetime.combine(named.date(), moment.time())
-    return as_iso(moment)
+        moment = closest if abs(closest - named) < DRIFT else datetime.combine(wall_time(named).date(), moment.time())
+    is_instant = named and named.tzinfo and has_date(moment)
+    return as_clock(moment.astimezone() if is_instant and not moment.tzinfo else moment)
 
 
 def _shows_gap(before: Recording, one: Recording, step: timedelta) -> bool:
@@ -140,7 +178,7 @@ def starts(recordings: Sequence[Recording]) -> list[datetime | None]:
 
     Another camera's first is put nearest to the middle of the first camera's footage.
     """
-    found = [from_iso(one.clock) if one.clock else None for one in recordings]
+    found = comparable([from_iso(one.clock) if one.clock else None for one in recordings])
     latest = next((moment for moment in found if moment and has_date(moment)), None)
     first = middle = None
     for number, (one, moment) in enumerate(zip(recordings, found, strict=True)):
@@ -159,13 +197,15 @@ def say_clock(clock: str, source: str) -> Text:
 def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> list[Text]:
     """Where the times of day came from: one note for each run of files that have theirs from the same source."""
     notes = []
-    for source, group in itertools.groupby(recordings, lambda one: one.clock_source):
+    begin = earliest(recordings)
+    for source, group in itertools.groupby([*recordings[begin:], *recordings[:begin]], lambda one: one.clock_source):
         first, *others = group
         if source:
             notes.append(
                 Text(
-                    "Time of day: '{name}' starts at {time}, {source}.{others}{remedy}",
+                    "Time of day: '{name}'{camera} starts at {time}, {source}.{others}{remedy}",
                     name=first.file,
+                    camera=Text(" (camera {camera})", camera=first.camera) if first.camera else "",
                     time=readable(first.clock, with_date=True),
                     source=SOURCES[source],
                     others=Text(" The same holds for {count:,} more after it.", count=len(others)) if others else "",

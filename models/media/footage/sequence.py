@@ -130,7 +130,7 @@ def with_times(fields: dict[str, Any], recordings: Mapping[int, Recording]) -> d
     def shown(media: dict[str, Any], one: Recording) -> dict[str, Any]:
         place = {"index": media["index"], "file": one.file, "offset": one.start}
         times = [later(one.clock, time) for time in media["timestamps"] if one.clock]
-        return place | {"clock": one.clock, "clock_source": one.clock_source, "clocks": times}
+        return place | {"clock": later(one.clock, 0), "clock_source": one.clock_source, "clocks": times}
 
     def spoken(words: dict[str, Any]) -> dict[str, Any]:
         if not (one := recordings.get(words["index"])) or not one.clock:

@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 from ...utils.i18n import Text
-from ...utils.time_of_day import MERIDIEM, PERIOD, as_iso, from_fields, plain
+from ...utils.time_of_day import MERIDIEM, PERIOD, as_clock, from_fields, has_date, plain
 
 DATE = r"(?P<year>19[89]\d|20\d\d)[-_.年/]?(?P<month>\d\d|(?<=\D)\d(?=\D))[-_.月/]?(?P<day>\d\d|(?<=\D)\d(?=\D))日?"
 BETWEEN = r"(?:[-_ .t/,]{1,3}|[ _](?:at|um|à|a las)[ _])"
@@ -18,11 +18,15 @@ CHINESE = (
 )
 YEAR_LAST = r"(?P<first>[0-3]?\d)[-_.](?P<other>[0-3]?\d)[-_.](?P<last_year>20\d\d)"
 DAY_FOLDER = r"(?P<year>20\d\d)-?(?P<month>\d\d)-?(?P<day>\d\d)"
+ZONE = (  # after a minus, only what cannot well be a serial number or the time of the end
+    r"(?P<zone>z(?![a-z])| ?(?:gmt|utc)(?:[-+]\d\d?(?:[:_]?[03]0)?)?(?![a-z\d])|\+[01]\d[-:_]?(?:[03]0|45)(?!\d)"
+    r"|(?:(?<=\D\d\d)|(?<=t\d{6}))-(?:0[3-9]|10)[:_]?[03]0(?![-_.:]?\d))?"
+)
 NAMES = [
-    re.compile(rf"(?<!\d){pattern}(?!\d){MERIDIEM}(?P<zulu>z(?![a-z]))?")
+    re.compile(rf"(?<!\d){pattern}(?!\d){MERIDIEM}{ZONE}")
     for pattern in (
         # Frigate's day/hour/camera/minute.second, which is in UTC.
-        rf"{DAY_FOLDER}/(?P<hour>\d\d)/(?P<frigate>[^/]+)/(?P<minute>\d\d)\.(?P<second>\d\d)(?=\.mp4$)",
+        rf"{DAY_FOLDER}/(?P<hour>\d\d)/(?P<frigate>[^/]+)/(?P<minute>\d\d)\.(?P<second>\d\d)(?=(?:[^\d./][^/]*)?\.mp4$)",
         rf"{DATE}{BETWEEN}?{PACKED}(?:\d{{3}})?",  # 20261225_082000, perhaps with milliseconds
         rf"{DATE}(?:{BETWEEN}|(?<=日)){PERIOD} ?{SPACED}",  # 2026-12-25 08-20-00
         rf"(?:{DATE}{BETWEEN}?)?{PERIOD}{CHINESE}",  # 8点20
@@ -31,10 +35,14 @@ NAMES = [
         rf"(?P<short_year>[12]\d)(?P<month>\d\d)(?P<day>\d\d)[-_]{PACKED}",  # a dashcam's 261225-082000
         rf"{SPACED}(?=-\d\d[._:]\d\d[._:]\d\d|s(?![a-z]))",  # 08.20.00-08.25.00, 08h20m00s
         rf"{DAY_FOLDER}/?(?P<hour>\d\d)/(?P<minute>\d\d)(?:m(?P<second>\d\d)s|(?=\.\w+$))",  # Xiaomi's and Wyze's
+        r"(?P<year>20\d\d)y(?P<month>\d\d)m(?P<day>\d\d)d(?P<hour>\d\d)h/"  # Yi's, which ends with its length
+        r"(?:e\d)?(?P<minute>\d\d)m(?P<second>\d\d)s\d*",
     )
 ]
 # These may as well be a date or a serial number, so they count only where a folder or the other names bear them out.
 BARE = [re.compile(rf"(?<!\d)(?<!\d[-_.]){pattern}(?![-_.]?\d){MERIDIEM}") for pattern in (SPACED, PACKED)]
+UNIX = re.compile(r"(?<![a-z\d])(?P<unix>1[4-9]\d{8})(?:(?P<milli>\d{3})|(?P<fraction>\.\d+))?(?![a-z\d])")
+UNTIL = re.compile(r"[-_ ~]*(?:to[-_ ]+)?")  # between the times of the start and the end
 IN_FOLDER = re.compile(rf"(?<!\d){DATE}(?!\d)")
 FOLDERS = 4  # above a file, in which its date is looked for
 LEAST_APART = 5  # seconds between names of six digits, for those to be times and not serial numbers
@@ -43,6 +51,7 @@ EARLIEST_YEAR = 1990  # a muxer that knows no time counts from 1904 or 1970
 AS_FRIGATE = Text("The folders were read as Frigate's: day, hour, camera, then minute and second, all in UTC.")
 MONTH_FIRST = Text("Dates such as 3-4-2026 were read with the month first. If that is wrong, correct it (--clock).")
 DAY_FIRST = Text("Dates such as 3-4-2026 were read with the day first. If that is wrong, correct it (--clock).")
+AS_UNIX = Text("Numbers such as 1768461600 were read as Unix time.")
 AS_TIMES = Text("Names such as 08-20-00 were read as hour, minute and second.")
 
 
@@ -50,10 +59,11 @@ AS_TIMES = Text("Names such as 08-20-00 were read as hour, minute and second.")
 class Reading:
     """What a path tells of when its video starts."""
 
-    clock: str = ""  # as `as_iso` writes it
+    clock: str = ""  # as `as_clock` writes it
     written: datetime | None = None  # as the path has it, which may be in UTC
     span: tuple[int, int] = (0, 0)  # of the time in the file's own name, once that is `plain`
     note: str = ""  # which reading was taken, where there are several
+    has_end: bool = False  # whether the span goes on to the time of the end
 
 
 def read_names(paths: Sequence[str]) -> list[Reading]:
@@ -67,14 +77,39 @@ def read_names(paths: Sequence[str]) -> list[Reading]:
     are_times = _are_times([match for match in bare if match])
     order = _order_of_dates([match for match in matches if match and match.groupdict().get("last_year")])
     readings = []
-    for text, match, guess in zip(texts, matches, bare, strict=True):
+    for text, match, guess, unix in zip(texts, matches, bare, _unix_times(texts), strict=True):
         if guess and (are_times or (_folders_date(text) and guess.re is BARE[0])):
             readings.append(_reading(text, guess, None, "" if _folders_date(text) else AS_TIMES))
         elif match:
             readings.append(_reading(text, match, *(order if match.groupdict().get("last_year") else (None, ""))))
         else:
-            readings.append(Reading())
+            readings.append(unix)
     return readings
+
+
+def _unix_times(paths: list[str]) -> list[Reading]:
+    """Numbers that count up one by one are serial numbers, and a lone one of 13 digits is an app's time of saving."""
+    matches = [UNIX.search(path, path.rfind("/") + 1) for path in paths]
+    seconds = sorted({int(match["unix"]) for match in matches if match})
+    is_serial = len(seconds) > 1 and all(later - earlier == 1 for earlier, later in itertools.pairwise(seconds))
+    is_alone = sum(map(bool, matches)) == 1
+
+    def reading(match: re.Match[str]) -> Reading:
+        span, has_end = _span(match)
+        if not has_end and (is_serial or (is_alone and match["milli"])):
+            return Reading()
+        moment = datetime.fromtimestamp(float(match["unix"] + (match["fraction"] or f".{match['milli'] or 0}")), UTC)
+        return Reading(as_clock(moment), moment, span, AS_UNIX, has_end)
+
+    return [reading(match) if match else Reading() for match in matches]
+
+
+def _span(match: re.Match[str]) -> tuple[tuple[int, int], bool]:
+    """Where the file's own name has its time, and whether that of its end follows, which the span then takes in."""
+    path, own = match.string, match.string.rfind("/") + 1
+    until = UNTIL.match(path, match.end())
+    end = match.re.match(path, until.end()) if until else None
+    return (max(0, match.start() - own), (end or match).end() - own), bool(end)
 
 
 def _first_match(path: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[str] | None:
@@ -134,10 +169,18 @@ def _reading(path: str, match: re.Match[str], is_month_first: bool | None, note:
         dated = fields if fields.get("year") else fields | _folders_date(path)
     moment = from_fields(dated) or from_fields(fields)
     assert moment
-    is_frigate, own = bool(fields.get("frigate")), path.rfind("/") + 1
-    is_utc = is_frigate or (fields.get("year") and (fields.get("zulu") or path[: match.start()].endswith(IN_UTC)))
-    span = max(0, match.start() - own), match.end() - own
-    return Reading(as_iso(_local(moment) if is_utc else moment), moment, span, AS_FRIGATE if is_frigate else note)
+    is_frigate, zone = bool(fields.get("frigate")), fields.get("zone")
+    is_instant = has_date(moment) and (is_frigate or zone or path[: match.start()].endswith(IN_UTC))
+    clock = as_clock(moment.replace(tzinfo=_zone(zone or "")) if is_instant else moment)
+    span, has_end = _span(match)
+    return Reading(clock, moment, span, AS_FRIGATE if is_frigate else note, has_end)
+
+
+def _zone(text: str) -> timezone:
+    """The zone of `+0100`, `-08_00` or `gmt+1`, and UTC for a text with no offset."""
+    if not (offset := re.search(r"([-+])(\d\d?)[-:_]?(\d\d)?$", text)) or int(offset[2]) > 14:
+        return UTC
+    return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
 
 
 def in_metadata(tags: Mapping[str, str]) -> str:
@@ -149,9 +192,5 @@ def in_metadata(tags: Mapping[str, str]) -> str:
         except ValueError:
             continue
         if EARLIEST_YEAR <= moment.year < 2100 and ":" in text:
-            return as_iso(_local(moment) if name == "creation_time" else moment.replace(tzinfo=None))
+            return as_clock(moment.replace(tzinfo=(moment.tzinfo or UTC) if name == "creation_time" else None))
     return ""
-
-
-def _local(moment: datetime) -> datetime:
-    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone().replace(tzinfo=None)

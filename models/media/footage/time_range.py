@@ -13,7 +13,18 @@ from typing import NamedTuple
 
 from ...errors import UserError
 from ...utils.i18n import Text, two_sentences
-from ...utils.time_of_day import DAY, as_iso, has_date, later, nearest, parse_time_of_day, plain, readable
+from ...utils.time_of_day import (
+    DAY,
+    as_iso,
+    has_date,
+    instants,
+    later,
+    nearest,
+    parse_time_of_day,
+    plain,
+    readable,
+    wall_time,
+)
 from ...utils.units import format_time, parse_time
 from .recordings import Recording, length_of, starts
 
@@ -175,7 +186,7 @@ class Calendar:
     def ranges(self, start: datetime | None, end: datetime | None) -> list[tuple[datetime | None, datetime | None]]:
         if not self.spans or not (anchor := start or end):
             return []
-        edges = [edge for span in self.spans for edge in span]
+        edges = [wall_time(edge) for span in self.spans for edge in span]
         if has_date(anchor) and has_date(edges[0]):
             days = [anchor]
         else:
@@ -184,9 +195,15 @@ class Calendar:
         if start and end:
             found = [(day, self._end(day, start, end, max(edges))) for day in days]
         else:  # a range with an open end would hold some footage from any day before it, or after it
-            days = [day for day in days if not self.distance(day)] or [min(days, key=self.distance)]
+            away = {day: min(self.distance(self._instant(day, which)) for which in (0, -1)) for day in days}
+            days = [day for day in days if not away[day]] or [min(days, key=away.__getitem__)]
             found = [(day, None) if start else (None, day) for day in days]
+        found = [(first and self._instant(first, 0), last and self._instant(last, -1)) for first, last in found]
         return [one for one in found if any(self.parts(*one))]
+
+    def _instant(self, wall: datetime, which: int) -> datetime:
+        """A range takes in both passes through an hour that is repeated: its start is the first, its end the last."""
+        return (instants(wall) or [wall.astimezone()])[which] if self.spans[0][0].tzinfo else wall
 
     @staticmethod
     def _end(placed: datetime, start: datetime, end: datetime, last: datetime) -> datetime:
@@ -219,7 +236,7 @@ def _recorded(recordings: Sequence[Recording]) -> str:
     """The first few stretches without a gap."""
     runs: list[list[str]] = []
     for one in (one for one in recordings if one.clock):
-        if not runs or not one.clock <= later(runs[-1][1], 1) <= later(one.clock, 3):
+        if not runs or not later(one.clock, 0) <= later(runs[-1][1], 1) <= later(one.clock, 3):
             runs.append([one.clock, ""])
         runs[-1][1] = later(one.clock, one.duration)
     said = [f"{readable(start, with_date=True)} – {readable(end)}" for start, end in runs]

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from ...media.footage.coverage import Gap
-from ...utils.time_of_day import as_iso, readable
+from ...utils.time_of_day import as_iso, readable, wall_time
 from .timeline import Timeline
 
 MOST_GAPS, MOST_CAMERAS, MOST_FILES = 12, 16, 5
@@ -11,7 +11,8 @@ UNKNOWN = "What happened while nothing was recorded is not known. If asked about
 
 
 def say_times(start: datetime, end: datetime) -> str:
-    return f"{readable(as_iso(start), with_date=True)} to {readable(as_iso(end), with_date=end.date() != start.date())}"
+    is_same_day = wall_time(start).date() == wall_time(end).date()
+    return f"{readable(as_iso(start), with_date=True)} to {readable(as_iso(end), with_date=not is_same_day)}"
 
 
 def say_gap(gap: Gap) -> str:
@@ -23,7 +24,13 @@ def describe_coverage(timeline: Timeline, most_gaps: int = MOST_GAPS) -> str:
     coverage, lines = timeline.coverage, []
     for camera in coverage.cameras[:MOST_CAMERAS]:
         if spans := coverage.spans(camera):
-            which = f"The camera {camera}" if camera else "The footage"
+            which = (
+                f"The camera {camera}"
+                if camera
+                else "The other footage"
+                if len(coverage.cameras) > 1
+                else "The footage"
+            )
             lines.append(f"{which} runs from {say_times(spans[0][0], spans[-1][1])}, and has nothing before or after.")
         elif camera:
             lines.append(f"One camera is {camera}.")

@@ -28,6 +28,16 @@ export class Lanes {
     return file ? file.place + time - file.start : time;
   }
 
+  /** The time of day at a place. It counts from the nearest file, since the clocks may have changed in the night. */
+  timeOfDay(/** @type {number} */ place, withDate = false) {
+    const { axis, files } = this.found;
+    const known = files.filter((file) => file.clock.includes("T") && file.clock_source !== "metadata");
+    const distance = (file) => Math.abs(file.place - place);
+    const start = { clock: axis.clock, place: 0 };
+    const nearest = known.reduce((best, file) => (distance(file) < distance(best) ? file : best), start);
+    return timeOfDay(nearest.clock, place - nearest.place, withDate);
+  }
+
   draw() {
     const { axis, files, windows, matches } = this.found;
     if (String([...this.lanes.keys()]) !== String(axis.cameras) || this.lanes.size !== axis.cameras.length) {
@@ -56,10 +66,10 @@ export class Lanes {
   }
 
   drawScale() {
-    const { length, clock, hasDates, gaps } = this.found.axis;
+    const { length, hasDates, gaps } = this.found.axis;
     const label = (place) =>
-      (hasDates && timeOfDay(clock, place, true)) ||
-      [formatTime(place), timeOfDay(clock, place)].filter(Boolean).join(" · ");
+      (hasDates && this.timeOfDay(place, true)) ||
+      [formatTime(place), this.timeOfDay(place)].filter(Boolean).join(" · ");
     const middle = gaps.length
       ? make("span", { className: "unrecorded" }, words.gap)
       : make("span", {}, label(length / 2));
@@ -88,10 +98,10 @@ export class Lanes {
   }
 
   describe(/** @type {string} */ camera, /** @type {number} */ place) {
-    const { clock, gaps } = this.found.axis;
+    const { gaps } = this.found.axis;
     const gap = gaps.find((one) => one.camera === camera && one.start < place && place < one.end);
-    if (gap) return `${words.gap}: ${timeOfDay(clock, gap.start)} – ${timeOfDay(clock, gap.end)}`;
-    return timeOfDay(clock, place, true) || formatTime(place);
+    if (gap) return `${words.gap}: ${this.timeOfDay(gap.start)} – ${this.timeOfDay(gap.end)}`;
+    return this.timeOfDay(place, true) || formatTime(place);
   }
 
   drawPlayhead(/** @type {number} */ time) {

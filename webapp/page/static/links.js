@@ -3,7 +3,7 @@ import { $$, make, on } from "./dom.js";
 import { phrase } from "./options.js";
 import { play } from "./player.js";
 import { scanViews } from "./timeline.js";
-import { indexAt } from "./times.js";
+import { indexAt, timeOfDay } from "./times.js";
 
 const TIMES =
   /(?<![\w:.])(?:(\d{1,2}:\d\d:\d\d|\d{1,3}:\d\d)(\.\d+)?(?![\d:])|(\d+(?:\.\d+)?) ?(?:s\b|sec(?:ond)?s?\b|秒))/g;
@@ -72,8 +72,8 @@ function onTimeline([, written, fraction, seconds], files) {
 function atTimeOfDay(/** @type {number} */ seconds, /** @type {Footage["files"]} */ files) {
   for (const { start, end, clock } of files) {
     if (!clock) continue;
-    const begins = Date.parse(`1970-01-01T${clock.split("T").at(-1)}Z`) / 1000;
-    const into = (seconds - Math.floor(begins) + DAY) % DAY;
+    const begins = Date.parse(`1970-01-01T${timeOfDay(clock, 0)}Z`) / 1000;
+    const into = (seconds - begins + DAY) % DAY;
     if (seconds < DAY && into < end - start) return start + into;
   }
 }

@@ -21,7 +21,8 @@ export function exactTime(seconds) {
 export function timeOfDay(clock, seconds, withDate = false) {
   if (!clock) return "";
   const hasDate = clock.includes("T");
-  const moment = Date.parse(`${hasDate ? "" : "2000-01-01T"}${clock}Z`) + Math.round(1000 * seconds);
+  const shown = clock.replace(/[-+]\d\d:\d\d$/, ""); // without an offset from UTC
+  const moment = Date.parse(`${hasDate ? "" : "2000-01-01T"}${shown}Z`) + Math.round(1000 * seconds);
   return new Date(moment)
     .toISOString()
     .replace("T", " ")
