@@ -146,6 +146,12 @@ FOLDERS = {  # the files, and each one's camera and minute after 8:00, in order
     "one count": ([f"20260115_082{n // 2}00_{n:04}.mp4" for n in range(4)], "1 20, 1 21, 2 20, 2 21"),
     "serials": ([f"20260115_082{n}00_{n:04}.mp4" for n in range(3)], "20, 21, 22"),
     "parking": ([*minutes("gate/{}.mp4", 20), *minutes("parking/{}.mp4", 30)], "gate 20, parking 30"),
+    "renamed folder": ([*tesla(20), "SentryClips/thief/2026-01-15_08-21-00-back.mp4"], "back 20, back 21, front 20"),
+    "rooms": ([*minutes("101_gate/{}.mp4", 20), *minutes("102_yard/{}.mp4", 20)], "101_gate 20, 102_yard 20"),
+    "remark before": ([*minutes("gate_{}.mp4", 20, 21), *minutes("thief_gate_{}.mp4", 22)], "20, 21, 22"),
+    "random": (["gate-1768461600.123456-abcxyz.mp4", "gate-1768461660.223456-k3j2h1.mp4"], "20, 21"),
+    "gopro": (["GX010041.MP4", "GX020041.MP4"], ", "),
+    "old exports": ([f"gate_2026_01_15_08_{n}0__2026_01_15_08_{n}5.mp4" for n in (2, 3)], "20, 30"),
     "parked": ([*minutes("Movie/{}.mp4", 30), *minutes("Movie/Parking/{}.mp4", 20)], "20, 30"),
     "exports": (
         [EXPORT("front_door", 20, "kqzwxy"), EXPORT("front_door", 25, "7h2x9k"), EXPORT("yard", 20, "abc123")],

@@ -23,7 +23,7 @@ from .start_time import Reading
 
 # Folders that tell why a recording was kept, or where a memory card put it, and not by which camera.
 KINDS = re.compile(
-    r"(recent|saved|sentry)clips|\d{3}[a-z_][a-z_\d]{4}|normal|events?|motion|continuous|manual|alarm|ro"
+    r"(recent|saved|sentry)clips|(?-i:\d{3}[A-Z_][A-Z_\d]{4})|normal|events?|motion|continuous|manual|alarm|ro"
     r"|emr|emergency|protected|(time)?lapse|(cont|evt|manual|motion|parking|sos)_rec",
     re.IGNORECASE,
 )
@@ -73,7 +73,7 @@ def arrange(
         ]
         for number, name, camera in zip(numbers, split, camera_names(clips), strict=True):
             cameras[number] = "/".join(filter(None, [folder, camera]))
-            labels[number] = "/".join([*PurePosixPath(paths[number]).parts[:-1], *name.pieces(), *name.pieces([0])])
+            labels[number] = "/".join([os.path.dirname(paths[number]), *name.pieces(), *name.pieces([0])])
     groups = []
     for camera, numbers in grouped(range(len(files)), cameras.__getitem__).items():
         clocks = clock_change.settled([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
@@ -127,8 +127,16 @@ def _cameras_among(column: list[tuple[str, Reading]], files: int) -> set[str]:
             folders = {name for name in folders if not name.isdecimal()}
     kinds = set(filter(KINDS.fullmatch, folders))
     cameras = {name for name in folders - kinds if not TIMES.fullmatch(name) and not EVENT.fullmatch(name)}
-    places = set(filter(PLACES.fullmatch, cameras))
-    return cameras - places if cameras == places else cameras
+    if all(map(PLACES.fullmatch, cameras)) or (len(cameras) == 1 < len(folders) and not _coincides(column, *cameras)):
+        return set()
+    return cameras
+
+
+def _coincides(column: list[tuple[str, Reading]], folder: str) -> bool:
+    """Whether a folder has files of the same times as the others, or of no times. If not, it was merely renamed."""
+    others = {reading.clock for name, reading in column if name != folder}
+    own = [reading.clock for name, reading in column if name == folder and reading.clock]
+    return 2 * sum(clock in others for clock in own) >= len(own)
 
 
 def _first_of_the_night(videos: list[Placed]) -> Placed | None:

@@ -1,5 +1,6 @@
 """Splits a video's name into its time, the words that name a camera, and those that only may."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -15,9 +16,9 @@ Role = Literal["time", "name", "number", "tag", "ignored"]
 TIME = "\0"  # stands for the time while a name is split
 WORDS = re.compile(
     rf"(?P<time>{TIME})"
-    r"|(?P<address>(?<![\d.])(?:\d{1,3}\.){3}\d{1,3}(?!\d)|(?:192[-_]168|10[-_]\d{1,3})(?:[-_]\d{1,3}){2}(?!\d))"
+    r"|(?P<address>(?<![\d.])(?:\d{1,3}\.){3}\d{1,3}(?!\d)|(?:192[-_]168|(?:10|172)[-_]\d{1,3})(?:[-_]\d{1,3}){2}(?!\d))"
     r"|(?P<ignored>\[[^\]\0]*\]|\(\d+\)|\bcopy\b|副本|(?:gmt|utc)[-+]?\d*|\d+[点點时時分秒]\d*"  # flags, ends
-    r"|(?<!\d)\d\d?[-_.:]\d\d?[-_.:]\d{2,4}(?!\d)(?: ?[ap]m)?)"
+    r"|(?<!\d)\d\d?[-_.:]\d\d?[-_.:]\d{2,4}(?!\d)(?: ?[ap]m)?(?!.*\0))"
     r"|(?P<channel>(?:cam(?:era)?|ch(?:annel)?|ipc|通道|摄像[头机]?)[-_ ]?\d{1,4}(?!\d))"
     r"|(?P<tag>(?<![a-z\d])(?:(?=[a-f]*\d)[a-f\d]{6,}|normal|event|motion|alarm)(?![a-z\d])|\d{3,}"
     # Dashcams mark why a file was kept: before its time, or before the letter for front, rear or interior.
@@ -43,12 +44,12 @@ class Word:
 class Name:
     words: tuple[Word, ...]
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         """The words that all of one camera's files have alike."""
         return tuple(word.text for word in self.words if word.role in ("time", "name"))
 
-    @property
+    @functools.cached_property
     def variables(self) -> list[Word]:
         return [word for word in self.words if word.role in ("number", "tag")]
 
@@ -76,7 +77,9 @@ def gopro_chapter(name: str) -> tuple[int, int] | None:
 def split(paths: Sequence[str], readings: Sequence[Reading]) -> list[Name]:
     """The names are split together, since only the others show what is random in one, or was added to it."""
     stems = [_stem(path, reading) for path, reading in zip(paths, readings, strict=True)]
-    names = [_words(stem) for stem in _without_random_endings(stems, readings)]
+    names = [
+        _words(stem if TIME in stem else stem.rstrip("0123456789")) for stem in _without_random_endings(stems, readings)
+    ]
     shapes = Counter(name.shape for name in names)
     return [_without_remark(name, shapes) for name in names]
 
@@ -87,20 +90,20 @@ def _stem(path: str, reading: Reading) -> str:
     name = " ".join(unicodedata.normalize("NFKC", PurePosixPath(path).name).split())
     stem = name.removesuffix(PurePosixPath(name).suffix)
     start, end = reading.span
-    return stem[:start] + TIME + stem[end:] if reading.clock else re.sub(r"\d+$", "", stem) or stem
+    return stem[:start] + TIME + stem[end:] if reading.clock else stem
 
 
 def _without_random_endings(stems: list[str], readings: Sequence[Reading]) -> list[str]:
-    """An ending is random if no other name has it, while others have one as long, after the words for their camera."""
+    """An ending that no other name has is random if it follows a whole time range, or if its like are plainly so."""
     endings = [RANDOM_ENDING.search(stem) for stem in stems]
     counts = Counter(ending[0] for ending in endings if ending)
-    lengths = Counter(len(text) for text, count in counts.items() if count == 1)
+    jumbled = {len(text) for text, count in counts.items() if count == 1 and re.search(r"[a-z]\d+[a-z]|^\d[a-z]", text)}
 
     def shortened(stem: str, ending: re.Match[str] | None, reading: Reading) -> str:
-        if not ending or counts[ending[0]] > 1 or ending[0].isdecimal() or stem.startswith(TIME):
+        if not ending or counts[ending[0]] > 1 or stem.startswith(TIME):
             return stem
         rest = stem[: ending.start() - 1]
-        is_random = rest.endswith(TIME) and (reading.has_end or (lengths[len(ending[0])] > 1 and len(counts) > 2))
+        is_random = len(ending[0]) in jumbled or (reading.has_end and rest.endswith(TIME) and not ending[0].isdecimal())
         return rest if is_random else stem
 
     return list(map(shortened, stems, endings, readings))

@@ -118,17 +118,26 @@ def _explaining(clips: list[Clip], columns: range) -> int | None:
 
 
 def _whose_hole(clip: Clip, cameras: dict[Pieces, list[Clip]]) -> Pieces | None:
-    """The camera from whose unbroken run just this clip is missing, as after it was renamed."""
+    """The camera from whose run this clip is missing, as after it was renamed.
+
+    The clip must meet the run at both of its ends, or at one if it still has that camera's name in its own.
+    """
     if clip.start is None or clip.length <= SLACK:
         return None
-    start = clip.start
     for pieces, own in cameras.items():
-        starts = [(one, one.start) for one in own if one.start is not None]
-        has_before = any(abs(one.end - start) <= SLACK for one, _ in starts)
-        has_after = any(abs(at - clip.end) <= SLACK for _, at in starts)
-        if has_before and has_after and not any(start - SLACK < at < clip.end - SLACK for _, at in starts):
+        starts = [one.start for one in own if one.start is not None]
+        if len(starts) < 2 or any(one.start is not None and _is_during(clip, one) for one in own):
+            continue
+        meets = any(abs(one.end - clip.start) <= SLACK for one in own) + any(
+            abs(at - clip.end) <= SLACK for at in starts
+        )
+        if meets + (set(own[0].name.shape) < set(clip.name.shape)) > 1:
             return pieces
     return None
+
+
+def _is_during(clip: Clip, other: Clip) -> bool:
+    return min(clip.end, other.end) - max(clip.start or 0.0, other.start or 0.0) > SLACK
 
 
 def _shortened(cameras: dict[Pieces, list[Clip]]) -> dict[Pieces, str]:

@@ -20,7 +20,7 @@ YEAR_LAST = r"(?P<first>[0-3]?\d)[-_.](?P<other>[0-3]?\d)[-_.](?P<last_year>20\d
 DAY_FOLDER = r"(?P<year>20\d\d)-?(?P<month>\d\d)-?(?P<day>\d\d)"
 ZONE = (  # after a minus, only what cannot well be a serial number or the time of the end
     r"(?P<zone>z(?![a-z])| ?(?:gmt|utc)(?:[-+]\d\d?(?:[:_]?[03]0)?)?(?![a-z\d])|\+[01]\d[-:_]?(?:[03]0|45)(?!\d)"
-    r"|(?:(?<=\D\d\d)|(?<=t\d{6}))-(?:0[3-9]|10)[:_]?[03]0(?![-_.:]?\d))?"
+    r"|(?:(?<=t\d\d\D\d\d\D\d\d)|(?<=\.\d\d\.\d\d)|(?<=t\d{6}))-(?:0[3-9]|10)[:_]?[03]0(?![-_.:]?\d))?"
 )
 NAMES = [
     re.compile(rf"(?<!\d){pattern}(?!\d){MERIDIEM}{ZONE}")
@@ -31,6 +31,7 @@ NAMES = [
         rf"{DATE}(?:{BETWEEN}|(?<=日)){PERIOD} ?{SPACED}",  # 2026-12-25 08-20-00
         rf"(?:{DATE}{BETWEEN}?)?{PERIOD}{CHINESE}",  # 8点20
         rf"{DATE}{BETWEEN}(?P<hour>\d\d)[-.:h](?P<minute>\d\d)(?![-.:]\d)",  # 2026-12-25 08.20
+        rf"{DATE}_(?P<hour>\d\d)_(?P<minute>\d\d)(?=__|\.\w+$)",  # 2026_12_25_08_20__2026_12_25_08_30
         rf"{YEAR_LAST}{BETWEEN}{SPACED}",  # 3-4-2026, 9.05.30pm
         rf"(?P<short_year>[12]\d)(?P<month>\d\d)(?P<day>\d\d)[-_]{PACKED}",  # a dashcam's 261225-082000
         rf"{SPACED}(?=-\d\d[._:]\d\d[._:]\d\d|s(?![a-z]))",  # 08.20.00-08.25.00, 08h20m00s
@@ -40,7 +41,10 @@ NAMES = [
     )
 ]
 # These may as well be a date or a serial number, so they count only where a folder or the other names bear them out.
-BARE = [re.compile(rf"(?<!\d)(?<!\d[-_.]){pattern}(?![-_.]?\d){MERIDIEM}") for pattern in (SPACED, PACKED)]
+# GoPro's GX010041 is never one.
+BARE = [
+    re.compile(rf"(?<!\d|(?<=g)[hxpls])(?<!\d[-_.]){pattern}(?![-_.]?\d){MERIDIEM}") for pattern in (SPACED, PACKED)
+]
 UNIX = re.compile(r"(?<![a-z\d])(?P<unix>1[4-9]\d{8})(?:(?P<milli>\d{3})|(?P<fraction>\.\d+))?(?![a-z\d])")
 UNTIL = re.compile(r"[-_ ~]*(?:to[-_ ]+)?")  # between the times of the start and the end
 IN_FOLDER = re.compile(rf"(?<!\d){DATE}(?!\d)")
