@@ -88,15 +88,6 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class Tracks:
-    """What a video has besides its frames."""
-
-    sound: int = 0  # how many tracks
-    sound_end: float = 0.0  # as the header states it; sound may go on after the last frame
-    has_subtitles: bool = False  # as text
-
-
-@dataclass(frozen=True)
 class Subtitles:
     cues: list[Cue]
     guessed_encoding: str = ""  # of a file that is not Unicode

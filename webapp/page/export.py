@@ -13,6 +13,7 @@ from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.report import Thumbnails, as_html
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
+from models.utils.time_of_day import later
 from models.utils.units import format_time
 from webapp.http.language import Translator
 from webapp.media import recordings
@@ -48,7 +49,11 @@ def _file_json(file: File) -> dict[str, Any]:
     chosen = file.selection
     fields = file.model_dump(mode="json", exclude={"id", "url", "duration", "selection"}, exclude_defaults=True)
     selected: dict[str, Any] = {"start": chosen.start, "end": chosen.end, "time": chosen.time, "crop": chosen.crop}
-    selected |= {"page_range": chosen.pages or None, "omitted": chosen.omitted or None}
+    selected |= {
+        "page_range": chosen.pages or None,
+        "omitted": chosen.omitted or None,
+        "clock": later(file.clock, 0) or None,
+    }
     return fields | {name: value for name, value in selected.items() if value is not None}
 
 
