@@ -171,6 +171,17 @@ def test_every_part_is_placed_once_in_contiguous_runs_within_budget(footprint, f
         assert "needs" in plan.refusal or "would need" in plan.refusal
 
 
+@given(footprints(), st.lists(st.integers(1, 4000), min_size=1, max_size=5), st.integers(1, 4000))
+def test_another_card_costs_no_context_and_a_full_one_takes_nobodys_layers(footprint, free, more):
+    def with_layers(plan):
+        return {plan.assignment[part.name] for part in footprint.parts if part.role == "layer"}
+
+    before, after = (plan_for(footprint, cards, graphs="off") for cards in (free, [*free, more]))
+    if before.fits:
+        assert after.fits and after.shape.context >= before.shape.context
+        assert with_layers(plan_for(footprint, [*free, 1], graphs="off")) == with_layers(before)
+
+
 @given(footprints(), st.lists(st.integers(1, 4000), min_size=2, max_size=3))
 def test_it_fits_whenever_any_split_in_the_named_order_does(footprint, free):
     plan = plan_for(footprint, free, context=4096)

@@ -34,6 +34,14 @@ def layers(found):
             [2039, 1935, 3350, 600, 900],
         ),
         ("２x23GiB@936,8GiB,3090 @ 1000 GB/s", [936, 936, None, 1000]),
+        ("双3090", [936] * 2),
+        ("四卡4090", [1008] * 4),
+        ("双卡4090，4块 3090", [1008] * 2 + [936] * 4),
+        ("四张16G的V100和一张3060显卡", [900] * 4 + [360]),
+        ("8卡H20", [4000] * 8),
+        ("十六张A10", [600] * 16),
+        ("3090两张+A100 80G 2卡+4090*2张", [936] * 2 + [2039] * 2 + [1008] * 2),
+        ("Dual RTX 3090 and quad 4090;Quadro RTX 8000", [936] * 2 + [1008] * 4 + [672]),
     ],
 )
 def test_cards_are_named_as_people_name_them(typed, bandwidths):
@@ -50,6 +58,13 @@ def test_cards_are_named_as_people_name_them(typed, bandwidths):
         ("24GiB@", "is not a list of cards"),
         ("24GiB@0", "above 0"),
         ("65x3090", "between 1 and 64"),
+        ("2x3090x2", "is not a list of cards"),
+        ("双卡3090四张", "is not a list of cards"),
+        pytest.param("3090" + " " * 2000 + ",3090", "is not a list of cards", id="too long"),
+        *(
+            (typed, "not a card that")
+            for typed in ("多卡4090", "几张3090", "4090笔记本", "две 3090", "30.90", "半张3090")
+        ),
     ],
 )
 def test_a_name_that_does_not_tell_which_card_is_refused(typed, said):
@@ -66,6 +81,22 @@ def test_slow_cards_take_only_the_layers_that_the_fast_ones_cannot_hold():
     tight = plan("15GiB@936,3060")
     assert tight.shape.context == 32_768 and tight.fits and 0 < layers(tight)[1] <= 8
     assert layers(plan("2x3090,3060")) == [*layers(plan("2x3090")), 0]
+
+
+@pytest.mark.parametrize(
+    ("cards", "full", "options"),
+    [
+        ("23GiB,11GiB,7GiB", "100MiB", {}),
+        ("3090,3060", "100MiB", {}),
+        ("4090,3090", "100MiB@1100", {}),
+        ("2x3090", "100MiB", {"backend": "vllm"}),
+    ],
+)
+def test_a_full_card_changes_nothing_for_the_others(cards, full, options):
+    without, added = (plan(one, "Qwen/Qwen2-VL-2B-Instruct", **options) for one in (cards, f"{cards},{full}"))
+    assert added.fits and added.shares[: len(without.shares)] == without.shares
+    assert (added.shape, added.tokens_per_second) == (without.shape, without.tokens_per_second)
+    assert any(note.startswith("Left unused") and note.endswith(f"GPU {len(without.shares)}.") for note in added.notes)
 
 
 def test_an_old_card_without_layers_costs_the_others_nothing():

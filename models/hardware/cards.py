@@ -13,10 +13,23 @@ from . import catalogue
 Place = int | Literal["cpu"]
 MOST_CARDS = 64
 ALIKE = 0.9  # a card with this share of another's bandwidth counts as being as fast
+LONGEST_LIST = 2000  # characters
+NUMERALS = "一二三四五六七八九"
+COUNTS = (
+    {numeral: value for value, numeral in enumerate(NUMERALS, 1)}
+    | {"single": 1, "dual": 2, "triple": 3, "quad": 4}
+    | {"单": 1, "两": 2, "兩": 2, "双": 2, "雙": 2}
+)
+IN_WORDS = rf"[{NUMERALS}]?十[{NUMERALS}]?|(?!quadro)(?:{'|'.join(COUNTS)})"
+MEASURE_WORD = "(?:[张張块塊个個片路]卡?|卡)"
+SEPARATOR = re.compile(r"[,;+、和与加]|\band\b")
 GROUP = re.compile(
-    r"(?:(?P<count>\d{1,3})\s*[x×*]\s*)?(?P<card>.*?)(?:\s*(?<![rg]t)[x×*]\s*(?P<trailing>\d{1,2}))?"
+    rf"(?:(?P<count>\d{{1,3}}(?=\s*(?:[x×*]|{MEASURE_WORD}))|{IN_WORDS})\s*(?:[x×*]|{MEASURE_WORD})?\s*)?"
+    r"(?P<card>[^@*×]*?)"
+    rf"(?:\s*(?<![rg]t)[x×*]\s*(?P<times>\d{{1,2}}){MEASURE_WORD}?"
+    rf"|\s*(?P<pieces>(?<![a-z\d])\d{{1,2}}|{IN_WORDS})\s*{MEASURE_WORD})?"
     r"(?:\s*@\s*(?P<bandwidth>\d{1,6}(?:\.\d+)?)\s*(?:gb/?s)?)?",
-    re.IGNORECASE | re.DOTALL,
+    re.IGNORECASE,
 )
 
 
@@ -48,18 +61,16 @@ def label(place: Place) -> str:
 def relative_speeds(cards: list[Card]) -> dict[Place, float]:
     """Each card's bandwidth against the fastest's. Cards that are about as fast as one another get the same figure.
 
-    If the speed of any is not known, they all count as alike.
+    A card whose speed is not known counts as one of the fastest.
     """
-    if not all(card.bandwidth for card in cards):
-        return {card.gpu: 1.0 for card in cards}
-    speeds: dict[Place, float] = {}
-    ranked = sorted((card.bandwidth or 0.0 for card in cards), reverse=True)
-    leaders = ranked[:1]
-    for bandwidth in ranked:
-        leaders += [bandwidth] * (bandwidth < ALIKE * leaders[-1])
-    for card in cards:
-        speeds[card.gpu] = min(one for one in leaders if one >= (card.bandwidth or 0)) / leaders[0]
-    return speeds
+    leaders: list[float] = []
+    for bandwidth in sorted((card.bandwidth for card in cards if card.bandwidth), reverse=True):
+        if not leaders or bandwidth < ALIKE * leaders[-1]:
+            leaders.append(bandwidth)
+    return {
+        card.gpu: min(one for one in leaders if one >= card.bandwidth) / leaders[0] if card.bandwidth else 1.0
+        for card in cards
+    }
 
 
 def fastest(cards: list[Card]) -> list[Card]:
@@ -67,22 +78,42 @@ def fastest(cards: list[Card]) -> list[Card]:
     return [card for card in cards if speeds[card.gpu] == 1]
 
 
+def roomiest(cards: list[Card], count: int) -> list[Card]:
+    """The `count` cards with the most free memory, in the order given."""
+    chosen = sorted(cards, key=lambda card: -card.free)[:count]
+    return [card for card in cards if card in chosen]
+
+
 def imagined(text: str) -> list[Card]:
     """Cards by name, `2x3090,3060`, or by what is free on each, `4x48GiB`, which may have a bandwidth: `23GiB@936`."""
+    unreadable = UserError("'{text}' is not a list of cards such as 2x3090,3060 or 24GiB,2x8GiB.", text=text[:80])
+    if len(text) > LONGEST_LIST:
+        raise unreadable
     cards: list[Card] = []
-    for typed in re.split(r"[,+、]", unicodedata.normalize("NFKC", text[:2000])):
+    for typed in SEPARATOR.split(unicodedata.normalize("NFKC", text)):
         group = GROUP.fullmatch(typed.strip())
-        if not group or not re.search(r"\d|titan", group["card"].lower()) or re.search("[@*×]", group["card"]):
-            raise UserError("'{text}' is not a list of cards such as 2x3090,3060 or 24GiB,2x8GiB.", text=text[:80])
+        if not group or not re.search(r"\d|titan", group["card"].lower()):
+            raise unreadable
+        counts = [_count(count) for count in group.group("count", "times", "pieces") if count] or [1]
+        if len(counts) > 1:
+            raise unreadable
         card = _imagined_card(group["card"])
         if group["bandwidth"]:
             if not (bandwidth := float(group["bandwidth"])):
                 raise UserError("A card's bandwidth is in GB/s, and above 0, as in 23GiB@936.")
             card = replace(card, bandwidth=bandwidth)
-        cards += [card] * min(int(group["count"] or group["trailing"] or 1), MOST_CARDS + 1)
+        cards += [card] * min(counts[0], MOST_CARDS + 1)
     if not 0 < len(cards) <= MOST_CARDS:
         raise UserError("Name between 1 and {most} cards.", most=MOST_CARDS)
     return [replace(card, gpu=gpu) for gpu, card in enumerate(cards)]
+
+
+def _count(text: str) -> int:
+    """The number that digits or a word stand for: `2`, `dual`, `双`, `十六`."""
+    if "十" in text:
+        tens, ones = text.split("十")
+        return 10 * COUNTS.get(tens, 1) + COUNTS.get(ones, 0)
+    return COUNTS.get(text.casefold()) or int(text)
 
 
 def _imagined_card(text: str) -> Card:

@@ -98,7 +98,10 @@ CARDS = [
     CardModel("B200", 180, 8000),
 ]
 USUAL_SIZES = {"RTX 3060": 12}  # its other size is rare, so the name alone means this one
-FILLER = re.compile(r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|sxm\d?|hbm\d?e?|[^a-z0-9]")
+# Only what is known to say nothing about a card is passed over. Any other character makes its name unknown.
+FILLER = re.compile(
+    r"nvidia|geforce|tesla|quadro|[rg]tx|generation|blackwell|sxm\d?|hbm\d?e?|英伟达|显卡|显存|的|版|[\s_()'\"®-]"
+)
 SIZE = re.compile(r"(?<![\d.])(\d{1,3})\s*g(?:i?b)?(?![a-z])")
 
 
@@ -118,7 +121,7 @@ def find(typed: str) -> CardModel:
         by_key.setdefault(_key(card.name), []).append(card)
     size = None
     if _key(text) not in by_key and (stated := SIZE.search(text)):  # an A10G is not 10 GB
-        size, text = int(stated[1]), text.replace(stated[0], " ")
+        size, text = int(stated[1]), text.replace(stated[0], " ", 1)
     if not (sold := by_key.get(_key(text)) or by_key.get(_key(text).replace("pcie", ""))):
         nearest = difflib.get_close_matches(_key(text)[:40], by_key, 3, cutoff=0)
         raise UserError(

@@ -1,13 +1,14 @@
 """The planner: a pure function of a model's footprint, the cards' free memory and the settings."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from ..errors import UserError
-from ..hardware.cards import Card, fastest, label
+from ..hardware.cards import Card, fastest, label, roomiest
 from ..settings import Quantize, Settings
 from ..utils.i18n import Text, two_sentences
 from ..utils.units import format_size
@@ -146,25 +147,34 @@ class Planner:
         if self.given:
             return plan_for(*self.given[quantize])
         if self._slow_cards:
-            if (plan := plan_for(split(footprint, shape, fastest(self.cards), reserve + for_graphs), [])).fits:
+            if (
+                plan := plan_for(split(footprint, shape, fastest(self._cards_with_room), reserve + for_graphs), [])
+            ).fits:
                 return plan
-            if assignment := split_by_speed(footprint, shape, self.cards, reserve + for_graphs):
+            if assignment := split_by_speed(footprint, shape, self._cards_with_room, reserve + for_graphs):
                 return plan_for(assignment, [])
         for cards in self._card_sets():
             if (plan := plan_for(split(footprint, shape, cards, reserve + for_graphs), [])).fits:
                 break
         return plan
 
+    @functools.cached_property
+    def _cards_with_room(self) -> list[Card]:
+        """The cards that could hold a layer. The speed of a full card must not decide what the others get."""
+        forms = map(self.footprint.at, self.footprint.quantizations)
+        layer = min(part.weights for form in forms for part in form.parts if part.role == "layer")
+        return [card for card in self.cards if card.free - self.settings.reserve >= layer]
+
     @property
     def _slow_cards(self) -> list[Card]:
-        """Those that --placement auto gives layers only if the others cannot hold them all."""
-        fast = fastest(self.cards) if self.settings.placement == "auto" else self.cards
-        return [card for card in self.cards if card not in fast]
+        """The cards that --placement auto gives layers only if the others cannot hold them all."""
+        fast = fastest(self._cards_with_room) if self.settings.placement == "auto" else self.cards
+        return [card for card in self._cards_with_room if card not in fast]
 
     def _card_sets(self) -> list[list[Card]]:
-        ranked = sorted(self.cards, key=lambda card: -card.free)
-        counts = {"single": [1], "fewest": list(range(1, len(ranked) + 1))}.get(self.settings.placement, [len(ranked)])
-        return [[card for card in self.cards if card in ranked[:count]] for count in counts]
+        every = len(self.cards)
+        counts = {"single": [1], "fewest": list(range(1, every + 1))}.get(self.settings.placement, [every])
+        return [roomiest(self.cards, count) for count in counts]
 
     def _add_vision_copies(self, plan: Plan) -> None:
         """Cards that are in use or too slow for layers get a copy of the tower, if it fits, to share the frames."""
@@ -270,16 +280,16 @@ class Planner:
             context=floor,
             size=format_size(_need(least)),
         )
-        if (roomiest := max(balanced.cards, key=lambda card: card.free)).gpu != "cpu":
-            fewest = math.ceil(_need(least) / max(roomiest.free, 1))
+        if (largest := max(balanced.cards, key=lambda card: card.free)).gpu != "cpu":
+            fewest = math.ceil(_need(least) / max(largest.free, 1))
             for count in range(max(1, fewest - len(self.cards)), min(2 * fewest, 64) + 1):
-                more = replace(balanced, cards=[replace(roomiest, gpu=gpu) for gpu in range(count)])
+                more = replace(balanced, cards=[replace(largest, gpu=gpu) for gpu in range(count)])
                 if more._place(least.quantize, floor).fits:
                     return Text(
                         "{remedy} That takes {count} cards with {free} free each.",
                         remedy=remedy,
                         count=count,
-                        free=format_size(roomiest.free),
+                        free=format_size(largest.free),
                     )
         return Text("{remedy} Choose a smaller model, or free some memory.", remedy=remedy)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..hardware.cards import Card, relative_speeds
+from ..hardware.cards import Card, relative_speeds, roomiest
 from .footprint import Footprint, Part, Shape
 from .plan import Assignment
 
@@ -23,17 +23,25 @@ class Runs:
 
 
 def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -> Assignment:
-    """The best split, whether or not it fits. Every card gets a layer, unless only another way fits."""
+    """The best split, whether or not it fits.
+
+    As many cards as can get a layer, the roomiest first. A card that has no room for one changes nothing for the rest.
+    """
     runs = _tabulate(footprint, shape)
     one_layer = max(part.weights + part.cache(shape.context) for part in runs.units[1])
-    for least_layers in (1, 0):
-        order, room = cards, _best_room(runs, cards, reserve, least_layers)
-        for other in _other_orders(cards):
+
+    def best_order(chosen: list[Card], least_layers: int) -> tuple[list[Card], float, int]:
+        order, room = chosen, _best_room(runs, chosen, reserve, least_layers)
+        for other in _other_orders(chosen):
             other_room = _best_room(runs, other, reserve, least_layers)
             if other_room > room + one_layer or room < 0 <= other_room:
                 order, room = other, other_room
-        if room >= 0:
-            break
+        return order, room, least_layers
+
+    order, room, least_layers = anyhow = best_order(cards, 0)
+    if room >= 0:
+        with_layers = (best_order(roomiest(cards, count), 1) for count in range(len(cards), 0, -1))
+        order, room, least_layers = next((found for found in with_layers if found[1] >= 0), anyhow)
     unevenness = [np.where(_rooms(runs, card, reserve, least_layers) >= room, runs.layers**2, np.inf) for card in order]
     return _assignment(runs, order, _cheapest(unevenness)[1])
 

@@ -2,11 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import UserError
-from ..hardware.cards import Card, label
+from ..hardware.cards import Card, label, roomiest
 from ..settings import Settings, flag
 from ..utils.i18n import Text
 from ..utils.units import GIB
@@ -67,8 +68,16 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
         """Tensor parallel is quicker for one user, but exchanges data in every layer, which needs direct copies."""
         return layout.fits, layout.context, layout.pairs_like_cards, layout.tensor * (1 if has_peers else -1)
 
-    used, tensors = _valid(cuts, footprint, cards, settings)
-    layout = max((_longest(footprint, cuts, used, t, wanted, settings) for t in tensors), key=merit)
+    layout: Layout | None = None
+    for chosen, tensors in _valid(cuts, footprint, cards, settings):
+        best = max((_longest(footprint, cuts, chosen, t, wanted, settings) for t in tensors), key=merit)
+        if not layout or (best.fits and (not layout.fits or best.context > layout.context)):
+            layout = best
+        if layout.fits and layout.context == wanted:
+            break
+    if not layout:
+        raise UserError("vLLM cannot spread this model over {nodes} machines. Leave out --nodes.", nodes=settings.nodes)
+    used = [share.card for share in layout.shares]
     context = layout.context
     plan = VllmPlan(name, footprint.dtype, "none", footprint.at("none"), _shape(context), {}, layout.shares, "vLLM")
     plan.tensor, plan.stages, plan.nodes = layout.tensor, layout.stages, settings.nodes
@@ -88,7 +97,10 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
     )
     if idle := [label(card.gpu) for card in cards if card not in used]:
         plan.notes.append(
-            Text("Left unused, since vLLM has no valid layout for more cards: {cards}.", cards=", ".join(idle))
+            Text(
+                "Left unused, since vLLM has no valid layout for more cards that fits as well: {cards}.",
+                cards=", ".join(idle),
+            )
         )
     if len(used) > 1 and not has_peers:
         plan.notes.append(Text("The cards have no working peer access, so direct copies are switched off."))
@@ -115,15 +127,18 @@ def _checked_cuts(footprint: Footprint, settings: Settings) -> Cuts:
     return footprint.cuts
 
 
-def _valid(cuts: Cuts, footprint: Footprint, cards: list[Card], settings: Settings) -> tuple[list[Card], list[int]]:
-    """As many of a machine's cards as any layout takes, and those layouts' tensor sizes. No stage spans machines."""
+def _valid(
+    cuts: Cuts, footprint: Footprint, cards: list[Card], settings: Settings
+) -> Iterator[tuple[list[Card], list[int]]]:
+    """The sets of a machine's cards that have a layout, the largest first, each with its layouts' tensor sizes.
+
+    No stage spans machines.
+    """
     most_stages = sum(part.role == "layer" for part in footprint.parts) - cuts.first_layers + 1
-    roomiest = sorted(cards, key=lambda card: -card.free)
     for count in range(1 if settings.placement == "single" else len(cards), 0, -1):
         stages = {tensor: count * settings.nodes // tensor for tensor in range(1, count + 1) if count % tensor == 0}
         if tensors := [tensor for tensor, n in stages.items() if n <= most_stages and cuts.allows(tensor, n)]:
-            return in_rank_order([card for card in cards if card in roomiest[:count]]), tensors
-    raise UserError("vLLM cannot spread this model over {nodes} machines. Leave out --nodes.", nodes=settings.nodes)
+            yield in_rank_order(roomiest(cards, count)), tensors
 
 
 def _shape(context: int) -> Shape:
