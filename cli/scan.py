@@ -16,6 +16,7 @@ from models.tasks.scan import formats
 from models.tasks.scan.outputs import Outputs
 from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import ScanOptions, Timeline
+from models.utils.units import format_time
 
 GAPS_SHOWN = 20
 
@@ -49,9 +50,17 @@ def _lines(timeline: Timeline) -> list[str]:
             f"{formats.span(timeline, one.start, one.end)}  {one.score:.2f}"
             for one in timeline.in_order_of_time(timeline.matches)
         ]
+        if timeline.inconclusive:
+            nearest = (f"Nearest in the index: {_moment(timeline, time)}" for time in timeline.nearest)
+            return [f"{timeline.find}: {timeline.no_match}", *nearest]
         return found or [f"Not found: {timeline.find}"]
     windows = [
         f"{formats.span(timeline, one.start, one.end)}  {'(still) ' * one.still}{' '.join(one.text.split())}"
         for one in timeline.in_order_of_time(timeline.windows)
     ]
     return [*windows, "", f"Summary: {timeline.summary}"] if timeline.summary else windows
+
+
+def _moment(timeline: Timeline, time: float) -> str:
+    recording, seconds = timeline.locate(time)
+    return f"{recording.file} at {format_time(seconds)}"

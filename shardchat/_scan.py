@@ -67,6 +67,8 @@ class Timeline(Fields):
     files: list[Recording]
     windows: list[Window]
     matches: list[Match]  #: In order of the time of day, where that is known.
+    inconclusive: bool  #: True if there is no match, from a model that cannot show that the thing is absent.
+    nearest: list[float]  #: Then the times that the index finds likeliest, the best first.
     gaps: list[Gap]
     left_out: list[str]  #: The files that could not be watched.
     transcript: list[Cue]

@@ -23,7 +23,7 @@ class Result(Fields):
     end: float
     clock: str  #: The time of day at `time`, or "" if it is not known.
     score: float  #: The index's similarity. It ranks the results of one search, and is no probability.
-    confirmed: bool | None  #: The model's verdict. None if it could not look, which a note explains.
+    confirmed: bool | None  #: The model's verdict. None if it could not look or judge, which a note explains.
 
 
 class Findings(Fields):

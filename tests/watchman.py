@@ -25,6 +25,7 @@ class Watchman(ThreadingHTTPServer):
         self.odds, self.context, self.budget, self.lock = odds, context, budget, threading.Lock()
         self.card = {"id": "watchman"}  # as it lists its model
         self.stalls = False  # whether it begins an answer about a picture, and never ends it
+        self.judge = None  # if given, it makes P(yes) from the question and the pictures, or gives the answer's text
         self.bodies = []
         self.asked = []  # the text of each request that was answered, with the number of its pictures
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -35,8 +36,11 @@ class Watchman(ThreadingHTTPServer):
         self.server_close()
 
 
-def has_red(url):
-    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))).astype(int)
+def pixels_of(url):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))).astype(int)
+
+
+def has_red(pixels):
     return 0.004 < (pixels[..., 0] - pixels[..., 1:].max(2) > 70).mean() < 0.03
 
 
@@ -58,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         content = body["messages"][-1]["content"]
         parts = [{"text": content}] if isinstance(content, str) else content
         text = "\n".join(part["text"] for part in parts if "text" in part)
-        seen = [has_red(part["image_url"]["url"]) for part in parts if "image_url" in part]
+        pictures = [pixels_of(part["image_url"]["url"]) for part in parts if "image_url" in part]
+        seen = [*map(has_red, pictures)]
         if not body.get("stream"):
             return self.reply(200, json.dumps({"choices": [], "usage": {"prompt_tokens": 5}}))
         if len(text) > server.context:
@@ -75,9 +80,10 @@ class Handler(BaseHTTPRequestHandler):
         if not seen:
             choice = {"delta": {"content": f"Red things: {count_red(text)}."}}
         elif "yes or no" in text:
-            yes = (server.odds or (0, 1))[any(seen)]
-            choice = {"delta": {"content": (word := "Yes" if yes > 0.5 else "No")}}
-            if server.odds:
+            yes = server.judge(text, pictures) if server.judge else (server.odds or (0, 1))[any(seen)]
+            word = yes if isinstance(yes, str) else "Yes" if yes > 0.5 else "No"
+            choice = {"delta": {"content": word}}
+            if isinstance(yes, float):
                 top = [{"token": "Yes", "logprob": math.log(yes)}, {"token": "No", "logprob": math.log(1 - yes)}]
                 choice["logprobs"] = {"content": [top[word == "No"] | {"top_logprobs": top}]}
         reason = "length" if body.get("max_tokens") == 1 else "stop"

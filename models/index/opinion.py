@@ -1,4 +1,4 @@
-"""The index's opinion of whether a thing is in a frame, for a model that leans towards saying yes.
+"""The index's opinion of whether a thing is in a frame, for a model that leans towards yes or cannot judge.
 
 An embedding's own score cannot tell absence, so the thing is compared with rival descriptions of the same frame. It
 must stand out from most of them. And it must hold its own against those of its kind: a pear stands out on a picture
@@ -59,8 +59,10 @@ RIVALS = (
     *((text, -1) for text in (*SURROUNDINGS.split(", "), *NOTHING_TO_SEE)),
 )
 SAME_MEANING = 0.97  # as the similarity of two texts
+TRANSLATION = 0.55  # the same across languages, once what all the rivals have in common is taken away
 STANDS_OUT, SHOWS = 2.0, 1.5  # standard deviations above the rivals' mean: in plain view, and half out of the picture
 LEVEL, BESIDE = 1.0, 4.0  # logits by which one of its kind may lead: if they are alike, and if both are in view
+UNAIDED = 3.0  # logits by which any rival may lead, where no model has seen the thing too
 
 
 class Support(enum.IntEnum):
@@ -74,30 +76,33 @@ def as_caption(text: str) -> str:
     return f"a photo of {text.rstrip('.。')}"
 
 
-def thing_in(find: str) -> str:
-    """Empty for a question about a state, such as whether a door is open, which an embedding cannot judge."""
-    if not find.endswith(("?", "？")):
-        return find
-    asked = re.fullmatch(r"(?:is there|are there|do you see|can you see) (.+?)(?: in th\w+ \w+)?\?", find, re.I)
-    return asked[1] if asked else ""
-
-
 class Opinion:
-    def __init__(self, index: Index, thing: str) -> None:
+    def __init__(self, index: Index, thing: str, is_unaided: bool = False) -> None:
+        """An opinion that `is_unaided` stands in for a model's verdict, so it asks for more."""
+        self._is_unaided = is_unaided
         self.index, [self._query] = index, index.embed([as_caption(thing)])
         rivals = index.embed_known([as_caption(text) for text, _ in RIVALS])
         likeness, kinds = rivals.similarities(self._query), np.array([kind for _, kind in RIVALS])
+        self._rivals = rivals.codes * rivals.scales[:, None]
         words = {word.removesuffix("s") for word in re.findall(r"\w+", thing.lower())}
         is_named = np.array([text.split()[-1].removesuffix("s") in words for text, _ in RIVALS])
         covered = {
             text for word, texts in COVERED_BY.items() if re.search(word, thing, re.I) for text in texts.split(", ")
         }
         self._is_covered = np.array([text in covered for text, _ in RIVALS])
+        if is_unaided:
+            self._is_covered |= self._is_translation()
         self._is_other = (likeness < SAME_MEANING) & ~is_named & ~self._is_covered
         kind = kinds[(likeness + self._is_covered).argmax()]
         self._is_of_its_kind = self._is_other & (kinds == kind) & (kinds >= 0)
         self._level = BESIDE if kind == KINDS.index(PEOPLE) else LEVEL  # most words for a person are true of many
-        self._rivals = rivals.codes * rivals.scales[:, None]
+
+    def _is_translation(self) -> Array:
+        """Marks the one rival, if any, that is the thing's name in English."""
+        centred = np.vstack([self._rivals, self._query]) - self._rivals.mean(0)
+        centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-9)
+        likeness = centred[:-1] @ centred[-1]
+        return np.asarray(likeness >= max(likeness.max(), TRANSLATION))
 
     def of(self, moments: Moments) -> Array:
         """A `Support` for each. Where the index makes out nothing, it does not gainsay the model."""
@@ -106,4 +111,6 @@ class Opinion:
         height = (own - others.mean(1)) / others.std(1).clip(1e-9)
         lead = (rivals[:, self._is_of_its_kind].max(1, initial=-1.0) - own) * self.index.scale
         support = ((height >= SHOWS) & (lead <= BESIDE)).astype(int) + ((height >= STANDS_OUT) & (lead <= self._level))
+        if self._is_unaided:
+            return np.where((others.max(1) - own) * self.index.scale <= UNAIDED, support, support.clip(max=1))
         return np.where(rivals.argmax(1) >= len(RIVALS) - len(NOTHING_TO_SEE), Support.FULL, support)

@@ -1,4 +1,8 @@
-"""Asks a model whether a thing is in a picture, once it has been tried on drawings whose answers are known."""
+"""Asks a model whether a thing is in a picture, once it has been tried on pictures whose answers are known.
+
+A verdict is worth what that trial showed. A model that fails it gives none, and only one that is sure of its answers
+can show that a thing is absent.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +15,12 @@ from ..utils.i18n import Text
 from . import odds
 from .asker import Asker
 
-WORD_TOKENS = 4  # enough for a yes in bold
+WORD_TOKENS = 8  # enough for a yes in bold, and to tell one from an apology
+FAULTS: dict[odds.Fault, Text] = {
+    "language": Text("This model cannot judge pictures in the language of the question. Ask in English."),
+    "blanks": Text("This model cannot judge it, since it also finds it in blank pictures."),
+    "example": Text("This model cannot compare pictures, since it did not tell the example from a blank picture."),
+}
 
 
 class Judge:
@@ -25,7 +34,9 @@ class Judge:
         self._example = [example.attachment] if example else []
         self.key = (self.generation.model_dump(), example and example.pixels_key)  # all else that an answer depends on
         if example:
-            self.calibration = odds.against_blanks(self._ask_about_drawings([(one, thing) for one in odds.BLANKS]))
+            [itself] = self._ask([("example", example.attachment, thing)])
+            blanks = self._ask_about_drawings([(one, thing) for one in odds.BLANKS])
+            self.calibration = odds.against_example(itself, blanks)
         else:
             self.calibration = odds.calibrate(thing, self._ask_about_drawings)
         things = [thing, odds.DECOY] if self.calibration.leans else [thing]
@@ -33,11 +44,17 @@ class Judge:
         self._unclear = self._by_word = 0
 
     def _ask_about_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
-        asked: list[tuple[tuple[object, ...], Request]] = []
-        for drawing, thing in pairs:
-            odds.draw(drawing).save(file := self._folder / f"{drawing}.png")
-            key = ("drawing", drawing, text := odds.question(thing), *self.key)
-            asked.append((key, self.request(text, Attachment(file, drawing))))
+        files = {drawing: self._folder / f"{drawing}.png" for drawing, _ in pairs}
+        for drawing, file in files.items():
+            odds.draw(drawing).save(file)
+        return self._ask([(drawing, Attachment(files[drawing], drawing), thing) for drawing, thing in pairs])
+
+    def _ask(self, cases: list[tuple[str, Attachment, str]]) -> list[odds.Verdict]:
+        """Asks about known cases, each of which is a name, a picture and a thing."""
+        asked = [
+            (("drawing", name, odds.question(thing), *self.key), self.request(odds.question(thing), picture))
+            for name, picture, thing in cases
+        ]
         return [odds.Verdict(kept["odds"], kept["word"]) for kept in self._asker.answers(asked, self.read)]
 
     def request(self, question: str, picture: Attachment) -> Request:
@@ -60,14 +77,15 @@ class Judge:
         self._by_word += margin is not None and verdicts[0].odds is None
         return margin
 
+    @property
+    def shows_absence(self) -> bool:
+        """Whether a thing is absent if the model has found it in none of the pictures so far."""
+        return self.calibration.is_sure and not self._unclear
+
     def notes(self) -> list[str]:
-        notes: list[str] = []
+        notes: list[str] = [FAULTS[self.calibration.fault]] if self.calibration.fault else []
         if self._by_word:
             notes.append(Text("The backend gives no odds of yes and no, so the model was taken at its word."))
-        if self.calibration.says_yes_to_blanks:
-            notes.append(Text("The model also finds it in blank pictures, so its matches cannot be trusted."))
         if self._unclear:
-            notes.append(
-                Text("The model said neither yes nor no to {count} frames, which count as no.", count=self._unclear)
-            )
+            notes.append(Text("The model said neither yes nor no to {count} frames.", count=self._unclear))
         return notes

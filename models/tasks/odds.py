@@ -2,28 +2,24 @@
 
 A small model's yes or no depends more on the wording than on the picture, so it is first tried on drawings whose
 answers are known. One that gets those right and is sure of it is taken at its word. For any other, what counts is how
-far the odds of yes rise above those for a blank picture.
+far the odds of yes rise above those for a blank picture, and its no does not show that a thing is absent.
 """
 
 import math
 import random
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from PIL import Image, ImageDraw
 
 from ..conversation import Reply
+from .languages import ENGLISH, language_of
+from .phrases import is_question, is_undecided, yes_or_no
 
 ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows
-WORDS = {"yes": r"yes\b|是|有|对", "no": r"no\b|否|不|没"}
-OPEN_QUESTION = re.compile(
-    r"^\W*((at|in|on|for|from) )?(when|where|who|whose|what|which|why|how)\b(?!-)"
-    r"|什么|何时|几点|哪|谁|为何|多少|多久|怎么|如何",
-    re.I,
-)
 DECOY = "a giraffe"  # seldom in view, so its odds tell how ready the model is to say yes to one frame
 SURE = 2.0  # log odds
 LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set the bar
@@ -36,6 +32,7 @@ SIZE = (512, 288)
 Drawing = Literal["grey", "blotches", "a red circle", "a blue square"]
 BLANKS: tuple[Drawing, ...] = ("grey", "blotches")
 SHAPES: tuple[Drawing, ...] = ("a red circle", "a blue square")
+Fault = Literal["", "language", "blanks", "example"]  # the known case whose failure makes a model useless
 
 
 @dataclass(frozen=True)
@@ -45,29 +42,32 @@ class Verdict:
 
     @classmethod
     def of(cls, reply: Reply) -> "Verdict":
-        return cls(_log_odds(reply), {"yes": True, "no": False}.get(_word(reply.text)))
+        return cls(None if is_undecided(reply.text) else _log_odds(reply), yes_or_no(reply.text))
+
+    @property
+    def strength(self) -> float | None:
+        """The log odds, or those that stand for the bare word. None if the model said neither yes nor no."""
+        if self.odds is not None or self.word is None:
+            return self.odds
+        return BY_WORD if self.word else -BY_WORD
+
+
+Ask = Callable[[list[tuple[Drawing, str]]], list[Verdict]]  # tells for some drawings whether each holds a thing
 
 
 def question(thing: str) -> str:
-    asked = thing if thing.endswith(("?", "？")) else f"Does this image contain {thing.rstrip('.。')}?"
+    asked = thing if is_question(thing) else f"Does this image contain {thing.rstrip('.。')}?"
     return f"{asked} Answer with yes or no."
-
-
-def is_open_question(text: str) -> bool:
-    """Whether it asks for more than a yes or a no."""
-    return bool(OPEN_QUESTION.search(text))
-
-
-def _word(text: str) -> str:
-    return next((word for word, pattern in WORDS.items() if re.match(rf"[\W_Ġ]*({pattern})", text, re.I)), "")
 
 
 def _log_odds(reply: Reply) -> float | None:
     """Spaces and marks before the word are passed over. A word that is not listed is no likelier than the last one."""
     for token in reply.logprobs:
         listed = {other.token: other.logprob for other in (token, *token.top)}
-        yes, no = (sum(math.exp(odds) for text, odds in listed.items() if _word(text) == word) for word in WORDS)
-        if (yes or no) and len(listed) > 1 and (_word(token.token) or re.search(r"\w", token.token)):
+        yes, no = (sum(math.exp(v) for text, v in listed.items() if yes_or_no(text) is word) for word in (True, False))
+        if yes_or_no(token.token) not in (None, yes_or_no(reply.text)):  # the token only begins a longer word
+            break
+        if (yes or no) and len(listed) > 1 and re.search(r"\w", token.token):
             unlisted = max(math.exp(min(listed.values())), 1e-9)
             return math.log((yes or unlisted) / (no or unlisted))
         if re.search(r"\w", token.token):
@@ -94,12 +94,14 @@ class Calibration:
     least_rise: float = 0.0
     decoy_blank: float | None = None  # given if each frame is to be asked about the decoy too
     least_corrected_rise: float = 0.0
-    says_yes_to_blanks: bool = False  # without odds, so that nothing can be done about it
+    is_sure: bool = False  # whether the model was right about every known case, and sure of it
+    missed_shapes: bool = False  # whether it could not tell the drawn shapes apart
+    fault: Fault = ""
 
     def margin(self, verdict: Verdict, decoy: Verdict | None = None) -> float | None:
         """In log odds, above 0 if the thing is in view. None if the model said neither yes nor no."""
         if verdict.odds is None:
-            return None if verdict.word is None else BY_WORD if verdict.word else -BY_WORD
+            return verdict.strength
         rise = verdict.odds - self.blank
         if self.decoy_blank is None or decoy is None or decoy.odds is None:
             return rise - self.least_rise
@@ -134,33 +136,48 @@ def _corrected(rise: float, decoy_rise: float) -> float:
     return rise - decoy_rise / 2
 
 
-def against_blanks(verdicts: list[Verdict]) -> Calibration:
-    """For a question that cannot be tried on shapes, from its answers for the blank pictures."""
-    if len(known := [one.odds for one in verdicts if one.odds is not None]) < len(verdicts):
-        return Calibration(says_yes_to_blanks=all(verdict.word for verdict in verdicts))
-    return Calibration() if (blank := statistics.mean(known)) < -SURE else Calibration(blank, LEAST_CONTRAST)
+def against_example(itself: Verdict, blanks: list[Verdict]) -> Calibration:
+    """Calibrates a comparison with an example, which must be like itself and unlike the blank pictures."""
+    if (lead := _lead([itself], blanks, around=0.0)) < LEAST_CONTRAST:
+        return Calibration(fault="example")
+    return Calibration(is_sure=lead > SURE)
 
 
-def calibrate(thing: str, ask: Callable[[list[tuple[Drawing, str]]], list[Verdict]]) -> Calibration:
-    """`ask` tells for some drawings whether each holds a thing."""
-    found: dict[tuple[Drawing, str], Verdict] = {}
+def _lead(present: list[Verdict], absent: list[Verdict], around: float | None = None) -> float:
+    """How far the weakest yes lies above the strongest no, or how far both stay clear of the log odds `around`."""
+    yes = min(-math.inf if one.strength is None else one.strength for one in present)
+    no = max(math.inf if one.strength is None else one.strength for one in absent)
+    return yes - no if around is None else min(yes - around, around - no)
 
-    def odds(pairs: Iterable[tuple[Drawing, str]]) -> list[float]:
-        wanted = list(pairs)
-        found.update(zip(new := [pair for pair in wanted if pair not in found], ask(new), strict=True))
-        return [value for pair in wanted if (value := found[pair].odds) is not None]
 
-    on_blanks = odds((blank, thing) for blank in BLANKS)
-    if len(on_blanks) < len(BLANKS):
-        return Calibration(says_yes_to_blanks=all(verdict.word for verdict in found.values()))
-    blank = statistics.mean(on_blanks)
-    known = odds((drawing, shape) for drawing in SHAPES for shape in SHAPES)
-    if len(known) < 4 or min(known[0], known[3]) - max(known[1], known[2]) < LEAST_CONTRAST:
-        return Calibration(blank, USUAL_RISE) if abs(blank) < 2 * SURE else Calibration(blank, abs(blank) / 2)
-    if min(known[0], known[3]) > SURE and max(known[1], known[2]) < -SURE:
-        return Calibration()
-    shapes_on_blanks = odds((drawing, shape) for drawing in BLANKS for shape in SHAPES)
-    decoys = odds((drawing, DECOY) for drawing in BLANKS + SHAPES)
+def _try_shapes(names: Sequence[str], ask: Ask) -> tuple[list[Verdict], list[Verdict]]:
+    """The verdicts on each shape's own drawing, and those on the other's."""
+    verdicts = ask([(drawing, name) for drawing in SHAPES for name in names])
+    return verdicts[::3], verdicts[1:3]
+
+
+def calibrate(thing: str, ask: Ask) -> Calibration:
+    """Tests a model in the language in which the thing is named."""
+    on_blanks = ask([(blank, thing) for blank in BLANKS])
+    names = language_of(thing).shapes
+    present, absent = _try_shapes(names or ENGLISH.shapes, ask)
+    is_sure = _lead(present, absent, around=0.0) > SURE
+    tells_apart = _lead(present, absent) >= LEAST_CONTRAST
+    if not names and not is_sure:  # only a model that is sure is trusted in a language that cannot be tested
+        return Calibration(fault="language")
+    if names != ENGLISH.shapes and not tells_apart and _lead(*_try_shapes(ENGLISH.shapes, ask)) >= LEAST_CONTRAST:
+        return Calibration(fault="language")
+    if len(blanks := _odds(on_blanks)) < len(BLANKS):
+        if not is_sure and all(verdict.word for verdict in on_blanks):
+            return Calibration(fault="blanks")
+        return Calibration(is_sure=is_sure and bool(names), missed_shapes=not tells_apart)
+    blank, known = statistics.mean(blanks), _odds(present + absent)
+    if len(known) < 4 or not tells_apart:
+        return Calibration(blank, USUAL_RISE if abs(blank) < 2 * SURE else abs(blank) / 2, missed_shapes=True)
+    if is_sure:
+        return Calibration(is_sure=bool(names))
+    shapes_on_blanks = _odds(ask([(drawing, name) for drawing in BLANKS for name in names]))
+    decoys = _odds(ask([(drawing, DECOY) for drawing in BLANKS + SHAPES]))
     if len(shapes_on_blanks + decoys) < 8:
         return Calibration(blank, USUAL_RISE)
     # The bar is halfway between a shape that is there and one that is not.
@@ -168,3 +185,7 @@ def calibrate(thing: str, ask: Callable[[list[tuple[Drawing, str]]], list[Verdic
     halfway = statistics.mean(known) - statistics.mean(shapes_on_blanks)
     corrected = _corrected(halfway, statistics.mean(decoys[2:]) - decoy_blank)
     return Calibration(blank, max(0.0, UNCORRECTED_SHARE * halfway), decoy_blank, corrected)
+
+
+def _odds(verdicts: list[Verdict]) -> list[float]:
+    return [one.odds for one in verdicts if one.odds is not None]

@@ -52,6 +52,7 @@ class ScanView:
                 for w in timeline.windows[known:]
             ],
             "summary": markdown.render(timeline.summary),
+            "absent": self.view.t(timeline.no_match),
             "below": self.view["conversation"].scan_footer(had.scan, timeline, starts),
             "progress": self.view["common"].step(step.text, step.done, step.total) if step else "",
             "versions": {},

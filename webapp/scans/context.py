@@ -79,7 +79,8 @@ def _opening(timeline: Timeline, asked: StoredScan) -> str:
         parts.append(_text("The scan is not finished."))
     if asked.options.find:
         parts.append(f"Looked for: {asked.options.find}")
-        parts.append(f"Stretches in which it is in view: {len(timeline.matches)}")
+        count = f"Stretches in which it is in view: {len(timeline.matches)}"
+        parts.append(timeline.no_match if timeline.inconclusive else count)
     parts += filter(None, [describe_coverage(timeline)])
     if timeline.summary:
         parts.append(f"Summary: {timeline.summary}")

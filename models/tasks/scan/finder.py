@@ -16,9 +16,10 @@ from ..footage import RecordingPart
 from ..judge import Judge
 from ..second_opinion import SecondOpinion
 from .strategies import Job, Query, ScanStrategy
-from .timeline import Match, joined
+from .timeline import Match, Timeline, joined
 
 NOTED_TIMES = 50
+INDEX_MARGIN = 0.4  # for a frame that only the index has judged, which gives a score of 0.6
 
 
 class Sighting(NamedTuple):
@@ -41,12 +42,16 @@ class Finder(ScanStrategy):
         self._stills: list[float] = []  # the margins of the still scenes
         self._highest = -math.inf
         self._second_looks: dict[float, float] = {}  # the best margin around a lone frame, by its match's start
+        self._nearest: list[float] = []
 
     def prepare(self, part: RecordingPart) -> None:
         self._supports[part] = self._second.on(lambda index: index.of_video(part.in_range))
 
     def plan(self, job: Job) -> list[Query]:
-        return [Query((sample,), question) for sample in job.segment.samples for question in self._judge.questions]
+        samples = job.segment.samples
+        if self._judge.calibration.fault:  # only the window's thumbnail is wanted, which comes with a request
+            samples = (samples[len(samples) // 2],)
+        return [Query((sample,), question) for sample in samples for question in self._judge.questions]
 
     def request(self, job: Job, query: Query, files: list[Path]) -> Request:
         return self._judge.request(query.text, Attachment(files[0], job.part.recording.file))
@@ -71,7 +76,10 @@ class Finder(ScanStrategy):
         return ""
 
     def _margins(self, job: Job) -> Iterator[tuple[Sample, float]]:
-        """Of each frame to which the model said yes or no."""
+        """The margin of each frame to which the model said yes or no. One that cannot judge leaves all to the index."""
+        if self._judge.calibration.fault:
+            yield from ((sample, INDEX_MARGIN) for sample in job.segment.samples)
+            return
         each = len(self._judge.questions)
         for number, sample in enumerate(job.segment.samples):
             answers = [job.answers[query] for query in range(number * each, (number + 1) * each)]
@@ -111,8 +119,29 @@ class Finder(ScanStrategy):
         lone = filter(None, (by_times.get((match.start, match.end)) for match in self.matches()))
         return [Job(one.part, either_side(one.sample, one.part.media.source), [], is_recheck=True) for one in lone]
 
+    def finish(self, timeline: Timeline) -> None:
+        """Also records how much it means that there is no match, and where the thing is then likeliest to be."""
+        super().finish(timeline)
+        if not timeline.matches and not self._judge.shows_absence:
+            timeline.inconclusive = True
+            timeline.nearest = self._nearest = self._second.nearest(self._supports)
+
     def notes(self) -> list[str]:
         notes = [*self._judge.notes(), *self._second.notes]
+        has_matches, has_fault = bool(self.matches()), bool(self._judge.calibration.fault)
+        if not has_matches and not has_fault and not self._judge.shows_absence:
+            notes.append(
+                Text(
+                    "This model is not sure of its answers, and can miss a thing in plain view. "
+                    "That it found nothing does not show that the thing is absent."
+                )
+            )
+        if self._nearest:
+            notes.append(Text("The index's nearest moments are worth a look: {times}", times=_listed(self._nearest)))
+        if has_fault and has_matches:
+            notes.append(Text("The index found these matches alone. It can miss a thing, or take another for it."))
+        if has_fault:
+            return notes
         if glimpses := sorted(self._glimpses(self._bar)):
             notes.append(
                 Text(

@@ -14,7 +14,6 @@ import pysubs2
 from ...conversation import Cue
 from ...errors import UserError
 from ...output import OutputFile, sealed
-from ...utils.i18n import Text
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
 from ..tables import as_text
@@ -79,7 +78,7 @@ def as_markdown(timeline: Timeline) -> str:
     names = [one.file for one in timeline.files]
     title = " to ".join(dict.fromkeys([names[0], names[-1]])) if names else ""
     matches, windows = timeline.in_order_of_time(timeline.matches), timeline.in_order_of_time(timeline.windows)
-    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in matches] or [Text("Nothing was found.")]
+    found = [item(m.start, m.end, f"score {m.score:.2f}") for m in matches] or [timeline.no_match]
     sections = {
         "Summary": [_plain(timeline.summary)] if timeline.summary else [],
         f"In view: {_plain(timeline.find)}": found if timeline.find else [],

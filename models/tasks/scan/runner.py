@@ -59,7 +59,7 @@ class ScanRunner:
             self._jobs[job.part].append(job)
             self._frames += len(job.segment.samples)
         self._watch(divide)
-        self.timeline.matches = self._strategy.matches()
+        self._strategy.finish(self.timeline)
 
     def _watch(self, divide: Callable[[RecordingPart], list[Job]]) -> None:
         """A second round is for a model that took less than it got."""

@@ -18,7 +18,7 @@ from ...utils.units import format_time
 from ..asker import Asker
 from ..footage import RecordingPart
 from .summary import Note, Room, in_groups
-from .timeline import Match
+from .timeline import Match, Timeline
 
 DESCRIBE = "Describe what happens in this video in one or two sentences."
 DESCRIBE_STILL = "Nothing moves in this video. Describe the scene in one sentence."
@@ -70,6 +70,10 @@ class ScanStrategy(ABC):
     @abstractmethod
     def conclude(self, job: Job) -> str:
         """The window's text."""
+
+    def finish(self, timeline: Timeline) -> None:
+        """Puts on the timeline what follows from all the answers."""
+        timeline.matches = self.matches()
 
     def matches(self) -> list[Match]:
         """Among the windows that have been concluded."""

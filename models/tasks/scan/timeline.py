@@ -12,8 +12,9 @@ from ...media.footage.coverage import Coverage
 from ...media.footage.recordings import Recording, check_clock, number_at
 from ...selection import Crop
 from ...settings import Options, Seconds
+from ...utils.i18n import Text
 from ...utils.time_of_day import later, readable
-from ..odds import is_open_question
+from ..phrases import is_open_question
 
 
 class ScanOptions(Options):
@@ -74,6 +75,15 @@ class Timeline:
     transcript: list[Cue] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # the model and the settings, as in a Reply
     left_out: list[str] = field(default_factory=list)  # the names of the files that could not be watched
+    inconclusive: bool = False  # whether there is no match, from a model that cannot show that the thing is absent
+    nearest: list[float] = field(default_factory=list)  # then the times that the index finds likeliest, the best first
+
+    @property
+    def no_match(self) -> Text:
+        """What every front end says when a finished scan has no match."""
+        if self.inconclusive:
+            return Text("There is no match, but it may be there: this model cannot rule it out.")
+        return Text("It was not found.")
 
     @property
     def coverage(self) -> Coverage:

@@ -80,7 +80,8 @@ class Search(Task[Ranked]):
             count=len(peaks),
             total=count,
         )
-        self.findings.notes.append(note)
+        if any(result.confirmed is not None for result in self.findings.results):
+            self.findings.notes.append(note)
         if cause := self._cache.cache.index.failure:
             note = Text("The data folder cannot be written ({cause}), so the index is not kept.", cause=cause)
             self.findings.notes.append(note)

@@ -11,11 +11,11 @@ from ...index.vectors import Moments
 from ...media.source import Media
 from ...settings import Generation
 from ...utils.i18n import Text
-from .. import odds
 from ..asker import Asker, Question
 from ..footage import RecordingPart
 from ..judge import Judge
 from ..pace import Pace, TaskProgress
+from ..phrases import is_open_question
 from ..second_opinion import SecondOpinion
 from .results import Result
 
@@ -28,18 +28,30 @@ class Verifier:
         self, asker: Asker, index: Index, text: str, example: Media | None, generation: Generation, folder: Path
     ) -> None:
         """With words, the model is asked about those. With only an example, it compares the two pictures."""
-        thing = f"Does this image help to answer '{text}'?" if odds.is_open_question(text) else text
-        self._asker, self._judge = (
-            asker,
-            Judge(asker, thing or SAME_THING, generation, folder, None if text else example),
-        )
+        thing = f"Does this image help to answer '{text}'?" if is_open_question(text) else text
+        self._asker = asker
+        self._judge = Judge(asker, thing or SAME_THING, generation, folder, None if text else example)
+        self._doubts: list[str] = []
         self._second = SecondOpinion(index, self._judge, thing)
 
     @property
     def notes(self) -> list[str]:
-        return [*self._judge.notes(), *self._second.notes]
+        return [*self._judge.notes(), *self._second.notes, *self._doubts]
 
     def confirm(self, candidates: Sequence[Candidate], report: Callable[[TaskProgress], None]) -> None:
+        """Gives each result its verdict. One that the model cannot judge keeps None."""
+        if self._judge.calibration.fault:
+            return
+        self._ask(candidates, report)
+        calibration, results = self._judge.calibration, [result for result, _ in candidates]
+        if calibration.missed_shapes and not any(result.confirmed for result in results):
+            for result in results:
+                result.confirmed = None
+            self._doubts.append(Text("This model failed on drawings whose answers are known, so it rejects nothing."))
+        elif not calibration.is_sure and any(result.confirmed is False for result in results):
+            self._doubts.append(Text("This model is not sure of its answers, so a rejected result may be right."))
+
+    def _ask(self, candidates: Sequence[Candidate], report: Callable[[TaskProgress], None]) -> None:
         judge, pace = self._judge, Pace(Text("Confirming"), len(candidates))
         supports = [self._support(result, moments) for result, (_, moments) in candidates]
         answers: list[dict[int, Any]] = [{} for _ in candidates]
@@ -48,8 +60,9 @@ class Verifier:
             answers[number][place] = answer
             if len(answers[number]) == len(judge.questions):
                 margin = judge.margin([answer for _, answer in sorted(answers[number].items())])
-                candidates[number][0].confirmed = (margin or 0) > 0 and supports[number] == Support.FULL
-                report(pace.at(sum(result.confirmed is not None for result, _ in candidates)))
+                if margin is not None:
+                    candidates[number][0].confirmed = margin > 0 and supports[number] == Support.FULL
+                report(pace.at(sum(len(one) == len(judge.questions) for one in answers)))
 
         def questions() -> Iterator[Question]:
             for number, (result, (part, _)) in enumerate(candidates):

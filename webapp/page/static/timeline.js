@@ -142,6 +142,7 @@ class ScanView {
       this.drawMatches();
       if (found.axis) this.lanes.draw();
     }
+    this.part(".absent").textContent = seen.absent;
     this.part(".absent").hidden = !(this.finds && this.section.dataset.state === "finished" && !found.matches.length);
     this.drawTabs();
     if (isAfresh) for (const [list, top] of scrolled) list.scrollTop = top;
