@@ -13,7 +13,7 @@ from .families.base import Family
 from .families.footprint import measure
 from .families.stock import stock_map
 from .families.storage import has_experts, is_left_to_a_library, storage_of
-from .hardware.cards import Card, fastest, hints
+from .hardware.cards import Card, hints
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
 from .placement.footprint import Footprint
@@ -55,11 +55,15 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
 
 
 def _plan_model(family: Family, settings: Settings, cards: list[Card]) -> Plan:
-    """An old card that is too slow to get layers must not cost the others their precision or their kernels."""
-    fast = fastest(cards) if settings.placement == "auto" and settings.backend != "vllm" else cards
-    if any(card.kernel_fault or not card.native_bfloat16 for card in cards if card not in fast):
-        plan = _plan_as_for(fast, family, settings, cards)
-        if plan.fits and set(plan.assignment.values()) <= {card.gpu for card in fast}:
+    """An old card that gets no layers must not cost the others their precision or their kernels."""
+
+    def abilities(card: Card) -> tuple[bool, bool]:
+        return card.native_bfloat16, not card.kernel_fault
+
+    ablest = [card for card in cards if abilities(card) == max(map(abilities, cards))]
+    if ablest != cards and settings.backend != "vllm":
+        plan = _plan_as_for(ablest, family, settings, cards)
+        if plan.fits and set(plan.assignment.values()) <= {card.gpu for card in ablest}:
             return plan
     return _plan_as_for(cards, family, settings, cards)
 

@@ -8,7 +8,7 @@ from models.conversation import Reply, TokenLogprob
 from models.tasks import odds, phrases
 from models.tasks.languages import ENGLISH, language_of
 from tests import index_model, program
-from tests.watchman import Watchman
+from tests.watchman import Watchman, has_red
 
 YES = "Yes|**Yes**|yes there is|Answer: yes|Yes, no doubt|True|yeah|是|是的，有一辆车|有。|有汽车|对，|没错|Ja.|Да"
 NO = "No.|_No_|No car is in view|No, I cannot see one|The answer is no|False|否|不是|没有汽车|不，|不包含|Nein|いいえ"
@@ -119,6 +119,13 @@ def test_no_match_from_an_unsure_model_comes_with_the_nearest_moments(judged_by,
     assert found.matches == [] and found.inconclusive and 9 <= found.nearest[0] < 11.2
     assert "does not show that the thing is absent" in str(found.notes) and "nearest moments" in found.notes[-1]
     assert "it may be there" in report.read_text() and "It was not found" not in report.read_text()
+
+
+@pytest.mark.parametrize("odds_of_yes", [(0.03, 0.37), (0.83, 0.99)], ids=str)
+def test_a_range_without_the_thing_has_no_match_and_holds_its_own_nearest_moments(judged_by, clip, odds_of_yes):
+    model, own = judged_by(lambda _, pictures: odds_of_yes[bool(has_red(pictures[0]))])
+    found = model.scan(clip, find="a red thing", start=7, end=13, **own)
+    assert found.matches == [] and found.nearest and all(7 <= time <= 13 for time in found.nearest)
 
 
 @pytest.mark.slow

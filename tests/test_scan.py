@@ -93,7 +93,6 @@ def test_find_gives_the_stretches_whatever_the_bias_of_the_model(yard, tmp_path,
             (pytest.approx(event.start, abs=0.5), pytest.approx(event.start + 2, abs=0.7)) for event in EVENTS
         ]
         assert any("taken at its word" in note for note in found.notes) == (yes is None)
-        assert model.scan(yard, find="a red thing", start=13, end="0:20").matches == []
         [always] = model.scan(yard, find="a red thing", start=9.4, end=10.8).matches
         assert (always.start, always.end) == (9.4, 10.8)
 

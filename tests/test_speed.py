@@ -1,5 +1,7 @@
 """Planning by speed: cards by name, where the layers go, and the estimate."""
 
+from dataclasses import replace
+
 import pytest
 
 from models.errors import UserError
@@ -102,6 +104,9 @@ def test_a_full_card_changes_nothing_for_the_others(cards, full, options):
 def test_an_old_card_without_layers_costs_the_others_nothing():
     mixed = plan("3090,P40")
     assert (mixed.dtype, mixed.kernels, mixed.tokens_per_second) == ("bfloat16", True, plan("3090").tokens_per_second)
+    assert plan("15GiB@936,3060,P40").tokens_per_second == plan("15GiB@936,3060").tokens_per_second
+    newer, older = imagined("3090,V100 16GB")
+    assert make_plan(Settings(model=QWEN_7B), [newer, replace(older, free=GIB // 10)])[1].kernels
 
 
 @pytest.mark.parametrize("cards", ["3090,4090", "24GiB,2x8GiB", "24GiB@936,12GiB"])

@@ -112,5 +112,5 @@ class Opinion:
         lead = (rivals[:, self._is_of_its_kind].max(1, initial=-1.0) - own) * self.index.scale
         support = ((height >= SHOWS) & (lead <= BESIDE)).astype(int) + ((height >= STANDS_OUT) & (lead <= self._level))
         if self._is_unaided:
-            return np.where((others.max(1) - own) * self.index.scale <= UNAIDED, support, support.clip(max=1))
+            return np.where((others.max(1) - own) * self.index.scale <= UNAIDED, support, Support.NONE)
         return np.where(rivals.argmax(1) >= len(RIVALS) - len(NOTHING_TO_SEE), Support.FULL, support)
