@@ -151,7 +151,8 @@ class Planner:
                 plan := plan_for(split(footprint, shape, fastest(self._cards_with_room), reserve + for_graphs), [])
             ).fits:
                 return plan
-            if assignment := split_by_speed(footprint, shape, self._cards_with_room, reserve + for_graphs):
+            able = [card for card in self._cards_with_room if card not in self._slow_cards or self._can_run(card)]
+            if assignment := split_by_speed(footprint, shape, able, reserve + for_graphs):
                 return plan_for(assignment, [])
         for cards in self._card_sets():
             if (plan := plan_for(split(footprint, shape, cards, reserve + for_graphs), [])).fits:
@@ -190,9 +191,15 @@ class Planner:
 
     def _can_help(self, card: Card) -> bool:
         """Whether a card without layers can run the tower as the others do."""
-        has_dtype = card.native_bfloat16 or self.footprint.dtype != "bfloat16"
         lacks_kernels = card.kernel_fault and self.footprint.kernels and self.footprint.quantized_by
-        return card in self._slow_cards and has_dtype and not lacks_kernels
+        return card in self._slow_cards and self._has_dtype(card) and not lacks_kernels
+
+    def _can_run(self, card: Card) -> bool:
+        """Whether a card can run layers in the precision, and with the kernels, that the others have."""
+        return self._has_dtype(card) and not (card.kernel_fault and self.footprint.kernels)
+
+    def _has_dtype(self, card: Card) -> bool:
+        return card.native_bfloat16 or self.footprint.dtype != "bfloat16"
 
     def _explain(self, plan: Plan, wanted: int) -> list[str]:
         notes: list[str] = []
