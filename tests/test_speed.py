@@ -1,5 +1,6 @@
 """Planning by speed: cards by name, where the layers go, and the estimate."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -124,6 +125,37 @@ def test_the_estimate_gives_the_recorded_figures_and_follows_the_path():
     full, eight, four = (speed("3090", quantize=bits) for bits in ("none", "8bit", "4bit"))
     assert 35 <= full <= 62 and 1.3 * full <= eight < four and speed("3090", quantize="8bit", kernels="off") < full / 2
     assert speed("2x3090", MIXTURE) > 2 * full and speed("23GiB") is None
+
+
+GEMMA_4 = {"model_type": "gemma4_text", "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 12}
+
+
+def estimate(folder, config):
+    """The speed on a slow card, and the most that its bandwidth allows if a token reads all the layers' weights."""
+    (folder / "config.json").write_text(json.dumps(config))
+    found = plan("80GiB@300", str(folder), context=2048)
+    return found.tokens_per_second, 300e9 / sum(part.weights for part in found.footprint.parts if part.role == "layer")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GEMMA_4,
+        GEMMA_4 | {"num_kv_shared_layers": 6},
+        {"model_type": "ministral", "hidden_size": 8192, "head_dim": 128, "num_hidden_layers": 12},
+        {"model_type": "mamba", "hidden_size": 12288, "num_hidden_layers": 12},
+    ],
+    ids=["sliding windows", "shared caches", "only windows", "recurrent"],
+)
+def test_a_model_with_no_family_is_no_quicker_than_the_bandwidth_allows(tmp_path, config):
+    speed, most = estimate(tmp_path, config)
+    assert most / 2 < speed < most
+
+
+def test_only_the_chosen_experts_are_read_whatever_the_config_calls_their_number(tmp_path):
+    experts = {"enable_moe_block": True, "num_experts": 64, "moe_intermediate_size": 1024}
+    few, every = (estimate(tmp_path, GEMMA_4 | experts | {"top_k_experts": count})[0] for count in (2, 64))
+    assert few > every
 
 
 def test_the_command_gives_the_estimate_and_a_hint_for_a_cards_nominal_size():

@@ -13,6 +13,7 @@ from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, method_of, weig
 from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, TokenCost, Working, most_splits
 from ..settings import Dtype
 from .anatomy import Anatomy
+from .generic_anatomy import EXPERTS_PER_TOKEN, first_of
 from .names import is_experts, is_within
 from .storage import Storage, has_experts, quantizations, storage_in_vllm, storage_of
 
@@ -86,8 +87,8 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
         kv = family.kv_per_token(name) * item if role == "layer" else 0
         state = family.recurrent_state(name, item) if role == "layer" else 0
         token = TokenCost(read, AROUND_THE_LAYERS) if role == "head" else TokenCost()
-        if role == "layer" and (family.causal or kv):  # an encoder has no part in decoding
-            token = _layer_cost(piece, read, is_fused, bool(state), bool(storage.packing.get("load_in_4bit")))
+        if name.startswith(f"{family.stacks[-1]}."):  # an earlier stack is an encoder, which has no part in decoding
+            token = _layer_cost(piece, read, is_fused, bool(storage.packing.get("load_in_4bit")))
         parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured, token))
     return tuple(parts)
 
@@ -99,13 +100,14 @@ def _bytes_for_a_token(
     moved = stored + (2 * item * tensor.numel() if is_packed and not kernels else 0)
     if not is_experts(name, tensor):
         return moved
-    chosen = getattr(family.text, "num_experts_per_tok", None) or len(tensor)
+    chosen = first_of(family.text, *EXPERTS_PER_TOKEN, default=len(tensor))
     return int((moved + (0 if kernels else 2 * stored)) * chosen / len(tensor))
 
 
-def _layer_cost(layer: Any, read: int, is_fused: bool, is_recurrent: bool, is_nf4: bool) -> TokenCost:
+def _layer_cost(layer: Any, read: int, is_fused: bool, is_nf4: bool) -> TokenCost:
     """The counts of kernels are those of the benchmarks."""
     is_mixture = any(is_experts(*named) for named in layer.named_parameters())
+    is_recurrent = any(isinstance(module, nn.Conv1d) for module in layer.modules())
     kernels = 10 + 2 * is_mixture if is_fused else 39 + 27 * is_mixture + 31 * is_recurrent
     products = sum(isinstance(module, nn.Linear) for module in layer.modules()) - 2 * is_fused  # Q, K and V are joined
     return TokenCost(read, kernels, products * is_nf4)

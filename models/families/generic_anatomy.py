@@ -19,6 +19,7 @@ TEXT_ONLY = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 PATCHES_PER_TOKEN = 3  # for each token of the context, the plan has room for so many patches in the vision tower
 LONGEST_FIXED_WINDOW = 4096  # a longer window may exceed the context, so its cache is counted by the token
 USUAL_CONTEXT, USUAL_PATCHES = 2048, 4096  # where a config names no limit, or no size for a picture
+EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # the configs' names for one number
 
 
 def first_of(config: Any, *names: str, default: int = 0) -> int:
@@ -190,7 +191,7 @@ class GenericAnatomy(Anatomy):
         streams = first_of(config, "altup_num_inputs", "hc_mult", default=1)
         held = (5 * streams * width + 4 * own_inputs + 8 * size + 2 * self._kv_width(layer)) * item + 128
         attention = heads * size * (5 * item + 8) + 2 * self._kv_width(layer) * item
-        experts = first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        experts = first_of(config, *EXPERTS_PER_TOKEN)
         expert_width = first_of(config, "moe_intermediate_size", "expert_intermediate_size", default=widest)
         feed_forward = widest * 4 * item + experts * (4 * expert_width * item + 3 * width * 4)
         recurrence = 16 * widest * 4 * hasattr(cache, "conv_states")
