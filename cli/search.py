@@ -37,13 +37,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         search, clips = Search(manager, videos, options, example, settings.generation), clips.prepared()
         manager.apply(settings)
         with progress_bar() as show:
-            findings = outputs.run(search, clips, show, output)
+            findings = outputs.run(search, clips, show)
     if arguments.json:
         print_json(findings.to_json())
     else:
         print(printable("\n".join(map(_line, findings.results))).encode(errors="replace").decode(), flush=True)
         print_notes(findings.notes)
     if output:
+        print_notes(output.notes)
         outputs.save(findings, output)
     return 0
 

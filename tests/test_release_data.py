@@ -108,5 +108,6 @@ def test_an_output_without_a_checksum_is_kept_once_and_replaced(name):
             assert len(file.notes) == count
             formats.save(Timeline(), bytes, file)
         else:
-            outputs.save(Findings(), outputs.output_file(path, False))
+            outputs.save(findings := Findings(), outputs.output_file(path, False))
+            assert len(findings.notes) == count
     assert [copy.read_bytes() for copy in Path("outputs").glob("*.before-*")] == [before]

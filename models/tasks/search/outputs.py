@@ -29,6 +29,8 @@ def output_file(path: Path, overwrite: bool) -> OutputFile:
 
 
 def save(findings: Findings, file: OutputFile) -> None:
+    """Writes the findings, which gain any note on the file that they replace."""
+    findings.notes += file.notes
     fields = findings.to_json()
     if file.path.suffix.lower() == ".json":
         return file.write(json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
@@ -37,9 +39,7 @@ def save(findings: Findings, file: OutputFile) -> None:
     return file.write("\ufeff" + text.getvalue())  # Excel needs the mark to read UTF-8
 
 
-def run(
-    search: Search, clips: ClipOptions, report: Callable[[TaskProgress], None], file: OutputFile | None = None
-) -> Findings:
+def run(search: Search, clips: ClipOptions, report: Callable[[TaskProgress], None]) -> Findings:
     """A clip is written of each result that the model has not rejected."""
     with contextlib.closing(search.events()) as events:
         for event in events:
@@ -49,6 +49,4 @@ def run(
     kept = (one for one in findings.results if one.confirmed is not False)
     spans = [(one.recording.start + one.start, one.recording.start + one.end) for one in kept]
     findings.notes += clips.write(search.manager.loader, search.footage, spans, threading.Event(), report)
-    if file:
-        findings.notes += file.notes
     return findings
