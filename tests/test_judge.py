@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import shardchat
 from models.conversation import Reply, TokenLogprob
+from models.serving.manager import make_backend
 from models.tasks import odds, phrases
 from models.tasks.languages import ENGLISH, language_of
 from tests import index_model, program
+from tests.scripted import InProcess
 from tests.watchman import Watchman, has_red
 
 YES = "Yes|**Yes**|yes there is|Answer: yes|Yes, no doubt|True|yeah|是|是的，有一辆车|有。|有汽车|对，|没错|Ja.|Да"
@@ -159,3 +162,19 @@ def test_more_like_this_is_judged_only_by_a_model_that_knows_the_example(judged_
 def test_a_model_that_has_never_said_yes_rejects_nothing(judged_by, clip, answer):
     model, own = judged_by(lambda *_: answer)
     assert {one.confirmed for one in model.search("red", clip, **own).results} == {None}
+
+
+@pytest.mark.slow
+def test_the_page_says_that_an_unsure_model_cannot_rule_a_thing_out(clip, checkpoint, tmp_path, person):
+    flags = {"media_dir": (clip.parent,), "index_model": str(checkpoint("siglip"))}
+    with Watchman() as mock, InProcess(tmp_path, make_backend, backend=mock.url, **flags) as server:
+        mock.judge = lambda *_: "No"
+        ann = person(server.url)
+        ann.button("Server files").click()
+        ann.page.get_by_label(clip.name, exact=True).check()
+        ann.page.locator("#picker .main").click()
+        ann.page.locator("dialog[open] [name=find]").fill("green")
+        ann.button("Start the scan").click()
+        expect(ann.page.locator(".scan .absent")).to_be_visible(timeout=60_000)
+        expect(ann.page.locator(".scan .absent")).to_contain_text("it may be there")
+        expect(ann.page.locator(".scan .below")).to_contain_text("nearest moments")
