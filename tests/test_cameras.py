@@ -25,6 +25,7 @@ from tests.scripted import InProcess
 from tests.tab import Tab, picked
 from tests.test_scan import changes_in, scan
 from tests.watchman import Watchman
+from webapp.scans.context import places_named
 
 FIND = ("--find", "a red thing")
 
@@ -212,11 +213,11 @@ def test_a_scan_goes_by_instants_when_the_clocks_go_back(berlin, films, tmp_path
         found = scan(server, tmp_path, folder)
         ranged = scan(server, tmp_path, folder, "--from", "@2:30:01", "--to", "2:30:03")
         moved = scan(server, tmp_path, folder, "--clock", "2:59:50")
-    assert [one["clock"][11:19] for one in found["files"]] == ["02:59:51", "02:59:57", "02:00:03", "02:30:00"]
+    assert [one["clock"][11:] for one in found["files"]] == ["02:59:51", "02:59:57", "02:00:03", "02:30:00"]
     assert [(gap["clock_start"][11:], gap["clock_end"][11:]) for gap in found["gaps"]] == [("02:00:09", "02:30:00")]
-    assert (ranged["windows"][-1]["end"], moved["files"][2]["clock"][11:19], len(moved["gaps"])) == (21, "02:00:02", 1)
+    assert (ranged["windows"][-1]["end"], moved["files"][2]["clock"][11:], len(moved["gaps"])) == (21, "02:00:02", 1)
     timeline = Timeline(6, files=[Recording("", 0, 7200, 0, "2026-10-25T02:00:00+02:00")])
-    assert timeline.coverage.places_at(times_named("Who came at 02:10?")[0]) == [600, 4200]
+    assert places_named(timeline, "Who came at 02:10?") == [600, 4200]
 
 
 def test_the_clock_is_for_the_earliest_frame_of_any_camera(films, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from models.media.footage.coverage import Coverage
-from models.media.footage.recordings import say_clock
+from models.media.footage.recordings import earliest, say_clock
 from models.media.footage.time_range import format_bound
 from models.tasks.scan.timeline import ScanOptions
 from webapp.http.language import Translator
@@ -40,7 +40,8 @@ class ScanView:
             raise stale()
         job, snapshot, store = self.scans.running(*where), self.scans.snapshot(*where), self.scans.store(*where)
         timeline, known = snapshot.timeline, had.windows if had.revision == snapshot.revision else 0
-        first, step = next(iter(timeline.files), None), job.progress if job else None
+        first = timeline.files[earliest(timeline.files)] if timeline.files else None
+        step = job.progress if job else None
         starts = self.view.t(say_clock(first.clock, first.clock_source)) if first and first.clock else ""
         seen: dict[str, Any] = {
             "revision": snapshot.revision,
@@ -53,7 +54,7 @@ class ScanView:
             ],
             "summary": markdown.render(timeline.summary),
             "absent": self.view.t(timeline.no_match),
-            "below": self.view["conversation"].scan_footer(had.scan, timeline, starts),
+            "below": self.view["conversation"].scan_footer(had.scan, timeline, starts, first),
             "progress": self.view["common"].step(step.text, step.done, step.total) if step else "",
             "versions": {},
         }

@@ -11,7 +11,7 @@ from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_ga
 from models.tasks.scan.formats import span
 from models.tasks.scan.timeline import Timeline
 from models.utils.i18n import Text
-from models.utils.time_of_day import DAY, as_iso, readable, times_named
+from models.utils.time_of_day import as_iso, readable, times_named
 from models.utils.units import format_time
 from webapp.store.conversation import StoredScan
 
@@ -107,13 +107,7 @@ def _lines(timeline: Timeline, asked: StoredScan) -> list[Line]:
 
 def places_named(timeline: Timeline, question: str) -> list[float]:
     """The places on the shared clock of the times of day that a question names, on each day of the footage."""
-    if not (first := min(filter(None, timeline.coverage.starts), default=None)):
-        return []
-    day, length = DAY.total_seconds(), timeline.coverage.length
-    firsts = [((moment - first) % DAY).total_seconds() for moment in times_named(question)]
-    return [
-        at + number * day for at in firsts for number in range(int(length // day) + 1) if at + number * day <= length
-    ]
+    return [place for moment in times_named(question) for place in timeline.coverage.places_at(moment)]
 
 
 def _gaps_asked_about(timeline: Timeline, question: str) -> list[Gap]:

@@ -25,17 +25,16 @@ class Coverage:
     """Its lists are in the order of the recordings."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
-        self.recordings, self._instants = recordings, starts(recordings)
-        self.starts = [start and wall_time(start) for start in self._instants]
+        self.recordings, self.starts = recordings, starts(recordings)
         self.cameras = list(dict.fromkeys(one.camera for one in recordings))
-        self._origin = min(filter(None, self._instants), default=None)
+        self._origin = min(filter(None, self.starts), default=None)
         self.follows_on = [number > 0 and self._follows_on(number) for number in range(len(recordings))]
         self.places = self._places()  # of each one's first frame on the clock that all cameras share, in seconds
         self.gaps = sorted((gap for camera in self.cameras for gap in self._gaps(camera)), key=lambda gap: gap.start)
         self.length = max((at + one.duration for at, one in zip(self.places, recordings, strict=True)), default=0.0)
         days = {
             wall_time(start + timedelta(seconds=at)).date()
-            for start, one in zip(self._instants, recordings, strict=True)
+            for start, one in zip(self.starts, recordings, strict=True)
             if start
             for at in (0, one.duration)
         }
@@ -49,7 +48,7 @@ class Coverage:
     def _follows_on(self, number: int) -> bool:
         """Files whose times are not known, or are only those of a copy, are taken to."""
         before, one = self.recordings[number - 1 : number + 1]
-        earlier, start = self._instants[number - 1 : number + 1]
+        earlier, start = self.starts[number - 1 : number + 1]
         if before.camera != one.camera or not (earlier and start):
             return before.camera == one.camera
         is_late = start - earlier > timedelta(seconds=before.duration) + OVERLAP
@@ -58,7 +57,7 @@ class Coverage:
     def _places(self) -> list[float]:
         places: list[float] = []
         ends = dict.fromkeys(self.cameras, 0.0)
-        for one, start, follows_on in zip(self.recordings, self._instants, self.follows_on, strict=True):
+        for one, start, follows_on in zip(self.recordings, self.starts, self.follows_on, strict=True):
             is_told = start and not (follows_on and one.clock_source == "metadata")
             places.append(self.place_of(start) if start and is_told else ends[one.camera])
             ends[one.camera] = places[-1] + one.duration
@@ -81,7 +80,7 @@ class Coverage:
 
     def spans(self, camera: str) -> list[tuple[datetime, datetime]]:
         """The stretches that a camera recorded without a gap, where their times of day are known."""
-        own = ((start, one) for start, one in zip(self._instants, self.recordings, strict=True) if one.camera == camera)
+        own = ((start, one) for start, one in zip(self.starts, self.recordings, strict=True) if one.camera == camera)
         spans: list[tuple[datetime, datetime]] = []
         for start, end in sorted((start, start + timedelta(seconds=one.duration)) for start, one in own if start):
             if spans and start <= spans[-1][1] + OVERLAP:

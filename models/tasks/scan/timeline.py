@@ -127,6 +127,8 @@ class Timeline:
         fields: dict[str, Any] = asdict(self) | {"notes": [*map(str, model_notes + self.notes)]}
         fields["matches"] = [*map(asdict, self.in_order_of_time(self.matches))]
         fields["gaps"] = [gap.to_json() for gap in self.coverage.gaps]
+        for file in fields["files"]:
+            file["clock"] = later(file["clock"], 0)
         for window in fields["windows"]:
             window["timestamps"] = list(window["timestamps"])
         for match in fields["matches"]:
