@@ -232,7 +232,7 @@ class Settings(Generation):
     )
     graphs: Literal["auto", "off"] = option("auto", "", "auto replays each step from CUDA graphs, if they pass a test.")
     kernels: Literal["auto", "off"] = option(
-        "auto", "", "auto decodes with ShardChat's Triton kernels, if they pass a test on every card."
+        "auto", "", "auto uses ShardChat's Triton kernels on cards, and its fast path on a CPU, if they pass a test."
     )
     backend: str = option("local", "KIND", "local, vllm, or the URL of an OpenAI-compatible server.")
     backend_key: str | None = option(None, "KEY", "The API key of the server that --backend names.")

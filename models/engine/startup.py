@@ -8,6 +8,7 @@ import torch
 
 from ..checkpoints.checkpoint import fetch_all
 from ..conversation import Event, Progress
+from ..cpu.install import speed_up
 from ..errors import UserError
 from ..families.base import Family
 from ..families.generic import Generic
@@ -60,6 +61,8 @@ def _make_runner(settings: Settings, cards: list[Card], report: Report) -> Model
         check_fluency(runner)  # on the plain path, to which the kernels are then held
         if has_kernels:
             _install_kernels(runner, report)
+        if plan.on_cpu and settings.kernels == "auto":
+            _speed_up_cpu(loaded)
         runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
@@ -86,6 +89,15 @@ def _try_cards(plan: Plan, devices: list[torch.device], report: Report) -> None:
         for device in devices:
             try_card(device, getattr(torch, plan.dtype))
     report(Progress("start"))
+
+
+def _speed_up_cpu(loaded: loader.Loaded) -> None:
+    """Only a family's own tower has its weights packed: another model's code may read them directly."""
+    family, find = loaded.family, loaded.model.get_submodule
+    towers = [part for tower in loaded.towers for part in tower.modules.values() if isinstance(part, torch.nn.Module)]
+    decoder = [find(name) for name in family.stacks]
+    packable = [find(family.vision_blocks)] if family.batched and family.vision_blocks else []
+    loaded.plan.notes += speed_up(towers, getattr(torch, loaded.plan.dtype), decoder, packable)
 
 
 def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> None:

@@ -20,6 +20,7 @@ class Job:
     model: str
     model_dir: str | None
     items: Sequence[str] | Sequence[Image.Image]
+    kernels: bool = True  # whether the model may take the CPU's fast path
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,6 @@ class Embedder(SideProcess):
         report: Report,
     ) -> Embedded:
         with self.slot.take(cancelled, user=user):
-            job = Job(settings.index_model, settings.model_dir, items)
+            job = Job(settings.index_model, settings.model_dir, items, settings.kernels == "auto")
             embedded: Embedded = self.call(job, settings.hang_timeout, cancelled, report)
         return embedded

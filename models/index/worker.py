@@ -1,5 +1,6 @@
 """The index model's process. It runs on the CPU, and is given pixels, never a user's file."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,14 @@ from ..errors import UserError
 from ..side_process import Report, serve
 from .embedder import Embedded, Job
 
-_loaded: dict[str, tuple[Any, Any, str]] = {}  # the one model with its processor and its fingerprint, by its name
+_loaded: dict[tuple[str, bool], tuple[Any, Any, str]] = {}  # the one model, with its processor and its fingerprint
+log = logging.getLogger(__name__)
 
 
 def _load(job: Job, report: Report) -> tuple[Any, Any, str]:
     import transformers
+
+    from ..cpu.install import speed_up
 
     checkpoint = Checkpoint.find(job.model, model_dir=job.model_dir)
     if not {"text_config", "vision_config"} <= checkpoint.config.keys() or _can_generate(checkpoint.config):
@@ -29,6 +33,9 @@ def _load(job: Job, report: Report) -> tuple[Any, Any, str]:
     if info["missing_keys"]:
         raise UserError("{model} lacks some of its weights. Download it again.", model=job.model)
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    if job.kernels and hasattr(model, "vision_model"):
+        for note in speed_up([model.vision_model], model.dtype):
+            log.warning("%s: %s", job.model, note)
     return model.eval(), processor, files_fingerprint(checkpoint)
 
 
@@ -37,12 +44,14 @@ def _can_generate(config: dict[str, Any]) -> bool:
 
 
 def work(job: Job, report: Report) -> Embedded:
+    key = job.model, job.kernels
+    if key not in _loaded:
+        report(Progress("index_model"))  # before the imports, which take seconds
+        _loaded.clear()
+        _loaded[key] = _load(job, report)
     import torch  # here, so that a broken installation is reported as any failure is
 
-    if job.model not in _loaded:
-        _loaded.clear()
-        _loaded[job.model] = _load(job, report)
-    model, processor, fingerprint = _loaded[job.model]
+    model, processor, fingerprint = _loaded[key]
     with torch.inference_mode():
         if isinstance(job.items[0], str):
             # SigLIP was trained on lower case, padded to its full length, and reads the last position.

@@ -23,6 +23,7 @@ from ...checkpoints.files import ADAPTER_CONFIG, TRAINING_PREFIXES
 from ...checkpoints.fingerprint import files_fingerprint
 from ...checkpoints.hub import progress_bar
 from ...conversation import Progress
+from ...cpu.decoding import speed_up_linear_layers
 from ...errors import UserError, gist
 from ...families.base import Family
 from ...families.pretrained import read_generation_config, say_lacking
@@ -34,7 +35,7 @@ from ...settings import Settings
 from ...thinking import Thinking
 from ...utils.i18n import Text
 from ...utils.scratch import Scratch
-from .. import attention, cpu
+from .. import attention
 from ..transfer import CPU, Transfers, broken_route
 from . import leftovers, packing, patches, quantizers
 from .adapters import apply_adapter
@@ -99,7 +100,7 @@ def load(
     remove_hook_from_module(model, recurse=True)  # accelerate's hooks make the cards take turns
     patches.run_as_linear_layers(model)
     if plan.on_cpu:
-        cpu.speed_up_linear_layers(model)
+        speed_up_linear_layers(model)
     loaded = Loaded(family, plan, model, devices, transfers, [])
     with torch.no_grad():
         if family.windowed_tower:
