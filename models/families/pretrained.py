@@ -8,6 +8,7 @@ import transformers
 
 from ..checkpoints.files import read_tensors, weight_files
 from ..errors import UserError
+from ..hardware.allocator import guarding_empty_cache
 
 # Older releases saved these with the weights.
 BUFFERS = r"inv_freq|position_ids|(cos|sin)_cached|_extra_state|att(n|ention)\.(masked_)?bias$"
@@ -21,7 +22,10 @@ def load_whole(model_class: Any, folder: Path, name: str, exactly: bool = False,
     source: Path | None = folder
     if "state_dict" in options:  # it stands in for the folder, and only the model's own class takes one
         model_class, source = model_class._model_mapping[type(options["config"])], None
-    model, info = model_class.from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    with guarding_empty_cache():
+        model, info = model_class.from_pretrained(
+            source, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
     if lacking := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         raise say_lacking(name, lacking)
     if exactly and (spare := sorted(info["unexpected_keys"])):
