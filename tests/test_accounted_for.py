@@ -24,6 +24,7 @@ from tests.harness import user
 from tests.program import asking
 from tests.scripted import InProcess
 from tests.stand_in import StandIn
+from tests.tab import Tab
 from tests.watchman import Watchman
 
 SENTENCE = "and so in point{number}x we come to see how the rivers carry their sand to the sea"
@@ -224,6 +225,9 @@ def test_reasoning_that_went_out_as_the_answer_is_taken_back(tmp_path):
         other.deltas = [{"content": "Hm."}, {"content": "</think>Yes"}]
         with InProcess(tmp_path, make_backend, backend=other.url, backend_key="secret") as server:
             assert server.client.responses.create(model="any", input="Hi").output_text == "Yes"
+        with InProcess(tmp_path, make_backend, backend=other.url, backend_key="secret") as server, Tab(server) as tab:
+            stored = tab.ask("Hi")
+            assert (stored["reasoning"], stored["text"]) == ("Hm.", "Yes")
         with shardchat.connect(other.url, backend_key="secret", data_dir=tmp_path) as model:
             (chat := model.chat()).ask("Hi")
             assert chat.messages[-1]["content"] == "Yes"

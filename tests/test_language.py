@@ -18,7 +18,12 @@ from scripts import translations
 from webapp.http.language import Translator, preferred
 
 CHINESE = Translator("zh")
-NOT_FOR_THE_PAGE = {"models/hardware/diagnosis.py", "models/hardware/toolchain.py", "models/engine/trials.py"}
+NOT_FOR_THE_PAGE = {
+    "models/engine/fluency.py",
+    "models/hardware/diagnosis.py",
+    "models/hardware/toolchain.py",
+    "models/engine/trials.py",
+}
 FOR_THE_MODEL = "tasks/odds tasks/scan/summary tasks/scan/strategies tasks/scan/coverage_text tasks/batch/pages "
 FOR_THE_MODEL += "structured/plain_tools structured/qwen_tools"
 NOT_FOR_THE_PAGE |= {f"models/{name}.py" for name in (*FOR_THE_MODEL.split(), "tasks/batch/markdown")}

@@ -47,7 +47,7 @@ class Alarm(Text):
 
 
 def omissions_first(notes: Iterable[str]) -> list[str]:
-    return sorted(notes, key=lambda note: not isinstance(note, Omission))
+    return sorted(dict.fromkeys(notes), key=lambda note: not isinstance(note, Omission))
 
 
 def _portable(value: object) -> str | int | float:

@@ -75,10 +75,13 @@ class AnswerJob:
             self._on_end()
 
     def _listen(self) -> None:
+        retracted = 0  # the pieces that turned out to be reasoning, which tabs have been shown already
         try:
             for event in self._answer:
                 if isinstance(event, Delta):
                     text = event.text.encode(errors="replace").decode()  # another server may split a character
+                    if event.retracts:
+                        retracted = len(self.pieces)
                     self._journal.add(text, event.is_reasoning)
                     (self.thoughts if event.is_reasoning else self.pieces).append(text)
                 elif isinstance(event, Progress):
@@ -92,7 +95,7 @@ class AnswerJob:
                     self.stop()
         except UserError as error:
             self.entry.error = error.text
-        self.entry.text, self.entry.reasoning = "".join(self.pieces), "".join(self.thoughts)
+        self.entry.text, self.entry.reasoning = "".join(self.pieces[retracted:]), "".join(self.thoughts)
 
     def _add_strips(self) -> None:
         files = self._answer.request.attachments
