@@ -201,9 +201,10 @@ class Sender:
     request_id: str = ""
     scope: str = ""  # the conversation or the scan with which all that is cached for the request is deleted
     credential: str = ""  # tells which of an account's keys or passwords it came with
+    draft: str = ""  # marks a prefetch. It is a scope too, so what is cached for it can be deleted by itself
 
     def is_among(self, scopes: Container[str]) -> bool:
-        return self.scope in scopes or self.user in scopes
+        return self.scope in scopes or self.user in scopes or (bool(self.draft) and self.draft in scopes)
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,8 @@ class Request:
     sender: Sender = field(default=Sender(), compare=False)
     offers_interest: bool = field(default=False, compare=False)  # see InterestWantedError
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
+    # A chunk of the prompt ends where the last text begins, as a prefetch does, so that having had one changes nothing.
+    pauses_at_question: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.prefix and (self.schema is not None or self.tool_choice == "required"):
@@ -242,6 +245,11 @@ class Request:
     @property
     def queue_key(self) -> QueueKey:
         return QueueKey(self.sender.user, self.low_priority)
+
+    @property
+    def is_prefetch(self) -> bool:
+        """A prefetch is read up to its last text, which stands for a question yet to be typed, and is not answered."""
+        return bool(self.sender.draft)
 
     @property
     def cache_owner(self) -> str:

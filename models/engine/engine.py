@@ -1,7 +1,8 @@
 """The engine's loop: admit requests, keep the cards fed, and collect what they finish.
 
 One thread issues every step. It runs ahead of the cards and waits only for the oldest step in flight, so the first
-card is at one chunk of a prompt, or one group of answers, while the second is at the one before.
+card is at one chunk of a prompt, or one group of answers, while the second is at the one before. A video's chunks begin
+while its later frames are still being decoded.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from ..families.recurrent import Recurrent
 from ..hardware.allocator import release_cached_memory
 from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
+from ..media.source import View
 from ..placement.planner import feature_cache_bytes
 from ..settings import Generation, Settings
 from ..utils.i18n import Text
@@ -32,16 +34,17 @@ from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from . import memory
 from .base import BaseEngine, Emit
-from .features import Features, Prefetcher
+from .features import Features, FrameReader
 from .groups import Pipeline
 from .output.logprobs import Sampled
 from .output.sampler import SamplingState
 from .prefix_cache import PrefixCache
 from .runner import ModelRunner
 from .scheduler import Scheduler, pack
-from .sequence import Sequence
+from .sequence import Sequence, question_start
 from .spare import MEASURE_SECONDS, SpareMemory, planned_capacity
 
+StepKind = Literal["encode", "prefill", "decode"]
 UNWANTED = SamplingState(Generation(temperature=0), penalty=1, seed=0, seen=set())  # for a row whose answer has ended
 
 
@@ -49,8 +52,9 @@ UNWANTED = SamplingState(Generation(temperature=0), penalty=1, seed=0, seen=set(
 class Step:
     """Work that the cards have been given."""
 
-    kind: Literal["encode", "prefill", "decode"]
-    rows: dict[Sequence, int]  # the sequences that still want its result, each with its place in the batch
+    kind: StepKind
+    # The sequences that still want its result, each with its place in the batch or, for a tower, in its own prompt.
+    rows: dict[Sequence, int]
     wait: Callable[[], Any]
     gives_tokens: bool = False
 
@@ -66,12 +70,15 @@ class Engine(BaseEngine):
         self.spare = SpareMemory(self.prefix_cache, self.plan, self.devices, settings)
         self.scheduler: Scheduler[Sequence] = Scheduler(self.prefix_cache, self.shape.batch, burst=runner.stages)
         self.feature_cache: Lru[Features] = Lru(feature_cache_bytes(self.plan.footprint, self.shape))
-        # The most steps in flight that give no tokens.
-        self.depth = 1 if self.plan.on_cpu else max(runner.stages, runner.encoder.width) + 1
+        # The most steps of each kind in flight that give no tokens.
+        self.depths: dict[StepKind, int] = {"encode": runner.encoder.width + 1, "prefill": runner.stages + 1}
+        if self.plan.on_cpu:
+            self.depths = dict.fromkeys(self.depths, 1)
         self.pipeline, self._step_numbers = Pipeline.of(self.plan), itertools.count(1)
         self.in_flight: deque[Step] = deque()
         self._unread: deque[tuple[Sequence, Sampled]] = deque()  # tokens that have not become text yet
         self.sequences: dict[int, Sequence] = {}
+        self._promoted: set[str] = set()  # the drafts whose questions have been sent
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     # Called from any thread.
@@ -88,6 +95,10 @@ class Engine(BaseEngine):
             sequence.cancelled.set()
             self.inbox.put(functools.partial(self._finish, sequence, "cancelled"))
 
+    def promote(self, draft: str) -> None:
+        """The prefetch for this draft, whether it has come yet or not, now runs as any request does."""
+        self.inbox.put(functools.partial(self._promoted.add, draft))
+
     def forget(self, scopes: Container[str]) -> None:
         """Ends these conversations' or users' requests, and drops what is cached for them."""
 
@@ -95,6 +106,7 @@ class Engine(BaseEngine):
             for sequence in [one for one in list(self.sequences.values()) if one.request.sender.is_among(scopes)]:
                 sequence.cancelled.set()
                 self._finish(sequence, "cancelled")
+            self._promoted = {draft for draft in self._promoted if draft not in scopes}
             self.prefix_cache.forget(scopes)
             self.feature_cache.discard(lambda features: features.sender.is_among(scopes))
 
@@ -121,6 +133,8 @@ class Engine(BaseEngine):
                 sequence.begin(family, prompt, positions)
                 if isinstance(family, Recurrent):
                     sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
+                if request.pauses_at_question and self.prefix_cache.reusable:
+                    sequence.question_at = question_start(family, prompt, request)
                 self.inbox.put(functools.partial(self._enqueue, sequence))
             except CancelledError:
                 pass
@@ -147,44 +161,77 @@ class Engine(BaseEngine):
             if not self.sequences:
                 self.spare.reset()
             self.spare.follow()
+            self._follow_prefetches()
             self._admit()
             idle = not (self._issue() or self._collect())
 
     def _enqueue(self, sequence: Sequence) -> None:
-        if sequence.number in self.sequences:
+        if sequence.number not in self.sequences:
+            return
+        self.spare.follow(at_once=True)
+        if not sequence.request.is_prefetch:
+            self._follow_prefetches()
             self.scheduler.waiting.append(sequence)
-            self.spare.follow(at_once=True)
             self._admit()
             if self.scheduler.is_past_the_queue(sequence, self.settings.max_queue):
                 self._fail(sequence, queue_full(self.settings.max_queue))
+        elif any(view.detail for view in sequence.prompt.views):  # even the features depend on the question
+            self._finish(sequence, "stop")
+        else:
+            self.scheduler.prefetches.append(sequence)
+            self.emit(sequence.number, Progress("queue", 1))
+
+    def _follow_prefetches(self) -> None:
+        """One prefetch runs at a time, and only while there is no other request. It keeps its work while it waits."""
+        scheduler = self.scheduler
+        for one in (*scheduler.running, *scheduler.prefetches):
+            if one.gives_way and one.request.sender.draft in self._promoted:
+                one.is_promoted = True
+                scheduler.remove(one)
+                scheduler.requeue(one)
+        for one in [one for one in scheduler.running if one.is_prefetched]:
+            if one.is_promoted or not any(one in step.rows for step in self.in_flight):
+                self._finish(one, "stop")
+        if not all(one.gives_way for one in list(self.sequences.values())):
+            for one in [one for one in scheduler.running if one.gives_way]:
+                scheduler.suspend(one)
+                self.emit(one.number, Progress("queue", 1))
+        elif scheduler.prefetches and not scheduler.running:
+            with self._on_behalf_of(one := scheduler.prefetches[0]):
+                scheduler.admit_prefetch(one, one.question_at, one.request.sender)
+                self._gather_features(one)
 
     def _admit(self) -> None:
         while sequence := self.scheduler.next_to_admit():
             with self._on_behalf_of(sequence):
-                self.scheduler.admit(sequence)
-                assert sequence.slot
-                sequence.slot.sender = sequence.request.sender
-                if not sequence.num_output_tokens:
-                    sequence.num_cached_tokens = sequence.num_computed_tokens
+                self.scheduler.admit(sequence, sequence.request.sender)
                 self._gather_features(sequence)
         self.tell_places(self.scheduler.waiting)
 
     def _gather_features(self, sequence: Sequence) -> None:
         """Find the features that the KV cache does not cover in the feature cache, or else start reading the files."""
+        computed, sender = sequence.num_computed_tokens, sequence.request.sender
+        if computed < sequence.num_cached_tokens:  # a prefetch has lost the cache that it began from
+            sequence.drop_features()
+        if not sequence.num_output_tokens and not sequence.features:
+            sequence.num_cached_tokens = computed
         for view, places in zip(sequence.prompt.views, sequence.places, strict=True):
-            if places[-1] >= sequence.num_computed_tokens and view.key not in sequence.features:
-                features = self.feature_cache.get(sequence.feature_key(view)) or Features()
-                sequence.features[view.key], features.sender = features, sequence.request.sender
+            features = self.feature_cache.get(sequence.feature_key(view)) or Features(sender=sender)
+            if not sequence.request.is_prefetch:
+                features.sender = sender
+            if places[-1] >= computed and view.key not in sequence.features:
+                sequence.features[view.key] = features
                 if not features.pieces:
                     sequence.unencoded.append(view)
-        if sequence.unencoded:
-            sequence.prefetcher = Prefetcher(
+        if sequence.unencoded and not sequence.reader:
+            sequence.reader = FrameReader(
                 self.family,
                 self.loader,
                 list(sequence.unencoded),
                 sequence.piece(self.shape.picture),
                 lambda: self.inbox.put(lambda: None),
                 functools.partial(self.emit, sequence.number),
+                is_background=sequence.request.is_prefetch,
             )
 
     def _chunk_end(self, sequence: Sequence) -> int:
@@ -192,34 +239,46 @@ class Engine(BaseEngine):
         return min(sequence.prefill_end, sequence.num_computed_tokens + chunk)
 
     def _step_end(self, sequence: Sequence) -> int:
-        """A chunk pauses where a recurrent state is to be saved."""
-        end = self._chunk_end(sequence)
-        return min(end, sequence.snapshot_at) if sequence.num_computed_tokens < sequence.snapshot_at else end
+        """A chunk pauses where a recurrent state is to be saved, and where a prefetch would have ended."""
+        pauses = (sequence.snapshot_at, sequence.question_at)
+        return min([self._chunk_end(sequence), *(at for at in pauses if at > sequence.num_computed_tokens)])
 
     def _issue(self) -> bool:
         """Decode steps, each prompt's last chunk, and one step of a long prompt or a video if its turn has come."""
         before, running = len(self.in_flight), self.scheduler.running
         self._decode()
         self._prefill_together([one for one in running if self._is_at_last_chunk(one)])
-        if sum(not step.gives_tokens for step in self.in_flight) < self.depth:
-            ready = [one for one in running if one.is_prefilling and self._has_long_step(one)]
-            is_watched = any(not one.is_prefilling and not one.request.low_priority for one in running)
-            if chosen := self.scheduler.next_long_prefill(ready, is_watched):
-                self._encode(chosen, ready) if chosen.unencoded else self._prefill([chosen])
-                return True
+        to_encode = [one for one in running if one.reader and one.reader.ready and not self._is_full("encode")]
+        ready = [one for one in running if one in to_encode or self._has_inner_chunk(one)]
+        is_watched = any(not one.is_prefilling and not one.request.low_priority for one in running)
+        if chosen := self.scheduler.next_long_prefill(ready, is_watched):
+            self._encode(chosen, to_encode) if chosen in to_encode else self._prefill([chosen])
+            return True
         return len(self.in_flight) > before or any(map(self._is_at_last_chunk, running))
 
-    def _is_at_last_chunk(self, sequence: Sequence) -> bool:
-        return sequence.is_prefilling and not sequence.unencoded and self._chunk_end(sequence) == sequence.prefill_end
+    def _is_full(self, kind: StepKind) -> bool:
+        return sum(step.kind == kind and not step.gives_tokens for step in self.in_flight) >= self.depths[kind]
 
-    def _has_long_step(self, sequence: Sequence) -> bool:
-        return sequence.prefetcher.ready if sequence.prefetcher else not self._is_at_last_chunk(sequence)
+    def _is_at_last_chunk(self, sequence: Sequence) -> bool:
+        is_left = sequence.num_computed_tokens < sequence.prefill_end
+        return is_left and not sequence.unencoded and self._chunk_end(sequence) == sequence.prefill_end
+
+    def _has_inner_chunk(self, sequence: Sequence) -> bool:
+        """Whether a chunk other than its last can be issued now.
+
+        A card runs its work in order, so frames that it is given wait behind the chunks that are on their way to it.
+        So the towers keep ahead by as many chunks, or each chunk would wait for the one before to leave the cards.
+        """
+        end = self._chunk_end(sequence)
+        if end == sequence.prefill_end or self._is_full("prefill"):
+            return False
+        return not sequence.unencoded or end + self.runner.tower_lead * self.shape.chunk <= sequence.encoded_end
 
     def _picture_tokens(self, sequence: Sequence) -> int | None:
         """Of its next batch, if that may share a pass through the tower. A video's batches are shared among cards."""
-        if not (sequence.prefetcher and sequence.may_share and sequence.unencoded[0].kind == "image"):
+        if not (sequence.reader and sequence.may_share and sequence.unencoded[0].kind == "image"):
             return None
-        return None if isinstance(batch := sequence.prefetcher.peek(), Exception) else self.family.batch_tokens(batch)
+        return None if isinstance(batch := sequence.reader.peek(), Exception) else self.family.batch_tokens(batch)
 
     def _encode(self, chosen: Sequence, ready: list[Sequence]) -> None:
         """Its next batch, with as many of the others' pictures as the tower has room for."""
@@ -229,24 +288,35 @@ class Engine(BaseEngine):
             encoder.note_idle()
         waits = []
         with self._on_behalf_of(*sequences, can_part=True):
+            places = {one: one.encoded_end for one in sequences}
             waits = encoder.encode([one.next_to_encode() for one in sequences], bool(chosen.out_of_memory))
-            self.in_flight.append(Step("encode", dict.fromkeys(sequences, 0), lambda: [wait() for wait in waits]))
-        for sequence in (one for one in sequences if waits and one.prefetcher):
+            self.in_flight.append(Step("encode", places, lambda: [wait() for wait in waits]))
+        for sequence in (one for one in sequences if waits and one.reader):
             with self._on_behalf_of(sequence):
                 self._note_encoded(sequence)
 
     def _note_encoded(self, sequence: Sequence) -> None:
-        assert sequence.prefetcher
-        sequence.prefetcher.advance()
+        assert sequence.reader
+        sequence.reader.advance()
         view = sequence.unencoded[0]
         features = sequence.features[view.key]
         self.emit(sequence.number, Progress("encode", features.tokens, view.tokens))
         if features.tokens >= view.tokens:
-            for step in self.in_flight:  # in float16, nothing may read the features before they have been checked
-                if self.runner.encoder.can_overflow and step.kind == "encode" and sequence in step.rows:
-                    step.wait()
-            self.feature_cache.put(sequence.feature_key(sequence.unencoded.pop(0)), features, features.bytes)
-            sequence.prefetcher = sequence.prefetcher if sequence.unencoded else None
+            self._check_features(sequence, sequence.num_tokens)
+            self._keep_features(sequence, sequence.unencoded.pop(0), features)
+            sequence.reader = sequence.reader if sequence.unencoded else None
+
+    def _check_features(self, sequence: Sequence, end: int) -> None:
+        """In float16, nothing may read features before they have been checked. This is for those up to a token."""
+        for step in self.in_flight if self.runner.encoder.can_overflow else ():
+            if step.kind == "encode" and step.rows.get(sequence, end) < end:
+                step.wait()
+
+    def _keep_features(self, sequence: Sequence, view: View, features: Features) -> None:
+        """A prefetch's features may take the place of its own user's alone."""
+        user = sequence.request.sender.user
+        if not sequence.gives_way or self.feature_cache.make_room(features.bytes, lambda old: old.sender.user == user):
+            self.feature_cache.put(sequence.feature_key(view), features, features.bytes)
 
     def _prefill_together(self, sequences: list[Sequence]) -> None:
         """Short prompts share a step, up to a chunk's length. All of a step's rows get a token from it, or none do."""
@@ -260,9 +330,11 @@ class Engine(BaseEngine):
 
     def _prefill(self, sequences: list[Sequence]) -> None:
         chunks = {one: self._step_end(one) for one in sequences}
-        for one in (one for one in sequences if not one.num_output_tokens):
+        for one in (one for one in sequences if not one.num_output_tokens and not one.unencoded):
             self.emit(one.number, Progress("prompt", one.num_computed_tokens, one.prefill_end))
         with self._on_behalf_of(*sequences, can_part=True):
+            for one, end in chunks.items():
+                self._check_features(one, end)
             wait, gives_tokens = self.runner.prefill(chunks), chunks[sequences[0]] == sequences[0].num_tokens
             self.in_flight.append(Step("prefill", _numbered(sequences), wait, gives_tokens))
 
@@ -305,8 +377,10 @@ class Engine(BaseEngine):
 
     def _collect(self) -> bool:
         """Waits for the oldest step, if anything depends on that. Returns whether there is more to do at once."""
-        if len(self.in_flight) < self.depth and not any(step.gives_tokens for step in self.in_flight):
-            return bool(self.scheduler.next_to_admit()) or any(s.can_decode for s in self.scheduler.running)
+        running = self.scheduler.running
+        is_awaited = any(step.gives_tokens or any(one.is_prefetched for one in step.rows) for step in self.in_flight)
+        if not is_awaited and not any(map(self._is_full, self.depths)):
+            return bool(self.scheduler.next_to_admit()) or any(s.can_decode or s.is_prefetched for s in running)
         step, result = self.in_flight.popleft(), None
         with self._on_behalf_of(*step.rows):
             result = step.wait()
@@ -399,6 +473,9 @@ class Engine(BaseEngine):
     def _recover_memory(self, batch: tuple[Sequence, ...], error: Exception) -> None:
         """Caches beyond the planned context are given up first. Only within it is the newest tried again with less."""
         sequence, uses_spare = batch[-1], self.spare.in_use
+        if sequence.request.is_prefetch:  # nobody's cache is given up for its sake
+            self._fail(sequence, memory.out_of_memory(error, self.devices))
+            return
         if uses_spare:
             self.spare.back_off()
         self._stop_running(sequence, keep_cache=False)

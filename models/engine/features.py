@@ -39,7 +39,7 @@ class Features:
             start, end = start - len(piece.tensor), end - len(piece.tensor)
 
 
-class Prefetcher:
+class FrameReader:
     """Decodes and prepares views in a thread of its own, a little ahead of the cards."""
 
     def __init__(
@@ -50,7 +50,9 @@ class Prefetcher:
         tokens: int,
         wake: Callable[[], None],
         report: Report,
+        is_background: bool,
     ) -> None:
+        self._is_background = is_background
         self._batches: queue.Queue[Batch | Exception] = queue.Queue(BATCHES_AHEAD)
         self._closed, self._wake, self._report = threading.Event(), wake, report
         threading.Thread(target=self._fill, args=(family, loader, views, tokens), daemon=True).start()
@@ -74,7 +76,8 @@ class Prefetcher:
         with contextlib.suppress(CancelledError):
             try:
                 for view in views:
-                    with contextlib.closing(loader.frames(view, self._closed, self._report)) as frames:
+                    frames = loader.frames(view, self._closed, self._report, is_background=self._is_background)
+                    with contextlib.closing(frames):
                         for batch in family.batches(view, frames, tokens):
                             self._offer(batch)
             except Exception as error:  # it belongs to the request, which finds it by `peek`

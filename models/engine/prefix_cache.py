@@ -6,7 +6,7 @@ It counts tokens, and knows nothing of tensors.
 import contextlib
 import sys
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..conversation import Sender
 
 Keys = NDArray[np.int64]  # one for each token; features have one that comes from their content
 MOST_IDLE = 256  # each new request is compared with every one
+ANYONE = Sender()
 
 
 class Capacity(NamedTuple):
@@ -28,12 +29,16 @@ class Slot:
     cache: Any  # has length, capacity, resumable, fill_from, resize and free
     keys: Keys  # good up to the cache's length
     prompt_length: int
-    sender: Sender = field(default_factory=Sender)  # of the latest request that used it
+    sender: Sender = ANYONE  # of the latest request that used it
 
     def shared_with(self, keys: Keys) -> int:
-        length = min(self.cache.length, len(keys))
-        differences = np.flatnonzero(self.keys[:length] != keys[:length])
-        return int(differences[0] if len(differences) else length)
+        return shared_length(self.keys[: self.cache.length], keys)
+
+
+def shared_length(first: Keys, second: Keys) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0] if len(differences) else length)
 
 
 class PrefixCache:
@@ -54,12 +59,25 @@ class PrefixCache:
     def can_allocate(self, tokens: int, sequences: int = 1) -> bool:
         return _fits(_taken(self.busy), tokens, sequences, self.capacity)
 
-    def allocate(self, keys: Keys, num_tokens: int, capacity: int) -> Slot:
+    @contextlib.contextmanager
+    def sparing_others(self, user: str) -> Iterator[None]:
+        """Within it, other users' idle caches count as busy, so that none of them is evicted."""
+        order = list(self.idle)
+        others = [slot for slot in order if slot.sender.user != user]
+        self.idle = [slot for slot in order if slot.sender.user == user]
+        self.busy += others
+        try:
+            yield
+        finally:
+            self.busy = [slot for slot in self.busy if slot not in others]
+            self.idle = [slot for slot in order if slot in others or slot in self.idle]
+
+    def allocate(self, keys: Keys, num_tokens: int, capacity: int, sender: Sender = ANYONE) -> Slot:
         """A slot that already holds the longest cached prefix of the first `num_tokens` keys, short of the last."""
         wanted = keys[: num_tokens - 1 if self.reusable else 0]  # the last token must run, for its logits
         donor = max([*self.busy, *self.idle][::-1], key=lambda slot: self._usable(slot, wanted), default=None)
         shared = self._usable(donor, wanted) if donor else 0
-        if donor in self.idle and shared and self._should_reuse_in_place(donor, shared, capacity):
+        if donor in self.idle and shared and self._should_reuse_in_place(donor, shared, capacity, sender):
             self.idle.remove(donor)
             self.busy.append(donor)
             slot, donor.keys, donor.prompt_length = donor, keys, num_tokens
@@ -67,21 +85,27 @@ class PrefixCache:
         else:
             self._evict(capacity, 1, spare=donor if shared else None)
             self.busy.append(slot := Slot(self._new_cache(), keys, num_tokens))
+        slot.sender = sender
         with self._dropping_on_failure(slot):
             slot.cache.fill_from(donor and donor.cache, shared, capacity)
         return slot
 
     def _usable(self, slot: Slot, keys: Keys) -> int:
         shared = slot.shared_with(keys)
-        return int(slot.cache.resumable(shared if shared > slot.prompt_length else shared - shared % self.block))
+        is_own = shared > slot.prompt_length or (slot.sender.draft and shared == slot.cache.length)
+        return int(slot.cache.resumable(shared if is_own else shared - shared % self.block))
 
-    def _should_reuse_in_place(self, donor: Slot, shared: int, capacity: int) -> bool:
-        """Yes if no cached tokens would be lost, or if few would be and a copy would evict other caches."""
-        return (
-            shared == donor.cache.length
-            or (2 * shared >= donor.cache.length and not _fits(self.held, capacity, 1, self.capacity))
-            or not self.can_allocate(capacity + donor.cache.capacity, 2)
-        )
+    def _should_reuse_in_place(self, donor: Slot, shared: int, capacity: int, sender: Sender) -> bool:
+        """Yes if no cached tokens would be lost, or if few would be and a copy would evict other caches.
+
+        A prefetch's cache goes when its file is removed, so it copies a conversation's wherever there is room for both.
+        """
+        if not self.can_allocate(capacity + donor.cache.capacity, 2):
+            return True
+        if sender.draft and sender.draft != donor.sender.draft:
+            return False
+        is_tight = not _fits(self.held, capacity, 1, self.capacity)
+        return shared == donor.cache.length or (2 * shared >= donor.cache.length and is_tight)
 
     def grow(self, slot: Slot, capacity: int) -> None:
         self._evict(capacity - slot.cache.capacity, 0)
@@ -95,9 +119,12 @@ class PrefixCache:
         if not (keep and self.reusable and slot.cache.length):
             slot.cache.free()
             return
-        for other in [other for other in self.idle if slot.shared_with(other.keys) >= other.cache.length]:
-            self._drop(other)  # the new one holds all that it does
-        self.idle.append(slot)
+        if slot.sender.draft:  # a prefetch's cache is the first to be evicted, and replaces no other
+            self.idle.insert(0, slot)
+        else:
+            for other in [other for other in self.idle if slot.shared_with(other.keys) >= other.cache.length]:
+                self._drop(other)  # the new one holds all that it does
+            self.idle.append(slot)
         if len(self.idle) > MOST_IDLE:
             self._drop(self.idle[0])
 

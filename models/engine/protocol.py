@@ -1,6 +1,7 @@
 """What the local backend and its worker say to each other, besides `(number, event)` for a request's events."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..conversation import Request
 from ..hardware.cards import Usage
@@ -13,6 +14,7 @@ class Load:
     settings: Settings
     gpus: list[int] | None
     kernel_fault: str = ""  # what became of an earlier worker that tried the kernels
+    fixed_folders: list[Path] = field(default_factory=list)  # as the server's MediaLoader has them
 
 
 @dataclass
@@ -24,6 +26,11 @@ class Ask:
 @dataclass
 class Cancel:
     number: int
+
+
+@dataclass
+class Promote:
+    draft: str
 
 
 @dataclass

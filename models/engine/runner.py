@@ -50,6 +50,9 @@ class ModelRunner:
         # queue until the last card is done, and hold up every prompt behind it.
         self.head_is_late = self.head != devices[-1] and self.head in devices
         self.encoder = VisionEncoder(self.family, loaded.towers, self.plan.dtype)
+        # By how many cards the last that has a tower comes after the first that has layers.
+        order = list(dict.fromkeys(devices))
+        self.tower_lead = max((order.index(one.device) for one in loaded.towers if one.device in order), default=0)
         self.graphs: DecodeGraphs | None = None
         self.batched: BatchedAttention | None = None
 

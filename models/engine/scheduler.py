@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import Generic, Protocol, TypeVar
 
+from ..conversation import Sender
 from ..utils.fair_queue import FairQueue, QueueKey
-from .prefix_cache import Keys, PrefixCache, Slot
+from .prefix_cache import ANYONE, Keys, PrefixCache, Slot
 
 DECODES_PER_BURST = 8  # decode steps between two bursts of a long prompt's or a video's steps
 MOST_OVERTAKEN = 16
@@ -49,6 +50,7 @@ class Scheduler(Generic[S]):
         self.prefix_cache, self.max_batch, self.burst = prefix_cache, max_batch, burst
         self.waiting = FairQueue[S]()
         self.running: list[S] = []  # the oldest first
+        self.prefetches: list[S] = []  # those that wait until the cards have nothing else to do
         self._growth = max(32, prefix_cache.capacity.tokens // 32)
         self._credit = float(burst)
         self._turn = 0
@@ -85,12 +87,26 @@ class Scheduler(Generic[S]):
                 break
         return None
 
-    def admit(self, sequence: S) -> None:
+    def admit(self, sequence: S, sender: Sender = ANYONE) -> None:
         for passed in self.waiting[: self.waiting.index(sequence)]:
             passed.overtaken += 1
         self.waiting.serve(sequence)
-        sequence.slot = self.prefix_cache.allocate(sequence.keys, sequence.num_tokens, self._capacity(sequence))
+        capacity = self._capacity(sequence)
+        sequence.slot = self.prefix_cache.allocate(sequence.keys, sequence.num_tokens, capacity, sender)
         self.running.append(sequence)
+
+    def admit_prefetch(self, sequence: S, tokens: int, sender: Sender) -> None:
+        """It gets a cache for so many tokens if that costs no other user theirs, and else runs without one."""
+        self.prefetches.remove(sequence)
+        self.running.append(sequence)
+        with self.prefix_cache.sparing_others(sender.user):
+            if tokens and self.prefix_cache.reusable and self.prefix_cache.can_allocate(tokens):
+                sequence.slot = self.prefix_cache.allocate(sequence.keys, tokens + 1, tokens, sender)
+
+    def suspend(self, prefetch: S) -> None:
+        """Its cache stays as an idle one, from which it goes on unless that has been evicted."""
+        self.remove(prefetch)
+        self.prefetches.insert(0, prefetch)
 
     def make_room(self, sequence: S) -> S | None:
         """Grow the sequence's cache if it is full. Where there is no room, returns the sequence to preempt first."""
@@ -113,7 +129,7 @@ class Scheduler(Generic[S]):
         sequence.overtaken = MOST_OVERTAKEN
 
     def remove(self, sequence: S, keep_cache: bool = True) -> None:
-        for sequences in (self.waiting, self.running):
+        for sequences in (self.waiting, self.running, self.prefetches):
             if sequence in sequences:
                 sequences.remove(sequence)
         if sequence.slot:

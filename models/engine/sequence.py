@@ -2,24 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..conversation import Request
 from ..errors import UserError
 from ..families.base import Batch, Family
 from ..media.fit.fitter import Prompt
 from ..media.source import View
 from .base import BaseSequence
-from .features import Features, Prefetcher
+from .features import Features, FrameReader
 from .kv_cache import KVCache
 from .output.sampler import SamplingState
-from .prefix_cache import Keys, Slot
+from .prefix_cache import Keys, Slot, shared_length
 from .transfer import Pending
 
 RETRY_DIVISOR = 4  # after running out of memory, a request takes pieces this many times smaller
+UNLIKE_ANY_QUESTION = "\x01"
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Sequence(BaseSequence):
     out_of_memory: UserError | None = None  # set during its one retry: the error to give if that fails too
     runs_alone: bool = False  # a prefill or a pass through the tower that it shared with others has failed
     notes: list[str] = field(default_factory=list)
+    is_promoted: bool = False  # a prefetch for which its question is now waiting
 
     # Set by `begin`.
     token_ids: list[int] = field(default_factory=list)  # the prompt, any `decoder_start` and prefix, then the answer
@@ -35,6 +38,7 @@ class Sequence(BaseSequence):
     places: list[np.ndarray] = field(default_factory=list)  # for each view, the tokens that its features replace
     prompt_positions: Tensor = field(default_factory=lambda: torch.zeros(1, 0))
     snapshot_at: int = 0  # where a recurrent state is saved, for the next turn to go on from
+    question_at: int = 0  # where a prefetch ends, and so where a chunk of a request that may have had one ends
 
     # While it waits or runs.
     slot: Slot | None = None
@@ -43,7 +47,7 @@ class Sequence(BaseSequence):
     num_cached_tokens: int = 0
     features: dict[str, Features] = field(default_factory=dict)
     unencoded: list[View] = field(default_factory=list)
-    prefetcher: Prefetcher | None = None
+    reader: FrameReader | None = None
 
     def begin(self, family: Family, prompt: Prompt, positions: Tensor) -> None:
         self.prompt, self.prompt_positions = prompt, positions
@@ -90,16 +94,36 @@ class Sequence(BaseSequence):
     @property
     def prefill_end(self) -> int:
         """Where decoding takes over. After a preemption, a decoder-only model prefills its answer so far too."""
+        if self.request.is_prefetch:  # without room for a cache, it only makes the features
+            return self.question_at if self.slot else 0
         length = len(self.prompt.ids)
         return max(length, self.num_tokens - 1) if self.decoder_start is None else length
 
     @property
     def is_prefilling(self) -> bool:
-        return self.num_computed_tokens < self.prefill_end
+        return self.request.is_prefetch or self.num_computed_tokens < self.prefill_end
 
     @property
     def can_decode(self) -> bool:
-        return self.prefill_end <= self.num_computed_tokens < self.num_tokens
+        return not self.is_prefilling and self.num_computed_tokens < self.num_tokens
+
+    @property
+    def gives_way(self) -> bool:
+        return self.request.is_prefetch and not self.is_promoted
+
+    @property
+    def is_prefetched(self) -> bool:
+        """Whether it is a prefetch, and the cards have been given all of its work."""
+        return self.request.is_prefetch and not self.unencoded and self.num_computed_tokens >= self.prefill_end
+
+    @property
+    def encoded_end(self) -> int:
+        """The place of the first token whose features no tower has been given to make."""
+        if not self.unencoded:
+            return self.num_tokens
+        key = self.unencoded[0].key
+        places = next(own for view, own in zip(self.prompt.views, self.places, strict=True) if view.key == key)
+        return int(places[self.features[key].tokens])
 
     @property
     def encoding(self) -> set[str]:
@@ -133,8 +157,8 @@ class Sequence(BaseSequence):
 
     def next_to_encode(self) -> tuple[Batch, Features]:
         """Its next batch of frames, with the features that it adds to. Raises if the file could not be read."""
-        assert self.prefetcher
-        if isinstance(batch := self.prefetcher.peek(), Exception):
+        assert self.reader
+        if isinstance(batch := self.reader.peek(), Exception):
             raise batch
         return batch, self.features[self.unencoded[0].key]
 
@@ -150,9 +174,19 @@ class Sequence(BaseSequence):
         self.token_ids.append(token)
 
     def drop_features(self) -> None:
-        if self.prefetcher:
-            self.prefetcher.close()
-        self.features, self.unencoded, self.prefetcher = {}, [], None
+        if self.reader:
+            self.reader.close()
+        self.features, self.unencoded, self.reader = {}, [], None
+
+
+def question_start(family: Family, prompt: Prompt, request: Request) -> int:
+    """How many of the prompt's tokens would be the same with any other text as its last."""
+    last, question = prompt.messages[-1], request.messages[-1].parts[-1]
+    if not (isinstance(text := last.parts[-1], str) and isinstance(question, str)):
+        return 0
+    other = text.removesuffix(family.as_plain_text(question)) + UNLIKE_ANY_QUESTION
+    ids, _ = family.tokens([*prompt.messages[:-1], replace(last, parts=(*last.parts[:-1], other))])
+    return min(shared_length(np.array(ids), np.array(prompt.ids)), len(prompt.ids) - 1)
 
 
 def _as_key(text: str) -> int:

@@ -117,10 +117,11 @@ class Trial:
 
     def overlap(self) -> float:
         """How many times as fast a long prompt is read as when each chunk waits for the one before."""
-        shape, depth, seconds = self.plan.shape, self.engine.depth, []
+        shape, depths, seconds = self.plan.shape, self.engine.depths, []
         text = self.text(min(shape.context, CHUNKS_A_CARD * len(self.used) * shape.chunk))
         stream = torch.cuda.current_stream(self.engine.runner.entry)
-        for self.engine.depth in (1, depth):
+        for depth in (1, depths["prefill"]):
+            depths["prefill"] = depth
             start = stream.record_event(torch.cuda.Event(enable_timing=True))
             self.ask([text], 1)
             (end := stream.record_event(torch.cuda.Event(enable_timing=True))).synchronize()

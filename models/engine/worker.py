@@ -13,7 +13,7 @@ from ..hardware.cards import Card, Usage
 from ..media.loader import MediaLoader
 from ..utils.process import Channel, kill_descendants, parent_channel
 from ..utils.startup import lasting_imports
-from .protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Ready
+from .protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Promote, Ready
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -29,6 +29,7 @@ class Worker:
         self.engine: Engine | GenericEngine | None = None
         self.cards: list[Card] = []
         self.loader = MediaLoader(order.settings)
+        self.loader.fixed_folders = order.fixed_folders
         self.usage: list[Usage] = []
         self.asking_since: float | None = None  # when the driver was asked for the usage, until it answers
 
@@ -69,6 +70,8 @@ class Worker:
                         self.engine.submit(number, request)
                     case Cancel(number) if self.engine:
                         self.engine.cancel(number)
+                    case Promote(draft) if self.engine:
+                        self.engine.promote(draft)
                     case Forget(scopes) if self.engine:
                         self.engine.forget(scopes)
         if self.engine:

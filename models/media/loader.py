@@ -176,9 +176,12 @@ class MediaLoader:
         return float(self.remembered("origin", attachment, threading.Event()))
 
     def frames(
-        self, view: View, cancelled: threading.Event, report: Report = lambda _: None
+        self, view: View, cancelled: threading.Event, report: Report = lambda _: None, is_background: bool = False
     ) -> Generator[Image.Image, None, None]:
-        """The view's frames, decoded only a little ahead of whoever takes them."""
+        """The view's frames, decoded only a little ahead of whoever takes them.
+
+        A reader in the background may pause for any time, so it takes no slot that another could be waiting for.
+        """
         media, size = view.media, (view.width, view.height)
         task = "frames"
         arguments: tuple[Any, ...] = (
@@ -191,6 +194,7 @@ class MediaLoader:
         if given := media.attachment.frames:
             task, arguments = "pictures", ([given[frame].path.absolute() for frame in view.frames], media.source, size)
         slots = self._streaming if len(view.frames) > 1 else self._quick
+        slots = Slots(1) if is_background else slots
         with _naming(media.attachment), slots.take(cancelled, lambda place: report(Progress("queue", place))):
             report(Progress("decode"))
             with contextlib.closing(self._call(task, media.attachment, arguments, cancelled)) as pictures:

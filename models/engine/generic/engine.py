@@ -49,6 +49,9 @@ class GenericEngine(BaseEngine):
 
     def submit(self, number: int, request: Request) -> BaseSequence:
         sequence = BaseSequence(number, request, self.new_completion(number, request))
+        if request.is_prefetch:
+            threading.Thread(target=self._prefetch, args=(sequence,), daemon=True).start()
+            return sequence
         with self._changed:
             if self.waiting.has_no_room_for(sequence, self.running, 1 + self.settings.max_queue):
                 self.emit(number, queue_full(self.settings.max_queue))
@@ -63,6 +66,18 @@ class GenericEngine(BaseEngine):
                 sequence.cancelled.set()
                 if sequence in self.waiting:
                     self._retire(sequence, Reply(finish_reason="cancelled"))
+
+    def _prefetch(self, sequence: BaseSequence) -> None:
+        """With no cache to fill, it only opens the files and has them looked through for change."""
+        try:
+            self._fit(sequence)
+        except Exception as error:
+            self.emit(sequence.number, self.explain(error))
+        else:
+            self.emit(sequence.number, Reply())
+
+    def promote(self, draft: str) -> None:
+        """No prefetch waits here."""
 
     def forget(self, scopes: Container[str]) -> None:
         """This engine caches nothing."""
@@ -122,10 +137,9 @@ class GenericEngine(BaseEngine):
             return stopped.reason
         return "stop"  # by a rule of the checkpoint's generation config
 
-    def _prepare(self, sequence: BaseSequence) -> Batch:
+    def _fit(self, sequence: BaseSequence) -> tuple[Request, Generic, Prompt]:
         request, shape = sequence.completion.prepare(), self.plan.shape
-        generation = request.generation
-        family, report = self.family.for_request(request), functools.partial(self.emit, sequence.number)
+        generation, family = request.generation, self.family.for_request(request)
         messages, room = self.open_files(sequence, request), self.room(shape.context, shape.picture)
         try:
             fitted = fit(family, messages, generation, room)
@@ -134,6 +148,11 @@ class GenericEngine(BaseEngine):
                 raise
             family, fitted = untiled, fit(untiled, messages, generation, room)
         ask_for_interest(fitted, request)
+        return request, family, fitted
+
+    def _prepare(self, sequence: BaseSequence) -> Batch:
+        request, family, fitted = self._fit(sequence)
+        shape, report = self.plan.shape, functools.partial(self.emit, sequence.number)
 
         def read(view: View) -> list[Clip]:
             with contextlib.closing(self.loader.frames(view, sequence.cancelled, report)) as frames:
@@ -141,7 +160,7 @@ class GenericEngine(BaseEngine):
 
         inputs, counts = family.inputs([message.convert(read) for message in fitted.messages])
         if len(ids := inputs["input_ids"][0].tolist()) >= shape.context:
-            raise too_long(len(ids), room)
+            raise too_long(len(ids), self.room(shape.context, shape.picture))
         shown = iter(family.as_shown(fitted.views, ids, counts))
         notes = fitted.notes + family.media_notes(fitted.messages[-1].attachments) + family.request_notes(request)
         sequence.prompt = Prompt(
