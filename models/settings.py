@@ -353,6 +353,9 @@ class Serving(Options):
     keep_days: float | None = option(
         None, "DAYS", "Remove a conversation and its files this long after its last change. Default: never.", gt=0
     )
+    prefetch: Literal["auto", "off"] = option(
+        "auto", "", "auto has the model read the files in the page's message box while the question is typed."
+    )
     stop_timeout: Seconds = option(25, "SECONDS", "After SIGTERM, how long running answers may go on.")
     share: bool = option(False, "", "Also serve through a public gradio.live link.")
     root_path: str = option("", "PATH", "The path, or full URL, under which a reverse proxy serves the page.")

@@ -88,6 +88,9 @@ class Backend(ABC):
         A request counts as waiting until its first event, and from a Progress of the stage "queue" until the next.
         """
 
+    def promote(self, draft: str) -> None:  # noqa: B027 - another server is sent no prefetch
+        """The prefetch for this draft stops giving way, since its question is waiting for it."""
+
     def forget(self, scopes: frozenset[str]) -> None:  # noqa: B027 - another server's caches are out of reach
         """Drops what is cached for these conversations, scans or users."""
 

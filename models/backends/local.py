@@ -3,11 +3,12 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..conversation import Progress, Reply, Request
-from ..engine.protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Ready
+from ..engine.protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Promote, Ready
 from ..errors import UserError, say_stopped
 from ..hardware import gpus
 from ..placement.plan import Plan
@@ -33,8 +34,9 @@ def _hung(seconds: float) -> WorkerLostError:
 class LocalBackend(Backend):
     reads_files = True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, fixed_folders: Sequence[Path] = ()) -> None:
         super().__init__(settings)
+        self._fixed_folders = list(fixed_folders)
         self._child: Child | None = None
         self._sinks: dict[int, Sink] = {}
         self._numbers = itertools.count()
@@ -75,7 +77,7 @@ class LocalBackend(Backend):
             if self.failure:
                 raise UserError(self.failure, "unavailable")
             self._child = Child(WORKER, env)
-        self._child.send(Load(settings, chosen, kernel_fault))
+        self._child.send(Load(settings, chosen, kernel_fault, self._fixed_folders))
         while True:
             match message := self._receive(LOADING_TIMEOUT):
                 case Ready(plan):
@@ -142,6 +144,10 @@ class LocalBackend(Backend):
         if self.failure:
             self._give_up(self.failure)
         return lambda: child.send(Cancel(number))
+
+    def promote(self, draft: str) -> None:
+        if self._child:
+            self._child.send(Promote(draft))
 
     def forget(self, scopes: frozenset[str]) -> None:
         if self._child:

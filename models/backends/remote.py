@@ -235,6 +235,10 @@ class RemoteBackend(Backend):
                 request, notes = without_a_place_for_tools(request)
                 asked = request
             opened = await asyncio.to_thread(open_files, self.format, request, self.loader, cancelled, sink)
+            if request.is_prefetch:  # its frames are made ready here, and nothing leaves this machine before Send
+                if not server.is_shardchat:
+                    await self.write_messages(request, opened, reply, sink, cancelled)
+                return
             messages = await self.write_messages(request, opened, reply, sink, cancelled)
             reply.notes += notes
             exchange = Exchange(server, self.name, self.format, self.thinking, request, reply)

@@ -36,7 +36,9 @@ class Timekeeper:
         self._first, self._since = Progress("start"), 0.0
 
     def report(self, progress: Progress) -> None:
+        before = time.monotonic()
         self._sink(progress)
+        self._since += time.monotonic() - before  # a prefetch pauses there
         if progress.stage != self._first.stage or progress.done <= self._first.done:
             self._first, self._since = progress, time.monotonic()
         elif progress.stage in ("change", "index") and (spent := time.monotonic() - self._since) > TRIAL_SECONDS:
@@ -55,6 +57,9 @@ class InterestSearch:
         return (
             bool(media.source.times) and not self._by_question and stored_changes(self._index.cache, media) is not None
         )
+
+    def goes_by_question(self, media: Media) -> bool:
+        return bool(media.source.page_count) or self._by_question
 
     def in_file(self, media: Media) -> Interest:
         name = media.attachment.name

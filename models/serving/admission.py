@@ -18,6 +18,7 @@ from ..utils.fair_queue import FairQueue
 from ..utils.i18n import Text, two_sentences
 from .answer import Answer
 from .media import MediaService
+from .prefetches import Prefetches
 from .usage_timer import UsageTimer
 
 TICK = 0.1
@@ -40,6 +41,7 @@ class Admission:
         self.running: set[Answer] = set()
         self._ready = FairQueue[Answer]()  # those that wait for nothing but the backend
         self._listening: set[Answer] = set()  # those whose videos' words are still being found
+        self._prefetches = Prefetches(lambda: self.answers)
         self._backend: Backend | None = None
         self._notes: list[str] = []  # for every reply
         self._refusal, self._progress = "", Progress("start")  # while there is no backend
@@ -69,6 +71,7 @@ class Admission:
         """Hands over nothing more, and tells those who wait what they are waiting for."""
         with self._lock:
             self._backend, self._progress, self._refusal = None, progress, ""
+        self._prefetches.cancel_all()
         for answer in self.waiting:
             answer.put(progress)
 
@@ -82,6 +85,7 @@ class Admission:
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives those that it has so long to finish."""
         self.draining, deadline = True, time.monotonic() + seconds
+        self._prefetches.cancel_all()
         try:
             while (self.answers or self._admitted) and time.monotonic() < deadline:
                 time.sleep(TICK)
@@ -101,7 +105,29 @@ class Admission:
             with contextlib.suppress(ValueError):
                 self._admitted.remove(ticket)
 
-    def submit(self, request: Request, is_admitted: bool = False) -> Answer:
+    def prefetch(self, request: Request) -> Answer | None:
+        """Starts a prefetch if a model is ready. It has no place in the queue, and never has a model loaded."""
+        self.check(request)
+        answer = Answer(request, self._ended, self._timer)
+        with self._lock:
+            if not (backend := self._backend) or backend.failure or self.draining:
+                return None
+            self._prefetches.running.add(answer)
+        threading.Thread(target=self._begin_prefetch, args=(answer, backend), daemon=True).start()
+        return answer
+
+    def _begin_prefetch(self, answer: Answer, backend: Backend) -> None:
+        self._prefetches.give_way(answer, answer.put)
+        try:
+            report = self._prefetches.pausing(answer, answer.put)
+            answer.transcripts = self._media.transcripts_of(answer.request, answer.ended, report)
+        except UserError as error:
+            answer.put(error)
+        else:
+            self._hand_over(answer, backend)
+
+    def submit(self, request: Request, is_admitted: bool = False, prefetch: Answer | None = None) -> Answer:
+        """A request whose `prefetch` is still under way waits for that, so that no work is done twice."""
         answer, listens = Answer(request, self._ended, self._timer), self._media.may_have_words(request)
         try:
             self.check(request)
@@ -119,7 +145,7 @@ class Admission:
         if self._backend is None:
             answer.put(self._progress)
         if listens:
-            threading.Thread(target=self._find_words, args=(answer,), daemon=True).start()
+            threading.Thread(target=self._find_words, args=(answer, prefetch), daemon=True).start()
         self._dispatch()
         self._wake()
         return answer
@@ -153,12 +179,14 @@ class Admission:
             )
 
     def tick(self) -> None:
-        for answer in list(self.running):
+        for answer in (*self.running.copy(), *self._prefetches.running.copy()):
             answer.keep_deadline()
         self._dispatch()
 
-    def _find_words(self, answer: Answer) -> None:
+    def _find_words(self, answer: Answer, prefetch: Answer | None) -> None:
         """In a thread of the request's own, while the model may still be loading."""
+        if prefetch:
+            self._prefetches.join(answer, prefetch, self._backend)
         try:
             answer.transcripts = self._media.transcripts_of(answer.request, answer.ended, answer.put)
         except UserError as error:
@@ -227,6 +255,8 @@ class Admission:
             submit = interests.around(recording(backend, not self.is_locked))
             if any(one.cues or one.notes for one in transcripts):
                 submit = interests.around(with_transcripts(submit, transcripts, backend.safe_context))
+            if answer.request.is_prefetch:
+                submit = self._prefetches.around(answer, submit)
             answer.hand_to(submit, self.settings.time_limit)
         except Exception as error:
             log.exception("A request could not be handed to the backend")
@@ -236,6 +266,7 @@ class Admission:
         with self._lock:
             for holder in (self.running, self._listening, self._ready):
                 holder.discard(answer)
+            self._prefetches.remove(answer)
             self.last_used = time.monotonic()
         if self._ready:
             self._wake()

@@ -42,6 +42,8 @@ class Answer:
         self.model = ModelIdentity()  # known once a backend has it
         self.asked_at = self.stage_since = time.monotonic()
         self.stage: Stage | None = "start"  # None while its text is coming
+        self.progress = Progress("decode")  # the latest
+        self.outcome: Reply | UserError | None = None
         self.place = 0  # in the queue
         self.spent = Reply()  # the tokens so far, which count even if it ends in an error
         self.card_seconds = 0.0  # its share of the backend's time, once it has ended
@@ -102,7 +104,7 @@ class Answer:
                 self.spent = event if event.prompt_tokens or event.completion_tokens else self.spent
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
-                self.card_seconds = self._timer.finish(self)
+                self.card_seconds, self.outcome = self._timer.finish(self), event
                 self.ended.set()
                 self._on_end(self, event)
             self._events.put(event)
@@ -111,6 +113,7 @@ class Answer:
 
     def _follow(self, event: Progress | Delta) -> None:
         stage = event.stage if isinstance(event, Progress) else None
+        self.progress = event if isinstance(event, Progress) else self.progress
         self.place = event.done if isinstance(event, Progress) and stage == "queue" else 0
         if isinstance(event, Delta):
             self.spent.prompt_tokens = self._prompt_tokens

@@ -33,8 +33,11 @@ class InterestFinder:
 
     def find(
         self, request: Request, wanted: tuple[int, ...], cancelled: threading.Event, sink: Sink
-    ) -> tuple[Request, list[str]]:
-        """The request with an interest for each attachment whose number is `wanted`, and the notes on that."""
+    ) -> tuple[Request | None, list[str]]:
+        """The request with an interest for each attachment whose number is `wanted`, and the notes on that.
+
+        A prefetch ends here, and gives None, if its question will choose the frames or the pages.
+        """
         from ..index.interest import InterestSearch, Timekeeper  # late, since it imports numpy
 
         files, notes = request.attachments, list[str]()
@@ -45,6 +48,7 @@ class InterestFinder:
         def waiting(place: int) -> None:
             sink(Progress("queue", place))
 
+        needs_question = False
         for number in wanted:
             media = self._loader.open(number, files[number], cancelled, sink, request.cache_owner)
             with self._lock:  # many questions about one file wait for the first, whose work then serves them
@@ -56,6 +60,9 @@ class InterestFinder:
                     with self._passes.take(cancelled, waiting, index.cache.user):
                         interest = search.in_file(media)
             files[number] = replace(files[number], interest=interest)
+            needs_question |= search.goes_by_question(media)
+        if needs_question and request.is_prefetch:
+            return None, notes
         pending = iter(files)
         return replace(request, messages=tuple(one.with_attachments(pending) for one in request.messages)), notes
 
@@ -91,6 +98,9 @@ class Round:
     def _go_round(self, wanted: tuple[int, ...]) -> None:
         try:
             request, self._notes = self._finder.find(self._request, wanted, self._cancelled, self._sink)
+            if request is None:
+                self._sink(Reply())
+                return
             stop = self._submit(replace(request, offers_interest=False), self._receive)
             with self._lock:
                 self._stop = stop

@@ -20,7 +20,7 @@ log = logging.getLogger("shardchat")
 def make_backend(settings: Settings, loader: MediaLoader) -> Backend:
     """The others are imported late, since the `openai` package takes a second."""
     if settings.backend == "local":
-        return LocalBackend(settings)  # its worker reads the files
+        return LocalBackend(settings, loader.fixed_folders)  # its worker reads the files
     from ..backends.remote import RemoteBackend
     from ..backends.vllm import VllmBackend
 
@@ -58,8 +58,11 @@ class Manager(Supervisor):
         """Refuses at once what `submit` would refuse for its size."""
         self.admission.check(request)
 
-    def submit(self, request: Request) -> Answer:
-        return self.admission.submit(request)
+    def submit(self, request: Request, prefetch: Answer | None = None) -> Answer:
+        return self.admission.submit(request, prefetch=prefetch)
+
+    def prefetch(self, request: Request) -> Answer | None:
+        return self.admission.prefetch(request)
 
     def forget(self, scopes: Collection[str]) -> None:
         """Deletes all that is cached for these conversations, scans or users."""

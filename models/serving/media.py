@@ -34,7 +34,8 @@ class MediaService:
         return self.index(self._cache_for(request), cancelled, report)
 
     def _cache_for(self, request: Request) -> UserCache:
-        return self.cache.of(request.cache_owner, request.sender.scope or request.sender.user)
+        sender = request.sender
+        return self.cache.of(request.cache_owner, sender.draft or sender.scope or sender.user)
 
     def transcribe(
         self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report

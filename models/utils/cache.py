@@ -1,7 +1,8 @@
 """Results that are slow to work out, such as transcripts, kept under a hash of all that they depend on.
 
 Each entry belongs to one user, and to a scope: the conversation or the scan with which it is to be deleted. What a user
-asks outside the page has the user for its scope.
+asks outside the page has the user for its scope. What is worked out for a file that has not been sent yet has a
+provisional scope, which it keeps only until a question uses it.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from .units import GIB, MIB
 
 DAY = 24 * 3600
 KEPT_SECONDS = 30 * DAY  # since an entry was last used
+PROVISIONAL, PROVISIONAL_SECONDS = "draft-", 6 * 3600  # how such a scope begins, and how long its entries last
 KEPT_ON_DISK, KEPT_IN_MEMORY = GIB, 64 * MIB
 INDEX, INDEX_ON_DISK = "index", 16 * GIB  # a folder within the cache's, for embeddings. A million moments take 0.8 GB
 LOCK_SECONDS = 10
@@ -54,7 +56,7 @@ class Cache:
 
     def forget(self, scopes: Collection[str]) -> bool:
         """Deletes their entries, and any that work which has already begun would add. Returns whether it could."""
-        tags = {*map(_hash, scopes)}
+        tags = {*map(_tag, scopes)}
         for scope in scopes:
             self._forgotten_at.put(scope, time.monotonic())
         with self._using(create=False) as disk:
@@ -82,7 +84,7 @@ class Cache:
             self.index.sweep()
 
     def _get(self, view: "UserCache", name: str) -> Entry | None:
-        """An entry that is used is kept longer. One that had no scope but its user takes the reader's."""
+        """An entry that is used is kept longer. One with a provisional scope, or just its user, takes the reader's."""
         text, expires, tag = None, 0.0, ""
         with self._using(create=False) as disk:
             if disk is not None:
@@ -90,7 +92,8 @@ class Cache:
         if text is None:
             text, tag = self._memory.get(name) or (None, "")
         is_ageing = expires and expires - time.time() < 0.95 * self.kept_seconds
-        if text and (is_ageing or tag == _hash(view.user) != _hash(view.scope)):
+        is_unclaimed = (tag or "").startswith(PROVISIONAL) or tag == _tag(view.user) != _tag(view.scope)
+        if text and (is_ageing or is_unclaimed) and not view.scope.startswith(PROVISIONAL):
             self._put(view, name, text)
         return text
 
@@ -99,9 +102,10 @@ class Cache:
             if (self._forgotten_at.get(view.scope) or 0) > view.opened_at:
                 return
             if disk is not None:
-                disk.set(name, text, self.kept_seconds, tag=_hash(view.scope))
+                seconds = PROVISIONAL_SECONDS if view.scope.startswith(PROVISIONAL) else KEPT_SECONDS
+                disk.set(name, text, min(seconds, self.kept_seconds), tag=_tag(view.scope))
                 return
-        self._memory.put(name, (text, _hash(view.scope)), len(text))
+        self._memory.put(name, (text, _tag(view.scope)), len(text))
 
     def _drop(self, name: str) -> bool:
         with self._using(create=False) as disk:
@@ -205,6 +209,10 @@ def _clear(folder: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def _tag(scope: str) -> str:
+    return (PROVISIONAL if scope.startswith(PROVISIONAL) else "") + _hash(scope)
 
 
 def _hash(value: object) -> str:
