@@ -42,6 +42,9 @@ class Script:
 
     backends: list = field(default_factory=list)
     requests: list = field(default_factory=list)
+    prefetches: list = field(default_factory=list)
+    may_prefetch: threading.Event = field(default_factory=open_gate)  # promoting a prefetch opens it
+    forgotten: set = field(default_factory=set)
     unloadable: dict = field(default_factory=dict)  # what the loading of a model raises
     may_load: threading.Event = field(default_factory=open_gate)
     finish: threading.Event = field(default_factory=threading.Event)
@@ -71,7 +74,7 @@ class Scripted(Backend):
         report(Progress("load", 2, 2))
 
     def submit(self, request, sink):
-        self.script.requests.append(request)
+        (self.script.prefetches if request.is_prefetch else self.script.requests).append(request)
         cancelled = threading.Event()
 
         def answer():
@@ -86,6 +89,12 @@ class Scripted(Backend):
     def _answer(self, request, sink, cancelled):
         model, said = EstimatedFormat(4096), request.messages[-1].text
         prompt = fit(model, open_files(model, request, self.loader, threading.Event()), request.generation, model.room)
+        if request.is_prefetch:
+            sink(Progress("encode", 1, 4))
+            while not self.script.may_prefetch.wait(0.01):
+                if cancelled.is_set():
+                    return Reply(finish_reason="cancelled")
+            return Reply(prompt_tokens=100)
         manner, _, rest = said.partition(" ")
         if manner in ("queue", "doubt"):
             sink(Progress("queue", 1))
@@ -123,6 +132,12 @@ class Scripted(Backend):
             if manner == "slowly":
                 write(" and on")
         return reply
+
+    def promote(self, draft):
+        self.script.may_prefetch.set()
+
+    def forget(self, scopes):
+        self.script.forgotten |= scopes
 
     def close(self):
         self.closed = True

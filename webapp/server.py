@@ -35,7 +35,7 @@ from webapp.page.html import STATIC
 from webapp.state import AppState
 from webapp.store import journal
 
-SWEEP_SECONDS, ACCOUNT_SECONDS = 600, 1
+SWEEP_SECONDS, PREFETCH_SECONDS, ACCOUNT_SECONDS = 600, 10, 1
 log = logging.getLogger("shardchat")
 
 
@@ -97,6 +97,7 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
             for page in pages.values():
                 await stack.enter_async_context(page.router.lifespan_context(page))
             stack.callback(asyncio.create_task(_keep_sweeping(chats)).cancel)
+            stack.callback(asyncio.create_task(_keep_expiring_prefetches(chats)).cancel)
             stack.callback(asyncio.create_task(_follow_accounts(state)).cancel)
             yield
 
@@ -133,6 +134,12 @@ async def _keep_sweeping(chats: Chats) -> None:
             if kept_seconds and (count := await asyncio.to_thread(chats.expire, time.time() - kept_seconds)):
                 log.info("Removed %d conversations that were older than --keep-days.", count)
         await asyncio.sleep(min(SWEEP_SECONDS, max(1, kept_seconds or SWEEP_SECONDS)))
+
+
+async def _keep_expiring_prefetches(chats: Chats) -> None:
+    while True:
+        await asyncio.sleep(PREFETCH_SECONDS)
+        await asyncio.to_thread(chats.prefetches.expire)
 
 
 async def _follow_accounts(state: AppState) -> None:

@@ -75,7 +75,9 @@ class AppState:
 
     def locate(self, owner: str, conversation: str, file: File) -> Path:
         """Where a file's content is. One under --media-dir may have moved since, or its folder have been closed."""
-        return self.media.find(file.url, file.name) if file.url else self.folder_of(owner, conversation) / file.id
+        if file.url:
+            return self.media.find(file.url, file.name)
+        return file.draft_path or self.folder_of(owner, conversation) / file.id
 
     def attachment(self, owner: str, conversation: str, file: File) -> Attachment:
         return Attachment(self.locate(owner, conversation, file), file.name, file.selection)

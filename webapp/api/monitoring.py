@@ -36,9 +36,11 @@ class Monitor:
     def record(self, answer: Answer, outcome: Reply | UserError) -> None:
         seconds = time.monotonic() - answer.asked_at
         name = outcome.finish_reason if isinstance(outcome, Reply) else outcome.code
-        self.requests.labels(name).inc()
-        self.duration.observe(seconds)
-        line = f"request outcome={name} seconds={seconds:.2f} attachments={len(answer.request.attachments)}"
+        what = "prefetch" if answer.request.is_prefetch else "request"
+        if not answer.request.is_prefetch:
+            self.requests.labels(name).inc()
+            self.duration.observe(seconds)
+        line = f"{what} outcome={name} seconds={seconds:.2f} attachments={len(answer.request.attachments)}"
         spent, sender = answer.spent, answer.request.sender
         for kind in ("prompt", "cached", "completion"):
             self.tokens.labels(kind).inc(count := getattr(spent, f"{kind}_tokens"))

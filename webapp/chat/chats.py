@@ -1,6 +1,7 @@
 """Everything that can be done to a conversation. Each action is one transaction on what is stored."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from models.errors import UserError
 from models.media.footage.recordings import check_clock
 from models.media.footage.time_range import TimeRange
 from models.selection import Selection
+from models.serving.answer import Answer
 from models.settings import Generation
 from models.tasks.inputs import say_passed_over
 from models.tasks.scan.timeline import ScanOptions, Timeline
@@ -18,6 +20,7 @@ from webapp.auth import user_data
 from webapp.chat import questions
 from webapp.chat.attempts import Attempt
 from webapp.chat.job import AnswerJob
+from webapp.chat.prefetches import Box, Prefetches
 from webapp.media import drafts, picker, recordings, sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, RangeFields
@@ -35,6 +38,7 @@ FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
 class Chats:
     def __init__(self, state: AppState) -> None:
         self.state, self.scans, self.searches = state, Scans(state), Searches(state)
+        self.prefetches = Prefetches(self.scans)
         self._writing: dict[str, AnswerJob] = {}  # by conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
@@ -55,30 +59,34 @@ class Chats:
         stored = self.state.store(owner).history.load(owner, conversation) or Conversation(id=conversation, owner=owner)
         return stored, stored.path(_question(stored, replaces).parent if replaces else None)
 
-    def send(self, attempt: Attempt, draft: Draft, generation: Generation, replaces: str = "") -> None:
+    def box(self, owner: str, conversation: str, replaces: str, draft: Draft, generation: Generation) -> Box:
+        return Box(*self.earlier(owner, conversation, replaces), draft, generation)
+
+    def send(
+        self, attempt: Attempt, draft: Draft, generation: Generation, replaces: str = "", box_key: str = ""
+    ) -> None:
         """A question that `replaces` another is a new version of it."""
-        if not draft.text.strip() and not draft.files:
-            raise UserError("The prompt is empty. Ask something, or attach a file.")
-        attacher, is_ranged = Attacher(self.state, attempt.owner, attempt.conversation), bool(draft.range)
-        seen, earlier = self.earlier(attempt.owner, attempt.conversation, replaces)
-        draft = questions.with_scanned_files(self.scans, seen, earlier, draft)
-        attacher.check_count(draft.files)
-        drafted, subtitles = sidecars.split(draft.files)
-        files = attacher.describe(drafted, [attacher.open(*numbered) for numbered in enumerate(drafted)])
-        question = Entry(role="user", text=draft.text, files=files)
-        questions.apply_range(question, earlier, draft.range)
-        question.range_notes = [*draft.notes, *(question.range_notes or [])] or None
+        with contextlib.ExitStack() as on_failure:
+            prefetch = self.prefetches.take(attempt.owner, box_key)
+            on_failure.callback(self.prefetches.end, prefetch)
+            if not draft.text.strip() and not draft.files:
+                raise UserError("The prompt is empty. Ask something, or attach a file.")
+            attacher = Attacher(self.state, attempt.owner, attempt.conversation)
+            box = self.box(attempt.owner, attempt.conversation, replaces, draft, generation)
+            question, drafted, subtitles = questions.from_draft(self.scans, attacher, box.stored, box.earlier, draft)
 
-        def ask(stored: Conversation) -> Entry:
-            if is_ranged and stored.head != seen.head:  # the range might now be for other files
-                raise stale()
-            question.parent = _question(stored, replaces).parent if replaces else stored.head
-            stored.add(question)
-            return question
+            def ask(stored: Conversation) -> Entry:
+                if draft.range and stored.head != box.stored.head:  # the range might now be for other files
+                    raise stale()
+                question.parent = _question(stored, replaces).parent if replaces else stored.head
+                stored.add(question)
+                return question
 
-        with attacher.keeping(drafted, question.files, subtitles):
-            attacher.inherit_subtitles(question.files, [file for entry in earlier for file in entry.files])
-            self._answer(attempt, ask, generation)
+            with attacher.keeping(drafted, question.files, subtitles):
+                attacher.inherit_subtitles(question.files, [file for entry in box.earlier for file in entry.files])
+                joined = self.prefetches.to_join(prefetch, box)
+                self._answer(attempt, ask, generation, joined, functools.partial(self.prefetches.end, prefetch))
+            on_failure.pop_all()
         self.state.uploads.discard(attempt.owner, [file.path for file in draft.files])
 
     def segment(self, owner: str, conversation: str, scan: str, times: TimeRange) -> Draft:
@@ -135,23 +143,41 @@ class Chats:
 
         self._answer(attempt, ask, generation)
 
-    def _answer(self, attempt: Attempt, ask: Callable[[Conversation], Entry], generation: Generation) -> None:
+    def _answer(
+        self,
+        attempt: Attempt,
+        ask: Callable[[Conversation], Entry],
+        generation: Generation,
+        prefetch: Answer | None = None,
+        afterwards: Callable[[], None] = lambda: None,
+    ) -> None:
         owner, conversation = attempt.owner, attempt.conversation
+
+        def on_end() -> None:
+            try:
+                afterwards()
+            finally:
+                self._writing.pop(conversation)
+
         with self._lock:
             with self._change(owner, conversation, attempt.is_new) as stored:
                 question = ask(stored)
                 frames = questions.scan_frames(self.scans, stored, question)
                 messages, notes = questions.messages(self.scans, stored, question, frames)
-                request = Request(messages, generation, sender=self.state.access.sender(owner, conversation))
+                sender, has_files = (
+                    self.state.access.sender(owner, conversation),
+                    bool(question.files or question.focus),
+                )
+                request = Request(messages, generation, sender=sender, pauses_at_question=has_files)
                 self.state.manager.check(request)
                 folder = self.state.folder_of(owner, conversation)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
-            answer = self.state.manager.submit(request)
+            answer = self.state.manager.submit(request, prefetch)
             job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes)
             self._writing[conversation] = job
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            job.start(on_end=lambda: self._writing.pop(conversation))
+            job.start(on_end)
 
     def load(self, owner: str, conversation: str) -> Conversation:
         if (stored := self.state.store(owner).history.load(owner, conversation)) is None:
@@ -272,6 +298,7 @@ class Chats:
         return count
 
     def close(self) -> None:
+        self.prefetches.expire(0)
         self.scans.close()
         self.searches.close()
         for writing in list(self._writing.values()):

@@ -7,9 +7,9 @@ from models.conversation import Attachment, Message
 from models.errors import UserError
 from models.media.footage.time_range import TimeRange
 from models.utils.i18n import Text
-from webapp.media import drafts, recordings
+from webapp.media import drafts, recordings, sidecars
 from webapp.media.attachments import Attacher
-from webapp.media.drafts import Draft, RangeFields
+from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.scans import context, frames
 from webapp.scans.scans import Scans, scan_in
 from webapp.store.conversation import Conversation, Entry, File
@@ -21,6 +21,20 @@ def _videos(entry: Entry) -> list[File]:
 
 def _documents(entry: Entry) -> list[File]:
     return [file for file in entry.files if file.pages]
+
+
+def from_draft(
+    scans: Scans, attacher: Attacher, stored: Conversation, earlier: Sequence[Entry], draft: Draft
+) -> tuple[Entry, list[DraftFile], list[DraftFile]]:
+    """The question, the draft's files that became its own, and the draft's subtitles."""
+    draft = with_scanned_files(scans, stored, earlier, draft)
+    attacher.check_count(draft.files)
+    drafted, subtitles = sidecars.split(draft.files)
+    files = attacher.describe(drafted, [attacher.open(*numbered) for numbered in enumerate(drafted)])
+    question = Entry(role="user", text=draft.text, files=files)
+    apply_range(question, earlier, draft.range)
+    question.range_notes = [*draft.notes, *(question.range_notes or [])] or None
+    return question, drafted, subtitles
 
 
 def with_scanned_files(scans: Scans, stored: Conversation, earlier: Sequence[Entry], draft: Draft) -> Draft:

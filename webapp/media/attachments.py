@@ -75,13 +75,16 @@ class Attacher:
                 stored.keep(
                     *where, file.id, None if file.url else chosen.path, previews.first(self.state.loader, chosen)
                 )
-            for name, path in sidecars.pair(files, {one.name: self.content(one) for one in subtitles}).items():
+            for name, path in self.pair_subtitles(files, subtitles).items():
                 stored.keep_beside(*where, name, path)
             yield
         except BaseException:
             if files:
                 stored.remove(*where, {file.id for file in files})
             raise
+
+    def pair_subtitles(self, files: list[File], subtitles: Sequence[DraftFile]) -> dict[str, Path]:
+        return sidecars.pair(files, {one.name: self.content(one) for one in subtitles})
 
     def copies_of(self, file: File, among: Sequence[File]) -> list[File]:
         """Those with the same name and content, as when the viewer has attached a part of an earlier file."""

@@ -37,6 +37,7 @@ class Action(BaseModel):
     ]  # fmt: skip
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     key: str = ""  # which a tab gives again when it repeats a question whose reply it did not get
+    box_key: str = Field("", max_length=64)  # of the box that is sent, for which there may be a prefetch
     target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
     text: str = ""
     find: str = ""
@@ -109,12 +110,11 @@ class Actions:
 
     def _begin(self, attempt: Attempt, action: Action) -> None:
         chats, state = self.chats, self.chats.state
-        typed = saved_settings.preferences(state, attempt.owner) if action.generation is None else action.generation
-        generation = saved_settings.generation(state, typed)
+        generation = saved_settings.generation_of(state, attempt.owner, action.generation)
         match action.kind:
             case "send":
                 draft = Draft(text=action.text, files=action.files, range=action.range)
-                chats.send(attempt, draft, generation, replaces=action.target)
+                chats.send(attempt, draft, generation, action.target, action.box_key)
             case "example":
                 text, file = EXAMPLES[int(action.target)]
                 paths = [Path(file)] if file else []

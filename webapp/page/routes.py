@@ -19,6 +19,7 @@ from webapp.page.actions import Action, Actions
 from webapp.page.box import BoxLook, BoxView
 from webapp.page.html import Templates, templates_in
 from webapp.page.looking import Look, Looking
+from webapp.page.prefetch_view import PrefetchLook, PrefetchView
 from webapp.page.scan_view import ScanLook, ScanView
 from webapp.page.search_view import SearchLook, SearchView
 
@@ -52,6 +53,7 @@ def routes(chats: Chats) -> APIRouter:
     add("/search", SearchLook, lambda view: SearchView(chats.searches, view).look, run_in_threadpool)
     add("/act", Action, lambda view: Actions(chats, view).act, run_in_threadpool)
     add("/box", BoxLook, lambda view: BoxView(chats, view).look, run_in_threadpool)
+    add("/prefetch", PrefetchLook, lambda view: PrefetchView(chats, view).look, run_in_threadpool)
     return router
 
 

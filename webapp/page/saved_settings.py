@@ -121,6 +121,11 @@ def generation(state: AppState, typed: dict[str, Any]) -> Generation:
     return state.generation(**{name: value for name, value in wanted if value != getattr(configured, name)})
 
 
+def generation_of(state: AppState, owner: str, typed: dict[str, Any] | None) -> Generation:
+    """The settings for a question. A tab whose panel is not filled in yet gives None, and gets the saved ones."""
+    return generation(state, preferences(state, owner) if typed is None else typed)
+
+
 def _is_set(name: str, typed: Any) -> bool:
     """An empty system prompt is a choice, and an empty number is none."""
     return typed is not None and (name == "system" or bool(str(typed).strip()))

@@ -66,6 +66,10 @@ class Uploads:
         _duplicate(source, target := self._place(owner, "file" + Path(name).suffix[:16], conversation))
         return target
 
+    @staticmethod
+    def offer_beside(offered: Path, ending: str, source: Path) -> None:
+        _duplicate(source, offered.with_suffix(ending))
+
     def offered_from(self, owner: str, conversation: str) -> set[Path]:
         return set(self.folder.glob(f"{_hashed(owner)}-{conversation}-*/*")) if conversation else set()
 

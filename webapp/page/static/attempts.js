@@ -11,20 +11,20 @@ export const attempt = {
   open: null,
 };
 
-const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+export const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /**
  * Returns the ids of the conversation and of the answer. To send the same again is to repeat the open attempt.
- * @param {string} kind @param {object} fields @param {object} generation @param {Draft} draft
+ * @param {string} kind @param {object} fields @param {object} generation @param {Draft} draft @param {string} [boxKey]
  */
-export async function begin(kind, fields, generation, draft) {
+export async function begin(kind, fields, generation, draft, boxKey) {
   const { conversation } = tab.shown;
   const content = JSON.stringify([kind, conversation, fields]);
   const key = attempt.open?.content === content ? attempt.open.key : randomKey();
   attempt.open = { content, key, conversation, draft, checks: 0 };
   const mine = attempt.open;
   try {
-    return await post("act", { kind, conversation, ...fields, generation, key });
+    return await post("act", { kind, conversation, ...fields, generation, key, box_key: boxKey });
   } catch (error) {
     const begun = error instanceof Unreachable && (await hasBegun(mine).catch(() => null));
     if (begun) return begun;

@@ -7,6 +7,7 @@ import { followDefaults, ownSettings } from "./generation.js";
 import { gradio, markup, options, words } from "./options.js";
 import { drawAccount } from "./people.js";
 import { linkTimes } from "./links.js";
+import { takeBoxKey } from "./prefetch.js";
 import { keepDraft } from "./reload.js";
 import { scroll } from "./scroll.js";
 import { post, request, tab, unseen } from "./server.js";
@@ -115,13 +116,14 @@ const markBusy = () => document.body.classList.toggle("busy", isBusy());
 async function ask(kind, fields, generation, typed, undo = "undo") {
   asking = { typed, undo, edit: kind === "send" ? draft.box.editing : null, isRetry: kind === "retry" };
   const [mine, begunIn] = [asking, tab.shown];
+  const boxKey = kind === "send" ? takeBoxKey() : undefined;
   if (mine.edit) draft.setEditing(null);
   showProblem("");
   markBusy();
   scroll.isFollowing = true;
   if (typed.files?.length) drawWriting({ below: markup.decoding, tail: "", blocks: [], thoughts: [] }, true);
   try {
-    const begun = await begin(kind, { ...typed.range, ...fields }, ownSettings(generation), typed);
+    const begun = await begin(kind, { ...typed.range, ...fields }, ownSettings(generation), typed, boxKey);
     if (mine.edit) draft.giveBack(mine.edit.aside);
     if (mine.isStopped) request("stop", begun).catch(() => {});
     if (tab.shown === begunIn) [mine.answer, tab.shown.conversation] = [begun.answer, begun.conversation];

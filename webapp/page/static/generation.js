@@ -41,3 +41,6 @@ export function ownSettings(generation) {
   const own = Object.entries(generation).filter(([name, value]) => value !== defaults?.[name]);
   return preferences && Object.fromEntries(own);
 }
+
+/** The user's own settings as they were last changed, for the moments when there is no time to ask Gradio. */
+export const settingsInForce = () => preferences && ownSettings(preferences);
