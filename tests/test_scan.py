@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardchat
 from models.conversation import Reply, TokenLogprob
-from models.media.decode import change, video
+from models.media.decode import change, pixels, video
 from models.media.windows import Divider
 from models.tasks import odds
 from tests import camera, clips, program
@@ -43,7 +43,7 @@ def changes_in(path):
         change.samples(source.times, range(len(source.times))),
         change.small_size(source.width, source.height),
     )
-    blocks = change.find(frames, video.read_small(path, source, frames, size, lambda: None))
+    blocks = change.find(frames, pixels.read_small(path, source, frames, size, lambda: None))
     return [source.times[frame] for _, found in blocks for frame in found]
 
 

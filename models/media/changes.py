@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from ..utils.cache import UserCache
-from .decode import change
+from .decode import busy, change
 from .loader import MediaLoader
 from .selection import span
 from .source import Media
@@ -30,6 +30,16 @@ def find_changes(
             report(times[reached] - times[frames.start])
         cache.put(found, *_key(media, frames))
     return found
+
+
+def is_busy(loader: MediaLoader, cache: UserCache, media: Media, cancelled: threading.Event) -> bool:
+    """Whether a sample shows that the selected range changes throughout. The sample is taken once."""
+    frames = span(media)
+    key = "busy", busy.VERSION, *_key(media, frames)
+    if (found := cache.get(*key)) is None:
+        [found] = loader.stream("is_busy", media.attachment, (media.source, frames), cancelled)
+        cache.put(found, *key)
+    return bool(found)
 
 
 def _key(media: Media, frames: range) -> tuple[object, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import os
 import stat
 import threading
 import time
@@ -19,7 +18,7 @@ from ..conversation import Attachment, Progress
 from ..errors import UserError
 from ..settings import Settings
 from ..utils.lru import Lru
-from ..utils.process import Child
+from ..utils.process import CORES, Child
 from ..utils.slots import CancelledError, Slots
 from ..utils.units import format_size
 from .selection import select
@@ -27,7 +26,6 @@ from .source import Media, Page, Source, UnreadableError, View
 from .versions import OpenedFile, Version, check_unchanged
 
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
 ENDING_SECONDS = 0.2
 FRAMES_INDEXED, PAGES_INDEXED, CUES_REMEMBERED = 4_000_000, 100_000, 200_000
@@ -222,6 +220,7 @@ class MediaLoader:
                     raise message
                 if message != "alive":
                     yield message
+                    child.send("taken")
             finished = True
         except GeneratorExit:  # a reader that has all it asked for leaves before the end, and the decoder is still good
             with contextlib.suppress(TimeoutError, EOFError):
@@ -254,7 +253,7 @@ class MediaLoader:
                 child.close()
             if self._closed:
                 raise CancelledError
-            self._started.add(child := Child("models.media.decode.decoder", {"CUDA_VISIBLE_DEVICES": ""}, backlog=2))
+            self._started.add(child := Child("models.media.decode.decoder", {"CUDA_VISIBLE_DEVICES": ""}))
             return child
 
     def _give_back(self, child: Child) -> None:

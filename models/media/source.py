@@ -1,5 +1,6 @@
 """What a file holds, and what of it a model is to be shown."""
 
+import bisect
 import math
 from array import array
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,11 @@ class Source:
     @property
     def kind(self) -> Kind:
         return "video" if self.times else "image"
+
+    def group_of(self, frame: int) -> range:
+        """The frames from the keyframe at which decoding starts to reach this one, up to the next keyframe."""
+        entry = self.entries[frame]
+        return range(bisect.bisect_left(self.entries, entry), bisect.bisect_right(self.entries, entry))
 
     @property
     def original(self) -> "Source":

@@ -16,6 +16,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = __name__.rsplit(".", 2)[0]
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 QUIET_LIBRARIES = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}  # unless the user says otherwise
 
 
@@ -71,9 +72,9 @@ def kill_descendants(pid: int) -> None:
 
 
 class Child:
-    """Runs `module` as a program. With a `backlog`, it is held up while that many messages lie unread."""
+    """Runs `module` as a program."""
 
-    def __init__(self, module: str, env: dict[str, str] | None = None, backlog: int = 0) -> None:
+    def __init__(self, module: str, env: dict[str, str] | None = None) -> None:
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],  # -P: the current folder may hold another `models`
@@ -85,14 +86,13 @@ class Child:
         self._channel = Channel(self.process.stdout, self.process.stdin)
         self.has_spoken = False
         self._inbox: queue.Queue[Any] = queue.Queue()
-        self._room = threading.Semaphore(backlog or sys.maxsize)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
 
     def _read(self) -> None:
         with contextlib.suppress(EOFError):
-            while self._room.acquire():
+            while True:
                 self._inbox.put(self._channel.read())
                 self.has_spoken = True
         self._channel.close_incoming()
@@ -112,7 +112,6 @@ class Child:
             message = self._inbox.get(timeout=timeout)
         except queue.Empty:
             raise TimeoutError from None
-        self._room.release()
         if message is EOFError:
             self._inbox.put(EOFError)
             raise EOFError
@@ -127,4 +126,3 @@ class Child:
             kill_descendants(self.process.pid)
             self.process.kill()
             self.process.wait()
-        self._room.release(1000)  # lets the reader run on to the end of the pipe

@@ -9,8 +9,8 @@ Each sample is compared with the latest one that counted as change. Four things 
 """
 
 import bisect
-import itertools
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +28,7 @@ LEAST_DIFFERENCE, MOST_DIFFERENCE, NOISE_MARGIN = 7.0, 30.0, 4.5  # levels of 25
 MOST_GAIN, MOST_OFFSET = 0.1, 12.0  # from one sample to the next. More is a light switched on, or a cut
 FADE = SAMPLE_SECONDS / 30  # of the reference, at each sample
 BLOCK, LEAST_BLOCK = 75, 12  # samples in which restless patches are looked for
+REPORT_SECONDS = 0.4  # of work between two reports, at which the reader may pause the pass
 BLACK_AND_GREY = np.array([16, 128, 128], np.float32)[:, None, None]  # what Y, Cb and Cr tend to as the light goes
 
 
@@ -45,12 +46,26 @@ def samples(times: Sequence[float], frames: range) -> list[int]:
 
 
 def find(frames: list[int], copies: Iterable[Array]) -> Iterator[tuple[int, list[int]]]:
-    """For each block of samples, its last frame and the frames that differ from what came before."""
-    detector, numbered = Detector(), zip(frames, copies, strict=True)
-    while block := list(itertools.islice(numbered, BLOCK)):
-        if len(block) >= LEAST_BLOCK:
-            detector.patches = restless.patches(np.stack([copy[0] for _, copy in block]), detector.patches)
-        yield block[-1][0], [frame for frame, copy in block if detector.is_change(copy)]
+    """Yields the frame that has been reached, with those newly found to differ from what came before."""
+    detector, block, reported = Detector(), list[tuple[int, Array]](), time.monotonic()
+    for frame, copy in zip(frames, copies, strict=True):
+        block.append((frame, copy))
+        if len(block) == BLOCK or frame == frames[-1]:
+            yield frame, detector.changes_in(block)
+            block.clear()
+        elif time.monotonic() - reported > REPORT_SECONDS:
+            yield frame, []
+        else:
+            continue
+        reported = time.monotonic()
+
+
+def is_plain_change(before: Array, after: Array) -> bool:
+    """Whether two copies differ in a part that is too large to be a restless patch."""
+    detector = Detector()
+    detector.is_change(before)
+    solid = np.pad(_solid(detector.differences(after - BLACK_AND_GREY)), 1)
+    return any(not restless.is_small(solid, box) for box in restless.boxes(solid))
 
 
 class Detector:
@@ -60,24 +75,33 @@ class Detector:
         self._relit = self._unlit = np.zeros(0, np.float32)
         self._noise: Array | None = None
 
+    def changes_in(self, block: list[tuple[int, Array]]) -> list[int]:
+        if len(block) >= LEAST_BLOCK:
+            self.patches = restless.patches(np.stack([copy[0] for _, copy in block]), self.patches)
+        return [frame for frame, copy in block if self.is_change(copy)]
+
     def is_change(self, copy: Array) -> bool:
         now = copy - BLACK_AND_GREY
         if not self._relit.size:
             self._relit, self._unlit = now, now.copy()
             return False
-        noise = self._follow_light(now)
-        self._noise = noise if self._noise is None else self._noise + (noise - self._noise) / 10
-        margin = (NOISE_MARGIN * self._noise).clip(LEAST_DIFFERENCE, MOST_DIFFERENCE)[:, None, None]
-        relit, unlit = now - self._relit, now - self._unlit
-        differs = ((np.minimum(relit, unlit) > margin) | (np.maximum(relit, unlit) < -margin)).any(0)
+        differs = self.differences(now)
         for patch in self.patches:  # what is taller than the patch is something else
             differs[patch.rows, patch.columns] &= differs[patch.rows, patch.columns].all(0)
         if solid_cells(differs) >= max(1, LEAST_AREA * differs.size):
             self._relit, self._unlit = now, now.copy()
             return True
-        self._relit += FADE * relit
-        self._unlit += FADE * unlit
+        self._relit += FADE * (now - self._relit)
+        self._unlit += FADE * (now - self._unlit)
         return False
+
+    def differences(self, now: Array) -> Array:
+        """The cells that differ from the reference by more than noise and light explain."""
+        noise = self._follow_light(now)
+        self._noise = noise if self._noise is None else self._noise + (noise - self._noise) / 10
+        margin = (NOISE_MARGIN * self._noise).clip(LEAST_DIFFERENCE, MOST_DIFFERENCE)[:, None, None]
+        relit, unlit = now - self._relit, now - self._unlit
+        return np.asarray(((np.minimum(relit, unlit) > margin) | (np.maximum(relit, unlit) < -margin)).any(0))
 
     def _follow_light(self, now: Array) -> Array:
         """Gives the reference the present light. Returns each plane's median difference after that."""
@@ -97,6 +121,10 @@ def _median(rows: Array) -> Array:
 
 
 def solid_cells(differs: Array) -> int:
+    return int(np.count_nonzero(_solid(differs)))
+
+
+def _solid(differs: Array) -> Array:
     cells = differs.view(np.uint8)
     columns = cells[:-2] + cells[1:-1] + cells[2:]
-    return int(np.count_nonzero(columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:] >= LEAST_NEIGHBOURS))
+    return columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:] >= LEAST_NEIGHBOURS

@@ -15,8 +15,8 @@ class Cutter:
 
     def __init__(self, source: Source, size: tuple[int, int]) -> None:
         self.original, self.size, self.whole_size = source.original, size, size
-        self._crop, self._frame = (source.cutout.crop, source.cutout.frame) if source.cutout else (None, None)
-        if crop := self._crop:
+        self.crop, self._frame = (source.cutout.crop, source.cutout.frame) if source.cutout else (None, None)
+        if crop := self.crop:
             scale = min(1, max(size[0] / crop.width, size[1] / crop.height))
             self.whole_size = math.ceil(self.original.width * scale), math.ceil(self.original.height * scale)
 
@@ -25,7 +25,7 @@ class Cutter:
 
     def cut(self, whole: Image.Image, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Image.Image:
         """`whole` is upright, and may have been shrunk or have pixels that are not square."""
-        if not (crop := self._crop):
+        if not (crop := self.crop):
             return whole.resize(self.size, resample, reducing_gap=4)
         left, right = (x * whole.width / self.original.width for x in (crop.x, crop.x + crop.width))
         top, bottom = (y * whole.height / self.original.height for y in (crop.y, crop.y + crop.height))

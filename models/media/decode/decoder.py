@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import threading
@@ -18,12 +19,13 @@ from ...utils.process import Channel, parent_channel
 from ...utils.units import GIB
 from ..source import Excerpt, Page, Source, Subtitles, UnreadableError
 from ..tracks import Tracks
-from . import change, excerpt, pdf, pictures, sound, subtitles, tracks, video
+from . import busy, change, excerpt, pdf, pictures, pixels, sound, subtitles, tracks, video
 from .cutter import Cutter
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
 MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
-ALIVE, END = "alive", "end"
+ALIVE, END, TAKEN = "alive", "end", "taken"
+RESULTS_AHEAD = 2  # of those that the parent has taken. A pipe alone would hold thousands of small ones
 
 
 class Decoder:
@@ -82,10 +84,10 @@ class Decoder:
         elif source.reader == "pdfium":
             found = pdf.read(path, source, size)
         elif reader == "decord" and source.is_srgb and not source.other_tracks and not video.is_interlaced(path):
-            found = video.read_with_decord(path, source, frames)
+            found = pixels.read_with_decord(path, source, frames)
         else:
-            found = video.read(path, source, frames, size, self.alive)
-        yield from map(cutter.cut, found)
+            return pixels.read(path, cutter, frames, self.alive)
+        return map(cutter.cut, found)
 
     def excerpt(self, path: Path, pieces: list[Excerpt], target: Path) -> Iterator[Path]:
         """The pieces one after another, all in the size of the first."""
@@ -111,22 +113,32 @@ class Decoder:
 
     def changes(self, path: Path, source: Source, span: range) -> Iterator[tuple[int, list[int]]]:
         frames = change.samples(source.times, span)
+        return change.find(frames, self._small_copies(path, source, frames))
+
+    def is_busy(self, path: Path, source: Source, span: range) -> Iterator[bool]:
+        yield busy.is_busy(source, span, functools.partial(self._small_copies, path, source))
+
+    def _small_copies(self, path: Path, source: Source, frames: list[int]) -> Iterator[change.Array]:
         cutter, box = Cutter(source, change.small_size(source.width, source.height)), Image.Resampling.BOX
         if source.reader == "pillow":
             small = (cutter.cut(one, box) for one in pictures.read(path, cutter.original, frames, cutter.whole_size))
-            return change.find(frames, (np.array(picture.convert("YCbCr").split()) for picture in small))
-        copies = video.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
+            return (np.array(picture.convert("YCbCr").split()) for picture in small)
+        copies = pixels.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
         if source.cutout:
-            copies = (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
-        return change.find(frames, copies)
+            return (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
+        return copies
 
     def serve(self) -> None:
         self.alive()
         while True:
-            task, arguments = self.channel.read()
+            if (message := self.channel.read()) == TAKEN:  # one of the last results of the task before
+                continue
+            task, arguments = message
             try:
-                for result in getattr(self, task)(*arguments):
+                for sent, result in enumerate(getattr(self, task)(*arguments), 1):
                     self.channel.send(result)
+                    if sent > RESULTS_AHEAD:
+                        self.channel.read()
                 self.channel.send(END)
             except UnreadableError as error:
                 self.channel.send(error)

@@ -34,12 +34,7 @@ def patches(lumas: Array, earlier: list[Patch]) -> list[Patch]:
     ticks = steps > max(TICK_DIFFERENCE, int(NOISE_MARGIN * noise[len(noise) // 2]))
     counts = np.stack([third.sum(0, dtype=np.uint8) for third in np.array_split(ticks, 3)])
     restless = counts.all(0) & (counts.sum(0) >= TICK_SHARE * len(ticks))
-    small = [
-        (rows, columns)
-        for rows, columns in _boxes(restless)
-        if rows.stop - rows.start <= MOST_HEIGHT * len(restless)
-        and restless[rows, columns].sum() <= MOST_AREA * restless.size
-    ]
+    small = [box for box in boxes(restless) if is_small(restless, box)]
     found = [_with_its_line(rows, columns, lumas, ticks) for rows, columns in small]
     if sum(restless[box].size for box in small) > MOST_TOTAL_AREA * restless.size:
         found = [patch for patch in found if patch.is_text]
@@ -52,7 +47,12 @@ def _runs(flags: Array, widest_gap: int = 0) -> Iterator[slice]:
         yield slice(int(run[0]), int(run[-1]) + 1)
 
 
-def _boxes(cells: Array) -> Iterator[tuple[slice, slice]]:
+def is_small(cells: Array, box: tuple[slice, slice]) -> bool:
+    rows, _ = box
+    return bool(rows.stop - rows.start <= MOST_HEIGHT * len(cells) and cells[box].sum() <= MOST_AREA * cells.size)
+
+
+def boxes(cells: Array) -> Iterator[tuple[slice, slice]]:
     for band in _runs(cells.sum(1)):
         for columns in _runs(cells[band].sum(0), widest_gap=2):
             for rows in _runs(cells[band, columns].sum(1)):

@@ -1,7 +1,7 @@
-"""Video, through PyAV. Runs in the decoder process.
+"""Opens and probes a video, through PyAV. Runs in the decoder process.
 
 Headers misstate counts and durations, and seeks land late in some containers, so neither is relied on: one pass
-over the packets gives every frame's true time, and a second decodes only the groups that hold a wanted frame.
+over the packets gives every frame's true time, and groups.py then decodes only what a wanted frame needs.
 """
 
 import bisect
@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
-from PIL import Image, ImageOps
+from av.sidedata.sidedata import SideDataContainer
+from PIL import Image
 
 from ... import limits
 from ...utils.units import format_time
 from ..footage import start_time
 from ..source import Source, UnreadableError
 from . import fields
-from .colour import Space, to_rgb
+from .colour import Space
 from .metadata import SIDEWAYS, Turn
 from .timestamps import TimestampRepair, between_stamps, pauses
 
@@ -30,7 +30,6 @@ from .timestamps import TimestampRepair, between_stamps, pauses
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,dv,rm,nut,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,m4v,dhav"
 AUDIO_FILES = "mp3,wav,flac,aac"  # opened only to say what they are
 SLACK = 1e-4  # seconds; less than any frame
-SAME_SHAPE = 0.02  # two aspect ratios within this share of each other
 TURNS = {  # by the signs of the display matrix
     (-1, 0, 0, 1): Turn.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Turn.FLIP_TOP_BOTTOM,
@@ -115,7 +114,7 @@ def probe(path: Path, longest: float, alive: Callable[[], None], track: int | No
         if (first := next(_all_frames(container, stream), None)) is None:
             raise UnreadableError("none of its frames can be decoded")
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
-        if _turn(first) in SIDEWAYS:
+        if turn_of(first) in SIDEWAYS:
             width, height = height, width
         is_srgb = Space.coded(first.color_primaries, first.color_trc).is_srgb
         step = 1 / float(stream.codec_context.framerate or stream.average_rate or 25)
@@ -208,110 +207,14 @@ def _scan(
     return array("d", sorted(set(times))), sorted(keys), max(end, max(times, default=0.0)), damaged
 
 
-def read(
-    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
-) -> Iterator[Image.Image]:
-    for frame, pixel_aspect in decode(path, source, frames, alive):
-        yield _picture(frame, pixel_aspect, source, size)
+def side_data(frame: Any, kind: str) -> bytes | None:
+    """`frame.side_data` would make a reference cycle, which keeps the frame's pixels until the next collection."""
+    found = SideDataContainer(frame).get(kind)
+    return None if found is None else bytes(found)
 
 
-def read_small(
-    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
-) -> Iterator[Any]:
-    """Upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
-    scaler = av.video.reformatter.VideoReformatter()
-    for number, (frame, _) in enumerate(decode(path, source, frames, alive)):
-        if not number:
-            turn = _turn(frame)
-        width, height = size[::-1] if turn in SIDEWAYS else size
-        planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA", threads=1).to_ndarray()
-        yield planes if turn is None else np.array([Image.fromarray(plane).transpose(turn) for plane in planes])
-
-
-def decode(path: Path, source: Source, frames: list[int], alive: Callable[[], None]) -> Iterator[tuple[Any, float]]:
-    """The wanted frames with their fields made one, each with the shape of its pixels."""
-    position, frame = 0, None  # the next of `frames` to be found, and the latest one decoded
-    with open_video(path, source.track) as (container, stream):
-        stated, coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
-
-        def pixel_aspect() -> float:
-            """The container's outranks the codec's, until the codec's changes."""
-            now = stream.codec_context.sample_aspect_ratio
-            return float((stated if now == coded or not coded else now) or 1)
-
-        def whole(frame: Any) -> tuple[Any, float]:
-            return fields.deinterlace(frame) if fields.is_interlaced(frame, stream) else frame, pixel_aspect()
-
-        def decoded() -> Iterator[Any]:
-            skipped, clock = False, clock_of(container, stream)
-            for number, packet in enumerate(packets(container, stream)):
-                alive()
-                clock.restamp(packet)
-                if number < source.entries[frames[position]]:
-                    skipped = True
-                    continue
-                if packet.is_corrupt and source.cut_off:  # its error would take the frames still in the decoder
-                    continue
-                if skipped:
-                    stream.codec_context.flush_buffers()
-                    skipped = False
-                yield from decode_packet(stream, packet)
-            yield from decode_packet(stream, None)
-
-        for count, frame in enumerate(decoded()):
-            while _has_reached(source, frames[position], frame, count, stream):
-                yield whole(frame)
-                if (position := position + 1) == len(frames):
-                    return
-        if frame is None:
-            raise UnreadableError("none of its frames can be decoded")
-        # The last packets of a torn file give no frame.
-        yield from [whole(frame)] * (len(frames) - position)
-
-
-def _has_reached(source: Source, wanted: int, frame: Any, count: int, stream: Any) -> bool:
-    if source.reader == "pyav-counting":
-        return count >= wanted
-    return frame.pts is not None and frame.pts * stream.time_base - source.origin >= source.times[wanted] - SLACK
-
-
-def _turn(frame: Any) -> Image.Transpose | None:
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+def turn_of(frame: Any) -> Image.Transpose | None:
+    if (matrix := side_data(frame, "DISPLAYMATRIX")) is None:
         return None
-    a, b, _, c, d = (round(value / 65536) for value in struct.unpack_from("5i", bytes(matrix)))
+    a, b, _, c, d = (round(value / 65536) for value in struct.unpack_from("5i", matrix))
     return TURNS.get(((a > 0) - (a < 0), (b > 0) - (b < 0), (c > 0) - (c < 0), (d > 0) - (d < 0)))
-
-
-def _picture(frame: Any, pixel_aspect: float, source: Source, size: tuple[int, int]) -> Image.Image:
-    """Upright and in sRGB. A frame of another shape than the first gets black bars, and is not stretched."""
-    turn, space = _turn(frame), Space.coded(frame.color_primaries, frame.color_trc)
-    if space.is_srgb:
-        picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
-    else:  # shrunk first, since the conversion costs by the pixel
-        scale = min(1, 2 * max(size) / max(frame.width, frame.height))
-        width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
-        picture = space.to_srgb(frame.to_ndarray(format="rgb48le", width=width, height=height, interpolation="AREA"))
-    if space.is_srgb and (profile := frame.side_data.get("ICC_PROFILE")) is not None:
-        picture.info["icc_profile"] = bytes(profile)
-        picture = to_rgb(picture)
-    shape = frame.width * pixel_aspect / frame.height
-    picture, shape = picture if turn is None else picture.transpose(turn), 1 / shape if turn in SIDEWAYS else shape
-    if abs(shape * source.height / source.width - 1) < SAME_SHAPE:
-        return picture
-    true_to_shape = picture.resize((max(1, round(picture.height * shape)), picture.height))
-    return ImageOps.pad(true_to_shape, (source.width, source.height))
-
-
-def read_with_decord(path: Path, source: Source, frames: list[int]) -> Iterator[Image.Image]:
-    try:
-        import decord
-    except ImportError:
-        raise UnreadableError("decord is not installed here; use --video-reader pyav") from None
-    try:
-        reader = decord.VideoReader(str(path))
-        if len(reader) != len(source.times):
-            raise UnreadableError("decord miscounts its frames; use --video-reader pyav")
-        for frame in frames:
-            yield Image.fromarray(reader[frame].asnumpy())
-    except (decord.DECORDError, RuntimeError):
-        raise UnreadableError("decord cannot decode it; use --video-reader pyav") from None

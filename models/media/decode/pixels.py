@@ -1,0 +1,121 @@
+"""A video's frames as upright pictures of the size that is wanted. Runs in the decoder process."""
+
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+from PIL import Image, ImageOps
+
+from ..source import Source, UnreadableError
+from . import groups
+from .colour import Space, to_rgb
+from .cutter import Cutter
+from .metadata import SIDEWAYS
+from .video import side_data, turn_of
+
+SAME_SHAPE = 0.02  # two aspect ratios within this share of each other
+SMALL_FRAME = 640 * 480  # up to so many pixels, a full-size copy costs little, and Pillow resizes it as stock does
+
+
+class Scaler(threading.local):
+    """Each thread keeps its own scalers, since setting one up costs more than using it."""
+
+    def __init__(self) -> None:
+        self._first = VideoReformatter()
+        self._last = VideoReformatter()
+
+    def array(self, frame: Any, size: tuple[int, int], layout: str, how: Interpolation = Interpolation.BILINEAR) -> Any:
+        return self._last.reformat(frame, *size, layout, interpolation=how, threads=1).to_ndarray()
+
+    def shrunk(self, frame: Any, size: tuple[int, int], layout: str) -> Any:
+        """Eight-bit planes are shrunk first and then converted, which takes half as long as doing both at once."""
+        if layout == "rgb24" and frame.format.name in ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p"):
+            planes = "yuvj444p" if frame.format.name.startswith("yuvj") else "yuv444p"
+            frame = self._first.reformat(
+                frame,
+                *size,
+                planes,
+                interpolation=Interpolation.BICUBLIN,
+                threads=1,
+                src_color_range=frame.color_range,
+                dst_color_range=frame.color_range,
+            )
+        return self.array(frame, size, layout, Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT)
+
+
+def read(path: Path, cutter: Cutter, frames: list[int], alive: Callable[[], None]) -> Iterator[Image.Image]:
+    scaler = Scaler()
+
+    def convert(frame: Any, pixel_aspect: float) -> Image.Image:
+        return cutter.cut(_picture(frame, pixel_aspect, cutter, scaler))
+
+    return groups.decode(path, cutter.original, frames, convert, cutter.size, alive)
+
+
+def read_small(
+    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
+) -> Iterator[Any]:
+    """Upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
+    scaler = Scaler()
+
+    def convert(frame: Any, _: float) -> Any:
+        turn = turn_of(frame)
+        planes = scaler.array(frame, size[::-1] if turn in SIDEWAYS else size, "yuv444p", Interpolation.AREA)
+        return planes if turn is None else np.array([Image.fromarray(plane).transpose(turn) for plane in planes])
+
+    return groups.decode(path, source, frames, convert, size, alive)
+
+
+def _picture(frame: Any, pixel_aspect: float, cutter: Cutter, scaler: Scaler) -> Image.Image:
+    """Upright and in sRGB. A frame of another shape than the first gets black bars, and is not stretched."""
+    source, turn = cutter.original, turn_of(frame)
+    shape, size = frame.width * pixel_aspect / frame.height, cutter.whole_size
+    if turn in SIDEWAYS:
+        shape, size = 1 / shape, size[::-1]
+    is_same_shape = abs(shape * source.height / source.width - 1) < SAME_SHAPE
+    picture = _in_srgb(frame, size, is_same_shape and not cutter.crop, scaler)
+    if turn is not None:
+        picture = picture.transpose(turn)
+    if is_same_shape:
+        return picture
+    true_to_shape = picture.resize((max(1, round(picture.height * shape)), picture.height))
+    return ImageOps.pad(true_to_shape, (source.width, source.height))
+
+
+def _in_srgb(frame: Any, size: tuple[int, int], is_final: bool, scaler: Scaler) -> Image.Image:
+    """A large frame is shrunk to `size` as its colours are converted, if nothing is to be cut from it or added."""
+    space, pixels = Space.coded(frame.color_primaries, frame.color_trc), frame.width * frame.height
+    layout = "rgb24" if space.is_srgb else "rgb48le"
+    if is_final and pixels > max(SMALL_FRAME, size[0] * size[1]):
+        samples = scaler.shrunk(frame, size, layout)
+    elif space.is_srgb:
+        samples = scaler.array(frame, (frame.width, frame.height), layout)
+    else:  # shrunk part of the way, since the conversion costs by the pixel
+        scale = min(1, 2 * max(size) / max(frame.width, frame.height))
+        width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
+        samples = scaler.array(frame, (width, height), layout, Interpolation.AREA)
+    if not space.is_srgb:
+        return space.to_srgb(samples)
+    picture = Image.fromarray(samples)
+    if (profile := side_data(frame, "ICC_PROFILE")) is None:
+        return picture
+    picture.info["icc_profile"] = profile
+    return to_rgb(picture)
+
+
+def read_with_decord(path: Path, source: Source, frames: list[int]) -> Iterator[Image.Image]:
+    try:
+        import decord
+    except ImportError:
+        raise UnreadableError("decord is not installed here; use --video-reader pyav") from None
+    try:
+        reader = decord.VideoReader(str(path))
+        if len(reader) != len(source.times):
+            raise UnreadableError("decord miscounts its frames; use --video-reader pyav")
+        for frame in frames:
+            yield Image.fromarray(reader[frame].asnumpy())
+    except (decord.DECORDError, RuntimeError):
+        raise UnreadableError("decord cannot decode it; use --video-reader pyav") from None
