@@ -15,6 +15,7 @@ NAMES = (
     "users",
     "turns",
     "batch",
+    "frames",
     "scan",
     "recorder",
     "find",

@@ -8,7 +8,7 @@ import numpy as np
 from .. import limits
 from ..conversation import Attachment, Interest, Progress
 from ..errors import UserError
-from ..media.changes import stored_changes
+from ..media.changes import is_busy, stored_changes
 from ..media.departures import find_departures
 from ..media.loader import Report
 from ..media.selection import span
@@ -79,7 +79,11 @@ class InterestSearch:
         return Interest()
 
     def _events(self, media: Media) -> Interest:
-        index = self._index
+        index, frames, times = self._index, span(media), media.source.times
+        if stored_changes(index.cache, media) is None:
+            index.report(Progress("decode"))
+            if is_busy(index.loader, index.cache, media, index.cancelled):
+                return Interest(events=((times[frames.start], times[frames[-1]]),))
         events = tuple(map(tuple, bursts([media.source.times[frame] for frame in index.changes_in(media)])))
         return Interest(events, tuple(find_departures(index.loader, index.cache, media, events, index.cancelled)))
 

@@ -47,12 +47,12 @@ class Scaler(threading.local):
 
 
 def read(path: Path, cutter: Cutter, frames: list[int], alive: Callable[[], None]) -> Iterator[Image.Image]:
+    return groups.decode(path, cutter.original, frames, converter(cutter), cutter.size, alive)
+
+
+def converter(cutter: Cutter) -> groups.Convert[Image.Image]:
     scaler = Scaler()
-
-    def convert(frame: Any, pixel_aspect: float) -> Image.Image:
-        return cutter.cut(_picture(frame, pixel_aspect, cutter, scaler))
-
-    return groups.decode(path, cutter.original, frames, convert, cutter.size, alive)
+    return lambda frame, pixel_aspect: cutter.cut(_picture(frame, pixel_aspect, cutter, scaler))
 
 
 def read_small(
