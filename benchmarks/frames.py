@@ -80,7 +80,7 @@ def _frames(path: Path, folder: Path) -> list[Result]:
 def _stages(path: Path, view: View) -> list[float]:
     """The CPU times to decode every frame, and to have the chosen ones ready to send, by Pillow and by our converter.
 
-    They are timed on the video's first part, in one thread. As a difference of two whole runs they would drown in noise.
+    They are timed on the video's first part, in one thread. A difference of two whole runs would drown in noise.
     """
     convert, wanted = pixels.converter(Cutter(view.media.source, SIZE)), set(view.frames)
     spent = np.zeros(3)
@@ -108,7 +108,7 @@ def _sampling(path: Path, folder: Path, repeats: int) -> Result:
     with Watchman() as server:
         for number, sampling in enumerate([*costs] * repeats):
             with shardchat.connect(server.url, data_dir=folder / f"data{number}", sampling=sampling) as model:
-                model.ask("Ready?", folder / "piece.mp4", max_frames=1, sampling="even")  # starts the decoder
+                model.ask("Ready?", path.with_name("piece.mp4"), max_frames=1, sampling="even")  # starts the decoder
                 with _measured() as cost:
                     reply = model.ask("What happens?", path)
             costs[sampling].append(cost.cpu)
