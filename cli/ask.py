@@ -13,6 +13,7 @@ from models.errors import UserError, printable
 from models.media.footage.sequence import arrange, with_times
 from models.serving.manager import Manager
 from models.settings import Settings
+from models.tasks.pace import StagePaces
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -53,10 +54,11 @@ def _prompt(argument: str) -> str:
 def _stream(manager: Manager, request: Request, quiet: bool) -> Reply:
     """Standard output gets the answer alone. Reasoning goes to standard error."""
     was_reasoning = False
+    paces = StagePaces()
     with err.status("") as status:
         for event in manager.submit(request):
             if isinstance(event, Progress):
-                status.update(event.text)
+                status.update(paces.at(event).text)
             elif isinstance(event, Delta) and not quiet:
                 status.stop()
                 if event.retracts:  # it has been printed, so the answer gets a paragraph of its own

@@ -33,11 +33,14 @@ def progress_bar() -> Iterator[Callable[[TaskProgress], None]]:
 
 
 def _plain_lines() -> Callable[[TaskProgress], None]:
+    """A step's first line is printed at once, since the next may be long in coming."""
     due, last = 0.0, ""
+    steps: set[str] = set()
 
     def show(progress: TaskProgress) -> None:
         nonlocal due, last
-        if time.monotonic() >= due and progress.text != last:
+        if progress.step.template not in steps or (time.monotonic() >= due and progress.text != last):
+            steps.add(progress.step.template)
             due, last = time.monotonic() + LINE_SECONDS, progress.text
             err.print(printable(last))
 

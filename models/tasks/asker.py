@@ -43,6 +43,7 @@ class Asker:
         self.on_cpu = bool(backend.plan and backend.plan.on_cpu)
         self.cut_off = 0  # how many answers the time limit has cut off
         self._pool: Pool[Question] = Pool(manager, cancelled, True, shares_backend, sender)
+        self.width = self._pool.width  # how many questions are under way at once
 
     def recall(self, key: Key) -> Any:
         return self.cache.get("answer", self._fingerprint, self._address, *key)

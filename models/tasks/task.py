@@ -11,7 +11,7 @@ from ..conversation import Progress, Sender
 from ..errors import unavailable
 from ..serving.manager import Manager
 from ..utils.scratch import Scratch
-from .pace import Pace, TaskProgress
+from .pace import StagePaces, TaskProgress
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,7 @@ class Task(ABC, Generic[Result]):
         self._cancelled = threading.Event()
         self._events: queue.SimpleQueue[TaskProgress | Result | BaseException | None] = queue.SimpleQueue()
         self._cache = manager.cache.of(self.sender.user, self.sender.scope)
-        self._paces: dict[str, Pace] = {}
+        self._paces = StagePaces()
 
     @abstractmethod
     def _run(self, folder: Path) -> None:
@@ -64,7 +64,4 @@ class Task(ABC, Generic[Result]):
 
     def _report(self, progress: Progress) -> None:
         """Passes on the progress of a step such as listening, with the time that is left."""
-        step = Progress(progress.stage, place := progress.done * (progress.stage == "queue")).text
-        if step not in self._paces or not progress.done:
-            self._paces[step] = Pace(step, 0 if place else progress.total, progress.done)
-        self._events.put(self._paces[step].at(progress.done))
+        self._events.put(self._paces.at(progress))

@@ -11,6 +11,7 @@ from pathlib import Path
 from models.conversation import Delta, Progress, Reply
 from models.errors import UserError, unavailable
 from models.serving.answer import Answer
+from models.tasks.pace import StagePaces, TaskProgress
 from models.utils.i18n import Text, two_sentences
 from webapp.media import previews
 from webapp.state import AppState
@@ -41,7 +42,8 @@ class AnswerJob:
         self._journal = Journal(folder, self.entry)
         self.pieces: list[str] = []
         self.thoughts: list[str] = []  # the pieces of the reasoning
-        self.progress: Progress | None = None
+        self.progress: TaskProgress | None = None
+        self._paces = StagePaces()
         self.unsaved = ""  # why it is finished but not stored yet
         self.abandoned_at = float("inf")  # for a conversation that ends with its tab
         self._closing = threading.Event()
@@ -85,7 +87,7 @@ class AnswerJob:
                     self._journal.add(text, event.is_reasoning)
                     (self.thoughts if event.is_reasoning else self.pieces).append(text)
                 elif isinstance(event, Progress):
-                    self.progress = event
+                    self.progress = self._paces.at(event)
                 else:
                     self.entry.reply, self.entry.notes = (
                         replace(event, text="", notes=[*self._notes, *event.notes]),

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from models.conversation import Progress
 from models.hardware import cards
+from models.tasks.pace import TaskProgress
 from models.tasks.scan import report
 from models.tasks.scan.formats import ENDINGS
 from models.utils.time_of_day import readable
@@ -70,7 +71,7 @@ class Templates:
     def notes(self, texts: Sequence[str]) -> Markup:
         return self["common"].notes(texts)
 
-    def progress(self, progress: Progress) -> Markup:
+    def progress(self, progress: Progress | TaskProgress) -> Markup:
         return self["common"].step(progress.text, progress.done, progress.total)
 
 

@@ -143,10 +143,11 @@ class Batch(contextlib.ExitStack):
         for place, item in self.ledger.items(is_done=True):
             rows.tally(self.counts, row := self.row_at(place, item))
             yield place, item, row, self.captions.write(item, str(row["text"])) if self.captions else []
-        pace = Pace(Text("Answering"), self.total, self.resumed)
+        pool = Pool[int](manager, threading.Event(), self._has_videos) if manager else None
+        pace = Pace(Text("Answering"), self.total, self.resumed, pool.width if pool else 1)
         if self.resumed < self.total:
             report(pace.at(self.resumed))
-        with contextlib.closing(self._outcomes(manager)) as outcomes:
+        with contextlib.closing(self._outcomes(pool)) as outcomes:
             for done, (place, outcome) in enumerate(outcomes, start=self.resumed + 1):
                 row, notes = self._store(
                     place, item := self.ledger.item(place), outcome, manager.notes if manager else []
@@ -184,13 +185,13 @@ class Batch(contextlib.ExitStack):
         rows.tally(self.counts, row)
         return row, notes
 
-    def _outcomes(self, manager: Manager | None) -> Generator[tuple[int, Outcome], None, None]:
-        if manager is None:
+    def _outcomes(self, pool: Pool[int] | None) -> Generator[tuple[int, Outcome], None, None]:
+        if pool is None:
             yield from ((place, UserError(item.error)) for place, item in self.ledger.items(is_done=False))
             return
-        pool: Pool[int] = Pool(manager, threading.Event(), self._has_videos)
         failures, schedule = 0, Schedule(self.ledger)
-        with contextlib.closing(pool.ask(self._requests(schedule, manager))) as outcomes, contextlib.closing(schedule):
+        requests = self._requests(schedule, pool.manager)
+        with contextlib.closing(pool.ask(requests)) as outcomes, contextlib.closing(schedule):
             for place, outcome in outcomes:
                 schedule.ended(place)
                 yield place, outcome

@@ -51,7 +51,8 @@ class ScanRunner:
         self._finished: set[Job] = set()
         self._frames, self._seconds = 0, 0.0  # of those parts
         self._all_seconds, self._match_at = sum(part.end - part.start for part in parts), 0.0
-        self._pace, self._lock = Pace(Text("Watching"), 0), threading.RLock()
+        self._pace = Pace(Text("Watching"), 0, at_once=asker.width)
+        self._lock = threading.RLock()
 
     def run(self, divide: Callable[[RecordingPart], list[Job]]) -> None:
         self._watch(divide)

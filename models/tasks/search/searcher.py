@@ -122,10 +122,11 @@ class Search(Task[Ranked]):
         return [(part, moments) for part, moments in found.items() if moments is not None]
 
     def _report_within(self, pace: Pace, before: float, seconds: float, progress: Progress) -> None:
-        """One bar for all the files. Each file's two passes count alike."""
-        if progress.stage in ("change", "index"):
-            share = (progress.done / (progress.total or 1) + (progress.stage == "index")) / 2
-            self._events.put(pace.at(before + seconds * share))
+        """One bar serves all the files. A file's change pass, which is far quicker than indexing, does not move it."""
+        if progress.stage == "index":
+            self._events.put(pace.at(before + seconds * progress.done / (progress.total or 1)))
+        elif progress.stage == "change" and before:
+            self._events.put(pace.at(before))
         else:
             self._report(progress)
 
