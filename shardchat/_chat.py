@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 
 from ._files import File, attach
 from ._options import AskOptions, GenerationOptions, given
+from ._progress import showing_the_wait
 from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
@@ -91,7 +92,7 @@ class Chat:
         arranged = arrange(manager.loader, request, chosen, times)
         answer = manager.submit(arranged.request)
         try:
-            for event in answer:
+            for event in showing_the_wait(answer):
                 if isinstance(event, Delta) and not event.is_reasoning:
                     text += event.text
                     yield event.text

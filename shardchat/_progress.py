@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from .models.conversation import Event, Progress
 from .models.errors import printable
+from .models.tasks.pace import StagePaces
 
 
 @contextlib.contextmanager
@@ -21,3 +23,13 @@ def status_line() -> Iterator[Callable[[str], None]]:
                 line.set_description_str(printable(shown := text))
 
         yield show
+
+
+def showing_the_wait(answer: Iterable[Event]) -> Iterator[Event]:
+    """Shows an answer's progress until its first word, and passes on the events from there."""
+    events, paces = iter(answer), StagePaces()
+    with status_line() as show:
+        while isinstance(event := next(events), Progress):
+            show(paces.at(event).text)
+    yield event
+    yield from events

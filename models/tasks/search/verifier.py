@@ -52,7 +52,7 @@ class Verifier:
             self._doubts.append(Text("This model is not sure of its answers, so a rejected result may be right."))
 
     def _ask(self, candidates: Sequence[Candidate], report: Callable[[TaskProgress], None]) -> None:
-        judge, pace = self._judge, Pace(Text("Confirming"), len(candidates))
+        judge, pace = self._judge, Pace(Text("Confirming"), len(candidates), at_once=self._asker.width)
         supports = [self._support(result, moments) for result, (_, moments) in candidates]
         answers: list[dict[int, Any]] = [{} for _ in candidates]
 
