@@ -30,14 +30,14 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     if options.gpus not in ("cpu", "all"):
         os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=options.gpus)
     source = options.video or Path(media.get_video("world.mp4"))
-    clips = [_copy(source, folder / f"{n}.mp4", n) for n in range(options.repeats + 1)]
+    clips = [unseen_copy(source, folder / f"{n}.mp4", n) for n in range(options.repeats + 1)]
     with Server(folder, *flags) as server:
         ours = _time_server(server.client, [[part(clip, "video")] for clip in clips])
     shown = Shown(**ours[0][0].extras["media"][0])
     base = _time_stock(options, dtype, source, shown)
     first, rate = median(base[0], "first_token"), median(base[0], "tokens_per_second")
     results = [
-        Result(f"First token, {FRAMES} frames, {dtype} (s)", first, median(ours[0], "first_token"), most=1),
+        Result(f"First token, {FRAMES} frames, {dtype} (s)", first, median(ours[0], "first_token"), most=0.6),
         Result("Tokens a second", rate, median(ours[0], "tokens_per_second"), least=1.3),
         Result("A follow-up's first token, times sooner", _gain(base), _gain(ours), least=round(20 / _gain(base), 1)),
     ]
@@ -56,7 +56,7 @@ def _gain(runs: Runs) -> float:
     return median(runs[0], "first_token") / median(runs[1], "first_token")
 
 
-def _copy(source: Path, target: Path, number: int) -> Path:
+def unseen_copy(source: Path, target: Path, number: int) -> Path:
     """The same frames in a file of other content, which no cache has seen."""
     with av.open(str(source)) as old, av.open(str(target), "w") as new:
         new.metadata["comment"] = str(number)
