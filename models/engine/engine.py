@@ -26,15 +26,14 @@ from ..families.recurrent import Recurrent
 from ..hardware.allocator import release_cached_memory
 from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
-from ..media.source import View
 from ..placement.planner import feature_cache_bytes
 from ..settings import Generation, Settings
 from ..utils.i18n import Text
-from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from . import memory
 from .base import BaseEngine, Emit
-from .features import Features, FrameReader
+from .feature_cache import FeatureCache
+from .features import FrameReader
 from .groups import Pipeline
 from .output.logprobs import Sampled
 from .output.sampler import SamplingState
@@ -69,7 +68,7 @@ class Engine(BaseEngine):
         self.prefix_cache = PrefixCache(planned_capacity(self.plan), runner.new_cache, self.family.causal, block)
         self.spare = SpareMemory(self.prefix_cache, self.plan, self.devices, settings)
         self.scheduler: Scheduler[Sequence] = Scheduler(self.prefix_cache, self.shape.batch, burst=runner.stages)
-        self.feature_cache: Lru[Features] = Lru(feature_cache_bytes(self.plan.footprint, self.shape))
+        self.feature_cache = FeatureCache(feature_cache_bytes(self.plan.footprint, self.shape))
         # The most steps of each kind in flight that give no tokens.
         self.depths: dict[StepKind, int] = {"encode": runner.encoder.width + 1, "prefill": runner.stages + 1}
         if self.plan.on_cpu:
@@ -108,7 +107,7 @@ class Engine(BaseEngine):
                 self._finish(sequence, "cancelled")
             self._promoted = {draft for draft in self._promoted if draft not in scopes}
             self.prefix_cache.forget(scopes)
-            self.feature_cache.discard(lambda features: features.sender.is_among(scopes))
+            self.feature_cache.forget(scopes)
 
         self.inbox.put(forget)
 
@@ -209,20 +208,8 @@ class Engine(BaseEngine):
         self.tell_places(self.scheduler.waiting)
 
     def _gather_features(self, sequence: Sequence) -> None:
-        """Find the features that the KV cache does not cover in the feature cache, or else start reading the files."""
-        computed, sender = sequence.num_computed_tokens, sequence.request.sender
-        if computed < sequence.num_cached_tokens:  # a prefetch has lost the cache that it began from
-            sequence.drop_features()
-        if not sequence.num_output_tokens and not sequence.features:
-            sequence.num_cached_tokens = computed
-        for view, places in zip(sequence.prompt.views, sequence.places, strict=True):
-            features = self.feature_cache.get(sequence.feature_key(view)) or Features(sender=sender)
-            if not sequence.request.is_prefetch:
-                features.sender = sender
-            if places[-1] >= computed and view.key not in sequence.features:
-                sequence.features[view.key] = features
-                if not features.pieces:
-                    sequence.unencoded.append(view)
+        """Starts reading the files whose features no cache has."""
+        self.feature_cache.supply(sequence)
         if sequence.unencoded and not sequence.reader:
             sequence.reader = FrameReader(
                 self.family,
@@ -303,7 +290,7 @@ class Engine(BaseEngine):
         self.emit(sequence.number, Progress("encode", features.tokens, view.tokens))
         if features.tokens >= view.tokens:
             self._check_features(sequence, sequence.num_tokens)
-            self._keep_features(sequence, sequence.unencoded.pop(0), features)
+            self.feature_cache.keep(sequence, sequence.unencoded.pop(0))
             sequence.reader = sequence.reader if sequence.unencoded else None
 
     def _check_features(self, sequence: Sequence, end: int) -> None:
@@ -311,12 +298,6 @@ class Engine(BaseEngine):
         for step in self.in_flight if self.runner.encoder.can_overflow else ():
             if step.kind == "encode" and step.rows.get(sequence, end) < end:
                 step.wait()
-
-    def _keep_features(self, sequence: Sequence, view: View, features: Features) -> None:
-        """A prefetch's features may take the place of its own user's alone."""
-        user = sequence.request.sender.user
-        if not sequence.gives_way or self.feature_cache.make_room(features.bytes, lambda old: old.sender.user == user):
-            self.feature_cache.put(sequence.feature_key(view), features, features.bytes)
 
     def _prefill_together(self, sequences: list[Sequence]) -> None:
         """Short prompts share a step, up to a chunk's length. All of a step's rows get a token from it, or none do."""
