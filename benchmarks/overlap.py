@@ -1,16 +1,23 @@
-"""Simulated: how many of four cards work at once, on a long prompt and on a video."""
+"""Simulated: how many cards work at once, on a long prompt, on a video, and in a model as deep as the 72B."""
 
 import argparse
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from benchmarks.result import Result
+from models.hardware import gpus
 from tests import checkpoints, clips, stock
 from tests.harness import running, user
 from tests.simulator import Rig
+
+# The 72B reads four minutes of video in 26 chunks. Here they are shorter, as the model is narrower.
+DEEP_CHUNKS, DEEP_CHUNK = 26, 64
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
@@ -40,7 +47,29 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         inputs, start = stock.template_inputs(spread, processor, [question], shown[name]), clock(machine)
         spread.generate(**inputs.to(spread.device), max_new_tokens=1, do_sample=False)
         results.append(Result(f"Overlap, simulated, {name}", _overlap(machine, start), ours[name], least=least))
-    return [*results, in_8_bits]
+    return [*results, in_8_bits, *deep(folder)]
+
+
+def deep(folder: Path) -> list[Result]:
+    """Measures 80 layers, with the launch queue that a worker gets, and with CUDA's usual one."""
+    model, results = checkpoints.qwen2(folder / "deep", layers=80, width=128), []
+    for cards, least in ((4, 3.2), (8, 5.5)):
+        deepened = gpus.launch_queue_environment(list(range(cards)))
+        name = f"Overlap, simulated, 80 layers on {cards} cards"
+        results.append(Result(name, 1, _deep_overlap(model, cards, deepened), least=least))
+        usual = _deep_overlap(model, cards, {gpus.LAUNCH_QUEUES: "1x"})
+        results.append(Result(f"{name}, with a launch queue of 1,024", 1, usual))
+    return results
+
+
+def _deep_overlap(model: Path, cards: int, variables: dict[str, str]) -> float:
+    with mock.patch.dict(os.environ, variables):
+        machine = Rig(model.parent / "rig", f"{cards}x24GiB").attach()
+        with running(model, max_batch=1, graphs="off") as engine:
+            engine.engine.shape = replace(engine.engine.shape, chunk=DEEP_CHUNK)
+            start = clock(machine)
+            engine.ask(user("7" * (DEEP_CHUNKS * DEEP_CHUNK - 40)), tokens=1)
+            return _overlap(machine, start)
 
 
 def clock(machine: Any) -> tuple[float, float]:

@@ -209,3 +209,26 @@ def test_expandable_segments_are_on_only_where_they_work_and_the_user_has_not_ch
         patch.setattr(os.path, "exists", lambda _: False)
         found = gpus.allocator_environment()
     assert found == ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if is_on else {})
+
+
+@pytest.mark.parametrize(
+    ("cards", "variables", "file", "scale"),
+    [
+        ([0, 1], {}, "", "4x"),
+        (None, {}, "", "4x"),
+        ([1], {}, "", None),
+        ([], {}, "", None),
+        ([0, 1], {"CUDA_SCALE_LAUNCH_QUEUES": "2x"}, "", None),
+        (None, {}, "/etc/nv_tegra_release", None),
+        (None, {}, "/dev/nvmap", None),
+    ],
+)
+def test_several_cards_get_deeper_launch_queues_unless_the_user_chose_or_it_is_a_jetson(
+    monkeypatch, cards, variables, file, scale
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "release", lambda: "6.8.0-45-generic")
+        patch.setattr(os, "environ", variables)
+        patch.setattr(os.path, "exists", lambda path: path == file)
+        found = gpus.worker_environment(cards)
+    assert found.get("CUDA_SCALE_LAUNCH_QUEUES") == scale

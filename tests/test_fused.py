@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from benchmarks.kernels import cost_of_a_token
 from models.backends import local
-from models.engine.kernels import delta, experts, products, sums, tables
+from models.engine.kernels import chunked_delta, delta, experts, products, sums, tables
 from models.engine.kernels.attention import BatchedAttention
 from models.engine.packed import PackedLinear
 from models.hardware.cards import imagined
@@ -193,6 +193,7 @@ def spoiled(function, on_card=1):
         pytest.param("qwen2-2", BatchedAttention, "attend", marks=slow),
         pytest.param("qwen2-2", BatchedAttention, "store", marks=slow),
         pytest.param("qwen3.5", delta, "advance", marks=slow),
+        pytest.param("qwen3.5", chunked_delta, "apply_delta_rule", marks=slow),
         *(pytest.param("qwen3-moe", experts, name, marks=slow) for name in ("route", "decode", "prefill")),
     ],
 )

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from models.checkpoints.formats import INT8_ROWS, Format
 from models.engine import kernels
-from models.engine.kernels import delta, experts, products, sums
+from models.engine.kernels import chunked_delta, delta, experts, products, sums
 from models.engine.kernels.attention import BatchedAttention, HeadNorms
 from models.engine.kv_cache import Layout
 from models.engine.packed import Matrix, PackedExperts
@@ -96,6 +96,9 @@ def launch_the_rest(dtype):
         layer_idx=0,
     )
     delta.advance(module, batched.tables, *torch.empty(2, 3, 12352).split([8192, 4096, 32, 32], 2))
+    inputs, _, strength, step = empty(1024, 12352).split([8192, 4096, 32, 32], 1)
+    mixed = chunked_delta.convolve(inputs, module.conv1d.weight, empty(8192, 4))
+    chunked_delta.apply_delta_rule(module, mixed, strength, step, torch.empty(32, 128, 128))
 
 
 def launched_kernels():

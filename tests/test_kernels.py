@@ -13,8 +13,9 @@ pytest.importorskip("triton")
 
 from models.checkpoints.formats import INT8_ROWS, Format
 from models.engine.decode import DecodeBatch
+from models.engine.joining import join
+from models.engine.kernels import chunked_delta, products, sums
 from models.engine.kernels import experts as expert_kernels
-from models.engine.kernels import products, sums
 from models.engine.kernels.attention import BatchedAttention
 from models.engine.kernels.tables import SPANS, cut_into_spans
 from models.engine.kv_cache import KVCache, Layout, Row
@@ -218,3 +219,37 @@ def test_the_longest_published_head_stays_within_a_grid(machine, monkeypatch):
     products.multiply(torch.ones(1, 128, device=CARD), matrix, None)
     products.unpack(matrix, torch.float16)
     assert len(grids) == 2 and max(max(grid[1:]) for grid in grids) <= 65_535
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_size", "lengths"),
+    [(torch.float32, 72, (35, 1)), (torch.float32, 8, (2, 130)), (torch.bfloat16, 16, (70, 3))],
+)
+def test_the_chunked_delta_rule_is_transformers_from_chunk_to_chunk(dtype, key_size, lengths, machine):
+    """The tokens are much alike and the state hardly decays, as in a still video. That is hardest on the solver."""
+    from transformers import Qwen3_5TextConfig
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+
+    torch.manual_seed(0)
+    sizes = {"linear_key_head_dim": key_size, "linear_value_head_dim": 20}
+    config = Qwen3_5TextConfig(hidden_size=32, linear_num_key_heads=1, linear_num_value_heads=2, **sizes)
+    module = Qwen3_5GatedDeltaNet(config, 0).requires_grad_(False)
+    module.A_log.copy_(torch.tensor([-6.0, 2.0]))
+    module.norm.weight.uniform_(0.5, 2)
+    hidden = torch.randn(32) + 0.2 * torch.randn(1, sum(lengths), 32)
+    expected, shapes = module(hidden).double(), ((module.conv_dim, 4), (2, key_size, 20))
+    module.to(CARD, dtype)
+    (cache := KVCache(Layout({}, 1, 1, dtype, {0: CARD}, shapes))).resize(0)
+    joined = join([module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a], 1 << 20)
+    chunks = hidden.to(CARD, dtype).split(lengths, 1)
+    assert_close(torch.cat([chunked_delta.forward(module, joined, one, cache) for one in chunks], 1), expected, dtype)
+
+
+@pytest.mark.parametrize(("tokens", "unpackings"), [(products.SHORT_CHUNK, 0), (products.SHORT_CHUNK + 1, 1)])
+def test_int8_is_unpacked_by_the_kernel_and_only_for_a_long_chunk(tokens, unpackings, machine, monkeypatch):
+    calls, unpack, layer = [], products.unpack, PackedLinear(64, 32, None)
+    monkeypatch.setattr(products, "unpack", lambda *given: calls.append(1) or unpack(*given))
+    monkeypatch.setattr(Matrix, "unpack", None)
+    (layer.matrix, weights), inputs = random_matrix(INT8_ROWS, 32, 64), torch.randn(tokens, 64)
+    assert_close(products.for_a_chunk(layer, inputs.to(CARD)), inputs.double() @ weights.T, torch.float32)
+    assert len(calls) == unpackings

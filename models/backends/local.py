@@ -72,7 +72,7 @@ class LocalBackend(Backend):
         if self._child:
             self._child.close()
         chosen, self._stage = gpus.select(settings.gpus), "start"
-        env = gpus.environment_for(chosen) | gpus.allocator_environment()
+        env = gpus.worker_environment(chosen)
         with self._lock:
             if self.failure:
                 raise UserError(self.failure, "unavailable")

@@ -8,6 +8,17 @@ from torch import Tensor
 from .kv_cache import KVCache, Layout
 from .transfer import put
 
+# By how much a row of a product may differ, as a share of its length. Rounding alone gives a quarter of this or less.
+TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.003, torch.float32: 0.0002}
+FOR_A_LAYER = 4  # times as much, since a layer's roundings add up
+
+
+def agrees(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Whether each row is near the plain path's. A row in which the plain path overflows says nothing."""
+    got, expected = (tensor.flatten(1).cpu().double() for tensor in (got, expected))
+    is_close = (got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)
+    return bool((is_close | ~expected.isfinite().all(1)).all())
+
 
 def noise(*shape: int, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
     return put(torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype), device)

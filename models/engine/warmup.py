@@ -1,4 +1,4 @@
-"""What is done once at load: each kind of step is run, and the CUDA graphs are captured and tested."""
+"""What is done once at load: the prefill layers are tested, each kind of step is run, and the graphs are captured."""
 
 import logging
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from ..media.fit.budget import Bounds
 from ..media.source import Media, Source
 from ..settings import Generation
 from ..utils.i18n import Text
+from . import prefill_layer
 from .decode import DecodeBatch
 from .graphs import DecodeGraphs, batch_sizes
 from .kv_cache import KVCache, Row
@@ -34,6 +35,7 @@ def warm_up(runner: ModelRunner, report: Callable[[Progress], None]) -> None:
     """A card loads each kernel at its first use, which takes seconds in all."""
     if runner.plan.on_cpu:
         return
+    prefill_layer.install(runner.loaded, runner.layout)
     _run_towers(runner)
     _run_language_model(runner)
     if runner.plan.graphs and (cause := _try_graphs(runner, report)):

@@ -21,6 +21,7 @@ ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
 AROUND_THE_LAYERS = 20  # the kernels of a token's embedding, rotary tables, last norm, head and sampler
 JOINED_IN_4_BITS = ("q_proj.weight", "k_proj.weight", "v_proj.weight")  # by the fused layer, with plain scales
+JOINED_INPUTS = (*JOINED_IN_4_BITS, *(f"in_proj_{name}.weight" for name in ("qkv", "z", "b", "a")))
 
 
 def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False) -> Footprint:
@@ -58,6 +59,7 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
     parts: list[Part] = []
     for name, piece in sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0])):
         role = family.role(name)
+        joined = 0  # the bytes of the mixer's input matrices, which a prompt unpacks as one
         tensors, tied_to, unpacked, read = {}, family.together.get(name), 0, 0
         for full_name, tensor, module in _tensors(name, piece):
             if is_shared := owners.setdefault(id(tensor), name) != name:
@@ -72,11 +74,14 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
                 lora = adapter.loras.get(full_name.removesuffix(".weight"))
                 tensors[full_name] = sum(map(_allocated, sizes + _lora_sizes(lora, item)))
                 unpacked = max(unpacked, int(math.prod(tensor.shape[-2:]) * unpacking))
+                joined += tensor.numel() * item if family.layer_style and full_name.endswith(JOINED_INPUTS) else 0
             else:
                 count = adapter.replaced.get(full_name, tensor).numel()
                 tensors[full_name] = _allocated(count * _item_size(model, full_name, tensor, dtype))
             stored = sum(sizes) or tensor.numel() * item
             read += _bytes_for_a_token(family, full_name, tensor, stored, bool(sizes) and is_ours, item, kernels)
+        if role == "layer":
+            unpacked = max(unpacked, joined // 2)  # a layer counts two of them
         if role == "head" and storage.packing and storage.formats:  # it is quantized in slices, and never unpacked
             unpacked //= 8
         working, captured = _working(family, role, name, item, unpacked), None

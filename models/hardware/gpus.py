@@ -20,6 +20,8 @@ SURVEY, CHECKUP, SURVEY_SECONDS = "models.hardware.survey", "models.engine.check
 TRIAL_SECONDS = 600  # between two reports of progress
 IDLE_SHARE = 0.01  # of a core. A process that uses less is waiting for something else than its turn
 KILL_SIGNAL = 9
+LAUNCH_QUEUES = "CUDA_SCALE_LAUNCH_QUEUES"
+JETSON_FILES = ("/etc/nv_tegra_release", "/dev/nvmap")  # a container has only the second
 
 
 def environment(gpus: list[int]) -> dict[str, str]:
@@ -30,6 +32,22 @@ def environment(gpus: list[int]) -> dict[str, str]:
 
 def _showing(devices: Iterable[int | str]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
+
+
+def launch_queue_environment(gpus: list[int] | None) -> dict[str, str]:
+    """Deepens the cards' launch queues, since the host waits at a full one while the other cards run dry.
+
+    `gpus` is None for all of the machine's cards, which are not counted yet. Jetsons hang with deeper queues.
+    """
+    is_jetson = "tegra" in platform.release().lower() or any(map(os.path.exists, JETSON_FILES))
+    if LAUNCH_QUEUES in os.environ or is_jetson or (gpus is not None and len(gpus) < 2):
+        return {}
+    return {LAUNCH_QUEUES: "4x"}
+
+
+def worker_environment(gpus: list[int] | None) -> dict[str, str]:
+    """The variables of a process that runs a model on these cards."""
+    return environment_for(gpus) | allocator_environment() | launch_queue_environment(gpus)
 
 
 def allocator_environment() -> dict[str, str]:

@@ -30,7 +30,7 @@ class Measurements:
 def measure(settings: Settings, report: Callable[[str, Progress], None]) -> Measurements:
     """`report` gets a trial's name and its progress."""
     named, stages = gpus.select(settings.gpus), []
-    env = gpus.environment_for(named) | gpus.allocator_environment()
+    env = gpus.worker_environment(named)
 
     def run(name: str, function: str, settings: Settings, *arguments: Any) -> Result:
         def tell(progress: Progress) -> None:

@@ -1,4 +1,4 @@
-"""The Triton kernels of a decode step, which are applied to a loaded model once they have passed a test.
+"""The Triton kernels of a decode step and of a prompt, which a loaded model gets once they have passed a test.
 
 Each file has some kernels and the functions that launch them. All but `tiles.py` import Triton, so the engine imports
 them only where the plan has kernels. Triton takes arguments in capitals as compile-time constants, and needs the sides

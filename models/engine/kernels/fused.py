@@ -1,6 +1,6 @@
 """One token through a layer like LLaMA's or Qwen's, in about ten kernels in place of forty.
 
-It reads the weights of transformers' own layer, which still serves prompts and is the reference. Hidden states are
+It reads the weights of transformers' own layer, which is the reference. Hidden states are
 [rows, width] here, and what a product leaves is partial sums, as `sums.py` describes.
 """
 
@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from ...families.anatomy import LayerStyle
 from ..attention import is_decoding
-from . import delta, experts, sums
+from . import chunked_delta, delta, experts, sums
 from .attention import NO_NORMS, BatchedAttention, HeadNorms
 from .projections import Projection
 
@@ -42,6 +42,10 @@ class LinearAttention:
 
     def __call__(self, normed: Tensor, rotation: Rotation) -> Tensor:
         return self.outward(delta.advance(self.module, self.tables, *self.inward(normed)))[0]
+
+    def prefill(self, hidden_states: Tensor, cache: Any, **_: Any) -> Tensor:
+        """Stands in for the module's `forward`."""
+        return chunked_delta.forward(self.module, self.inward.whole, hidden_states, cache)
 
 
 class FeedForward:
@@ -81,6 +85,12 @@ class FusedLayer:
             else LinearAttention(layer.linear_attn, batched, room)
         )
         self.feed_forward = (Mixture if hasattr(layer.mlp, "experts") else FeedForward)(layer.mlp, room)
+
+    @property
+    def products(self) -> list[Any]:
+        """The linear layers, joined or not, that a `PrefillLayer` calls too."""
+        parts: list[Any] = [self.mixer] if isinstance(self.feed_forward, Mixture) else [self.mixer, self.feed_forward]
+        return [one for part in parts for one in (*part.inward.joined, *part.outward.joined)]
 
     def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if not is_decoding():

@@ -9,13 +9,13 @@ from torch import nn
 
 from ...conversation import Progress
 from ..experts import experts_in
+from ..joining import is_bare, spare_rooms
 from ..kv_cache import Layout
 from ..loading.loader import Loaded
 from ..packed import Matrix, PackedLinear
-from . import experts, products, trials
+from . import chunked_delta, experts, products, trials
 from .attention import BatchedAttention
-from .fused import FusedLayer
-from .projections import is_bare
+from .fused import FusedLayer, LinearAttention
 
 Item = TypeVar("Item")
 Trial = Callable[[], None]
@@ -29,6 +29,8 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
     fused = _fuse(loaded, batched) if batched else []
     packed = [layer for layer in _modules(loaded) if isinstance(layer, PackedLinear) and layer.weight.is_cuda]
     within_fused = {module for one in fused for module in one.layer.modules() if is_bare(module)}
+    for_chunks = [layer for one in fused for layer in one.products if _is_bare_and_packed(layer)]
+    recurrent = {index: one.mixer for index, one in enumerate(fused) if isinstance(one.mixer, LinearAttention)}
     mixtures = [(one.layer.mlp, module) for one in fused for module in experts_in(one.layer)]
 
     pending: list[Trial] = [
@@ -37,12 +39,17 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
     ]
     for layer in _one_of_each((layer for layer in packed if layer not in within_fused), _kind):
         pending.append(functools.partial(trials.try_product, layer, dtype, max_batch))
+    for layer in _one_of_each(for_chunks, _kind):
+        pending.append(functools.partial(trials.try_product, layer, dtype, products.SHORT_CHUNK))
     for mixture, module in _one_of_each(mixtures, lambda pair: _kind(pair[0])):
         pending.append(functools.partial(trials.try_experts, module, mixture.gate.top_k, dtype))
     if batched:
         for index in _one_of_each(batched.layout.devices, batched.layout.devices.get):
-            room = _rooms(loaded)[batched.layout.devices[index]]
+            room = spare_rooms(loaded)[batched.layout.devices[index]]
             pending.append(functools.partial(trials.try_attention, batched, index, max_batch, room))
+        tokens = min(chunked_delta.TOKEN_BLOCK + 3, loaded.plan.shape.chunk)  # so that the state crosses a block's end
+        for index, mixer in _one_of_each(recurrent.items(), lambda pair: _kind(pair[1].module)):
+            pending.append(functools.partial(trials.try_chunked_delta, mixer, batched.layout, index, tokens))
         for index, one in _one_of_each(enumerate(fused), lambda pair: _kind(pair[1].layer)):
             rotated = 2 * len(loaded.model.get_submodule(family.decoder).rotary_emb.inv_freq)
             for rows in trials.row_counts(max_batch):
@@ -54,11 +61,19 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
 
     for layer in packed:
         _set_forward(layer, products.by_unpacking if layer in within_fused else products.forward, layer)
+    for layer in for_chunks:
+        _set_forward(layer, products.for_a_chunk, layer)
+    for mixer in recurrent.values():
+        _set_forward(mixer.module, mixer.prefill)
     for _, module in mixtures:
         _set_forward(module, experts.forward, module.forward, module)
     for one in fused:
         _set_forward(one.layer, one)
     return batched
+
+
+def _is_bare_and_packed(layer: Any) -> bool:
+    return isinstance(layer, PackedLinear) and is_bare(layer)
 
 
 def _set_forward(module: Any, forward: Callable[..., Any], *arguments: Any) -> None:
@@ -71,17 +86,11 @@ def _modules(loaded: Loaded) -> Iterable[nn.Module]:
     return nn.ModuleList([loaded.model, *copies]).modules()
 
 
-def _rooms(loaded: Loaded) -> dict[torch.device, int]:
-    """The bytes on each card that are free for trials and for joining matrices, since no cache exists yet."""
-    shares = loaded.plan.shares
-    return {loaded.devices[share.card.gpu]: share.kv_cache + share.working - share.vision_copy for share in shares}
-
-
 def _fuse(loaded: Loaded, batched: BatchedAttention) -> list[FusedLayer]:
     family, plan = loaded.family, loaded.plan
     if not (style := family.layer_style):
         return []
-    rooms = _rooms(loaded)
+    rooms = spare_rooms(loaded)
     names, epsilon = [part.name for part in plan.footprint.parts if part.role == "layer"], family.text.rms_norm_eps
     return [
         FusedLayer(loaded.model.get_submodule(name), batched, style, epsilon, rooms[loaded.device_of(name)] // 2)

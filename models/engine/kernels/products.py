@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...checkpoints.formats import INT8_ROWS
 from ...placement.footprint import most_splits
 from ..attention import is_decoding
 from ..packed import Matrix, PackedLinear
@@ -20,6 +19,7 @@ from . import sums
 from .tiles import Tile, rows_at_once, tile_for
 
 UNPACKED_ROWS, UNPACKED_COLUMNS = 32, 256  # for one program
+SHORT_CHUNK = 64  # tokens. Up to here, a product takes about as long as reading its matrix
 
 
 def as_argument(matrix: Matrix) -> tuple[Any, ...]:
@@ -220,8 +220,6 @@ def _unpack(
 
 def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """`Matrix.unpack`, in one kernel."""
-    if matrix.format == INT8_ROWS:
-        return matrix.unpack(dtype)
     weights = matrix.values.new_empty(matrix.rows, matrix.columns, dtype=dtype)
     grid = triton.cdiv(matrix.rows, UNPACKED_ROWS), triton.cdiv(matrix.columns, UNPACKED_COLUMNS)
     _unpack[grid](as_argument(matrix), weights, matrix.rows, BLOCK_N=UNPACKED_ROWS, BLOCK_K=UNPACKED_COLUMNS)
@@ -240,6 +238,12 @@ def by_multiplying(layer: PackedLinear, inputs: Tensor) -> Tensor:
     result = multiply(inputs.reshape(-1, layer.in_features), layer.matrix, layer.bias)
     result = result if result.shape[1] == 1 else sums.add(None, result, inputs.dtype)
     return result.view(*inputs.shape[:-1], -1)
+
+
+def for_a_chunk(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    """A layer's forward for a prompt's chunk. One as short as a follow-up question unpacks nothing."""
+    is_short = inputs.numel() <= SHORT_CHUNK * layer.in_features
+    return (by_multiplying if is_short else by_unpacking)(layer, inputs)
 
 
 def forward(layer: PackedLinear, inputs: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,19 +14,16 @@ from ...checkpoints.formats import INT8_ROWS
 from ...utils.i18n import Text
 from .. import attention
 from ..decode import BatchStates, DecodeBatch
-from ..kv_cache import Row
-from ..noise import NoisyCaches, noise, noisy_layer
+from ..kv_cache import Layout, Row
+from ..noise import FOR_A_LAYER, TOLERANCES, NoisyCaches, agrees, noise, noisy_layer
 from ..packed import Matrix, PackedLinear
 from ..transfer import CPU, activate, put
 from . import KernelError, experts, products
 from .attention import BatchedAttention
-from .fused import FusedLayer, Mixture
+from .fused import FusedLayer, LinearAttention, Mixture
 from .tables import SHORTEST_SPAN
 from .tiles import FEW_ROWS, PROMPT_ROWS
 
-# By how much a row of a product may differ, as a share of its length. Rounding alone gives a quarter of this or less.
-TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.003, torch.float32: 0.0002}
-FOR_A_LAYER = 4  # times as much, since a layer's roundings add up
 LONG_ROW = 16_411  # tokens. Each span then takes several turns of its loop, and the last one ends within a block
 NEAR_A_TIE = 0.2  # in deviations of a router's logits: so near, rounding may decide between two experts
 
@@ -36,10 +34,7 @@ def row_counts(max_batch: int) -> list[int]:
 
 
 def _compare(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
-    """A row in which the plain path overflows says nothing."""
-    got, expected = (tensor.flatten(1).cpu().double() for tensor in (got, expected))
-    is_close = (got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)
-    if not (is_close | ~expected.isfinite().all(1)).all():
+    if not agrees(got, expected, tolerance):
         raise KernelError(Text("in a test, {what} gave another result than the plain path", what=what))
 
 
@@ -53,9 +48,9 @@ def try_card(device: torch.device, dtype: torch.dtype) -> None:
     try_product(layer, dtype, 1)
 
 
-def try_product(layer: PackedLinear, dtype: torch.dtype, max_batch: int) -> None:
+def try_product(layer: PackedLinear, dtype: torch.dtype, most_rows: int) -> None:
     activate(device := layer.weight.device)
-    for rows in row_counts(max_batch):
+    for rows in row_counts(most_rows):
         inputs = noise(rows, layer.in_features, dtype=dtype, device=device)
         ordered = layer.matrix.sort_inputs(inputs)
         expected = torch.cat([linear(ordered, part.unpack(dtype)) for part in layer.matrix.slices()], 1)
@@ -81,6 +76,19 @@ def try_experts(module: Any, slots: int, dtype: torch.dtype) -> None:
     arguments = inputs, put(chosen, device), put(weights.softmax(1).to(dtype), device)
     tolerance = FOR_A_LAYER * TOLERANCES[dtype]
     _compare(Text("the experts' kernel"), experts.prefill(module, *arguments), module(*arguments), tolerance)
+
+
+def try_chunked_delta(mixer: LinearAttention, layout: Layout, index: int, tokens: int) -> None:
+    """Compares a chunk's outputs and the states that it leaves, from states that are full of noise."""
+    activate(device := layout.recurrent[index])
+    hidden, results = noise(1, tokens, mixer.module.hidden_size, dtype=layout.dtype, device=device), []
+    noisy = NoisyCaches(replace(layout, devices={}, recurrent={index: device}), 0, 1, own_states=False)
+    for forward in (mixer.prefill, mixer.module.forward):
+        noisy.reset()
+        output = forward(hidden_states=hidden, cache=noisy.caches[0])
+        results.append([output[0].cpu(), *(state.cpu() for state in noisy.states[index])])
+    for got, expected in zip(*results, strict=True):
+        _compare(Text("the delta rule's kernel"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
 
 
 def try_attention(batched: BatchedAttention, layer: int, max_batch: int, room: int) -> None:
