@@ -54,7 +54,7 @@ def speed_up(
                 _replace_attention(arithmetic, towers, dtype, undo)
             if arithmetic.widens or (arithmetic.onednn and dtype == torch.float32):
                 _replace_prompt_layers(arithmetic, decoder, undo)
-            if arithmetic.onednn and not arithmetic.widens:
+            if arithmetic.onednn and not arithmetic.widens and dtype != torch.float16:  # which an overflow widens
                 _pack(arithmetic, packable)
             undo.pop_all()
     except Exception as error:  # oneDNN refuses a processor or a shape in many ways
