@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -20,7 +21,7 @@ def print_json(value: dict[str, Any]) -> None:
     print()
 
 
-def print_notes(notes: list[str], console: Console = err) -> None:
+def print_notes(notes: Iterable[str], console: Console = err) -> None:
     for note in notes:
         console.print(printable(f"Note: {note}"), style="dim", soft_wrap=True)
 

@@ -57,7 +57,7 @@ class File(BaseModel):
     pages: int | None = None  # how many, if it is a document
     url: str | None = None  # of a file under --media-dir, which is used where it is
     subtitles: str | None = None  # the name of the subtitle file that was uploaded with it
-    draft_path: Path | None = Field(None, exclude=True)  # where its content is while it has not been sent
+    draft_path: Path | None = Field(default=None, exclude=True)  # where its content is while it has not been sent
 
     # A video's place among those of its message, as `lay_out` gives it.
     offset: float = 0.0

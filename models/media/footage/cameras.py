@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC
 from pathlib import PurePosixPath
 
 from ...conversation import Attachment
@@ -84,8 +84,8 @@ def arrange(
     if may_reorder:
         first = _first_of_the_night([one for group in groups for one in group])
         if first:
-            name = first.file.name
-            notes.append(Text("The names have no date, so they were taken to begin with '{name}'.", name=name))
+            note = Text("The names have no date, so they were taken to begin with '{name}'.", name=first.file.name)
+            notes.append(note)
         groups = [_in_order(group, first) for group in groups]
     return [one for group in groups for one in group], notes
 
@@ -93,9 +93,7 @@ def arrange(
 def _in_seconds(clocks: Sequence[str]) -> list[float | None]:
     """The clocks on one scale, on which those without a date lie long before the others."""
     moments = comparable([from_iso(clock) if clock else None for clock in clocks])
-    return [
-        one and (one.timestamp() if one.tzinfo else (one - datetime(1970, 1, 1)).total_seconds()) for one in moments
-    ]
+    return [one.replace(tzinfo=one.tzinfo or UTC).timestamp() if one else None for one in moments]
 
 
 def _by_folder(paths: list[str], readings: list[Reading]) -> list[str]:
