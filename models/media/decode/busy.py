@@ -12,12 +12,10 @@ from .change import Array, is_plain_change
 
 Read = Callable[[list[int]], Iterator[Array]]
 VERSION = 1  # of the method, for the cache
-PLACES = 12  # in a round
-ROUNDS = 3  # each after the first excuses one place at rest. Footage that is 70% busy passes about once in a hundred
-GAPS = (
-    0.1,
-    1.2,
-)  # seconds from a place's first frame to its second. The longer is tried where the shorter shows nothing
+PLACES = 10  # in a round
+ROUNDS = 3  # each after the first excuses one place at rest
+GAPS = (0.1, 0.2, 0.4, 0.6, 0.8, 1.2)  # seconds from a place's first frame to its second
+INTO_GROUP = 2.5  # seconds past its keyframe, for one place, as a slide show has keyframes just where it moves
 LEAST_SECONDS = 2 * PLACES * GAPS[-1]  # of a video that is worth sampling
 GOLDEN = 0.618034  # its multiples fall into step with nothing that repeats
 
@@ -29,9 +27,10 @@ def is_busy(source: Source, span: range, read: Read) -> bool:
     at_rest = 0
     for number in range(ROUNDS):
         places = _places(source, span, number)
-        for gap in GAPS:
-            places = _at_rest(source, span, places, gap, read)
-        at_rest += len(places)
+        gap = _least_gap(source, span, _into_group(source, span, places.pop(PLACES // 2)), read)
+        for tried in sorted({gap or GAPS[0], GAPS[-1]}):
+            places = _at_rest(source, span, places, tried, read)
+        at_rest += len(places) + (gap is None)
         if at_rest <= number or at_rest >= ROUNDS:
             break
     return at_rest < ROUNDS
@@ -51,21 +50,36 @@ def _places(source: Source, span: range, round_number: int) -> list[int]:
         share = (round_number * PLACES + number + 1) * GOLDEN % 1
         frame = _frame_from(source, span, start + (number + share) * stretch)
         group = source.group_of(frame)
-        if number == PLACES // 2:  # keyframes may come just when things move, as in a slide show
-            frame = min(max(group[len(group) // 2], span.start), span[-1])
-        elif group.start >= span.start and source.times[frame] - source.times[group.start] < stretch:
+        if group.start >= span.start and source.times[frame] - source.times[group.start] < stretch:
             frame = group.start
         places.append(frame)
     return places
 
 
+def _into_group(source: Source, span: range, frame: int) -> int:
+    group = source.group_of(frame)
+    middle = source.times[group[len(group) // 2]]
+    return max(frame, _frame_from(source, span, min(middle, source.times[group.start] + INTO_GROUP)))
+
+
+def _least_gap(source: Source, span: range, place: int, read: Read) -> float | None:
+    """The shortest gap that shows change at one place. The other places try it first, since longer ones cost more."""
+    later = {gap: _frame_from(source, span, source.times[place] + gap) for gap in GAPS}
+    copies = _copies([place, *later.values()], read)
+    return next((gap for gap in GAPS if is_plain_change(copies[place], copies[later[gap]])), None)
+
+
 def _at_rest(source: Source, span: range, places: list[int], gap: float, read: Read) -> list[int]:
     """The places at which nothing plainly changes within `gap` seconds."""
-    later = {place: _frame_from(source, span, source.times[place] + gap - 1e-3) for place in places}
-    frames = sorted({*later, *later.values()})
-    copies = dict(zip(frames, read(frames), strict=True))
+    later = {place: _frame_from(source, span, source.times[place] + gap) for place in places}
+    copies = _copies([*later, *later.values()], read)
     return [place for place in places if not is_plain_change(copies[place], copies[later[place]])]
 
 
+def _copies(frames: list[int], read: Read) -> dict[int, Array]:
+    ordered = sorted(set(frames))
+    return dict(zip(ordered, read(ordered), strict=True))
+
+
 def _frame_from(source: Source, span: range, time: float) -> int:
-    return bisect.bisect_left(source.times, time, span.start, span[-1])
+    return bisect.bisect_left(source.times, time - 1e-3, span.start, span[-1])
