@@ -26,7 +26,7 @@ def launches_of_each_chunk(model, machine):
     ("family", "quantize", "triton", "most"),
     [
         ("qwen2", "none", False, 16),
-        ("qwen2", "8bit", False, 21),
+        pytest.param("qwen2", "8bit", False, 21, marks=pytest.mark.slow),
         pytest.param("qwen3.5", "none", True, 23, marks=pytest.mark.slow),
     ],
 )
@@ -49,7 +49,7 @@ def test_a_layer_that_is_wrong_on_one_card_gives_way_to_transformers(checkpoint,
     assert any("transformers' own layers" in note for note in model.plan.notes)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
 def test_in_16_bits_every_kind_of_layer_passes_its_trial(family, checkpoint, rig):
     rig("24GiB").attach()
     with running(checkpoint(family), dtype="bfloat16", graphs="off") as model:

@@ -111,7 +111,8 @@ def _solve_blocks(
     inverse = tl.where(later == earlier, 1.0, tl.where((later ^ earlier) == 1, -system, 0.0))
     for level in range(1, LEVELS):
         corners = tl.where((later ^ earlier) >> level == 1, system, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        through = tl.dot(corners, inverse, input_precision=PRECISION)
+        inverse = tl.dot(inverse, -through, inverse, input_precision=PRECISION)
     tl.store(solvers + pairs, inverse * strengths[None, :])
 
 
