@@ -12,6 +12,7 @@ import psutil
 from ..conversation import Progress
 from ..errors import InconclusiveError, UserError
 from ..settings import Settings
+from ..utils.i18n import Text
 from ..utils.process import Child
 from .cards import Card, imagined
 from .host import host_card
@@ -100,8 +101,8 @@ def _unanswered(child: Child, is_late: bool, is_a_trial: bool) -> UserError:
     is_killed = child.process.returncode == -KILL_SIGNAL  # as the system does when host memory runs out
     kind = InconclusiveError if is_late or is_killed else UserError
     if is_a_trial:
-        return kind("The process crashed, hung, or ran out of host memory.")
-    return kind("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu.")
+        return kind(Text("The process crashed, hung, or ran out of host memory."))
+    return kind(Text("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu."))
 
 
 def _unmasked() -> dict[str, str]:
