@@ -219,6 +219,7 @@ class Request:
     most_word_tokens: int = 0  # past which a backend refuses those, so that it is asked again with fewer
     schema: Schema | None = None  # the answer is JSON that is valid for it
     prefix: str = ""  # how the answer begins
+    prediction: str = ""  # a text that the answer is expected to resemble. It only makes the answer come sooner
     echo: bool = True  # whether the answer's text includes the prefix
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "required"] = "auto"
@@ -408,6 +409,9 @@ class Reply:
     media: list[Shown] = field(default_factory=list)
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
+    drafted_tokens: int = field(default=0, kw_only=True)  # those that were guessed, and checked by the model
+    accepted_tokens: int = field(default=0, kw_only=True)
+    prediction_tokens: tuple[int, int] = field(default=(0, 0), kw_only=True)  # those two counts for its prediction
     transcript: list[Spoken] = field(default_factory=list, kw_only=True)
     run: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the model and the settings that made it
     fingerprint: str = field(default="", kw_only=True)  # of the model that made it
@@ -419,7 +423,7 @@ class Reply:
 
     def to_json(self, model_notes: list[str]) -> dict[str, Any]:
         """The fields of `ask --json`. The notes about the model and its placement follow any omissions."""
-        internal = ("logprobs", "tool_calls", "marked_text", "fingerprint")
+        internal = ("logprobs", "tool_calls", "marked_text", "fingerprint", "prediction_tokens")
         return {name: value for name, value in vars(self).items() if name not in internal} | {
             "notes": [*map(str, omissions_first(model_notes + self.notes))],
             "media": [shown.to_json() for shown in self.media],

@@ -79,6 +79,8 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     dtype, notes = choose_dtype(settings, deciding, family.text_checkpoint.stored_as if is_left_to_others else "")
     notes += _origin_notes(family, settings)
     footprint = measure(family, dtype, kernels, for_vllm)
+    if settings.draft != "off" and not for_vllm:
+        footprint = replace(footprint, drafts=family.most_drafted)
     if for_vllm:
         plan: Plan = plan_for_vllm(footprint, cards, settings)
     else:

@@ -234,6 +234,12 @@ class Settings(Generation):
     kernels: Literal["auto", "off"] = option(
         "auto", "", "auto uses ShardChat's Triton kernels on cards, and its fast path on a CPU, if they pass a test."
     )
+    draft: str = option(
+        "auto",
+        "MODEL",
+        "What guesses tokens for the model to check, which changes no answer. auto is the checkpoint's own draft head, "
+        "and else lookup in the conversation. Also off, or a smaller model's hub id or folder.",
+    )
     backend: str = option("local", "KIND", "local, vllm, or the URL of an OpenAI-compatible server.")
     backend_key: str | None = option(None, "KEY", "The API key of the server that --backend names.")
     vllm: str | None = option(None, "PATH", "The vllm program, or its environment. Default: the one on the PATH.")

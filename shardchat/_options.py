@@ -76,6 +76,7 @@ class Options(GenerationOptions, total=False):
     max_batch: int
     graphs: Literal["auto", "off"]
     kernels: Literal["auto", "off"]
+    draft: StrPath
     backend: str
     backend_key: str | None
     vllm: StrPath | None

@@ -31,7 +31,7 @@ class Running:
         if (language := Path(folder, "language")).exists():
             options.setdefault("language_model", str(language))
         settings = Settings(
-            **{"model": str(folder), "dtype": "float32", "reserve": 0, "max_batch": MAX_BATCH, **options}
+            **{"model": str(folder), "dtype": "float32", "reserve": 0, "max_batch": MAX_BATCH, "draft": "off"} | options
         )
         cards = open_cards([] if settings.gpus == "cpu" else None)
         self.events, self.sequences, self.numbers, self.log = {}, {}, itertools.count(), []

@@ -36,12 +36,16 @@ class PeerBackend(RemoteBackend):
         """The manager here has seen to the videos' words, whatever it found."""
         if not self.server.is_shardchat:
             return super().extras(request, messages)
-        return {"transcribed": True, **request.generation.model_dump(include={"sampling"}, exclude_unset=True)}
+        fields = {"transcribed": True, **request.generation.model_dump(include={"sampling"}, exclude_unset=True)}
+        return fields | (
+            {"prediction": {"type": "content", "content": request.prediction}} if request.prediction else {}
+        )
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.server.is_shardchat or "notes" not in extras:
             return
         notes, reply.run = extras["notes"], extras.get("run", {})
+        reply.drafted_tokens, reply.accepted_tokens = extras.get("drafted_tokens", 0), extras.get("accepted_tokens", 0)
         if not reply.media:  # the files went whole, so the server's attachments are ours, in the same order
             reply.media = [Shown(**shown) for shown in extras["media"]]
             for number, file in enumerate(request.attachments, start=1):

@@ -308,6 +308,9 @@ class RemoteBackend(Backend):
                 if usage := chunk.usage:
                     reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
                     reply.cached_tokens = tells_cached * (getattr(usage.prompt_tokens_details, "cached_tokens", 0) or 0)
+                    if details := usage.completion_tokens_details:
+                        accepted = details.accepted_prediction_tokens or 0
+                        reply.prediction_tokens = accepted + (details.rejected_prediction_tokens or 0), accepted
                 if reader.stopped:
                     reply.finish_reason, finished = "stop", True
                     break

@@ -28,6 +28,7 @@ WINDOWED = "_flash_varlen"  # added after loading: given that word, Qwen's tower
 DecodeAttention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 _decode_attention: ContextVar[DecodeAttention | None] = ContextVar("decode_attention", default=None)
 _shared_attention: ContextVar[Callable[..., Tensor] | None] = ContextVar("shared_attention", default=None)
+_is_verifying: ContextVar[bool] = ContextVar("is_verifying", default=False)
 
 
 @contextlib.contextmanager
@@ -42,6 +43,15 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
 def decoding(attention: DecodeAttention) -> contextlib.AbstractContextManager[None]:
     """Within it, the model's layers hand their attention to a decode step."""
     return _setting(_decode_attention, attention)
+
+
+def verifying(is_so: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Within it, a decode step's rows are consecutive tokens of one sequence: its latest, and then a draft."""
+    return _setting(_is_verifying, is_so)
+
+
+def is_verifying() -> bool:
+    return _is_verifying.get()
 
 
 def sharing(attention: Callable[..., Tensor]) -> contextlib.AbstractContextManager[None]:

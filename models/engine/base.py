@@ -48,6 +48,7 @@ class BaseEngine(OutputModel):
     ) -> None:
         super().__init__(family, plan, generation_config)
         self.settings, self.loader, self.emit = settings, loader, emit
+        self.drafting: Any = None  # what gives requests their drafters, where the engine verifies drafts
         self.busy_since: float | None = None  # when the step at hand began
 
     def new_completion(self, number: int, request: Request) -> Completion:

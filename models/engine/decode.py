@@ -2,6 +2,9 @@
 
 Everything else in a layer treats the rows alike, and runs once for all of them. Attention reads each cache where it
 lies, so caches may have any lengths, and nothing is padded or gathered. Without the kernels, it goes row by row.
+
+In a step that verifies a draft, the rows are consecutive tokens of one sequence instead. They share its keys and
+values, which are read once, and each row leaves a recurrent state of its own, so that any of them can be the last.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from .attention import is_verifying, with_sdpa
 from .kv_cache import Row, State, StateCache
 
 if TYPE_CHECKING:
@@ -64,8 +68,9 @@ class DecodeBatch:
         return torch.tensor([(row.token, row.position) for row in self.rows])
 
     def load_state(self, layer: int, out: State | None = None) -> State:
+        rows = self.rows[:1] if is_verifying() else self.rows
         inputs, state = (
-            torch.cat([row.cache.states[layer][part] for row in self.rows], out=out and out[part][: len(self.rows)])
+            torch.cat([row.cache.states[layer][part] for row in rows], out=out and out[part][: len(rows)])
             for part in (0, 1)
         )
         return inputs, state
@@ -96,6 +101,12 @@ class DecodeBatch:
         if module.is_causal:
             slots = [slot for row in self.rows for slot in row.cache.span(layer, row.index, row.index + 1)]
             torch._foreach_copy_(slots, [new for pair in zip(keys, values, strict=True) for new in pair])
+        if is_verifying():
+            together = torch.cat(queries)
+            cached = self.rows[0].cache.span(layer, self.rows[0].start, self.rows[-1].index + 1)
+            output, _ = with_sdpa(module, together.flatten(1, 2).transpose(0, 1)[None], *cached, scaling=scale)
+            output = output.reshape(together.shape)
+            return output if out is None else out[: len(output)].copy_(output)
         for row, query in zip(self.rows, queries, strict=True):
             if module.is_causal:
                 cached = row.cache.span(layer, row.start, row.index + 1)

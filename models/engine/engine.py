@@ -32,6 +32,9 @@ from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import memory
 from .base import BaseEngine, Emit
+from .drafts.drafting import Drafting
+from .drafts.lookup import PREDICTION
+from .drafts.verification import issue_verification
 from .feature_cache import FeatureCache
 from .features import FrameReader
 from .groups import Pipeline
@@ -74,6 +77,7 @@ class Engine(BaseEngine):
         if self.plan.on_cpu:
             self.depths = dict.fromkeys(self.depths, 1)
         self.pipeline, self._step_numbers = Pipeline.of(self.plan), itertools.count(1)
+        self.drafting = Drafting(runner, loader) if self.shape.drafts else None
         self.in_flight: deque[Step] = deque()
         self._unread: deque[tuple[Sequence, Sampled]] = deque()  # tokens that have not become text yet
         self.sequences: dict[int, Sequence] = {}
@@ -132,6 +136,8 @@ class Engine(BaseEngine):
                 sequence.begin(family, prompt, positions)
                 if isinstance(family, Recurrent):
                     sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
+                if self.drafting and not request.is_prefetch:
+                    sequence.speculation = self.drafting.for_sequence(sequence)
                 if request.pauses_at_question and self.prefix_cache.reusable:
                     sequence.question_at = question_start(family, prompt, request)
                 self.inbox.put(functools.partial(self._enqueue, sequence))
@@ -273,6 +279,7 @@ class Engine(BaseEngine):
         sequences, encoder = pack(sizes, self.shape.picture)[0] if chosen in sizes else [chosen], self.runner.encoder
         if not chosen.features[chosen.unencoded[0].key].pieces and all(s.kind != "encode" for s in self.in_flight):
             encoder.note_idle()
+            self.emit(chosen.number, Progress("encode", 0, chosen.unencoded[0].tokens))
         waits = []
         with self._on_behalf_of(*sequences, can_part=True):
             places = {one: one.encoded_end for one in sequences}
@@ -323,6 +330,8 @@ class Engine(BaseEngine):
         """Issues a step for each group that is free."""
         while group := self._next_group():
             self.scheduler.count_decode(len(group), sum(not one.is_prefilling for one in self.scheduler.running))
+            if self._verify_a_draft(group[0]):
+                return
             hidden, wait = None, None
             with self._on_behalf_of(*group):
                 hidden = self.runner.decode(group)
@@ -338,6 +347,25 @@ class Engine(BaseEngine):
             if wait is None:
                 _run_again(rows)
                 return
+
+    def _verify_a_draft(self, sequence: Sequence) -> bool:
+        """Issues a step that checks a draft, if one is worth it. Returns False if a plain step is to be issued instead.
+
+        Only a request that has the model to itself drafts. Several fill a step's rows without guessing.
+        """
+        if not sequence.speculation or len(self.scheduler.running) > 1:
+            return False
+        if sequence.completion.has_grammar:  # what it forces depends on the latest token
+            self._read_tokens()
+        is_plain = False
+        with self._on_behalf_of(sequence):
+            check = issue_verification(self.runner, sequence, self._read_token) if sequence.slot else None
+            is_plain = bool(sequence.slot) and check is None
+            if check:
+                self.in_flight.append(Step("decode", {sequence: 0}, check, gives_tokens=True))
+        if not is_plain:
+            self._read_tokens()
+        return not is_plain
 
     def _next_group(self) -> list[Sequence]:
         """Those that have waited longest, with room in their caches for one more token."""
@@ -368,7 +396,8 @@ class Engine(BaseEngine):
         if step.gives_tokens and result is None:
             _run_again(step.rows)
         elif step.gives_tokens:
-            self._take_tokens({one: result[row] for one, row in step.rows.items()}, step.kind == "decode")
+            tokens = {one: result[row] for one, row in step.rows.items() if one.slot}
+            self._take_tokens(tokens, step.kind == "decode")
         return True
 
     def _take_tokens(self, tokens: dict[Sequence, Sampled], may_run_ahead: bool) -> None:
@@ -405,6 +434,9 @@ class Engine(BaseEngine):
             reply.prompt_tokens = reply.prompt_tokens if reply.completion_tokens else min(read, reply.prompt_tokens)
             reply.cached_tokens = sequence.num_cached_tokens
             reply.notes += sequence.notes
+            if speculation := sequence.speculation:
+                reply.drafted_tokens, reply.accepted_tokens = speculation.counts()
+                reply.prediction_tokens = speculation.counts(PREDICTION)
             self.emit(sequence.number, reply)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
@@ -423,6 +455,8 @@ class Engine(BaseEngine):
     def _stop_running(self, sequence: Sequence, keep_cache: bool) -> None:
         self.scheduler.remove(sequence, keep_cache)
         sequence.drop_features()
+        if sequence.speculation:
+            sequence.speculation.close()
         for step in self.in_flight:
             step.rows.pop(sequence, None)
         self.in_flight = deque(step for step in self.in_flight if step.rows)

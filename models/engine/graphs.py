@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .attention import is_verifying
 from .decode import DecodeBatch, StepHooks
 from .kv_cache import Layout, State
 from .transfer import Transfers
@@ -30,6 +31,11 @@ Forward = Callable[[Tensor, StepHooks], Tensor]  # from `DecodeBatch.begin` to h
 def batch_sizes(max_batch: int) -> list[int]:
     """The largest first, so that the others fit in the memory that it leaves."""
     return [max_batch, *(1 << power for power in reversed(range((max_batch - 1).bit_length())))]
+
+
+def draft_sizes(drafts: int) -> list[int]:
+    """The rows of the steps that verify up to so many drafted tokens, the most first."""
+    return batch_sizes(1 + drafts)[:-1]
 
 
 class AttentionBuffers:
@@ -63,7 +69,8 @@ class DecodeGraphs:
         self.states = {device: layout.new_state(device, max_batch) for device in set(layout.recurrent.values())}
         self.streams = functools.cache(torch.cuda.Stream)
         self.pool = torch.cuda.graph_pool_handle()  # each card's allocator keeps its own under this name
-        self.steps: dict[int, CapturedStep] = {}
+        self.steps: dict[int, CapturedStep] = {}  # by their rows
+        self.verifying_steps: dict[int, CapturedStep] = {}
 
     def capture(self, size: int, forward: Forward, batched: "BatchedAttention | None") -> None:
         self.transfers.recorder = capture = _Capture(self, size, batched)
@@ -75,12 +82,16 @@ class DecodeGraphs:
             self.transfers.recorder = None
             with contextlib.suppress(RuntimeError):  # the error that stopped the capture says more
                 capture.end()
-        self.steps[size] = capture.step
+        self._steps_in_use[size] = capture.step
+
+    @property
+    def _steps_in_use(self) -> dict[int, CapturedStep]:
+        return self.verifying_steps if is_verifying() else self.steps
 
     def replay(self, batch: DecodeBatch) -> Tensor:
         """The hidden states, in memory that the next replay overwrites."""
-        rows = len(batch.rows)
-        step = self.steps[min(size for size in self.steps if size >= rows)]
+        rows, steps = len(batch.rows), self._steps_in_use
+        step = steps[min(size for size in steps if size >= rows)]
         self.inputs[:rows].copy_(batch.begin().pin_memory(), non_blocking=True)
         for piece in step.pieces:
             piece(batch)
@@ -126,7 +137,9 @@ class _Capture:
 
     def store_state(self, layer: int, state: State) -> None:
         buffers = self.graphs.states[self.device]
-        buffers[1][: self.rows].copy_(state[1])  # the convolution's inputs were changed where they lie
+        buffers[1][: self.rows].copy_(state[1])
+        if is_verifying():  # else the convolution's inputs were changed where they lie
+            buffers[0][: self.rows].copy_(state[0])
         self._run_eagerly(lambda batch: batch.store_state(layer, buffers))
 
     def _run_eagerly(self, piece: Callable[[DecodeBatch], object]) -> None:

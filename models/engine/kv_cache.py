@@ -1,5 +1,6 @@
 """One sequence's keys and values, and any recurrent states. Each layer's are on its card, and are written in place."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +88,12 @@ class KVCache(StateCache):
             for layer, (inputs, state) in (source.states if length == source.length else source.snapshot).items():
                 self.states[layer] = inputs.clone(), state.clone()
         self.length, self.capacity = length, capacity
+
+    def with_states(self, states: dict[int, State]) -> "KVCache":
+        """A view of the same keys and values, with other recurrent states."""
+        view = copy.copy(self)
+        view.states = states
+        return view
 
     def take_snapshot(self, length: int) -> None:
         self.snapshot, self.snapshot_length = {}, 0  # the old one's memory is needed

@@ -1,6 +1,7 @@
 """Gives the cards their work. Nothing here waits for a card: each step returns the function that does."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,8 +19,8 @@ from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout, Row
 from .loading.loader import Loaded, cards_in_use
-from .output.logprobs import Sampled, fetch_sampled
-from .output.sampler import SamplingState, sample
+from .output.logprobs import Sampled, choose
+from .output.sampler import SamplingState
 from .sequence import Sequence
 from .shared_prefill import SharedPrefill
 from .transfer import CPU, Pending, activate, mark, put
@@ -53,6 +54,11 @@ class ModelRunner:
         # By how many cards the last that has a tower comes after the first that has layers.
         order = list(dict.fromkeys(devices))
         self.tower_lead = max((order.index(one.device) for one in loaded.towers if one.device in order), default=0)
+        # The recurrent states after each drafted token. The one that is accepted changes places with the sequence's.
+        self.draft_states = [
+            {layer: self.layout.new_state(device) for layer, device in recurrent.items()}
+            for _ in range(self.plan.shape.drafts)
+        ]
         self.graphs: DecodeGraphs | None = None
         self.batched: BatchedAttention | None = None
 
@@ -108,6 +114,26 @@ class ModelRunner:
             row.cache.length += 1
         return hidden
 
+    def verify(self, sequence: Sequence, draft: list[int]) -> Tensor:
+        """Runs a sequence's latest token and a draft of those after it. Its cache gains the latest alone."""
+        index = sequence.num_computed_tokens
+        rows = self.verifying_rows(sequence.cache, [sequence.token_ids[index], *draft], index, sequence.position(index))
+        with attention.verifying():
+            batch = self.batch(rows)
+            hidden = self.graphs.replay(batch) if self.graphs else self.run_eagerly(batch)
+        sequence.cache.length += 1
+        return hidden
+
+    def verifying_rows(self, cache: KVCache, tokens: list[int], index: int, position: int) -> list[Row]:
+        caches = [cache, *map(cache.with_states, self.draft_states)]
+        return [Row(token, position + n, caches[n], index + n) for n, token in enumerate(tokens)]
+
+    def accept(self, sequence: Sequence, number: int) -> None:
+        """Adds the drafted token of this number, from 0, to the cache. Nothing is copied."""
+        cache = sequence.cache
+        cache.states, self.draft_states[number] = self.draft_states[number], cache.states
+        cache.length += 1
+
     def batch(self, rows: list[Row]) -> DecodeBatch:
         for row in rows:
             row.bias = self.family.position_bias(self.model, row.index + 1 - row.start)
@@ -120,18 +146,33 @@ class ModelRunner:
     def forward(self, inputs: Tensor, hooks: StepHooks) -> Tensor:
         """The model's part of a decode step: tokens and positions in, and [rows, 1, width] out."""
         states = BatchStates(hooks) if self.layout.recurrent else None
-        with attention.decoding(hooks.attention):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(attention.decoding(hooks.attention))
+            for module in self._recurrent_modules if attention.is_verifying() else ():
+                stack.callback(setattr, module, "forward", module.forward)
+                module.forward = functools.partial(self._advance_in_turn, module, hooks)
             return self.family.decode(self.model, self.family.embed(self.model, inputs[:, :1]), inputs[:, 1:], states)
 
-    def sample(self, hidden: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
+    def _advance_in_turn(self, module: Any, hooks: StepHooks, hidden_states: Tensor, **_: Any) -> Tensor:
+        assert isinstance(self.family, Recurrent)
+        inputs, state = hooks.load_state(module.layer_idx)
+        output, states = self.family.advance_in_turn(module, hidden_states, inputs[:1], state[:1])
+        hooks.store_state(module.layer_idx, states)
+        return output
+
+    def logits(self, hidden: Tensor) -> Callable[[], Tensor]:
+        """Sends the hidden states to the head. The function that it returns runs the head: [rows, vocabulary]."""
         at_head = self.transfers.start_from_buffer(hidden, self.head)
 
-        def launch() -> Callable[[], list[Sampled]]:
+        def run_head() -> Tensor:
             activate(self.head)
-            logits = self.family.logits(self.model, at_head.await_on(self.head))[:, 0]
-            return fetch_sampled(logits, sample(logits, states), states)
+            return self.family.logits(self.model, at_head.await_on(self.head))[:, 0]
 
-        return (lambda: launch()()) if self.head_is_late else launch()
+        return run_head
+
+    def sample(self, hidden: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
+        run_head = self.logits(hidden)
+        return (lambda: choose(run_head(), states)()) if self.head_is_late else choose(run_head(), states)
 
     def synchronize(self) -> None:
         for device in cards_in_use(self.plan, self.loaded.devices):

@@ -14,6 +14,7 @@ from ..families.base import Batch, Family
 from ..media.fit.fitter import Prompt
 from ..media.source import View
 from .base import BaseSequence
+from .drafts.length import Speculation
 from .features import Features, FrameReader
 from .kv_cache import KVCache
 from .output.sampler import SamplingState
@@ -39,6 +40,7 @@ class Sequence(BaseSequence):
     prompt_positions: Tensor = field(default_factory=lambda: torch.zeros(1, 0))
     snapshot_at: int = 0  # where a recurrent state is saved, for the next turn to go on from
     question_at: int = 0  # where a prefetch ends, and so where a chunk of a request that may have had one ends
+    speculation: Speculation | None = None
 
     # While it waits or runs.
     slot: Slot | None = None

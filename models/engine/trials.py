@@ -41,6 +41,8 @@ class Trial:
         self.engine: Any = start_engine(settings, open_cards(gpus), self.loader, self._emit, report)
         self.engine.eos_ids, self.plan, self.numbers = set(), self.engine.plan, itertools.count()
         self.used = [share for share in self.plan.shares if share.holds and share.card.gpu != "cpu"]
+        self.drafting = self.engine.drafting
+        self.engine.drafting = None  # the other figures are those of plain steps
         self.sees = self.engine.family.sees != "nothing"
         self.tokens = min(ANSWER_TOKENS, self.plan.shape.context // 4)
         threading.Thread(target=self._run, daemon=True).start()
@@ -72,6 +74,7 @@ class Trial:
         for _ in sequences:
             if isinstance(ending := self.endings.get(), Exception):
                 raise ending
+            self.reply = ending
         seconds = time.monotonic() - min(sequence.completion.first_token_at for sequence in sequences)
         rate = (sum(len(sequence.output_ids) for sequence in sequences) - 1) / seconds
         return {"prompt": sequences[0].prompt.ids, "tokens": sequences[0].output_ids, "tokens_per_second": rate}
@@ -91,6 +94,13 @@ class Trial:
         """To a picture, which also warms up, and then to a question."""
         seen = self.ask([ABOUT_A_PICTURE], self.tokens, self.picture(224)) if self.sees else {}
         return self.ask([QUESTION], self.tokens) | {"picture_tokens": seen.get("tokens", [])}
+
+    def drafted(self) -> dict[str, Any]:
+        """The answer to the question with drafts, and how many of their tokens were checked and accepted."""
+        self.engine.drafting = self.drafting
+        found = self.ask([QUESTION], self.tokens)
+        self.engine.drafting = None
+        return found | {"drafted": self.reply.drafted_tokens, "accepted": self.reply.accepted_tokens}
 
     def peaks(self) -> list[dict[str, Any]]:
         """Since the load began, and after the largest picture on each tower and a full context."""
@@ -153,6 +163,8 @@ def as_planned(settings: Settings, gpus: list[int] | None, report: Report) -> di
             "users": users,
             "together": trial.ask([f"{number}. {QUESTION}" for number in range(users)], trial.tokens),
         }
+        if trial.drafting:
+            found["drafts"] = trial.drafted()
         if trial.used and "cpu" not in plan.assignment.values():
             found["most_tokens_per_second"] = most_tokens_per_second(runner.loaded)
             if family.causal and runner.stages > 1:

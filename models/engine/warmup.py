@@ -17,8 +17,9 @@ from ..media.source import Media, Source
 from ..settings import Generation
 from ..utils.i18n import Text
 from . import prefill_layer
+from .attention import verifying
 from .decode import DecodeBatch
-from .graphs import DecodeGraphs, batch_sizes
+from .graphs import DecodeGraphs, batch_sizes, draft_sizes
 from .kv_cache import KVCache, Row
 from .noise import NoisyCaches
 from .output.sampler import SamplingState
@@ -74,25 +75,31 @@ def _run_language_model(runner: ModelRunner) -> None:
 
 def _try_graphs(runner: ModelRunner, report: Callable[[Progress], None]) -> str:
     """Gives the runner its graphs if each agrees with the eager path, and else says why not."""
-    sizes = batch_sizes(runner.plan.shape.batch)
-    report(Progress("capture", 0, 2 * len(sizes)))
+    shape = runner.plan.shape
+    steps = [(size, False) for size in batch_sizes(shape.batch)]
+    steps += [(size, True) for size in draft_sizes(shape.drafts)]
+    steps.sort(reverse=True)
+    report(Progress("capture", 0, 2 * len(steps)))
     try:
-        noisy = NoisyCaches(runner.layout, 2 * sizes[0] + 1, sizes[0], own_states=runner.is_fused)
+        noisy = NoisyCaches(runner.layout, 2 * shape.rows + 1, shape.batch, own_states=runner.is_fused)
         layout = replace(runner.layout, devices={}, recurrent={}) if runner.is_fused else runner.layout  # to buffer
-        graphs = DecodeGraphs(layout, runner.family.heads, sizes[0], runner.entry, runner.transfers)
+        graphs = DecodeGraphs(layout, runner.family.heads, shape.rows, runner.entry, runner.transfers)
         trials = []
-        for size in sizes:  # the eager run comes first: libraries set themselves up in ways that no capture allows
-            batch = _trial_batch(runner, noisy.caches[:size])
+        for size, is_draft in steps:  # the eager run comes first: libraries set themselves up as no capture allows
+            batch = _trial_batch(runner, noisy.caches, size, is_draft)
             noisy.reset()
-            trials.append((batch, runner.run_eagerly(batch).float().cpu()))
-            graphs.capture(size, runner.forward, runner.batched)
-            report(Progress("capture", len(trials), 2 * len(sizes)))
-        for done, (batch, expected) in enumerate(trials, start=len(sizes) + 1):
+            with verifying(is_draft):
+                trials.append((batch, is_draft, runner.run_eagerly(batch).float().cpu()))
+                graphs.capture(size, runner.forward, runner.batched)
+            report(Progress("capture", len(trials), 2 * len(steps)))
+        for done, (batch, is_draft, expected) in enumerate(trials, start=len(steps) + 1):
             noisy.reset()
-            replayed, most = graphs.replay(batch).float().cpu(), float(expected.nan_to_num(0, 0, 0).abs().max())
+            with verifying(is_draft):
+                replayed = graphs.replay(batch).float().cpu()
+            most = float(expected.nan_to_num(0, 0, 0).abs().max())
             if not torch.allclose(replayed, expected, rtol=0, atol=TOLERANCE * most, equal_nan=True):
                 return Text("in a test they gave another result than the plain path")
-            report(Progress("capture", done, 2 * len(sizes)))
+            report(Progress("capture", done, 2 * len(steps)))
     except Exception as error:  # a kernel that cannot be captured fails in many ways
         log.debug("Capturing failed", exc_info=True)
         return Text("capturing them failed ({cause})", cause=gist(error))
@@ -100,9 +107,11 @@ def _try_graphs(runner: ModelRunner, report: Callable[[Progress], None]) -> str:
     return ""
 
 
-def _trial_batch(runner: ModelRunner, caches: list[KVCache]) -> DecodeBatch:
-    """The rows differ in token and position. Each attends to two tokens of its cache, and writes the second."""
-    size, limit = len(caches), runner.plan.shape.context
+def _trial_batch(runner: ModelRunner, caches: list[KVCache], size: int, is_draft: bool) -> DecodeBatch:
+    """The rows differ in token and position. Each attends to two tokens of its cache, unless they are a draft's."""
+    limit = runner.plan.shape.context
     tokens = torch.randint(runner.family.text.vocab_size, (size,), generator=torch.Generator().manual_seed(size))
-    pairs = enumerate(zip(tokens.tolist(), caches, strict=True))
+    if is_draft:
+        return runner.batch(runner.verifying_rows(caches[0], tokens.tolist(), 2, 2))
+    pairs = enumerate(zip(tokens.tolist(), caches, strict=False))
     return runner.batch([Row(token, (size + n) % limit, cache, 2 * n + 2, 2 * n + 1) for n, (token, cache) in pairs])

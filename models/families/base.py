@@ -161,6 +161,11 @@ class Family(Anatomy):
         return self.causal and not self.uncapturable
 
     @property
+    def most_drafted(self) -> int:
+        """The most drafted tokens that one step can verify. With them, a step's rows are a power of two."""
+        return 7 if self.batched and self.shares_prefill else 0
+
+    @property
     def frame_group(self) -> int:
         return 1
 

@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from ..placement.footprint import Working
 from .anatomy import LayerStyle
@@ -30,6 +34,30 @@ class Qwen35(Recurrent, Qwen3VL):
         heads, keys, values = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
         channels = 2 * text.linear_num_key_heads * keys + heads * values
         return (channels, text.linear_conv_kernel_dim), (heads, keys, values)
+
+    def advance_in_turn(
+        self, module: Any, hidden: Tensor, inputs: Tensor, state: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The projections run once for all the tokens, so their weights are read once."""
+        count, weight = len(hidden), module.conv1d.weight
+        joined = torch.cat([inputs, module.in_proj_qkv(hidden).permute(1, 2, 0)], -1)  # [1, channels, taps + tokens]
+        windows = joined[0, :, 1:].unfold(1, weight.shape[-1], 1).transpose(0, 1)  # [tokens, channels, taps]
+        mixed = silu((windows.float() * weight[:, 0]).sum(-1)).to(hidden.dtype)
+        query, key, value = mixed.split([module.key_dim, module.key_dim, module.value_dim], -1)
+        query, key = (one.reshape(count, 1, -1, module.head_k_dim) for one in (query, key))
+        value = value.reshape(count, 1, -1, module.head_v_dim)
+        strength = module.in_proj_b(hidden).sigmoid()
+        decay = -module.A_log.float().exp() * softplus(module.in_proj_a(hidden).float() + module.dt_bias)
+        outputs, states = [], []
+        for token in zip(*(one.split(1) for one in (query, key, value, decay, strength)), strict=True):
+            output, state = torch_recurrent_gated_delta_rule(
+                *token, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+            )
+            outputs.append(output)
+            states.append(state)
+        gates = module.in_proj_z(hidden).reshape(-1, module.head_v_dim)
+        normed = module.norm(torch.cat(outputs).reshape(-1, module.head_v_dim), gates)
+        return module.out_proj(normed.reshape(count, 1, -1)), (windows, torch.cat(states))
 
     def layer_working(self, layer: str, item: int, fixed: int) -> Working:
         """Linear attention works in float32, with about ten tensors as wide as its values alive together."""

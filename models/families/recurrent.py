@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .base import Family
 
@@ -16,11 +16,25 @@ class Recurrent(Family):
         """For one sequence: of the convolution's last inputs, in the model's precision, and of the float32 state."""
         raise NotImplementedError
 
+    @property
+    def most_drafted(self) -> int:
+        """Each drafted token leaves a whole state, so there are fewer."""
+        return min(3, super().most_drafted)
+
     def recurrent_modules(self, model: Any) -> list[nn.Module]:
         """The part of each recurrent layer that reads and writes its state."""
         return [
             layer.linear_attn for layer in model.get_submodule(self.decoder).layers if hasattr(layer, "linear_attn")
         ]
+
+    def advance_in_turn(
+        self, module: Any, hidden: Tensor, inputs: Tensor, state: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Takes a few consecutive tokens through such a part, from one sequence's last inputs and state.
+
+        The tokens are [tokens, 1, width], in and out. It also gives the inputs and the state after each of them.
+        """
+        raise NotImplementedError
 
     def is_recurrent(self, layer: str) -> bool:
         return bool(self.text.layer_types[int(layer.rpartition(".")[2])] == "linear_attention")

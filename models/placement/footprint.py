@@ -24,6 +24,12 @@ class Shape:
     chunk: int  # of a prompt
     picture: int  # through the vision tower at once
     batch: int = 1  # sequences in a decode step, with one token each
+    drafts: int = 0  # the most drafted tokens that one step verifies, for a sequence that has the model to itself
+
+    @property
+    def rows(self) -> int:
+        """The most tokens in a decode step."""
+        return max(self.batch, 1 + self.drafts)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Working:
     def at(self, shape: Shape) -> int:
         return (
             self.fixed
-            + max(self.per_chunk_token * shape.chunk, self.decoding(shape.batch))
+            + max(self.per_chunk_token * shape.chunk, self.decoding(shape.rows))
             + self.per_picture_token * shape.picture
             + self.per_context_token * shape.context
             + self.per_context_pair * shape.context**2
@@ -142,6 +148,7 @@ class Footprint:
     uncapturable: str = ""  # why it cannot decode from CUDA graphs, if it cannot
     has_experts: bool = False
     batched: bool = True  # if not, one request runs at a time
+    drafts: int = 0  # as in a Shape
     renames: dict[str, str] = field(default_factory=dict)  # module names in older releases of transformers
     cuts: Cuts | None = None  # None if vLLM cannot run it
 
@@ -158,7 +165,7 @@ class Footprint:
         """What CUDA graphs keep on a card: one layer's working memory, and as much for their inputs and outputs."""
         layers = (part.captured or part.working for part in self.parts if part.role == "layer")
         return GRAPH_SCALARS + max(
-            one.fixed + one.decoding(shape.batch) + one.per_sequence * shape.batch for one in layers
+            one.fixed + one.decoding(shape.rows) + one.per_sequence * shape.rows for one in layers
         )
 
     @property
@@ -177,7 +184,7 @@ class Footprint:
             picture = max(picture, min(chunk, 8 * picture))  # small frames still go through several at a time
         else:
             picture = min(context // 2, chunk * (2 if self.width >= 1024 else 1))
-        return Shape(context, chunk if self.chunked else context, picture, batch if self.batched else 1)
+        return Shape(context, chunk if self.chunked else context, picture, batch if self.batched else 1, self.drafts)
 
 
 def _power_of_two(number: int) -> int:

@@ -21,8 +21,8 @@ StoredText = Annotated[
     PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
     PlainSerializer(Text.to_json),
 ]
-NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint")  # of a reply; its entry holds the reasoning
-STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript")
+NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint", "prediction_tokens")  # of a reply
+STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript", "drafted_tokens", "accepted_tokens")
 TITLE_LENGTH = 60
 
 

@@ -23,8 +23,7 @@ from ...utils.fair_queue import FairQueue
 from ...utils.slots import CancelledError
 from .. import memory
 from ..base import BaseEngine, BaseSequence, Emit
-from ..output import sampler
-from ..output.logprobs import fetch_sampled
+from ..output.logprobs import choose
 from .runner import GenericRunner
 
 
@@ -178,8 +177,7 @@ class GenericEngine(BaseEngine):
         self._check_in(sequence)
         if forced:
             return forced.pop(0)
-        states = [sequence.completion.sampling]
-        [sampled] = fetch_sampled(logits, sampler.sample(logits, states), states)()
+        [sampled] = choose(logits, [sequence.completion.sampling])()
         if reason := sequence.completion.add(sampled):
             raise StoppedError(reason)
         return sampled.token

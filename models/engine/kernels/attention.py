@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...placement.footprint import SPANS
+from ..attention import is_verifying
 from ..kv_cache import Layout
 from . import tables
 from .sums import as_argument, normalized, total, warps_for
@@ -101,8 +102,8 @@ def _attend_to_spans(
     queries: tl.tensor,
     spans: tl.tensor,
     rows: tl.tensor,
-    partial: tl.tensor,  # [spans, heads, size]: the attention within each span
-    log_sums: tl.tensor,  # [spans, heads]: the logarithm of each span's softmax denominator
+    partial: tl.tensor,  # [spans, tokens, heads, size]: the attention within each span
+    log_sums: tl.tensor,  # [spans, tokens, heads]: the logarithm of each span's softmax denominator
     column: tl.tensor,
     scale: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -112,6 +113,7 @@ def _attend_to_spans(
     GROUP_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,  # rows that share their spans, as a draft's do. Each sees the keys up to its own
 ) -> None:
     """One program for each span and KV head."""
     span, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -124,23 +126,29 @@ def _attend_to_spans(
         values = tl.multiple_of(tl.load(rows + row * COLUMNS + column + 1).to(pointer), 16)
         within = tl.arange(0, SIZE_BLOCK)
         in_head, place = within < SIZE, kv_head * SIZE + within
-        in_group, heads = tl.arange(0, GROUP_BLOCK) < GROUP, kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
+        members = tl.arange(0, GROUP_BLOCK)
+        in_group, later = members < TOKENS * GROUP, members // GROUP
+        heads = later * (KV_HEADS * GROUP) + kv_head * GROUP + members % GROUP  # counted on through the later rows
+        if TOKENS > 1:
+            in_group &= tl.load(rows + (row + later) * COLUMNS + SPAN_COUNT, in_group, 0) > 0
+            own_end = tl.minimum(tl.load(rows + (row + later) * COLUMNS + NEW_TOKEN, in_group, 0).to(tl.int32) + 1, end)
         is_real = in_group[:, None] & in_head[None, :]
         query = tl.load(queries + (row * KV_HEADS * GROUP + heads[:, None]) * SIZE + within[None, :], is_real, 0.0)
-        highest, mass = tl.full([GROUP_BLOCK], float("-inf"), tl.float32), tl.full([GROUP_BLOCK], 0.0, tl.float32)
+        highest, mass = tl.full([GROUP_BLOCK], -1e30, tl.float32), tl.full([GROUP_BLOCK], 0.0, tl.float32)
         output = tl.full([GROUP_BLOCK, SIZE_BLOCK], 0.0, tl.float32)
         for first in range(start, end, KEY_BLOCK):
             tokens = first + tl.arange(0, KEY_BLOCK)
             offsets = tokens[:, None].to(tl.int64) * (KV_HEADS * SIZE) + place[None, :]
             is_cached = (tokens < end)[:, None] & in_head[None, :]
             scores = tl.dot(query, tl.trans(tl.load(keys + offsets, is_cached, 0.0)), input_precision="ieee") * scale
-            scores = tl.where((tokens < end)[None, :], scores, float("-inf"))
+            scores = tl.where(tokens[None, :] < (own_end[:, None] if TOKENS > 1 else end), scores, float("-inf"))
             higher = tl.maximum(highest, tl.max(scores, 1))
             odds, shrink = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
             block = tl.load(values + offsets, is_cached, 0.0)
             output = output * shrink[:, None] + tl.dot(odds.to(block.dtype), block, input_precision="ieee")
             mass, highest = mass * shrink + tl.sum(odds, 1), higher
-        results = span * KV_HEADS * GROUP + heads
+        mass = tl.maximum(mass, 1e-30)  # a span may lie wholly after a row's own token
+        results = span * (TOKENS * KV_HEADS * GROUP) + heads
         tl.store(partial + results[:, None] * SIZE + within[None, :], output / mass[:, None], is_real)
         tl.store(log_sums + results, highest + tl.log(mass), in_group)
 
@@ -157,6 +165,7 @@ def _join_spans(
     SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
     SPAN_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
     """One program for each row and head. A row that only pads the batch has no spans, and gets zeros."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -164,10 +173,11 @@ def _join_spans(
     first, count = tl.load(rows + row * COLUMNS + FIRST_SPAN), tl.load(rows + row * COLUMNS + SPAN_COUNT)
     within = tl.arange(0, SIZE_BLOCK)
     in_head = within < SIZE
+    own = row % TOKENS * HEADS + head
     if count <= 1:
-        joined = tl.load(partial + (first * HEADS + head) * SIZE + within, in_head & (count == 1), 0.0)
+        joined = tl.load(partial + (first * (TOKENS * HEADS) + own) * SIZE + within, in_head & (count == 1), 0.0)
     else:
-        is_own, results = tl.arange(0, SPAN_BLOCK) < count, (first + tl.arange(0, SPAN_BLOCK)) * HEADS + head
+        is_own, results = tl.arange(0, SPAN_BLOCK) < count, (first + tl.arange(0, SPAN_BLOCK)) * (TOKENS * HEADS) + own
         logs = tl.load(log_sums + results, is_own, -1e30)
         weights = tl.exp(logs - tl.max(logs, 0))
         parts = tl.load(partial + results[:, None] * SIZE + within[None, :], is_own[:, None] & in_head[None, :], 0.0)
@@ -229,13 +239,16 @@ class BatchedAttention:
     def attend(self, layer: int, queries: Tensor, scale: float | None, gated_query: Tensor | None = None) -> Tensor:
         """[rows, heads, size] in, and [rows, heads * size] out."""
         (count, heads, size), rows = queries.shape, self.tables.rows(queries.device)
-        partial = queries.new_empty(SPANS + count, heads, size, dtype=torch.float32)
-        log_sums, output = partial.new_empty(SPANS + count, heads), queries.new_empty(count, heads * size)
-        is_wide = size > 128 or queries.dtype == torch.float32
-        _attend_to_spans[SPANS + count, self.layout.heads](
+        tokens, spans = (triton.next_power_of_2(count), SPANS) if is_verifying() else (1, SPANS + count)
+        partial = queries.new_empty(spans, tokens, heads, size, dtype=torch.float32)
+        log_sums, output = partial.new_empty(spans, tokens, heads), queries.new_empty(count, heads * size)
+        group_block = _block(tokens * self.groups["GROUP"])
+        is_wide = size > 128 or group_block > 32 or queries.dtype == torch.float32
+        _attend_to_spans[spans, self.layout.heads](
             *(queries, self.tables.spans(queries.device), rows, partial, log_sums, self.tables.columns[layer]),
             size**-0.5 if scale is None else scale,
-            GROUP_BLOCK=_block(self.groups["GROUP"]),
+            GROUP_BLOCK=group_block,
+            TOKENS=tokens,
             KEY_BLOCK=_block(min(SHORTEST_SPAN, KEY_BLOCK_BYTES // (_block(size) * queries.element_size()))),
             **self.sizes,
             **self.groups,
@@ -243,7 +256,16 @@ class BatchedAttention:
         )
         gates = as_argument(gated_query)
         _join_spans[count, heads](
-            partial, log_sums, rows, gates, output, HEADS=heads, SPAN_BLOCK=SPANS, **self.sizes, num_warps=8
+            partial,
+            log_sums,
+            rows,
+            gates,
+            output,
+            HEADS=heads,
+            SPAN_BLOCK=SPANS,
+            TOKENS=tokens,
+            **self.sizes,
+            num_warps=8,
         )
         return output
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...conversation import Progress
 from ..experts import experts_in
+from ..graphs import draft_sizes
 from ..joining import is_bare, spare_rooms
 from ..kv_cache import Layout
 from ..loading.loader import Loaded
@@ -16,6 +17,7 @@ from ..packed import Matrix, PackedLinear
 from . import chunked_delta, experts, products, trials
 from .attention import BatchedAttention
 from .fused import FusedLayer, LinearAttention
+from .tables import SHORTEST_SPAN
 
 Item = TypeVar("Item")
 Trial = Callable[[], None]
@@ -24,7 +26,7 @@ Trial = Callable[[], None]
 @torch.no_grad()
 def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], None]) -> BatchedAttention | None:
     """`layout` is that of the caches, if attention can be batched. Raises if a trial fails, which spoils the model."""
-    family, dtype, max_batch = loaded.family, getattr(torch, loaded.plan.dtype), loaded.plan.shape.batch
+    family, dtype, max_batch = loaded.family, getattr(torch, loaded.plan.dtype), loaded.plan.shape.rows
     batched = BatchedAttention(layout, family.heads, max_batch) if layout else None
     fused = _fuse(loaded, batched) if batched else []
     packed = [layer for layer in _modules(loaded) if isinstance(layer, PackedLinear) and layer.weight.is_cuda]
@@ -47,9 +49,14 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
         for index in _one_of_each(batched.layout.devices, batched.layout.devices.get):
             room = spare_rooms(loaded)[batched.layout.devices[index]]
             pending.append(functools.partial(trials.try_attention, batched, index, max_batch, room))
+            for count in draft_sizes(loaded.plan.shape.drafts):
+                length = trials.LONG_DRAFT_ROW if count > loaded.plan.shape.drafts else 2 * SHORTEST_SPAN
+                pending.append(functools.partial(trials.try_drafts_attention, batched, index, count, length, room))
         tokens = min(chunked_delta.TOKEN_BLOCK + 3, loaded.plan.shape.chunk)  # so that the state crosses a block's end
         for index, mixer in _one_of_each(recurrent.items(), lambda pair: _kind(pair[1].module)):
             pending.append(functools.partial(trials.try_chunked_delta, mixer, batched.layout, index, tokens))
+            for count in draft_sizes(loaded.plan.shape.drafts)[:1]:
+                pending.append(functools.partial(trials.try_drafts_delta, mixer, family, batched, index, count))
         for index, one in _one_of_each(enumerate(fused), lambda pair: _kind(pair[1].layer)):
             rotated = 2 * len(loaded.model.get_submodule(family.decoder).rotary_emb.inv_freq)
             for rows in trials.row_counts(max_batch):

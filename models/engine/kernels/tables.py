@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...placement.footprint import SPANS
+from ..attention import is_verifying
 from ..kv_cache import Layout, Row
 
 SHORTEST_SPAN = 64
@@ -41,12 +42,15 @@ class CacheTables:
     def fill(self, batch: list[Row]) -> None:
         rows, spans = (np.zeros(shape, np.int64) for shape in self.shapes)
         lines: list[tuple[int, int, int]] = []
-        cuts = cut_into_spans([(row.start, row.index + 1) for row in batch])
-        for number, (row, own) in enumerate(zip(batch, cuts, strict=True)):
+        is_shared = is_verifying()  # all the rows then have the last one's spans
+        cuts = cut_into_spans([(row.start, row.index + 1) for row in (batch[-1:] if is_shared else batch)])
+        for number, row in enumerate(batch):
+            own = cuts[0 if is_shared else number]
             assert row.index < row.cache.capacity  # a kernel would write beyond the cache
             tensors = [*row.cache.buffers.values(), *(part for state in row.cache.states.values() for part in state)]
-            rows[number] = [len(lines), len(own), row.index, *map(Tensor.data_ptr, tensors)]
-            lines += [(number, start, end) for start, end in own]
+            rows[number] = [0 if is_shared else len(lines), len(own), row.index, *map(Tensor.data_ptr, tensors)]
+            if not (is_shared and number):
+                lines += [(number, start, end) for start, end in own]
         spans[: len(lines)] = lines
         both = torch.from_numpy(np.concatenate([rows, spans], axis=None)).pin_memory()
         for table in self.tables.values():

@@ -1,7 +1,7 @@
 """Runs each kernel beside the plain path, on a card and with the model's own weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,7 @@ from .tables import SHORTEST_SPAN
 from .tiles import FEW_ROWS, PROMPT_ROWS
 
 LONG_ROW = 16_411  # tokens. Each span then takes several turns of its loop, and the last one ends within a block
+LONG_DRAFT_ROW = 4_300  # the same before a draft, where two turns of the loop suffice
 NEAR_A_TIE = 0.2  # in deviations of a router's logits: so near, rounding may decide between two experts
 
 
@@ -92,29 +93,66 @@ def try_chunked_delta(mixer: LinearAttention, layout: Layout, index: int, tokens
 
 
 def try_attention(batched: BatchedAttention, layer: int, max_batch: int, room: int) -> None:
-    """Tries a row as long as a video's, a row of one span and a short row, each with a cache of its own.
+    """Tries a row as long as a video's, a row of one span and a short row, each with a cache of its own."""
+    layout = batched.layout
+    ranges = [(3, _fitting(layout, LONG_ROW, room)), (0, SHORTEST_SPAN + 6), (0, 3)][:max_batch]
+    _try_rows(
+        batched, layer, lambda: [Row(0, 0, noisy_layer(layout, layer, end), end - 1, start) for start, end in ranges]
+    )
 
-    Where the card's `room` in bytes could not hold the long row twice, the row is shorter.
-    """
+
+def try_drafts_attention(batched: BatchedAttention, layer: int, count: int, tokens: int, room: int) -> None:
+    """Tries so many rows that share a cache of about so many tokens. The last span begins among those rows."""
+    end = _fitting(batched.layout, tokens, room) // SHORTEST_SPAN * SHORTEST_SPAN + 1
+
+    def rows() -> list[Row]:
+        cache = noisy_layer(batched.layout, layer, end)
+        return [Row(0, 0, cache, index) for index in range(end - count, end)]
+
+    with attention.verifying():
+        _try_rows(batched, layer, rows)
+
+
+def _fitting(layout: Layout, tokens: int, room: int) -> int:
+    """So many tokens, or fewer if the card's `room` in bytes could not hold one layer's cache of them twice."""
+    token_bytes = 2 * layout.heads * layout.size * layout.dtype.itemsize
+    return min(tokens, max(room // (2 * token_bytes), SHORTEST_SPAN + 6))
+
+
+def _try_rows(batched: BatchedAttention, layer: int, new_rows: Callable[[], list[Row]]) -> None:
     layout = batched.layout
     activate(device := layout.devices[layer])
-    token_bytes = 2 * layout.heads * layout.size * layout.dtype.itemsize
-    longest = min(LONG_ROW, max(room // (2 * token_bytes), SHORTEST_SPAN + 6))
-    ranges = [(3, longest), (0, SHORTEST_SPAN + 6), (0, 3)][:max_batch]
-    query, key, value = [
-        noise(len(ranges), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
-        for seed, heads in enumerate((batched.heads, layout.heads, layout.heads), start=1)
-    ]
 
     def attend(way: BatchedAttention | None) -> list[Tensor]:
-        rows = [Row(0, 0, noisy_layer(layout, layer, end), end - 1, start) for start, end in ranges]
+        rows = new_rows()
+        query, key, value = [
+            noise(len(rows), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
+            for seed, heads in enumerate((batched.heads, layout.heads, layout.heads), start=1)
+        ]
         (batch := DecodeBatch(rows, put, way)).begin()
         output = batch.attention(SimpleNamespace(layer_idx=layer, is_causal=True), query, key, value, None)
-        cached = [half for row in rows for half in row.cache.span(layer, 0, row.index + 1)]
+        last_rows = {id(row.cache): row for row in rows}.values()
+        cached = [half for row in last_rows for half in row.cache.span(layer, 0, row.index + 1)]
         return [output.cpu(), *(half[0].transpose(0, 1).cpu() for half in cached)]
 
     for got, expected in zip(attend(batched), attend(None), strict=True):
         _compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
+
+
+def try_drafts_delta(mixer: LinearAttention, family: Any, batched: BatchedAttention, layer: int, count: int) -> None:
+    """Compares the output of so many consecutive tokens, and the states that each of them leaves."""
+    layout = batched.layout
+    activate(device := layout.recurrent[layer])
+    caches = NoisyCaches(layout, count, count, own_states=True).caches
+    normed = noise(count, family.text.hidden_size, dtype=layout.dtype, device=device)
+    output, states = family.advance_in_turn(mixer.module, normed[:, None], *caches[0].states[layer])
+    expected = [one.cpu() for one in (output, *states)]
+    with attention.verifying():
+        batched.tables.fill([Row(0, 0, cache, index) for index, cache in enumerate(caches)])
+        output = mixer(normed, (normed, normed)).float().sum(1)
+    states = [torch.cat([cache.states[layer][part].cpu() for cache in caches]) for part in (0, 1)]
+    for got, wanted in zip((output, *states), expected, strict=True):
+        _compare(Text("the fused layer"), got, wanted, FOR_A_LAYER * TOLERANCES[layout.dtype])
 
 
 def try_layer(fused: FusedLayer, batched: BatchedAttention, index: int, rotated: int, rows: int) -> None:

@@ -75,6 +75,13 @@ class Completion:
         return min(self.request.generation.max_new_tokens, room)
 
     @property
+    def has_grammar(self) -> bool:
+        return self._constraint is not None
+
+    def forced_tokens(self) -> list[int]:
+        return self._constraint.forced_tokens() if self._constraint else []
+
+    @property
     def _calls(self) -> list[ToolCall]:
         return self._constraint.calls if self._constraint else []
 

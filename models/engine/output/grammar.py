@@ -122,6 +122,10 @@ class Constraint:
             bits[token // 8] ^= 1 << token % 8
         return bits
 
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, where the grammar leaves only one text."""
+        return list(self._matcher.compute_ff_tokens()) if self._is_active and not self._think_tokens else []
+
     def consume(self, token: int) -> None:
         if token in self._think_tokens:
             self._is_active = False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..transfer import fetch, put
-from .sampler import SamplingState
+from .sampler import SamplingState, sample
 
 LOWEST = -9999.0  # JSON has no minus infinity, and this is what OpenAI gives in its place
 
@@ -16,6 +16,11 @@ LOWEST = -9999.0  # JSON has no minus infinity, and this is what OpenAI gives in
 class Sampled:
     token: int
     logprobs: list[tuple[int, float]] = field(default_factory=list)  # the token's own, then the likeliest tokens'
+
+
+def choose(logits: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
+    """Samples a token for each row. The host waits only in the function that this returns."""
+    return fetch_sampled(logits, sample(logits, states), states)
 
 
 def fetch_sampled(logits: Tensor, tokens: Tensor, states: list[SamplingState]) -> Callable[[], list[Sampled]]:
