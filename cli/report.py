@@ -138,6 +138,9 @@ def _comparisons(main: dict[str, Any], found: Measurements) -> Iterator[tuple[st
     )
     if most := main.get("most_tokens_per_second"):
         yield "Share of the memory bandwidth", f"{rate / most:.0%}"
+    if drafts := main.get("drafts"):
+        yield "Drafted tokens that were accepted", f"{drafts['accepted']} of {drafts['drafted']}"
+        yield "Tokens a second, with drafts", f"{drafts['tokens_per_second']:.1f}"
     yield "Tokens a second, eager", speed(main.get("eager"), no_graphs)
     yield "Tokens a second, stock transformers", speed(found.stock, "")
     yield f"Tokens a second, {main['users']} users together", f"{main['together']['tokens_per_second']:.1f}"

@@ -102,6 +102,8 @@ class Reply(Fields):
     boxes: list[Box]
     first_token_seconds: float
     tokens_per_second: float
+    drafted_tokens: int  #: Those that were guessed, and checked by the model.
+    accepted_tokens: int  #: Of those, the ones that were right.
     run: Run
 
     @property

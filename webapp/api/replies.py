@@ -81,11 +81,16 @@ def _entry(one: TokenLogprob) -> Json:
 def usage(replies: dict[int, Reply]) -> Json:
     """The prompt counts once, however many choices there are."""
     first, written = replies[0], sum(reply.completion_tokens for reply in replies.values())
+    drafted, accepted = (sum(reply.prediction_tokens[place] for reply in replies.values()) for place in (0, 1))
     return {
         "prompt_tokens": first.prompt_tokens,
         "completion_tokens": written,
         "total_tokens": first.prompt_tokens + written,
         "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": drafted - accepted,
+        },
     }
 
 
@@ -97,5 +102,7 @@ def extras(replies: Sequence[Reply], request_notes: list[str]) -> Json:
         "media": [shown.to_json() for shown in first.media],
         "boxes": [box.to_json() for box in first.boxes],
         "transcript": [*map(asdict, first.transcript)],
+        "drafted_tokens": sum(reply.drafted_tokens for reply in replies),
+        "accepted_tokens": sum(reply.accepted_tokens for reply in replies),
         "run": first.run,
     }

@@ -27,7 +27,7 @@ UNSUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "verbosity": "medium",
 }
-WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
+WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier"}
 WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
 # Clients demand some name, and "any" or "default" means no model. A real one has a version, an owner or a known family.
 REAL_MODEL = re.compile(r"[\d/:]|llava|llama|qwen|gemma|gemini|[mp]i[sx]tral|moondream|smol|intern|minicpm|claude|gpt")
@@ -70,6 +70,19 @@ class Turn(BaseModel):
         if self.role == "assistant":
             return Message("assistant", parts, tuple(call.to_call() for call in called), reasoning=self.reasoning or "")
         return Message("user" if self.role == "user" else "system", parts)
+
+
+class PredictedText(BaseModel):
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[PredictedText], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class StreamOptions(BaseModel):
@@ -120,6 +133,7 @@ class ChatRequest(MediaRequest):
     function_call: Literal["none", "auto"] | Function | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     echo: bool | None = None
@@ -181,6 +195,7 @@ class ChatRequest(MediaRequest):
         schema = self.response_format.to_schema() if self.response_format else None
         form = {"schema": schema, "prefix": prefix, "echo": bool(self.echo), **self._tool_options()}
         form["cache_salt"] = self.cache_salt or ""
+        form["prediction"] = self.prediction.text if self.prediction else ""
         stop = tuple(self.stop)
         return Request(messages, generation, stop, self.alternatives, transcribed=bool(self.transcribed), **form)
 

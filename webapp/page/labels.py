@@ -89,4 +89,7 @@ class Labels:
             t("{rate:.1f} tokens/s", rate=reply.tokens_per_second),
             t("{cached:,} of {total:,} tokens reused", cached=reply.cached_tokens, total=reply.prompt_tokens),
         ]
+        if reply.drafted_tokens:
+            counts = {"accepted": reply.accepted_tokens, "drafted": reply.drafted_tokens}
+            figures.append(t("{accepted:,} of {drafted:,} drafted tokens accepted", **counts))
         return " · ".join(filter(None, [self.ending(reply), *figures * bool(reply.completion_tokens)]))
