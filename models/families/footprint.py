@@ -119,11 +119,19 @@ def _layer_cost(layer: Any, read: int, is_fused: bool, is_nf4: bool) -> TokenCos
 
 
 def _with_kernels(family: Anatomy, working: Working, layer: Any, is_split: bool) -> Working:
-    """Adds the float32 partial sums that the kernels leave: one for each span of keys, and each split of a product."""
+    """Adds the float32 partial sums that the kernels leave: one for each span of keys, and each split of a product.
+
+    A draft's tokens share their spans, and each has sums of its own for all of them.
+    """
     span = family.heads * (family.head_size + 1) * 4
     linears = [module for module in layer.modules() if isinstance(module, nn.Linear) and is_split]
     sums = max((4 * one.out_features * most_splits(one.in_features, one.out_features) for one in linears), default=0)
-    return replace(working, fixed=working.fixed + SPANS * span, per_sequence=working.per_sequence + span + sums)
+    return replace(
+        working,
+        fixed=working.fixed + SPANS * span,
+        per_sequence=working.per_sequence + span + sums,
+        per_drafted_token=SPANS * span,
+    )
 
 
 def _untied(family: Anatomy) -> set[int]:

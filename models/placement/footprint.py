@@ -41,17 +41,19 @@ class Working:
     per_sequence: int = 0  # of a decode step
     per_state: int = 0  # the same, for copies of a recurrent state
     per_decode_step: int = 0
+    per_drafted_token: int = 0  # of a step that verifies a draft, beyond what any row takes
     per_picture_token: int = 0
     per_context_token: int = 0
     per_context_pair: int = 0  # for a bias between every two positions
 
-    def decoding(self, batch: int) -> int:
-        return self.per_decode_step + (self.per_sequence + self.per_state) * batch
+    def decoding(self, shape: Shape) -> int:
+        row = self.per_sequence + self.per_state
+        return self.per_decode_step + max(row * shape.batch, row + (row + self.per_drafted_token) * shape.drafts)
 
     def at(self, shape: Shape) -> int:
         return (
             self.fixed
-            + max(self.per_chunk_token * shape.chunk, self.decoding(shape.rows))
+            + max(self.per_chunk_token * shape.chunk, self.decoding(shape))
             + self.per_picture_token * shape.picture
             + self.per_context_token * shape.context
             + self.per_context_pair * shape.context**2
@@ -87,6 +89,14 @@ class Part:
     def cache(self, context: int) -> int:
         """What one sequence keeps here. A recurrent state is kept twice: as it is now, and as a snapshot."""
         return self.kv_per_token * context + 2 * self.state
+
+    def draft_states(self, shape: Shape) -> int:
+        """The recurrent states that are set aside at load, one for each drafted token of a step."""
+        return self.state * shape.drafts if self.role == "layer" else 0
+
+    def held(self, shape: Shape) -> int:
+        """All that the part keeps between steps."""
+        return self.weights + self.cache(shape.context) + self.draft_states(shape)
 
     def peak(self, shape: Shape) -> int:
         """A cache changes size between steps, one layer's keys or values at a time, and needs room for those."""
@@ -149,6 +159,7 @@ class Footprint:
     has_experts: bool = False
     batched: bool = True  # if not, one request runs at a time
     drafts: int = 0  # as in a Shape
+    draft_head: Part | None = None  # the checkpoint's own, if that is to draft
     renames: dict[str, str] = field(default_factory=dict)  # module names in older releases of transformers
     cuts: Cuts | None = None  # None if vLLM cannot run it
 
@@ -161,12 +172,25 @@ class Footprint:
         parts = self.parts if quantize == "none" else self.quantized[quantize]
         return replace(self, parts=parts, quantized={})
 
+    def drafting(self, drafts: int, with_head: bool) -> "Footprint":
+        """The model as it runs with such drafts. The draft head counts as part of the norm whose output it reads."""
+        if not (with_head and (head := self.draft_head)):
+            return replace(self, drafts=drafts, draft_head=None)
+        norm = next(part for part in self.parts if part.name == head.tied_to)
+        joined = replace(
+            norm,
+            weights=norm.weights + head.weights,
+            kv_per_token=head.kv_per_token,
+            state=head.state,
+            working=head.working,
+        )
+        return replace(self, drafts=drafts, parts=tuple(joined if part is norm else part for part in self.parts))
+
     def graph_memory(self, shape: Shape) -> int:
         """What CUDA graphs keep on a card: one layer's working memory, and as much for their inputs and outputs."""
         layers = (part.captured or part.working for part in self.parts if part.role == "layer")
-        return GRAPH_SCALARS + max(
-            one.fixed + one.decoding(shape.rows) + one.per_sequence * shape.rows for one in layers
-        )
+        rows = shape.batch + (1 + shape.drafts if shape.drafts else 0)  # the verifying steps have graphs of their own
+        return GRAPH_SCALARS + max(one.fixed + one.decoding(shape) + one.per_sequence * rows for one in layers)
 
     @property
     def vision_weights(self) -> int:

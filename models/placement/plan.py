@@ -16,7 +16,10 @@ DeviceMap = dict[str, Place]  # as transformers takes it: a name may be that of 
 
 @dataclass
 class Share:
-    """One card's part in a plan. `kv_cache` includes `states`, and `working` includes `vision_copy` and `graphs`."""
+    """One card's part in a plan.
+
+    `kv_cache` includes `states`, and `working` includes `vision_copy`, `graphs` and `draft_states`.
+    """
 
     card: Card
     reserve: int
@@ -26,11 +29,17 @@ class Share:
     states: int = 0  # what the recurrent layers keep for one sequence
     vision_copy: int = 0
     graphs: int = 0
+    draft_states: int = 0
     holds: list[str] = field(default_factory=list)  # in words: the vision side, runs of layers, the head
 
     @property
     def planned(self) -> int:
         return self.weights + self.kv_cache + self.working
+
+    @property
+    def set_aside(self) -> int:
+        """The working memory that is taken at load, and kept."""
+        return self.vision_copy + self.graphs + self.draft_states
 
     @property
     def room(self) -> int:
@@ -148,13 +157,15 @@ def tally(
             Text("embedding") if "embedding" in roles else "",
             _runs([number for number, name in enumerate(layers) if assignment[name] == card.gpu]),
             Text("head") if "head" in roles else "",
+            Text("draft head") if footprint.draft_head and "norm" in roles else "",
         ]
         share = Share(card, reserve, holds=list(filter(None, holds)) or ([Text("norm")] if parts else []))
         share.weights = sum(part.weights for part in parts)
         share.kv_cache = sum(part.cache(shape.context) for part in parts)
         share.states = sum(part.cache(0) for part in parts)
         share.graphs = graphs if any(not part.is_vision for part in parts) else 0
-        share.working = share.graphs + max((part.peak(shape) for part in parts), default=0)
+        share.draft_states = sum(part.draft_states(shape) for part in parts)
+        share.working = share.set_aside + max((part.peak(shape) for part in parts), default=0)
         shares.append(share)
     return shares
 

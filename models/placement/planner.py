@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -85,6 +86,7 @@ class Planner:
             is_first_loss = quantize == "none" and len(choices) > 1 and not self.footprint.packed_bits
             floor = BEFORE_QUANTIZING if is_first_loss else SHORTEST
             if plan := self._longest(quantize, wanted, demanded or min(wanted, floor)):
+                plan = self._with_drafts(plan)
                 self._add_vision_copies(plan)
                 plan.notes += self._explain(plan, wanted)
                 return plan
@@ -124,8 +126,36 @@ class Planner:
         plain.notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
         return plain
 
-    def _place(self, quantize: Quantize, context: int, graphs: bool = False) -> Plan:
-        footprint, reserve = self.footprint.at(quantize), self.settings.reserve
+    def _with_drafts(self, plain: Plan) -> Plan:
+        """Adds as much drafting as fits beside a plan's precision, context and graphs, on the cards that it uses."""
+        most, has_head = self.footprint.drafts, bool(self.footprint.draft_head)
+        if not most:
+            return plain
+        lengths = [most >> halvings for halvings in range(most.bit_length())]  # so that the rows stay a power of two
+        options = itertools.product([True, False] if has_head else [False], lengths)
+        plans = (self._place(plain.quantize, plain.shape.context, plain.graphs, *option) for option in options)
+        places = set(plain.assignment.values())
+        is_bound = self.settings.placement == "fewest" or self._slow_cards  # else every card is welcome
+        plan = next(
+            (one for one in plans if one.fits and (not is_bound or {*one.assignment.values()} <= places)), plain
+        )
+        plan.notes = plain.notes
+        if not plan.shape.drafts:
+            plan.notes.append(Text("There is no room to draft tokens, which is slower. A lower --context makes some."))
+        elif has_head and not plan.footprint.draft_head:
+            plan.notes.append(
+                Text("There is no room for the checkpoint's draft head, which is slower. A lower --context makes some.")
+            )
+        elif plan.shape.drafts < most:
+            plan.notes.append(
+                Text("Drafts are shortened from {most} tokens to {count}, to fit.", most=most, count=plan.shape.drafts)
+            )
+        return plan
+
+    def _place(
+        self, quantize: Quantize, context: int, graphs: bool = False, draft_head: bool = False, drafts: int = 0
+    ) -> Plan:
+        footprint, reserve = self.footprint.at(quantize).drafting(drafts, draft_head), self.settings.reserve
         shape = footprint.shape(context, self.settings.max_pixels, self.settings.max_batch)
         for_graphs = footprint.graph_memory(shape) if graphs else 0
 
@@ -185,7 +215,7 @@ class Planner:
             return
         size, work = plan.footprint.vision_weights, max(part.peak(plan.shape) for part in vision)
         for index, share in enumerate(plan.shares):
-            grown = replace(share, vision_copy=size, working=size + max(share.working, work + share.graphs))
+            grown = replace(share, vision_copy=size, working=size + max(share.working, work + share.set_aside))
             if (share.holds or self._can_help(share.card)) and share.card.gpu not in homes and grown.room >= size // 2:
                 plan.shares[index] = replace(grown, holds=share.holds or [Text("vision")])
 

@@ -28,7 +28,7 @@ def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -
     As many cards as can get a layer, the roomiest first. A card that has no room for one changes nothing for the rest.
     """
     runs = _tabulate(footprint, shape)
-    one_layer = max(part.weights + part.cache(shape.context) for part in runs.units[1])
+    one_layer = max(part.held(shape) for part in runs.units[1])
 
     def best_order(chosen: list[Card], least_layers: int) -> tuple[list[Card], float, int]:
         order, room = chosen, _best_room(runs, chosen, reserve, least_layers)
@@ -82,7 +82,7 @@ def _tabulate(footprint: Footprint, shape: Shape) -> Runs:
             units[-1].append(part)
         else:
             units.append([part])
-    held = np.cumsum([0] + [sum(p.weights + p.cache(shape.context) for p in unit) for unit in units])
+    held = np.cumsum([0] + [sum(p.held(shape) for p in unit) for unit in units])
     layers = np.cumsum([0] + [sum(p.role == "layer" for p in unit) for unit in units])
     peaks = np.array([max(p.peak(shape) for p in unit) for unit in units])
     cost = (held[None, :] - held[:, None]).astype(np.float64)
