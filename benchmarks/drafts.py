@@ -1,4 +1,4 @@
-"""Real weights: what drafts without a model of their own gain, and what they cost. Simulated: a verifying step's bytes."""
+"""Real weights: what lookup and a prediction gain, and what drafts cost. Simulated: a verifying step's bytes."""
 
 import argparse
 import statistics
@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from gradio import media
 
 from benchmarks.result import Result
 from models.conversation import Sender
+from models.engine.attention import verifying
 from models.engine.drafts.base import Draft, Drafter
 from models.engine.drafts.length import Speculation
 from tests import checkpoints, pdfs

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import av
 import numpy as np
@@ -45,10 +46,13 @@ class Cost:
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
-    piece = _film(folder / "piece.mp4")
-    long = repeat(piece, folder / "long.mp4", 240 // PIECE_SECONDS, PIECE_SECONDS)
-    short = repeat(piece, folder / "short.mp4", 184 // PIECE_SECONDS, PIECE_SECONDS)
+    long = four_minutes(folder)
+    short = repeat(folder / "piece.mp4", folder / "short.mp4", 184 // PIECE_SECONDS, PIECE_SECONDS)
     return [*_frames(long, folder), _sampling(short, folder, options.repeats)]
+
+
+def four_minutes(folder: Path) -> Path:
+    return repeat(_film(folder / "piece.mp4"), folder / "long.mp4", 240 // PIECE_SECONDS, PIECE_SECONDS)
 
 
 def _frames(path: Path, folder: Path) -> list[Result]:
@@ -103,7 +107,7 @@ def _stages(path: Path, view: View) -> list[float]:
 
 def _sampling(path: Path, folder: Path, repeats: int) -> Result:
     """Each question has a program of its own, so that nothing is cached. The model is a mock in this process."""
-    costs: dict[str, list[float]] = {"even": [], "auto": []}
+    costs: dict[Literal["even", "auto"], list[float]] = {"even": [], "auto": []}
     shown = set()
     with Watchman() as server:
         for number, sampling in enumerate([*costs] * repeats):

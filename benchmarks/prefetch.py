@@ -11,7 +11,7 @@ from gradio import media
 from benchmarks.result import Result
 from benchmarks.speed import FRAMES, QUESTION, unseen_copy
 from benchmarks.timing import server_answer
-from tests.program import Server, asking, until
+from tests.program import Server, asking, part, run_json, until
 from tests.tab import Tab
 
 TOKENS = 96
@@ -38,8 +38,13 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
             beside.append(others_speed(number + 1))
             _wait_for(tab, second, key, "Ready")
             ahead.append(_first_token(tab, second, key))
+        clip = unseen_copy(source, folder / "clip.mp4", 0)
+        by_api = server_answer(server.client, [asking(QUESTION, part(clip, "video"))], 2).first_token
+    by_ask = run_json("ask", QUESTION, "--attach", clip, "--max-new-tokens", 2, *flags)["first_token_seconds"]
     median = statistics.median
     return [
+        Result("The first token through the API, against the page with no prefetch (s)", median(without), by_api),
+        Result("The first token of `ask` once it has loaded, against the same (s)", median(without), by_ask),
         Result("From Send to the first token, once the box says Ready (s)", median(without), median(ahead), most=0.1),
         Result("Another user's tokens a second during a prefetch", median(alone), median(beside), least=0.9),
     ]

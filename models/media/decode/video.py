@@ -209,7 +209,7 @@ def _scan(
 
 def side_data(frame: Any, kind: str) -> bytes | None:
     """`frame.side_data` would make a reference cycle, which keeps the frame's pixels until the next collection."""
-    found = SideDataContainer(frame).get(kind)
+    found = SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
     return None if found is None else bytes(found)
 
 
