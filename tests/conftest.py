@@ -91,11 +91,17 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def rig(tmp_path):
-    """Makes simulated cards: `rig("4x24GiB").env` for a child process, or `.attach()` for this one."""
+def rig(tmp_path, monkeypatch):
+    """Makes simulated cards: `rig("4x24GiB").env` for a child process, or `.attach()` for this one.
+
+    The interpreter takes seconds over the kernels' longest trials, so in this process those are short unless asked for.
+    """
     made = []
 
-    def make(cards, **options):
+    def make(cards, long_trials=False, **options):
+        if options.get("triton") and not long_trials:
+            for name in ("LONG_ROW", "LONG_DRAFT_ROW"):
+                monkeypatch.setattr(f"models.engine.kernels.trials.{name}", 140)
         made.append(Rig(tmp_path / f"rig{len(made)}", cards, **options))
         return made[-1]
 

@@ -243,7 +243,7 @@ def one_turn_of_each_expert(monkeypatch):
     ],
 )
 def test_the_trials_take_the_paths_of_a_long_video(family, spoil, checkpoint, rig, monkeypatch):
-    rig("24GiB", triton=True).attach()
+    rig("24GiB", triton=True, long_trials=True).attach()
     spoil(monkeypatch)
     with running(checkpoint(family), graphs="off") as model:
         assert "than the plain path" in why_not(model.plan)
