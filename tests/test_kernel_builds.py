@@ -1,6 +1,7 @@
 """Every kernel compiles for real cards, at the sizes of real models, and fits their registers and shared memory."""
 
 import ast
+import contextlib
 import itertools
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ pytest.importorskip("triton")
 
 from models.checkpoints.formats import INT8_ROWS, Format
 from models.engine import kernels
+from models.engine.attention import verifying
 from models.engine.kernels import chunked_delta, delta, experts, products, sums
 from models.engine.kernels.attention import BatchedAttention, HeadNorms
 from models.engine.kv_cache import Layout
@@ -23,6 +25,7 @@ SHARED_MEMORY = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (12, 0): 99} 
 GPTQ, FP8_BLOCKS = Format("int4", 128, 1, "float16", has_zeros=True), Format("fp8", 128, 128)
 FORMATS = [INT8_ROWS, GPTQ, FP8_BLOCKS, Format("int4", 32, 1, "bfloat16", has_zeros=True)]
 RARER_FORMATS = [Format("fp8"), Format("int8", 128, 1, "float16", has_zeros=True), Format("int4", 64, 1, "float32")]
+DRAFTING = [(28, 4, 128, False), (64, 8, 128, False), (24, 4, 256, True)]  # Qwen2-VL-7B, the 72B and Qwen3.6-27B
 
 
 def launch_products(dtype, formats, batches):
@@ -71,6 +74,14 @@ def launch_attention(dtype, heads, kv_heads, size, rotated, is_gated):
     return batched
 
 
+def launch_verifying(dtype, models, counts):
+    for (heads, kv_heads, size, is_gated), count in itertools.product(models, counts):
+        batched = BatchedAttention(Layout({0: CPU}, kv_heads, size, dtype), heads, count)
+        gated_query = torch.empty(count, 7, 2 * heads * size) if is_gated else None
+        with verifying():
+            batched.attend(0, torch.empty(count, heads, size, dtype=dtype), None, gated_query)
+
+
 def launch_the_rest(dtype):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -95,7 +106,9 @@ def launch_the_rest(dtype):
         layer_norm_epsilon=1e-6,
         layer_idx=0,
     )
-    delta.advance(module, batched.tables, *torch.empty(2, 3, 12352).split([8192, 4096, 32, 32], 2))
+    for step_kind in (contextlib.nullcontext, verifying):
+        with step_kind():
+            delta.advance(module, batched.tables, *torch.empty(2, 3, 12352).split([8192, 4096, 32, 32], 2))
     inputs, _, strength, step = empty(1024, 12352).split([8192, 4096, 32, 32], 1)
     mixed = chunked_delta.convolve(inputs, module.conv1d.weight, empty(8192, 4))
     chunked_delta.apply_delta_rule(module, mixed, strength, step, torch.empty(32, 128, 128))
@@ -123,11 +136,12 @@ def cases():
 
 @pytest.mark.parametrize(("capability", "dtype", "is_thorough"), list(cases()))
 def test_every_kernel_compiles_and_fits(capability, dtype, is_thorough):
-    dtype, batches = getattr(torch, dtype), [1, 32][: 1 + is_thorough]
+    dtype, batches = getattr(torch, dtype), [1, 16, 32] if is_thorough else [1]
     with compiling_for(capability) as compiled:
         launch_products(dtype, FORMATS + RARER_FORMATS if is_thorough else FORMATS[:3], batches)
         launch_experts(dtype, FORMATS if is_thorough else [], batches)
         launch_the_rest(dtype)
+        launch_verifying(dtype, DRAFTING if is_thorough else DRAFTING[-1:], (2, 4, 8) if is_thorough else (8,))
     assert {one.name for one in compiled} == launched_kernels()
     for one in compiled:
         assert not one.spilled and one.shared <= SHARED_MEMORY[capability] * 1024, (one.name, one.constants)

@@ -20,6 +20,7 @@ from .sums import as_argument, normalized, total, warps_for
 from .tables import SHORTEST_SPAN, CacheTables
 
 KEY_BLOCK_BYTES = 16384  # of keys read at once, so that a few blocks fit in any card's shared memory
+MOST_QUERIES, MOST_FLOAT32_QUERIES = 64, 32  # for one program, so that its outputs stay in registers
 FIRST_SPAN, SPAN_COUNT = tl.constexpr(tables.FIRST_SPAN), tl.constexpr(tables.SPAN_COUNT)
 NEW_TOKEN, SPAN_COLUMNS = tl.constexpr(tables.NEW_TOKEN), tl.constexpr(tables.SPAN_COLUMNS)
 
@@ -115,7 +116,7 @@ def _attend_to_spans(
     KEY_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,  # rows that share their spans, as a draft's do. Each sees the keys up to its own
 ) -> None:
-    """One program for each span and KV head."""
+    """One program for each span, KV head and block of the queries that share that head."""
     span, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     line = spans + span * SPAN_COLUMNS
     end = tl.load(line + 2).to(tl.int32)
@@ -127,6 +128,8 @@ def _attend_to_spans(
         within = tl.arange(0, SIZE_BLOCK)
         in_head, place = within < SIZE, kv_head * SIZE + within
         members = tl.arange(0, GROUP_BLOCK)
+        if TOKENS * GROUP > GROUP_BLOCK:
+            members += tl.program_id(2) * GROUP_BLOCK
         in_group, later = members < TOKENS * GROUP, members // GROUP
         heads = later * (KV_HEADS * GROUP) + kv_head * GROUP + members % GROUP  # counted on through the later rows
         if TOKENS > 1:
@@ -242,17 +245,23 @@ class BatchedAttention:
         tokens, spans = (triton.next_power_of_2(count), SPANS) if is_verifying() else (1, SPANS + count)
         partial = queries.new_empty(spans, tokens, heads, size, dtype=torch.float32)
         log_sums, output = partial.new_empty(spans, tokens, heads), queries.new_empty(count, heads * size)
-        group_block = _block(tokens * self.groups["GROUP"])
+        members = tokens * self.groups["GROUP"]
+        head_bytes = _block(size) * queries.element_size()
+        key_block = _block(min(SHORTEST_SPAN, KEY_BLOCK_BYTES // head_bytes))
+        most = min(key_block, MOST_FLOAT32_QUERIES) if queries.dtype == torch.float32 else MOST_QUERIES
+        group_block = min(_block(members), most)
         is_wide = size > 128 or group_block > 32 or queries.dtype == torch.float32
-        _attend_to_spans[spans, self.layout.heads](
+        _attend_to_spans[spans, self.layout.heads, triton.cdiv(members, group_block)](
             *(queries, self.tables.spans(queries.device), rows, partial, log_sums, self.tables.columns[layer]),
             size**-0.5 if scale is None else scale,
             GROUP_BLOCK=group_block,
             TOKENS=tokens,
-            KEY_BLOCK=_block(min(SHORTEST_SPAN, KEY_BLOCK_BYTES // (_block(size) * queries.element_size()))),
+            KEY_BLOCK=key_block,
             **self.sizes,
             **self.groups,
             num_warps=8 if is_wide else 4,
+            maxnreg=255 if tokens > 1 and head_bytes > 512 else None,  # or ptxas spills there to save registers
+            num_stages=2 if group_block * head_bytes > KEY_BLOCK_BYTES else 3,  # the queries are in shared memory too
         )
         gates = as_argument(gated_query)
         _join_spans[count, heads](

@@ -16,7 +16,7 @@ from .tables import CacheTables
 CHANNEL_BLOCK = 512
 
 
-@triton.jit(do_not_specialize=["column", "run"])
+@triton.jit(do_not_specialize=["column"], do_not_specialize_on_alignment=["run"])
 def _convolve(
     sums: tl.tuple,
     weight: tl.tensor,  # [channels, taps]
@@ -50,7 +50,7 @@ def _convolve(
         tl.store(mixed + row * CHANNELS + channels, (result / (1 + tl.exp(-result))).to(dtype), is_channel)
 
 
-@triton.jit(do_not_specialize=["column", "run"])
+@triton.jit(do_not_specialize=["column"], do_not_specialize_on_alignment=["run"])
 def _apply_delta_rule(
     mixed: tl.tensor,  # [rows, channels]: all the queries, then the keys, then the values
     gate: tl.tuple,  # of the output
