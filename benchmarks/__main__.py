@@ -23,6 +23,7 @@ NAMES = (
     "lists",
     "decoding",
     "kernels",
+    "instructions",
     "divergence",
     "overlap",
     "groups",

@@ -21,6 +21,11 @@ class Compiled:
     spilled: int  # bytes of the stack, which is where registers spill to
     shared: int
     ptx: str
+    threads: int  # of one program
+    cubin: bytes
+
+    def disassemble(self):
+        return _dump(self.cubin, "-sass")
 
 
 @contextlib.contextmanager
@@ -45,9 +50,17 @@ def compiling_for(capability):
 
 
 def _inspect(name, constants, binary):
+    cubin, metadata = binary.asm["cubin"], binary.metadata
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", _dump(cubin, "-res-usage")).groups())
+    return Compiled(
+        name, constants, registers, stack, metadata.shared, binary.asm["ptx"], 32 * metadata.num_warps, cubin
+    )
+
+
+def _dump(cubin, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
+        file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return Compiled(name, constants, registers, stack, binary.metadata.shared, binary.asm["ptx"])
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.PIPE
+        )

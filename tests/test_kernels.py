@@ -14,10 +14,11 @@ pytest.importorskip("triton")
 from models.checkpoints.formats import INT8_ROWS, Format
 from models.engine.decode import DecodeBatch
 from models.engine.joining import join
-from models.engine.kernels import chunked_delta, products, sums
+from models.engine.kernels import chunked_delta, products, sums, trials
 from models.engine.kernels import experts as expert_kernels
 from models.engine.kernels.attention import BatchedAttention
 from models.engine.kernels.tables import SPANS, cut_into_spans
+from models.engine.kernels.tiles import rows_at_once
 from models.engine.kv_cache import KVCache, Layout, Row
 from models.engine.packed import Matrix, PackedExperts, PackedLinear
 
@@ -147,6 +148,11 @@ def test_attention_agrees_with_sdpa(dtype, heads, kv_heads, size, lengths, machi
     assert_like_sdpa(CARD, dtype, heads, kv_heads, size, lengths)
 
 
+def test_a_draft_with_more_queries_than_one_program_holds(machine):
+    batched = BatchedAttention(Layout({0: CARD}, 1, 16, torch.float32), 7, 8)
+    trials.try_drafts_attention(batched, 0, 8, 128, 1 << 30)  # raises if the plain path gives another result
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: f"{format.kind}-{format.group}")
 def test_products_at_widths_and_batches_that_no_tile_divides(format, dtype, machine):
@@ -167,6 +173,25 @@ def test_every_fp8_number_is_read_exactly_on_a_card_without_fp8(machine):
     matrix = Matrix(Format("fp8"), values.shape[1], values, torch.ones(1, 1)).to(CARD)
     for dtype in TOLERANCES:
         assert torch.equal(products.unpack(matrix, dtype).cpu(), values.view(torch.float8_e4m3fn).to(dtype))
+
+
+@pytest.mark.parametrize("group", [0, 16, 128])
+def test_every_4_bit_number_less_every_zero_point_is_read_exactly(group, machine):
+    torch.manual_seed(0)
+    matrix, _ = random_matrix(Format("int4", group, 1, "float16", has_zeros=True), 16, 384)
+    matrix.scales.fill_(1)
+    matrix.zeros.copy_((torch.arange(16)[:, None] + torch.arange(matrix.zeros.shape[1])) % 16 - 8)
+    inputs, expected = torch.eye(384)[5::48], matrix.unpack(torch.float32).cpu()
+    for dtype in TOLERANCES:
+        assert torch.equal(products.unpack(matrix, dtype).cpu().float(), expected)
+        product = products.multiply(inputs.to(CARD, dtype), matrix, None)
+        assert torch.equal(product.cpu().float().sum(1), inputs @ expected.T)
+
+
+@pytest.mark.parametrize("max_batch", [1, 8, 9, 16, 17, 64])
+def test_the_trials_cover_every_size_of_tile(max_batch):
+    tried = trials.row_counts(max_batch)
+    assert set(map(rows_at_once, tried)) == set(map(rows_at_once, range(1, max_batch + 1))) and max(tried) <= max_batch
 
 
 def test_a_router_whose_logits_overflowed_still_names_different_experts(machine):

@@ -43,31 +43,70 @@ def _first_tile(matrix: tl.tuple, lines: tl.tensor, BLOCK_K: tl.constexpr) -> tl
 
 
 @triton.jit
+def _blocks(matrix: tl.tuple, lines: tl.tensor, first: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """The places of a tile's scales and zero points: [rows, groups]. A tile past the end gets the last group's."""
+    GROUP: tl.constexpr = matrix[5]
+    blocks = (lines // matrix[6])[:, None]
+    if GROUP > 0:
+        GROUPS: tl.constexpr = (matrix[4] + GROUP - 1) // GROUP
+        groups = first // GROUP
+        if GROUP < BLOCK_K:
+            groups += tl.arange(0, BLOCK_K // GROUP)[None, :]
+        blocks = blocks * GROUPS + tl.minimum(groups, GROUPS - 1)
+    return blocks
+
+
+@triton.jit
+def _zero_points(
+    matrix: tl.tuple, lines: tl.tensor, first: tl.tensor, is_wanted: tl.tensor, other: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Loads the zero points of the tile that begins at column `first` if they are wanted, and else gives `other`."""
+    return 0 if matrix[2] is None else tl.load(matrix[2] + _blocks(matrix, lines, first, BLOCK_K), is_wanted, other)
+
+
+@triton.jit
+def _halves(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Reads each 32-bit word of a tile as two neighbouring 16-bit floats."""
+    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+    return tl.reshape(halves, [words.shape[0], 2 * words.shape[1]]).to(HALF, bitcast=True)
+
+
+@triton.jit
 def _read(
-    matrix: tl.tuple, lines: tl.tensor, origin: tl.tuple, first: tl.tensor, DTYPE: tl.constexpr, BLOCK_K: tl.constexpr
+    matrix: tl.tuple,
+    lines: tl.tensor,
+    origin: tl.tuple,
+    first: tl.tensor,
+    zeros: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """A tile of some rows, from column `first` on, less its zero points. Then each row's scale for that tile.
 
     A tile that spans several groups comes scaled already. Any other holds small integers, which 16 bits keep exactly,
     and so it is cheaper and more exact to scale its product.
     """
-    scales, zeros = matrix[1], matrix[2]
     KIND: tl.constexpr = matrix[3]
     COLUMNS: tl.constexpr = matrix[4]
     GROUP: tl.constexpr = matrix[5]
     BLOCK_N: tl.constexpr = lines.shape[0]
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     PER_BYTE: tl.constexpr = 2 if KIND == "int4" else 1
+    SPANS_GROUPS: tl.constexpr = GROUP > 0 and GROUP < BLOCK_K
     if COLUMNS % BLOCK_K == 0:
         tile = tl.load(origin[0] + first // PER_BYTE)
     else:
         tile = tl.load(origin[0] + first // PER_BYTE, origin[1] * PER_BYTE + first < COLUMNS, 0)
 
     if KIND == "int4":  # each half of a byte becomes the low bits of a 16-bit float, which needs no conversion
-        BITS: tl.constexpr = 0x43004300 if tl.bfloat16 == HALF else 0x64006400  # twice 128, or twice 1024
-        pairs = tile.to(tl.uint8).to(tl.int32) * 0x1001 & 0x000F000F | BITS
-        tile = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), [BLOCK_N, BLOCK_K])
-        tile = tile.to(HALF, bitcast=True) - (136 if tl.bfloat16 == HALF else 1032)
+        BITS: tl.constexpr = 0x4300 if tl.bfloat16 == HALF else 0x6400  # 128 or 1024
+        pairs = tile.to(tl.uint8).to(tl.int32) * 0x1001 & 0x000F000F | BITS * 0x10001
+        tile = _halves(pairs, HALF)
+        # One subtraction takes off that number, the 8 that the format adds, and the zero point.
+        if matrix[2] is not None and not SPANS_GROUPS:  # in pairs too, or else ptxas swaps each pair there and back
+            zeros = _halves(tl.broadcast_to((zeros.to(tl.int32) + (BITS + 8)) * 0x10001, pairs.shape), HALF)
+        else:
+            zeros = (zeros + tl.full([], 136 if tl.bfloat16 == HALF else 1032, tl.float32)).to(HALF)
     elif KIND == "fp8":  # by shifts, since cards before Ada have no FP8. The factor corrects the exponent's bias
         if tl.bfloat16 == HALF:
             tile = (tile.to(tl.int16) << 4 & ~0x780F).to(HALF, bitcast=True) * tl.full([1, 1], 2.0**120, HALF)
@@ -75,24 +114,19 @@ def _read(
             tile = (tile.to(tl.int16) << 7 & ~0x4000).to(HALF, bitcast=True) * 256
     tile = tile.to(DTYPE)
 
+    if SPANS_GROUPS:
+        tile = tl.reshape(tile, [BLOCK_N, BLOCK_K // GROUP, GROUP])
+        if matrix[2] is not None:
+            zeros = zeros[:, :, None]
+    if KIND == "int4" or matrix[2] is not None:
+        tile -= zeros.to(DTYPE)
     scale = 1.0
     if GROUP > 0:
-        GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
-        blocks = (lines // matrix[6] * GROUPS)[:, None]
-        if GROUP >= BLOCK_K:
-            blocks += first // GROUP
-            if zeros is not None:
-                tile -= tl.load(zeros + blocks).to(DTYPE)
-            scale = tl.load(scales + blocks).to(tl.float32)
+        scales = tl.load(matrix[1] + _blocks(matrix, lines, first, BLOCK_K)).to(tl.float32)
+        if SPANS_GROUPS:
+            tile = tl.reshape((tile.to(tl.float32) * scales[:, :, None]).to(DTYPE), [BLOCK_N, BLOCK_K])
         else:
-            blocks += tl.minimum(tl.arange(0, BLOCK_K // GROUP) + first // GROUP, GROUPS - 1)[None, :]
-            groups = tl.reshape(tile, [BLOCK_N, BLOCK_K // GROUP, GROUP])
-            if zeros is not None:
-                groups -= tl.load(zeros + blocks).to(DTYPE)[:, :, None]
-            groups = groups.to(tl.float32) * tl.load(scales + blocks).to(tl.float32)[:, :, None]
-            tile = tl.reshape(groups.to(DTYPE), [BLOCK_N, BLOCK_K])
-    elif zeros is not None:
-        tile -= tl.load(zeros + lines // matrix[6]).to(DTYPE)[:, None]
+            scale = scales
     return tile, scale
 
 
@@ -134,10 +168,15 @@ def multiply_tile(
     result = tl.full([BLOCK_N, BLOCK_M], 0.0, tl.float32)
     origin, places = _first_tile(matrix, in_stack, BLOCK_K), tl.arange(0, BLOCK_K)[:, None]
     sources, is_source = inputs[None, :] + places, is_row[None, :]
+    next_zeros = _zero_points(matrix, in_stack, start, False, 0, BLOCK_K)
     for first in range(start, end, BLOCK_K):
+        # Triton prefetches no single bytes, so each step loads the next one's zero points. They pass through a masked
+        # load, since a tile that depends on anything but loads and constants takes a detour through shared memory.
+        zeros = _zero_points(matrix, in_stack, first, first == start, next_zeros, BLOCK_K)
+        next_zeros = _zero_points(matrix, in_stack, first + BLOCK_K, True, 0, BLOCK_K)
         is_input = is_source if COLUMNS % BLOCK_K == 0 else is_source & (places + first < COLUMNS)
         numbers = tl.load(sources + first, is_input, 0.0)
-        tile, scale = _read(matrix, in_stack, origin, first, dtype, BLOCK_K)
+        tile, scale = _read(matrix, in_stack, origin, first, zeros, dtype, BLOCK_K)
         if matrix[5] >= BLOCK_K:
             result += tl.dot(tile, numbers, input_precision="ieee") * scale
         else:
@@ -211,7 +250,8 @@ def _unpack(
     dtype: tl.constexpr = weights.dtype.element_ty
     lines, first = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64), tl.program_id(1) * BLOCK_K
     existing = tl.minimum(lines, count - 1)
-    tile, scale = _read(matrix, existing, _first_tile(matrix, existing, BLOCK_K), first, dtype, BLOCK_K)
+    zeros = _zero_points(matrix, existing, first, True, 0, BLOCK_K)
+    tile, scale = _read(matrix, existing, _first_tile(matrix, existing, BLOCK_K), first, zeros, dtype, BLOCK_K)
     tile = _scale_rows(tile.to(tl.float32) * scale, matrix, existing)
     places = (first + tl.arange(0, BLOCK_K))[None, :]
     mask = (lines < count)[:, None] & (places < matrix[4])

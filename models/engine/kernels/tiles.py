@@ -15,11 +15,12 @@ class Tile(NamedTuple):
     programs: int  # a product with fewer is split along its columns
 
 
-FEW_ROWS, MANY_ROWS, PROMPT_ROWS = 16, 32, 64  # the rows of the inputs, for one program
+FEWEST_ROWS, FEW_ROWS, MANY_ROWS, PROMPT_ROWS = 8, 16, 32, 64  # the rows of the inputs, for one program
 Table = dict[tuple[Kind, int], Tile]
 
 # By compute capability. `make bench ARGS=tiles` times the candidates on a real card, and prints that card's entry.
 # These two were chosen from the compiler's output and the cards' sizes, and have not been swept.
+# FEWEST_ROWS take the tile of FEW_ROWS, so that a row's sum has one order in both.
 TILES: dict[tuple[int, int], Table] = {
     (8, 6): {
         ("plain", FEW_ROWS): Tile(64, 64, 4, 3, 320),
@@ -47,7 +48,7 @@ IN_FLOAT32 = Tile(32, 32, 8, 2, 320)  # tensor cores would round, so each thread
 
 
 def rows_at_once(rows: int) -> int:
-    return FEW_ROWS if rows <= FEW_ROWS else MANY_ROWS
+    return next((block for block in (FEWEST_ROWS, FEW_ROWS) if rows <= block), MANY_ROWS)
 
 
 def tile_for(kind: Kind, rows: int, inputs: torch.Tensor) -> Tile:
@@ -58,4 +59,4 @@ def tile_for(kind: Kind, rows: int, inputs: torch.Tensor) -> Tile:
         return FOR_A_PROMPT
     major, minor = torch.cuda.get_device_capability(inputs.device)
     is_large = (major, minor) == (8, 0) or major in (9, 10)
-    return TILES.get((major, minor), TILES[(9, 0) if is_large else (8, 6)])[kind, rows]
+    return TILES.get((major, minor), TILES[(9, 0) if is_large else (8, 6)])[kind, max(rows, FEW_ROWS)]

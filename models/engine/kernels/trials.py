@@ -22,7 +22,7 @@ from . import KernelError, experts, products
 from .attention import BatchedAttention
 from .fused import FusedLayer, LinearAttention, Mixture
 from .tables import SHORTEST_SPAN
-from .tiles import FEW_ROWS, PROMPT_ROWS
+from .tiles import FEW_ROWS, FEWEST_ROWS, PROMPT_ROWS
 
 LONG_ROW = 16_411  # tokens. Each span then takes several turns of its loop, and the last one ends within a block
 LONG_DRAFT_ROW = 4_300  # the same before a draft, where two turns of the loop suffice
@@ -31,7 +31,7 @@ NEAR_A_TIE = 0.2  # in deviations of a router's logits: so near, rounding may de
 
 def row_counts(max_batch: int) -> list[int]:
     """One batch for each size of tile that will run."""
-    return [min(2, max_batch), *[FEW_ROWS + 1] * (max_batch > FEW_ROWS)]
+    return [min(2, max_batch), *(rows + 1 for rows in (FEWEST_ROWS, FEW_ROWS) if max_batch > rows)]
 
 
 def _compare(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
