@@ -20,7 +20,7 @@ from .sums import as_argument, normalized, total, warps_for
 from .tables import SHORTEST_SPAN, CacheTables
 
 KEY_BLOCK_BYTES = 16384  # of keys read at once, so that a few blocks fit in any card's shared memory
-MOST_QUERIES, MOST_FLOAT32_QUERIES = 64, 32  # for one program, so that its outputs stay in registers
+MOST_QUERIES, MOST_FLOAT32_QUERIES = 64, 16  # for one program, so that its outputs stay in registers
 FIRST_SPAN, SPAN_COUNT = tl.constexpr(tables.FIRST_SPAN), tl.constexpr(tables.SPAN_COUNT)
 NEW_TOKEN, SPAN_COLUMNS = tl.constexpr(tables.NEW_TOKEN), tl.constexpr(tables.SPAN_COLUMNS)
 
@@ -248,7 +248,7 @@ class BatchedAttention:
         members = tokens * self.groups["GROUP"]
         head_bytes = _block(size) * queries.element_size()
         key_block = _block(min(SHORTEST_SPAN, KEY_BLOCK_BYTES // head_bytes))
-        most = min(key_block, MOST_FLOAT32_QUERIES) if queries.dtype == torch.float32 else MOST_QUERIES
+        most = MOST_FLOAT32_QUERIES if queries.dtype == torch.float32 else MOST_QUERIES
         group_block = min(_block(members), most)
         is_wide = size > 128 or group_block > 32 or queries.dtype == torch.float32
         _attend_to_spans[spans, self.layout.heads, triton.cdiv(members, group_block)](

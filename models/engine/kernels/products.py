@@ -67,8 +67,7 @@ def _zero_points(
 @triton.jit
 def _halves(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Reads each 32-bit word of a tile as two neighbouring 16-bit floats."""
-    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
-    return tl.reshape(halves, [words.shape[0], 2 * words.shape[1]]).to(HALF, bitcast=True)
+    return words.to(tl.int16).to(HALF, bitcast=True), (words >> 16).to(tl.int16).to(HALF, bitcast=True)
 
 
 @triton.jit
@@ -93,6 +92,8 @@ def _read(
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     PER_BYTE: tl.constexpr = 2 if KIND == "int4" else 1
     SPANS_GROUPS: tl.constexpr = GROUP > 0 and GROUP < BLOCK_K
+    # Zero points are paired like the weights where they can be, or else ptxas swaps each pair there and back.
+    IN_PAIRS: tl.constexpr = KIND == "int4" and matrix[2] is not None and not SPANS_GROUPS
     if COLUMNS % BLOCK_K == 0:
         tile = tl.load(origin[0] + first // PER_BYTE)
     else:
@@ -101,12 +102,15 @@ def _read(
     if KIND == "int4":  # each half of a byte becomes the low bits of a 16-bit float, which needs no conversion
         BITS: tl.constexpr = 0x4300 if tl.bfloat16 == HALF else 0x6400  # 128 or 1024
         pairs = tile.to(tl.uint8).to(tl.int32) * 0x1001 & 0x000F000F | BITS * 0x10001
-        tile = _halves(pairs, HALF)
+        low, high = _halves(pairs, HALF)
         # One subtraction takes off that number, the 8 that the format adds, and the zero point.
-        if matrix[2] is not None and not SPANS_GROUPS:  # in pairs too, or else ptxas swaps each pair there and back
-            zeros = _halves(tl.broadcast_to((zeros.to(tl.int32) + (BITS + 8)) * 0x10001, pairs.shape), HALF)
+        if IN_PAIRS:
+            low_zeros, high_zeros = _halves((zeros.to(tl.int32) + (BITS + 8)) * 0x10001, HALF)
+            low -= low_zeros
+            high -= high_zeros
         else:
             zeros = (zeros + tl.full([], 136 if tl.bfloat16 == HALF else 1032, tl.float32)).to(HALF)
+        tile = tl.reshape(tl.join(low, high), [BLOCK_N, BLOCK_K])
     elif KIND == "fp8":  # by shifts, since cards before Ada have no FP8. The factor corrects the exponent's bias
         if tl.bfloat16 == HALF:
             tile = (tile.to(tl.int16) << 4 & ~0x780F).to(HALF, bitcast=True) * tl.full([1, 1], 2.0**120, HALF)
@@ -118,7 +122,7 @@ def _read(
         tile = tl.reshape(tile, [BLOCK_N, BLOCK_K // GROUP, GROUP])
         if matrix[2] is not None:
             zeros = zeros[:, :, None]
-    if KIND == "int4" or matrix[2] is not None:
+    if (KIND == "int4" or matrix[2] is not None) and not IN_PAIRS:
         tile -= zeros.to(DTYPE)
     scale = 1.0
     if GROUP > 0:
