@@ -18,13 +18,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     is_configured = settings.model in (None, arguments.name)
     own = {name: value for name, value in dict(settings).items() if is_configured or name in arguments}
     index_model = own.get("index_model") if settings.is_given("index_model") else None
+    drafter = settings.draft_model if "draft" in own else None
     with progress_bar() as show:
 
         def report(step: Progress) -> None:
             show(TaskProgress(Text("Downloading {size}", size=format_size(step.total)), step.done, step.total))
 
         pulled = pull(arguments.name, own.get("revision"), own.get("base_model"), report)
-        for name in filter(None, [own.get("language_model"), own.get("speech_model"), index_model]):
+        for name in filter(None, [own.get("language_model"), own.get("speech_model"), index_model, drafter]):
             pulled += pull(name, None, None, report)
     if not pulled:
         raise UserError(f"{arguments.name} is a folder, so there is nothing to download. Name a hub id: owner/name.")

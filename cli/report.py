@@ -60,6 +60,7 @@ def markdown(examined: dict[str, Any], tables: list[Table], found: Measurements,
     is_listed = isinstance(found.as_planned, dict) and found.as_planned["is_listed"]
     base = found.as_planned["base"] if isinstance(found.as_planned, dict) else None  # an adapter's note names it
     models = [settings.language_model, settings.base_model, *([] if is_listed else [settings.model, base])]
+    models.append(settings.draft_model)
     return _anonymous("\n\n".join(filter(None, blocks)) + "\n", [model for model in models if model])
 
 

@@ -1,10 +1,12 @@
 """From settings and cards to a plan: finds the model, measures it, and asks the planner."""
 
+import contextlib
 import functools
 import threading
 from dataclasses import replace
 from typing import Any
 
+from .checkpoints.catalogue import DRAFTERS
 from .checkpoints.checkpoint import KERNEL_PACKAGES, Checkpoint
 from .checkpoints.formats import COMPRESSED_METHODS, unknown_variant
 from .errors import UserError
@@ -13,9 +15,11 @@ from .families.base import Family
 from .families.footprint import measure
 from .families.stock import stock_map
 from .families.storage import has_experts, is_left_to_a_library, storage_of
+from .families.vocabularies import check_same_tokenizer
 from .hardware.cards import Card, hints
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
+from .placement.drafter import LONGEST_CONTEXT, with_drafter
 from .placement.footprint import Footprint
 from .placement.map_text import read_map
 from .placement.plan import DeviceMap, Plan
@@ -30,6 +34,69 @@ _one_at_a_time = threading.Lock()  # building an empty model changes state that 
 
 
 def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> tuple[Family, Plan]:
+    family, plan = _plan_without_drafter(settings, cards, to_load)
+    if not plan.fits or settings.draft == "off":
+        return family, plan
+    if not settings.draft_model:
+        plan.notes += _name_a_drafter(plan, settings)
+    elif settings.backend == "vllm":
+        plan.notes.append(Text("--draft names a model, which only --backend local uses."))
+    elif not family.most_drafted:
+        plan.notes.append(Text("{model} cannot check drafted tokens, so --draft does nothing.", model=family.name))
+    else:
+        plan = _add_drafter(family, plan, find_drafter(settings, to_load), settings)
+    return family, plan
+
+
+def find_drafter(settings: Settings, to_load: bool) -> Family:
+    find = Checkpoint.find if to_load else Checkpoint.outline
+    drafter = family_of(find(settings.draft, model_dir=settings.model_dir))
+    if not (drafter.batched and drafter.causal):
+        raise UserError("{model} is of a kind that cannot draft. Give --draft another model.", model=drafter.name)
+    return drafter
+
+
+def _add_drafter(family: Family, plan: Plan, drafter: Family, settings: Settings) -> Plan:
+    """Room is never made by a lower precision, since that would change the answers."""
+    check_same_tokenizer(family, drafter)
+
+    def plan_again(cards: list[Card]) -> Plan:
+        moved = _plan_model(family, settings.replace(dtype=plan.dtype, quantize=plan.quantize), cards)
+        if settings.quantize == "auto" and plan.quantize != "none":
+            moved.notes.insert(0, Text("Quantized to {quantize}, as it is without a drafter.", quantize=plan.quantize))
+        return moved
+
+    with _one_at_a_time:
+        return with_drafter(plan, functools.partial(_plan_drafter, drafter, plan, settings), plan_again)
+
+
+def _plan_drafter(drafter: Family, plan: Plan, settings: Settings, card: Card) -> Plan:
+    alone = settings.replace(
+        context=min(plan.shape.context, drafter.limit, LONGEST_CONTEXT),
+        quantize="auto",
+        placement="single",
+        device_map=None,
+        revision=None,
+        max_batch=1,
+        draft="off",
+    )
+    return _plan_model(drafter, alone, [card])
+
+
+def _name_a_drafter(plan: Plan, settings: Settings) -> list[str]:
+    """Names a listed model that would fit in what is left. On a CPU a drafter gains too little to be advised."""
+    if not (name := DRAFTERS.get(plan.model)) or plan.on_cpu or not plan.shape.drafts:
+        return []
+    with contextlib.suppress(UserError), _one_at_a_time:
+        drafter = family_of(Checkpoint.outline(name, model_dir=settings.model_dir))
+        if with_drafter(plan, functools.partial(_plan_drafter, drafter, plan, settings)).fits:
+            return [
+                Text("There is room for a drafter, which speeds up one user's answers: `--draft {name}`.", name=name)
+            ]
+    return []
+
+
+def _plan_without_drafter(settings: Settings, cards: list[Card], to_load: bool) -> tuple[Family, Plan]:
     find = functools.partial(Checkpoint.find if to_load else Checkpoint.outline, model_dir=settings.model_dir)
 
     def plan_for(model: str, settings: Settings = settings) -> tuple[Family, Plan]:

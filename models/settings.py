@@ -310,6 +310,11 @@ class Settings(Generation):
         return self.backend not in ("local", "vllm")
 
     @property
+    def draft_model(self) -> str | None:
+        """The smaller model that --draft names, if it names one."""
+        return None if self.draft in ("auto", "off", "") else self.draft
+
+    @property
     def given_max_batch(self) -> int | None:
         """The default suits our own engine, and would hold another server back."""
         return self.max_batch if self.is_given("max_batch") else None

@@ -77,6 +77,8 @@ def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
     if settings.placement == "manual":
         raise UserError("A device map is for one model, so no others can be suggested with it. Leave it out.")
     settings = settings.replace(revision=None, base_model=None, language_model=None)
+    if settings.draft_model:
+        settings = settings.replace(draft="auto")
     found: list[Suggestion] = []
     unfit: list[tuple[int, str]] = []
     refusal = ""

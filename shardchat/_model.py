@@ -33,6 +33,8 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
     named = settings.model_dump(
         include={"model", "base_model", "language_model", "speech_model", "index_model"}, exclude_none=True
     )
+    if settings.draft_model:
+        named["draft"] = settings.draft_model
     folders = {name: os.path.abspath(path) for name, path in named.items() if os.path.isdir(path)}
     return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_of(options))
 

@@ -152,6 +152,7 @@ class Plan(Fields):
     # For the local backend.
     chunk: int
     max_batch: int
+    drafter: dict[str, Any]  #: Only if `draft` names a smaller model: its plan, with these same fields.
     graphs: bool  #: Whether CUDA graphs are planned for.
     kernels: bool  #: Whether the Triton kernels are planned for.
     device_map: dict[str, int | Literal["cpu"]]  #: As `from_pretrained` takes it.

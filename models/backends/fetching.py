@@ -23,6 +23,8 @@ def fetch_model(
     named = settings.language_model
     language_model = Checkpoint.find(named, model_dir=settings.model_dir) if named else None
     folders = fetch_all(checkpoint, language_model, report)
+    if settings.draft_model and settings.backend == "local":
+        folders += fetch_all(Checkpoint.find(settings.draft_model, model_dir=settings.model_dir), None, report)
     for folder in [*folders, *filter(None, [checkpoint.folder])]:
         disk.check_whole(folder)
 

@@ -109,6 +109,8 @@ class RemoteBackend(Backend):
             )
         self.wait_for(self._follow(listed, is_new=True))
         self.notes = [Text("Another server answers, so the settings for cards and precision do not apply.")]
+        if self.settings.draft_model:
+            self.notes.append(Text("--draft names a model, which only --backend local uses."))
         self.spawn(self.watch())
 
     async def _follow(self, listed: dict[str, openai.types.Model], is_new: bool) -> None:

@@ -98,3 +98,13 @@ MODELS: dict[str, Config] = {
     "Qwen/Qwen1.5-4B-Chat": {"model_type": "qwen2", **_decoder(2560, 6912, 40, 20, 20, 151_936)},
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOL | {"tie_word_embeddings": True},
 }
+
+# The listed model that a plan suggests as the drafter of each. Qwen3.5 and later have a draft head of their own.
+DRAFTERS = {
+    "Qwen/Qwen2-VL-7B-Instruct": "Qwen/Qwen2-VL-2B-Instruct",
+    "Qwen/Qwen2-VL-72B-Instruct": "Qwen/Qwen2-VL-2B-Instruct",
+    "Qwen/Qwen2.5-VL-32B-Instruct": "Qwen/Qwen2.5-VL-3B-Instruct",
+    "Qwen/Qwen2.5-VL-72B-Instruct": "Qwen/Qwen2.5-VL-3B-Instruct",
+    "Qwen/Qwen3-VL-8B-Instruct": "Qwen/Qwen3-VL-2B-Instruct",
+    "Qwen/Qwen3-VL-32B-Instruct": "Qwen/Qwen3-VL-2B-Instruct",
+}

@@ -112,6 +112,8 @@ class Engine(BaseEngine):
             self._promoted = {draft for draft in self._promoted if draft not in scopes}
             self.prefix_cache.forget(scopes)
             self.feature_cache.forget(scopes)
+            if self.drafting:
+                self.drafting.forget(scopes)
 
         self.inbox.put(forget)
 

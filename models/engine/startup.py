@@ -13,13 +13,17 @@ from ..errors import UserError
 from ..families.base import Family
 from ..families.generic import Generic
 from ..families.storage import is_left_to_a_library
+from ..families.vocabularies import check_same_tokenizer
 from ..hardware.allocator import release_cached_memory
 from ..hardware.cards import Card
 from ..media.loader import MediaLoader
+from ..placement.drafter import DraftedPlan
 from ..placement.plan import Plan
-from ..planning import make_plan
+from ..planning import find_drafter, make_plan
 from ..settings import Settings
+from ..utils.i18n import Text
 from . import memory
+from .drafts.model import SmallModel
 from .engine import Engine
 from .fluency import check_fluency
 from .generic.engine import GenericEngine
@@ -37,20 +41,44 @@ def start_engine(
 ) -> Engine | GenericEngine:
     """If the kernels fail, it plans and loads again without them, since that may change the precision."""
     try:
-        runner = _make_runner(settings, cards, report)
+        runner = _make_runner(*_plan(settings, cards, report), settings, cards, report)
     except KernelError as error:
         cards, runner = [replace(card, kernel_fault=error.args[0]) for card in cards], None
     if runner is None:  # outside the handler, whose traceback holds the first model
         gc.collect()
         release_cached_memory()
-        runner = _make_runner(settings, cards, report)
+        runner = _make_runner(*_plan(settings, cards, report), settings, cards, report)
     if isinstance(runner, GenericRunner):
         return GenericEngine(runner, settings, media, emit)
-    return Engine(runner, settings, media, emit)
+    drafter = _load_drafter(runner, settings, cards, report)
+    engine = Engine(runner, settings, media, emit)
+    if drafter and engine.drafting:
+        engine.drafting.small_model = SmallModel(drafter, runner.plan, media)
+    return engine
 
 
-def _make_runner(settings: Settings, cards: list[Card], report: Report) -> ModelRunner | GenericRunner:
-    family, plan = _plan(settings, cards, report)
+def _load_drafter(runner: ModelRunner, settings: Settings, cards: list[Card], report: Report) -> ModelRunner | None:
+    """A drafter that does not load costs only its drafts."""
+    if not isinstance(plan := runner.plan, DraftedPlan):
+        return None
+    family = find_drafter(settings, to_load=True)
+    try:
+        drafter = _make_runner(family, plan.drafter, settings, cards, report)
+    except (UserError, KernelError) as error:
+        cause = error.text if isinstance(error, UserError) else error.args[0]
+        plan.notes.append(Text("The drafter did not load, so answers come without it. {cause}", cause=cause))
+    else:
+        assert isinstance(drafter, ModelRunner)
+        check_same_tokenizer(runner.family, family)
+        return drafter
+    gc.collect()  # outside the handler, whose traceback holds the model
+    release_cached_memory()
+    return None
+
+
+def _make_runner(
+    family: Family, plan: Plan, settings: Settings, cards: list[Card], report: Report
+) -> ModelRunner | GenericRunner:
     devices = loader.devices_of(cards)
     has_kernels = plan.kernels and (family.batched or plan.quantize == "8bit" or bool(plan.footprint.quantized_by))
     try:
@@ -78,6 +106,11 @@ def _plan(settings: Settings, cards: list[Card], report: Report) -> tuple[Family
         family, plan = make_plan(settings, cards, to_load=True)
     if not plan.fits:
         raise UserError(plan.refusal)
+    if isinstance(plan, DraftedPlan):  # its tokenizer is compared before any weights are downloaded
+        drafter = find_drafter(settings, to_load=True)
+        for one in (family, drafter):
+            one.text_checkpoint.fetch_files(report)
+        check_same_tokenizer(family, drafter)
     return family, plan
 
 

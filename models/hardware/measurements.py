@@ -56,6 +56,8 @@ def measure(settings: Settings, report: Callable[[str, Progress], None]) -> Meas
     plan, ours = found.as_planned["plan"], found.as_planned["ours"]
     used = {name: "auto" if getattr(plan, name) else "off" for name in ("graphs", "kernels")}
     same = settings.replace(model=plan.model, dtype=plan.dtype, quantize=plan.quantize, **used)
+    if same.draft_model:  # the comparisons are of the model alone, and may have no room for a drafter
+        same = same.replace(draft="off")
     if len(set(plan.assignment.values())) > 1:
         found.unsplit = run("On one card", "answers", same.replace(placement="single", device_map=None))
         if isinstance(found.unsplit, UserError):

@@ -181,6 +181,8 @@ class Form:
             read["gpus"] = ",".join(map(str, sorted(ticked))) or "cpu"
         if (values[self.typed_for] or "") != (values[self.loading["model"]] or ""):  # not emptied yet
             read["revision"] = read["base_model"] = None
+        if current.draft_model and read["model"] != self.state.manager.model:  # it drafts for that model alone
+            read["draft"] = "auto"
         if current.model is None and read["model"] == self.state.manager.model:
             read["model"] = None
         if read.get("placement") != "manual":

@@ -12,7 +12,7 @@ from webapp.state import AppState
 from webapp.store.history import preferences_row
 
 APPLIED = "applied"
-OF_ONE_MODEL = ("revision", "base_model", "language_model")  # settings that mean nothing to another model
+OF_ONE_MODEL = ("revision", "base_model", "language_model", "draft")  # settings that mean nothing to another model
 # When the saved settings no longer load, each of these groups is left out in turn, until the rest load.
 MAP, MODEL = {"placement", "device_map"}, {"model", *OF_ONE_MODEL}
 LAYOUT = {*MAP, "gpus", "quantize", "dtype", "attention", "context"}

@@ -16,6 +16,9 @@ class Drafter(ABC):
     # The time that it takes to draft a token, as a share of a plain step's. A drafter that costs nothing is asked at
     # every step, so its guesses are scored even while they are too poor to be checked.
     cost = 0.0
+    # One that knows how sure it is ends its drafts itself, and counts its passes, each of which takes `cost`.
+    chooses_length = False
+    passes = 0
 
     @abstractmethod
     def propose(self, tokens: list[int], most: int) -> Draft | None:

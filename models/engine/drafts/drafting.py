@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Container
 
 from ...errors import UserError
 from ...media.loader import MediaLoader
@@ -10,6 +11,7 @@ from ..sequence import Sequence
 from .base import Drafter
 from .length import Costs, Speculation
 from .lookup import IN_A_PAGE, IN_A_PREDICTION, PREDICTION, ConversationLookup, ForcedTokens, TextLookup
+from .model import ModelDrafter, SmallModel
 
 # What one more token in a step costs, as a share of the step. On an H100, 31 more add 1.2 steps' time to the 7B's.
 ON_A_CARD, ON_A_CPU = 0.04, 0.25
@@ -24,6 +26,12 @@ class Drafting:
         self.runner, self.loader = runner, loader
         per_token = ON_A_CPU if runner.plan.on_cpu else ON_A_CARD
         self.costs = Costs(per_token + (FOR_EXPERTS if runner.plan.footprint.has_experts else 0))
+        self.small_model: SmallModel | None = None  # the one that --draft names
+
+    def forget(self, scopes: Container[str]) -> None:
+        """Drops what the drafters have cached for these conversations or users."""
+        if self.small_model:
+            self.small_model.caches.forget(scopes)
 
     def for_sequence(self, sequence: Sequence) -> Speculation:
         """Called in the request's own thread, once its prompt is known. It must not touch the cards."""
@@ -40,6 +48,8 @@ class Drafting:
                 tokens = family.tokenize(family.as_plain_text(text[:LONGEST_TEXT]))
                 drafters.append(TextLookup(tokens, sequence.num_tokens, source, priors))
         drafters.append(ConversationLookup(sequence.keys))
+        if self.small_model:
+            drafters.append(ModelDrafter(self.small_model, sequence, self.costs))
         return Speculation(drafters, self.costs)
 
     def _text_layer(self, sequence: Sequence) -> str:

@@ -1,5 +1,8 @@
 """Chooses whose draft is checked, and how long it is. It goes by counts, so a question always takes the same steps."""
 
+import itertools
+import math
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,6 +12,12 @@ MEMORY = 0.9  # what is left of a source's counts after each further token of it
 PRIOR_WEIGHT = 2.0  # in tokens
 LEAST_GAIN = 1.03  # a draft has to promise so many times the tokens a second
 LONGEST_PAUSE = 512  # tokens between two tries of a drafter that costs time and has not been paying
+# A drafter that chooses its drafts' length may lose so many plain steps' time: at first, for each token of the answer,
+# and at most of what it has gained before.
+FIRST_CREDIT, CREDIT_PER_TOKEN, MOST_CREDIT = 1.5, 0.015, 8.0
+# These turn a drafter's own odds into a length. They were tuned on SmolVLM2-256M's drafts for the 500M, which are right
+# more often than it expects.
+LEAST_ODDS, ODDS_FOR_DRAFTING, ODDS_FOR_CHECKING = 0.15, 0.5, 0.7
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,18 @@ def best_length(rate: float, most: int, costs: Costs, drafting: float = 0.0) -> 
     return best
 
 
+def is_worth_another(odds: list[float], costs: Costs, drafting: float) -> bool:
+    """Whether a draft goes on after tokens to which its drafter gave these odds."""
+    return not odds or math.prod(odds) >= LEAST_ODDS + ODDS_FOR_DRAFTING * (drafting + costs.per_token)
+
+
+def worth_checking(odds: list[float], costs: Costs) -> int:
+    """How many of the tokens to which their drafter gave these odds are likely enough to pay for their rows."""
+    return sum(
+        all_right >= ODDS_FOR_CHECKING * costs.per_token for all_right in itertools.accumulate(odds, operator.mul)
+    )
+
+
 @dataclass
 class Speculation:
     """One request's drafters, with what is known of them. At most one of them costs time."""
@@ -63,14 +84,19 @@ class Speculation:
     _costly_source: str = ""
     _pause: int = 4
     _retry_at: int = 0
+    _credit: float = FIRST_CREDIT
+    _on_credit: list[int] = field(default_factory=list)  # the latest draft, if its drafter chose its length
 
     def next_draft(self, tokens: list[int], most: int) -> Draft | None:
         """The draft to check after `tokens`, if any is worth it."""
         for earlier in self._unscored:
             self._acceptance[earlier.source].score(earlier.tokens, tokens[self._proposed_at :])
+        self._settle(tokens[self._proposed_at :] if self._proposed_at else [])
         self._unscored, self._proposed_at = [], len(tokens)
         best, best_gain = None, LEAST_GAIN
         for drafter in sorted(self.drafters, key=lambda one: one.cost):
+            if drafter.chooses_length:
+                return self._draft_on_credit(drafter, tokens, most, best_gain) or best
             wanted = self._worth_drafting(drafter, len(tokens), most, best_gain) if drafter.cost else most
             if not wanted or not (draft := drafter.propose(tokens, wanted)) or not draft.tokens:
                 continue
@@ -81,6 +107,30 @@ class Speculation:
             if gain > best_gain:
                 best, best_gain = draft._replace(tokens=draft.tokens[:length]), gain
         return best
+
+    def _settle(self, written: list[int]) -> None:
+        """Credits the steps that the latest draft saved."""
+        saved = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self._on_credit, written)))
+        self._credit = min(MOST_CREDIT, self._credit + saved + CREDIT_PER_TOKEN * len(written))
+        self._on_credit = []
+
+    def _draft_on_credit(self, drafter: Drafter, tokens: list[int], most: int, to_beat: float) -> Draft | None:
+        """Asks the drafter while its drafts have saved about as much time as they took, unless a free one is better."""
+        acceptance = self._acceptance.get(self._costly_source)
+        expected = best_length(acceptance.rate, most, self.costs, drafter.cost)[1] if acceptance else LEAST_GAIN
+        most = min(most, math.ceil(self._credit / (drafter.cost + self.costs.per_token)))
+        if most < 1 or expected < to_beat:
+            return None
+        passes = drafter.passes
+        draft = drafter.propose(tokens, most)
+        self._credit -= drafter.cost * (drafter.passes - passes)
+        if not draft or not draft.tokens:
+            return None
+        self._credit -= self.costs.per_draft + self.costs.per_token * len(draft.tokens)
+        self._on_credit, self._costly_source = draft.tokens, draft.source
+        self._unscored.append(draft)
+        self._acceptance.setdefault(draft.source, Acceptance(PRIOR_WEIGHT * draft.prior))
+        return draft
 
     def _worth_drafting(self, drafter: Drafter, position: int, most: int, to_beat: float) -> int:
         """How many tokens to ask of a drafter that costs time. One that does not pay is tried ever more rarely."""
