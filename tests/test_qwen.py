@@ -142,4 +142,4 @@ def test_weights_that_are_not_used_are_named(load):
         (folder / "optimizer.pt").write_bytes(b"state")
 
     notes = load("qwen3.5", change=add).manager.backend.plan.notes
-    assert "These weights of model are not used: projector.safetensors, mtp.layers.*, v_head.weight." in notes
+    assert "These weights of model are not used: projector.safetensors, v_head.weight." in notes

@@ -40,7 +40,7 @@ def _qwen3(width: int, inner: int, layers: int, heads: int, tied: bool = False, 
 
 def _qwen3_5(width: int, inner: int, layers: int, heads: int, value_heads: int) -> Config:
     text = _decoder(width, inner, layers, heads, 4, 248_320, 262_144) | {"linear_num_value_heads": value_heads}
-    return _qwen("qwen3_5", text, {"out_hidden_size": width}, False)
+    return _qwen("qwen3_5", text | {"mtp_num_hidden_layers": 1}, {"out_hidden_size": width}, False)
 
 
 def _flan_t5(width: int, inner: int, heads: int) -> Config:
@@ -78,7 +78,10 @@ MODELS: dict[str, Config] = {
     "Qwen/Qwen3.5-9B": _qwen3_5(4096, 12_288, 32, 16, 32),
     "Qwen/Qwen3.6-27B": _qwen3_5(5120, 17_408, 64, 24, 48),
     "Qwen/Qwen3.5-35B-A3B": _qwen(
-        "qwen3_5_moe", {"max_position_embeddings": 262_144}, {"out_hidden_size": 2048}, False
+        "qwen3_5_moe",
+        {"max_position_embeddings": 262_144, "mtp_num_hidden_layers": 1},
+        {"out_hidden_size": 2048},
+        False,
     ),
     "Salesforce/blip2-opt-2.7b": {
         "model_type": "blip-2",

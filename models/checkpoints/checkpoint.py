@@ -60,15 +60,15 @@ class Checkpoint:
         return self.base if self.base and self.adapter_config is not None else self
 
     @functools.cached_property
-    def _tensor_files(self) -> dict[str, Path]:
+    def tensor_files(self) -> dict[str, Path]:
         return evidence.tensor_files(self.weights_at_hand())
 
     @functools.cached_property
     def quantization_config(self) -> dict[str, Any]:
-        return evidence.quantization_config(self.config, self.whole.folder or self.whole.snapshot, self._tensor_files)
+        return evidence.quantization_config(self.config, self.whole.folder or self.whole.snapshot, self.tensor_files)
 
     def model_config(self) -> dict[str, Any]:
-        return evidence.model_config(self.config, self._tensor_files)
+        return evidence.model_config(self.config, self.tensor_files)
 
     @property
     def stored_as(self) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ..families.draft_head import BACKLOG
 from ..families.recurrent import StateShapes
 
 State = tuple[Tensor, Tensor]  # a recurrent layer's: its convolution's last inputs, and the state itself
@@ -21,6 +22,7 @@ class Layout:
     dtype: torch.dtype
     recurrent: dict[int, torch.device] = field(default_factory=dict)  # of each layer that keeps a state
     state_shapes: StateShapes = ((), ())
+    draft_head: tuple[torch.device, int] | None = None  # its device, and the width of a hidden state
 
     def new_state(self, device: torch.device, rows: int = 1) -> State:
         """Zeros, which stand for no tokens yet."""
@@ -58,6 +60,7 @@ class KVCache(StateCache):
         self.buffers: dict[int, Tensor] = {}  # a layer's keys at twice its number, and then its values
         self.states: dict[int, State] = {}
         self.snapshot: dict[int, State] = {}  # never written again, so caches may share it
+        self.head: HeadCache | None = None
         self.length = self.capacity = self.snapshot_length = 0
 
     def resumable(self, tokens: int) -> int:
@@ -87,6 +90,9 @@ class KVCache(StateCache):
             self.snapshot, self.snapshot_length = source.snapshot, source.snapshot_length
             for layer, (inputs, state) in (source.states if length == source.length else source.snapshot).items():
                 self.states[layer] = inputs.clone(), state.clone()
+        if layout.draft_head:
+            self.head = self.head or HeadCache(layout, *layout.draft_head)
+            self.head.fill_from(source, length, capacity)
         self.length, self.capacity = length, capacity
 
     def with_states(self, states: dict[int, State]) -> "KVCache":
@@ -99,6 +105,8 @@ class KVCache(StateCache):
         self.snapshot, self.snapshot_length = {}, 0  # the old one's memory is needed
         self.snapshot = {layer: (inputs.clone(), state.clone()) for layer, (inputs, state) in self.states.items()}
         self.snapshot_length = length
+        if self.head:
+            self.head.snapshot = self.head.hidden[0].clone()
 
     def span(self, layer: int, start: int, end: int) -> tuple[Tensor, Tensor]:
         """Views of some tokens' keys and values: [1, heads, tokens, size]."""
@@ -133,6 +141,30 @@ class KVCache(StateCache):
 
     def update_recurrent_state(self, state: Tensor, layer_idx: int, *_: Any, **__: Any) -> Tensor:
         return self.states[layer_idx][1].copy_(state)
+
+
+class HeadCache:
+    """What the draft head keeps of a sequence. Its entries may end a few tokens before the model's do."""
+
+    def __init__(self, layout: Layout, device: torch.device, width: int) -> None:
+        self.keys = KVCache(Layout({0: device}, layout.heads, layout.size, layout.dtype))
+        # The model's hidden states: that of the last token that has an entry here, and those of the tokens since.
+        self.hidden = torch.zeros(BACKLOG, width, dtype=layout.dtype, device=device)
+        self.snapshot: Tensor | None = None  # the hidden state of the last token in the model's snapshot
+
+    def fill_from(self, source: KVCache | None, length: int, capacity: int) -> None:
+        """`length` is that of the source, or of its snapshot."""
+        if source is None or source.head is None or not length:
+            self.keys.fill_from(None, 0, capacity)
+            return
+        other = source.head
+        if length != source.length:
+            assert other.snapshot is not None
+            self.hidden[0].copy_(other.snapshot)
+        elif other is not self:
+            self.hidden.copy_(other.hidden)
+        self.snapshot = other.snapshot
+        self.keys.fill_from(other.keys, min(length, other.keys.length), capacity)
 
 
 @dataclass

@@ -33,10 +33,7 @@ def tokens_that_fit(plan: Plan, devices: Devices) -> int:
     tokens = plan.shape.context
     for share in plan.shares:
         if share.kv_cache > share.states and share.card.gpu != "cpu":
-            room = (
-                torch.cuda.mem_get_info(devices[share.card.gpu])[0]
-                - (share.working - share.vision_copy - share.graphs) // 2
-            )
+            room = torch.cuda.mem_get_info(devices[share.card.gpu])[0] - (share.working - share.set_aside) // 2
             tokens = min(tokens, (room - share.states) * plan.shape.context // (share.kv_cache - share.states))
     return max(tokens, 0)
 

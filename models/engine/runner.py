@@ -15,6 +15,7 @@ from ..families.experts import MixtureOfExperts
 from ..families.recurrent import Recurrent
 from . import attention, experts
 from .decode import BatchStates, DecodeBatch, StepHooks
+from .drafts.head import HeadRunner
 from .encoder import VisionEncoder
 from .graphs import DecodeGraphs
 from .kv_cache import KVCache, Layout, Row
@@ -44,8 +45,12 @@ class ModelRunner:
         if isinstance(self.family, Recurrent):
             self._recurrent_modules = self.family.recurrent_modules(self.model)
             self.layout = replace(self.layout, recurrent=recurrent, state_shapes=self.family.state_shapes)
+        self.draft_head = HeadRunner(loaded) if loaded.draft_head else None
+        if self.draft_head:
+            self.layout = replace(self.layout, draft_head=(self.draft_head.device, self.plan.footprint.width))
         if isinstance(self.family, MixtureOfExperts):
-            experts.install(self.family, self.model, embedding.dtype)
+            for module in filter(None, (self.model, loaded.draft_head)):
+                experts.install(self.family, module, embedding.dtype)
         self.stages = len(set(devices))
         # A tied head is back on the first card. Given to it at once, it would sit at the front of that card's
         # queue until the last card is done, and hold up every prompt behind it.
@@ -85,19 +90,26 @@ class ModelRunner:
         lengths, (embeds, deep) = [end - start for _, start, end in spans], self._embed(spans)
         positions = put(torch.cat([one.positions(start, end) for one, start, end in spans], -1), self.entry)
         last_tokens = tuple(total - 1 for total in itertools.accumulate(lengths))
+        normed: list[Tensor] = []  # every token's last hidden state
         with contextlib.ExitStack() as stack:
+            if self.draft_head:
+                norm = self.model.get_submodule(self.family.decoder).norm
+                stack.enter_context(norm.register_forward_hook(lambda _, __, output: normed.append(output)))
             cache: Any = caches[0]
             if len(chunks) > 1:
                 cache = SharedPrefill(caches, lengths)
                 stack.enter_context(cache.installed(self._recurrent_modules))
             chunk = ModelInput(embeds, positions, cache, deep, self.transfers.bring, last_tokens)
             hidden = self.family.prefill(self.model, chunk)
-        for sequence, end in chunks.items():
-            if end == sequence.snapshot_at:
-                sequence.cache.take_snapshot(end)
         result: Callable[[], Any] = Pending(torch.empty(0), mark(hidden.device)).on_host
         if all(end == sequence.num_tokens for sequence, end in chunks.items()):
             result = self.sample(hidden, [sequence.sampling for sequence in chunks])
+        if self.draft_head:  # after the sampler, so that the first token does not wait for it
+            for own in zip(chunks, embeds.split(lengths, 1), normed[0].split(lengths, 1), strict=True):
+                self.draft_head.read_chunk(*own)
+        for sequence, end in chunks.items():
+            if end == sequence.snapshot_at:
+                sequence.cache.take_snapshot(end)
         for sequence, end in chunks.items():
             sequence.cache.length = end
         return result
@@ -110,6 +122,8 @@ class ModelRunner:
             rows.append(Row(sequence.token_ids[index], sequence.position(index), sequence.cache, index, start))
         batch = self.batch(rows)
         hidden = self.graphs.replay(batch) if self.graphs else self.run_eagerly(batch)
+        if self.draft_head:
+            self.draft_head.keep(sequences, hidden)
         for row in rows:
             row.cache.length += 1
         return hidden
@@ -121,6 +135,8 @@ class ModelRunner:
         with attention.verifying():
             batch = self.batch(rows)
             hidden = self.graphs.replay(batch) if self.graphs else self.run_eagerly(batch)
+        if self.draft_head:
+            self.draft_head.keep([sequence], hidden)
         sequence.cache.length += 1
         return hidden
 

@@ -98,10 +98,10 @@ def _make_runner(
 
 
 def _plan(settings: Settings, cards: list[Card], report: Report) -> tuple[Family, Plan]:
-    """A packed checkpoint is planned again once it is downloaded, since only its files tell what stays packed."""
+    """It may plan again after the download, since only the files tell what stays packed, and of a draft head."""
     family, plan = make_plan(settings, cards, to_load=True)
     is_packed = family.text_checkpoint.stored_as and not is_left_to_a_library(family, plan.kernels)
-    if plan.fits and is_packed and not family.weights:
+    if plan.fits and (is_packed or plan.footprint.draft_head) and not family.weights:
         fetch_all(family.checkpoint, family.language_model, report)
         family, plan = make_plan(settings, cards, to_load=True)
     if not plan.fits:

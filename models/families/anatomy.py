@@ -18,6 +18,7 @@ from ..placement.footprint import PartRole, Working
 from ..thinking import Thinking
 from ..utils.i18n import Text
 from .adapted import match_adapter
+from .draft_head import DraftHead
 from .names import Names, is_within
 from .weights import Weights
 
@@ -153,7 +154,20 @@ class Anatomy:
     def weights(self) -> Weights | None:
         """The language model's checkpoint, mapped into memory, or None if it has not been downloaded."""
         files = self.text_checkpoint.weights_at_hand()
-        return Weights(files, self.text_checkpoint.quantization_config, self.names, self.text_prefix) if files else None
+        config = self.text_checkpoint.quantization_config
+        return Weights(files, config, self.names, self.text_prefix, self.is_in_draft_head) if files else None
+
+    @property
+    def has_draft_head(self) -> bool:
+        """Whether the checkpoint has a head that can draft. Its files say so, or until they are here its config."""
+        return False
+
+    def is_in_draft_head(self, name: str) -> bool:
+        return False
+
+    def new_draft_head(self, config: Any) -> DraftHead:
+        """Builds the head on the meta device, from the language model's config."""
+        raise NotImplementedError
 
     @property
     def unquantized(self) -> list[str]:

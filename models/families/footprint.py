@@ -13,6 +13,7 @@ from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, method_of, weig
 from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, TokenCost, Working, most_splits
 from ..settings import Dtype
 from .anatomy import Anatomy
+from .draft_head import BACKLOG
 from .generic_anatomy import EXPERTS_PER_TOKEN, first_of
 from .names import is_experts, is_within
 from .storage import Storage, has_experts, quantizations, storage_in_vllm, storage_of
@@ -20,6 +21,7 @@ from .storage import Storage, has_experts, quantizations, storage_in_vllm, stora
 ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
 AROUND_THE_LAYERS = 20  # the kernels of a token's embedding, rotary tables, last norm, head and sampler
+DRAFT_HEAD_KERNELS = 60  # for each drafted token, with its share of what is done once for a draft
 JOINED_IN_4_BITS = ("q_proj.weight", "k_proj.weight", "v_proj.weight")  # by the fused layer, with plain scales
 JOINED_INPUTS = (*JOINED_IN_4_BITS, *(f"in_proj_{name}.weight" for name in ("qkv", "z", "b", "a")))
 
@@ -45,6 +47,7 @@ def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False
         uncapturable=family.uncapturable,
         has_experts=has_experts(family),
         batched=family.batched,
+        draft_head=_draft_head(family, dtype) if family.has_draft_head and not for_vllm else None,
         renames=family.renames,
         cuts=_cuts(family) if "run" in family.vllm_can else None,
     )
@@ -96,6 +99,29 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
             token = _layer_cost(piece, read, is_fused, bool(storage.packing.get("load_in_4bit")))
         parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured, token))
     return tuple(parts)
+
+
+def _draft_head(family: Anatomy, dtype: Dtype) -> Part:
+    """The head is never quantized. It runs its whole layer for one token at a time, and reads a chunk without it."""
+    item, width = getattr(torch, dtype).itemsize, family.text.hidden_size
+    tensors = family.new_draft_head(family.text).state_dict()
+    sizes = {name: tensor.numel() * item for name, tensor in tensors.items()}
+    read = sum(
+        _bytes_for_a_token(family, name, tensors[name], size, False, item, False) for name, size in sizes.items()
+    )
+    kv = 2 * family.kv_heads * family.head_size * item
+    token = 10 * width * item + 4 * kv  # with the embeddings of the chunks that are on their way to it
+    layer = _working(family, "layer", f"{family.stacks[-1]}.0", item, 0)
+    return Part(
+        "mtp",
+        "layer",
+        sum(map(_allocated, sizes.values())) + 2 * ALLOCATION,
+        kv,
+        Working(layer.fixed + layer.per_decode_step + layer.per_sequence + BACKLOG * token, per_chunk_token=token),
+        tied_to=f"{family.decoder}.{family.norms[-1]}",
+        state=BACKLOG * width * item,
+        token=TokenCost(read, DRAFT_HEAD_KERNELS + 27 * has_experts(family)),
+    )
 
 
 def _bytes_for_a_token(

@@ -1,5 +1,6 @@
 """Qwen3.5 and 3.6: Qwen3-VL's vision side, and linear attention in three layers of four."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 
 from ..placement.footprint import Working
 from .anatomy import LayerStyle
+from .draft_head import PREFIX, DraftHead
 from .experts import MixtureOfExperts
 from .qwen3_vl import Qwen3VL
 from .recurrent import Recurrent, StateShapes
@@ -34,6 +36,23 @@ class Qwen35(Recurrent, Qwen3VL):
         heads, keys, values = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
         channels = 2 * text.linear_num_key_heads * keys + heads * values
         return (channels, text.linear_conv_kernel_dim), (heads, keys, values)
+
+    @property
+    def has_draft_head(self) -> bool:
+        if not self.checkpoint.weights_at_hand():
+            return bool(getattr(self.text, "mtp_num_hidden_layers", 0))
+        names = self.checkpoint.tensor_files or (self.weights.draft_head if self.weights else ())
+        return any(map(self.is_in_draft_head, names))
+
+    def is_in_draft_head(self, name: str) -> bool:
+        return bool(PREFIX.match(name))
+
+    def new_draft_head(self, config: Any) -> DraftHead:
+        config = copy.deepcopy(config)
+        config.layer_types = ["full_attention"]
+        layer_class = type(self.skeleton.get_submodule(self.decoder).layers[0])
+        with torch.device("meta"):
+            return DraftHead(layer_class(config, 0), config.hidden_size, config.rms_norm_eps)
 
     def advance_in_turn(
         self, module: Any, hidden: Tensor, inputs: Tensor, state: Tensor

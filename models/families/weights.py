@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..checkpoints.files import read_tensors
 from ..checkpoints.formats import Format, method_of
 from ..checkpoints.matrices import StoredMatrix, stored_gptq_format, with_matrices
+from .draft_head import PREFIX
 from .names import Names
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -44,8 +46,17 @@ class SavedMatrix:
 
 
 class Weights:
-    def __init__(self, files: list[Path], quantization_config: dict[str, Any], names: Names, text_prefix: str) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        quantization_config: dict[str, Any],
+        names: Names,
+        text_prefix: str,
+        is_in_draft_head: Callable[[str], bool],
+    ) -> None:
         saved = read_tensors(files)
+        # A draft head's tensors are kept apart, so that nothing that is wrong with them costs the model.
+        self.draft_head = {key: saved.pop(key) for key in list(saved) if is_in_draft_head(key)}
         loadable = names.loadable(saved, text_prefix)
         self._names = names
         self.stored = {loadable[key]: one for key, one in saved.items() if not self._is_idle_bias(loadable[key], one)}
@@ -81,23 +92,18 @@ class Weights:
     @functools.cached_property
     def matrices(self) -> dict[str, SavedMatrix]:
         """Has the matrices by their names in the model. One that is not whole in the files is left out."""
-        tensors, names = self.tensors, self._names
-        keys: dict[str | None, list[tuple[int, str, str]]] = defaultdict(list)
-        stacks: dict[str, str | None] = {}
-        for key in (key for key, tensor in tensors.items() if len(tensor.shape) > 1):
-            if expert := ONE_EXPERT.fullmatch(key):
-                stack = f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"
-                if stack not in stacks:
-                    stacks[stack] = names.tensor(stack)
-                keys[stacks[stack]].append((int(expert[2]), expert[3], key))
-            else:
-                keys[names.tensor(key)].append((0, "", key))
-        found = {
-            name: _gathered(tuple(names.tensors[name].shape), [key for *_, key in sorted(own)], tensors)
-            for name, own in keys.items()
-            if name
-        }
-        return {name: matrix for name, matrix in found.items() if matrix}
+        return _matrices(self.tensors, self._names.tensors, self._names.tensor)
+
+    def draft_head_as(self, places: dict[str, Tensor]) -> dict[str, Piece | SavedMatrix]:
+        """Gives the draft head's weight for each of these places. Raises if one is missing or has another shape."""
+        tensors: dict[str, Any] = {PREFIX.sub("", key, 1): tensor for key, tensor in self.draft_head.items()}
+        if self.quantization_config:
+            tensors = with_matrices(tensors, self.quantization_config)
+        found = tensors | _matrices(tensors, places, lambda name: name if name in places else None)
+        for name, place in places.items():
+            if name not in found or tuple(found[name].shape) != place.shape:
+                raise ValueError(f"mtp.{name} is missing, or has another shape")
+        return found
 
     def state_dict(self, without: dict[str, Format]) -> dict[str, Any]:
         """For `from_pretrained`, which unpacks each quantized matrix on the host as it reads it."""
@@ -107,6 +113,27 @@ class Weights:
             if len(matrix.keys) > 1 and name not in without:  # transformers cannot stack every model's experts
                 found |= dict.fromkeys(matrix.keys) | {name: matrix}
         return {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def _matrices(
+    tensors: dict[str, Any], places: dict[str, Tensor], place_of: Callable[[str], str | None]
+) -> dict[str, SavedMatrix]:
+    keys: dict[str | None, list[tuple[int, str, str]]] = defaultdict(list)
+    stacks: dict[str, str | None] = {}
+    for key in (key for key, tensor in tensors.items() if len(tensor.shape) > 1):
+        if expert := ONE_EXPERT.fullmatch(key):
+            stack = f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"
+            if stack not in stacks:
+                stacks[stack] = place_of(stack)
+            keys[stacks[stack]].append((int(expert[2]), expert[3], key))
+        else:
+            keys[place_of(key)].append((0, "", key))
+    found = {
+        name: _gathered(tuple(places[name].shape), [key for *_, key in sorted(own)], tensors)
+        for name, own in keys.items()
+        if name
+    }
+    return {name: matrix for name, matrix in found.items() if matrix}
 
 
 def _gathered(shape: tuple[int, ...], keys: list[str], tensors: dict[str, Any]) -> SavedMatrix | None:

@@ -128,7 +128,8 @@ class Planner:
 
     def _with_drafts(self, plain: Plan) -> Plan:
         """Adds as much drafting as fits beside a plan's precision, context and graphs, on the cards that it uses."""
-        most, has_head = self.footprint.drafts, bool(self.footprint.draft_head)
+        most = self.footprint.drafts
+        has_head = bool(self.footprint.draft_head) and self.settings.draft == "auto"
         if not most:
             return plain
         lengths = [most >> halvings for halvings in range(most.bit_length())]  # so that the rows stay a power of two

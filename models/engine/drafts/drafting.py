@@ -9,6 +9,7 @@ from ...media.loader import MediaLoader
 from ..runner import ModelRunner
 from ..sequence import Sequence
 from .base import Drafter
+from .head import HeadDrafter
 from .length import Costs, Speculation
 from .lookup import IN_A_PAGE, IN_A_PREDICTION, PREDICTION, ConversationLookup, ForcedTokens, TextLookup
 from .model import ModelDrafter, SmallModel
@@ -50,6 +51,8 @@ class Drafting:
         drafters.append(ConversationLookup(sequence.keys))
         if self.small_model:
             drafters.append(ModelDrafter(self.small_model, sequence, self.costs))
+        if self.runner.draft_head:
+            drafters.append(HeadDrafter(self.runner.draft_head, sequence))
         return Speculation(drafters, self.costs)
 
     def _text_layer(self, sequence: Sequence) -> str:

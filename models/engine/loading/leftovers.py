@@ -30,14 +30,15 @@ class ScaledActivation(nn.Module):
 
 def account_for(model: Any, family: Family, folder: Path) -> list[Text]:
     """Refuses a model that would compute something else without a tensor, and gives a note on the rest."""
-    unused = set(model.unused_weights)
+    unused = {name for name in model.unused_weights if not family.is_in_draft_head(name)}
+    ignored = {name for name in model.ignored_weights if not family.is_in_draft_head(name)}
     for name, scales in (family.weights.activation_scales if family.weights else {}).items():
         if f"{name}.scales" in unused:  # else transformers has applied them
             _scale_activation(model, name, scales)
             unused.remove(f"{name}.scales")
     if needed := sorted(name for name in unused if _is_in_the_forward_pass(name, family)):
         raise say_spare(family.name, needed)
-    modules = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in sorted({*unused, *model.ignored_weights}))
+    modules = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in sorted(unused | ignored))
     names = [*manifest.unread_weight_files(folder, family.checkpoint.adapter_config is not None), *modules]
     listed = ", ".join(names[:NAMED_WEIGHTS]) + (", …" if len(names) > NAMED_WEIGHTS else "")
     return [Text("These weights of {model} are not used: {names}.", model=family.name, names=listed)] if names else []

@@ -26,6 +26,7 @@ from ...conversation import Progress
 from ...cpu.decoding import speed_up_linear_layers
 from ...errors import UserError, gist
 from ...families.base import Family
+from ...families.draft_head import DraftHead
 from ...families.pretrained import read_generation_config, say_lacking
 from ...families.storage import Storage, storage_of
 from ...hardware.allocator import release_cached_memory
@@ -39,6 +40,7 @@ from .. import attention
 from ..transfer import CPU, Transfers, broken_route
 from . import leftovers, packing, patches, quantizers
 from .adapters import apply_adapter
+from .draft_head import load_draft_head
 from .replicas import replicate
 
 
@@ -57,6 +59,7 @@ class Loaded:
     devices: dict[Place, torch.device]
     transfers: Transfers
     towers: list[Tower]
+    draft_head: DraftHead | None = None
 
     def device_of(self, part: str) -> torch.device:
         return self.devices[self.plan.assignment[part]]
@@ -106,6 +109,9 @@ def load(
         if family.windowed_tower:
             model.config.vision_config._attn_implementation = attention.NAMES[plan.attention] + attention.WINDOWED
         loaded.towers = _towers(loaded)
+    if (head := plan.footprint.draft_head) and head.tied_to:
+        loaded.draft_head = load_draft_head(family, plan, model, loaded.device_of(head.tied_to))
+        del family.weights  # the files' pages would else count as this process's memory
     if len(set(plan.assignment.values())) > 1:
         for name in plan.assignment:
             if isinstance(piece := operator.attrgetter(name)(model), nn.Module):
