@@ -13,6 +13,7 @@ from benchmarks.result import CannotRunError
 NAMES = (
     "speed",
     "users",
+    "cpu",
     "turns",
     "batch",
     "frames",
@@ -53,6 +54,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="for those that report a median")
     parser.add_argument("--clips", type=Path, help="for find and search: a folder with the clips that it names")
     parser.add_argument("--pictures", type=int, default=100, help="for batch")
+    parser.add_argument("--llama-cpp", type=Path, help="for cpu: llama.cpp's source folder, with a native build in it")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark called {min(unknown)}")

@@ -25,7 +25,7 @@ Runs = tuple[list[Timing], list[Timing]]  # first questions, and follow-ups
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:
-    flags = ["--model", options.model, "--gpus", options.gpus, "--max-frames", FRAMES]
+    flags = ["--model", options.model, "--gpus", options.gpus, "--max-frames", FRAMES, "--draft", "off"]
     dtype = run_json("plan", *flags)["dtype"]
     if options.gpus not in ("cpu", "all"):
         os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=options.gpus)
@@ -38,7 +38,9 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     first, rate = median(base[0], "first_token"), median(base[0], "tokens_per_second")
     results = [
         Result(f"First token, {FRAMES} frames, {dtype} (s)", first, median(ours[0], "first_token"), most=0.6),
-        Result("Tokens a second", rate, median(ours[0], "tokens_per_second"), least=1.3),
+        Result(
+            "Tokens a second", rate, median(ours[0], "tokens_per_second"), least=2 if options.gpus == "cpu" else 1.3
+        ),
         Result("A follow-up's first token, times sooner", _gain(base), _gain(ours), least=round(20 / _gain(base), 1)),
     ]
     for url in options.url:  # as pictures, which every server takes

@@ -21,8 +21,8 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     with Server(folder, *flags) as server, transformers_serve(folder, options.model, dtype, device) as peer:
         cases = [(side, users) for users in (1, USERS) for side in (server, peer)]
         for side in (server, peer):
-            _rate(side.client, options.model, 1)  # to warm up
-        rounds = [[_rate(side.client, options.model, users) for side, users in cases] for _ in range(options.repeats)]
+            rate(side.client, options.model, 1)  # to warm up
+        rounds = [[rate(side.client, options.model, users) for side, users in cases] for _ in range(options.repeats)]
     one, their_one, many, their_many = map(statistics.median, zip(*rounds, strict=True))
     return [
         Result(f"Tokens a second, {dtype}: {USERS} users against one", one, many, least=3),
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     ]
 
 
-def _rate(client: Any, model: str, users: int) -> float:
+def rate(client: Any, model: str, users: int) -> float:
     """All the answers' tokens, over the time from asking until the last answer is complete."""
 
     def ask(subject: str) -> int:

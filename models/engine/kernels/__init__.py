@@ -1,8 +1,9 @@
-"""The Triton kernels of a decode step and of a prompt, which a loaded model gets once they have passed a test.
+"""The kernels of a decode step and of a prompt, which a loaded model gets once they have passed a test.
 
-Each file has some kernels and the functions that launch them. All but `tiles.py` import Triton, so the engine imports
-them only where the plan has kernels. Triton takes arguments in capitals as compile-time constants, and needs the sides
-of a block to be powers of two. No kernel adds atomically, so each gives the same bits every time.
+`fused.py` has a layer's steps and `trials.py` the tests, for the cards and for the CPU, whose kernels are in `cpu/`.
+The files with the cards' kernels import Triton, so the engine imports them only where the plan has kernels. Triton
+takes arguments in capitals as compile-time constants, and needs the sides of a block to be powers of two. No kernel
+adds atomically, so each gives the same bits every time.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ class KernelError(Exception):
 
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
-    """Triton compiles at a kernel's first call, which fails in many ways. Each becomes a `KernelError`."""
+    """A kernel is compiled at its first call, which fails in many ways. Each becomes a `KernelError`."""
     try:
         yield
     except Exception as error:

@@ -4,7 +4,6 @@ The first rotates each new token and writes it to its cache. The second attends 
 joins a row's spans. `tables.py` says where the caches and the spans are.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from ...placement.footprint import SPANS
 from ..attention import is_verifying
 from ..kv_cache import Layout
 from . import tables
+from .fused import NO_NORMS, HeadNorms
 from .sums import as_argument, normalized, total, warps_for
 from .tables import SHORTEST_SPAN, CacheTables
 
@@ -188,17 +188,6 @@ def _join_spans(
     if gated_query is not None:
         joined /= 1 + tl.exp(-total(gated_query, row, (2 * head + 1) * SIZE + within, in_head, dtype))
     tl.store(output + (row * HEADS + head) * SIZE + within, joined.to(dtype), in_head)
-
-
-@dataclass(frozen=True)
-class HeadNorms:
-    query: Tensor | None = None
-    key: Tensor | None = None
-    epsilon: float = 0.0
-    zero_centered: bool = False
-
-
-NO_NORMS = HeadNorms()
 
 
 class BatchedAttention:

@@ -16,6 +16,7 @@ from ..loading.loader import Loaded
 from ..packed import Matrix, PackedLinear
 from . import chunked_delta, experts, products, trials
 from .attention import BatchedAttention
+from .cards import CardKernels
 from .fused import FusedLayer, LinearAttention
 from .tables import SHORTEST_SPAN
 
@@ -100,7 +101,9 @@ def _fuse(loaded: Loaded, batched: BatchedAttention) -> list[FusedLayer]:
     rooms = spare_rooms(loaded)
     names, epsilon = [part.name for part in plan.footprint.parts if part.role == "layer"], family.text.rms_norm_eps
     return [
-        FusedLayer(loaded.model.get_submodule(name), batched, style, epsilon, rooms[loaded.device_of(name)] // 2)
+        FusedLayer(
+            loaded.model.get_submodule(name), CardKernels(), batched, style, epsilon, rooms[loaded.device_of(name)] // 2
+        )
         for name in names
     ]
 

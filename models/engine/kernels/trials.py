@@ -1,10 +1,10 @@
-"""Runs each kernel beside the plain path, on a card and with the model's own weights."""
+"""Runs each kernel beside the plain path, with the model's own weights. Only the cards' trials import Triton."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,11 +18,13 @@ from ..kv_cache import Layout, Row
 from ..noise import FOR_A_LAYER, TOLERANCES, NoisyCaches, agrees, noise, noisy_layer
 from ..packed import Matrix, PackedLinear
 from ..transfer import CPU, activate, put
-from . import KernelError, experts, products
-from .attention import BatchedAttention
+from . import KernelError
 from .fused import FusedLayer, LinearAttention, Mixture
 from .tables import SHORTEST_SPAN
 from .tiles import FEW_ROWS, FEWEST_ROWS, PROMPT_ROWS
+
+if TYPE_CHECKING:
+    from .attention import BatchedAttention
 
 LONG_ROW = 16_411  # tokens. Each span then takes several turns of its loop, and the last one ends within a block
 LONG_DRAFT_ROW = 4_300  # the same before a draft, where two turns of the loop suffice
@@ -34,7 +36,7 @@ def row_counts(max_batch: int) -> list[int]:
     return [min(2, max_batch), *(rows + 1 for rows in (FEWEST_ROWS, FEW_ROWS) if max_batch > rows)]
 
 
-def _compare(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
+def compare(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
     if not agrees(got, expected, tolerance):
         raise KernelError(Text("in a test, {what} gave another result than the plain path", what=what))
 
@@ -50,23 +52,29 @@ def try_card(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def try_product(layer: PackedLinear, dtype: torch.dtype, most_rows: int) -> None:
+    from . import products
+
     activate(device := layer.weight.device)
     for rows in row_counts(most_rows):
         inputs = noise(rows, layer.in_features, dtype=dtype, device=device)
         ordered = layer.matrix.sort_inputs(inputs)
         expected = torch.cat([linear(ordered, part.unpack(dtype)) for part in layer.matrix.slices()], 1)
         expected = expected if layer.bias is None else expected + layer.bias
-        _compare(Text("a quantized product"), products.by_multiplying(layer, inputs), expected, TOLERANCES[dtype])
+        compare(Text("a quantized product"), products.by_multiplying(layer, inputs), expected, TOLERANCES[dtype])
 
 
 def try_unpacking(layer: PackedLinear, dtype: torch.dtype) -> None:
+    from . import products
+
     activate(layer.weight.device)
     part = layer.matrix.slices()[0]
-    _compare(Text("unpacking a matrix"), products.unpack(part, dtype), part.unpack(dtype), TOLERANCES[dtype])
+    compare(Text("unpacking a matrix"), products.unpack(part, dtype), part.unpack(dtype), TOLERANCES[dtype])
 
 
 def try_experts(module: Any, slots: int, dtype: torch.dtype) -> None:
     """Tries the kernel for a prompt, in which one expert has more tokens than the kernel takes at once."""
+    from . import experts
+
     gate_up, _ = experts.stacks_of(module)
     activate(device := gate_up.values.device)
     tokens = 2 * PROMPT_ROWS + 3
@@ -76,7 +84,7 @@ def try_experts(module: Any, slots: int, dtype: torch.dtype) -> None:
     inputs = noise(tokens, gate_up.columns, dtype=dtype, device=device)
     arguments = inputs, put(chosen, device), put(weights.softmax(1).to(dtype), device)
     tolerance = FOR_A_LAYER * TOLERANCES[dtype]
-    _compare(Text("the experts' kernel"), experts.prefill(module, *arguments), module(*arguments), tolerance)
+    compare(Text("the experts' kernel"), experts.prefill(module, *arguments), module(*arguments), tolerance)
 
 
 def try_chunked_delta(mixer: LinearAttention, layout: Layout, index: int, tokens: int) -> None:
@@ -89,10 +97,10 @@ def try_chunked_delta(mixer: LinearAttention, layout: Layout, index: int, tokens
         output = forward(hidden_states=hidden, cache=noisy.caches[0])
         results.append([output[0].cpu(), *(state.cpu() for state in noisy.states[index])])
     for got, expected in zip(*results, strict=True):
-        _compare(Text("the delta rule's kernel"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
+        compare(Text("the delta rule's kernel"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
 
 
-def try_attention(batched: BatchedAttention, layer: int, max_batch: int, room: int) -> None:
+def try_attention(batched: "BatchedAttention", layer: int, max_batch: int, room: int) -> None:
     """Tries a row as long as a video's, a row of one span and a short row, each with a cache of its own."""
     layout = batched.layout
     ranges = [(3, _fitting(layout, LONG_ROW, room)), (0, SHORTEST_SPAN + 6), (0, 3)][:max_batch]
@@ -101,7 +109,7 @@ def try_attention(batched: BatchedAttention, layer: int, max_batch: int, room: i
     )
 
 
-def try_drafts_attention(batched: BatchedAttention, layer: int, count: int, tokens: int, room: int) -> None:
+def try_drafts_attention(batched: "BatchedAttention", layer: int, count: int, tokens: int, room: int) -> None:
     """Tries so many rows that share a cache of about so many tokens. The last span begins among those rows."""
     end = _fitting(batched.layout, tokens, room) // SHORTEST_SPAN * SHORTEST_SPAN + 1
 
@@ -119,11 +127,11 @@ def _fitting(layout: Layout, tokens: int, room: int) -> int:
     return min(tokens, max(room // (2 * token_bytes), SHORTEST_SPAN + 6))
 
 
-def _try_rows(batched: BatchedAttention, layer: int, new_rows: Callable[[], list[Row]]) -> None:
+def _try_rows(batched: "BatchedAttention", layer: int, new_rows: Callable[[], list[Row]]) -> None:
     layout = batched.layout
     activate(device := layout.devices[layer])
 
-    def attend(way: BatchedAttention | None) -> list[Tensor]:
+    def attend(way: "BatchedAttention | None") -> list[Tensor]:
         rows = new_rows()
         query, key, value = [
             noise(len(rows), heads, 1, layout.size, dtype=layout.dtype, device=device, seed=seed)
@@ -136,10 +144,10 @@ def _try_rows(batched: BatchedAttention, layer: int, new_rows: Callable[[], list
         return [output.cpu(), *(half[0].transpose(0, 1).cpu() for half in cached)]
 
     for got, expected in zip(attend(batched), attend(None), strict=True):
-        _compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
+        compare(Text("batched attention"), got, expected, TOLERANCES[layout.dtype])
 
 
-def try_drafts_delta(mixer: LinearAttention, family: Any, batched: BatchedAttention, layer: int, count: int) -> None:
+def try_drafts_delta(mixer: LinearAttention, family: Any, batched: "BatchedAttention", layer: int, count: int) -> None:
     """Compares the output of so many consecutive tokens, and the states that each of them leaves."""
     layout = batched.layout
     activate(device := layout.recurrent[layer])
@@ -152,10 +160,10 @@ def try_drafts_delta(mixer: LinearAttention, family: Any, batched: BatchedAttent
         output = mixer(normed, (normed, normed)).float().sum(1)
     states = [torch.cat([cache.states[layer][part].cpu() for cache in caches]) for part in (0, 1)]
     for got, wanted in zip((output, *states), expected, strict=True):
-        _compare(Text("the fused layer"), got, wanted, FOR_A_LAYER * TOLERANCES[layout.dtype])
+        compare(Text("the fused layer"), got, wanted, FOR_A_LAYER * TOLERANCES[layout.dtype])
 
 
-def try_layer(fused: FusedLayer, batched: BatchedAttention, index: int, rotated: int, rows: int) -> None:
+def try_layer(fused: FusedLayer, batched: "BatchedAttention", index: int, rotated: int, rows: int) -> None:
     """Compares what the layer adds, its queries, and what it leaves in the caches.
 
     Each row attends to its own token alone. With real weights, a softmax over noise would magnify rounding.
@@ -174,7 +182,7 @@ def try_layer(fused: FusedLayer, batched: BatchedAttention, index: int, rotated:
                 output = forward(hidden, position_embeddings=(angles.cos(), angles.sin()), cache=states)
             results.append([(output.float() - hidden).cpu(), *step.queries, *step.cached(index)])
     for got, expected in zip(*results, strict=True):
-        _compare(Text("the fused layer"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
+        compare(Text("the fused layer"), got, expected, FOR_A_LAYER * TOLERANCES[layout.dtype])
 
 
 class _Step(DecodeBatch):
