@@ -139,7 +139,7 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     """The `deciding` cards choose the precision, and whether the kernels run."""
     for_vllm, on_cpu = settings.backend == "vllm", cards[0].gpu == "cpu"
     fault = next(filter(None, (card.kernel_fault for card in deciding)), "")
-    wants_kernels = settings.kernels == "auto" and not (for_vllm or on_cpu)
+    wants_kernels = settings.kernels == "auto" and not for_vllm
     kernels = wants_kernels and not fault
     _check_quantized(family, settings, kernels)
     is_left_to_others = for_vllm or is_left_to_a_library(family, kernels)
@@ -158,12 +158,7 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
             notes += attention_notes
     notes += _packing_notes(family, plan, for_vllm)
     if wants_kernels and fault and (family.batched or plan.quantize == "8bit" or family.text_checkpoint.stored_as):
-        notes.append(
-            Text(
-                "Decoding runs without the Triton kernels, which is slower: {cause}. `doctor` names the remedy.",
-                cause=fault,
-            )
-        )
+        notes.append(_say_no_kernels(fault, on_cpu))
     plan.model, plan.notes = family.checkpoint.source, [*family.notes, *plan.notes, *notes]
     plan.revision = family.checkpoint.commit
     plan.architecture = str(family.checkpoint.config.get("model_type", ""))
@@ -172,6 +167,14 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     except UserError as hindrance:
         plan.notes.append(hindrance.text)
     return plan
+
+
+def _say_no_kernels(fault: str, on_cpu: bool) -> str:
+    if on_cpu:
+        return Text("Decoding runs without the CPU's kernels, which is slower: {cause}.", cause=fault)
+    return Text(
+        "Decoding runs without the Triton kernels, which is slower: {cause}. `doctor` names the remedy.", cause=fault
+    )
 
 
 def _maps(family: Family, footprint: Footprint, settings: Settings, cards: list[Card]) -> dict[Quantize, DeviceMap]:
@@ -251,7 +254,7 @@ def _packing_notes(family: Family, plan: Plan, for_vllm: bool) -> list[str]:
     if plan.quantize != "none":
         return [Text("The checkpoint ({method}) is unpacked as it loads, and rounded a second time.", method=method)]
     if not storage.formats:
-        cause = Text("no kernel reads its layout") if plan.kernels else Text("the Triton kernels do not run")
+        cause = Text("no kernel reads its layout") if plan.kernels else Text("the kernels do not run")
         return [
             Text(
                 "The checkpoint is quantized ({method}), but is unpacked as it loads, since {cause}. It is planned as "

@@ -298,7 +298,7 @@ def test_layers_that_a_4_bit_checkpoint_left_alone_stay_so(checkpoint, files, tm
     plain = {name for name, kind in kinds.items() if kind == "Linear"}
     assert len(plain) == 8 and all(name.startswith(tuple(skipped)) for name in plain)
     outline = shutil.copytree(folder, tmp_path / "outline", ignore=shutil.ignore_patterns("*.safetensors"))
-    planned = make_plan(Settings(model=str(outline), dtype="float32", kernels="off"), imagined("8GiB"))[1]
+    planned = make_plan(Settings(model=str(outline), dtype="float32"), imagined("8GiB"))[1]
     assert planned.footprint.parts == model.plan.footprint.parts
 
 

@@ -1,6 +1,7 @@
 """From settings to an engine that is ready to run: plan, load, test the kernels, warm up."""
 
 import gc
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from ..placement.plan import Plan
 from ..planning import find_drafter, make_plan
 from ..settings import Settings
 from ..utils.i18n import Text
-from . import memory
+from . import kernels, memory
 from .drafts.model import SmallModel
 from .engine import Engine
 from .fluency import check_fluency
@@ -82,15 +83,15 @@ def _make_runner(
     devices = loader.devices_of(cards)
     has_kernels = plan.kernels and (family.batched or plan.quantize == "8bit" or bool(plan.footprint.quantized_by))
     try:
-        if has_kernels:
+        if has_kernels and not plan.on_cpu:
             _try_cards(plan, [devices[gpu] for gpu in dict.fromkeys(plan.assignment.values()) if gpu != "cpu"], report)
         loaded = loader.load(family, plan, settings, devices, report)
         runner = GenericRunner(loaded, family) if isinstance(family, Generic) else ModelRunner(loaded)
         check_fluency(runner)  # on the plain path, to which the kernels are then held
-        if has_kernels:
-            _install_kernels(runner, report)
         if plan.on_cpu and settings.kernels == "auto":
             _speed_up_cpu(loaded)
+        if has_kernels:
+            _install_kernels(runner, report)
         runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
@@ -134,13 +135,16 @@ def _speed_up_cpu(loaded: loader.Loaded) -> None:
 
 
 def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> None:
+    on_cpu = runner.loaded.plan.on_cpu
     report(Progress("kernels"))
     with on_trial():
-        from .kernels.install import install
+        install = importlib.import_module(".cpu.install" if on_cpu else ".install", kernels.__name__).install
 
         if isinstance(runner, GenericRunner):
             install(runner.loaded, None, report)
         else:
-            runner.batched = install(runner.loaded, runner.layout if runner.can_batch_attention else None, report)
-    gc.collect()
-    release_cached_memory()
+            can_batch = runner.family.causal if on_cpu else runner.can_batch_attention
+            runner.batched = install(runner.loaded, runner.layout if can_batch else None, report)
+    if not on_cpu:
+        gc.collect()
+        release_cached_memory()

@@ -15,7 +15,8 @@ from .lookup import IN_A_PAGE, IN_A_PREDICTION, PREDICTION, ConversationLookup, 
 from .model import ModelDrafter, SmallModel
 
 # What one more token in a step costs, as a share of the step. On an H100, 31 more add 1.2 steps' time to the 7B's.
-ON_A_CARD, ON_A_CPU = 0.04, 0.25
+# On a CPU with AVX2, each of three more adds 0.1 to a step of SmolVLM2-256M, and each of seven more 0.17.
+ON_A_CARD, ON_A_CPU = 0.04, 0.15
 FOR_EXPERTS = 0.3  # more, since each token reads experts of its own
 MOST_PAGES = 4  # a question about more pages is no transcription
 LONGEST_TEXT = 200_000  # characters of a prediction or of pages
