@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 PRIOR = 0.8  # Qwen3.8-27B's is published as 0.92 for a draft's first token, and less for later ones
 Rotation = tuple[Tensor, Tensor]
+HIGHEST_COST = 0.3  # of a step. Published heads are under it, and for smaller models the estimate is no guide
 
 
 class HeadRunner:
@@ -38,7 +39,7 @@ class HeadRunner:
         self.module = loaded.draft_head
         self.device = self.module.fc.weight.device
         self.entry = loaded.model.get_input_embeddings().weight.device
-        self.cost = _cost(loaded.plan)
+        self.cost = min(_cost(loaded.plan), HIGHEST_COST)
 
     def read_chunk(self, sequence: "Sequence", embeds: Tensor, hidden: Tensor) -> None:
         """Takes a chunk that the sequence's cache is about to gain: [1, tokens, width], into and out of the model."""
