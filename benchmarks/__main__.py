@@ -12,6 +12,9 @@ from benchmarks.result import CannotRunError
 
 NAMES = (
     "speed",
+    "prefetch",
+    "drafts",
+    "drafter",
     "users",
     "cpu",
     "turns",
@@ -27,6 +30,7 @@ NAMES = (
     "instructions",
     "divergence",
     "overlap",
+    "stream",
     "groups",
     "capacity",
     "length",

@@ -213,6 +213,13 @@ def test_a_draft_ends_where_the_drafter_is_unsure():
     assert worth_checking([0.9, 0.3], costs) == 2 and worth_checking([0.9, 0.1], costs) == 1
 
 
+def test_an_unsure_drafter_that_is_always_right_comes_to_be_believed(checkpoint):
+    with running(folder := checkpoint("qwen2-2"), gpus="cpu", draft=str(folder)) as model:
+        model.engine.eos_ids, model.engine.drafting.small_model.cost = set(), 0.3
+        reply = model.ask(user("Go on."), tokens=60, repetition_penalty=1.5)
+    assert reply.accepted_tokens > 35
+
+
 def test_a_text_model_drafts_without_the_pictures(checkpoint, files, counted, tmp_path):
     text = shutil.copytree(checkpoint("text-qwen2"), tmp_path / "text")
     shutil.copy(checkpoint("qwen2-2") / "tokenizer.json", text)

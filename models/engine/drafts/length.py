@@ -58,6 +58,23 @@ def best_length(rate: float, most: int, costs: Costs, drafting: float = 0.0) -> 
     return best
 
 
+@dataclass
+class Calibration:
+    """Raises the odds of a drafter that is right far more often than it expects to be."""
+
+    surplus: float = 0.0  # of its right guesses over its odds
+    doubt: float = PRIOR_WEIGHT  # the most that this could have been
+    count: int = 0
+
+    def score(self, odds: float, was_right: bool) -> None:
+        self.surplus += was_right - odds
+        self.doubt += 1 - odds
+        self.count += 1
+
+    def corrected(self, odds: float) -> float:
+        return odds + (1 - odds) * max(0.0, self.surplus / self.doubt) ** 2
+
+
 def is_worth_another(odds: list[float], costs: Costs, drafting: float) -> bool:
     """Whether a draft goes on after tokens to which its drafter gave these odds."""
     return not odds or math.prod(odds) >= LEAST_ODDS + ODDS_FOR_DRAFTING * (drafting + costs.per_token)

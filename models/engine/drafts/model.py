@@ -28,7 +28,7 @@ from ..runner import ModelRunner
 from ..sequence import Sequence
 from ..spare import planned_capacity
 from .base import Draft, Drafter
-from .length import Costs, is_worth_another, worth_checking
+from .length import Calibration, Costs, is_worth_another, worth_checking
 
 # It is shown a conversation's latest files alone, and on a CPU none. There one frame takes SmolVLM2-256M as long as
 # 50 of its tokens, and makes 75% of its guesses at the 500M's descriptions right in place of 73%.
@@ -101,7 +101,8 @@ class ModelDrafter(Drafter):
     def __init__(self, model: SmallModel, target: Sequence, costs: Costs) -> None:
         self.model, self.runner, self.cost = model, model.runner, model.cost
         self._target, self._answer_start = target, target.num_tokens
-        self._costs = costs
+        self._costs, self._calibration = costs, Calibration()
+        self._first_guess: tuple[int, int, float] | None = None  # of the latest draft: its place, token and odds
         self._vocabulary = min(one.family.text.vocab_size for one in (model, target.completion.engine))
         self._has_given_up = False
         self._sequence: Sequence | None = None
@@ -138,6 +139,9 @@ class ModelDrafter(Drafter):
         most = min(most, len(sequence.keys) - len(sequence.prompt.ids) - len(answer))
         if most < 1 or (self._frames and len(answer) < HEAD_START):
             return None
+        if self._first_guess and self._first_guess[0] < len(answer):
+            place, token, odds = self._first_guess
+            self._calibration.score(odds, answer[place] == token)
         self._follow(sequence, answer)
         self._make_room(sequence, sequence.num_tokens + most)
         self._encode(sequence)
@@ -219,7 +223,10 @@ class ModelDrafter(Drafter):
             sequence.append(token)
             sampling.append(token)
             draft.append(token)
-            odds.append(math.exp(sampled.logprobs[0][1]))
+            own_odds = math.exp(sampled.logprobs[0][1])
+            odds.append(self._calibration.corrected(own_odds))
+            if len(draft) == 1:
+                self._first_guess = real.num_sampled, token, own_odds
             if token in self.model.eos_ids:
                 break
-        return draft[: worth_checking(odds, self._costs)]
+        return draft[: max(worth_checking(odds, self._costs), 0 if self._calibration.count else 1)]
