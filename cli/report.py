@@ -91,7 +91,7 @@ def _model(main: dict[str, Any], found: Measurements) -> Iterator[str]:
     yield _table(["Measure", "Result"], _comparisons(main, found))
     yield "## Each precision"
     yield "Tokens a second for one user."
-    yield _table(["Quantization", "With the Triton kernels", "On the plain path"], _speeds(found))
+    yield _table(["Quantization", "With the kernels", "On the plain path"], _speeds(found))
 
 
 def _speeds(found: Measurements) -> Iterator[tuple[str, str, str]]:

@@ -90,7 +90,9 @@ def test_each_request_of_a_batch_keeps_its_own_seed_stop_and_sampling(checkpoint
 
 def test_with_max_batch_1_others_change_nothing_even_by_rounding(checkpoint, monkeypatch):
     logits, question = [], user(STORY * 4 + "Why?")
-    monkeypatch.setattr("models.engine.runner.sample", lambda *a: logits.append(a[0].clone()) or sampler.sample(*a))
+    monkeypatch.setattr(
+        "models.engine.output.logprobs.sample", lambda *a: logits.append(a[0].clone()) or sampler.sample(*a)
+    )
     with running(checkpoint("qwen2-4"), gpus="cpu", context=512, max_batch=1) as model:
         first = model.ask(question, tokens=3)
         model.engine.inbox.put(model.engine.prefix_cache.clear)
@@ -164,7 +166,7 @@ def test_answers_equal_stocks_after_a_step_runs_out_of_memory(family, checkpoint
                 machine.allocate(machine.card(logits.device), 25 << 30)
             return sampler.sample(logits, states)
 
-        monkeypatch.setattr("models.engine.runner.sample", short_of_memory_once)
+        monkeypatch.setattr("models.engine.output.logprobs.sample", short_of_memory_once)
         replies = model.ask_together(*questions, tokens=8)
     assert_like_stock(checkpoint(family), questions, replies)
     assert (machine.out_of_memory, machine.races) == (1, 0)

@@ -108,8 +108,8 @@ def test_small_pictures_share_the_tower_or_else_go_one_by_one(family, has_room, 
     with running(checkpoint(family), max_batch=4) as model:
         engine, run, passes = model.engine, model.runner.encoder.run, []
         engine.shape = type(engine.shape)(**vars(engine.shape) | {"picture": 4 * engine.shape.picture})
-        has_long_step = engine._has_long_step  # none goes until all have been read
-        engine._has_long_step = lambda _: all(map(has_long_step, (s for s in engine.scheduler.running if s.unencoded)))
+        issue = engine._issue  # none goes until all have been read
+        engine._issue = lambda: all(one.reader.ready for one in engine.scheduler.running if one.reader) and issue()
 
         def limited(tower, *batches):
             passes.append(len(batches))

@@ -99,7 +99,7 @@ def wish(monkeypatch):
                 logits[row, ids[min(state.num_sampled, len(ids) - 1)]] += 1000
             return sampler.sample(logits, states)
 
-        monkeypatch.setattr("models.engine.runner.sample", sample)
+        monkeypatch.setattr("models.engine.output.logprobs.sample", sample)
 
     return steer
 

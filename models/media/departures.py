@@ -10,12 +10,12 @@ from ..utils.cache import UserCache
 from .decode import change
 from .decode.change import Array
 from .loader import MediaLoader
-from .selection import frame_at, span
+from .selection import SAMPLE_SECONDS, frame_at, span
 from .source import Media
 
 VERSION = 1  # of the method, for the cache
 MOST_EVENTS = 128  # each costs two decoded frames, and is compared with all before it
-APART_SECONDS = 2 * change.SAMPLE_SECONDS  # from an event to the frames that show the scene before and after it
+APART_SECONDS = 2 * SAMPLE_SECONDS  # from an event to the frames that show the scene before and after it
 LEAST_DIFFERENCE = 16  # levels of 255, in any colour
 LEAST_RESTORED = 0.75  # of the cells that an event changed
 

@@ -11,6 +11,7 @@ from ..utils.pages import chosen_pages
 from ..utils.units import format_time
 from .source import Cutout, Media, Page, Source, UnreadableError
 
+SAMPLE_SECONDS = 0.4  # between the frames that are compared to find change
 ROUNDING = 0.00051  # times are reported to the millisecond
 
 

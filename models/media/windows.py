@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..conversation import Cue
-from .decode.change import SAMPLE_SECONDS
-from .selection import frame_at
+from .selection import SAMPLE_SECONDS, frame_at
 from .source import Source
 
 STEP_SECONDS = 1.6  # between two frames while things change, so that whatever lasts two seconds is in one

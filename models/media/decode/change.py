@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from ..selection import SAMPLE_SECONDS
 from . import restless
 
 Array = np.ndarray[Any, Any]
 VERSION = 2  # of the method, for the cache
-SAMPLE_SECONDS = 0.4
 CELLS = 128 * 72  # in a small copy
 LEAST_AREA = 0.0013  # of the frame, for cells that changed along with their neighbours. A thing of 0.3% gives that
 LEAST_NEIGHBOURS = 7  # of the nine cells around and including one

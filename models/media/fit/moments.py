@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ...conversation import Interest
 from ...settings import Generation
 from ...utils.i18n import Text
-from ..decode.change import SAMPLE_SECONDS
-from ..selection import frame_at, span, span_seconds
+from ..selection import SAMPLE_SECONDS, frame_at, span, span_seconds
 from ..source import Media, View
 from .budget import spread
 
