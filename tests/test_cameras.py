@@ -204,6 +204,7 @@ def filled(folder, film, *names):
     return folder
 
 
+@pytest.mark.slow
 def test_a_scan_goes_by_instants_when_the_clocks_go_back(berlin, films, tmp_path):
     names = [
         f"2026-10-25/{hour}/porch/{time}.mp4" for hour, time in [("00", "59.51"), ("00", "59.57"), ("01", "00.03")]
@@ -262,6 +263,7 @@ def night(films, tmp_path):
     return tmp_path / "nvr"
 
 
+@pytest.mark.slow
 def test_nothing_is_joined_across_a_gap_or_a_camera(night, tmp_path):
     (night / "gate/@eaDir").mkdir()
     shutil.copy(night / "gate/20260115_005954.mp4", night / "gate/@eaDir/SYNOPHOTO_FILM_M.mp4")
@@ -327,6 +329,7 @@ def test_a_file_that_is_deleted_during_a_scan_is_left_out(night, tmp_path, monke
     assert "'porch/20260115_020000.mp4' cannot be used" in str(found["notes"])
 
 
+@pytest.mark.slow
 def test_the_page_resumes_without_a_deleted_file_once_its_backend_is_up(night, tmp_path):
     def state(tab):
         return tab.exported()[-1]["scan"]

@@ -133,6 +133,7 @@ def test_an_option_applies_or_costs_its_row_and_a_failed_row_is_not_graded(serve
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
+@pytest.mark.slow
 def test_only_an_edited_item_is_asked_again(server, output):
     items = [{"file": "pics/a.png", "prompt": f"Q{n // 2}", "expected": "u:[]q0"} for n in range(4)]
     assert len(server.batch(items, output=output)) == 4

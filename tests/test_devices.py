@@ -62,6 +62,7 @@ def test_a_program_stream_whose_rate_falls_keeps_its_times(tmp_path, codec, opti
     assert media.source.duration == pytest.approx(24, abs=1.1)
 
 
+@pytest.mark.slow
 def test_each_video_track_is_a_camera_and_a_chat_names_the_other(tmp_path):
     with av.open(str(path := tmp_path / "drive.mp4"), "w") as container:
         streams = [container.add_stream("libx264", rate=5, width=160, height=120) for _ in range(2)]

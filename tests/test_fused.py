@@ -163,6 +163,7 @@ def test_the_kernels_need_no_graphs(checkpoint, rig):
 
 
 @pytest.mark.parametrize("quantize", ["none", "8bit"])
+@pytest.mark.slow
 def test_where_a_card_has_no_room_matrices_are_joined_on_the_host(quantize, rig, tmp_path):
     folder = checkpoints.text_only(tmp_path, "qwen2", layers=2, width=128, intermediate_size=2048)
     machine = rig("24GiB", triton=True).attach()

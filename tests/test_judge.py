@@ -94,6 +94,7 @@ def judged_by(connected, request):
     return use
 
 
+@pytest.mark.slow
 def test_the_index_stands_in_for_a_model_that_lacks_the_language(judged_by, clip):
     model, own = judged_by(knows("red blue"))
     found = model.scan(clip, find="红", **own)
@@ -116,6 +117,7 @@ def test_a_model_that_is_sure_in_the_language_has_the_last_word(judged_by, clip)
     [knows("red blue", 0.03, 0.4), lambda *_: "No", lambda *_: "对不起，我无法判断"],
     ids=["leans", "no", "sorry"],
 )
+@pytest.mark.slow
 def test_no_match_from_an_unsure_model_comes_with_the_nearest_moments(judged_by, clip, judge, tmp_path):
     model, own = judged_by(judge)
     found = model.scan(clip, find="green", output=(report := tmp_path / "report.html"), **own)

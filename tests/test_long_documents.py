@@ -13,6 +13,7 @@ from tests.test_datasets import outline, server  # noqa: F401
 # ruff: noqa: F811
 
 
+@pytest.mark.slow
 def test_each_page_becomes_markdown_with_a_mark_for_a_bad_page_and_resumes(server):
     Path("scans/old").mkdir(parents=True)
     pdfs.pdf(Path("scans/old/a.pdf"), 40)

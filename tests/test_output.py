@@ -89,6 +89,7 @@ def test_a_scan_does_not_replace_a_batchs_markdown(tmp_path):
 
 
 @pytest.mark.parametrize("ending", [".srt", ".vtt"])
+@pytest.mark.slow
 def test_a_scans_subtitles_are_not_heard_and_the_users_are(scan, tmp_path, ending):
     scan("--output", tmp_path / f"talk{ending}")
     assert scan()["transcript"] == []

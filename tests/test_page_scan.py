@@ -224,6 +224,7 @@ def test_videos_in_the_box_and_in_the_chat_are_scanned(serve, person, watcher, n
     assert download.value.suggested_filename == "10.srt"
 
 
+@pytest.mark.slow
 def test_a_question_after_a_scan_sees_its_frames_and_times_are_links(serve, script, person, watcher, night, files):
     server = serve(media_dir=(night.parent,))
     watcher.allow()

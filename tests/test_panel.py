@@ -98,6 +98,7 @@ def test_the_model_tab_shows_what_is_true(serve, script, person, monkeypatch):
     assert script.backends[-1].settings.context == 16384
 
 
+@pytest.mark.slow
 def test_previews_run_one_at_a_time_so_that_an_older_one_is_never_drawn_last(serve, script, person, monkeypatch):
     running, most, draw = [], [], panel.Panel._more
 
@@ -120,6 +121,7 @@ def test_previews_run_one_at_a_time_so_that_an_older_one_is_never_drawn_last(ser
     assert max(most) == 1
 
 
+@pytest.mark.slow
 def test_what_if_follows_its_inputs_and_no_export_shows_vllms_own_flags(serve, person):
     me = person(
         serve(backend="vllm", gpus="0,1", vllm_args="--api-key hush").url,

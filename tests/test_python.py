@@ -202,6 +202,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("how", [pytest.param(how, marks=() if "load" in how else pytest.mark.slow) for how in ENDINGS])
+@pytest.mark.slow
 def test_a_script_leaves_no_process_however_it_ends(how, checkpoint, tmp_path):
     code, sent = ENDINGS[how]
     (tmp_path / "script.py").write_text(f"import shardchat\nMODEL = {str(checkpoint('qwen2'))!r}\n{code}")

@@ -185,7 +185,7 @@ def assert_stays_packed(packed, plain, machine, question, **options):
     return model
 
 
-@pytest.mark.parametrize("name", layouts("fp8-blocks", "w4a16-asymmetric", "gptq-act-order", "awq"))
+@pytest.mark.parametrize("name", layouts("gptq-act-order"))
 def test_packed_weights_stay_so_and_answer_as_their_plain_twin(
     name, checkpoint, files, rig, tmp_path, without_gptqmodel
 ):

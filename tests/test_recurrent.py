@@ -62,7 +62,7 @@ def test_on_a_card_with_a_grouped_kernel_experts_are_not_copied(checkpoint, rig)
     ],
 )
 def test_the_plan_has_keys_only_where_there_are_any_and_the_state(model, parameters, layers_with_kv, state):
-    [share] = make_plan(Settings(model=model), imagined("80GiB"))[1].shares
+    [share] = make_plan(Settings(model=model, draft="off"), imagined("80GiB"))[1].shares
     assert share.weights == pytest.approx(2 * parameters, rel=0.001) and share.states == pytest.approx(
         2 * state, rel=0.04
     )

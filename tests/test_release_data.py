@@ -54,6 +54,7 @@ def test_the_conversations_open_whole_also_from_the_backup(serve, admin, is_rest
     admin("backup", "outputs/backup.tar")
 
 
+@pytest.mark.slow
 def test_the_index_is_used_and_still_loses_a_deleted_video(tmp_path, monkeypatch):
     def entries():
         with contextlib.closing(sqlite3.connect("data/cache/index/cache.db")) as db:

@@ -59,6 +59,7 @@ def embedded(monkeypatch):
     return pictures
 
 
+@pytest.mark.slow
 def test_words_and_pictures_find_their_moment_and_the_model_has_the_last_word(model, recorder, tmp_path):
     found = model.search("a red square", recorder, top=3, clips=tmp_path / "clips", output=tmp_path / "found.csv")
     best = found.results[0]

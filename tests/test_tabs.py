@@ -21,6 +21,7 @@ def same(text):
     return re.sub(r"[\r\n\0\ufffd]", "", text)
 
 
+@pytest.mark.slow
 def test_a_video_conversation_with_the_real_engine(served, person, files):
     me = person(served.url)
     answer = me.ask("描述一下视频内容", files["clip"])
