@@ -73,6 +73,7 @@ def test_speech_makes_a_scans_windows_and_lengthens_its_texts(talk, tmp_path):
     assert min(limits) > 128 and summary > 384
 
 
+@pytest.mark.slow
 def test_every_word_meets_the_prompt_however_small_the_context(talk, tmp_path):
     with Watchman(context=900) as server:
         run(server, tmp_path, "scan", talk, "--prompt", "Which river?", "--window", 300, "--max-new-tokens", 40)

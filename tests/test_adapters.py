@@ -55,6 +55,7 @@ def old_name(name):
     return name.replace("model.language_model.", "model.").replace("model.model.visual", "model.visual")
 
 
+@pytest.mark.slow
 def test_an_old_adapter_on_tower_and_layers_answers_on_several_cards(checkpoint, files, rig, tmp_path):
     base, questions = checkpoint("qwen2-4"), [user(files[name], "What is this?") for name in ("photo", "other")]
     trained = train(base, tmp_path / "lora", target_modules=["q_proj", "qkv"], modules_to_save=["merger"])

@@ -221,6 +221,7 @@ def test_a_scan_goes_by_instants_when_the_clocks_go_back(berlin, films, tmp_path
     assert places_named(timeline, "Who came at 02:10?") == [600, 4200]
 
 
+@pytest.mark.slow
 def test_the_clock_is_for_the_earliest_frame_of_any_camera(films, tmp_path):
     folder = filled(tmp_path / "nvr", films["empty"], "101_20260115_082002.mp4", "201_20260115_082000.mp4")
     with Watchman() as server:
@@ -315,6 +316,7 @@ def test_only_a_new_file_costs_requests_and_the_summary_knows_what_was_not_seen(
     )
 
 
+@pytest.mark.slow
 def test_a_file_that_is_deleted_during_a_scan_is_left_out(night, tmp_path, monkeypatch):
     def after_deleting(loader, media, *arguments, usual=runner.video_frames.pictures):
         if "porch" in media.attachment.name:
@@ -355,6 +357,7 @@ def test_the_page_resumes_without_a_deleted_file_once_its_backend_is_up(night, t
             assert "Nothing was recorded from 2026-01-15 01:00:12" in str(second.bodies[-1]["messages"][1])
 
 
+@pytest.mark.slow
 def test_gopro_chapters_follow_on_in_the_order_of_recording(tmp_path, berlin):
     for name, minute in (("GX010041", 0), ("GX020041", 0), ("GX010042", 30)):
         tags = {"creation_time": f"2026-01-15T07:{minute:02}:00Z"}

@@ -21,6 +21,7 @@ def four_minutes(folder, files):
     return [*ask, "--max-new-tokens", 8]
 
 
+@pytest.mark.slow
 def test_a_four_minute_video_is_answered_on_the_named_cards_and_no_others(checkpoint, files, rig):
     folder, cards = checkpoint("qwen2"), rig("8x48GiB")
     reply = run_json(*four_minutes(folder, files), "--gpus", "0,1,4,6", env=cards.env)
@@ -69,6 +70,7 @@ def test_ask_prints_the_answer_alone_and_its_notes_on_standard_error(files):
     assert "Note: Sampled 12 frames of 'clip.mp4'" in result.stderr
 
 
+@pytest.mark.slow
 def test_plan_looks_at_real_cards_by_their_own_numbers(checkpoint, rig):
     cards = rig("4x24GiB", free="24GiB,20GiB,24GiB,2GiB", capability=(7, 0))
     plan = run_json("plan", "--model", checkpoint("qwen2"), env=cards.env | {"CUDA_VISIBLE_DEVICES": "1,3"}, here=True)

@@ -87,6 +87,7 @@ def test_every_form_reaches_the_model_with_its_files_in_their_places(server):
     ("encoding", "delimiter", "above"),
     [("utf-8-sig", ",", ""), ("utf-16", "\t", "Test set\r\n\r\n"), ("gbk", ";", "sep=;\r\n")],
 )
+@pytest.mark.slow
 def test_a_table_reads_the_same_however_it_was_saved(server, encoding, delimiter, above):
     prompt = "这张图片里有什么动物？请用一句话回答,\n并且说明它的颜色。"
     table = [

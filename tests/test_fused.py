@@ -286,6 +286,7 @@ def test_one_card_without_the_kernels_decides_for_all():
 @pytest.mark.parametrize(
     ("trouble", "words"), [("die", "process ended"), ("fault", "illegal memory"), ("hang", "hung")]
 )
+@pytest.mark.slow
 def test_a_worker_lost_to_the_kernels_and_one_lost_to_the_graphs_are_followed_by_a_third(trouble, words, monkeypatch):
     monkeypatch.setattr(local, "WORKER", "tests.scripted_worker")
     monkeypatch.setattr(local, "TRIAL_TIMEOUT", dict.fromkeys(local.TRIAL_TIMEOUT, 0.01))

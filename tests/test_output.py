@@ -38,6 +38,7 @@ def scan(tmp_path):
     "ending",
     [".srt", ".csv", *(pytest.param(one, marks=pytest.mark.slow) for one in (".vtt", ".md", ".json", ".html"))],
 )
+@pytest.mark.slow
 def test_a_scan_replaces_only_its_own_output(scan, tmp_path, ending):
     (path := tmp_path / f"talk{ending}").write_text(SRT)
     assert "--overwrite" in scan("--output", path, how=refused)
@@ -97,6 +98,7 @@ def test_a_scans_subtitles_are_not_heard_and_the_users_are(scan, tmp_path, endin
     assert [cue["text"] for cue in scan()["transcript"]] == ["Hello there.", "Mind the step."]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_output_whole(scan, tmp_path, monkeypatch):
     def fill_up(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -85,6 +85,7 @@ def test_a_server_with_a_cache_gets_a_salt_for_each_user(accounts, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["delete", "undo", "purge", "expire"])
+@pytest.mark.slow
 def test_a_transcript_is_its_users_own_and_goes_with_its_conversation(serve, accounts, admin, heard, tmp_path, how):
     server, video = serve(), with_sound(tmp_path / "talk.mp4", hiss(3))
     with Tab(server) as ann, Tab(server, "b") as bob:

@@ -117,6 +117,7 @@ def test_an_edit_and_a_picture_that_are_saved_while_a_batch_runs_are_noticed(ser
 
 
 @pytest.mark.parametrize("replace", [shutil.copyfile, os.replace])
+@pytest.mark.slow
 def test_a_video_that_is_replaced_during_its_scan_leaves_no_answer_under_the_old_one(server, monkeypatch, replace):
     video = camera.film(Path("a.mp4"), 4, [], size=(160, 90), clock=0)
     camera.film(Path("red.mp4"), 4, [camera.Event(0, seconds=4)], size=(160, 90), clock=0)
@@ -159,6 +160,7 @@ def test_new_subtitles_change_a_video(server):
     assert server.batch("out.jsonl") == 1 and rows()[-1]["transcript"][0]["text"] == "Hello."
 
 
+@pytest.mark.slow
 def test_another_model_under_the_same_name_is_asked_again(server):
     video = clips.clip(Path("a.mp4"))
     assert server.batch("out.jsonl") == 2 and (asked := server.asked_by("scan", video))

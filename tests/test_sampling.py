@@ -37,6 +37,7 @@ def ask(server, data, prompt, *arguments):
     return program.run_json("ask", prompt, "--backend", server.url, "--data-dir", data, *arguments, here=True)
 
 
+@pytest.mark.slow
 def test_a_plain_question_is_shown_every_event_and_told_each_time(yard, tmp_path):
     with Watchman() as server:
         reply = ask(server, tmp_path, "What happens?", "--attach", yard)

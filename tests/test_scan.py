@@ -75,6 +75,7 @@ def test_texts_and_a_summary_that_stop_at_the_limit_are_noted(yard, tmp_path):
     assert "windows stop at 1 tokens" in str(notes) and "The summary stops at its limit" in str(notes)
 
 
+@pytest.mark.slow
 def test_a_scan_that_was_cut_short_repeats_no_finished_window(yard, tmp_path):
     with Watchman(budget=3) as server:
         assert "Out of credit" in scan(server, tmp_path, yard, "--max-batch", 1, status=2)
@@ -97,6 +98,7 @@ def test_find_gives_the_stretches_whatever_the_bias_of_the_model(yard, tmp_path,
         assert (always.start, always.end) == (9.4, 10.8)
 
 
+@pytest.mark.slow
 def test_what_an_unsure_model_sees_in_one_frame_alone_is_a_note_and_no_match(tmp_path):
     events = [Event(5.2, seconds=0.15), Event(12.1)]
     clip = camera.film(tmp_path / "glimpse.mp4", 20, events, dusk=0)

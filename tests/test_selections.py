@@ -63,6 +63,7 @@ def test_a_cropped_page_is_shown_and_reported_as_the_model_saw_it(serve, tmp_pat
         assert page.height >= 1000 and pdfs.number_of(page) == 5 and crop.size == (600, 200)
 
 
+@pytest.mark.slow
 def test_a_scan_keeps_the_order_of_the_box_where_no_clock_says_otherwise(serve, files, tmp_path):
     (media := tmp_path / "media").mkdir()
     names = ["z.mp4", "20261225_090000.mp4", "m.mp4", "20261225_080000.mp4", "a.mp4"]
@@ -77,6 +78,7 @@ def test_a_scan_keeps_the_order_of_the_box_where_no_clock_says_otherwise(serve, 
 
 
 @pytest.mark.parametrize("kind", ["send", "scan"])
+@pytest.mark.slow
 def test_sending_again_begins_nothing_new_even_after_a_restart(serve, script, files, kind):
     with serve() as server, Tab(server) as tab:
         fields = {"kind": kind, "key": "k", "text": "What?", "files": [tab.upload(files["clip"])]}

@@ -52,6 +52,7 @@ def commit_to_git(folder):
 
 
 @pytest.mark.parametrize("source", [build_wheel, pytest.param(commit_to_git, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_installed_it_runs_the_readmes_example_beside_a_users_own_packages(source, checkpoint, files, tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]

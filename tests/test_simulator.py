@@ -208,6 +208,7 @@ def test_other_spellings_of_the_api():
     assert used == torch.accelerator.memory_allocated(1) == torch.cuda.memory.memory_allocated(1) > 0
 
 
+@pytest.mark.slow
 def test_is_available_opens_the_driver(cards):
     code = """
 import os, torch

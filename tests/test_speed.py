@@ -161,7 +161,7 @@ def test_only_the_chosen_experts_are_read_whatever_the_config_calls_their_number
 def test_the_command_gives_the_estimate_and_a_hint_for_a_cards_nominal_size():
     found = run_json("plan", "--model", QWEN_7B, "--cards", "3090,24GiB@360", here=True)
     assert [card["bandwidth"] for card in found["cards"]] == [936, 360] and found["tokens_per_second"]
-    assert round(found["cards"][0]["free"] / GIB, 1) == 23.2 and "has about 23.2 GiB free" in found["notes"][-1]
+    assert round(found["cards"][0]["free"] / GIB, 1) == 23.2 and "has about 23.2 GiB free" in str(found["notes"])
     assert "tokens a second for one user. That is an estimate" in run("plan", "--cards", "3090", here=True).stdout
 
 

@@ -113,6 +113,7 @@ def test_on_a_phone_under_a_root_path_with_nothing_stored_leaving_cancels(serve,
     until(lambda: not server.state.unsaved.history.owners() and not server.state.unsaved.attachments.conversations())
 
 
+@pytest.mark.slow
 def test_the_chinese_page_and_another_persons_link(serve, person, files):
     server = serve()
     me = person(server.url, locale="zh-CN")

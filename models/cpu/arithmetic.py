@@ -87,7 +87,8 @@ class TowerAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention and _is_plain_attention(*args, **kwargs):
-            return self.arithmetic.attention(*args, scale=kwargs.get("scale"))
+            query, key, value = args
+            return self.arithmetic.attention(query, key, value, kwargs.get("scale"))
         return func(*args, **kwargs)
 
 
