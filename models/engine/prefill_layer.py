@@ -148,7 +148,7 @@ def _observe(prefill: PrefillLayer, forward: Callable[..., Tensor], index: int, 
 
     What both paths share is left out, since a softmax or a router would magnify rounding.
     """
-    layout, layer, seen = prefill.layout, prefill.layer, []
+    layout, layer, seen = prefill.layout, prefill.layer, list[Any]()
     activate(device := (layout.devices | layout.recurrent)[index])
     cache = noisy_layer(layout, index, TRIAL_TOKENS) if prefill.has_attention else None
     hidden = noise(1, TRIAL_TOKENS, len(layer.input_layernorm.weight), dtype=layout.dtype, device=device) / 32

@@ -49,9 +49,7 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
     for experts in mixtures[:1]:
         _try_experts(experts, family.text.hidden_size, dtype)
     for layer, operand in operands.items():
-        layer.forward = functools.partial(
-            _forward, layer, operand, layer.forward if _is_plain(operand, dtype) else None
-        )
+        _use_products(layer, operand, dtype)
     for experts in mixtures:
         experts.module.forward = experts
     if batched:
@@ -71,8 +69,9 @@ def _decoding_layers(loaded: Loaded) -> list[Any]:
     return [module for part in parts for module in part.modules() if isinstance(module, nn.Linear)]
 
 
-def _is_plain(operand: Operand, dtype: torch.dtype) -> bool:
-    return operand.scales is None and operand.values.dtype == dtype
+def _use_products(layer: Any, operand: Operand, dtype: torch.dtype) -> None:
+    is_plain = operand.scales is None and operand.values.dtype == dtype
+    layer.forward = functools.partial(_forward, layer, operand, layer.forward if is_plain else None)
 
 
 def _forward(layer: Any, operand: Operand, for_prompts: Callable[[Tensor], Tensor] | None, inputs: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Recording:
         self.inputs = [self.program.buffer(one) for one in (width, rotated, rotated)]
         self.output, cos, sin = self.inputs
         for layer in layers:
-            self.program.reuse_buffers(type(layer.mixer), type(layer.feed_forward))
+            self.program.reuse_buffers(type(layer.mixer).__name__, type(layer.feed_forward).__name__)
             self.output = layer.decode(self.output, (cos, sin))
 
     def __call__(self, hidden_states: Tensor, position_embeddings: Rotation, **_: Any) -> Tensor:

@@ -74,8 +74,8 @@ class Operand(NamedTuple):
             encoding = Encoding(_name(matrix.values.dtype))
         else:
             encoding = Encoding(format.kind, _name(matrix.scales.dtype), matrix.zeros is not None, bool(format.group))
-        sizes = {"group": format.group, "block_rows": format.block_rows}
-        return cls(encoding, matrix.rows, matrix.columns, **matrix.tensors, **sizes)
+        fields: dict[str, Any] = {"group": format.group, "block_rows": format.block_rows, **matrix.tensors}
+        return cls(encoding, matrix.rows, matrix.columns, **fields)
 
     @classmethod
     def _of_4_bits(cls, layer: Any) -> "Operand | None":

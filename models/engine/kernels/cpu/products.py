@@ -259,7 +259,7 @@ class Projection:
 
         def call_layer(inputs: Tensor, *other: Tensor) -> list[Tensor]:
             if gates is not None:
-                return [layer(inputs) * nn.functional.silu(*other)]
+                return [layer(inputs) * nn.functional.silu(other[0])]
             return [sum(other, layer(inputs))]
 
         program.add_python(call_layer, [one for one in (inputs, gates, residual) if one is not None], [outputs])

@@ -141,4 +141,4 @@ class Program:
 
 
 def _table(steps: list[list[int]]) -> Any:
-    return (ctypes.c_int64 * (len(steps) * STEP_WORDS)).from_buffer(np.array(steps, np.int64))
+    return (ctypes.c_int64 * (len(steps) * STEP_WORDS)).from_buffer(np.array(steps, np.int64).data)
