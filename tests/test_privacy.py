@@ -315,8 +315,13 @@ def test_removing_a_file_from_the_box_deletes_its_upload(serve, person, files):
     me.button("Undo").click()
     me.page.locator("#box .preview").wait_for()
     me.attach(files["other"])
+
+    def kept():  # a prefetch has copies of its own
+        with contextlib.suppress(FileNotFoundError):
+            return len({path.read_bytes() for path in (server.data / "uploads").glob("*/*")})
+
     for left in (2, 1):
-        until(lambda left=left: len(list((server.data / "uploads").glob("*/*"))) == left)
+        until(lambda left=left: kept() == left)
         expect(me.page.locator("#box .preview")).to_have_count(left)
         me.page.locator("#box .delete-button").first.click()
     until(lambda: not list((server.data / "uploads").glob("*/*")))
