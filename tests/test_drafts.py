@@ -74,7 +74,7 @@ def test_the_tokens_are_stocks_and_a_follow_up_finds_no_rejected_one(family, way
         chat = [question, said(reply), user("Why?")]
         follow_up = model.ask(*chat, tokens=4)
     assert reply.ids == expected and follow_up.ids == stock.answer(folder, chat, follow_up.media, 4)[1]
-    assert (0 < reply.accepted_tokens < reply.drafted_tokens) == (family != "blip2-t5")
+    assert (0 < reply.accepted_tokens < reply.drafted_tokens) == (not family.endswith("-t5"))
     if machine:
         assert (machine.races, machine.early_frees) == (0, 0)
         assert (model.plan.graphs, model.plan.kernels) == ("graphs" in way, "kernels" in way), model.plan.notes
