@@ -22,7 +22,6 @@ import torch
 
 from ..conversation import FinishReason, Progress, Request
 from ..errors import queue_full
-from ..families.recurrent import Recurrent
 from ..hardware.allocator import release_cached_memory
 from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
@@ -136,8 +135,6 @@ class Engine(BaseEngine):
                 prompt.notes += family.request_notes(request)
                 positions = self.family.positions(self.runner.model, prompt.ids, prompt.views)
                 sequence.begin(family, prompt, positions)
-                if isinstance(family, Recurrent):
-                    sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
                 if self.drafting and not request.is_prefetch:
                     sequence.speculation = self.drafting.for_sequence(sequence)
                 if request.pauses_at_question and self.prefix_cache.reusable:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..conversation import Request
 from ..errors import UserError
 from ..families.base import Batch, Family
+from ..families.recurrent import Recurrent
 from ..media.fit.fitter import Prompt
 from ..media.source import View
 from .base import BaseSequence
@@ -65,6 +66,8 @@ class Sequence(BaseSequence):
         for view, places in zip(prompt.views, self.places, strict=True):
             self.keys[places] = _as_key(view.key)
         self.keys[0] = _as_key(f"{self.keys[0]} {self.request.cache_owner}")  # so no prefix is shared between owners
+        if isinstance(family, Recurrent):
+            self.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
 
     @property
     def sampling(self) -> SamplingState:

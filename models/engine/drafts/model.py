@@ -11,7 +11,6 @@ import numpy as np
 from ...conversation import Message
 from ...errors import gist
 from ...families.base import Batch, Family
-from ...families.recurrent import Recurrent
 from ...media.fit.budget import Bounds
 from ...media.fit.fitter import Prompt
 from ...media.loader import MediaLoader
@@ -64,8 +63,6 @@ class SmallModel(OutputModel):
         # With the model's own random numbers, it mostly draws the model's token where their odds are alike.
         sequence.sampling.seed = target.sampling.seed
         sequence.sampling.penalty = target.sampling.penalty
-        if isinstance(family, Recurrent):
-            sequence.snapshot_at = len(prompt.ids) - family.generation_prompt_length()
         return sequence
 
     def _with_fewer_frames(self, prompt: Prompt, made_for: Family) -> list[Message[View]]:
