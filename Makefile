@@ -24,7 +24,7 @@ test-all: .venv/installed-dev browser programs  ## the slow tests too, and then 
 
 test-quantized: .venv/installed-dev  ## also the tests of gptqmodel, which is slow to install
 	$(BIN)/pip install -c requirements.txt gptqmodel==7.7.0 optimum==2.3.0
-	$(BIN)/pytest -n 2 tests/test_quantized.py
+	$(BIN)/pytest -n 2 tests/models/checkpoints/test_quantized.py
 
 lint: .venv/installed-dev node_modules/installed
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 import shardchat
 from benchmarks.result import Result
 from models.conversation import Shown
-from tests import stock
-from tests.harness import user
+from tests.support import stock
+from tests.support.harness import user
 
 PROMPT, TOKENS, SIZE = "Describe this picture.", 32, (512, 384)
 PHOTOS = ("cheetah1.jpg", "lion.jpg", "tower.jpg")  # they come with Gradio

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from benchmarks.result import Result
-from tests import checkpoints, stock
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints, stock
+from tests.support.harness import running, user
 
 FREE, STEP = "4x32MiB", 128
 # Qwen2-VL-7B at a sixteenth of its width, with its proportions: a wide feed-forward, and 7 heads to each KV head.

@@ -17,7 +17,7 @@ from benchmarks.result import CannotRunError, Result
 from benchmarks.speed import FRAMES, QUESTION, unseen_copy
 from benchmarks.timing import median, server_answer
 from benchmarks.users import SUBJECTS, TOKENS, USERS, rate
-from tests.program import Server, asking, part
+from tests.support.program import Server, asking, part
 
 PRECISIONS = {"bf16": ["--dtype", "bfloat16"], "q8_0": ["--quantize", "8bit"]}  # by llama.cpp's names
 

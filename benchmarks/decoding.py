@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.result import Result
-from tests import checkpoints
-from tests.harness import running, said, user
 from tests.simulator import Rig
+from tests.support import checkpoints
+from tests.support.harness import running, said, user
 
 ANSWER, CHATS, CHAT_TOKENS = 32, 4, 1500
 MOST_LAUNCHES = {1: 200, 8: 150}  # a token, by the number of users

@@ -13,9 +13,9 @@ from models.engine.loading import packing
 from models.engine.packed import PackedLinear
 from models.families.base import ModelInput
 from models.families.weights import SavedMatrix
-from tests.harness import running
-from tests.program import ROOT, SMOLLM
 from tests.simulator import Rig
+from tests.support.harness import running
+from tests.support.program import ROOT, SMOLLM
 
 TOKENS, TARGET = 1024, 0.005
 

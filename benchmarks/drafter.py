@@ -9,7 +9,7 @@ from unittest import mock
 from gradio import media
 
 from benchmarks.result import Result
-from tests.harness import running, user
+from tests.support.harness import running, user
 
 MODEL, DRAFTER = (f"HuggingFaceTB/SmolVLM2-{size}-Video-Instruct" for size in ("500M", "256M"))
 QUESTION, TOKENS, FRAMES, MOST_CLIPS = "Describe this video in detail.", 96, 2, 3

@@ -15,9 +15,9 @@ from models.conversation import Sender
 from models.engine.attention import verifying
 from models.engine.drafts.base import Draft, Drafter
 from models.engine.drafts.length import Speculation
-from tests import checkpoints, pdfs
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints, pdfs
+from tests.support.harness import running, user
 
 TOKENS, USERS, CONTEXT, DRAFTED = 96, 32, 8000, 4
 STORY = "Write a long story about a lighthouse keeper."

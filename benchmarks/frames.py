@@ -29,8 +29,8 @@ from models.media.loader import MediaLoader
 from models.media.source import View
 from models.settings import Settings
 from models.utils.process import CORES
-from tests import checkpoints
-from tests.watchman import Watchman
+from tests.support import checkpoints
+from tests.support.watchman import Watchman
 
 FRAMES, SIZE, TOKENS = 436, (420, 224), 26_160  # as Qwen2-VL-7B is shown four minutes
 RATE, PIECE_SECONDS = 30, 8  # a keyframe every 240 frames, near x264's default

@@ -22,8 +22,8 @@ from models.engine.drafts.lookup import IN_A_PREDICTION, PREDICTION, TextLookup
 from models.engine.trials import most_tokens_per_second
 from models.hardware.allocator import release_cached_memory
 from models.hardware.gpus import allocator_environment
-from tests import checkpoints, clips, stock
-from tests.harness import running, user
+from tests.support import checkpoints, clips, stock
+from tests.support.harness import running, user
 
 TOKENS, USERS = 128, (8, 32)
 BUILDING_BYTES = 20 << 30  # the weights, and room to draw them

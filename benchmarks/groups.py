@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.overlap import clock
 from benchmarks.result import Result
-from tests import checkpoints
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints
+from tests.support.harness import running, user
 
 USERS, TOKENS = 32, 96
 

@@ -12,7 +12,7 @@ from models.checkpoints.formats import Format
 from models.engine.kernels import experts, products
 from models.engine.packed import Matrix, PackedExperts
 from models.engine.transfer import CPU
-from tests.compiling import Compiled, compiling_for
+from tests.support.compiling import Compiled, compiling_for
 
 CARDS = {"RTX 3090": (8, 6), "RTX 4090": (8, 9), "A100": (8, 0), "H100": (9, 0)}
 CASES = ("with zero points", "without zero points", "an expert with zero points")

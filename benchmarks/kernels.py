@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.result import Result
-from tests import checkpoints, packing
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints, packing
+from tests.support.harness import running, user
 
 WIDTH, TOKENS = 512, 2
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "head_dim": 128}

@@ -10,8 +10,8 @@ import av
 import psutil
 
 from benchmarks.result import Result
-from tests import checkpoints, clips
-from tests.program import EXACT, Server, asking, part
+from tests.support import checkpoints, clips
+from tests.support.program import EXACT, Server, asking, part
 
 MINUTES = (4, 40)
 

@@ -12,8 +12,8 @@ import shardchat
 from benchmarks.length import host_memory
 from benchmarks.result import Result
 from benchmarks.scan import APP
-from tests import camera, pdfs
-from tests.stand_in import StandIn
+from tests.support import camera, pdfs
+from tests.support.stand_in import StandIn
 
 FILLER = (
     "the company shall report each year on its sales costs staff sites and plans to the board which will then review "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.result import Result
 from models.checkpoints.checkpoint import Checkpoint
-from tests.program import Server
+from tests.support.program import Server
 
 
 def run(options: argparse.Namespace, folder: Path) -> list[Result]:

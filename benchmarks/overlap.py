@@ -12,9 +12,9 @@ import transformers
 
 from benchmarks.result import Result
 from models.hardware import gpus
-from tests import checkpoints, clips, stock
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints, clips, stock
+from tests.support.harness import running, user
 
 # The 72B reads four minutes of video in 26 chunks. Here they are shorter, as the model is narrower.
 DEEP_CHUNKS, DEEP_CHUNK = 26, 64

@@ -8,8 +8,8 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.result import Result
-from tests.scripted import InProcess, Script
-from tests.tab import Tab
+from tests.support.scripted import InProcess, Script
+from tests.support.tab import Tab
 from webapp.page import markdown
 from webapp.store.conversation import Entry
 from webapp.store.history import History

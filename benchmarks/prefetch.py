@@ -11,8 +11,8 @@ from gradio import media
 from benchmarks.result import Result
 from benchmarks.speed import FRAMES, QUESTION, unseen_copy
 from benchmarks.timing import server_answer
-from tests.program import Server, asking, part, run_json, until
-from tests.tab import Tab
+from tests.support.program import Server, asking, part, run_json, until
+from tests.support.tab import Tab
 
 TOKENS = 96
 OTHERS_QUESTION = "Write a long story about a lighthouse keeper, number {number}."

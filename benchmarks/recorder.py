@@ -23,8 +23,8 @@ from models.tasks.footage import RecordingPart
 from models.tasks.odds import Calibration
 from models.tasks.scan.finder import Finder
 from models.tasks.scan.strategies import Job
-from tests import camera
-from tests.watchman import Watchman
+from tests.support import camera
+from tests.support.watchman import Watchman
 
 FILES, SECONDS = 60, 10
 

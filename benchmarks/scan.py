@@ -18,8 +18,8 @@ from benchmarks.result import Result
 from models.conversation import Attachment
 from models.media.loader import MediaLoader
 from models.settings import Settings
-from tests import camera
-from tests.watchman import Watchman
+from tests.support import camera
+from tests.support.watchman import Watchman
 
 APP = Path(__file__).parents[1] / "app.py"
 SECONDS, EVENTS = 1200, 20

@@ -25,8 +25,8 @@ from models.tasks.scan.timeline import ScanOptions
 from models.tasks.search.ranking import Span, rank
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Ranked, Search
-from tests import camera
-from tests.watchman import Watchman
+from tests.support import camera
+from tests.support.watchman import Watchman
 
 QUERIES: dict[str, tuple[str, Sequence[tuple[float, float]]]] = {
     "a green apple": (BELT, IN_VIEW[BELT, "an apple"]),

@@ -16,9 +16,9 @@ import openai
 from benchmarks.length import host_memory
 from benchmarks.result import Result
 from models.media.loader import IDLE_SECONDS
-from tests import checkpoints, clips
-from tests.program import EXACT, Server, asking, part, run_json, until
 from tests.simulator import Rig
+from tests.support import checkpoints, clips
+from tests.support.program import EXACT, Server, asking, part, run_json, until
 
 REQUESTS, CLIENTS, FAULTS, LONGEST_SECONDS = 500, 8, 10, 1800
 CLEAR = re.compile(r"GPU \d ran out of memory|The model stopped|The model did not load|does not fit|needs .* is free")

@@ -15,9 +15,9 @@ from gradio import media
 from benchmarks.result import Result
 from benchmarks.timing import Timing, median, server_answer, stock_answer
 from models.conversation import Attachment, Message, Shown
-from tests import stock
-from tests.harness import user
-from tests.program import Server, asking, part, run_json
+from tests.support import stock
+from tests.support.harness import user
+from tests.support.program import Server, asking, part, run_json
 
 FRAMES, TOKENS = 8, 64
 QUESTION, FOLLOW_UP = "Describe this video in detail.", "Tell me more about the colours."

@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.result import Result
 from models.media.loader import CORES
-from tests import checkpoints, clips
-from tests.program import EXACT, Server, asking, part
+from tests.support import checkpoints, clips
+from tests.support.program import EXACT, Server, asking, part
 from webapp.api.schema import ChatRequest
 from webapp.page.markdown import IncrementalMarkdown
 

@@ -18,9 +18,9 @@ from benchmarks.overlap import clock
 from benchmarks.result import Result
 from models.conversation import Sender
 from models.engine.features import FrameReader
-from tests import checkpoints, clips
-from tests.harness import running, user
 from tests.simulator import Rig
+from tests.support import checkpoints, clips
+from tests.support.harness import running, user
 
 FRAMES_AGAINST_THE_PROMPT = {"7B": 3.3, "72B": 0.33}
 

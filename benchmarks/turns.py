@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.result import Result
-from tests import checkpoints
-from tests.program import EXACT, Server, asking, until
+from tests.support import checkpoints
+from tests.support.program import EXACT, Server, asking, until
 
 LONG, TOKENS, BATCH = 39, 400, 8
 KEYS = ("one", "two", "three", "four")

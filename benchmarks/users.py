@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.result import Result
-from tests.program import Server, asking, run_json, transformers_serve
+from tests.support.program import Server, asking, run_json, transformers_serve
 
 USERS, TOKENS = 8, 64
 SUBJECTS = ("a lighthouse", "a fox", "a train", "a baker", "the sea", "a robot", "a garden", "a mountain")

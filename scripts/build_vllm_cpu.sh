@@ -2,7 +2,7 @@
 # Makes an environment in which vLLM serves on an x86 CPU, so that --backend vllm can be tested without a GPU.
 #
 #     scripts/build_vllm_cpu.sh FOLDER
-#     TEST_VLLM=FOLDER pytest tests/test_real_servers.py
+#     TEST_VLLM=FOLDER pytest tests/models/backends/test_real_servers.py
 #
 # PyPI's vLLM has no CPU kernels, so the AVX2 ones are compiled from its source. They are built without oneDNN, whose
 # source is not on PyPI; vLLM then multiplies with PyTorch. It needs g++ 12.3 or later (CXX) and libnuma's headers.

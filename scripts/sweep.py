@@ -17,10 +17,11 @@ from models.conversation import Shown
 from models.errors import UserError, gist
 from models.families import FAMILIES
 from models.families.generic_anatomy import TEXT_ONLY, WITH_PICTURES
-from tests import clips, simulator, stock
-from tests.harness import running, said, user
-from tests.miniatures import miniature
-from tests.stock_chat import stock_answer
+from tests import simulator
+from tests.support import clips, stock
+from tests.support.harness import running, said, user
+from tests.support.miniatures import miniature
+from tests.support.stock_chat import stock_answer
 
 TOKENS, SIZE = 4, (112, 84)
 

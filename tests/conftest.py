@@ -15,13 +15,19 @@ for name in [name for name in os.environ if name.startswith("SHARDCHAT_") or nam
     del os.environ[name]
 
 import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
-from tests import browser, checkpoints, clips, index_model, simulator
-from tests.program import EXACT, Server, run
-from tests.scripted import InProcess, Script
+from tests import simulator
 from tests.simulator import Rig
+from tests.support import browser, checkpoints, clips, index_model
+from tests.support.program import EXACT, Server, run
+from tests.support.scripted import InProcess, Script
+
+pytest_plugins = [f"tests.support.{name}" for name in ("batches", "hub", "packing", "scripted", "tools")]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -33,7 +39,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "served" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("served"))
-        elif {"chromium", "model"} & set(item.fixturenames):
+        elif {"chromium", "model", "tool_model"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
