@@ -7,9 +7,9 @@ from cli.terminal import print_json
 from models.checkpoints.checkpoint import pull
 from models.conversation import Progress
 from models.errors import UserError
+from models.notes import Text
 from models.settings import Settings
 from models.tasks.pace import TaskProgress
-from models.utils.i18n import Text
 from models.utils.units import format_size
 
 

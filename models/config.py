@@ -37,7 +37,7 @@ def read_config(named: str | os.PathLike[str] | None, others: Mapping[str, str] 
             raise UserError("In {file}: {problem}", file=path, problem=error.text) from None
         if name in COMMAND_LINE_ONLY and value is not False and not named:
             raise UserError(
-                "{file} sets {flag}, which no variable may switch on. Name the file with --config, and not with "
+                "{file} sets {flag}, which no variable may switch on. Name the file with {@config}, and not with "
                 "SHARDCHAT_CONFIG.",
                 file=path,
                 flag=flag(name),

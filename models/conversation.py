@@ -9,10 +9,10 @@ from pydantic import TypeAdapter
 
 from . import limits
 from .errors import UserError
+from .notes import Text, missed_first
 from .selection import Crop, Selection
 from .settings import Generation
 from .utils.fair_queue import QueueKey
-from .utils.i18n import Text, omissions_first
 
 Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "video"]
@@ -425,7 +425,7 @@ class Reply:
         """The fields of `ask --json`. The notes about the model and its placement follow any omissions."""
         internal = ("logprobs", "tool_calls", "marked_text", "fingerprint", "prediction_tokens")
         return {name: value for name, value in vars(self).items() if name not in internal} | {
-            "notes": [*map(str, omissions_first(model_notes + self.notes))],
+            "notes": [*map(str, missed_first(model_notes + self.notes))],
             "media": [shown.to_json() for shown in self.media],
             "transcript": [*map(asdict, self.transcript)],
             "boxes": [box.to_json() for box in self.boxes],

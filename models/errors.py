@@ -5,7 +5,7 @@ import os
 import re
 from typing import Literal
 
-from .utils.i18n import Text
+from .notes import Note, Text
 
 Code = Literal["invalid_request", "context_length_exceeded", "too_large", "forbidden", "busy", "unavailable"]
 
@@ -14,7 +14,8 @@ class UserError(Exception):
     """Says what happened, with the numbers, and what to do. It pickles, so it can cross processes."""
 
     def __init__(self, template: str, code: Code = "invalid_request", **values: object) -> None:
-        self.text, self.code = Text(template, **values), code
+        self.text = template if isinstance(template, Text) else Text(template, **values)
+        self.code = code
         super().__init__(self.text)
 
 
@@ -64,7 +65,9 @@ def say_stopped(how: Text | Exception) -> Text:
 
 
 def say_other_model(named: str, loaded: str) -> Text:
-    return Text("'{named}' is not loaded, so the answer is by {loaded}.", named=named[:200], loaded=loaded)
+    return Note(
+        "'{named}' is not loaded, so the answer is by {loaded}.", "other_model", named=named[:200], loaded=loaded
+    )
 
 
 def gist(error: BaseException) -> str:

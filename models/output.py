@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import UserError
+from .notes import Note, Text
 from .utils import scratch
-from .utils.i18n import Text
 
 SEAL = re.compile(r"^\t \t ([ \t]{32})\r?$", re.MULTILINE)
 LARGEST_READ = 2**28  # bytes of a file that is looked at, to see whether it is ours
@@ -51,8 +51,9 @@ class OutputFile:
         """What the user is to be told, if the file is written now."""
         if not self._needs_copy():
             return []
-        note = Text(
+        note = Note(
             "It is not known whether '{name}' was edited, so it is kept as '{copy}'.",
+            "output_kept",
             name=self.path.name,
             copy=_name_for_copy(self.path).name,
         )
@@ -98,8 +99,8 @@ def check_replaceable(path: Path, is_ours: Callable[[Path], bool], overwrite: bo
             path.open("ab").close()
             if not overwrite and path.stat().st_size and not is_ours(path):
                 raise UserError(
-                    "'{name}' is there already, and is not as this command wrote it. "
-                    "Choose another name, or replace it with --overwrite.",
+                    "'{name}' is there already, and is not as this command wrote it. Choose another name, or replace "
+                    "it with {@overwrite}.",
                     name=path,
                 )
         scratch.Scratch(Path(os.path.realpath(path)).parent, hidden=True).close()

@@ -19,6 +19,7 @@ from .families.vocabularies import check_same_tokenizer
 from .hardware.cards import Card, hints
 from .hardware.host import host_card
 from .hardware.precision import choose_attention, choose_dtype
+from .notes import Note, Text
 from .placement.drafter import LONGEST_CONTEXT, with_drafter
 from .placement.footprint import Footprint
 from .placement.map_text import read_map
@@ -26,7 +27,6 @@ from .placement.plan import DeviceMap, Plan
 from .placement.planner import plan_for_engine, usable
 from .placement.vllm import plan_for_vllm
 from .settings import Quantize, Settings
-from .utils.i18n import Text
 
 LARGE, SMALL = "Qwen/Qwen2-VL-7B-Instruct", "Qwen/Qwen2-VL-2B-Instruct"
 FOR_CPU = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -40,9 +40,11 @@ def make_plan(settings: Settings, cards: list[Card], to_load: bool = False) -> t
     if not settings.draft_model:
         plan.notes += _name_a_drafter(plan, settings)
     elif settings.backend == "vllm":
-        plan.notes.append(Text("--draft names a model, which only --backend local uses."))
+        plan.notes.append(Note("{@draft} names a model, which only {@backend:local} uses.", "draft_unused"))
     elif not family.most_drafted:
-        plan.notes.append(Text("{model} cannot check drafted tokens, so --draft does nothing.", model=family.name))
+        plan.notes.append(
+            Note("{model} cannot check drafted tokens, so {@draft} does nothing.", "draft_unused", model=family.name)
+        )
     else:
         plan = _add_drafter(family, plan, find_drafter(settings, to_load), settings)
     return family, plan
@@ -52,7 +54,7 @@ def find_drafter(settings: Settings, to_load: bool) -> Family:
     find = Checkpoint.find if to_load else Checkpoint.outline
     drafter = family_of(find(settings.draft, model_dir=settings.model_dir))
     if not (drafter.batched and drafter.causal):
-        raise UserError("{model} is of a kind that cannot draft. Give --draft another model.", model=drafter.name)
+        raise UserError("{model} is of a kind that cannot draft.[ Give {@draft} another model.]", model=drafter.name)
     return drafter
 
 
@@ -63,7 +65,9 @@ def _add_drafter(family: Family, plan: Plan, drafter: Family, settings: Settings
     def plan_again(cards: list[Card]) -> Plan:
         moved = _plan_model(family, settings.replace(dtype=plan.dtype, quantize=plan.quantize), cards)
         if settings.quantize == "auto" and plan.quantize != "none":
-            moved.notes.insert(0, Text("Quantized to {quantize}, as it is without a drafter.", quantize=plan.quantize))
+            moved.notes.insert(
+                0, Note("Quantized to {quantize}, as it is without a drafter.", "quantized", quantize=plan.quantize)
+            )
         return moved
 
     with _one_at_a_time:
@@ -91,7 +95,11 @@ def _name_a_drafter(plan: Plan, settings: Settings) -> list[str]:
         drafter = family_of(Checkpoint.outline(name, model_dir=settings.model_dir))
         if with_drafter(plan, functools.partial(_plan_drafter, drafter, plan, settings)).fits:
             return [
-                Text("There is room for a drafter, which speeds up one user's answers: `--draft {name}`.", name=name)
+                Note(
+                    "There is room for a drafter, which speeds up one user's answers[: `{@draft:{name}}`].",
+                    "drafter_fits",
+                    name=name,
+                )
             ]
     return []
 
@@ -117,7 +125,9 @@ def _plan_without_drafter(settings: Settings, cards: list[Card], to_load: bool) 
     is_squeezed = plan.quantize == "4bit" and settings.quantize == "auto"
     if not plan.fits or (is_squeezed and not plan_for(LARGE, settings.replace(quantize="8bit"))[1].fits):
         family, plan = plan_for(SMALL)
-        plan.notes.insert(0, Text("Qwen2-VL-7B does not fit unquantized or in 8-bit, so the 2B is chosen."))
+        plan.notes.insert(
+            0, Note("Qwen2-VL-7B does not fit unquantized or in 8-bit, so the 2B is chosen.", "smaller_model")
+        )
     return family, plan
 
 
@@ -165,15 +175,17 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     try:
         family.check_loadable()
     except UserError as hindrance:
-        plan.notes.append(hindrance.text)
+        plan.notes.append(Note(hindrance.text, "hindrance"))
     return plan
 
 
 def _say_no_kernels(fault: str, on_cpu: bool) -> str:
     if on_cpu:
-        return Text("Decoding runs without the CPU's kernels, which is slower: {cause}.", cause=fault)
-    return Text(
-        "Decoding runs without the Triton kernels, which is slower: {cause}. `doctor` names the remedy.", cause=fault
+        return Note("Decoding runs without the CPU's kernels, which is slower: {cause}.", "no_kernels", cause=fault)
+    return Note(
+        "Decoding runs without the Triton kernels, which is slower: {cause}.[ `{@doctor}` names the remedy.]",
+        "no_kernels",
+        cause=fault,
     )
 
 
@@ -191,21 +203,33 @@ def _origin_notes(family: Family, settings: Settings) -> list[str]:
     checkpoint, notes = family.checkpoint, list[str]()
     if family.language_model and family.language_model.adapter_config is not None:
         raise UserError(
-            "{name} is an adapter, and --language-model needs a whole model.", name=family.language_model.name
+            "{name} is an adapter, and {@language_model} needs a whole model.", name=family.language_model.name
         )
     if checkpoint.base and settings.backend == "vllm":
         raise UserError(
-            "--backend vllm takes neither an adapter nor --base-model, so it cannot run {name}. "
-            "Use --backend local, or save it as a whole model with its processor.",
+            "{@backend:vllm} takes neither an adapter nor {@base_model}, so it cannot run {name}.[ Use "
+            "{@backend:local}, or save it as a whole model with its processor.]",
             name=checkpoint.name,
         )
     if settings.revision:
         notes.append(
-            Text("Revision {revision} is commit {commit}.", revision=settings.revision, commit=checkpoint.commit)
+            Note(
+                "Revision {revision} is commit {commit}.",
+                "revision",
+                "routine",
+                revision=settings.revision,
+                commit=checkpoint.commit,
+            )
         )
     if loras := family.adapter.loras:
         notes.append(
-            Text("This is a LoRA adapter for {count} layers of {base}.", count=len(loras), base=checkpoint.whole.name)
+            Note(
+                "This is a LoRA adapter for {count} layers of {base}.",
+                "adapter",
+                "routine",
+                count=len(loras),
+                base=checkpoint.whole.name,
+            )
         )
     return notes
 
@@ -218,23 +242,23 @@ def _check_quantized(family: Family, settings: Settings, kernels: bool) -> None:
     values: dict[str, Any] = {"name": checkpoint.name, "method": method}
     if method not in (methods := [*KERNEL_PACKAGES, *COMPRESSED_METHODS]):
         raise UserError(
-            "{name} is quantized with {method}, and only these can be planned: {methods}. "
-            "Serve it with another engine, and name that with --backend URL.",
+            "{name} is quantized with {method}, and only these can be planned: {methods}.[ Serve it with another "
+            "engine, and name that with {@backend:URL}.]",
             methods=", ".join(methods),
             **values,
         )
     is_local, is_compressed = settings.backend != "vllm", method in COMPRESSED_METHODS
     if settings.quantize not in ("auto", "none") and not (is_local and is_compressed):
-        raise UserError("{name} is already quantized ({method}). Leave --quantize at auto.", **values)
+        raise UserError("{name} is already quantized ({method}).[ Leave {@quantize} at auto.]", **values)
     if is_local and is_compressed and (variant := unknown_variant(checkpoint.quantization_config)):
         raise UserError(
-            "{name} is quantized with {method} ({variant}), which cannot be unpacked here. Use --backend vllm.",
+            "{name} is quantized with {method} ({variant}), which cannot be unpacked here.[ Use {@backend:vllm}.]",
             variant=variant,
             **values,
         )
     if is_local and method != "bitsandbytes" and is_left_to_a_library(family, kernels) and has_experts(family):
         raise UserError(
-            "The experts of {name} are quantized with {method}, which transformers cannot run. Use --backend vllm.",
+            "The experts of {name} are quantized with {method}, which transformers cannot run.[ Use {@backend:vllm}.]",
             **values,
         )
 
@@ -243,25 +267,43 @@ def _packing_notes(family: Family, plan: Plan, for_vllm: bool) -> list[str]:
     """Says whether a quantized checkpoint stays packed, and who reads it."""
     if not (method := family.text_checkpoint.stored_as):
         return []
-    packed = Text("The checkpoint is already quantized ({method}), and is planned at that size.", method=method)
+    packed = Note(
+        "The checkpoint is already quantized ({method}), and is planned at that size.",
+        "prequantized",
+        "routine",
+        method=method,
+    )
     if for_vllm or method == "bitsandbytes":
         return [packed]
     if is_left_to_a_library(family, plan.kernels):
         variant = unknown_variant(family.text_checkpoint.quantization_config)
-        unread = Text("No kernel of ours reads its layout ({variant}), so gptqmodel runs it.", variant=variant)
-        return [packed, unread if variant else Text("gptqmodel runs it, since our kernels cannot.")]
+        unread = Note(
+            "No kernel of ours reads its layout ({variant}), so gptqmodel runs it.", "slow_kernel", variant=variant
+        )
+        return [packed, unread if variant else Note("gptqmodel runs it, since our kernels cannot.", "slow_kernel")]
     storage = storage_of(family, plan.quantize, plan.kernels)
     if plan.quantize != "none":
-        return [Text("The checkpoint ({method}) is unpacked as it loads, and rounded a second time.", method=method)]
+        return [
+            Note(
+                "The checkpoint ({method}) is unpacked as it loads, and rounded a second time.",
+                "unpacked",
+                method=method,
+            )
+        ]
     if not storage.formats:
         cause = Text("no kernel reads its layout") if plan.kernels else Text("the kernels do not run")
         return [
-            Text(
+            Note(
                 "The checkpoint is quantized ({method}), but is unpacked as it loads, since {cause}. It is planned as "
-                "an unquantized one. --backend vllm keeps it packed.",
+                "an unquantized one.[ {@backend:vllm} keeps it packed.]",
+                "unpacked",
                 method=method,
                 cause=cause,
             )
         ]
-    rest = Text("No kernel reads {count} of its matrices, so those are unpacked as they load.", count=storage.unpacked)
+    rest = Note(
+        "No kernel reads {count} of its matrices, so those are unpacked as they load.",
+        "unpacked",
+        count=storage.unpacked,
+    )
     return [packed, rest] if storage.unpacked else [packed]

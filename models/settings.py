@@ -16,8 +16,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from . import limits
 from .environment import read_variables
 from .errors import UserError
+from .notes import Text, flag, option_name  # noqa: F401
 from .utils.cache import DAY, KEPT_SECONDS, Cache
-from .utils.i18n import Text
 from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v), Field(ge=0)]
@@ -34,10 +34,6 @@ COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's 
 
 def option(default: Any, metavar: str, description: str, **bounds: Any) -> Any:
     return Field(default, title=metavar, description=description, **bounds)
-
-
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +53,9 @@ def with_device_map(values: dict[str, Any]) -> dict[str, Any]:
     if (source := values.get("device_map")) is None:
         return values
     if (placement := values.get("placement", "manual")) != "manual":
-        raise UserError("--device-map implies --placement manual, not {placement}. Give only one.", placement=placement)
+        raise UserError(
+            "{@device_map} implies {@placement:manual}, not {placement}. Give only one.", placement=placement
+        )
     text = json.dumps(source, default=str) if isinstance(source, dict) else _read_map(Path(str(source)))
     return values | {"device_map": text, "placement": "manual"}
 
@@ -110,7 +108,7 @@ class Options(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(
-                "Bad value for {flag}: {reason}.", flag=flag(str(problem["loc"][0])), reason=_reason(problem)
+                "Bad value for {flag}: {reason}.", flag=option_name(str(problem["loc"][0])), reason=_reason(problem)
             ) from None
 
     @classmethod
@@ -292,7 +290,7 @@ class Settings(Generation):
         if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
             raise ValueError(f"'{text}' is not local, vllm or a URL such as http://127.0.0.1:8000/v1")
         if url.username:
-            raise ValueError("give the key with --backend-key, not in the URL")
+            raise ValueError(Text("give the key with {@backend_key}, not in the URL"))
         return url._replace(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
 
     @field_validator("vllm_args")
@@ -303,7 +301,7 @@ class Settings(Generation):
 
     def check_one_machine(self, planning: bool = False) -> None:
         if self.nodes > 1 and not (planning and self.backend == "vllm"):
-            raise UserError("--nodes belongs to `plan --backend vllm`, which prints a command for each machine.")
+            raise UserError("{@nodes} belongs to `plan --backend vllm`, which prints a command for each machine.")
 
     @property
     def is_remote(self) -> bool:

@@ -15,10 +15,10 @@ from .families.base import Family
 from .hardware.cards import Card, hints
 from .media.fit.budget import FIRST_SHARE, Bounds
 from .media.source import Media, Source
+from .notes import Note, Text, two_sentences
 from .placement.plan import Plan
 from .planning import make_plan
 from .settings import Dtype, Quantize, Settings
-from .utils.i18n import Text, two_sentences
 
 MOST = 8
 COMFORTABLE = 30  # tokens a second, at which more speed is no longer worth a smaller model
@@ -27,8 +27,11 @@ HOUR = 3600
 # Frames are counted for a video that is longer than any context holds.
 LONG_VIDEO = Source(1280, 720, "pyav", array("d", (frame / 2 for frame in range(2 * HOUR))), duration=HOUR)
 NOTES: list[str] = [
-    Text("Larger models come first, unless they would write slowly. Quantization costs some quality, and 4-bit more."),
-    Text("Frames are about how many the context holds of a long 720p video."),
+    Note(
+        "Larger models come first, unless they would write slowly. Quantization costs some quality, and 4-bit more.",
+        "suggestions",
+    ),
+    Note("Frames are about how many the context holds of a long 720p video.", "suggestions"),
 ]
 
 
@@ -63,9 +66,9 @@ class Suggestions:
     def notes(self) -> list[str]:
         if not self.best:
             return [self.refusal]
-        speed = Text("Tokens a second are an estimate, for one user.")
+        speed = Note("Tokens a second are an estimate, for one user.", "suggestions")
         if self.best[0].tokens_per_second is None:
-            speed = Text("For speeds, name the cards, as in 2x3090,3060.")
+            speed = Note("For speeds, name the cards, as in 2x3090,3060.", "suggestions")
         return [*NOTES, speed, *self.hints]
 
     def to_json(self) -> dict[str, Any]:

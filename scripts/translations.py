@@ -1,6 +1,7 @@
 """Collects the templates of the page's labels, notes and errors into webapp/http/locale/zh.po: `make locale`.
 
-Translations are kept, a new template gets an empty one, and one that is no longer used is removed.
+Translations are kept, a new template gets an empty one, and one that is no longer used is kept as obsolete,
+since a stored note may still have it.
 """
 
 import ast
@@ -15,11 +16,11 @@ from babel.messages.pofile import read_po, write_po
 
 ROOT = Path(__file__).resolve().parent.parent
 CATALOGUE = ROOT / "webapp/http/locale/zh.po"
-IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access", "http/bodies", "http/field_names")
+IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access", "http/bodies", "http/language")
 SOURCES = ("models/**/*.py", *(f"webapp/{name}.py" for name in IN_THE_PAGE))
 TEMPLATES = ("webapp/page/templates/*.html", "models/tasks/scan/templates/*.html")
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
-TAKES_A_TEMPLATE = re.compile(r"Text|Omission|Alarm|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
+TAKES_A_TEMPLATE = re.compile(r"Text|Note|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
 
 
 def sources() -> list[str]:
@@ -44,8 +45,9 @@ def updated() -> bytes:
     new = Catalog()
     for _, argument in sorted(first_arguments(), key=lambda found: (found[0], found[1].lineno)):
         if isinstance(argument, ast.Constant) and isinstance(template := argument.value, str):
-            known = old.get(template)
+            known = old.get(template) or old.obsolete.get(template)
             new.add(template, known.string if known else "")
+    new.obsolete = {one.id: one for one in [*old.obsolete.values(), *old] if one.id and one.id not in new}
     write_po(written := io.BytesIO(), new, width=120, omit_header=True)
     return HEADER + written.getvalue()
 

@@ -9,13 +9,14 @@ from ..conversation import Delta, Reply, TokenLogprob, ToolCall
 from ..engine.output.detokenizer import Output
 from ..engine.output.reasoning import TAGS, ReasoningParser
 from ..engine.output.repetition import LoopDetector
+from ..notes import Note
 from ..structured.calls import CUT_OFF, new_call
-from ..utils.i18n import Text
 from .base import Sink
 from .unopened import UnopenedBlock
 
-RETRACTED = Text(
-    "The server marked the model's reasoning only at its end, so a stream showed it as part of the answer."
+RETRACTED = Note(
+    "The server marked the model's reasoning only at its end, so a stream showed it as part of the answer.",
+    "reasoning_retracted",
 )
 
 

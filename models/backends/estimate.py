@@ -9,7 +9,7 @@ from ..conversation import Message, Reply, Request, Shown
 from ..media.fit import budget
 from ..media.fit.fitter import Room, Sees
 from ..media.source import Media, View, shrink
-from ..utils.i18n import Text
+from ..notes import Note
 from .dialects import UNKNOWN, Dialect
 
 # How the server counts is not known, so pictures are sized as for Qwen, whose count follows the pixels.
@@ -99,9 +99,11 @@ def say_if_cut(messages: list[dict[str, Any]], reply: Reply, server: str) -> lis
     least = sum(PIECES.subn("", text)[1] for text in texts)
     if not 0 < reply.prompt_tokens < SURELY_CUT * least - TEMPLATE_TOKENS:
         return []
-    note = Text(
+    note = Note(
         "{name} read only {count:,} tokens of a prompt that has at least {least:,}, so it has cut a part off. "
         "Give it a larger context, or shorten the prompt.",
+        "prompt_cut",
+        "missed",
         name=server,
         count=reply.prompt_tokens,
         least=least,

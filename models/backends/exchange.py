@@ -8,9 +8,9 @@ import openai
 
 from ..conversation import LOW_PRIORITY_HEADER, Reply, Request
 from ..errors import UserError
-from ..settings import NO_LIMIT, flag
+from ..notes import Note, Text, listed, option_name
+from ..settings import NO_LIMIT
 from ..thinking import Thinking
-from ..utils.i18n import Text
 from . import dialects, structured
 from .estimate import EstimatedFormat
 from .failures import TOO_LONG, explain
@@ -38,9 +38,15 @@ class Exchange:
         start = start or NO_THOUGHT * (self._thinks_unasked and self.dialect.takes_prefix)
         if start:
             messages, self.extras = [*messages, {"role": "assistant", "content": start}], self.extras | CONTINUE
-        unsent = [flag(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
+        unsent = [option_name(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
         if unsent and not self.dialect.takes_top_k:
-            self._note(Text("OpenAI's protocol has no {flags}, so the server used its own.", flags=", ".join(unsent)))
+            self._note(
+                Note(
+                    "OpenAI's protocol has no {flags}, so the server used its own.",
+                    "options_unsent",
+                    flags=listed(unsent),
+                )
+            )
         return await self._with_tools(messages, request)
 
     def _note(self, note: Text) -> None:
@@ -55,7 +61,7 @@ class Exchange:
             if not is_optional or error.status_code not in (400, 422, 500, 501) or "tool" not in str(error).lower():
                 raise
             refusal = explain(error, self.name, 0)
-        self._note(Text("{refusal} It was asked again without the tools.", refusal=refusal))
+        self._note(Note("{refusal} It was asked again without the tools.", "tools_refused", refusal=refusal))
         return await self._with_logprobs(messages, replace(request, tools=()))
 
     async def _with_logprobs(self, messages: list[Any], request: Request) -> Any:
@@ -78,7 +84,7 @@ class Exchange:
         thinks = request.generation.thinking == "on"
         if thinks and request.prefix and not self.server.is_shardchat:
             thinks = False
-            self._note(Text("The answer's beginning was given, so the model did not think first."))
+            self._note(Note("The answer's beginning was given, so the model did not think first.", "thinking_skipped"))
         switch: dict[str, Any] = {SWITCH: {"enable_thinking": thinks}}
         if self.dialect.takes_effort:  # such a server thinks by default, and refuses any effort to a model that cannot
             switch = {} if thinks else {"reasoning_effort": "none"}
@@ -88,7 +94,13 @@ class Exchange:
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 if not switch or not any(word in str(error) for word in (*switch, "think value")):
                     raise
-            self._note(Text("{name} has no switch for thinking, so that setting does nothing.", name=self.name))
+            self._note(
+                Note(
+                    "{name} has no switch for thinking, so that setting does nothing.",
+                    "no_thinking_switch",
+                    name=self.name,
+                )
+            )
         return await self._within_context(messages, request, {})
 
     async def _within_context(self, messages: list[Any], request: Request, switch: dict[str, Any]) -> Any:

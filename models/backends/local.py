@@ -11,9 +11,9 @@ from ..conversation import Progress, Reply, Request
 from ..engine.protocol import Ask, Cancel, Fault, Forget, Heartbeat, Load, Promote, Ready
 from ..errors import UserError, say_stopped
 from ..hardware import gpus
+from ..notes import Note, Text
 from ..placement.plan import Plan
 from ..settings import Settings
-from ..utils.i18n import Text
 from ..utils.process import Child
 from .base import Backend, Sink
 
@@ -61,7 +61,9 @@ class LocalBackend(Backend):
                 elif self._stage == "capture" and settings.graphs == "auto":
                     settings = settings.replace(graphs="off")
                     cause = Text("while they were being captured, {cause}", cause=error)
-                    notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
+                    notes.append(
+                        Note("Decoding runs without CUDA graphs, which is slower: {cause}.", "no_graphs", cause=cause)
+                    )
                 else:
                     raise UserError("The model did not load: {cause}.", "unavailable", cause=error) from None
         plan.notes += notes

@@ -19,10 +19,10 @@ from ..grounding.conventions import ModelIdentity
 from ..media.fit.fitter import Sees, ask_for_interest, fit, open_files
 from ..media.loader import MediaLoader
 from ..media.source import Media, View
+from ..notes import Note, Text
 from ..settings import Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
-from ..utils.i18n import Omission, Text
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from ..utils.units import MIB
@@ -95,22 +95,28 @@ class RemoteBackend(Backend):
             listed = self.wait_for(self.server.list_models())
         except openai.OpenAIError as error:
             raise UserError(
-                "{problem} Check --backend {backend}.",
+                "{problem}[ Check {@backend:{backend}}.]",
                 "unavailable",
                 problem=self.explain(error),
                 backend=self.settings.backend,
             ) from None
         if not self.model and len(listed) != 1:
             raise UserError(
-                "{name} offers {count} models. Choose with --model: {models}.",
+                "{name} offers {count} models.[ Choose with {@model}: {models}.]",
                 name=self.name,
                 count=len(listed),
                 models=", ".join(listed)[:500],
             )
         self.wait_for(self._follow(listed, is_new=True))
-        self.notes = [Text("Another server answers, so the settings for cards and precision do not apply.")]
+        self.notes = [
+            Note(
+                "Another server answers, so the settings for cards and precision do not apply.",
+                "remote_backend",
+                "routine",
+            )
+        ]
         if self.settings.draft_model:
-            self.notes.append(Text("--draft names a model, which only --backend local uses."))
+            self.notes.append(Note("{@draft} names a model, which only {@backend:local} uses.", "draft_unused"))
         self.spawn(self.watch())
 
     async def _follow(self, listed: dict[str, openai.types.Model], is_new: bool) -> None:
@@ -300,7 +306,14 @@ class RemoteBackend(Backend):
                 for choice in chunk.choices or []:
                     reader.add(choice)
                     if choice.finish_reason == "content_filter":
-                        reply.notes.append(Omission("{name} cut its answer off with a content filter.", name=self.name))
+                        reply.notes.append(
+                            Note(
+                                "{name} cut its answer off with a content filter.",
+                                "content_filter",
+                                "missed",
+                                name=self.name,
+                            )
+                        )
                     if choice.finish_reason and choice.finish_reason not in ("abort", "error"):
                         reply.finish_reason, finished = "length" if choice.finish_reason == "length" else "stop", True
                 if reader.first_at and reader.block.is_held and not reader.block.is_expected and not doubt:

@@ -24,11 +24,11 @@ from ..hardware import gpus
 from ..hardware.cards import Card
 from ..media.loader import MediaLoader
 from ..media.source import Media
+from ..notes import Note, Text
 from ..placement.plan import Plan
 from ..settings import Settings
 from ..structured.qwen_tools import with_qwen_tools
 from ..thinking import Thinking
-from ..utils.i18n import Text
 from ..utils.process import Child
 from . import dialects
 from .base import Sink
@@ -44,8 +44,8 @@ def find_program(named: str) -> Path:
     """Our own environment may not be on the PATH."""
     if not (found := shutil.which(named) or shutil.which(named, path=Path(sys.executable).parent)):
         raise UserError(
-            "There is no vLLM program at '{named}'. "
-            "Install it in an environment of its own, and name that with --vllm.",
+            "There is no vLLM program at '{named}'.[ Install it in an environment of its own, and name that with "
+            "{@vllm}.]",
             named=named,
         )
     return Path(found).absolute()
@@ -136,8 +136,9 @@ class VllmBackend(RemoteBackend):
         self.server.context = context = getattr(self.server.card, "max_model_len", None) or plan.shape.context
         if context != plan.shape.context:
             plan.notes.append(
-                Text(
+                Note(
                     "vLLM runs with a context of {context:,} tokens, in place of the planned {planned:,}.",
+                    "context_lowered",
                     context=context,
                     planned=plan.shape.context,
                 )

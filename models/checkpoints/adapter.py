@@ -90,8 +90,8 @@ def _check_kind(adapter: Adapter) -> None:
     others = [kind] * (kind.upper() != "LORA") + [key for key in UNSUPPORTED if adapter.config.get(key)]
     if others := others + [str(init)] * (init in UNREPEATABLE_INITS):
         raise UserError(
-            "The adapter {name} uses {feature}, which is not supported. "
-            "Merge it into its base with peft, and name the result with --model.",
+            "The adapter {name} uses {feature}, which is not supported.[ Merge it into its base with peft, and name "
+            "the result with {@model}.]",
             name=adapter.name,
             feature=others[0],
         )

@@ -157,13 +157,13 @@ def _read_folder(source: str, folder: Path, revision: str | None) -> Checkpoint:
         if snapshot := disk.snapshot_in(folder, revision):
             return _in_folder(source, snapshot, snapshot)
         raise UserError(
-            "{model} has no snapshot of '{revision}' with a config. Name another with --revision, or, if its links "
-            "lead nowhere, copy it again with `cp -rL`.",
+            "{model} has no snapshot of '{revision}' with a config.[ Name another with {@revision}, or, if its links "
+            "lead nowhere, copy it again with `cp -rL`.]",
             model=source,
             revision=revision or disk.MAIN,
         )
     if revision:
-        raise UserError("{model} is a folder, which has no revisions. Leave out --revision.", model=source)
+        raise UserError("{model} is a folder, which has no revisions.[ Leave out {@revision}.]", model=source)
     if not weight_files(folder):
         gguf.refuse_if_only_gguf(source, [file.name for pattern in ("*", "*/*") for file in folder.glob(pattern)])
     return _in_folder(source, folder, None)
@@ -183,7 +183,7 @@ def _with_base(checkpoint: Checkpoint, base_model: str | None, read: Reader) -> 
         return replace(checkpoint, base=base)
     base = base or _base_of(checkpoint, checkpoint.adapter_config, read)
     if base.adapter_config is not None:
-        raise UserError("{base} is an adapter too. Name a whole model with --base-model.", base=base.source)
+        raise UserError("{base} is an adapter too.[ Name a whole model with {@base_model}.]", base=base.source)
     return replace(checkpoint, config=base.config, base=base)
 
 
@@ -195,14 +195,14 @@ def _base_of(adapter: Checkpoint, config: dict[str, Any], read: Reader) -> Check
     if weight_files(folder) or any(name.startswith(WEIGHTS) for name in names):
         return replace(adapter, config=_read_config(source, folder), adapter_config=None)
     if not (named := str(config.get("base_model_name_or_path") or "")):
-        raise UserError("The adapter {model} does not name its base. Name it with --base-model.", model=source)
+        raise UserError("The adapter {model} does not name its base.[ Name it with {@base_model}.]", model=source)
     local = next((path for path in (os.path.expanduser(named), folder / named) if os.path.isdir(path)), None)
     try:
         return read(str(local), None) if local else read(named, config.get("revision"))
     except UserError as error:
         raise UserError(
-            "The adapter {model} was trained on '{base}', which cannot be opened. Say where that is with "
-            "--base-model. {cause}",
+            "The adapter {model} was trained on '{base}', which cannot be opened.[ Say where that is with "
+            "{@base_model}.] {cause}",
             model=source,
             base=named,
             cause=error.text,

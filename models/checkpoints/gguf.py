@@ -16,8 +16,8 @@ def refusal(source: str) -> UserError:
     else:
         arguments = ["-hf", source]
     return UserError(
-        "{model} is in the GGUF format, which llama.cpp runs. Serve it with `{command}`, and use "
-        "--backend http://127.0.0.1:8080/v1 in place of --model. For pictures it also needs its mmproj file.",
+        "{model} is in the GGUF format, which llama.cpp runs.[ Serve it with `{command}`, and use "
+        "{@backend:http://127.0.0.1:8080/v1} in place of {@model}.] For pictures it also needs its mmproj file.",
         model=source,
         command=shlex.join(["llama-server", *arguments, "--port", "8080"]),
     )

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from ..conversation import Progress, Stage
 from ..errors import UserError, gist
-from ..utils.i18n import Text
+from ..notes import Text
 from ..utils.units import MIB, format_size
 from . import disk, gguf, manifest
 from .calls import Calls
@@ -174,7 +174,7 @@ def _not_found(repository: str, revision: str | None, error: Exception) -> UserE
     model = f"{repository}@{revision}" if revision else repository
     if isinstance(error, RevisionNotFoundError):
         return UserError(
-            "{model} has no branch, tag or commit '{revision}'. Correct --revision.",
+            "{model} has no branch, tag or commit '{revision}'.[ Correct {@revision}.]",
             model=repository,
             revision=revision,
         )

@@ -154,8 +154,8 @@ class StoredMatrix:
 
 def _misfit(name: str) -> UserError:
     return UserError(
-        "The tensors of the quantized weight {name} do not fit each other or the config. "
-        "Download the model again, or use --backend vllm.",
+        "The tensors of the quantized weight {name} do not fit each other or the config. Download the model again[, or"
+        " use {@backend:vllm}].",
         name=name,
     )
 

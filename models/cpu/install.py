@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import gist
-from ..utils.i18n import Text
+from ..notes import Note, Text
 from . import layers
 from .arithmetic import LEAST_TOKENS_BY_HEAD, NO_ACTIVATION, Arithmetic
 from .decoding import MOST_EXCHANGED_ROWS
@@ -60,7 +60,13 @@ def speed_up(
     except Exception as error:  # oneDNN refuses a processor or a shape in many ways
         log.debug("The CPU's fast path failed", exc_info=True)
         cause = Text("it gave a wrong result") if isinstance(error, _MismatchError) else gist(error)
-        return [Text("The CPU's fast path failed its trial ({cause}), so the slower plain path runs.", cause=cause)]
+        return [
+            Note(
+                "The CPU's fast path failed its trial ({cause}), so the slower plain path runs.",
+                "no_fast_path",
+                cause=cause,
+            )
+        ]
     _keep_freed_memory()
     return []
 

@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..errors import gist
-from ..utils.i18n import Text
+from ..notes import Text
 from .transfer import activate
 from .windows import attend_in_windows
 

@@ -11,7 +11,7 @@ import torch
 from ..errors import InconclusiveError, gist
 from ..hardware import toolchain
 from ..hardware.survey import count, open_cards
-from ..utils.i18n import Text
+from ..notes import Text
 from ..utils.units import MIB
 from .kernels import KernelError, on_trial
 from .transfer import CPU, Transfers, activate

@@ -25,9 +25,9 @@ from ..errors import queue_full
 from ..hardware.allocator import release_cached_memory
 from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
+from ..notes import Note
 from ..placement.planner import feature_cache_bytes
 from ..settings import Generation, Settings
-from ..utils.i18n import Text
 from ..utils.slots import CancelledError
 from . import memory
 from .base import BaseEngine, Emit
@@ -426,7 +426,9 @@ class Engine(BaseEngine):
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         if any(features.overflowed for features in sequence.features.values()):
-            sequence.notes.append(Text("The vision tower overflowed in float16, so it was run again in float32."))
+            sequence.notes.append(
+                Note("The vision tower overflowed in float16, so it was run again in float32.", "tower_overflowed")
+            )
         read = sequence.num_computed_tokens
         if self._retire(sequence):
             reply = sequence.completion.finish(reason)
@@ -508,7 +510,10 @@ class Engine(BaseEngine):
             return
         sequence.out_of_memory = refusal
         sequence.notes.append(
-            Text("A card ran out of memory, so the caches were freed and the request was tried again with less.")
+            Note(
+                "A card ran out of memory, so the caches were freed and the request was tried again with less.",
+                "out_of_memory",
+            )
         )
         if sequence.num_output_tokens or not sequence.prompt.views:
             self.scheduler.requeue(sequence)

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from ..conversation import Message
 from ..families.base import ModelInput
-from ..utils.i18n import Alarm
+from ..notes import Note
 from .generic.runner import GenericRunner
 from .runner import ModelRunner
 from .transfer import activate, put
@@ -34,9 +34,11 @@ def check_fluency(runner: ModelRunner | GenericRunner) -> None:
         return
     loss = sum(losses) / len(losses)
     if math.isnan(loss) or loss > MOST_LOSS:
-        alarm = Alarm(
+        alarm = Note(
             "{model} does not predict ordinary text, so its answers will be nonsense. Its quantized weights ({method}) "
             "are damaged, or are laid out in a way that is misread here. Download it again, or use another copy.",
+            "damaged_weights",
+            "alarm",
             model=checkpoint.name,
             method=checkpoint.stored_as,
         )

@@ -44,8 +44,8 @@ def out_of_memory(error: BaseException, devices: Devices) -> UserError:
     cards = {device.index: place for place, device in devices.items() if device.type == "cuda"}
     index = int(named[1]) if named else next(iter(cards))
     return UserError(
-        "{card} ran out of memory, with {free} free. Another program has probably taken some: "
-        "try again later, or load with a lower --context or a higher --reserve.",
+        "{card} ran out of memory, with {free} free. Another program has probably taken some: try again later[, or "
+        "load with a lower {@context} or a higher {@reserve}].",
         "unavailable",
         card=label(cards[index]),
         free=format_size(torch.cuda.mem_get_info(index)[0]),

@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..families.anatomy import LayerStyle
 from ..hardware.allocator import release_cached_memory
-from ..utils.i18n import Text
+from ..notes import Note
 from . import attention, memory
 from .joining import add_product, join, spare_rooms
 from .kv_cache import Layout
@@ -126,7 +126,10 @@ def install(loaded: Loaded, layout: Layout) -> None:
             one.layer.forward = one
     else:
         loaded.plan.notes.append(
-            Text("Prompts run on transformers' own layers, which is slower: in a test, the faster ones failed.")
+            Note(
+                "Prompts run on transformers' own layers, which is slower: in a test, the faster ones failed.",
+                "slow_prefill",
+            )
         )
 
 

@@ -18,11 +18,11 @@ from ..families.vocabularies import check_same_tokenizer
 from ..hardware.allocator import release_cached_memory
 from ..hardware.cards import Card
 from ..media.loader import MediaLoader
+from ..notes import Note
 from ..placement.drafter import DraftedPlan
 from ..placement.plan import Plan
 from ..planning import find_drafter, make_plan
 from ..settings import Settings
-from ..utils.i18n import Text
 from . import kernels, memory
 from .drafts.model import SmallModel
 from .engine import Engine
@@ -67,7 +67,9 @@ def _load_drafter(runner: ModelRunner, settings: Settings, cards: list[Card], re
         drafter = _make_runner(family, plan.drafter, settings, cards, report)
     except (UserError, KernelError) as error:
         cause = error.text if isinstance(error, UserError) else error.args[0]
-        plan.notes.append(Text("The drafter did not load, so answers come without it. {cause}", cause=cause))
+        plan.notes.append(
+            Note("The drafter did not load, so answers come without it. {cause}", "no_drafter", cause=cause)
+        )
     else:
         assert isinstance(drafter, ModelRunner)
         check_same_tokenizer(runner.family, family)

@@ -14,8 +14,8 @@ from ..families.base import ModelInput
 from ..hardware.allocator import release_cached_memory
 from ..media.fit.budget import Bounds
 from ..media.source import Media, Source
+from ..notes import Note, Text
 from ..settings import Generation
-from ..utils.i18n import Text
 from . import prefill_layer
 from .attention import verifying
 from .decode import DecodeBatch
@@ -45,7 +45,9 @@ def warm_up(runner: ModelRunner, report: Callable[[Progress], None]) -> None:
         release_cached_memory()
         _run_language_model(runner)
         runner.plan.graphs = False
-        runner.plan.notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
+        runner.plan.notes.append(
+            Note("Decoding runs without CUDA graphs, which is slower: {cause}.", "no_graphs", cause=cause)
+        )
     runner.synchronize()
 
 

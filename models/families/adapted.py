@@ -44,7 +44,7 @@ def match_adapter(adapter: Adapter, skeleton: Any, names: Names, base: str, head
     if misfits:
         raise UserError(
             "The adapter {name} does not fit {base}: {count} of its layers are incomplete, are not in that model, or "
-            "have another shape there: {names}. Name the model that it was trained on with --base-model.",
+            "have another shape there: {names}.[ Name the model that it was trained on with {@base_model}.]",
             name=adapter.name,
             base=base,
             count=len(misfits),

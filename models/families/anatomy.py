@@ -14,9 +14,9 @@ from ..checkpoints.formats import config_for_layer
 from ..checkpoints.processor_files import template_of
 from ..errors import UserError, gist
 from ..media.fit.fitter import Sees
+from ..notes import Text
 from ..placement.footprint import PartRole, Working
 from ..thinking import Thinking
-from ..utils.i18n import Text
 from .adapted import match_adapter
 from .draft_head import DraftHead
 from .names import Names, is_within
@@ -99,7 +99,7 @@ class Anatomy:
 
     def read_config(self) -> Any:
         if self.language_model:
-            raise UserError("{model} has its own language model. Leave out --language-model.", model=self.name)
+            raise UserError("{model} has its own language model.[ Leave out {@language_model}.]", model=self.name)
         return config_of(self.checkpoint)
 
     @functools.cached_property

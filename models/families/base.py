@@ -18,9 +18,9 @@ from ..conversation import Message, Request
 from ..errors import UserError, gist
 from ..media.fit.budget import Bounds
 from ..media.source import Media, View
+from ..notes import Note
 from ..structured.qwen_tools import with_qwen_tools
 from ..thinking import Mode
-from ..utils.i18n import Text
 from .anatomy import Anatomy
 from .pretrained import load_whole
 from .templates import BREAK, SystemPlaces, ToolSupport, Turn, first_left_out, plain_json, system_places, turn
@@ -150,9 +150,9 @@ class Family(Anatomy):
     def request_notes(self, request: Request) -> list[str]:
         generation = request.generation
         if generation.thinking == "on" and request.prefix:
-            return [Text("The answer's beginning was given, so the model did not think first.")]
+            return [Note("The answer's beginning was given, so the model did not think first.", "thinking_skipped")]
         if generation.thinking == "on" and self.thinking_mode == "never":
-            return [Text("This model has no switch for thinking, so that setting does nothing.")]
+            return [Note("This model has no switch for thinking, so that setting does nothing.", "no_thinking_switch")]
         return []
 
     @property

@@ -20,7 +20,7 @@ from ..conversation import Kind, Message, Request
 from ..errors import UserError, gist
 from ..media.fit import budget
 from ..media.source import Media, View, shrink
-from ..utils.i18n import Text
+from ..notes import Note, Text
 from ..utils.lru import Lru
 from .base import BREAK, Batch, Family
 from .generic_anatomy import PATCHES_PER_TOKEN, GenericAnatomy, first_of
@@ -101,7 +101,9 @@ class Generic(GenericAnatomy, Family):
         return bool(self.processor.chat_template) and not self.config.is_encoder_decoder
 
     def request_notes(self, request: Request) -> list[str]:
-        plain = [Text("This model has no chat template, so it was given the conversation as plain text.")]
+        plain = [
+            Note("This model has no chat template, so it was given the conversation as plain text.", "no_chat_template")
+        ]
         return super().request_notes(request) + ([] if self.processor.chat_template else plain)
 
     # What media cost.
@@ -265,10 +267,14 @@ class Generic(GenericAnatomy, Family):
 
     def media_notes(self, views: list[View]) -> list[str]:
         untiled: list[str] = (
-            [] if self.tiles else [Text("Pictures were shown whole, not in tiles, to fit the context.")]
+            [] if self.tiles else [Note("Pictures were shown whole, not in tiles, to fit the context.", "no_tiles")]
         )
         return untiled + [
-            Text("This model takes no video, so the frames of '{name}' were shown as pictures.", name=name)
+            Note(
+                "This model takes no video, so the frames of '{name}' were shown as pictures.",
+                "frames_as_pictures",
+                name=name,
+            )
             for name in (view.media.attachment.name for view in views if view.kind == "video" and not self.takes_video)
         ]
 

@@ -10,8 +10,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.models.auto import modeling_auto
 
 from ..errors import UserError, gist
+from ..notes import Note, Text
 from ..placement.footprint import PartRole, Working
-from ..utils.i18n import Text
 from .anatomy import Anatomy
 
 WITH_PICTURES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -68,18 +68,19 @@ class GenericAnatomy(Anatomy):
     @property
     def notes(self) -> list[str]:
         return [
-            Text(
+            Note(
                 "Models of type '{kind}' have no family here, so transformers' own generate answers, with its own "
                 "attention: one request at a time, with no batching, CUDA graphs or overlap of the cards, and each "
                 "follow-up reads the whole conversation again.",
+                "no_family",
                 kind=self.config.model_type,
             )
         ]
 
     def cannot_run(self, cause: object) -> UserError:
         return UserError(
-            "{model}, of type '{kind}', cannot be run here ({cause}). "
-            "Serve it with another engine, and name that with --backend URL.",
+            "{model}, of type '{kind}', cannot be run here ({cause}).[ Serve it with another engine, and name that "
+            "with {@backend:URL}.]",
             model=self.name,
             kind=self.config.model_type,
             cause=cause,

@@ -20,8 +20,8 @@ def check_same_tokenizer(family: Family, drafter: Family) -> None:
         differs = abs(family.text.vocab_size - drafter.text.vocab_size) > MOST_EXTRA
     if differs:
         raise UserError(
-            "{drafter} cannot draft for {model}, since it has another tokenizer. "
-            "Give --draft a smaller model of the same family, or leave it out.",
+            "{drafter} cannot draft for {model}, since it has another tokenizer.[ Give {@draft} a smaller model of the"
+            " same family, or leave it out.]",
             drafter=drafter.name,
             model=family.name,
         )

@@ -50,8 +50,8 @@ class Ziya(Blip2):
             for key in ("model_type", "hidden_size"):
                 if getattr(own, key) != getattr(given, key, None):
                     raise UserError(
-                        "{model} needs a language model whose {key} is {needed}, and {language_model} has {found}. "
-                        "Correct --language-model.",
+                        "{model} needs a language model whose {key} is {needed}, and {language_model} has {found}.[ "
+                        "Correct {@language_model}.]",
                         model=self.name,
                         key=key,
                         needed=getattr(own, key),
@@ -64,7 +64,7 @@ class Ziya(Blip2):
     def check_loadable(self) -> None:
         if not self.language_model:
             raise UserError(
-                "{model} holds only the vision side. Name its LLaMA with --language-model.", model=self.name
+                "{model} holds only the vision side.[ Name its LLaMA with {@language_model}.]", model=self.name
             )
 
     def open(self, folders: list[Path], trust_remote_code: bool) -> None:

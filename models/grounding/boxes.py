@@ -5,16 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..conversation import Box, Reply, Request, Shown
+from ..notes import Note, Text
 from ..selection import Crop
-from ..utils.i18n import Text
 from ..utils.units import format_time
 from .conventions import Convention, ModelIdentity
 from .syntax import Mark, find_marks
 from .targets import Targets, question_of
 
 OVERSHOOT = 0.1  # of a side: a coordinate this far outside is moved to the edge, and one further out is a mistake
-UNKNOWN_MODEL = Text(
-    "The answer's coordinates are not given as boxes, since the model's name does not tell how it counts them."
+UNKNOWN_MODEL = Note(
+    "The answer's coordinates are not given as boxes, since the model's name does not tell how it counts them.",
+    "boxes_unread",
 )
 
 
@@ -30,7 +31,13 @@ def add_boxes(reply: Reply, request: Request, model: ModelIdentity) -> None:
     for shown in reply.media:
         if not targets.is_plain(shown) and any(box.is_on(shown) for box in reply.boxes):
             name = _name(shown, request)
-            notes.append(Text("The model saw several pictures. Boxes were taken to be on '{name}'.", name=name))
+            notes.append(
+                Note(
+                    "The model saw several pictures. Boxes were taken to be on '{name}'.",
+                    "boxes_picture_guessed",
+                    name=name,
+                )
+            )
     reply.notes += [note for note in dict.fromkeys(notes) if note not in reply.notes]
 
 
@@ -47,17 +54,29 @@ def _read(reply: Reply, marks: list[Mark], targets: Targets, model: ModelIdentit
         reply.boxes.append(box)
         if mark.time is None and len(shown.timestamps) > 1:
             notes.append(
-                Text(
+                Note(
                     "The model did not say which frame of '{name}' it marked, so the first was taken, at {time}.",
+                    "boxes_frame_guessed",
                     name=_name(shown, request),
                     time=format_time(shown.timestamps[0]),
                 )
             )
     reply.boxes = list(dict.fromkeys(reply.boxes))  # a model that is stuck repeats itself
     if outside:
-        notes.append(Text("Boxes that lie outside the picture were left out: {count}.", count=outside))
+        notes.append(
+            Note(
+                "Boxes that lie outside the picture were left out: {count}.", "boxes_left_out", "missed", count=outside
+            )
+        )
     if not model.architecture:
-        notes.append(Text("Going by the model's name, its coordinates were read as {model}'s.", model=convention.name))
+        notes.append(
+            Note(
+                "Going by the model's name, its coordinates were read as {model}'s.",
+                "boxes_convention",
+                "routine",
+                model=convention.name,
+            )
+        )
     return notes
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import UserError
-from ..utils.i18n import Text
+from ..notes import Note, Text
 from ..utils.units import GIB, format_size, parse_size
 from . import catalogue
 
@@ -131,8 +131,9 @@ def hints(cards: list[Card]) -> list[str]:
     on_a_box = {card.gigabytes * GIB for card in catalogue.CARDS}
     sizes = dict.fromkeys(card.free for card in cards if not card.name and card.gpu != "cpu" and card.free in on_a_box)
     return [
-        Text(
+        Note(
             "This takes {size} to be free. A card of that size has about {free} free: give that, or the card's name.",
+            "card_size",
             size=format_size(size),
             free=format_size(catalogue.usually_free(size)),
         )

@@ -11,8 +11,8 @@ import psutil
 
 from ..conversation import Progress
 from ..errors import InconclusiveError, UserError
+from ..notes import Text
 from ..settings import Settings
-from ..utils.i18n import Text
 from ..utils.process import Child
 from .cards import Card, imagined
 from .host import host_card
@@ -102,7 +102,7 @@ def _unanswered(child: Child, is_late: bool, is_a_trial: bool) -> UserError:
     kind = InconclusiveError if is_late or is_killed else UserError
     if is_a_trial:
         return kind(Text("The process crashed, hung, or ran out of host memory."))
-    return kind(Text("The GPUs did not answer. Check them with nvidia-smi, or use --gpus cpu."))
+    return kind(Text("The GPUs did not answer. Check them with nvidia-smi[, or use {@gpus:cpu}]."))
 
 
 def _unmasked() -> dict[str, str]:
@@ -179,11 +179,11 @@ def survey(settings: Settings) -> list[Card]:
 def cards_to_plan_for(settings: Settings, imaginary: str | None) -> list[Card]:
     """Those that --gpus names, among the machine's own or among those of --cards."""
     if settings.is_remote:
-        raise UserError("Another server places its own model, so there is nothing to plan. Leave out --backend.")
+        raise UserError("Another server places its own model, so there is nothing to plan.[ Leave out {@backend}.]")
     if not imaginary:
         return survey(settings)
     cards = imagined(imaginary)
     named = range(len(cards)) if settings.gpus in ("all", "cpu") else [*map(int, settings.gpus.split(","))]
     if max(named) >= len(cards):
-        raise UserError("There is no GPU {gpu} among the {count} of --cards.", gpu=max(named), count=len(cards))
+        raise UserError("There is no GPU {gpu} among the {count} of {@cards}.", gpu=max(named), count=len(cards))
     return [cards[gpu] for gpu in named]

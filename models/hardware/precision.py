@@ -3,8 +3,8 @@
 import importlib.util
 
 from ..errors import UserError
+from ..notes import Note
 from ..settings import Dtype, Settings
-from ..utils.i18n import Text
 from .cards import Card, label
 
 
@@ -12,16 +12,16 @@ def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> 
     """`left_to_others` is the checkpoint's method if gptqmodel or vLLM runs it, whose kernels may need float16."""
     old = next((card for card in cards if not card.native_bfloat16), None)
     if settings.dtype == "bfloat16" and old and old.gpu != "cpu":
-        raise UserError("{card} has no native bfloat16. Use --dtype auto or --dtype float16.", card=label(old.gpu))
+        raise UserError("{card} has no native bfloat16.[ Use {@dtype:auto} or {@dtype:float16}.]", card=label(old.gpu))
     if settings.dtype != "auto":
         return settings.dtype, []
     if left_to_others in ("awq", "gptq"):
-        note = Text("Using float16, in which {method} checkpoints are made.", method=left_to_others.upper())
+        note = Note("Using float16, in which {method} checkpoints are made.", "dtype", method=left_to_others.upper())
         return "float16", [note]
     if old is None:
         return "bfloat16", []
     dtype: Dtype = "float32" if old.gpu == "cpu" else "float16"
-    return dtype, [Text("Using {dtype}: {card} has no native bfloat16.", dtype=dtype, card=label(old.gpu))]
+    return dtype, [Note("Using {dtype}: {card} has no native bfloat16.", "dtype", dtype=dtype, card=label(old.gpu))]
 
 
 def choose_attention(
@@ -31,11 +31,15 @@ def choose_attention(
     if settings.attention == "sdpa" or (settings.attention == "auto" and cards[0].gpu == "cpu"):
         return "sdpa", []
     if not supports_flash:
-        return "sdpa", [Text("Attention uses SDPA: this model does not support flash-attn.")]
+        return "sdpa", [Note("Attention uses SDPA: this model does not support flash-attn.", "sdpa", "routine")]
     if any(card.gpu == "cpu" or not card.native_bfloat16 for card in cards):
-        return "sdpa", [Text("Attention uses SDPA: flash-attn needs every card to be Ampere or newer.")]
+        return "sdpa", [
+            Note("Attention uses SDPA: flash-attn needs every card to be Ampere or newer.", "sdpa", "routine")
+        ]
     if dtype == "float32":
-        return "sdpa", [Text("Attention uses SDPA: flash-attn does not take float32.")]
+        return "sdpa", [Note("Attention uses SDPA: flash-attn does not take float32.", "sdpa", "routine")]
     if importlib.util.find_spec("flash_attn") is None:
-        return "sdpa", [Text("Attention uses SDPA: flash-attn is not installed (`make flash` builds it).")]
+        return "sdpa", [
+            Note("Attention uses SDPA: flash-attn is not installed (`make flash` builds it).", "sdpa", "routine")
+        ]
     return "flash", []

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from ..errors import UserError
-from ..utils.i18n import Text, two_sentences
+from ..notes import Text, two_sentences
 from . import builds
 from .builds import Build
 from .driver import Capability, Driver
@@ -18,7 +18,7 @@ class UnusableCardsError(UserError):
 
 
 def _refusal(problem: Text, remedy: Text) -> UnusableCardsError:
-    text = Text("{problem} {remedy} To use the CPU, give --gpus cpu.", problem=problem, remedy=remedy)
+    text = Text("{problem} {remedy}[ To use the CPU, give {@gpus:cpu}.]", problem=problem, remedy=remedy)
     return UnusableCardsError(text)
 
 
@@ -98,7 +98,7 @@ def _remedy(driver: Driver, installed: Build | None) -> Text | None:
         steps.append(say_install(best))
     if supported != set(driver.capabilities):
         gpus = ",".join(map(str, sorted(supported)))
-        steps.append(Text("No one build of torch supports all these cards, so give --gpus {gpus}.", gpus=gpus))
+        steps.append(Text("No one build of torch supports all these cards[, so give {@gpus:{gpus}}].", gpus=gpus))
     return functools.reduce(two_sentences, steps) if steps else None
 
 

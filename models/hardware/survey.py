@@ -59,7 +59,7 @@ def _missing(gpus: list[int], seen: int) -> UserError:
     if ids and seen:
         return UserError(
             "CUDA opens only {seen} of the {count} devices of CUDA_VISIBLE_DEVICES, since it limits the MIG instances "
-            "of one process. Choose one by its place in that list, as in --gpus 0.",
+            "of one process.[ Choose one by its place in that list, as in {@gpus:0}.]",
             seen=seen,
             count=len(gpus),
         )
@@ -67,11 +67,11 @@ def _missing(gpus: list[int], seen: int) -> UserError:
         return UserError("CUDA does not know {id} of CUDA_VISIBLE_DEVICES. `nvidia-smi -L` lists the ids.", id=ids[0])
     if present:
         return UserError(
-            "There is no GPU {gpu}: this machine has {present}. Correct --gpus or CUDA_VISIBLE_DEVICES.",
+            "There is no GPU {gpu}: this machine has {present}.[ Correct {@gpus} or CUDA_VISIBLE_DEVICES.]",
             gpu=gpus[seen],
             present=present,
         )
-    return UserError("There is no GPU {gpu}: PyTorch finds no NVIDIA card here. Use --gpus cpu.", gpu=gpus[seen])
+    return UserError("There is no GPU {gpu}: PyTorch finds no NVIDIA card here.[ Use {@gpus:cpu}.]", gpu=gpus[seen])
 
 
 def _open_card(index: int, gpus: list[int]) -> Card:
@@ -85,7 +85,7 @@ def _open_card(index: int, gpus: list[int]) -> Card:
             capabilities = {number: (one.major, one.minor) for number, one in every.items()}
             raise remedies.no_kernels(gpu, every[gpu].name, capabilities, driver.find(), torch.version.cuda) from None
         raise UserError(  # such as a card so full that not even a context fits
-            "GPU {gpu} cannot be opened ({cause}). Leave it out of --gpus.", gpu=gpu, cause=gist(error)
+            "GPU {gpu} cannot be opened ({cause}).[ Leave it out of {@gpus}.]", gpu=gpu, cause=gist(error)
         ) from None
     properties = torch.cuda.get_device_properties(index)
     fault = hindrance.cause if (hindrance := toolchain.hindrance(gpu, properties.major)) else ""

@@ -7,7 +7,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..utils.i18n import Text
+from ..notes import Text
 from .cards import Place, label
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from ..notes import Text
 from ..settings import Settings
 from ..side_process import Report, SideProcess
-from ..utils.i18n import Text
 
 if TYPE_CHECKING:  # so that importing the package does not import numpy
     from .vectors import Array

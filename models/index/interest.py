@@ -14,7 +14,7 @@ from ..media.loader import Report
 from ..media.selection import span
 from ..media.source import Media
 from ..media.windows import bursts
-from ..utils.i18n import Text
+from ..notes import Note, Text
 from ..utils.pages import chosen_pages, format_pages
 from . import pages
 from .index import Index, IndexModelError
@@ -70,9 +70,10 @@ class InterestSearch:
         except IndexModelError as error:
             self._notes.append(_say_no_index(name, error))
         except TooSlowError:
-            note = Text(
-                "Looking through all of '{name}' would take too much of the time limit (--time-limit), so its frames "
-                "or pages were chosen without that. Ask about a part of it, or scan it first.",
+            note = Note(
+                "Looking through all of '{name}' would take too much of the time limit[ ({@time_limit})], so its "
+                "frames or pages were chosen without that. Ask about a part of it[, or scan it first (`{@scan}`)].",
+                "not_looked_through",
                 name=name,
             )
             self._notes.append(note)
@@ -133,4 +134,6 @@ class InterestSearch:
 
 
 def _say_no_index(name: str, error: UserError) -> Text:
-    return Text("The question could not choose what was shown of '{name}'. {cause}", name=name, cause=error.text)
+    return Note(
+        "The question could not choose what was shown of '{name}'. {cause}", "no_index", name=name, cause=error.text
+    )

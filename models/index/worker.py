@@ -24,7 +24,7 @@ def _load(job: Job, report: Report) -> tuple[Any, Any, str]:
     checkpoint = Checkpoint.find(job.model, model_dir=job.model_dir)
     if not {"text_config", "vision_config"} <= checkpoint.config.keys() or _can_generate(checkpoint.config):
         raise UserError(
-            "{model} is not an image-text embedding model, such as SigLIP (--index-model).", model=job.model
+            "{model} is not an image-text embedding model, such as SigLIP[ ({@index_model})].", model=job.model
         )
     folder = checkpoint.fetch(lambda progress: report(replace(progress, stage="index_model")))
     report(Progress("index_model"))

@@ -99,7 +99,7 @@ class MediaLoader:
         # The default is for uploads, which are refused as they arrive. A night's footage on the disk may be larger.
         if self.settings.is_given("max_upload") and status.st_size > (limit := self.settings.max_upload):
             raise UnreadableError(
-                "it is {size}, and --max-upload is {limit}", size=format_size(status.st_size), limit=format_size(limit)
+                "it is {size}, and {@max_upload} is {limit}", size=format_size(status.st_size), limit=format_size(limit)
             )
         return (
             status.st_dev,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..conversation import Attachment, Cue, Kind, Origin, Shown
+from ..notes import Text
 from ..selection import Crop
-from ..utils.i18n import Text
 
 SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..hardware.cards import Card, label
-from ..utils.i18n import Text
+from ..notes import Note, Text
 from ..utils.units import format_size
 from . import speed
 from .plan import Plan, Share
@@ -42,8 +42,8 @@ def with_drafter(
         if moved and moved.fits and moved.shape.drafts:
             return _joined(moved, drafter)
     refusal = Text(
-        "The drafter {drafter} needs {size} on one card, and {model} leaves at most {left}. "
-        "Leave out --draft, name a smaller model, or lower --context.",
+        "The drafter {drafter} needs {size} on one card, and {model} leaves at most {left}.[ Leave out {@draft}, name "
+        "a smaller model, or lower {@context}.]",
         drafter=attempts[0].footprint.name,
         size=format_size(_need(attempts[0], plan)),
         model=plan.footprint.name,
@@ -88,8 +88,10 @@ def _joined(plan: Plan, drafter: Plan) -> Plan:
     def with_its_memory(share: Share) -> Share:
         return replace(share, working=share.working + size, holds=[*share.holds, Text("drafter")])
 
-    note = Text(
+    note = Note(
         "{drafter} drafts on {card}, where its {size} are counted as working memory.",
+        "drafter",
+        "routine",
         drafter=drafter.footprint.name,
         card=label(gpu),
         size=format_size(size),

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from ..hardware.cards import Card
-from ..utils.i18n import Text
+from ..notes import Text
 from .footprint import Cuts, Footprint, Shape
 from .plan import Share
 

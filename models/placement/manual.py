@@ -5,7 +5,7 @@ from collections import Counter
 
 from ..errors import UserError
 from ..hardware.cards import Place, label
-from ..utils.i18n import Text
+from ..notes import Note
 from .footprint import Footprint, Part
 from .plan import Assignment, DeviceMap
 
@@ -34,19 +34,31 @@ def correct(written: DeviceMap, footprint: Footprint, places: list[Place]) -> tu
             assignment[part.name] = ranked[0]
         if len(ranked) > 1:
             notes.append(
-                Text("{name} was cut across cards; it is now whole on {card}.", name=part.name, card=label(ranked[0]))
+                Note(
+                    "{name} was cut across cards; it is now whole on {card}.",
+                    "map_corrected",
+                    name=part.name,
+                    card=label(ranked[0]),
+                )
             )
     for part in footprint.parts:
         if (leader := _leader(part, footprint)) and assignment.get(part.name) != assignment[leader]:
             home = label(assignment[leader])
             if part.name in assignment and part.tied_to:
                 notes.append(
-                    Text("{name} is tied to {leader}, so it moved to {home}.", name=part.name, leader=leader, home=home)
+                    Note(
+                        "{name} is tied to {leader}, so it moved to {home}.",
+                        "map_corrected",
+                        name=part.name,
+                        leader=leader,
+                        home=home,
+                    )
                 )
             elif part.name in assignment:
                 notes.append(
-                    Text(
+                    Note(
                         "{name} works together with {leader}, so it moved to {home}.",
+                        "map_corrected",
                         name=part.name,
                         leader=leader,
                         home=home,
@@ -86,7 +98,9 @@ def _translate(written: DeviceMap, footprint: Footprint) -> tuple[DeviceMap, lis
         elif old:
             used[old] = renames[old]
     changes = ", ".join(f"{old} -> {new}" for old, new in used.items())
-    return result, [Text("Old module names were translated: {changes}.", changes=changes)] if used else []
+    return result, [
+        Note("Old module names were translated: {changes}.", "map_corrected", changes=changes)
+    ] if used else []
 
 
 def _is_weightless(name: str, known: set[str], renames: dict[str, str]) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..hardware.cards import Card, Place
+from ..notes import Text
 from ..settings import Dtype, Quantize
 from ..thinking import Thinking
-from ..utils.i18n import Text
 from .footprint import Footprint, Shape
 
 Assignment = dict[str, Place]  # every part's place, by its name

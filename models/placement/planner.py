@@ -10,8 +10,8 @@ from typing import Protocol, TypeVar
 
 from ..errors import UserError
 from ..hardware.cards import Card, fastest, label, roomiest
+from ..notes import Note, Text, listed, option_name, two_sentences
 from ..settings import Quantize, Settings
-from ..utils.i18n import Text, two_sentences
 from ..utils.units import format_size
 from . import manual, speed
 from .footprint import Footprint, Shape
@@ -45,12 +45,12 @@ def plan_for_engine(
     """`maps` is empty, or has a map made elsewhere for each quantization. Only such a map can name the `host`."""
     if settings.quantize not in ("auto", *footprint.quantizations):
         raise UserError(
-            "--quantize {quantize} cannot shrink {name}: most of its weights are experts. {remedy}",
+            "{@quantize:{quantize}} cannot shrink {name}: most of its weights are experts. {remedy}",
             quantize=settings.quantize,
             name=footprint.name,
-            remedy=Text("Use --quantize 8bit, or a checkpoint that was saved in 4 bits.")
+            remedy=Text("Use [{@quantize:8bit}, or ]a checkpoint that was saved in 4 bits.")
             if footprint.quantized
-            else Text("Leave the flag out, or choose a dense model."),
+            else Text("Choose a dense model[, or leave out {@quantize}]."),
         )
     places = [card.gpu for card in cards]
     given = {quantize: manual.correct(one, footprint.at(quantize), places) for quantize, one in maps.items()}
@@ -58,14 +58,14 @@ def plan_for_engine(
     first = "none" if settings.quantize == "auto" else settings.quantize
     if given and "cpu" in given[first][0].values() and places != ["cpu"]:
         if first != "none":
-            raise UserError("bitsandbytes cannot split a model between GPUs and the CPU. Use --placement balanced.")
+            raise UserError("bitsandbytes cannot split a model between GPUs and the CPU.[ Use {@placement:balanced}.]")
         planner = replace(planner, cards=[*cards, host], footprint=footprint.at("none"))
     plan = planner.plan()
     plan.tokens_per_second = speed.tokens_per_second(plan) if plan.fits else None
     spill = 0 if plan.on_cpu else sum(share.weights for share in plan.shares if share.card.gpu == "cpu")
     if spill and settings.placement == "accelerate":
         plan.notes.append(
-            Text('Stock device_map="auto" sends {size} of the weights to the CPU.', size=format_size(spill))
+            Note('Stock device_map="auto" sends {size} of the weights to the CPU.', "on_cpu", size=format_size(spill))
         )
     return plan
 
@@ -122,8 +122,10 @@ class Planner:
             if plan := longest_fitting(lambda context: self._place(quantize, context, graphs=True), longest, least):
                 return plan
             size = format_size(plain.footprint.graph_memory(plain.shape))
-            cause = Text("there is no room for their {size} on each card; a lower --context makes some", size=size)
-        plain.notes.append(Text("Decoding runs without CUDA graphs, which is slower: {cause}.", cause=cause))
+            cause = Text("there is no room for their {size} on each card[; a lower {@context} makes some]", size=size)
+        plain.notes.append(
+            Note("Decoding runs without CUDA graphs, which is slower: {cause}.", "no_graphs", cause=cause)
+        )
         return plain
 
     def _with_drafts(self, plain: Plan) -> Plan:
@@ -142,14 +144,25 @@ class Planner:
         )
         plan.notes = plain.notes
         if not plan.shape.drafts:
-            plan.notes.append(Text("There is no room to draft tokens, which is slower. A lower --context makes some."))
+            plan.notes.append(
+                Note("There is no room to draft tokens, which is slower.[ A lower {@context} makes some.]", "no_drafts")
+            )
         elif has_head and not plan.footprint.draft_head:
             plan.notes.append(
-                Text("There is no room for the checkpoint's draft head, which is slower. A lower --context makes some.")
+                Note(
+                    "There is no room for the checkpoint's draft head, which is slower.[ A lower {@context} makes "
+                    "some.]",
+                    "no_draft_head",
+                )
             )
         elif plan.shape.drafts < most:
             plan.notes.append(
-                Text("Drafts are shortened from {most} tokens to {count}, to fit.", most=most, count=plan.shape.drafts)
+                Note(
+                    "Drafts are shortened from {most} tokens to {count}, to fit.",
+                    "drafts_shortened",
+                    most=most,
+                    count=plan.shape.drafts,
+                )
             )
         return plan
 
@@ -241,41 +254,53 @@ class Planner:
         with_layers = {plan.assignment[part.name] for part in plan.footprint.parts if part.role == "layer"}
         if slow := [s for s in plan.shares if s.card in self._slow_cards and s.card.gpu not in with_layers]:
             notes.append(
-                Text(
+                Note(
                     "No layers go to {cards}, since the faster cards hold them all, and each layer on a slower card "
-                    "would slow every token. For more room for caches, use --placement balanced.",
+                    "would slow every token.[ For more room for caches, use {@placement:balanced}.]",
+                    "cards_unused",
                     cards=_names(slow),
                 )
             )
         idle = [share for share in plan.shares if not share.holds and share not in slow]
         if idle and self.settings.placement in ("auto", "balanced"):
-            notes.append(Text("Left unused, for want of room or of layers: {cards}.", cards=_names(idle)))
+            notes.append(
+                Note("Left unused, for want of room or of layers: {cards}.", "cards_unused", cards=_names(idle))
+            )
         if copies := [share for share in plan.shares if share.vision_copy]:
             notes.append(
-                Text(
+                Note(
                     "Copies of the vision tower ({size} each, counted as working memory) share out a video's frames: "
                     "{cards}.",
+                    "tower_copies",
+                    "routine",
                     size=format_size(copies[0].vision_copy),
                     cards=_names(copies),
                 )
             )
         if not plan.on_cpu and "cpu" in plan.assignment.values():
-            notes.append(Text("Part of the model runs on the CPU, as the map asks, which is slow."))
+            notes.append(Note("Part of the model runs on the CPU, as the map asks, which is slow.", "on_cpu"))
         if plan.footprint.vision_weights and plan.footprint.batched:
             size = format_size(feature_cache_bytes(plan.footprint, plan.shape))
-            notes.append(Text("Vision features are cached in up to {size} of host memory.", size=size))
+            notes.append(
+                Note(
+                    "Vision features are cached in up to {size} of host memory.", "feature_cache", "routine", size=size
+                )
+            )
         return notes
 
     def _say_quantized(self, quantize: Quantize, context: int) -> str:
         values = {"quantize": quantize, "size": format_size(_need(self._place("none", context))), "context": context}
         if self._is_8_bit_slow:
-            return Text(
+            return Note(
                 "Quantized to {quantize}: unquantized it needs {size} at {context:,} tokens, "
                 "and without the Triton kernels 8-bit is several times slower.",
+                "quantized",
                 **values,
             )
-        return Text(
-            "Quantized to {quantize}, the least that fits: unquantized it needs {size} at {context:,} tokens.", **values
+        return Note(
+            "Quantized to {quantize}, the least that fits: unquantized it needs {size} at {context:,} tokens.",
+            "quantized",
+            **values,
         )
 
     def _shortfall(self, plan: Plan) -> str:
@@ -302,15 +327,15 @@ class Planner:
             cards=[card for card in self.cards if card.gpu != "cpu"] or self.cards,
             settings=self.settings.replace(placement="balanced"),
         )
-        for planner, prefix in ((self, []), (balanced, ["--placement balanced"])):
+        for planner, prefix in ((self, []), (balanced, [option_name("placement", "balanced")])):
             for quantize in self._automatic:
                 if plan := planner._longest(quantize, wanted, floor):
                     flags = list(prefix)
                     if self.settings.quantize not in ("auto", quantize):
-                        flags.append(f"--quantize {quantize}")
+                        flags.append(option_name("quantize", quantize))
                     if plan.shape.context < wanted:
-                        flags.append(f"--context {plan.shape.context}")
-                    return Text("It fits with `{flags}`.", flags=" ".join(flags))
+                        flags.append(option_name("context", plan.shape.context))
+                    return Text("[It fits with `{flags}`.]", flags=listed(flags, " "))
         least = balanced._place(self._automatic[-1], floor)
         remedy = Text(
             "At its smallest (quantization {quantize}, {context:,} tokens) it needs {size}.",
@@ -335,7 +360,7 @@ class Planner:
 def check_context(demanded: int | None, limit: int, name: str) -> None:
     if demanded and demanded > limit:
         raise UserError(
-            "--context {demanded} is past the limit of {name}, {limit:,} tokens.",
+            "{@context:{demanded}} is past the limit of {name}, {limit:,} tokens.",
             demanded=demanded,
             name=name,
             limit=limit,
@@ -352,7 +377,12 @@ def longest_fitting(at: Callable[[int], Attempt], wanted: int, floor: int) -> At
 
 
 def say_lowered(wanted: int, context: int) -> str:
-    return Text("The context is lowered from {wanted:,} to {context:,} tokens, to fit.", wanted=wanted, context=context)
+    return Note(
+        "The context is lowered from {wanted:,} to {context:,} tokens, to fit.",
+        "context_lowered",
+        wanted=wanted,
+        context=context,
+    )
 
 
 def say_overfull(name: str, context: int, shares: list[Share]) -> str:

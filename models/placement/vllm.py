@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import UserError
 from ..hardware.cards import Card, label, roomiest
+from ..notes import Note, Text
 from ..settings import Settings, flag
-from ..utils.i18n import Text
 from ..utils.units import GIB
 from .footprint import KEEPS_EVERY_FRAME, Cuts, Footprint, Shape
 from .layouts import Layout, in_rank_order, lay_out, usable_share
@@ -76,7 +76,9 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
         if layout.fits and layout.context == wanted:
             break
     if not layout:
-        raise UserError("vLLM cannot spread this model over {nodes} machines. Leave out --nodes.", nodes=settings.nodes)
+        raise UserError(
+            "vLLM cannot spread this model over {nodes} machines.[ Leave out {@nodes}.]", nodes=settings.nodes
+        )
     used = [share.card for share in layout.shares]
     context = layout.context
     plan = VllmPlan(name, footprint.dtype, "none", footprint.at("none"), _shape(context), {}, layout.shares, "vLLM")
@@ -86,9 +88,10 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
     _write_command(plan, cuts, used, has_peers, batch, settings)
 
     plan.notes.append(
-        Text(
+        Note(
             "vLLM runs it as tensor parallel {tensor} x pipeline parallel {stages}, which suits its {heads} attention "
             "heads and {kv_heads} KV heads. Its working memory is an estimate.",
+            "vllm_layout",
             tensor=layout.tensor,
             stages=len(layout.stages),
             heads=cuts.heads,
@@ -97,16 +100,19 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
     )
     if idle := [label(card.gpu) for card in cards if card not in used]:
         plan.notes.append(
-            Text(
+            Note(
                 "Left unused, since vLLM has no valid layout for more cards that fits as well: {cards}.",
+                "cards_unused",
                 cards=", ".join(idle),
             )
         )
     if len(used) > 1 and not has_peers:
-        plan.notes.append(Text("The cards have no working peer access, so direct copies are switched off."))
+        plan.notes.append(
+            Note("The cards have no working peer access, so direct copies are switched off.", "no_peer_access")
+        )
     if not layout.fits:
         plan.refusal = Text(
-            "{shortfall} Use an AWQ or GPTQ checkpoint, more cards, or --backend local, which can quantize.",
+            "{shortfall}[ Use an AWQ or GPTQ checkpoint, more cards, or {@backend:local}, which can quantize.]",
             shortfall=say_overfull(name, context, layout.shares),
         )
     elif context < wanted:
@@ -116,12 +122,12 @@ def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -
 
 def _checked_cuts(footprint: Footprint, settings: Settings) -> Cuts:
     if footprint.cuts is None:
-        raise UserError("vLLM cannot run {model}. Use --backend local.", model=footprint.name)
+        raise UserError("vLLM cannot run {model}.[ Use {@backend:local}.]", model=footprint.name)
     if settings.quantize not in ("auto", "none") or footprint.quantized_by == "bitsandbytes":
-        raise UserError("vLLM does not come with bitsandbytes. Use an AWQ or GPTQ checkpoint, or --backend local.")
+        raise UserError("vLLM does not come with bitsandbytes.[ Use an AWQ or GPTQ checkpoint, or {@backend:local}.]")
     if settings.placement not in ("auto", "balanced", "single"):
         raise UserError(
-            "--placement {placement} does not apply to vLLM. Choose the cards with --gpus.",
+            "{@placement:{placement}} does not apply to vLLM.[ Choose the cards with {@gpus}.]",
             placement=settings.placement,
         )
     return footprint.cuts

@@ -12,10 +12,10 @@ from ..backends.base import Backend, most_requests
 from ..backends.run import recording
 from ..conversation import Progress, Reply, Request, Sender
 from ..errors import UserError, queue_full, unavailable
+from ..notes import Text, two_sentences
 from ..settings import Settings
 from ..speech.prompt import with_transcripts
 from ..utils.fair_queue import FairQueue
-from ..utils.i18n import Text, two_sentences
 from .answer import Answer
 from .media import MediaService
 from .prefetches import Prefetches
@@ -173,7 +173,7 @@ class Admission:
     def check_count(self, attachments: int) -> None:
         if attachments > (most := self.settings.max_attachments):
             raise UserError(
-                "The conversation has {count} attachments, and --max-attachments is {most}.",
+                "The conversation has {count} attachments, and {@max_attachments} is {most}.",
                 count=attachments,
                 most=most,
             )

@@ -13,21 +13,27 @@ from ..conversation import Delta, Event, Progress, Reply, Request, Stage, Submit
 from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
-from ..utils.i18n import Text, omissions_first
+from ..notes import Note, missed_first
 from .unread import say_unread
 from .usage_timer import Activity, UsageTimer
 
 # In the other stages a request waits, which its time limit leaves out.
 WORKING = ("change", "index", "decode", "encode", "prompt")
 ON_THE_CARDS = ("encode", "prompt")
-CUT_JSON = Text("The JSON was cut off before its end. Allow a longer answer (--max-new-tokens).")
+CUT_JSON = Note(
+    "The JSON was cut off before its end.[ Allow a longer answer ({@max_new_tokens}).]", "json_cut_off", "missed"
+)
 ONLY_THOUGHT = {  # by finish reason
-    "length": Text(
-        "The model was still thinking when it ran out of tokens, so there is no answer. "
-        "Allow a longer answer (--max-new-tokens), or turn thinking off if it has that switch."
+    "length": Note(
+        "The model was still thinking when it ran out of tokens, so there is no answer.[ Allow a longer answer "
+        "({@max_new_tokens}), or turn thinking off if it has that switch.]",
+        "only_thought",
+        "missed",
     ),
-    "cancelled": Text("The model was stopped while it was still thinking, so there is no answer."),
-    "stop": Text("The model ended its thinking without giving an answer."),
+    "cancelled": Note(
+        "The model was stopped while it was still thinking, so there is no answer.", "only_thought", "missed"
+    ),
+    "stop": Note("The model ended its thinking without giving an answer.", "only_thought", "missed"),
 }
 
 
@@ -135,15 +141,18 @@ class Answer:
     def _complete(self, reply: Reply) -> Reply | UserError:
         reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
         unread = say_unread(name for message in self.request.messages for name in message.unread)
-        reply.notes = omissions_first([*self.notes, *reply.notes, *unread])
+        reply.notes = missed_first([*self.notes, *reply.notes, *unread])
         if self._cancelled_because and reply.finish_reason == "cancelled":
             if not reply.text or self.request.low_priority:  # a task would keep the piece as a whole answer
                 return UserError(self._cancelled_because)
             reply.finish_reason = "length"
-            reply.notes.append(self._cancelled_because)
+            reply.notes.append(Note(self._cancelled_because, "cancelled", "missed"))
         if self._out_of_time and reply.finish_reason == "cancelled":
-            limit = Text(
-                "The request reached its time limit of {seconds:g} seconds (--time-limit).", seconds=self._out_of_time
+            limit = Note(
+                "The request reached its time limit of {seconds:g} seconds[ ({@time_limit})].",
+                "time_limit",
+                "missed",
+                seconds=self._out_of_time,
             )
             if not reply.text and not reply.reasoning:
                 return UserError(limit, "unavailable")

@@ -1,7 +1,7 @@
 """What a model has lost by being loaded again, with the same settings, into less memory."""
 
+from ..notes import Note
 from ..placement.plan import Plan
-from ..utils.i18n import Text
 
 BITS = {"4bit": 4, "8bit": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 
@@ -11,8 +11,9 @@ def degradations(first: Plan | None, now: Plan | None) -> list[str]:
     if first is None or now is None or now == first:
         return []
     if now.model != first.model:
-        note = Text(
+        note = Note(
             "The free memory had changed when the model was loaded again, so it is now {now}, and not {before}.",
+            "degraded",
             now=now.model,
             before=first.model,
         )
@@ -20,18 +21,20 @@ def degradations(first: Plan | None, now: Plan | None) -> list[str]:
     notes: list[str] = []
     if BITS[_precision(now)] < BITS[_precision(first)]:
         notes.append(
-            Text(
+            Note(
                 "Less memory was free when the model was loaded again, so it now runs in {now}, and not in {before}. "
                 "Answers may differ.",
+                "degraded",
                 now=_precision(now),
                 before=_precision(first),
             )
         )
     if now.shape.context < first.shape.context:
         notes.append(
-            Text(
+            Note(
                 "Less memory was free when the model was loaded again, so its context is now {now:,} tokens, "
                 "and not {before:,}.",
+                "degraded",
                 now=now.shape.context,
                 before=first.shape.context,
             )

@@ -15,9 +15,9 @@ from ..conversation import Progress, Reply
 from ..errors import UserError, gist, unavailable
 from ..hardware import gpus
 from ..hardware.cards import Card
+from ..notes import Note
 from ..placement.plan import Plan
 from ..settings import Settings
-from ..utils.i18n import Alarm
 from ..utils.slots import CancelledError
 from .admission import SHUTTING_DOWN, TICK, Admission
 from .answer import Answer
@@ -271,7 +271,7 @@ class Supervisor:
             self._first_plan = settings, backend.plan
         lost = degradations(self._first_plan[1], backend.plan)
         backend.notes[:0] = lost
-        alarms = [note for note in backend.plan.notes if isinstance(note, Alarm)] if backend.plan else []
+        alarms = [note for note in backend.plan.notes if Note.of(note).level == "alarm"] if backend.plan else []
         notes = [*lost, *alarms]
         for note in notes:
             log.warning("%s", note)

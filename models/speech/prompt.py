@@ -13,7 +13,7 @@ from typing import Any
 from ..conversation import Attachment, Cue, Event, Reply, Request, Spoken, Submit, Transcript
 from ..errors import InterestWantedError, UserError, unavailable
 from ..media.windows import STEP_SECONDS
-from ..utils.i18n import Omission
+from ..notes import Note
 from ..utils.units import format_time
 
 # Of the context, for the words of all videos together: beside pictures that always change, and beside still ones.
@@ -133,9 +133,11 @@ def _account_for(files: list[Attachment], transcripts: list[Transcript], counts:
         reply.notes = [*reply.notes, *transcript.notes]
         if count < len(transcript.cues):
             reply.notes.append(
-                Omission(
-                    "The words of '{name}' from {start} on were left out, since the context has no room for them. "
-                    "A scan (`scan --prompt`) asks about all of them. Or ask about a shorter time range.",
+                Note(
+                    "The words of '{name}' from {start} on were left out, since the context has no room for them. Ask "
+                    "about a shorter time range.[ A scan (`{@scan:prompt}`) asks about all of them.]",
+                    "words_left_out",
+                    "missed",
                     name=file.name,
                     start=format_time(transcript.cues[count].start),
                 )

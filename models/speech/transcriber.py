@@ -13,9 +13,9 @@ from ..errors import UserError, unavailable
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span
 from ..media.tracks import Track, Tracks
+from ..notes import Note, Text, two_sentences
 from ..settings import Settings
 from ..utils.cache import UserCache
-from ..utils.i18n import Text, two_sentences
 from ..utils.slots import Slots
 from ..utils.units import format_time
 from . import files, pieces
@@ -27,7 +27,7 @@ QUICK_PIECES = math.ceil((QUICK_SECONDS + 2 * pieces.MARGIN) / pieces.SECONDS) +
 RETRY_SECONDS = 60  # after Whisper has failed, `auto` leaves it alone for so long
 VERSION = 1  # of stored pieces
 TOO_LONG = Text(
-    "It is longer than {limit}: choose a shorter time range, or turn speech on (--speech on).",
+    "It is longer than {limit}: choose a shorter time range[, or turn speech on ({@speech:on})].",
     limit=format_time(QUICK_SECONDS),
 )
 
@@ -117,30 +117,53 @@ class Transcription:
         for task, file, arguments in sources:
             self._open()
             if file.path.resolve().parent != path.resolve().parent and not path.is_symlink():  # as out of --media-dir
-                self.notes.append(Text("'{name}' is a link to another folder, and was not read.", name=file.name))
+                self.notes.append(
+                    Note(
+                        "'{name}' is a link to another folder, and was not read.",
+                        "subtitles_unread",
+                        "missed",
+                        name=file.name,
+                    )
+                )
                 continue
             try:
                 subtitles = self.shared.loader.remembered(task, file, self.cancelled, *arguments)
             except UserError as error:
-                self.notes.append(error.text)
+                self.notes.append(Note(error.text, "subtitles_unread", "missed"))
                 continue
             origin = Text("its subtitle track") if file is self.video else f"'{file.name}'"
             if subtitles.is_telemetry:
-                note = Text("For '{name}', {origin} holds the camera's readings, not speech.", name=name, origin=origin)
+                note = Note(
+                    "For '{name}', {origin} holds the camera's readings, not speech.",
+                    "not_subtitles",
+                    name=name,
+                    origin=origin,
+                )
                 self.notes.append(note)
                 continue
             if not any(cue.start < self.length for cue in subtitles.cues):
-                self.notes.append(Text("No words for '{name}' were found in {origin}.", name=name, origin=origin))
+                self.notes.append(
+                    Note("No words for '{name}' were found in {origin}.", "no_words", name=name, origin=origin)
+                )
                 continue
             if forced:
-                note = Text("For '{name}', {origin} has only some of the lines.", name=name, origin=origin)
+                note = Note(
+                    "For '{name}', {origin} has only some of the lines.",
+                    "some_words",
+                    "missed",
+                    name=name,
+                    origin=origin,
+                )
             else:
-                note = Text("The words of '{name}' come from {origin}.", name=name, origin=origin)
+                note = Note(
+                    "The words of '{name}' come from {origin}.", "subtitles", "routine", name=name, origin=origin
+                )
             self.notes.append(note)
             if subtitles.guessed_encoding:
                 self.notes.append(
-                    Text(
+                    Note(
                         "'{name}' is not UTF-8, and was read as {encoding}. If its words look wrong, save it as UTF-8.",
+                        "encoding",
                         name=file.name,
                         encoding=subtitles.guessed_encoding,
                     )
@@ -198,21 +221,32 @@ class Transcription:
         return stored | self._listen(track, missing, insist=speech == "on") if missing else stored
 
     def _say_unheard(self, why: str) -> Text:
-        return two_sentences(Text("'{name}' has sound that nobody listened to.", name=self.video.name), why)
+        unheard = Text("'{name}' has sound that nobody listened to.", name=self.video.name)
+        return Note(two_sentences(unheard, why), "sound_unheard", "missed")
 
     def _note_heard(self, spoken: list[Track]) -> None:
         name = self.video.name
         if spoken:
-            said = Text(
-                "The words of '{name}' were transcribed by {model}, which may mishear.", name=name, model=self.model
+            said = Note(
+                "The words of '{name}' were transcribed by {model}, which may mishear.",
+                "transcribed",
+                "routine",
+                name=name,
+                model=self.model,
             )
         else:
-            said = Text("No speech was found in the sound of '{name}', and other sounds are not described.", name=name)
+            said = Note(
+                "No speech was found in the sound of '{name}', and other sounds are not described.",
+                "no_words",
+                name=name,
+            )
         self.notes.append(said)
         if spoken and (count := len(self.tracks.sound)) > 1:
-            note = Text(
+            note = Note(
                 "'{name}' has {count} sound tracks, and the words are from track {numbers}. "
                 "What another track says at the same time was not heard.",
+                "other_sound_tracks",
+                "missed",
                 name=name,
                 count=count,
                 numbers=", ".join(str(track.number + 1) for track in spoken),

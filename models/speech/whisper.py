@@ -100,7 +100,7 @@ class Whisper:
     def __init__(self, name: str, report: Callable[[Progress], None], model_dir: str | None = None) -> None:
         checkpoint = Checkpoint.find(name, model_dir=model_dir)
         if checkpoint.config.get("model_type") != "whisper":
-            raise UserError("{model} is not a Whisper checkpoint. Correct --speech-model.", model=name)
+            raise UserError("{model} is not a Whisper checkpoint.[ Correct {@speech_model}.]", model=name)
         folder = checkpoint.fetch(lambda step: report(replace(step, stage="whisper")))
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 

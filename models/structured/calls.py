@@ -9,14 +9,14 @@ import secrets
 from typing import Literal
 
 from ..conversation import Tool, ToolCall
-from ..utils.i18n import Text
+from ..notes import Note
 from ..utils.marks import unfinished
 from .arguments import ANNOTATIONS, END_OF_VALUE, Parameter, Values, in_any_order, literal
 from .schema import arguments_schema, closed, problem
 
 CallFormat = Literal["json", "xml"]
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
-CUT_OFF = Text("The answer ended in the middle of a tool call, which was left out.")
+CUT_OFF = Note("The answer ended in the middle of a tool call, which was left out.", "call_cut_off", "missed")
 PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n(.*?)\n</parameter>\n", re.DOTALL)
 OPEN_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n(.*)", re.DOTALL)
 HEAD = re.compile(rf'\s*{OPENING}\n(?:<function=([^>\n]*)>\n|{{"name": "([^"]*)", "arguments": )')
@@ -49,8 +49,11 @@ class Function:
 
     @property
     def notes(self) -> list[str]:
-        note = Text(
-            "A part of the schema of '{name}' was not enforced ({cause}).", name=self.name, cause=self._unenforced
+        note = Note(
+            "A part of the schema of '{name}' was not enforced ({cause}).",
+            "schema_unenforced",
+            name=self.name,
+            cause=self._unenforced,
         )
         return [note] if self._unenforced else []
 

@@ -4,12 +4,16 @@ import json
 from dataclasses import replace
 
 from ..conversation import Attachment, Message, Request, Tool
-from ..utils.i18n import Text
+from ..notes import Note
 from .calls import write_json_call
 from .schema import arguments_schema, closed
 
-NOT_SHOWN = Text("This model's chat template has no place for tools, so it could call none.")
-SHOWN_AS_TEXT = Text("This model's chat template has no place for tools or their results, so it saw them as text.")
+NOT_SHOWN = Note(
+    "This model's chat template has no place for tools, so it could call none.", "tools_not_shown", "missed"
+)
+SHOWN_AS_TEXT = Note(
+    "This model's chat template has no place for tools or their results, so it saw them as text.", "tools_as_text"
+)
 
 
 def with_plain_history(request: Request) -> Request:

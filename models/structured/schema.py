@@ -10,7 +10,7 @@ from typing import Any
 from .. import limits
 from ..conversation import Schema, Tool
 from ..errors import UserError
-from ..utils.i18n import Text
+from ..notes import Text
 
 ANY_OBJECT: Schema = {"type": "object"}
 # A space after a comma or a colon is the only white space, so a model cannot lose itself in it.

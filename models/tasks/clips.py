@@ -15,9 +15,9 @@ from ..media.footage.coverage import Coverage
 from ..media.footage.recordings import Recording, distinct, number_at
 from ..media.loader import MediaLoader
 from ..media.source import Excerpt, Media
+from ..notes import Note, Text
 from ..output import replacing, writing
 from ..settings import Options, Seconds
-from ..utils.i18n import Text
 from ..utils.scratch import Scratch
 from ..utils.time_of_day import later, readable
 from ..utils.units import format_time
@@ -56,7 +56,10 @@ class ClipOptions(Options):
         files = {one: media.attachment for one, media in zip(footage.recordings, footage.videos, strict=True)}
         writer = ClipWriter(loader, footage.recordings, files.__getitem__, cancelled, self.pad)
         written, notes = writer.write(spans, self.clips, report)
-        return [*notes, Text("Clips written to {folder}: {count:,}.", folder=str(self.clips), count=len(written))]
+        return [
+            *notes,
+            Note("Clips written to {folder}: {count:,}.", "clips_written", folder=str(self.clips), count=len(written)),
+        ]
 
 
 @dataclass
@@ -82,7 +85,15 @@ class ClipWriter:
             target = _free_name(folder, self._stem(start), written)
             if end - start > limits.CLIP_SECONDS:
                 end, limit = start + limits.CLIP_SECONDS, format_time(limits.CLIP_SECONDS)
-                notes.append(Text("'{name}' has only the first {limit} of its match.", name=target.name, limit=limit))
+                notes.append(
+                    Note(
+                        "'{name}' has only the first {limit} of its match.",
+                        "clip_cut_off",
+                        "missed",
+                        name=target.name,
+                        limit=limit,
+                    )
+                )
             try:
                 opened = [(self._open(one), first, last) for one, first, last in self._pieces(start, end)]
                 pieces = [Excerpt(media.attachment.path.absolute(), media.source, *times) for media, *times in opened]
@@ -92,7 +103,9 @@ class ClipWriter:
                     )
                 written.append(target)
             except UserError as error:
-                notes.append(Text("'{name}' was not written. {cause}", name=target.name, cause=error))
+                notes.append(
+                    Note("'{name}' was not written. {cause}", "clip_failed", "missed", name=target.name, cause=error)
+                )
         return written, notes
 
     def _open(self, recording: Recording) -> Media:

@@ -12,9 +12,9 @@ from ..media.footage.cameras import Placed
 from ..media.footage.recordings import Recording
 from ..media.footage.time_range import Bound, divide
 from ..media.source import Media
+from ..notes import Note, Text
 from ..selection import Crop
 from ..serving.manager import Manager
-from ..utils.i18n import Text
 from .inputs import files_in, is_our_clip, natural_order, say_passed_over
 from .pace import Pace, TaskProgress
 
@@ -189,4 +189,7 @@ def _check_cameras(videos: list[Placed], wanted: Sequence[str]) -> None:
 
 def limited(notes: Sequence[str]) -> list[str]:
     """Of the notes on single files."""
-    return [*notes[:NOTED_FILES], *[Text("Further notes on single files are left out.")] * (len(notes) > NOTED_FILES)]
+    return [
+        *notes[:NOTED_FILES],
+        *[Note("Further notes on single files are left out.", "notes_left_out")] * (len(notes) > NOTED_FILES),
+    ]

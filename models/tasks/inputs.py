@@ -11,7 +11,7 @@ import natsort
 
 from ..media.kinds import FileKind, kind_of
 from ..media.source import CLIP_MARK
-from ..utils.i18n import Text
+from ..notes import Note, Text
 
 natural_order = natsort.natsort_keygen(alg=natsort.ns.IGNORECASE | natsort.ns.COMPATIBILITYNORMALIZE)  # 2 before 10
 # What Synology, QNAP, Windows, macOS and Linux keep for themselves, besides names that begin with a dot.
@@ -65,9 +65,11 @@ def say_passed_over(paths: list[Path]) -> list[Text]:
     kinds = {path.suffix.lower(): path for path in reversed(paths)}
     named = list(dict.fromkeys([*reversed(kinds.values()), *paths]))[: max(NAMED_IN_A_NOTE, min(len(kinds), 10))]
     names = ", ".join(f"'{os.fsencode(path.name).decode(errors='replace')}'" for path in named)
-    note = Text(
+    note = Note(
         "Files of other kinds and links to folders were passed over: {count:,}, such as {names}. "
         "To try one, name it outright.",
+        "files_passed_over",
+        "missed",
         count=len(paths),
         names=names,
     )

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..conversation import Attachment, Message, Reply, Request
 from ..media.source import Media
+from ..notes import Note, Text
 from ..settings import Generation
-from ..utils.i18n import Text
 from . import odds
 from .asker import Asker
 
@@ -85,7 +85,11 @@ class Judge:
     def notes(self) -> list[str]:
         notes: list[str] = [FAULTS[self.calibration.fault]] if self.calibration.fault else []
         if self._by_word:
-            notes.append(Text("The backend gives no odds of yes and no, so the model was taken at its word."))
+            notes.append(
+                Note("The backend gives no odds of yes and no, so the model was taken at its word.", "no_odds")
+            )
         if self._unclear:
-            notes.append(Text("The model said neither yes nor no to {count} frames.", count=self._unclear))
+            notes.append(
+                Note("The model said neither yes nor no to {count} frames.", "no_verdict", count=self._unclear)
+            )
         return notes

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from ..conversation import Progress
-from ..utils.i18n import Text
+from ..notes import Text
 from ..utils.units import format_time
 
 SETTLING_SECONDS = 2.0  # a rate that was measured over less is not worth showing

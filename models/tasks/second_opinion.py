@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..index.index import Index, IndexModelError
 from ..index.opinion import Opinion, Support, as_caption
 from ..index.vectors import Moments
-from ..utils.i18n import Text
+from ..notes import Note
 from .footage import RecordingPart
 from .judge import Judge
 from .phrases import thing_in
@@ -42,12 +42,14 @@ class SecondOpinion:
         except IndexModelError as error:
             self._fail(error)
             if not self._is_unaided:
-                self.notes.append(Text("This model leans towards yes, so without the index its matches may be false."))
+                self.notes.append(
+                    Note("This model leans towards yes, so without the index its matches may be false.", "unsure_model")
+                )
         return lambda _: Support.NONE if self._is_unaided else Support.FULL
 
     def _fail(self, error: UserError) -> None:
         self._has_failed = True
-        self.notes.append(Text("The index could not be asked. {cause}", cause=error.text))
+        self.notes.append(Note("The index could not be asked. {cause}", "no_index", cause=error.text))
 
     def nearest(self, parts: Iterable[RecordingPart]) -> list[float]:
         """The times on the timeline that fit the words best, the best first. No two are neighbours."""

@@ -20,7 +20,7 @@ from typing import Any
 
 import diskcache
 
-from .i18n import Text
+from ..notes import Note
 from .lru import Lru
 from .units import GIB, MIB
 
@@ -156,9 +156,11 @@ class UserCache:
         """The notes on the stores that have started again since this work began."""
         notes: list[str] = []
         if self.cache.restarted_at > self.opened_at:
-            notes.append(Text("The cache of answers and transcripts was damaged, and has started again empty."))
+            notes.append(
+                Note("The cache of answers and transcripts was damaged, and has started again empty.", "cache_damaged")
+            )
         if self.cache.index.restarted_at > self.opened_at:
-            notes.append(Text("The search index was damaged, and has started again empty."))
+            notes.append(Note("The search index was damaged, and has started again empty.", "cache_damaged"))
         return notes
 
     def get(self, *key: object) -> Any:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from .i18n import Text
+from ..notes import Text
 
 LONGEST = 1000  # characters
 RANGE = re.compile(r"([1-9]\d{0,8})?(-)?([1-9]\d{0,8})?")

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
-from .i18n import Text
+from ..notes import Text
 
 NO_DATE = date(1000, 1, 1)  # a time without a date lies on this day, or near it once it has passed midnight
 DAY = timedelta(days=1)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from .i18n import Text
+from ..notes import Text
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 LONGEST_TIME = 10**10  # seconds, or over 300 years

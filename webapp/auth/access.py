@@ -15,8 +15,8 @@ from starlette.requests import HTTPConnection
 
 from models.conversation import Sender
 from models.errors import UserError
+from models.notes import Text
 from models.settings import Serving
-from models.utils.i18n import Text
 from webapp.auth.accounts import KEY, Account, Roster, read_roster
 from webapp.auth.database import Database
 from webapp.auth.latest import Latest
@@ -69,7 +69,7 @@ class Access:
         known = {*roster.accounts, *(one.name for one in roster.removed), *(one.name for one in self._users)}
         if unknown := set(serving.operator) - known:
             raise UserError(
-                "Bad value for --operator: '{name}' is not a user of --auth, nor an account made with `users add`.",
+                "Bad value for {@operator}: '{name}' is not a user of {@auth}, nor an account made with `users add`.",
                 name=min(unknown),
             )
 

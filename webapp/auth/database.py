@@ -51,7 +51,7 @@ def _prepare(db: sqlite3.Connection) -> None:
     [(version,)] = db.execute("PRAGMA user_version")
     if version > FORMAT_VERSION:
         raise UserError(
-            "{path} has format {version}, from a newer ShardChat. Upgrade, or use another --data-dir.",
+            "{path} has format {version}, from a newer ShardChat.[ Upgrade, or use another {@data_dir}.]",
             "unavailable",
             path=FILE,
             version=version,

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from models.conversation import Delta, Progress, Reply
 from models.errors import UserError, unavailable
+from models.notes import Note, Text, two_sentences
 from models.serving.answer import Answer
 from models.tasks.pace import StagePaces, TaskProgress
-from models.utils.i18n import Text, two_sentences
 from webapp.media import previews
 from webapp.state import AppState
 from webapp.store.conversation import Entry
@@ -91,7 +91,7 @@ class AnswerJob:
                 else:
                     self.entry.reply, self.entry.notes = (
                         replace(event, text="", notes=[*self._notes, *event.notes]),
-                        [*self._notes, *map(Text, event.notes)],
+                        [*self._notes, *map(Note.of, event.notes)],
                     )
                 if time.monotonic() > self.abandoned_at:
                     self.stop()

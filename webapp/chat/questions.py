@@ -6,7 +6,7 @@ from dataclasses import replace
 from models.conversation import Attachment, Message
 from models.errors import UserError
 from models.media.footage.time_range import TimeRange
-from models.utils.i18n import Text
+from models.notes import Text
 from webapp.media import drafts, recordings, sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields

@@ -38,7 +38,7 @@ class Attacher:
     def check_count(self, files: Sequence[DraftFile]) -> None:
         if (count := len(files)) > (most := self.state.manager.settings.max_attachments):
             raise UserError(
-                "The conversation has {count} attachments, and --max-attachments is {most}.", count=count, most=most
+                "The conversation has {count} attachments, and {@max_attachments} is {most}.", count=count, most=most
             )
 
     def open(self, index: int, file: DraftFile) -> Media:

@@ -12,7 +12,8 @@ from models.media.footage.time_range import Bound, TimeRange, divide
 from models.selection import Selection
 from models.tasks.scan.timeline import Timeline
 from models.utils.pages import parse_pages
-from webapp.store.conversation import Entry, File, StoredScan, StoredText
+from webapp.store.conversation import Entry, File, StoredScan
+from webapp.store.notes import StoredNotes
 
 
 class DraftFile(BaseModel):
@@ -57,7 +58,7 @@ class Draft(BaseModel):
     text: str = ""
     files: list[DraftFile] = []
     range: RangeFields = RangeFields()
-    notes: list[StoredText] = []  # on how a scan's range was read
+    notes: StoredNotes = []  # on how a scan's range was read
 
 
 def checked_pages(typed: str) -> str:

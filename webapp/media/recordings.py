@@ -10,13 +10,12 @@ from models.media.footage.recordings import (
     check_clock,
     clock_notes,
     corrected,
-    is_clock_note,
     starting_at,
     starts,
 )
 from models.media.footage.time_range import TimeRange
+from models.notes import Note, Text
 from models.tasks.scan.timeline import Timeline
-from models.utils.i18n import Text
 from models.utils.time_of_day import as_clock
 from webapp.media.drafts import DraftFile
 from webapp.store.conversation import Conversation, Entry, File, stale
@@ -87,5 +86,5 @@ def correct_scan(entry: Entry, timeline: Timeline, clock: str) -> Timeline:
         raise UserError("The scan is running. Correct its time once it has finished, or stop it first.")
     entry.scan.options = entry.scan.options.model_copy(update={"clock": clock})
     files = starting_at(timeline.files, clock)
-    others = [note for note in timeline.notes if not is_clock_note(note)]
+    others = [note for note in timeline.notes if Note.of(note).code != "clock"]
     return replace(timeline, files=files, notes=[*clock_notes(files), *others])

@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse, Response
 
 from models.conversation import Progress
 from models.errors import UserError
+from models.notes import Text
 from models.serving.answer import Answer
-from models.utils.i18n import Text
 from models.utils.units import format_time
 from webapp.auth import usage
 from webapp.auth.access import ANONYMOUS

@@ -2,7 +2,7 @@
 
 from gradio import media
 
-from models.utils.i18n import Text
+from models.notes import Text
 
 EXAMPLES: list[tuple[Text, str | None]] = [
     (Text("Describe this video."), media.get_video("world.mp4")),

@@ -8,11 +8,11 @@ from html import escape
 from typing import Any
 
 from models.media.footage.sequence import with_times
+from models.notes import Note
 from models.speech.prompt import as_text
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.report import Thumbnails, as_html
 from models.tasks.scan.timeline import Timeline
-from models.utils.i18n import Text
 from models.utils.time_of_day import later
 from models.utils.units import format_time
 from webapp.http.language import Translator
@@ -65,7 +65,10 @@ def scan_as(
     ending: str, scan: StoredScan, timeline: Timeline, t: Translator, thumbnails: Thumbnails = lambda _: b""
 ) -> str:
     """In one of the formats of `scan --output`."""
-    notes = [*timeline.notes, *[Text("This scan is not finished.")] * (scan.state != "finished")]
+    notes = [
+        *timeline.notes,
+        *[Note("This scan is not finished.", "scan_unfinished", "missed")] * (scan.state != "finished"),
+    ]
     if ending == ".html":
         return as_html(replace(timeline, notes=notes), thumbnails, t)
     return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))

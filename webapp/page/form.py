@@ -12,8 +12,7 @@ from models.checkpoints.catalogue import MODELS
 from models.hardware import gpus
 from models.hardware.cards import MOST_CARDS
 from models.settings import Settings
-from webapp.http.field_names import CHOICES
-from webapp.http.language import Translator
+from webapp.http.language import CHOICES, Translator
 from webapp.page import saved_settings
 from webapp.page.widgets import Changes
 from webapp.state import AppState

@@ -44,7 +44,7 @@ class GradioGuard:
             limit = self.state.manager.settings.max_upload
             if (size := int(request.headers.get("content-length", 0))) > limit + MIB:
                 raise UserError(
-                    "The upload is {size}, and --max-upload is {limit}.",
+                    "The upload is {size}, and {@max_upload} is {limit}.",
                     "too_large",
                     size=format_size(size),
                     limit=format_size(limit),

@@ -11,13 +11,14 @@ from markupsafe import Markup
 
 from models.conversation import Progress
 from models.hardware import cards
+from models.notes import is_routine
 from models.tasks.pace import TaskProgress
 from models.tasks.scan import report
 from models.tasks.scan.formats import ENDINGS
 from models.utils.time_of_day import readable
 from models.utils.units import format_size, format_time
 from webapp.http.language import preferred, translator
-from webapp.page import boxes, markdown, notes, run, seen
+from webapp.page import boxes, markdown, run, seen
 from webapp.page.labels import Labels, frame_address, tenths
 
 STATIC, TEMPLATES = (Path(__file__).with_name(name) for name in ("static", "templates"))
@@ -41,11 +42,11 @@ class Templates:
             labels=self.labels,
             seen=seen,
             run=run,
-            split_notes=notes.split,
             box_figures=boxes.figures,
             frame_address=frame_address,
             scan_formats=ENDINGS,
         )
+        self._environment.tests.update(routine=is_routine)
         self._environment.filters.update(
             t=self.t,
             markdown=markdown.render,

@@ -6,8 +6,8 @@ import gradio as gr
 from fastapi import FastAPI
 
 from models.conversation import Progress
+from models.notes import Text
 from models.tasks.clips import PAD_SECONDS
-from models.utils.i18n import Text
 from webapp.page import activity, gradio_internals, markdown
 from webapp.page.chat import Chat
 from webapp.page.html import STATIC, Templates, templates_in

@@ -13,9 +13,9 @@ from models.checkpoints.catalogue import MODELS
 from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.hardware.cards import Card, imagined
+from models.notes import Text, two_sentences
 from models.placement.plan import Plan
 from models.settings import Settings
-from models.utils.i18n import Text, two_sentences
 from webapp.http import logs
 from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form

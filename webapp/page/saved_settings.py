@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from models.errors import UserError
+from models.notes import Text, listed, option_name
 from models.settings import Generation, Settings, flag
-from models.utils.i18n import Text
 from webapp.auth.access import NOBODY
 from webapp.state import AppState
 from webapp.store.history import preferences_row
@@ -31,7 +31,8 @@ def at_start(state: AppState, settings: Settings, given: Collection[str]) -> Set
             note(
                 state,
                 Text(
-                    "The model and placement that were applied in the page are for another --backend, and are not used."
+                    "The model and placement that were applied in the page are for another {@backend}, and are not "
+                    "used."
                 ),
             )
     if "model" in given and settings.model != saved.get("model"):
@@ -63,10 +64,10 @@ def fallbacks(wanted: Settings, settings: Settings) -> Iterator[Settings]:
 
 
 def passed_over(wanted: Settings, loaded: Settings, error: UserError) -> Text:
-    names = [flag(name) for name in Settings.model_fields if getattr(wanted, name) != getattr(loaded, name)]
+    names = [option_name(name) for name in Settings.model_fields if getattr(wanted, name) != getattr(loaded, name)]
     return Text(
         "These settings saved from the page no longer load, and are passed over: {flags}. {cause}",
-        flags=", ".join(names),
+        flags=listed(names),
         cause=error,
     )
 

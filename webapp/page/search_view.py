@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from models.errors import UserError
-from models.media.footage.recordings import is_clock_note
+from models.notes import Note
 from models.selection import Selection
 from models.tasks.search.results import Result
 from webapp.media.drafts import DraftFile
@@ -42,7 +42,7 @@ class SearchView:
             "running": bool(progress),
             "status": view.error(job.error) if job.error else step,
             "results": [self._result(job, result) for result in findings.results],
-            "notes": view.notes([note for note in findings.notes if not is_clock_note(note)]),
+            "notes": view.notes([note for note in findings.notes if Note.of(note).code != "clock"]),
         }
 
     @staticmethod

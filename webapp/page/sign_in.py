@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 
 from models.conversation import Sender
 from models.errors import UserError
-from models.utils.i18n import Text
+from models.notes import Text
 from webapp.auth.access import SESSION_COOKIE
 from webapp.auth.middleware import TAB_HEADER
 from webapp.auth.sessions import SESSION_SECONDS

@@ -27,8 +27,8 @@ from models.media.footage.time_range import TimeRange, divide
 from models.media.loader import MediaLoader
 from models.media.selection import frame_at
 from models.media.source import Excerpt, Media, View, shrink
+from models.notes import Text
 from models.selection import Crop, Selection
-from models.utils.i18n import Text
 from models.utils.scratch import Scratch
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time

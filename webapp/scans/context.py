@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from models.media.footage.coverage import Gap
+from models.notes import Note, Text
 from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
 from models.tasks.scan.timeline import Timeline
-from models.utils.i18n import Text
 from models.utils.time_of_day import as_iso, readable, times_named
 from models.utils.units import format_time
 from webapp.store.conversation import StoredScan
@@ -34,21 +34,35 @@ def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int
     """The text, in about so many tokens at most, and the notes that say what it lacks."""
     notes = []
     if asked.state != "finished":
-        notes.append(Text("The scan is not finished, so the model was told only what it has found so far."))
+        notes.append(
+            Note(
+                "The scan is not finished, so the model was told only what it has found so far.",
+                "scan_unfinished",
+                "missed",
+            )
+        )
     unseen = _gaps_asked_about(timeline, question)
     whole = "\n".join([*map(say_gap, unseen), _opening(timeline, asked)])
     notes += map(_note_gap, unseen)
     opening = _shortened(whole, tokens if not timeline.windows else tokens * 2 // 3)
     if opening != whole:
-        notes.append(Text("The scan's summary is too long for the context, so the model was given only its beginning."))
+        notes.append(
+            Note(
+                "The scan's summary is too long for the context, so the model was given only its beginning.",
+                "summary_cut_off",
+                "missed",
+            )
+        )
     lines, gaps = _lines(timeline, asked), _text("Only some lines of the timeline follow.")
     kept = _most_useful(lines, question, places_named(timeline, question), tokens - _tokens(opening) - _tokens(gaps))
     if len(kept) < len(lines):
         opening += "\n" + gaps
         notes.append(
-            Text(
+            Note(
                 "The scan's timeline is too long for the context, so the model was given {count:,} of its {total:,} "
                 "lines, chosen for this question.",
+                "timeline_cut_off",
+                "missed",
                 count=len(kept),
                 total=len(lines),
             )
@@ -120,8 +134,10 @@ def _gaps_asked_about(timeline: Timeline, question: str) -> list[Gap]:
 
 def _note_gap(gap: Gap) -> Text:
     start, end = (readable(as_iso(moment), with_date=True) for moment in (gap.start, gap.end))
-    return Text(
+    return Note(
         "Nothing was recorded from {start} to {end}{camera}.",
+        "gap",
+        "missed",
         start=start,
         end=end,
         camera=f" ({gap.camera})" * bool(gap.camera),

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from models.conversation import Progress
 from models.errors import UserError, unavailable
+from models.notes import Text
 from models.tasks.footage import Videos
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.runner import WindowResult
 from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import Timeline, Window
 from models.utils.cache import Cache
-from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.scans.store import ScanStore, Snapshot
 from webapp.state import AppState

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from models.conversation import Progress
 from models.errors import UserError, unavailable
+from models.notes import Text
 from models.tasks.footage import Videos
 from models.tasks.inputs import say_passed_over
 from models.tasks.pace import TaskProgress
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Search
-from models.utils.i18n import Text
 from models.utils.slots import CancelledError, Slots
 from webapp.media import picker
 from webapp.media.attachments import Attacher

@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from models.tasks.scan.timeline import Timeline, Window
-from models.utils.i18n import Text
 from models.utils.lru import Lru
+from webapp.store.notes import read_notes, write_notes
 
 _TIMELINE = TypeAdapter(Timeline)
 _loaded: Lru[Timeline] = Lru(50_000)  # windows and cues
@@ -59,7 +59,7 @@ class ScanStore:
         (self.folder / self.thumbnail(window)).write_bytes(picture)
 
     def save(self, timeline: Timeline) -> None:
-        fields = asdict(replace(timeline, notes=[])) | {"notes": [Text(note).to_json() for note in timeline.notes]}
+        fields = asdict(replace(timeline, notes=[])) | {"notes": write_notes(timeline.notes)}
         unfinished = self._path.with_suffix(".part")
         unfinished.write_bytes(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
         unfinished.replace(self._path)
@@ -72,7 +72,7 @@ class ScanStore:
             if (timeline := _loaded.get((self._path, revision))) is None:
                 fields = json.loads(self._path.read_bytes())
                 timeline = _TIMELINE.validate_python(fields | {"notes": []})
-                timeline.notes = [Text.from_json(note) for note in fields["notes"]]
+                timeline.notes = [*read_notes(fields["notes"])]
                 _loaded.put((self._path, revision), timeline, 100 + len(timeline.windows) + len(timeline.transcript))
         except (FileNotFoundError, ValueError):
             return Snapshot("", Timeline())

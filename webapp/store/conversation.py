@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SerializerFunctionWrapHandler, WrapSerializer
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from models.conversation import Kind, Reply
 from models.errors import UserError
@@ -14,13 +14,8 @@ from models.media.footage.time_range import Bound
 from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.timeline import ScanOptions
-from models.utils.i18n import Text
+from webapp.store.notes import StoredNotes, StoredText
 
-StoredText = Annotated[
-    Text,
-    PlainValidator(lambda value: Text.from_json(value) if isinstance(value, dict) else Text(value)),
-    PlainSerializer(Text.to_json),
-]
 NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint", "prediction_tokens")  # of a reply
 STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript", "drafted_tokens", "accepted_tokens")
 TITLE_LENGTH = 60
@@ -92,7 +87,7 @@ class StoredScan(BaseModel):
     generation: Generation
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     given: list[str] = []  # the settings of `generation` that the user set, even if to their defaults
-    notes: list[StoredText] = []  # on what the chosen folders hold besides the files
+    notes: StoredNotes = []  # on what the chosen folders hold besides the files
 
     @property
     def asked_generation(self) -> Generation:
@@ -110,12 +105,12 @@ class Entry(BaseModel):
     files: list[File] = []
     focus: list[File] = []  # earlier videos or documents, with the selection that holds for this question alone
     time_range: tuple[Bound, Bound] | None = None  # as it was typed
-    range_notes: list[StoredText] | None = None  # how that was read, and what it misses
+    range_notes: StoredNotes | None = None  # how that was read, and what it misses
 
     # An answer's.
     reasoning: str = ""  # shown and exported, but never sent to a model
     reply: StoredReply | None = None
-    notes: list[StoredText] = []  # the reply's, with their templates
+    notes: StoredNotes = []  # the reply's, with their templates
     strips: list[Strip] = []
     frames: list[File] = []  # of a scan, which went with the question after all the conversation's own files
     error: StoredText | None = None  # what ended it

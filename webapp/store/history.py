@@ -48,7 +48,7 @@ class History:
                     _upgrade(db)
         except (sqlite3.OperationalError, OSError) as error:  # locked, full or read-only, but not damaged
             raise UserError(
-                "{path} cannot be opened ({cause}). Put that right, or use another --data-dir.",
+                "{path} cannot be opened ({cause}). Put that right, or use another {@data_dir}.",
                 path=path,
                 cause=gist(error),
             ) from None
@@ -61,7 +61,7 @@ class History:
             ) from None
         if version > FORMAT_VERSION:
             raise UserError(
-                "{path} has format {version}, from a newer ShardChat. Upgrade, or use another --data-dir.",
+                "{path} has format {version}, from a newer ShardChat. Upgrade, or use another {@data_dir}.",
                 path=path,
                 version=version,
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from models.errors import UserError
-from models.utils.i18n import Text
+from models.notes import Text
 from webapp.store.conversation import Conversation, Entry
 from webapp.store.folder import Store
 

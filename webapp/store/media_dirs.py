@@ -28,7 +28,7 @@ class MediaDirs:
         A refusal calls it `name`, and tells nothing about what exists outside the folders.
         """
         if (path := path_of(url)) is None or not self.allows(real := _real(path)):
-            raise UserError("'{name}' is not under a --media-dir folder of this server.", "forbidden", name=name)
+            raise UserError("'{name}' is not under a {@media_dir} folder of this server.", "forbidden", name=name)
         if not os.path.exists(real):
             raise UserError(
                 "'{name}' is no longer where it was on the server. It has been moved, renamed or deleted.", name=name
@@ -55,5 +55,5 @@ def _root(folder: Path) -> Path:
     try:
         os.scandir(root := _real(folder.expanduser())).close()
     except OSError as error:
-        raise UserError("--media-dir {folder} cannot be used: {cause}.", folder=folder, cause=error.strerror) from None
+        raise UserError("{@media_dir:{folder}} cannot be used: {cause}.", folder=folder, cause=error.strerror) from None
     return root

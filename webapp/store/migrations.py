@@ -9,31 +9,31 @@ from collections.abc import Callable
 from typing import Any
 
 from models.errors import UserError
-from models.utils.i18n import Text
+from models.notes import Text
 from webapp.store.conversation import File
 
 DurationOf = Callable[[str, str, File], float]  # of a video, given its owner and its conversation
 
 # Every note that a reply could have in format 1, which stored only the English sentence.
 STORED_AS_SENTENCES = [
-    Text("Sampled {count} frames of '{name}' at {width}x{height}, from {start} to {end}."),
-    Text("This model takes one picture, so it was shown the middle frame of '{name}', at {start}."),
-    Text("This model takes one picture, so it was shown only the latest, '{name}'."),
-    Text("'{name}' is cut off at {duration}, and was used up to there."),
-    Text("'{name}' was dropped with them."),
-    Text("Earlier attachments were sampled again, more coarsely, to make room."),
-    Text("The conversation outgrew the context of {context:,} tokens: {count} earlier messages were dropped."),
-    Text("The answer stopped at the end of the context, {context:,} tokens."),
-    Text("The request reached its time limit of {seconds:g} seconds (--time-limit)."),
-    Text("A card ran out of memory, so the caches were freed and the request was tried again with less."),
+    "Sampled {count} frames of '{name}' at {width}x{height}, from {start} to {end}.",
+    "This model takes one picture, so it was shown the middle frame of '{name}', at {start}.",
+    "This model takes one picture, so it was shown only the latest, '{name}'.",
+    "'{name}' is cut off at {duration}, and was used up to there.",
+    "'{name}' was dropped with them.",
+    "Earlier attachments were sampled again, more coarsely, to make room.",
+    "The conversation outgrew the context of {context:,} tokens: {count} earlier messages were dropped.",
+    "The answer stopped at the end of the context, {context:,} tokens.",
+    "The request reached its time limit of {seconds:g} seconds (--time-limit).",
+    "A card ran out of memory, so the caches were freed and the request was tried again with less.",
 ]
 # The notes that format 3 words otherwise, by their templates in format 2.
 REWORDED = {
-    "No more fit at a readable size. Choose other pages with --pages, or with From and To in the page.": Text(
+    "No more fit at a readable size. Choose other pages with --pages, or with From and To in the page.": (
         "No more fit at a readable size. Choose other pages with --pages."
     ),
     "'{name}' was shrunk from {size} to {shrunk}. For small details, ask about a part: "
-    "drag a box on it in the page, or give --crop.": Text(
+    "drag a box on it in the page, or give --crop.": (
         "'{name}' was shrunk from {size} to {shrunk}. For small details, ask about a part of it (--crop)."
     ),
 }
@@ -97,7 +97,7 @@ def entries_in_format_3(entries: list[dict[str, Any]], duration_of: Callable[[Fi
 
 def _reworded(note: dict[str, Any]) -> dict[str, Any]:
     values = {name: _reworded(value) if isinstance(value, dict) else value for name, value in note["values"].items()}
-    return {"template": str(REWORDED.get(note["template"], note["template"])), "values": values}
+    return {"template": REWORDED.get(note["template"], note["template"]), "values": values}
 
 
 def _with_selection(stored: dict[str, Any]) -> dict[str, Any]:
@@ -126,11 +126,11 @@ def _placed(files: list[dict[str, Any]], duration_of: Callable[[File], float]) -
 def with_template(sentence: str) -> Text:
     """A sentence that fits no template is shown as it is, in every language."""
     for known in STORED_AS_SENTENCES:
-        pieces = list(string.Formatter().parse(known.template))
+        pieces = list(string.Formatter().parse(known))
         fields = {name: FIELDS[spec or ""] for _, name, spec, _ in pieces if name}
         pattern = "".join(
             re.escape(words) + (f"(?P<{name}>{fields[name][0]})" if name else "") for words, name, *_ in pieces
         )
         if found := re.fullmatch(pattern, sentence, re.DOTALL):
-            return Text(known.template, **{name: read(found[name]) for name, (_, read) in fields.items()})
+            return Text(known, **{name: read(found[name]) for name, (_, read) in fields.items()})
     return Text(sentence)

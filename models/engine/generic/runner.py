@@ -14,7 +14,7 @@ from ...conversation import Message
 from ...errors import UserError, gist
 from ...families.base import Batch
 from ...families.generic import TRIAL_SIDE, TRIAL_TEXT, Clip, Generic
-from ...utils.i18n import Text
+from ...notes import Text
 from .. import memory
 from ..loading.loader import Loaded
 from ..transfer import activate, put

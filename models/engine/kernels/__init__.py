@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 
 from ...errors import gist
-from ...utils.i18n import Text
+from ...notes import Text
 from .. import memory
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ...checkpoints.formats import INT8_ROWS
-from ...utils.i18n import Text
+from ...notes import Text
 from .. import attention
 from ..decode import BatchStates, DecodeBatch
 from ..kv_cache import Layout, Row

@@ -98,8 +98,8 @@ def _attach(layer: Any, lora: Lora, adapter: Adapter, dtype: torch.dtype) -> Non
     """Makes the layer give `output * gain + up(down(inputs)) + shift`."""
     if init := adapter.subtracting_init:
         raise UserError(
-            "The adapter {name} changes its base's weights ({init}), so that base cannot be quantized. "
-            "Use --quantize none, or have peft convert it to plain LoRA.",
+            "The adapter {name} changes its base's weights ({init}), so that base cannot be quantized.[ Use "
+            "{@quantize:none}, or have peft convert it to plain LoRA.]",
             name=adapter.name,
             init=init,
         )

@@ -10,8 +10,8 @@ from ...errors import gist
 from ...families.base import Family
 from ...families.draft_head import DraftHead
 from ...families.weights import Piece, SavedMatrix
+from ...notes import Note
 from ...placement.plan import Plan
-from ...utils.i18n import Text
 from .. import memory
 
 
@@ -30,7 +30,11 @@ def load_draft_head(family: Family, plan: Plan, model: Any, device: torch.device
         if isinstance(error, torch.OutOfMemoryError) or memory.is_fault(error):
             raise
         plan.notes.append(
-            Text("The checkpoint's draft head is damaged, so answers come without it ({cause}).", cause=gist(error))
+            Note(
+                "The checkpoint's draft head is damaged, so answers come without it ({cause}).",
+                "no_draft_head",
+                cause=gist(error),
+            )
         )
         return None
     head.shift_norms()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...checkpoints import manifest
 from ...families.base import Family
 from ...families.pretrained import say_spare
-from ...utils.i18n import Text
+from ...notes import Note, Text
 
 NAMED_WEIGHTS = 12
 
@@ -41,7 +41,11 @@ def account_for(model: Any, family: Family, folder: Path) -> list[Text]:
     modules = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in sorted(unused | ignored))
     names = [*manifest.unread_weight_files(folder, family.checkpoint.adapter_config is not None), *modules]
     listed = ", ".join(names[:NAMED_WEIGHTS]) + (", …" if len(names) > NAMED_WEIGHTS else "")
-    return [Text("These weights of {model} are not used: {names}.", model=family.name, names=listed)] if names else []
+    return (
+        [Note("These weights of {model} are not used: {names}.", "weights_unused", model=family.name, names=listed)]
+        if names
+        else []
+    )
 
 
 def _scale_activation(model: Any, name: str, scales: Tensor) -> None:

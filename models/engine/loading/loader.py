@@ -31,10 +31,10 @@ from ...families.pretrained import read_generation_config, say_lacking
 from ...families.storage import Storage, storage_of
 from ...hardware.allocator import release_cached_memory
 from ...hardware.cards import Card, Place, label, relative_speeds
+from ...notes import Note
 from ...placement.plan import Plan
 from ...settings import Settings
 from ...thinking import Thinking
-from ...utils.i18n import Text
 from ...utils.scratch import Scratch
 from .. import attention
 from ..transfer import CPU, Transfers, broken_route
@@ -95,7 +95,9 @@ def load(
     dtype = getattr(torch, plan.dtype)
     if plan.attention == "flash" and (fault := attention.flash_fault(used, dtype)):
         plan.attention = "sdpa"
-        plan.notes.append(Text("Attention uses SDPA: flash-attn failed its trial call ({cause}).", cause=fault))
+        plan.notes.append(
+            Note("Attention uses SDPA: flash-attn failed its trial call ({cause}).", "flash_failed", cause=fault)
+        )
     transfers = _test_transfers(plan, settings, used, {device: label(place) for place, device in devices.items()})
 
     own: dict[str, Any] = {"attn_implementation": attention.NAMES[plan.attention]} if family.batched else {}
@@ -191,7 +193,7 @@ def _open(family: Family, folders: list[Path], settings: Settings, report: Calla
                 (folders[0] / name).write_text(json.dumps(config))
         if not processor_files.has_tokenizer(folders[-1]):  # transformers would make up an empty one
             raise UserError(
-                "{model} has no tokenizer. Name the model that it was trained from with --base-model.",
+                "{model} has no tokenizer.[ Name the model that it was trained from with {@base_model}.]",
                 model=family.text_checkpoint.name,
             )
         try:
@@ -200,8 +202,8 @@ def _open(family: Family, folders: list[Path], settings: Settings, report: Calla
             raise
         except Exception as error:  # a file is missing or cut off
             raise UserError(
-                "The tokenizer or processor of {model} could not be loaded ({cause}). "
-                "If training left them out, name the model that it began from with --base-model.",
+                "The tokenizer or processor of {model} could not be loaded ({cause}).[ If training left them out, name"
+                " the model that it began from with {@base_model}.]",
                 model=family.name,
                 cause=gist(error),
             ) from error
@@ -244,26 +246,35 @@ def _test_transfers(
     size = plan.shape.chunk * plan.footprint.width * 2 // len(used)
     test = functools.partial(broken_route, transfers, used, size, names.__getitem__)
     if transfers.through_host:
-        plan.notes.append(Text("Data goes between the cards through host memory, as --transfer host asks."))
+        plan.notes.append(
+            Note(
+                "Data goes between the cards through host memory, as {@transfer:host} asks.", "host_transfer", "routine"
+            )
+        )
     elif not (route := test()):
         return transfers
     elif settings.transfer == "direct":
         plan.notes.append(
-            Text("Copies {route} arrive corrupted, so with --transfer direct the answers will be wrong.", route=route)
+            Note(
+                "Copies {route} arrive corrupted, so with {@transfer:direct} the answers will be wrong.",
+                "corrupt_copies",
+                route=route,
+            )
         )
         return transfers
     else:
         transfers.through_host = True
         plan.notes.append(
-            Text(
+            Note(
                 "Copies {route} arrive corrupted, so data goes through host memory instead. "
                 "The likely cause is IOMMU or PCIe ACS, which the BIOS can turn off.",
+                "corrupt_copies",
                 route=route,
             )
         )
     if route := test():
         raise UserError(
-            "Copies {route} arrive corrupted even through host memory. Leave those cards out of --gpus.", route=route
+            "Copies {route} arrive corrupted even through host memory.[ Leave those cards out of {@gpus}.]", route=route
         )
     return transfers
 

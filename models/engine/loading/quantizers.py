@@ -20,8 +20,8 @@ from ...checkpoints.formats import method_of
 from ...errors import UserError, gist
 from ...families.base import Family
 from ...families.names import is_within
+from ...notes import Note
 from ...placement.plan import Plan
-from ...utils.i18n import Text
 from ..transfer import activate
 
 PORTABLE = {"gptq": "gptq_torch", "awq": "torch_awq"}  # gptqmodel's kernels in plain PyTorch
@@ -56,8 +56,8 @@ def prove(family: Family, plan: Plan, packing: dict[str, Any], devices: list[tor
         raise
     except Exception as error:  # an extension built for another torch fails in many ways
         raise UserError(
-            "{model} needs {package}, which does not work with torch {version} ({cause}). "
-            "Install a build for this torch; `doctor` says how.",
+            "{model} needs {package}, which does not work with torch {version} ({cause}). Install a build for this "
+            "torch[; `{@doctor}` says how].",
             model=checkpoint.name,
             package=KERNEL_PACKAGES[method][0],
             version=torch.__version__,
@@ -111,7 +111,11 @@ def _working_kernel(packing: dict[str, Any], method: str, plan: Plan, devices: l
     except Exception as error:
         _trial(packing | (backend := {"backend": PORTABLE[method]}), plan, devices)
         plan.notes.append(
-            Text("gptqmodel's fast kernel failed its trial call ({cause}), so its slow one is used.", cause=gist(error))
+            Note(
+                "gptqmodel's fast kernel failed its trial call ({cause}), so its slow one is used.",
+                "slow_kernel",
+                cause=gist(error),
+            )
         )
         return backend
     return {}

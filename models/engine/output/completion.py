@@ -9,8 +9,8 @@ from typing import Any
 from ...conversation import Delta, Event, FinishReason, Reply, Request, TokenLogprob, ToolCall
 from ...families.base import Family
 from ...media.fit.fitter import Prompt, Room, too_long
+from ...notes import Note
 from ...placement.plan import Plan
-from ...utils.i18n import Text
 from . import sampler
 from .detokenizer import Detokenizer
 from .grammar import Constraint, GrammarCompiler
@@ -52,7 +52,13 @@ class Completion:
         if request.tools or request.schema is not None:
             self._constraint = Constraint(self.engine.compiler, request, call_format or "json")
         if '"description": "' in json.dumps(request.schema):
-            self._notes.append(Text("The model was not shown the schema's descriptions. Put them in the prompt."))
+            self._notes.append(
+                Note(
+                    "The model was not shown the schema's descriptions. Put them in the prompt.",
+                    "schema_descriptions",
+                    "missed",
+                )
+            )
         return request
 
     def begin(self, family: Family, prompt: Prompt, decoder_start: list[int] | None = None) -> None:
@@ -131,7 +137,12 @@ class Completion:
         elif reason == "length" and count < self.request.generation.max_new_tokens:
             context = self.engine.plan.shape.context
             reply.notes.append(
-                Text("The answer stopped at the end of the context, {context:,} tokens.", context=context)
+                Note(
+                    "The answer stopped at the end of the context, {context:,} tokens.",
+                    "context_ended",
+                    "missed",
+                    context=context,
+                )
             )
         if count > 1:
             reply.tokens_per_second = (count - 1) / (time.monotonic() - self.first_token_at)

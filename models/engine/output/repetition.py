@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from ...utils.i18n import Text
+from ...notes import Note
 
 LOOP_TOKENS = 400  # an answer is in a loop once so many tokens say one thing, to the letter, again and again
 TABLE_TOKENS = 4000  # the same for a table or a run of numbers, whose rows may well be all alike
@@ -12,9 +12,10 @@ CHECK_EVERY = 16  # tokens
 LONGEST_TOKEN = 8  # characters. Another server may send many tokens in one piece
 CELLS = re.compile(r"[|\t&]|</?t[dhr]\b|<\w+cel>|\S[,;]\S.*\n|\n.*\S[,;]\S")
 NUMBERS = re.compile(r"(?=.*\d)(?=.*[\s,;])[\W\d]+", re.DOTALL)
-LOOPED = Text(
-    "The model kept repeating the same words, so the answer was ended there. "
-    "Ask in another way, or raise --repetition-penalty or --temperature."
+LOOPED = Note(
+    "The model kept repeating the same words, so the answer was ended there. Ask in another way[, or raise "
+    "{@repetition_penalty} or {@temperature}].",
+    "looped",
 )
 
 

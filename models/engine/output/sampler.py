@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ...conversation import Request
 from ...errors import UserError
+from ...notes import Text
 from ...settings import Generation
-from ...utils.i18n import Text
 from ..transfer import put
 
 NOT_FINITE = -1  # stands for the token of a row whose logits hold NaN or infinity
@@ -137,8 +137,10 @@ def _draw(scores: Tensor, states: list[SamplingState], width: int) -> Tensor:
 
 def not_finite(dtype: str) -> UserError:
     cause = (
-        Text("float16 has probably overflowed: try --dtype bfloat16 or --dtype float32.")
+        Text("float16 has probably overflowed[: try {@dtype:bfloat16} or {@dtype:float32}].")
         if dtype == "float16"
-        else Text("The likely cause is damaged weights or a faulty card: run `doctor`, and download the model again.")
+        else Text(
+            "The likely cause is damaged weights or a faulty card[: run `{@doctor}`, and download the model again]."
+        )
     )
     return UserError("The model produced NaN or infinite logits. {cause}", "unavailable", cause=cause)

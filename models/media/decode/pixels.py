@@ -110,12 +110,12 @@ def read_with_decord(path: Path, source: Source, frames: list[int]) -> Iterator[
     try:
         import decord
     except ImportError:
-        raise UnreadableError("decord is not installed here; use --video-reader pyav") from None
+        raise UnreadableError("decord is not installed here[; use {@video_reader:pyav}]") from None
     try:
         reader = decord.VideoReader(str(path))
         if len(reader) != len(source.times):
-            raise UnreadableError("decord miscounts its frames; use --video-reader pyav")
+            raise UnreadableError("decord miscounts its frames[; use {@video_reader:pyav}]")
         for frame in frames:
             yield Image.fromarray(reader[frame].asnumpy())
     except (decord.DECORDError, RuntimeError):
-        raise UnreadableError("decord cannot decode it; use --video-reader pyav") from None
+        raise UnreadableError("decord cannot decode it[; use {@video_reader:pyav}]") from None

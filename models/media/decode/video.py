@@ -154,7 +154,7 @@ def _is_footage(stream: Any) -> bool:
 def _check_length(time: float, longest: float) -> None:
     if time > longest:
         raise UnreadableError(
-            "it is longer than {limit}, the limit that --max-duration sets", limit=format_time(longest)
+            "it is longer than {limit}, the limit that {@max_duration} sets", limit=format_time(longest)
         )
 
 

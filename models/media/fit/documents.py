@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ...utils.i18n import Text
+from ...notes import Level, Note
 from ...utils.pages import chosen_pages, format_pages
 from ..source import Media, View
 from .budget import Bounds
@@ -77,30 +77,43 @@ def describe(view: View) -> list[str]:
     source, name = view.media.source, view.media.attachment.name
     numbers = format_pages(page.media.source.pages[0].number for page in view.pages)
     values = {"pages": numbers, "count": source.page_count, "name": name}
+    level: Level = "missed" if lacks_pages(view) else "routine"
     notes: list[str] = [
-        Text("The model was shown pages {pages} of {count} of '{name}'.", **values)
+        Note("The model was shown pages {pages} of {count} of '{name}'.", "pages_shown", level, **values)
         if len(view.pages) > 1
-        else Text("The model was shown page {pages} of {count} of '{name}'.", **values)
+        else Note("The model was shown page {pages} of {count} of '{name}'.", "pages_shown", level, **values)
     ]
     if lacks_pages(view):
         interest = view.media.attachment.interest
         notes.append(
-            Text("No more fit at a readable size, so those were chosen by the question. Choose others with --pages.")
+            Note(
+                "No more fit at a readable size, so those were chosen by the question.[ Choose others with {@pages}.]",
+                "pages_left_out",
+                "missed",
+            )
             if interest and interest.pages
-            else Text("No more fit at a readable size. Choose other pages with --pages.")
+            else Note("No more fit at a readable size.[ Choose other pages with {@pages}.]", "pages_left_out", "missed")
         )
     if small := next(filter(_is_small, view.pages), None):
         notes.append(
-            Text(
-                "At {width}x{height}, small print in '{name}' may be unreadable. "
-                "A larger --context or --max-pixels gives a page more room.",
+            Note(
+                "At {width}x{height}, small print in '{name}' may be unreadable. A larger [{@context} or "
+                "]{@max_pixels} gives a page more room.",
+                "small_print",
                 width=small.width,
                 height=small.height,
                 name=name,
             )
         )
     if source.embedded_files:
-        notes.append(Text("'{name}' has files embedded in it, which the model was not shown.", name=name))
+        notes.append(
+            Note(
+                "'{name}' has files embedded in it, which the model was not shown.",
+                "embedded_files",
+                "missed",
+                name=name,
+            )
+        )
     return notes
 
 

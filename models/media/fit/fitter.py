@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ...conversation import Attachment, Message, Request, Shown
 from ...errors import InterestWantedError, UserError
+from ...notes import Note, Text
 from ...settings import Generation
-from ...utils.i18n import Text
 from ..loader import MediaLoader, Report
 from ..source import Media, View
 from . import budget, documents, moments, sampling
@@ -286,8 +286,8 @@ def _bounds(media: Media, tokens: int, generation: Generation, room: Room) -> bu
 
 def too_long(tokens: int, room: Room, is_estimate: bool = False) -> UserError:
     return UserError(
-        "The prompt is {count} tokens long, and the context holds {context} with the answer. "
-        "Shorten it, or raise --context.",
+        "The prompt is {count} tokens long, and the context holds {context} with the answer. Shorten it[, or raise "
+        "{@context}].",
         "context_length_exceeded",
         count=Text("about {count}", count=tokens) if is_estimate else tokens,
         context=room.context,
@@ -320,16 +320,25 @@ def _seen(model: PromptFormat, media: list[Media]) -> tuple[list[Media], list[st
     if model.sees != "one picture" or len(media) < 2:
         return media, []
     name = media[-1].attachment.name
-    return media[-1:], [Text("This model takes one picture, so it was shown only the latest, '{name}'.", name=name)]
+    return media[-1:], [
+        Note(
+            "This model takes one picture, so it was shown only the latest, '{name}'.",
+            "pictures_dropped",
+            "missed",
+            name=name,
+        )
+    ]
 
 
 def _say_dropped(gone: list[Message[Media]], room: Room) -> list[str]:
     if not gone:
         return []
-    outgrown = Text(
+    outgrown = Note(
         "The conversation outgrew the context of {context:,} tokens: {count} earlier messages were dropped.",
+        "messages_dropped",
+        "missed",
         context=room.context,
         count=len(gone),
     )
     names = [one.attachment.name for message in gone for one in message.attachments]
-    return [outgrown, *(Text("'{name}' was dropped with them.", name=name) for name in names)]
+    return [outgrown, *(Note("'{name}' was dropped with them.", "file_dropped", "missed", name=name) for name in names)]

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...conversation import Interest
+from ...notes import Note
 from ...settings import Generation
-from ...utils.i18n import Text
 from ..selection import SAMPLE_SECONDS, frame_at, span, span_seconds
 from ..source import Media, View
 from .budget import spread
@@ -119,11 +119,12 @@ def describe(view: View) -> list[str]:
     if not (view.is_uneven and interest):
         return []
     if interest.nearest:
-        return [Text("The frames of '{name}' were chosen by the question.", name=name)]
+        return [Note("The frames of '{name}' were chosen by the question.", "frames_by_question", "routine", name=name)]
     notes: list[str] = [
-        Text(
-            "Even frames would have left long gaps in '{name}', so they were spent where the picture changes "
-            "(events: {count:,}). --sampling even spreads them evenly.",
+        Note(
+            "Even frames would have left long gaps in '{name}', so they were spent where the picture changes (events: "
+            "{count:,}).[ {@sampling:even} spreads them evenly.]",
+            "frames_by_change",
             name=name,
             count=len(interest.events),
         )
@@ -132,5 +133,12 @@ def describe(view: View) -> list[str]:
     ends = ((event[0] - SAMPLE_SECONDS, event[-1] + SAMPLE_SECONDS) for event in interest.events)
     missed = sum(bisect.bisect_left(times, first) == bisect.bisect_right(times, last) for first, last in ends)
     if missed:
-        notes.append(Text("There was no frame left for {count:,} of the events. A scan sees all.", count=missed))
+        notes.append(
+            Note(
+                "There was no frame left for {count:,} of the events.[ A scan (`{@scan}`) sees all.]",
+                "events_left_out",
+                "missed",
+                count=missed,
+            )
+        )
     return notes

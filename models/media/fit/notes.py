@@ -1,6 +1,6 @@
 """Says what a model was shown of an attachment."""
 
-from ...utils.i18n import Text
+from ...notes import Note
 from ...utils.units import format_time
 from ..source import Media, View
 from . import documents, moments, sampling
@@ -14,7 +14,7 @@ def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> li
     Every reply says which pages the model has of a document that it lacks some of.
     """
     notes: list[str] = (
-        [Text("Earlier attachments were sampled again, more coarsely, to make room.")] if resampled else []
+        [Note("Earlier attachments were sampled again, more coarsely, to make room.", "resampled")] if resampled else []
     )
     told = [
         view
@@ -33,8 +33,10 @@ def describe(view: View) -> list[str]:
     notes: list[str] = []
     if view.kind == "video":
         notes.append(
-            Text(
+            Note(
                 "Sampled {count} frames of '{name}' at {width}x{height}, from {start} to {end}.",
+                "frames_sampled",
+                "routine",
                 count=len(times),
                 name=name,
                 width=view.width,
@@ -45,12 +47,20 @@ def describe(view: View) -> list[str]:
         )
     elif view.is_uneven:
         notes.append(
-            Text("The model was shown one frame of '{name}', at {time}.", name=name, time=format_time(times[0]))
+            Note(
+                "The model was shown one frame of '{name}', at {time}.",
+                "one_frame",
+                "routine",
+                name=name,
+                time=format_time(times[0]),
+            )
         )
     elif times:
         notes.append(
-            Text(
+            Note(
                 "This model takes one picture, so it was shown the middle frame of '{name}', at {start}.",
+                "middle_frame",
+                "missed",
                 name=name,
                 start=format_time(times[0]),
             )
@@ -58,11 +68,15 @@ def describe(view: View) -> list[str]:
     if view.pages:
         notes += documents.describe(view)
     elif view.media.attachment.selection.pages:
-        notes.append(Text("'{name}' has no pages to choose from, so the choice of pages was not applied.", name=name))
+        notes.append(
+            Note("'{name}' has no pages to choose from, so the choice of pages was not applied.", "no_pages", name=name)
+        )
     if others := len(view.media.source.original.other_tracks) * (view.media.source.original.track is None):
-        note = Text(
-            "'{name}' has other video tracks ({count}), such as a rear camera's, which the model was not shown. "
-            "A scan watches each.",
+        note = Note(
+            "'{name}' has other video tracks ({count}), such as a rear camera's, which the model was not shown.[ A "
+            "scan (`{@scan}`) watches each.]",
+            "other_tracks",
+            "missed",
             name=name,
             count=others,
         )
@@ -80,15 +94,21 @@ def describe_source(media: Media) -> list[str]:
     source, name = media.source, media.attachment.name
     notes = _describe_cutout(media)
     if source.original.is_preview:
-        notes.append(Text("'{name}' is a camera's raw file, so the preview in it was used.", name=name))
+        notes.append(Note("'{name}' is a camera's raw file, so the preview in it was used.", "raw_preview", name=name))
     if source.breaks:
         notes.append(
-            Text("The clock of '{name}' restarts or jumps, so its times count only what was recorded.", name=name)
+            Note(
+                "The clock of '{name}' restarts or jumps, so its times count only what was recorded.",
+                "clock_jumps",
+                name=name,
+            )
         )
     if source.cut_off:
         notes.append(
-            Text(
+            Note(
                 "'{name}' is cut off at {duration}, and was used up to there.",
+                "file_cut_off",
+                "missed",
                 name=name,
                 duration=format_time(source.duration),
             )
@@ -101,12 +121,20 @@ def _describe_cutout(media: Media) -> list[str]:
     notes: list[str] = []
     if origin.time is not None:
         notes.append(
-            Text("The model was shown one frame of '{name}', at {time}.", name=name, time=format_time(origin.time))
+            Note(
+                "The model was shown one frame of '{name}', at {time}.",
+                "one_frame",
+                "routine",
+                name=name,
+                time=format_time(origin.time),
+            )
         )
     if origin.crop:
         notes.append(
-            Text(
+            Note(
                 "The model was shown only the part {crop} of '{name}', which is {width}x{height}.",
+                "cropped",
+                "routine",
                 crop=str(origin.crop),
                 name=name,
                 width=origin.width,
@@ -121,8 +149,9 @@ def _describe_shrinking(view: View) -> list[str]:
     if source.kind != "image" or view.pages or max(source.width - view.width, source.height - view.height) < GRID:
         return []
     return [
-        Text(
-            "'{name}' was shrunk from {size} to {shrunk}. For small details, ask about a part of it (--crop).",
+        Note(
+            "'{name}' was shrunk from {size} to {shrunk}.[ For small details, ask about a part of it ({@crop}).]",
+            "shrunk",
             name=view.media.attachment.name,
             size=f"{source.width}x{source.height}",
             shrunk=f"{view.width}x{view.height}",

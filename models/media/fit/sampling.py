@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...utils.i18n import Text
+from ...notes import Note
 from ..source import Media, View
 from .budget import Bounds
 
@@ -47,13 +47,14 @@ def describe(view: View) -> list[str]:
     notes: list[str] = []
     if view.width * view.height < NEARLY * (asked.size[0] * asked.size[1] if asked.size else asked.min_pixels or 0):
         notes.append(
-            Text(
+            Note(
                 "'{name}' was shown at {width}x{height}, which is smaller than was asked for.",
+                "smaller_than_asked",
                 name=name,
                 width=view.width,
                 height=view.height,
             )
         )
     if view.frames and len(view.frames) < (asked.min_frames or 0):
-        notes.append(Text("'{name}' was shown in fewer frames than were asked for.", name=name))
+        notes.append(Note("'{name}' was shown in fewer frames than were asked for.", "fewer_than_asked", name=name))
     return notes

@@ -14,7 +14,7 @@ from datetime import UTC
 from pathlib import PurePosixPath
 
 from ...conversation import Attachment
-from ...utils.i18n import Text
+from ...notes import Note
 from ...utils.time_of_day import DAY, comparable, from_iso, has_date
 from . import clock_change, names, start_time
 from .names import gopro_chapter
@@ -84,7 +84,11 @@ def arrange(
     if may_reorder:
         first = _first_of_the_night([one for group in groups for one in group])
         if first:
-            note = Text("The names have no date, so they were taken to begin with '{name}'.", name=first.file.name)
+            note = Note(
+                "The names have no date, so they were taken to begin with '{name}'.",
+                "order_guessed",
+                name=first.file.name,
+            )
             notes.append(note)
         groups = [_in_order(group, first) for group in groups]
     return [one for group in groups for one in group], notes

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from ...errors import UserError
-from ...utils.i18n import Text
+from ...notes import Note, Text
 from ...utils.time_of_day import (
     advanced,
     as_clock,
@@ -202,8 +202,10 @@ def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> lis
         first, *others = group
         if source:
             notes.append(
-                Text(
+                Note(
                     "Time of day: '{name}'{camera} starts at {time}, {source}.{others}{remedy}",
+                    "clock",
+                    "routine",
                     name=first.file,
                     camera=Text(" (camera {camera})", camera=first.camera) if first.camera else "",
                     time=readable(first.clock, with_date=True),
@@ -215,13 +217,9 @@ def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> lis
     return notes[:MOST_NOTED]
 
 
-def is_clock_note(note: str) -> bool:
-    return note.startswith("Time of day: ")
-
-
 def _remedy(source: str, is_untold: bool) -> str:
     if is_untold and source != "user":
-        return Text(" The model was not told that. To tell it, or to correct it, set the time (--clock).")
+        return Text(" The model was not told that.[ To tell it, or to correct it, set the time ({@clock}).]")
     if source == "metadata":
-        return Text(" That may be when it was copied, or be in another time zone. If so, correct it (--clock).")
-    return Text(" If that is wrong, correct it (--clock).") if source == "name" else ""
+        return Text(" That may be when it was copied, or be in another time zone.[ If so, correct it ({@clock}).]")
+    return Text("[ If that is wrong, correct it ({@clock}).]") if source == "name" else ""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 
-from ...utils.i18n import Text
+from ...notes import Note
 from ...utils.time_of_day import MERIDIEM, PERIOD, as_clock, from_fields, has_date, plain
 
 DATE = r"(?P<year>19[89]\d|20\d\d)[-_.年/]?(?P<month>\d\d|(?<=\D)\d(?=\D))[-_.月/]?(?P<day>\d\d|(?<=\D)\d(?=\D))日?"
@@ -52,11 +52,17 @@ FOLDERS = 4  # above a file, in which its date is looked for
 LEAST_APART = 5  # seconds between names of six digits, for those to be times and not serial numbers
 IN_UTC = ("pxl_", "gmt", "utc")  # what Pixel phones and Zoom put before a time in UTC
 EARLIEST_YEAR = 1990  # a muxer that knows no time counts from 1904 or 1970
-AS_FRIGATE = Text("The folders were read as Frigate's: day, hour, camera, then minute and second, all in UTC.")
-MONTH_FIRST = Text("Dates such as 3-4-2026 were read with the month first. If that is wrong, correct it (--clock).")
-DAY_FIRST = Text("Dates such as 3-4-2026 were read with the day first. If that is wrong, correct it (--clock).")
-AS_UNIX = Text("Numbers such as 1768461600 were read as Unix time.")
-AS_TIMES = Text("Names such as 08-20-00 were read as hour, minute and second.")
+AS_FRIGATE = Note(
+    "The folders were read as Frigate's: day, hour, camera, then minute and second, all in UTC.", "names_read"
+)
+MONTH_FIRST = Note(
+    "Dates such as 3-4-2026 were read with the month first.[ If that is wrong, correct it ({@clock}).]", "names_read"
+)
+DAY_FIRST = Note(
+    "Dates such as 3-4-2026 were read with the day first.[ If that is wrong, correct it ({@clock}).]", "names_read"
+)
+AS_UNIX = Note("Numbers such as 1768461600 were read as Unix time.", "names_read")
+AS_TIMES = Note("Names such as 08-20-00 were read as hour, minute and second.", "names_read")
 
 
 @dataclass(frozen=True)

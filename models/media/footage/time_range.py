@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ...errors import UserError
-from ...utils.i18n import Text, two_sentences
+from ...notes import Note, Text, two_sentences
 from ...utils.time_of_day import (
     DAY,
     as_iso,
@@ -118,20 +118,26 @@ def divide(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangePa
     clock_ends = sum(moment is not None and not clock.distance(moment) for moment in read) if read else -1
     if read and clock_ends > counted_ends:
         first, last = (readable(as_iso(moment), with_date=True) if moment else "" for moment in read)
-        note = Text(
-            "The range {typed} was read as times of day: {range}.", typed=typed, range=f"{first} – {last}".strip()
+        note = Note(
+            "The range {typed} was read as times of day: {range}.",
+            "range_as_clock",
+            "routine",
+            typed=typed,
+            range=f"{first} – {last}".strip(),
         )
         if len(clock.ranges(_time_of_day(start), _time_of_day(end))) > 1:
-            note = two_sentences(
-                note, Text("The footage holds those times on another day too. For that, add the date.")
-            )
+            another_day = Text("The footage holds those times on another day too. For that, add the date.")
+            note = Note(two_sentences(note, another_day), "range_on_other_day")
         if unknown := clock.starts.count(None):
-            note = two_sentences(note, Text("Videos with no known time of day are left out: {count:,}.", count=unknown))
+            left_out = Text("Videos with no known time of day are left out: {count:,}.", count=unknown)
+            note = Note(two_sentences(note, left_out), "no_clock", "missed")
         return RangeParts(clock.parts(*read), [note])
     if not any(counted):
         raise _holds_nothing(recordings, may_elapse, may_be_clock and bool(clock.spans))
-    ambiguous = Text(
-        "The range {typed} was counted from the first frame. For times of day, put @ before it.", typed=typed
+    ambiguous = Note(
+        "The range {typed} was counted from the first frame. For times of day, put @ before it.",
+        "range_as_offset",
+        typed=typed,
     )
     return RangeParts(counted, [ambiguous] if clock_ends > 0 else [])
 
@@ -219,7 +225,7 @@ def _holds_nothing(recordings: Sequence[Recording], may_elapse: bool, has_clock:
     length, name = format_time(length_of(recordings)), recordings[0].file
     if not may_elapse and not has_clock:
         return UserError(
-            "The time range is in times of day, and it is not known when '{name}' starts. Give that (--clock).",
+            "The time range is in times of day, and it is not known when '{name}' starts.[ Give that ({@clock}).]",
             name=name,
         )
     refusal = Text("The time range holds nothing of the footage, which is {duration} long.", duration=length)

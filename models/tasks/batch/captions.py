@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 
 from ...errors import UserError
-from ...utils.i18n import Text
+from ...notes import Note, Text
 from ..sources import Sources, encodable
 from .item import Item
 
@@ -32,14 +32,18 @@ class Captions:
     def write(self, item: Item, text: str) -> list[str]:
         """Returns the notes for the item's row."""
         if not item.files:
-            return [Text("No caption was written, since the item has no file.")]
+            return [Note("No caption was written, since the item has no file.", "no_caption")]
         path = Path(_caption_of(item))
         name = encodable(path.name)
         if (owner := self._owners[_caption_of(item)])[0] != item.key:
             other = encodable(os.path.basename(owner[1]))
-            return [Text("No caption was written, since '{name}' belongs to '{other}'.", name=name, other=other)]
+            return [
+                Note(
+                    "No caption was written, since '{name}' belongs to '{other}'.", "no_caption", name=name, other=other
+                )
+            ]
         if not text.strip():
-            return [Text("No caption was written, since the answer is empty.")]
+            return [Note("No caption was written, since the answer is empty.", "no_caption")]
         try:
             _create(path, text)
             self.written += 1

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from ...conversation import Reply, Schema
-from ...utils.i18n import Text
+from ...notes import Text
 from ..tables import as_text, from_text
 
 Row = dict[str, Any]

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...conversation import Attachment
 from ...errors import UserError
 from ...media.kinds import MEDIA, kind_of
-from ...utils.i18n import Text
+from ...notes import Note
 from ..inputs import files_in, say_passed_over
 from ..sources import Sources, encodable, full_path
 from . import lists
@@ -42,8 +42,10 @@ class Inputs:
                 yield item
         self.notes += say_passed_over(self._other_media)
         if self._other_kinds:
-            note = Text(
+            note = Note(
                 "Named files that are no picture, video or PDF were passed over: {count}, such as '{name}'.",
+                "files_passed_over",
+                "missed",
                 count=len(self._other_kinds),
                 name=self._other_kinds[0],
             )

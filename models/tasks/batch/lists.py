@@ -14,8 +14,8 @@ import chardet
 import ijson
 
 from ...errors import UserError, gist
+from ...notes import Note, Text
 from ...utils.encodings import ENCODINGS, UNICODE
-from ...utils.i18n import Text
 from ..sources import encodable
 from .formats import LONGEST_CELL
 from .keys import QUESTION_KEYS, canonical
@@ -86,7 +86,9 @@ class ListFile:
             found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)
         encoding = str(found["encoding"] or "utf-8").lower()
         if encoding not in UNICODE:
-            note = Text("'{name}' is not in UTF-8, and was read as {encoding}.", name=self.name, encoding=encoding)
+            note = Note(
+                "'{name}' is not in UTF-8, and was read as {encoding}.", "encoding", name=self.name, encoding=encoding
+            )
             self.notes = [note]
         return self.path.open(encoding="utf-8-sig" if encoding in ("ascii", "utf-8") else encoding, newline="")
 

@@ -21,7 +21,7 @@ class Markdown:
         self.path, self._overwrite, self._is_folder = path, overwrite, path.is_dir() or path.suffix.lower() != ".md"
         if path.suffix and self._is_folder and not path.is_dir():
             raise UserError(
-                "--output must be a folder or end in .md, .jsonl or .csv, which '{name}' does not.", name=path.name
+                "{@output} must be a folder or end in .md, .jsonl or .csv, which '{name}' does not.", name=path.name
             )
         self.rows_file = path / ".pages.jsonl" if self._is_folder else path.with_name(f".{path.name}.jsonl")
         self._files: dict[str, OutputFile] = {}  # by document

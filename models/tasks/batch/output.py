@@ -14,8 +14,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ...errors import UserError
+from ...notes import Note
 from ...output import keep_copy, replacing, writing
-from ...utils.i18n import Text
 from .formats import FORMATS, ForeignFileError, Row
 from .ledger import Ledger
 
@@ -28,7 +28,7 @@ class Output(contextlib.ExitStack):
         super().__init__()
         if path.suffix.lower() not in FORMATS:
             raise UserError(
-                "--output must end in .jsonl or .csv, which '{name}' does not. Markdown needs --each-page.",
+                "{@output} must end in .jsonl or .csv, which '{name}' does not. Markdown needs {@each_page}.",
                 name=path.name,
             )
         self.name, self.path, self._ledger = name, Path(os.path.realpath(path)), ledger
@@ -53,7 +53,7 @@ class Output(contextlib.ExitStack):
             )
         except Timeout:
             raise UserError(
-                "Another batch is writing '{name}'. Wait for it, or give another --output.", name=self.name
+                "Another batch is writing '{name}'. Wait for it, or give another {@output}.", name=self.name
             ) from None
         self.callback(self._companion.with_suffix(".lock").unlink, missing_ok=True)
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -73,8 +73,8 @@ class Output(contextlib.ExitStack):
             if self.overwrite:
                 return self.start_again()
             raise UserError(
-                "'{name}' is there already and cannot be resumed: {cause}. It is left as it is. "
-                "Give another --output, or replace it with --overwrite.",
+                "'{name}' is there already and cannot be resumed: {cause}. It is left as it is. Give another "
+                "{@output}, or replace it with {@overwrite}.",
                 name=self.name,
                 cause=error,
             ) from None
@@ -138,8 +138,9 @@ class Output(contextlib.ExitStack):
             return []
         if not self._holds_more and not self.was_changed():
             return []
-        note = Text(
+        note = Note(
             "Answers or edits were taken out of '{name}'. They are kept in '{copy}'.",
+            "output_kept",
             name=self.name,
             copy=keep_copy(self.path).name,
         )

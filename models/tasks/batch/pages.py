@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from ...errors import UserError
 from ...media.loader import MediaLoader
+from ...notes import Text
 from ...settings import Settings
-from ...utils.i18n import Text
 from ...utils.pages import chosen_pages
 from ..options import pop_selection
 from .item import Item, digest
@@ -26,7 +26,7 @@ def each_page(items: Iterable[Item], pages: str, settings: Settings) -> Iterator
     with contextlib.closing(MediaLoader(settings)) as loader:
         for item in items:
             if len(item.files) > 1:
-                yield replace(item, error=Text("--each-page takes one file for each item."))
+                yield replace(item, error=Text("{@each_page} takes one file for each item."))
             else:
                 yield from (_pages_of(item, pages, loader) if item.files and not item.error else None) or [item]
 

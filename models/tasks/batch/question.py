@@ -13,9 +13,9 @@ from ...media.footage.sequence import arrange
 from ...media.footage.time_range import TimeRange
 from ...media.kinds import VIDEO_ENDINGS
 from ...media.loader import MediaLoader
+from ...notes import Note, Text
 from ...selection import Selection
 from ...settings import Settings, flag
-from ...utils.i18n import Text
 from ..options import pop_form, pop_selection
 from .item import Item
 
@@ -118,11 +118,15 @@ def compare(before: dict[str, Any], now: dict[str, Any], output: str) -> list[st
     for name in changed:
         if name not in ADJUSTABLE:
             raise OtherQuestionError(
-                "The answers in '{name}' were made with another {flag} ({before}). "
-                "Give another --output, or start again with --overwrite.",
+                "The answers in '{name}' were made with another {flag} ({before}). Give another {@output}, or start "
+                "again with {@overwrite}.",
                 name=output,
                 flag=flag(FLAGS.get(name, name)),
                 before=repr(before[name])[:200] if name in before else Text("none"),
             )
     flags = ", ".join(map(flag, changed))
-    return [Text("Rows that were there already were made with another {flag}.", flag=flags)] if changed else []
+    return (
+        [Note("Rows that were there already were made with another {flag}.", "other_options", flag=flags)]
+        if changed
+        else []
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from ...conversation import Request
 from ...errors import UserError
+from ...notes import Note
 from ...settings import Settings
-from ...utils.i18n import Text
 from . import rows
 from .fingerprints import FileFingerprints
 from .formats import Row
@@ -54,8 +54,9 @@ class Resumption:
                     outdated += 1
             if place:
                 ledger.set_record(number, record, place)
-        note = Text(
+        note = Note(
             "Rows whose files have changed, or that the time limit cut off, are asked for again: {count:,}.",
+            "asked_again",
             count=outdated,
         )
         return self._compare("") + [note] * bool(outdated)
@@ -78,8 +79,8 @@ class Resumption:
             notes = compare(output.asked, self._describe(model), output.name) if self._questions else []
             if self._questions - {None, self.question}:
                 raise OtherQuestionError(
-                    "The rows in '{name}' answer another question. "
-                    "Give another --output, or start again with --overwrite.",
+                    "The rows in '{name}' answer another question. Give another {@output}, or start again with "
+                    "{@overwrite}.",
                     name=output.name,
                 )
         except OtherQuestionError:
@@ -90,7 +91,13 @@ class Resumption:
             self._questions.clear()
             return []
         if not output.asked and None in self._questions:
-            return [Text("It is not known what the rows in '{name}' were asked. They are kept.", name=output.name)]
+            return [
+                Note(
+                    "It is not known what the rows in '{name}' were asked. They are kept.",
+                    "question_unknown",
+                    name=output.name,
+                )
+            ]
         return notes
 
     def _reopen(self, is_wanted: Callable[[Row], bool]) -> int:
@@ -113,7 +120,11 @@ class Resumption:
         ):
             return []
         return [
-            Text("The model's weights or precision have changed, so {count:,} rows are asked for again.", count=count)
+            Note(
+                "The model's weights or precision have changed, so {count:,} rows are asked for again.",
+                "asked_again",
+                count=count,
+            )
         ]
 
     def settle(self, model: str, origins: set[str], withdraw: Callable[[Item, str], None]) -> tuple[int, list[str]]:

@@ -23,7 +23,7 @@ def is_answer(row: Row) -> bool:
 
 
 def is_cut_off(row: Row) -> bool:
-    return row["finish_reason"] == "length" and "(--time-limit)" in str(row.get("notes"))
+    return row["finish_reason"] == "length" and "The request reached its time limit" in str(row.get("notes"))
 
 
 def opening(item: Item) -> Row:

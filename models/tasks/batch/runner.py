@@ -10,9 +10,9 @@ from pathlib import Path
 from ...backends.fetching import planned_fingerprint
 from ...conversation import Message, Reply, Request, question
 from ...errors import UserError
+from ...notes import Note, Text
 from ...serving.manager import Manager
 from ...settings import Settings
-from ...utils.i18n import Text
 from ..pace import Pace, TaskProgress
 from ..pool import Outcome, Pool
 from . import pages, rows
@@ -75,7 +75,7 @@ class Batch(contextlib.ExitStack):
         refusal, can_ask, long = "", False, 0
         for item in items:
             if not (item.error or item.prompt or item.messages or first.text.strip()):
-                raise UserError("A batch needs a question for its files. Give one with --prompt.")
+                raise UserError("A batch needs a question for its files. Give one with {@prompt}.")
             refusal, can_ask, long = refusal or item.error, can_ask or not item.error, long + is_long(item)
             self.ledger.add_item(item, *shared_parts(item, self.template.generation.system))
             self._origins.update(filter(None, [item.origin]))
@@ -84,7 +84,10 @@ class Batch(contextlib.ExitStack):
         if not can_ask and not (refusal and self.ledger.item(1).content and self.ledger.item(1).files):
             raise UserError(
                 refusal
-                or Text("No picture, video or PDF was found. Hidden files and the output itself are passed over.")
+                or Note(
+                    "No picture, video or PDF was found. Hidden files and the output itself are passed over.",
+                    "no_inputs",
+                )
             )
         self._has_videos = long >= 0.1 * self.ledger.count()
         self.notes += self._inputs.notes
@@ -223,7 +226,7 @@ class Batch(contextlib.ExitStack):
 
 def _for_pages(template: Request, options: BatchOptions) -> Request:
     if options.captions:
-        raise UserError("--captions writes one answer for each file, so it cannot go with --each-page.")
+        raise UserError("{@captions} writes one answer for each file, so it cannot go with {@each_page}.")
     first, generation = template.messages[0], template.generation
     if not generation.is_given("max_new_tokens") and generation.thinking == "off":
         generation = generation.replace(max_new_tokens=pages.PAGE_TOKENS)

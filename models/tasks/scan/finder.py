@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...conversation import Attachment, Reply, Request
 from ...index.opinion import Support
 from ...media.windows import Sample, either_side
-from ...utils.i18n import Text
+from ...notes import Note
 from ...utils.units import format_time
 from ..footage import RecordingPart
 from ..judge import Judge
@@ -131,29 +131,40 @@ class Finder(ScanStrategy):
         has_matches, has_fault = bool(self.matches()), bool(self._judge.calibration.fault)
         if not has_matches and not has_fault and not self._judge.shows_absence:
             notes.append(
-                Text(
+                Note(
                     "This model is not sure of its answers, and can miss a thing in plain view. "
-                    "That it found nothing does not show that the thing is absent."
+                    "That it found nothing does not show that the thing is absent.",
+                    "unsure_model",
                 )
             )
         if self._nearest:
-            notes.append(Text("The index's nearest moments are worth a look: {times}", times=_listed(self._nearest)))
+            notes.append(
+                Note(
+                    "The index's nearest moments are worth a look: {times}",
+                    "index_moments",
+                    times=_listed(self._nearest),
+                )
+            )
         if has_fault and has_matches:
-            notes.append(Text("The index found these matches alone. It can miss a thing, or take another for it."))
+            notes.append(
+                Note("The index found these matches alone. It can miss a thing, or take another for it.", "index_alone")
+            )
         if has_fault:
             return notes
         if glimpses := sorted(self._glimpses(self._bar)):
             notes.append(
-                Text(
+                Note(
                     "These are not matches, since the model saw it in one frame but not just before or after: {times}",
+                    "not_matches",
                     times=_listed(glimpses),
                 )
             )
         kept = sorted([*glimpses, *(match.start for match in self.matches())])
         if doubted := [match.start for match in self._joined(Support.NONE) if not _holds_any(match, kept)]:
             notes.append(
-                Text(
+                Note(
                     "These are not matches, since this model leans towards yes and the index did not agree: {times}",
+                    "not_matches",
                     times=_listed(doubted),
                 )
             )

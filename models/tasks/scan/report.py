@@ -17,8 +17,8 @@ from markupsafe import Markup
 
 from ... import __version__
 from ...conversation import Cue
+from ...notes import Text
 from ...output import sealed
-from ...utils.i18n import Text
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
 from .coverage_text import say_times

@@ -16,7 +16,7 @@ from PIL import Image
 from ...conversation import Cue, Reply
 from ...errors import UserError
 from ...media import frames as video_frames
-from ...utils.i18n import Text
+from ...notes import Text
 from ..asker import Asker, Question
 from ..footage import RecordingPart
 from ..pace import Pace, TaskProgress

@@ -13,10 +13,10 @@ from ...media.changes import find_changes
 from ...media.fit.notes import describe_source
 from ...media.footage import recordings
 from ...media.windows import STEP_SECONDS, Divider
+from ...notes import Note, Text
 from ...serving.manager import Manager
 from ...settings import Generation
 from ...utils.cache import UserCache
-from ...utils.i18n import Text
 from ...utils.slots import CancelledError
 from .. import footage
 from ..asker import Asker
@@ -86,14 +86,18 @@ class Scan(Task[WindowResult]):
         if not self.options.find:
             self._sum_up()
         if self._asker.cut_off:
-            self.unfinished = Text(
-                "The time limit (--time-limit) cut off {count:,} of the answers. "
-                "They are asked for again when the scan is run again.",
+            self.unfinished = Note(
+                "The time limit[ ({@time_limit})] cut off {count:,} of the answers. They are asked for again when the "
+                "scan is run again.",
+                "time_limit",
+                "missed",
                 count=self._asker.cut_off,
             )
             self._note(self.unfinished)
         if cause := self._answers.cache.failure:
-            self._note(Text("The data folder cannot be written ({cause}), so a scan cannot resume.", cause=cause))
+            self._note(
+                Note("The data folder cannot be written ({cause}), so a scan cannot resume.", "not_stored", cause=cause)
+            )
 
     def _note(self, *notes: str) -> None:
         with self._lock:
@@ -193,8 +197,12 @@ class Scan(Task[WindowResult]):
             )
             self.timeline.summary, is_cut = summarize(self._asker, self.timeline, cues, self.options.prompt, generation)
             if is_cut:
-                self._note(Text("The summary stops at its limit. --max-new-tokens allows more."))
+                self._note(
+                    Note(
+                        "The summary stops at its limit.[ {@max_new_tokens} allows more.]", "summary_cut_off", "missed"
+                    )
+                )
         except UserError as error:
             if error.code == "unavailable":
                 raise
-            self._note(Text("There is no summary. {cause}", cause=error))
+            self._note(Note("There is no summary. {cause}", "no_summary", "missed", cause=error))

@@ -13,7 +13,6 @@ from ...conversation import Attachment, Cue, Frame, Message, Reply, Request
 from ...errors import UserError
 from ...media.windows import Sample, Segment
 from ...settings import Generation
-from ...utils.i18n import Text
 from ...utils.units import format_time
 from ..asker import Asker
 from ..footage import RecordingPart
@@ -150,8 +149,10 @@ class Describer(ScanStrategy):
         return " ".join(dict.fromkeys(answer["text"] for answer in answers))
 
     def notes(self) -> list[str]:
-        note = Text(
-            "The texts of {count} windows stop at {limit} tokens. --max-new-tokens allows more.",
+        note = Note(
+            "The texts of {count} windows stop at {limit} tokens.[ {@max_new_tokens} allows more.]",
+            "windows_cut_off",
+            "missed",
             count=len(self._cut_short),
             limit=max(self._cut_short, default=0),
         )

@@ -10,9 +10,9 @@ from ...conversation import Cue
 from ...errors import UserError
 from ...media.footage.coverage import Coverage
 from ...media.footage.recordings import Recording, check_clock, number_at
+from ...notes import Text
 from ...selection import Crop
 from ...settings import Options, Seconds
-from ...utils.i18n import Text
 from ...utils.time_of_day import later, readable
 from ..phrases import is_open_question
 
@@ -31,16 +31,16 @@ class ScanOptions(Options):
 
     def check(self, writes_clips: bool = False) -> None:
         if writes_clips and not self.find:
-            raise UserError("--clips writes a clip of each match, so it needs --find.")
+            raise UserError("{@clips} writes a clip of each match, so it needs {@find}.")
         if self.clock:
             check_clock(self.clock)
         if is_open_question(self.find):
             raise UserError(
-                "--find takes a thing, such as 'a car', or a question with a yes or a no for each frame, such as "
-                "'Is the door open?'. Its matches then tell when. For any other question, use `search` or `ask`."
+                "{@find} takes a thing, such as 'a car', or a question with a yes or a no for each frame, such as 'Is "
+                "the door open?'. Its matches then tell when.[ For any other question, use `{@search}` or `{@ask}`.]"
             )
         if self.find and self.prompt:
-            raise UserError("--find asks its own question. Give either --find or --prompt.")
+            raise UserError("{@find} asks its own question. Give either {@find} or {@prompt}.")
 
 
 @dataclass(frozen=True)

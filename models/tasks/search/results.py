@@ -27,7 +27,7 @@ class SearchOptions(Options):
 
     def check(self, has_example: bool) -> None:
         if not self.text and not has_example:
-            raise UserError("The query is empty. Say what to look for, or give a picture with --like.")
+            raise UserError("The query is empty. Say what to look for[, or give a picture with {@like}].")
         if len(self.text) > LONGEST_TEXT:
             raise UserError(
                 "The query is {count:,} characters long, and the limit is {limit:,}. A few words find the most.",

@@ -11,9 +11,9 @@ from ...index.opinion import as_caption
 from ...index.vectors import Array, Moments
 from ...media.fit.notes import describe_source
 from ...media.source import Media
+from ...notes import Note, Text
 from ...serving.manager import Manager
 from ...settings import Generation
-from ...utils.i18n import Text
 from .. import footage
 from ..asker import Asker
 from ..footage import RecordingPart, Videos
@@ -56,7 +56,7 @@ class Search(Task[Ranked]):
     def _open_example(self, file: Attachment) -> Media:
         media = self.manager.loader.open(0, file, self._cancelled, user=self.sender.user)
         if media.source.kind != "image" or len(media.source.pages) > 1:
-            raise UserError("--like takes one picture, which '{name}' is not.", name=file.name)
+            raise UserError("{@like} takes one picture, which '{name}' is not.", name=file.name)
         return media
 
     def _run(self, folder: Path) -> None:
@@ -73,17 +73,24 @@ class Search(Task[Ranked]):
         try:
             self._confirm(asker, [indexed[peak.span] for peak in peaks], folder)
         except UserError as error:
-            self.findings.notes.append(Text("The model could not look at all results. {cause}", cause=error.text))
+            self.findings.notes.append(
+                Note(
+                    "The model could not look at all results. {cause}", "results_unchecked", "missed", cause=error.text
+                )
+            )
             return
-        note = Text(
-            "The model looked at the best {count:,} of {total:,} moments. `scan --find` looks at all.",
+        note = Note(
+            "The model looked at the best {count:,} of {total:,} moments.[ `{@scan:find}` looks at all.]",
+            "best_only",
             count=len(peaks),
             total=count,
         )
         if any(result.confirmed is not None for result in self.findings.results):
             self.findings.notes.append(note)
         if cause := self._cache.cache.index.failure:
-            note = Text("The data folder cannot be written ({cause}), so the index is not kept.", cause=cause)
+            note = Note(
+                "The data folder cannot be written ({cause}), so the index is not kept.", "not_stored", cause=cause
+            )
             self.findings.notes.append(note)
 
     def _open(self) -> list[RecordingPart]:

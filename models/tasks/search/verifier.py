@@ -9,8 +9,8 @@ from ...index.index import Index
 from ...index.opinion import Support
 from ...index.vectors import Moments
 from ...media.source import Media
+from ...notes import Note, Text
 from ...settings import Generation
-from ...utils.i18n import Text
 from ..asker import Asker, Question
 from ..footage import RecordingPart
 from ..judge import Judge
@@ -47,9 +47,13 @@ class Verifier:
         if calibration.missed_shapes and not any(result.confirmed for result in results):
             for result in results:
                 result.confirmed = None
-            self._doubts.append(Text("This model failed on drawings whose answers are known, so it rejects nothing."))
+            self._doubts.append(
+                Note("This model failed on drawings whose answers are known, so it rejects nothing.", "unsure_model")
+            )
         elif not calibration.is_sure and any(result.confirmed is False for result in results):
-            self._doubts.append(Text("This model is not sure of its answers, so a rejected result may be right."))
+            self._doubts.append(
+                Note("This model is not sure of its answers, so a rejected result may be right.", "unsure_model")
+            )
 
     def _ask(self, candidates: Sequence[Candidate], report: Callable[[TaskProgress], None]) -> None:
         judge, pace = self._judge, Pace(Text("Confirming"), len(candidates), at_once=self._asker.width)

@@ -6,9 +6,9 @@ import pytest
 
 from cli import progress
 from models.conversation import Progress
+from models.notes import Text
 from models.tasks import pace
 from models.tasks.pace import Pace, StagePaces, TaskProgress
-from models.utils.i18n import Text
 
 STEP = Text("Watching")
 

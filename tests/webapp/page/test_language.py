@@ -11,9 +11,9 @@ from models.conversation import Progress
 from models.errors import UserError, say_stopped
 from models.hardware.cards import imagined
 from models.media.source import UnreadableError
+from models.notes import Text, from_json
 from models.planning import make_plan
 from models.settings import Settings
-from models.utils.i18n import Text
 from scripts import translations
 from webapp.http.language import Translator, preferred
 
@@ -36,7 +36,8 @@ def fields(template):
 
 def test_every_template_has_a_translation_with_the_same_fields():
     used = {node.value for _, node in translations.first_arguments() if isinstance(node, ast.Constant)}
-    assert used == set(CHINESE.catalogue), "run `make locale`, and fill in webapp/http/locale/zh.po"
+    translated = {english for english, chinese in CHINESE.catalogue.items() if chinese}
+    assert used <= translated, "run `make locale`, and fill in webapp/http/locale/zh.po"
     assert {english for english, chinese in CHINESE.catalogue.items() if fields(english) != fields(chinese)} == set()
 
 
@@ -80,7 +81,7 @@ def refusal(call):
 )
 def test_sentences_within_sentences_are_translated_after_crossing_a_process(make):
     english = make()
-    for arrived in (pickle.loads(pickle.dumps(english)), Text.from_json(english.to_json())):
+    for arrived in (pickle.loads(pickle.dumps(english)), from_json(english.to_json())):
         assert arrived == english and not re.search(r"[a-z]{2} [a-z]{2}", CHINESE(arrived))
 
 

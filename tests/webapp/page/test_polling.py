@@ -5,11 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from models.utils.i18n import Text
 from tests.support.tab import Tab
-from webapp.http import field_names
 from webapp.http.language import Translator
-from webapp.page import notes
 from webapp.store.conversation import Entry
 
 OWNER = "browser:" + "a" * 32
@@ -51,23 +48,6 @@ def test_a_long_conversation_sends_only_its_end_again(serve):
         assert before["entries"][: after["first"]] + after["entries"] == tab.look()["entries"]
         assert len(after["entries"]) == 4
         assert tab.post("look", prefix=before["prefix"] | {"digest": "another"}).json()["first"] == 0
-
-
-def test_a_note_is_folded_only_if_it_says_that_nothing_was_missed():
-    assert all(any(template.startswith(one) for template in CHINESE.catalogue) for one in notes.ROUTINE)
-    pages = Text("The model was shown pages {pages} of {count} of '{name}'.", pages="1-20", count=30, name="a")
-    more, unknown = Text("No more fit at a readable size. Choose other pages with --pages."), "A new kind of note."
-    assert more in CHINESE.catalogue and notes.split([pages, more]) == ([pages, more], [])
-    assert notes.split([pages, unknown]) == ([unknown], [pages])
-
-
-def test_the_page_names_a_fields_label_where_the_terminal_names_a_flag():
-    note = Text("The texts of {count} windows stop at {limit} tokens. --max-new-tokens allows more.", count=2, limit=9)
-    assert ENGLISH(note).endswith("“Longest answer” allows more.") and CHINESE("Longest answer") in CHINESE(note)
-    assert ENGLISH("'{name}' was dropped with them.", name="--model") == "'--model' was dropped with them."
-    assert ENGLISH("Use --dtype auto, not --model-dir.") == "Use “Precision: Automatic”, not --model-dir."
-    for template in CHINESE.catalogue:
-        assert not field_names.FLAG.search(ENGLISH(template) + CHINESE(template))
 
 
 @pytest.mark.slow

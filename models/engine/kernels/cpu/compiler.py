@@ -14,7 +14,7 @@ import llvmlite
 import platformdirs
 from llvmlite import binding, ir
 
-from ....utils.i18n import Text
+from ....notes import Text
 from .. import KernelError
 from . import language
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ....conversation import Progress
-from ....utils.i18n import Text
+from ....notes import Text
 from ...experts import experts_in
 from ...graphs import draft_sizes
 from ...kv_cache import Layout
