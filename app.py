@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from cli import flags
 from models.errors import UserError, printable
-from models.settings import Settings
+from models.settings import Serving, Settings
 from models.utils import scratch
 from models.utils.process import QUIET_LIBRARIES
 from models.utils.startup import lasting_imports
@@ -26,6 +26,8 @@ def main(words: list[str] | None = None) -> int:
     try:
         arguments = flags.parse(sys.argv[1:] if words is None else words)
         settings = Settings.parse(flags.given(arguments, Settings))
+        verbose = flags.given(arguments, Serving).get("verbose", False)
+        arguments.verbose = Serving.parse({"verbose": verbose}).verbose
         settings.check_one_machine(planning=arguments.command == "plan")
         scratch.sweep()
         with lasting_imports():

@@ -28,14 +28,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:
-            print_notes(notes)
+            print_notes(notes, arguments.verbose)
         reply = _stream(manager, arranged.request, quiet=arguments.json)
     reply.notes += arranged.notes
     if arguments.json:
         print_json(with_times(reply.to_json(notes), arranged.recordings))
     else:
         print(flush=True)
-        print_notes(reply.notes)
+        print_notes(reply.notes, arguments.verbose)
     return 0
 
 

@@ -34,12 +34,12 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     with batch, contextlib.ExitStack() as stack:
         notes = list(batch.notes)
         if not arguments.json:
-            print_notes(notes)
+            print_notes(notes, arguments.verbose)
         manager = _load(batch, arguments, stack) if batch.needs_model() else None
         later = [*(manager.notes if manager else []), *batch.begin(manager)]
         notes += later
         if not arguments.json:
-            print_notes(later)
+            print_notes(later, arguments.verbose)
         told = len(batch.notes)
         try:
             _follow(batch, manager)
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.json:
         print_json(_summary(batch) | {"notes": notes} | ({"error": stopped} if stopped else {}))
     else:
-        print_notes(batch.notes[told:])
+        print_notes(batch.notes[told:], arguments.verbose)
         err.print(printable(_in_words(batch)))
     return int(bool(batch.counts["failed"] or (batch.captions and batch.captions.failed)))
 

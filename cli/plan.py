@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.json:
         print_json(plan.to_json())
     else:
-        show(plan)
+        show(plan, arguments.verbose)
     if not plan.fits:
         raise UserError(plan.refusal)
     return 0
@@ -52,11 +52,12 @@ def _suggest(settings: Settings, cards: list[Card], as_json: bool) -> int:
             speed = f"{one.tokens_per_second:.0f}" if one.tokens_per_second else "?"
             table.add_row(one.model, one.precision, f"{one.context:,}", str(one.frames), speed)
         out.print(table)
-        print_notes([*found.notes, f"Give one to --model, with the same flags: `--model {found.best[0].model}`."], out)
+        advice = f"Give one to --model, with the same flags: `--model {found.best[0].model}`."
+        print_notes([*found.notes, advice], verbose=True, console=out)
     return 0
 
 
-def show(plan: Plan) -> None:
+def show(plan: Plan, verbose: bool) -> None:
     out.print(
         f"{plan.model}: {plan.dtype}, quantization {plan.quantize}, {plan.attention}, {plan.shape.context:,} tokens",
         style="bold",
@@ -74,8 +75,7 @@ def show(plan: Plan) -> None:
     out.print(table)
     if plan.tokens_per_second:
         out.print(f"About {plan.tokens_per_second:.0f} tokens a second for one user. That is an estimate.")
-    print_notes(
-        [f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve.", *plan.notes], out
-    )
+    reserve = f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve."
+    print_notes([reserve, *plan.notes], verbose, out)
     for number, command in enumerate(plan.commands * plan.fits, start=1):
         out.print(f"\n# Machine {number}\n{command}" if len(plan.commands) > 1 else f"\n{command}", soft_wrap=True)

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         more = [f"And {len(gaps) - GAPS_SHOWN:,} more gaps, which --output lists."] * (len(gaps) > GAPS_SHOWN)
         lines = [*_lines(timeline), *gaps[:GAPS_SHOWN], *more]
         print(printable("\n".join(lines)).encode(errors="replace").decode(), flush=True)
-        print_notes(timeline.notes)
+        print_notes(timeline.notes, arguments.verbose)
     save()
     return 0
 

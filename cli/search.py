@@ -42,9 +42,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print_json(findings.to_json())
     else:
         print(printable("\n".join(map(_line, findings.results))).encode(errors="replace").decode(), flush=True)
-        print_notes(findings.notes)
+        print_notes(findings.notes, arguments.verbose)
     if output:
-        print_notes(output.notes)
+        print_notes(output.notes, arguments.verbose)
         outputs.save(findings, output)
     return 0
 

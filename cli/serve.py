@@ -9,7 +9,7 @@ import time
 
 from cli import flags
 from cli.terminal import err, follow_loading, print_notes
-from models.errors import UserError, gist
+from models.errors import CardMaskError, UserError, gist
 from models.settings import Serving, Settings
 from webapp import server
 from webapp.auth.access import is_loopback
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 else:
                     _recover(state, error, wanted, settings)
             if backend := state.manager.backend:
-                print_notes(backend.notes)
+                print_notes(backend.notes, serving.verbose)
                 log.info("%s is ready", backend.model)
             while thread.is_alive():  # a `join` that a signal interrupts would mark the thread as ended
                 time.sleep(0.5)
@@ -69,7 +69,7 @@ def _recover(state: AppState, error: UserError, wanted: Settings, settings: Sett
             return saved_settings.note(state, saved_settings.passed_over(wanted, other, first))
     if error is not first:
         saved_settings.note(state, saved_settings.passed_over(wanted, state.manager.settings, first))
-    if not settings.loads_like(Settings()) or "CUDA_VISIBLE_DEVICES" in str(error):
+    if not settings.loads_like(Settings()) or isinstance(error, CardMaskError):
         raise error
     return err.print(f"No model is loaded: {error}")
 

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from models.conversation import Progress
 from models.errors import printable
+from models.notes import is_routine
 from models.serving.manager import Manager
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -21,9 +22,10 @@ def print_json(value: dict[str, Any]) -> None:
     print()
 
 
-def print_notes(notes: Iterable[str], console: Console = err) -> None:
+def print_notes(notes: Iterable[str], verbose: bool, console: Console = err) -> None:
     for note in notes:
-        console.print(printable(f"Note: {note}"), style="dim", soft_wrap=True)
+        if verbose or not is_routine(note):
+            console.print(printable(f"Note: {note}"), style="dim", soft_wrap=True)
 
 
 def follow_loading(manager: Manager, loading: Future[None]) -> None:

@@ -35,6 +35,10 @@ class InconclusiveError(UserError):
     """A test ran out of time or memory, which says nothing about the thing that it tested."""
 
 
+class CardMaskError(UserError):
+    """CUDA_VISIBLE_DEVICES is at fault, or may be. No choice in the page can put that right."""
+
+
 def queue_full(length: int) -> UserError:
     return UserError("The queue is full: {count} requests are waiting. Try again shortly.", "busy", count=length)
 

@@ -369,6 +369,7 @@ class Serving(Options):
     share: bool = option(False, "", "Also serve through a public gradio.live link.")
     root_path: str = option("", "PATH", "The path, or full URL, under which a reverse proxy serves the page.")
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "", "The least that the server logs.")
+    verbose: bool = option(False, "", "Also print the routine notes, such as how many frames the model was shown.")
 
     @field_validator("auth")
     @classmethod

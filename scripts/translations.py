@@ -20,7 +20,7 @@ IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access
 SOURCES = ("models/**/*.py", *(f"webapp/{name}.py" for name in IN_THE_PAGE))
 TEMPLATES = ("webapp/page/templates/*.html", "models/tasks/scan/templates/*.html")
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
-TAKES_A_TEMPLATE = re.compile(r"Text|Note|UserError|UnreadableError|GoneError|OtherQuestionError|(.*\.)?t")
+TAKES_A_TEMPLATE = re.compile(r"Text|Note|(User|CardMask|Unreadable|Gone|OtherQuestion)Error|(.*\.)?t")
 
 
 def sources() -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from ..conversation import Progress
-from ..errors import InconclusiveError, UserError
+from ..errors import CardMaskError, InconclusiveError, UserError
 from ..notes import Text
 from ..settings import Settings
 from ..utils.process import Child
@@ -137,7 +137,7 @@ def allowed() -> list[int] | None:
     uuids = inquire(SURVEY, "uuids", env=_unmasked())
     gpus = [gpu for word in words for gpu, uuid in enumerate(uuids) if uuid.startswith(word)]
     if len(gpus) != len(words):
-        raise UserError(
+        raise CardMaskError(
             "CUDA_VISIBLE_DEVICES={mask} does not name whole cards. Use the numbers of nvidia-smi.", mask=mask
         )
     return gpus
@@ -154,7 +154,7 @@ def select(choice: str) -> list[int] | None:
     for gpu in named:
         if visible is not None and gpu not in visible:
             mask = os.environ["CUDA_VISIBLE_DEVICES"]
-            raise UserError(
+            raise CardMaskError(
                 "GPU {gpu} is hidden by CUDA_VISIBLE_DEVICES={mask}. Unset it, or name only those cards.",
                 gpu=gpu,
                 mask=mask,

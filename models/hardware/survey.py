@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import UserError, gist
+from ..errors import CardMaskError, UserError, gist
 from . import driver, remedies, toolchain
 from . import gpus as selection
 from .allocator import release_cached_memory
@@ -57,16 +57,18 @@ def _missing(gpus: list[int], seen: int) -> UserError:
     if not seen and not present:
         _refuse_unseen_cards(None if ids else gpus)
     if ids and seen:
-        return UserError(
+        return CardMaskError(
             "CUDA opens only {seen} of the {count} devices of CUDA_VISIBLE_DEVICES, since it limits the MIG instances "
             "of one process.[ Choose one by its place in that list, as in {@gpus:0}.]",
             seen=seen,
             count=len(gpus),
         )
     if ids:
-        return UserError("CUDA does not know {id} of CUDA_VISIBLE_DEVICES. `nvidia-smi -L` lists the ids.", id=ids[0])
+        return CardMaskError(
+            "CUDA does not know {id} of CUDA_VISIBLE_DEVICES. `nvidia-smi -L` lists the ids.", id=ids[0]
+        )
     if present:
-        return UserError(
+        return CardMaskError(
             "There is no GPU {gpu}: this machine has {present}.[ Correct {@gpus} or CUDA_VISIBLE_DEVICES.]",
             gpu=gpus[seen],
             present=present,

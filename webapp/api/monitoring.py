@@ -17,6 +17,7 @@ from models.serving.manager import Manager
 from webapp.auth.access import ANONYMOUS
 from webapp.auth.usage import Recorder
 from webapp.http import logs
+from webapp.http.responses import in_api
 
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 log = logging.getLogger("shardchat")
@@ -76,7 +77,10 @@ class Monitor:
             if request.scope["visitor"]:  # without a credential, only the state
                 backend = manager.backend
                 body |= {"model": manager.model, "requests": manager.requests, "restarts": manager.restarts}
-                body |= {"notes": backend.notes} if backend else {"detail": manager.error or manager.progress.text}
+                if backend:
+                    body["notes"] = [in_api(note) for note in backend.notes]
+                else:
+                    body["detail"] = in_api(manager.error or manager.progress.text)
             return JSONResponse(body, 200 if state == "ready" else 503)
 
         @router.api_route("/ready", methods=["GET", "HEAD"])

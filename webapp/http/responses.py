@@ -1,12 +1,31 @@
-"""Errors in OpenAI's shape."""
+"""The API's wording of notes and errors, and errors in OpenAI's shape."""
 
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from models.errors import UserError
+from models.notes import Note, Terms
 
 STATUS = {"forbidden": 403, "too_large": 413, "busy": 429, "unavailable": 503}
+# The options that a request or one of its parts can set, with the field that does so.
+SAME_NAME = "temperature top_p top_k repetition_penalty presence_penalty frequency_penalty seed sampling speech"
+OF_A_PART = "pages crop fps max_frames max_pixels"
+FIELDS = {name: name for name in f"{SAME_NAME} {OF_A_PART}".split()} | {"max_new_tokens": "max_tokens"}
+
+
+def as_chat_field(name: str, value: str) -> str | None:
+    if name not in FIELDS:
+        return None
+    return f'`"{FIELDS[name]}": "{value}"`' if value else f"`{FIELDS[name]}`"
+
+
+def as_responses_field(name: str, value: str) -> str | None:
+    return "`max_output_tokens`" if name == "max_new_tokens" else as_chat_field(name, value)
+
+
+def in_api(text: str, terms: Terms = as_chat_field) -> str:
+    return Note.of(text).worded(terms)
 
 
 def error_body(status: int, message: str, code: str) -> dict[str, Any]:
@@ -19,5 +38,5 @@ def error_response(status: int, message: str, code: str) -> JSONResponse:
     return JSONResponse(error_body(status, message, code), status)
 
 
-def refusal(error: UserError) -> JSONResponse:
-    return error_response(STATUS.get(error.code, 400), str(error), error.code)
+def refusal(error: UserError, terms: Terms = as_chat_field) -> JSONResponse:
+    return error_response(STATUS.get(error.code, 400), error.text.worded(terms), error.code)
