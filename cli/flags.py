@@ -1,15 +1,18 @@
-"""Flags and environment variables, generated from the settings' own fields. Imports nothing heavy."""
+"""Reads what a command was given: as flags, as variables, or in the file of --config. It imports nothing heavy."""
 
 import argparse
+import os
+import shlex
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from cli import layers
-from cli.space import surroundings
 from models import __version__
+from models.config import FIELDS, read_config
+from models.environment import PREFIX, read_variables
 from models.errors import UserError
 from models.media.footage.time_range import Bound, TimeRange, read_bound
 from models.selection import Crop, Selection
@@ -33,6 +36,26 @@ COMMANDS = {
     "users": "Manage the accounts of --data-dir. The first one closes the server to all without one.",
     "keys": "Print a new API key for an account, or end all of its keys.",
     "usage": "Show tokens and card time by user and day.",
+}
+# A Hugging Face Space is public, and has no command line.
+SPACE_DEFAULTS = {
+    "host": "0.0.0.0",
+    "lock_settings": True,
+    "no_history": True,
+    "max_upload": "200MiB",
+    "max_duration": 600,
+    "max_attachments": 4,
+    "max_queue": 8,
+    "max_new_tokens": 256,
+    "max_frames": 8,
+    "max_pixels": 512 * 512,
+    "time_limit": 180,
+}
+GRADIO_VARIABLES = {
+    "host": "GRADIO_SERVER_NAME",
+    "port": "GRADIO_SERVER_PORT",
+    "root_path": "GRADIO_ROOT_PATH",
+    "share": "GRADIO_SHARE",
 }
 
 
@@ -75,9 +98,9 @@ def build_parser() -> Parser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"shardchat {__version__}")
-    commands = parser.add_subparsers(dest="command")
+    subparsers = parser.add_subparsers(dest="command")
     sub = {
-        name: commands.add_parser(
+        name: subparsers.add_parser(
             name,
             help=text,
             description=text,
@@ -202,7 +225,7 @@ def _pages(text: str) -> str:
 def parse(arguments: list[str]) -> argparse.Namespace:
     """Flags may also come before the command."""
     parser = build_parser()
-    actions = [action for command in layers.commands(parser).values() for action in command._actions]
+    actions = [action for command in commands(parser).values() for action in command._actions]
     with_values = {name for action in actions if action.nargs != 0 for name in action.option_strings}
     pairs = enumerate(zip(["", *arguments], arguments, strict=False))
     position = next((i for i, (before, word) in pairs if word in COMMANDS and before not in with_values), None)
@@ -210,13 +233,64 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         arguments = [arguments[position], *arguments[:position], *arguments[position + 1 :]]
     elif not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
         arguments = ["serve", *arguments]
-    layers.fill_in(namespace := parser.parse_args(arguments), parser)
+    namespace = parser.parse_args(arguments)
+    _fill_in(namespace, parser)
     return namespace
+
+
+def _fill_in(namespace: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Gives a command's own flags, such as --prompt, their values from the variables or from the file of --config.
+
+    All the file's values are left in `namespace.configured`.
+    """
+    own = {name: _own_flags(command) for name, command in commands(parser).items()}
+    metavars = {key: str(action.metavar or "") for flags in own.values() for key, action in flags.items()}
+    namespace.configured = configured = read_config(namespace.config, metavars)
+    unset = {key: action for key, action in own[namespace.command].items() if getattr(namespace, action.dest) is None}
+    variables = read_variables(unset, [key for key, action in unset.items() if action.nargs == 0])
+    for key, action in unset.items():
+        value: Any = False if action.nargs == 0 else [] if _is_repeatable(action) else None
+        try:
+            if key in variables:
+                value = _converted(action, shlex.split(variables[key]) if _is_repeatable(action) else variables[key])
+            elif key in configured:
+                value = _converted(action, configured[key])
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            where = PREFIX + key.upper() if key in variables else f"{flag(key)} in the file of --config"
+            raise UserError(f"Bad value for {where}: {error}.") from None
+        setattr(namespace, action.dest, value)
+
+
+def commands(parser: argparse.ArgumentParser) -> Mapping[str, argparse.ArgumentParser]:
+    return next(action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+
+
+def _own_flags(command: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    keys = {one.option_strings[-1][2:].replace("-", "_"): one for one in command._actions if one.option_strings}
+    return {key: action for key, action in keys.items() if key not in (*FIELDS, "help", "config")}
+
+
+def _is_repeatable(action: argparse.Action) -> bool:
+    return isinstance(action, argparse._AppendAction)
+
+
+def _converted(action: argparse.Action, value: Any) -> Any:
+    convert: Any = action.type or str
+    if _is_repeatable(action):
+        return [*map(convert, value if isinstance(value, list) else [value])]
+    if isinstance(value, list) and action.metavar == "LIST":
+        value = ",".join(value)
+    if isinstance(value, list) or isinstance(value, bool) != (action.nargs == 0):
+        raise ValueError("it takes true or false" if action.nargs == 0 else "it takes one number or text")
+    return value if action.nargs == 0 else convert(value)
 
 
 def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
     """The values that the user set: by flag, or else in the environment, or else in the file of --config."""
-    values = layered(surroundings(namespace.configured), options.from_environment(), vars(namespace))
+    is_space = os.environ.get("SPACE_ID") or os.environ.get("SYSTEM") == "spaces"
+    defaults = SPACE_DEFAULTS if is_space else {}
+    gradios = {name: os.environ[variable] for name, variable in GRADIO_VARIABLES.items() if os.environ.get(variable)}
+    values = layered(defaults, namespace.configured, gradios, options.from_environment(), vars(namespace))
     return with_device_map({name: value for name, value in values.items() if name in options.model_fields})
 
 

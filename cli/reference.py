@@ -3,8 +3,7 @@
 import argparse
 from collections.abc import Iterable
 
-from cli import layers
-from cli.flags import COMMANDS, build_parser
+from cli.flags import COMMANDS, build_parser, commands
 from models.settings import COMMAND_LINE_ONLY, Serving, Settings, flag
 
 OPENING = """# Flags
@@ -30,17 +29,17 @@ def _table(actions: Iterable[argparse.Action]) -> str:
 
 
 def page() -> str:
-    commands = layers.commands(build_parser())
+    parsers = commands(build_parser())
     shared = {"help", "config", *Settings.model_fields, *Serving.model_fields}
     sections = [
         OPENING.format(commands="|".join(COMMANDS), only=", ".join(f"`{flag(name)}`" for name in COMMAND_LINE_ONLY))
     ]
     for name, text in COMMANDS.items():
         sections.append(f"## {name}\n{text}\n")
-        if own := [action for action in commands[name]._actions if action.dest not in shared]:
+        if own := [action for action in parsers[name]._actions if action.dest not in shared]:
             sections.append(_table(own))
     for heading, options in (("Model and generation", Settings), ("Server", Serving)):
-        actions = (action for action in commands["serve"]._actions if action.dest in options.model_fields)
+        actions = (action for action in parsers["serve"]._actions if action.dest in options.model_fields)
         sections.append(f"## {heading}\n{_table(actions)}")
     return "\n".join(sections)
 
