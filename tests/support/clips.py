@@ -8,8 +8,6 @@ import av
 import numpy as np
 from PIL import Image
 
-from tests.support import clips
-
 RATE = 16_000
 SRT = "1\n00:00:00,500 --> 00:00:01,500\nHello there.\n\n2\n00:00:02,000 --> 00:00:02,900\nMind the step.\n"
 
@@ -81,7 +79,7 @@ def with_sound(path, samples, codec="aac", start=0, delay=0):
         picture, track = container.add_stream("mpeg2video", rate=2), container.add_stream(codec, RATE, layout="mono")
         picture.width, picture.height = 96, 64
         for half in range(2 * (len(samples) // RATE + delay)):
-            frame = av.VideoFrame.from_image(clips.card(half * 5, (96, 64)))
+            frame = av.VideoFrame.from_image(card(half * 5, (96, 64)))
             frame.pts, frame.time_base = half + 2 * start, Fraction(1, 2)
             container.mux(picture.encode(frame))
             if (first := (half - 2 * delay) * RATE // 2) >= 0:

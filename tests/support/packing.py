@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from tests.support import packing, stock
+from tests.support import stock
 from tests.support.checkpoints import edit_config
 
 GROUP = 64
@@ -156,21 +156,21 @@ needs_gptqmodel = pytest.mark.skipif(
 
 
 def compressed(scheme, **weights):
-    return lambda *folders: packing.with_compressed_tensors(*folders, scheme, **weights)
+    return lambda *folders: with_compressed_tensors(*folders, scheme, **weights)
 
 
 LAYOUTS = {
-    "fp8-blocks": packing.in_fp8_blocks,
-    "fp8-small-blocks": functools.partial(packing.in_fp8_blocks, block=16),
+    "fp8-blocks": in_fp8_blocks,
+    "fp8-small-blocks": functools.partial(in_fp8_blocks, block=16),
     "fp8-channels": compressed("FP8_DYNAMIC"),
     "w4a16": compressed("W4A16", group_size=32),
     "w4a16-asymmetric": compressed("W4A16_ASYM", group_size=32),
     "w8a16": compressed("W8A16", group_size=64),
-    "gptq": functools.partial(packing.packed, method="gptq"),
-    "gptq-act-order": functools.partial(packing.packed, method="gptq", sym=False, desc_act=True, group_size=16),
-    "gptq-8-bit": functools.partial(packing.packed, method="gptq", bits=8, sym=False, group_size=-1),
-    "gptq-v2": functools.partial(packing.packed, method="gptq", sym=False, checkpoint_format="gptq_v2"),
-    "awq": functools.partial(packing.packed, method="awq", group_size=32),
+    "gptq": functools.partial(packed, method="gptq"),
+    "gptq-act-order": functools.partial(packed, method="gptq", sym=False, desc_act=True, group_size=16),
+    "gptq-8-bit": functools.partial(packed, method="gptq", bits=8, sym=False, group_size=-1),
+    "gptq-v2": functools.partial(packed, method="gptq", sym=False, checkpoint_format="gptq_v2"),
+    "awq": functools.partial(packed, method="awq", group_size=32),
 }
 
 

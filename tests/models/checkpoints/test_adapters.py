@@ -118,7 +118,11 @@ def test_on_a_base_in_another_quantized_format(method, triton, checkpoint, rig, 
     rig("2x24GiB", triton=triton).attach()
     with mock.patch.dict(os.environ), running(tmp_path / "lora", base_model=str(packed), dtype="float16") as model:
         reply = model.ask(question, tokens=2)
-    assert reply.ids == answer_of(trained, plain, question, reply)[:2]
+    prompt = stock.template_inputs(trained, stock.load(plain)[1], [question], [])["input_ids"][0].tolist()
+    with torch._C.DisableTorchFunction():
+        logits = trained(torch.tensor([prompt + reply.ids[:1]])).logits[0, -2:]
+    behind_the_best = logits.amax(1) - logits[[0, 1], reply.ids]
+    assert behind_the_best.max() < 0.02, "float16 may only break a tie the other way"
 
 
 def test_a_moved_base_bin_weights_and_the_adapters_own_template(checkpoint, tmp_path):
