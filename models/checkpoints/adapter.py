@@ -86,9 +86,11 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
 
 
 def _check_kind(adapter: Adapter) -> None:
-    kind, init = str(adapter.config.get("peft_type", "LORA")), adapter.config.get("init_lora_weights")
-    others = [kind] * (kind.upper() != "LORA") + [key for key in UNSUPPORTED if adapter.config.get(key)]
-    if others := others + [str(init)] * (init in UNREPEATABLE_INITS):
+    kind = str(adapter.config.get("peft_type", "LORA"))
+    others = [key for key in UNSUPPORTED if adapter.config.get(key)] if kind.upper() == "LORA" else [kind]
+    if adapter.config.get("init_lora_weights") in UNREPEATABLE_INITS:
+        others.append(adapter.config["init_lora_weights"])
+    if others:
         raise UserError(
             "The adapter {name} uses {feature}, which is not supported.[ Merge it into its base with peft, and name "
             "the result with {@model}.]",

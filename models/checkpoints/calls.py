@@ -22,7 +22,7 @@ class Calls:
         self.received: dict[str, int] = {}  # bytes of each file
 
     def run(self, calls: Sequence[Callable[[], Any]], tick: Callable[[], None] = lambda: None) -> list[Any]:
-        """Their results. `tick` is called in this thread meanwhile, and may raise to cancel them."""
+        """Runs the calls, and gives their results. `tick` is called here meanwhile, and may raise to cancel them."""
         results: list[Any] = [None] * len(calls)
         errors: list[Exception] = []
         waiting = enumerate(calls)

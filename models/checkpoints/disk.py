@@ -142,7 +142,7 @@ def _in_model_dir(model_dir: str | None) -> Iterator[tuple[str, Path]]:
 
 
 def _in_modelscope() -> Iterator[tuple[str, Path]]:
-    """Its releases differ in how deep OWNER/NAME lies, and write a name's dots as three underscores."""
+    """Lists ModelScope's cache. Its releases differ in how deep OWNER/NAME lies, and write dots as `___`."""
     root = Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser()
     for folder in _model_folders(root):
         name = _id_of(folder) if is_cache_folder(folder) else f"{folder.parent.name}/{folder.name}"

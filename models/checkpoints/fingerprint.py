@@ -14,7 +14,7 @@ LARGEST_HASHED = 64 * MIB  # reading larger files would take as long as loading 
 
 
 def files_fingerprint(*checkpoints: Checkpoint | None) -> str:
-    """Of the weights, the adapter, the configs and the tokenizer, with those of each one's base."""
+    """Digests the weights, the adapter, the configs and the tokenizer of each checkpoint and of its base."""
     digest = hashlib.sha256()
     for checkpoint in filter(None, (one for given in checkpoints if given for one in (given, given.base))):
         for line in _describe(checkpoint):

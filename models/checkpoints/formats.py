@@ -42,7 +42,7 @@ class Format:
         return not self.group or (self.group >= SMALLEST_GROUP and self.group.bit_count() == 1)
 
     def for_rows(self, *counts: int) -> "Format":
-        """With blocks that end where matrices of so many rows do, so that such matrices can be stacked."""
+        """Shrinks the blocks to end where matrices of so many rows do, so that such matrices can be stacked."""
         return replace(self, block_rows=math.gcd(self.block_rows, *counts))
 
     def tensors(self, rows: int, columns: int) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -120,7 +120,7 @@ def unknown_variant(config: dict[str, Any]) -> str:
         formats = [part.get("format") for part in (config, *_groups(config))]
         others = [name for name in formats if name and name not in COMPRESSED_FORMATS]
         others += {(config.get("sparsity_config") or {}).get("format")} - {None, "dense"}
-        others += ["fp4"] * (config.get("expert_dtype") == "fp4")
+        others += {config.get("expert_dtype")} & {"fp4"}
     else:
         layout = gptq_format(config) if method == "gptq" else str(config.get("version") or config.get("format", "gemm"))
         widths = {scheme["num_bits"] for scheme in weight_schemes(config)} - ({4, 8} if method == "gptq" else {4})
@@ -128,13 +128,14 @@ def unknown_variant(config: dict[str, Any]) -> str:
         others += {layout.lower()} - {"gptq", "gptq_v2", "gemm"}
         others += {config.get("pack_dtype")} - {None, "int32"}
         others += {config.get("backend")} & {"llm-awq"}
-        others += ["no zero points"] * (config.get("zero_point") is False)
+        if config.get("zero_point") is False:
+            others.append("no zero points")
     others += [key for key in ("transform_config", "rotation", "adapter", "is_marlin_format") if config.get(key)]
     return others[0] if others else ""
 
 
 def declared_format(config: dict[str, Any]) -> Format | None:
-    """For a plan that has no files to look at. Of several schemes, the widest counts. None if no kernel reads it."""
+    """Gives a config's widest format, for a plan that has no files to look at. It is None if no kernel reads it."""
     if not (schemes := weight_schemes(config)):
         return None
     scheme = max(schemes, key=lambda one: one["num_bits"])

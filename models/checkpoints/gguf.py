@@ -12,7 +12,9 @@ def refusal(source: str) -> UserError:
         files = sorted(path.rglob("*.[gG][gG][uU][fF]")) if path.is_dir() else [path]
         model = next((file for file in files if "mmproj" not in file.name), "MODEL.gguf")
         projector = next((file for file in files if "mmproj" in file.name), None)
-        arguments = ["-m", str(model), *["--mmproj", str(projector)] * bool(projector)]
+        arguments = ["-m", str(model)]
+        if projector:
+            arguments += ["--mmproj", str(projector)]
     else:
         arguments = ["-hf", source]
     return UserError(
@@ -30,7 +32,7 @@ def refuse_if_only_gguf(source: str, names: list[str]) -> None:
 
 
 def is_gguf_file(path: Path) -> bool:
-    """By its content, since Ollama's files have no suffix."""
+    """Tells a GGUF file by its content, since Ollama's files have no suffix."""
     try:
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"

@@ -55,12 +55,16 @@ def lacking(folder: Path, needs: Needs) -> list[str]:
     names = list(listed) if listed is not None else [path.name for path in folder.iterdir() if path.is_file()]
     vocabulary = _matching(names, ["tokenizer.json"]) or _matching(names, [*VOCABULARIES, "merges.txt"])
     required = [*_matching(names, ESSENTIAL), *vocabulary, *_weights(folder, names, needs)]
-    required += [WEIGHTS[0]] * (needs.weights and not _model_weights(folder, names))
-    required += [ADAPTER_WEIGHTS[0]] * (needs.adapter and not _matching(names, ADAPTER_WEIGHTS))
-    if listed is None:  # so it has to be judged by what any model has
-        required += ["tokenizer.json"] * (needs.tokenizer and not vocabulary)
-        if needs.tokenizer and CONFIG in names and "vision_config" in read_json(folder / CONFIG):
-            required += ["preprocessor_config.json"] * (not _matching(names, ["*processor_config.json"]))
+    if needs.weights and not _model_weights(folder, names):
+        required.append(WEIGHTS[0])
+    if needs.adapter and not _matching(names, ADAPTER_WEIGHTS):
+        required.append(ADAPTER_WEIGHTS[0])
+    if listed is None and needs.tokenizer:  # so it has to be judged by what any model has
+        if not vocabulary:
+            required.append("tokenizer.json")
+        has_tower = CONFIG in names and "vision_config" in read_json(folder / CONFIG)
+        if has_tower and not _matching(names, ["*processor_config.json"]):
+            required.append("preprocessor_config.json")
     return [name for name in required if not is_intact(folder / name, (listed or {}).get(name))]
 
 
@@ -90,7 +94,7 @@ def _weights(folder: Path, names: Collection[str], needs: Needs) -> list[str]:
 
 
 def _model_weights(folder: Path, names: Collection[str]) -> list[str]:
-    """Of several formats, the one that is here already."""
+    """Names the files of the weights. Where there are several formats, the one that is here already counts."""
     formats = []
     for name, index in zip(WEIGHTS, INDEXES, strict=True):
         if name in names:

@@ -137,7 +137,7 @@ class StoredMatrix:
         return fields[..., :count]
 
     def _spread(self, grid: Tensor) -> Tensor:
-        """From one value for each block to one for each weight."""
+        """Repeats each block's value for each of its weights."""
         rows = torch.arange(self.shape[-2]) // self.block[0]
         columns = self._groups_in_order if self.groups is None else self.groups.long()
         return grid.float().index_select(-2, rows).index_select(-1, columns)
@@ -243,7 +243,7 @@ def _compressed(name: str, config: dict[str, Any], values: Tensor, parts: dict[s
 def _gptq_or_awq(
     name: str, config: dict[str, Any], qweight: Tensor, scales: Any, qzeros: Any, g_idx: Tensor | None
 ) -> StoredMatrix:
-    """Both store the transpose. GPTQ's words run along the inputs, and AWQ's along the outputs."""
+    """GPTQ and AWQ both store the transpose. GPTQ's words run along the inputs, and AWQ's along the outputs."""
     if scales is None or qzeros is None:
         raise _no_scale(name)
     outputs, blocks, is_awq = scales.shape[-1], _named_blocks(config), method_of(config) == "awq"

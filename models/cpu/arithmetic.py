@@ -78,7 +78,7 @@ class Arithmetic:
 
 
 class TowerAttention(TorchFunctionMode):
-    """Within it, SDPA's calls with no mask go to the arithmetic, whichever model's code makes them."""
+    """Within this context, SDPA's calls with no mask go to the arithmetic, whichever code makes them."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()

@@ -25,6 +25,7 @@ from .windows import attend_in_windows
 
 NAMES = {"sdpa": "shardchat_torch", "flash": "shardchat_fa2"}  # a name with "flash" in it sends transformers to the hub
 WINDOWED = "_flash_varlen"  # added after loading: given that word, Qwen's towers pass all their windows in one call
+Rotation = tuple[Tensor, Tensor]  # the cosines and the sines of rotary position embeddings
 DecodeAttention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 _decode_attention: ContextVar[DecodeAttention | None] = ContextVar("decode_attention", default=None)
 _shared_attention: ContextVar[Callable[..., Tensor] | None] = ContextVar("shared_attention", default=None)
@@ -41,12 +42,12 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def decoding(attention: DecodeAttention) -> contextlib.AbstractContextManager[None]:
-    """Within it, the model's layers hand their attention to a decode step."""
+    """Within this context, the model's layers hand their attention to a decode step."""
     return _setting(_decode_attention, attention)
 
 
 def verifying(is_so: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Within it, a decode step's rows are consecutive tokens of one sequence: its latest, and then a draft."""
+    """Within this context, a decode step's rows are one sequence's latest token and then its draft."""
     return _setting(_is_verifying, is_so)
 
 
@@ -55,7 +56,7 @@ def is_verifying() -> bool:
 
 
 def sharing(attention: Callable[..., Tensor]) -> contextlib.AbstractContextManager[None]:
-    """Within it, they hand it to a prefill that several prompts share."""
+    """Within this context, the model's layers hand their attention to a prefill that several prompts share."""
     return _setting(_shared_attention, attention)
 
 

@@ -46,7 +46,7 @@ def _carries(transfers: Transfers, route: list[torch.device], size: int) -> bool
 
 
 def graphs() -> list[str]:
-    """For each card, why a small CUDA graph cannot be replayed on it, or "" if it can."""
+    """Says for each card why a small CUDA graph cannot be replayed on it, or "" if it can."""
     return [_graph_fault(torch.device("cuda", index)) for index in range(count())]
 
 
@@ -65,7 +65,7 @@ def _graph_fault(device: torch.device) -> str:
 
 
 def kernels(gpus: list[int]) -> list[toolchain.Hindrance | None]:
-    """For each card, what keeps the engine's Triton kernels from running on it."""
+    """Says for each card what keeps the engine's Triton kernels from running on it."""
     return [_kernel_hindrance(gpu, torch.device("cuda", index)) for index, gpu in enumerate(gpus)]
 
 

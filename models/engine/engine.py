@@ -151,7 +151,7 @@ class Engine(BaseEngine):
 
     @torch.inference_mode()
     def run(self) -> None:
-        """Until `close`. Raises after a CUDA fault."""
+        """Serves requests until `close` is called. Raises after a CUDA fault."""
         idle = False
         while True:
             self.busy_since = None
@@ -267,13 +267,13 @@ class Engine(BaseEngine):
         return not sequence.unencoded or end + self.runner.tower_lead * self.shape.chunk <= sequence.encoded_end
 
     def _picture_tokens(self, sequence: Sequence) -> int | None:
-        """Of its next batch, if that may share a pass through the tower. A video's batches are shared among cards."""
+        """Counts the tokens of a sequence's next picture, if that may share a pass through the tower."""
         if not (sequence.reader and sequence.may_share and sequence.unencoded[0].kind == "image"):
             return None
         return None if isinstance(batch := sequence.reader.peek(), Exception) else self.family.batch_tokens(batch)
 
     def _encode(self, chosen: Sequence, ready: list[Sequence]) -> None:
-        """Its next batch, with as many of the others' pictures as the tower has room for."""
+        """Encodes the chosen sequence's next batch, with as many others' pictures as the tower has room for."""
         sizes = {one: tokens for one in (chosen, *ready) if (tokens := self._picture_tokens(one))}
         sequences, encoder = pack(sizes, self.shape.picture)[0] if chosen in sizes else [chosen], self.runner.encoder
         if not chosen.features[chosen.unencoded[0].key].pieces and all(s.kind != "encode" for s in self.in_flight):
@@ -300,7 +300,7 @@ class Engine(BaseEngine):
             sequence.reader = sequence.reader if sequence.unencoded else None
 
     def _check_features(self, sequence: Sequence, end: int) -> None:
-        """In float16, nothing may read features before they have been checked. This is for those up to a token."""
+        """Waits until the features before a token have been checked for overflow, which float16 needs."""
         for step in self.in_flight if self.runner.encoder.can_overflow else ():
             if step.kind == "encode" and step.rows.get(sequence, end) < end:
                 step.wait()
@@ -367,7 +367,7 @@ class Engine(BaseEngine):
         return not is_plain
 
     def _next_group(self) -> list[Sequence]:
-        """Those that have waited longest, with room in their caches for one more token."""
+        """Chooses the sequences that have waited longest, and makes room in their caches for one more token."""
         answering = [one for one in self.scheduler.running if not one.is_prefilling]
         groups = self.pipeline.groups(len(answering), sum(one.num_tokens for one in answering))
         if sum(step.kind == "decode" for step in self.in_flight) >= groups:

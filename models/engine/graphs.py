@@ -39,7 +39,7 @@ def draft_sizes(drafts: int) -> list[int]:
 
 
 class AttentionBuffers:
-    """Where every graph of one card leaves its queries, keys and values, and finds the result."""
+    """The buffers in which every graph of one card leaves its queries, keys and values, and finds the result."""
 
     def __init__(self, layout: Layout, heads: int, rows: int, device: torch.device) -> None:
         self.inputs = torch.zeros(rows, heads + 2 * layout.heads, 1, layout.size, dtype=layout.dtype, device=device)

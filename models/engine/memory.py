@@ -16,7 +16,7 @@ CARD_ERROR = re.compile(r"(CUDA (driver )?error|cuDNN error|Triton Error \[CUDA\
 
 
 def usage(cards: list[Card], devices: Devices) -> list[Usage]:
-    """Also how a CUDA fault shows itself while no request is running: this raises."""
+    """Measures each card's memory. It raises after a CUDA fault, which is how one shows while nothing runs."""
     found = []
     for card in cards:
         if (device := devices[card.gpu]).type == "cuda":
@@ -29,7 +29,7 @@ def free_without_us(device: torch.device) -> int:
 
 
 def tokens_that_fit(plan: Plan, devices: Devices) -> int:
-    """Of KV cache, in what is free at this moment, beside half of the planned working memory."""
+    """Counts the tokens of KV cache that fit in what is free now, beside half of the planned working memory."""
     tokens = plan.shape.context
     for share in plan.shares:
         if share.kv_cache > share.states and share.card.gpu != "cpu":

@@ -19,13 +19,13 @@ from ..families.anatomy import LayerStyle
 from ..hardware.allocator import release_cached_memory
 from ..notes import Note
 from . import attention, memory
+from .attention import Rotation
 from .joining import add_product, join, spare_rooms
 from .kv_cache import Layout
 from .loading.loader import Loaded
 from .noise import FOR_A_LAYER, TOLERANCES, agrees, noise, noisy_layer
 from .transfer import CPU, activate
 
-Rotation = tuple[Tensor, Tensor]
 TRIAL_TOKENS = 3
 log = logging.getLogger(__name__)
 

@@ -42,7 +42,7 @@ def shared_length(first: Keys, second: Keys) -> int:
 
 
 class PrefixCache:
-    """Of another conversation's cache, only a multiple of `block` tokens is reused."""
+    """Keeps KV caches for reuse. Only a multiple of `block` tokens of another conversation's is reused."""
 
     def __init__(self, capacity: Capacity, new_cache: Callable[[], Any], reusable: bool = True, block: int = 1) -> None:
         self.capacity, self._new_cache, self.reusable, self.block = capacity, new_cache, reusable, block
@@ -61,7 +61,7 @@ class PrefixCache:
 
     @contextlib.contextmanager
     def sparing_others(self, user: str) -> Iterator[None]:
-        """Within it, other users' idle caches count as busy, so that none of them is evicted."""
+        """Within this context, other users' idle caches count as busy, so that none of them is evicted."""
         order = list(self.idle)
         others = [slot for slot in order if slot.sender.user != user]
         self.idle = [slot for slot in order if slot.sender.user == user]

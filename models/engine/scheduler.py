@@ -104,7 +104,7 @@ class Scheduler(Generic[S]):
                 sequence.slot = self.prefix_cache.allocate(sequence.keys, tokens + 1, tokens, sender)
 
     def suspend(self, prefetch: S) -> None:
-        """Its cache stays as an idle one, from which it goes on unless that has been evicted."""
+        """Stops a prefetch. Its cache stays as an idle one, from which it goes on unless that has been evicted."""
         self.remove(prefetch)
         self.prefetches.insert(0, prefetch)
 

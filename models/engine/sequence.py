@@ -98,7 +98,7 @@ class Sequence(BaseSequence):
 
     @property
     def prefill_end(self) -> int:
-        """Where decoding takes over. After a preemption, a decoder-only model prefills its answer so far too."""
+        """The token at which decoding takes over. After a preemption, a decoder prefills its answer so far too."""
         if self.request.is_prefetch:  # without room for a cache, it only makes the features
             return self.question_at if self.slot else 0
         length = len(self.prompt.ids)
@@ -150,7 +150,7 @@ class Sequence(BaseSequence):
         return tokens // RETRY_DIVISOR if self.out_of_memory else tokens
 
     def position(self, index: int) -> int:
-        """Of a token after the prompt."""
+        """Gives the position id of a token that comes after the prompt."""
         return index + self._position_offset
 
     def positions(self, start: int, end: int) -> Tensor:
@@ -161,7 +161,7 @@ class Sequence(BaseSequence):
         return torch.cat([given, later.expand(*given.shape[:-1], -1)], dim=-1)
 
     def next_to_encode(self) -> tuple[Batch, Features]:
-        """Its next batch of frames, with the features that it adds to. Raises if the file could not be read."""
+        """Gives the next batch of frames, with the features that it adds to. Raises if the file could not be read."""
         assert self.reader
         if isinstance(batch := self.reader.peek(), Exception):
             raise batch

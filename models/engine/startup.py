@@ -40,7 +40,7 @@ Report = Callable[[Progress], None]
 def start_engine(
     settings: Settings, cards: list[Card], media: MediaLoader, emit: Callable[[int, Event], None], report: Report
 ) -> Engine | GenericEngine:
-    """If the kernels fail, it plans and loads again without them, since that may change the precision."""
+    """Plans and loads the model. If the kernels fail it does both again, since that may change the precision."""
     try:
         runner = _make_runner(*_plan(settings, cards, report), settings, cards, report)
     except KernelError as error:

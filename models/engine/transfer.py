@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def put(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host to a card."""
+    """Copies a tensor from the host to a card, without waiting."""
     return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)
 
 
@@ -50,7 +50,7 @@ class Pending:
 
 
 def fetch(tensor: Tensor) -> Pending:
-    """From a card to the host."""
+    """Starts to copy a tensor from a card to the host."""
     if not tensor.is_cuda:
         return Pending(tensor, None)
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

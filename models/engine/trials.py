@@ -91,7 +91,7 @@ class Trial:
         return " seven" * max(1, (tokens - around - 8) * 100 // count(" seven" * 100))
 
     def answers(self) -> dict[str, Any]:
-        """To a picture, which also warms up, and then to a question."""
+        """Asks about a picture, which also warms the model up, and then asks a question."""
         seen = self.ask([ABOUT_A_PICTURE], self.tokens, self.picture(224)) if self.sees else {}
         return self.ask([QUESTION], self.tokens) | {"picture_tokens": seen.get("tokens", [])}
 
@@ -103,7 +103,7 @@ class Trial:
         return found | {"drafted": self.reply.drafted_tokens, "accepted": self.reply.accepted_tokens}
 
     def peaks(self) -> list[dict[str, Any]]:
-        """Since the load began, and after the largest picture on each tower and a full context."""
+        """Gives each card's peaks: since the load began, and after the largest picture and a full context."""
         if not isinstance(self.engine, Engine):
             if self.sees:
                 self.ask(["?"], 1, self.picture(LARGE_PICTURE))
@@ -140,7 +140,7 @@ class Trial:
 
 
 def most_tokens_per_second(loaded: loader.Loaded) -> float:
-    """If moving a token's bytes, at each card's memory bandwidth, were all that a token took."""
+    """Gives the speed that the model would have if a token took only the time to read its bytes."""
     plan = loaded.plan
     bandwidths = {share.card.gpu: (share.card.bandwidth or math.inf) * 1e9 for share in plan.shares}
     return 1 / (

@@ -38,7 +38,9 @@ def match_adapter(adapter: Adapter, skeleton: Any, names: Names, base: str, head
     for name, (ids, rows) in adapter.token_rows.items():
         shape = shapes.get(f"{(found := names.module(name))}.weight", ())
         if found and ids and rows.shape == (len(ids), *shape[1:]) and max(ids) < shape[0]:
-            matched.token_rows |= dict.fromkeys([found, *[head] * (is_tied and found == embedding)], (ids, rows))
+            matched.token_rows[found] = ids, rows
+            if is_tied and found == embedding:
+                matched.token_rows[head] = ids, rows
         else:
             misfits.append(name)
     if misfits:
@@ -71,5 +73,5 @@ def _fits(lora: Lora, module: nn.Module, shape: tuple[int, ...], config: dict[st
     return (
         lora.down.shape[1:] == tuple(inputs)
         and lora.up.shape[:2] == (outputs, len(lora.down))
-        and (0 if lora.magnitude is None else lora.magnitude.numel()) == outputs * bool(config.get("use_dora"))
+        and (0 if lora.magnitude is None else lora.magnitude.numel()) == (outputs if config.get("use_dora") else 0)
     )

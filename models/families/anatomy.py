@@ -83,7 +83,7 @@ class Anatomy:
 
     @property
     def published_thinking(self) -> Thinking:
-        """As far as can be told without loading the template."""
+        """How the model thinks, as far as that can be told without loading its template."""
         if not (template := self.published_template):
             return Thinking.by_name(self.name)
         return Thinking("switch" if "enable_thinking" in template else "always" if "<think>" in template else "never")
@@ -138,7 +138,7 @@ class Anatomy:
 
     @functools.cached_property
     def adapter(self) -> Adapter:
-        """Under the model's own names. It is empty if the checkpoint is a whole model."""
+        """The adapter under the model's own names. It is empty if the checkpoint is a whole model."""
         adapter = read_adapter(self.checkpoint)
         if not adapter.loras:
             return adapter
@@ -232,7 +232,7 @@ class Anatomy:
 
     @property
     def layer_style(self) -> LayerStyle | None:
-        """None if its layers cannot be fused."""
+        """The style of the model's layers, or None if they cannot be fused."""
         is_like_llama = self.text.model_type.startswith(("llama", "qwen"))
         has_plain_silu = is_like_llama and self.text.hidden_act == "silu" and not self.scales_activations
         return LayerStyle() if self.batched and has_plain_silu else None

@@ -144,7 +144,7 @@ class Family(Anatomy):
 
     @property
     def prompt_has_prefix(self) -> bool:
-        """Where it does not, the engine gives the prefix to the decoder, a token at a time."""
+        """Whether the prompt ends with the answer's prefix. If not, the decoder gets that a token at a time."""
         return self.causal
 
     def request_notes(self, request: Request) -> list[str]:

@@ -25,7 +25,7 @@ class Blip2(Family):
 
     def __init__(self, *checkpoints: Any) -> None:
         super().__init__(*checkpoints)
-        self.decoder = "language_model.model" + ".decoder" * (self.text.model_type == "opt")
+        self.decoder = "language_model.model.decoder" if self.text.model_type == "opt" else "language_model.model"
         self.least_picture = self.config.num_query_tokens
 
     def vision_bytes(self, item: int) -> int:
@@ -71,7 +71,7 @@ class Blip2(Family):
         return [], self.enclosed(self.tokenize(text))
 
     def enclosed(self, ids: list[int]) -> list[int]:
-        """With the tokens that the tokenizer puts around any text."""
+        """Adds the special tokens that the tokenizer puts around any text."""
         marked = self.tokenizer("a", return_special_tokens_mask=True)
         flags, around = marked["special_tokens_mask"], marked["input_ids"]
         return [*around[: flags.index(0)], *ids, *around[len(flags) - flags[::-1].index(0) :]]

@@ -17,12 +17,12 @@ class MixtureOfExperts(Family):
 
     @property
     def feed_forward_width(self) -> int:
-        """Of one expert, or of a layer that has none."""
+        """The inner width of one expert, or of a layer that has none."""
         dense = getattr(self.text, "mlp_only_layers", None) or getattr(self.text, "decoder_sparse_step", 1) > 1
         return int(self.text.intermediate_size if dense else self.text.moe_intermediate_size)
 
     def expert_bytes(self, item: int) -> int:
-        """Of all the experts that one token goes to."""
+        """Counts the bytes of all the experts that one token goes to."""
         return int(self.text.num_experts_per_tok * 3 * self.text.moe_intermediate_size * self.text.hidden_size * item)
 
     def tokens_at_once(self, item: int) -> int:

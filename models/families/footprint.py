@@ -127,7 +127,7 @@ def _draft_head(family: Anatomy, dtype: Dtype) -> Part:
 def _bytes_for_a_token(
     family: Anatomy, name: str, tensor: torch.Tensor, stored: int, is_packed: bool, item: int, kernels: bool
 ) -> int:
-    """Without the kernels, a packed matrix is unpacked and the chosen experts are copied: a write and another read."""
+    """Counts the bytes that a token moves. Unpacking, or copying experts, adds a write and another read."""
     moved = stored + (2 * item * tensor.numel() if is_packed and not kernels else 0)
     if not is_experts(name, tensor):
         return moved
@@ -214,7 +214,7 @@ def _is_bitsandbytes(packing: dict[str, Any]) -> bool:
 
 
 def _unpacking_bytes(packing: dict[str, Any], item: int) -> float:
-    """For each weight of a matrix that is being unpacked; a layer counts twice this."""
+    """Counts the bytes for each weight of a matrix that is being unpacked. A layer counts twice this."""
     return (
         item if _is_bitsandbytes(packing) else max(item, PORTABLE_BYTES / 2 * (1 if packing.get("bits", 4) == 4 else 2))
     )

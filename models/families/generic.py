@@ -182,12 +182,12 @@ class Generic(GenericAnatomy, Family):
         return size._replace(tokens=size.tokens + TIME_TOKENS * len(view.frames))
 
     def cost(self, view: View) -> int:
-        """Its tokens, or its share of the room that the plan has for the tower's work, if that is more."""
+        """A view costs its tokens, or its share of the plan's room for the tower's work if that is more."""
         size = self._size_of(view)
         return max(size.tokens, math.ceil(size.patches / PATCHES_PER_TOKEN), 1)
 
     def tokens(self, messages: list[Message[View]]) -> tuple[list[int], list[bool]]:
-        """As many as the prompt will have. The real ones come from `inputs`, which needs the frames."""
+        """Gives as many tokens as the prompt will have. The real ones come from `inputs`, which needs the frames."""
         media = sum(self._size_of(view).tokens for message in messages for view in message.attachments)
         ids = self._text_ids([message.convert(lambda _: ()) for message in messages]) + [0] * media
         return ids, [False] * len(ids)

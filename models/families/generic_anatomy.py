@@ -172,7 +172,7 @@ class GenericAnatomy(Anatomy):
         return 0 if self._window(layer) else self._kv_width(layer)
 
     def recurrent_state(self, layer: str, item: int) -> int:
-        """Also a sliding window, which does not grow either. Halved: the plan adds a snapshot, and none is taken."""
+        """Counts a layer's state or sliding window, by half, since the plan adds a snapshot and none is taken."""
         config, cache = self._layer(layer)
         size = first_of(config, "state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim", default=16)
         state = 4 * self._widest(layer) * size if hasattr(cache, "conv_states") else 0

@@ -27,7 +27,7 @@ class InstructBlip(Blip2):
         return self.render(messages).replace(BREAK, "")
 
     def batches(self, view: View, frames: Iterator[Image.Image], tokens: int) -> Iterator[Batch]:
-        """Of a prompt that is too long for the Q-Former, the end is kept: the question is there."""
+        """The Q-Former gets the end of a prompt that is too long for it, since the question is there."""
         first, *ids = self.processor.qformer_tokenizer(view.detail, split_special_tokens=True, verbose=False).input_ids
         kept = ids[1 - self.config.qformer_config.max_position_embeddings :]
         yield {"pixels": self.pixels(frames), "input_ids": torch.tensor([[first, *kept]])}

@@ -13,7 +13,7 @@ StateShapes = tuple[tuple[int, ...], tuple[int, ...]]
 class Recurrent(Family):
     @property
     def state_shapes(self) -> StateShapes:
-        """For one sequence: of the convolution's last inputs, in the model's precision, and of the float32 state."""
+        """The shapes of one sequence's last inputs to the convolution, and of its float32 state."""
         raise NotImplementedError
 
     @property

@@ -100,7 +100,7 @@ def _matrices(family: Anatomy, skipped: list[str]) -> dict[str, Tensor]:
 
 
 def _stored_formats(family: Anatomy) -> dict[str, Format | None]:
-    """Of each matrix that the files hold quantized. Until they have been downloaded, the config is believed."""
+    """Gives the format of each quantized matrix. Until the files have been downloaded, the config is believed."""
     if family.weights:
         return {name: matrix.format for name, matrix in family.weights.matrices.items() if matrix.is_quantized}
     found: dict[str, Format | None] = {}
@@ -112,7 +112,7 @@ def _stored_formats(family: Anatomy) -> dict[str, Format | None]:
 
 
 def _keepable(family: Anatomy, formats: Mapping[str, Format | None]) -> dict[str, Format]:
-    """Those of modules that the engine has a packed form of. A layer's two stacks of experts go together."""
+    """Keeps the formats of modules that the engine can pack. A layer's two stacks of experts go together."""
     matrices = _matrices(family, [])
     kept = {name: one for name, one in formats.items() if one and name in matrices}
     kept = {name: one for name, one in kept.items() if name not in family.adapter.replaced}

@@ -20,7 +20,7 @@ TRIAL_CALL = ToolCall("call12345", TRIAL_TOOL.name, '{"key": "trial_argument"}')
 
 
 def plain_json(value: Any, as_plain_text: Callable[[str], str]) -> Any:
-    """With no control token in any string. A template may write `>` after a key, so none may begin there either."""
+    """Breaks the control tokens in every string. A template may write `>` after a key, so none may begin there."""
     if isinstance(value, dict):
         keys = (as_plain_text(key).replace("<", "<" + BREAK) for key in value)
         return dict(zip(keys, plain_json(list(value.values()), as_plain_text), strict=True))
@@ -66,7 +66,7 @@ def _trial_turn(message: Message[Any], takes_parts: bool) -> Turn:
 
 
 def system_places(render: Callable[[list[Turn]], str], takes_parts: bool) -> SystemPlaces:
-    """Where the template shows a system message. Elsewhere it drops one in silence, or refuses the conversation."""
+    """Finds where the template shows a system message. Elsewhere it drops one in silence, or refuses it."""
 
     def shows(*roles: Role) -> bool:
         try:

@@ -106,7 +106,7 @@ class Weights:
         return found
 
     def state_dict(self, without: dict[str, Format]) -> dict[str, Any]:
-        """For `from_pretrained`, which unpacks each quantized matrix on the host as it reads it."""
+        """Gives `from_pretrained` the tensors. It unpacks each quantized matrix on the host as it reads it."""
         taken = {key for name in without for key in self.matrices[name].keys}
         found = {key: tensor for key, tensor in self.tensors.items() if key not in taken}
         for name, matrix in self.matrices.items():

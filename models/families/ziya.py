@@ -43,7 +43,7 @@ class Ziya(Blip2):
         return super().accepts(config) and ("Ziya" in str(config.get("architectures")) or "human_name" in config)
 
     def read_config(self) -> Any:
-        """Without a language model it can still be planned, as its own config describes one."""
+        """Reads the config. Ziya can be planned without its language model, since its own config describes one."""
         config = config_of(self.checkpoint)
         if self.language_model:
             own, given = config.text_config, config_of(self.language_model)

@@ -95,7 +95,7 @@ def _as_box(mark: Mark, shown: Shown, convention: Convention) -> Box | None:
 
 
 def _shares(numbers: tuple[float, ...], extent: tuple[int, int]) -> list[float]:
-    """Of the width and of the height, in turn."""
+    """Turns coordinates into shares of the width and of the height, in turn."""
     return [number / extent[place % 2] for place, number in enumerate(numbers)]
 
 

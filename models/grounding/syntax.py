@@ -44,7 +44,7 @@ class Mark:
 
 
 def find_marks(text: str, question: str) -> list[Mark]:
-    """In the order of the text. Numbers without tags or keys count only where the answer has none with them."""
+    """Finds the marks in the order of the text. Bare numbers count only where none has a tag or a key."""
     marks = sorted([*_tagged(text), *_json(text), *_xml(text)], key=lambda mark: mark.position)
     return [replace(mark, label=mark.label.strip()[:LONGEST_LABEL]) for mark in marks or _bare(text, question)]
 
@@ -84,7 +84,7 @@ class _Object:
     values: dict[str, str] = field(default_factory=dict)
 
     def get(self, keys: tuple[str, ...]) -> str:
-        """Its own value for the first of the keys that it has, or else that of the object which holds it."""
+        """Gives the value of the first key that this object has, or else that of the object which holds it."""
         scopes = (self.values, self.parent.values if self.parent else {})
         return next((_unquoted(values[key]) for values in scopes for key in keys if key in values), "")
 
@@ -102,7 +102,8 @@ def _json(text: str) -> Iterator[Mark]:
             if (key := found["key"].lower()) in current.values:  # the braces between two objects are missing
                 current = _Object(current.parent)
             current.values[key] = found["value"]
-            shapes += [(found, current)] * (key in JSON_SHAPES)
+            if key in JSON_SHAPES:
+                shapes.append((found, current))
     for found, holder in shapes:
         time = next(iter(_numbers(holder.get(("time", "timestamp")))), None)
         picture = next(map(int, _numbers(holder.get(JSON_PICTURES))), None)

@@ -18,7 +18,7 @@ def release_cached_memory() -> None:
 
 @contextlib.contextmanager
 def guarding_empty_cache() -> Iterator[None]:
-    """Within it, a library's own calls wait for the cards too. accelerate makes some while it places a model."""
+    """Within this context, a library's own calls wait for the cards too. accelerate makes some as it loads."""
     unguarded = torch.cuda.empty_cache  # noqa: TID251
 
     def guarded() -> None:

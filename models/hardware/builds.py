@@ -58,7 +58,7 @@ def choose(driver: Driver) -> Build:
 
 
 def installed_torch() -> tuple[str, str | None]:
-    """Its release, or "" if there is none, and its CUDA version. Importing torch would take seconds."""
+    """Gives torch's release, or "" without one, and its CUDA version. Importing torch would take seconds."""
     spec = importlib.util.find_spec("torch")
     if not spec or not spec.origin:
         return "", None

@@ -115,7 +115,7 @@ def _key(name: str) -> str:
 
 
 def find(typed: str) -> CardModel:
-    """By a name as people or nvidia-smi write it: `3090`, `rtx3090`, `4060 Ti 16GB`, `NVIDIA A100-SXM4-80GB`."""
+    """Finds a card as people or nvidia-smi name it: `3090`, `rtx3090`, `4060 Ti 16GB`, `NVIDIA A100-SXM4-80GB`."""
     text, by_key = unicodedata.normalize("NFKC", typed).lower(), dict[str, list[CardModel]]()
     for card in CARDS:
         by_key.setdefault(_key(card.name), []).append(card)

@@ -111,7 +111,7 @@ def _reinstall(package: str, cuda: str | None) -> str:
         return f"With the environment activated and CUDA {cuda}'s nvcc, compile it as C++20: {command}"
     if package == "torchvision" and (build := builds.built_for(cuda)):  # the two must come from the same index
         return say_install(build)
-    options = "--no-build-isolation --no-cache-dir " * (package == "gptqmodel")
+    options = "--no-build-isolation --no-cache-dir " if package == "gptqmodel" else ""
     return f"Get a build for this torch: pip install --force-reinstall --no-deps {options}{package}"
 
 

@@ -24,7 +24,7 @@ class Driver:
 
 
 def find() -> Driver | None:
-    """None where there is no NVIDIA driver, or one without a card."""
+    """Finds the NVIDIA driver. It gives None where there is none, or one without a card."""
     driver = _ask_nvml() or _ask_nvidia_smi()
     return driver if driver and (driver.capabilities or driver.fault) else None
 

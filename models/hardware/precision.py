@@ -27,7 +27,7 @@ def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> 
 def choose_attention(
     settings: Settings, cards: list[Card], dtype: Dtype, supports_flash: bool
 ) -> tuple[str, list[str]]:
-    """As far as can be told without the cards: the loader still makes a trial call."""
+    """Chooses the attention as far as that can be done without the cards. The loader still makes a trial call."""
     if settings.attention == "sdpa" or (settings.attention == "auto" and cards[0].gpu == "cpu"):
         return "sdpa", []
     if not supports_flash:

@@ -14,7 +14,7 @@ from .driver import Capability, Driver
 
 
 class UnusableCardsError(UserError):
-    """Its text has the values `problem` and `remedy`, which `doctor` shows apart."""
+    """The text of this error has the values `problem` and `remedy`, which `doctor` shows apart."""
 
 
 def _refusal(problem: Text, remedy: Text) -> UnusableCardsError:

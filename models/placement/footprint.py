@@ -165,7 +165,7 @@ class Footprint:
 
     @property
     def quantizations(self) -> tuple[Quantize, ...]:
-        """Those that the model can take, from the least to the most."""
+        """The quantizations that the model can take, from the least to the most."""
         return "none", *self.quantized
 
     def at(self, quantize: Quantize) -> "Footprint":

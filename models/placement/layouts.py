@@ -33,7 +33,7 @@ class Layout:
 
 
 def in_rank_order(cards: list[Card]) -> list[Card]:
-    """Like cards side by side, since neighbours share a stage."""
+    """Puts like cards side by side, since neighbours share a stage."""
     free = [card.free for card in cards]
     return cards if min(free) >= ALIKE * max(free) else sorted(cards, key=lambda card: -card.free)
 
@@ -66,15 +66,14 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
         first, held = sum(stages[:stage]), stages[stage]
         cache = sum(kv_cache[first : first + held]) + sum(states[first : first + held])
         share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, cache, working)
-        share.holds = [
-            Text("layers {numbers}", numbers=f"{first}-{first + held - 1}" + f" (1/{tensor})" * (tensor > 1))
-        ]
+        fraction = f" (1/{tensor})" if tensor > 1 else ""
+        share.holds = [Text("layers {numbers}", numbers=f"{first}-{first + held - 1}{fraction}")]
         shares.append(share)
     return Layout(shape.context, tensor, stages, shares, shape.batch)
 
 
 def _apportion(layers: int, rooms: list[float], first: int) -> list[int]:
-    """At least one for each stage, and the rest so that the fullest stage is as empty as can be."""
+    """Gives each stage one layer, and shares the rest so that the fullest stage is as empty as can be."""
     counts = [first] + [1] * (len(rooms) - 1)
     fullness = [((counts[stage] + 1) / max(room, 1), stage) for stage, room in enumerate(rooms)]
     heapq.heapify(fullness)

@@ -99,7 +99,7 @@ class Plan:
 
     @property
     def commands(self) -> list[str]:
-        """Where another program is to carry the plan out: what starts it, on each machine."""
+        """The commands that start another program on each machine, if that is to carry the plan out."""
         return []
 
     @property

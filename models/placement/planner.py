@@ -107,7 +107,7 @@ class Planner:
         return not self.footprint.kernels and self.cards[0].gpu != "cpu" and "4bit" in self.footprint.quantized
 
     def _longest(self, quantize: Quantize, wanted: int, floor: int) -> Plan | None:
-        """With CUDA graphs, unless they are impossible or would cost too much of the context."""
+        """Plans the longest context, with CUDA graphs unless they are impossible or would cost too much of it."""
         plain = longest_fitting(lambda context: self._place(quantize, context), wanted, floor)
         if (
             not plain

@@ -20,7 +20,7 @@ def seconds(cost: TokenCost, bandwidth: float | None) -> float:
 
 
 def seconds_by_card(plan: Plan) -> dict[Place, float]:
-    """For one token, on each card that has a part in it."""
+    """Estimates the time that one token takes on each card that has a part in it."""
     bandwidths, found = (
         {share.card.gpu: share.card.bandwidth for share in plan.shares},
         defaultdict[Place, float](float),
@@ -32,7 +32,7 @@ def seconds_by_card(plan: Plan) -> dict[Place, float]:
 
 
 def tokens_per_second(plan: Plan) -> float | None:
-    """After a short prompt. None if the speed of a card that takes part is not known, as a CPU's is not."""
+    """Estimates the speed after a short prompt. It is None if a card's bandwidth is not known, as a CPU's is not."""
     by_card = seconds_by_card(plan)
     if not by_card or not all(share.card.bandwidth for share in plan.shares if share.card.gpu in by_card):
         return None

@@ -47,7 +47,7 @@ def split(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -
 
 
 def split_by_speed(footprint: Footprint, shape: Shape, cards: list[Card], reserve: int) -> Assignment | None:
-    """Of the splits that fit, the one in which a token takes least time. Like cards share their layers evenly."""
+    """Finds the split that fits and in which a token takes least time. Like cards share their layers evenly."""
     runs, speeds = _tabulate(footprint, shape), relative_speeds(cards)
     ranked = sorted(cards, key=lambda card: (-speeds[card.gpu], -card.free))
 

@@ -189,9 +189,12 @@ def _write_command(
     plan.flags += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     for name, value in KEEPS_EVERY_FRAME.items() if cuts.takes_video else ():
         plan.flags += [flag(name), json.dumps(value, separators=(",", ":"))]
-    plan.flags += ["--reasoning-parser", cuts.reasoning_parser] * bool(cuts.reasoning_parser)
-    plan.flags += ["--enable-auto-tool-choice", "--tool-call-parser", cuts.tool_parser] * bool(cuts.tool_parser)
-    plan.flags += ["--enforce-eager"] * (settings.graphs == "off")
+    if cuts.reasoning_parser:
+        plan.flags += ["--reasoning-parser", cuts.reasoning_parser]
+    if cuts.tool_parser:
+        plan.flags += ["--enable-auto-tool-choice", "--tool-call-parser", cuts.tool_parser]
+    if settings.graphs == "off":
+        plan.flags.append("--enforce-eager")
     plan.environment = {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_HOST_IP": "127.0.0.1"} if plan.nodes == 1 else {})
     share = usable_share(cards, settings.reserve)
     if cards[0].gpu == "cpu":  # the flag then applies to host memory, which vLLM would else fill with its cache

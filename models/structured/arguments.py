@@ -28,7 +28,7 @@ def in_any_order(rule: str, members: dict[str, str], required: Sequence[str], se
     """Rules for the members, each at most once, and the required ones without fail."""
     names = sorted(members, key=lambda name: name not in required)
     needed = sum(name in required for name in names)
-    choices = ['""' + f" %if is_ones([0:{needed}])" * bool(needed)]
+    choices = [f'"" %if is_ones([0:{needed}])' if needed else '""']
     for bit, name in enumerate(names):
         member, unused = f"{members[name]} {rule}_rest::set_bit({bit})", f"bit_clear({bit})"
         if separator:
@@ -53,7 +53,7 @@ class Values:
         return node
 
     def whole(self, node: Schema) -> Schema:
-        """With the definitions that it may refer to."""
+        """Adds to a part of the schema the definitions that it may refer to."""
         definitions = {key: self.root[key] for key in DEFINITIONS if key in self.root}
         return node | definitions if "$ref" in json.dumps(node) else node
 
@@ -127,8 +127,10 @@ class Parameter:
         unquoted = [f"({text} & ~/(?s:.*\\n<\\/parameter>.*)/)" for text in self._texts] + words
         if self._texts:  # one terminal, since the lexer could not tell text from a JSON value by how it begins
             unquoted += [literal(text) for text in self._words.values()]
-        choices = [rule.upper()] * bool(unquoted)
-        lines += [f"{rule.upper()}: ({' | '.join(unquoted)}) {end}"] * bool(unquoted)
+        choices = []
+        if unquoted:
+            choices.append(rule.upper())
+            lines.append(f"{rule.upper()}: ({' | '.join(unquoted)}) {end}")
         for number, other in enumerate([] if self._texts else self._others):
             choices.append(f"{rule}_or{number} {end}")
             lines.append(self._values.rules(f"{rule}_or{number}", other))

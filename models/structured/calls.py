@@ -58,7 +58,7 @@ class Function:
         return [note] if self._unenforced else []
 
     def rules(self, rule: str) -> str:
-        """In Lark, for what stands between the tags. `rule` names the first, and begins the names of the others."""
+        """Writes in Lark what stands between the tags. `rule` names the first rule, and begins the others' names."""
         if self.form == "json":
             head = literal(f'\n{{"name": "{self.name}", "arguments": ')
             return rf'{rule}: {head} {rule}_json "}}\n"' + "\n" + self._values.rules(f"{rule}_json", self.schema)
@@ -67,7 +67,8 @@ class Function:
             members[name] = literal(f"<parameter={name}>\n") + f" {rule}_{number}"
             values.append(parameter.rules(f"{rule}_{number}"))
         order = [in_any_order(f"{rule}_all", members, self.schema.get("required", ()))] if members else []
-        return "\n".join([rf'{rule}: {head} {f"{rule}_all" * bool(members)} "</function>\n"', *order, *values])
+        parameters = f"{rule}_all" if members else ""
+        return "\n".join([rf'{rule}: {head} {parameters} "</function>\n"', *order, *values])
 
     def read(self, body: str) -> tuple[str, int | None]:
         """The JSON that the arguments are sure to begin with, and where the call ends in the text, once it does."""

@@ -53,7 +53,7 @@ def with_plain_tools(request: Request, lists: bool, explains: bool) -> Request:
 
 
 def as_arguments(request: Request, tool: Tool) -> Request:
-    """For a server that can hold its model to a schema, but not to a call: the answer is that call's arguments."""
+    """Asks for a call's arguments as the answer, for a server that can enforce a schema but not a call."""
     request = with_plain_tools(replace(with_plain_history(request), tools=(tool,)), lists=True, explains=False)
     last = _last_question(request)
     messages = list(request.messages)
@@ -70,4 +70,6 @@ def without_a_place_for_tools(request: Request) -> tuple[Request, list[str]]:
         request = with_plain_tools(request, lists=True, explains=is_required) if request.tools else request
     if is_required:
         return replace(request, parallel_tool_calls=False), notes
-    return replace(request, tools=()), notes + [NOT_SHOWN] * bool(request.tools)
+    if request.tools:
+        notes.append(NOT_SHOWN)
+    return replace(request, tools=()), notes

@@ -43,7 +43,7 @@ def _with_calls(turn: Turn) -> Turn:
         return turn
     calls = "\n".join(write_json_call(one["name"], _as_text(one["arguments"])) for one in functions)
     words = _turn("assistant", turn["content"])["content"]
-    return _turn("assistant", words, "\n" * bool(words) + calls)
+    return _turn("assistant", words, f"\n{calls}" if words else calls)
 
 
 def _as_text(arguments: Any) -> str:

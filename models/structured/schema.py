@@ -20,7 +20,7 @@ DEFINITIONS = ("$defs", "definitions")
 
 
 def read_schema(source: Any) -> Schema:
-    """From a dict, a pydantic model or a file's path. OpenAI's `response_format` may be around it."""
+    """Reads a schema from a dict, a pydantic model or a file. OpenAI's `response_format` may be around it."""
     if hasattr(source, "model_json_schema"):
         source = source.model_json_schema()
     elif isinstance(source, str | os.PathLike):
@@ -80,7 +80,7 @@ def _check_size(schemas: list[Schema]) -> None:
 
 
 def _past_a_limit(schema: Schema) -> str:
-    """Its depth is counted as if each `$ref` led to the deepest use of the next."""
+    """Names the limit that a schema is past. Each `$ref` counts as leading to the deepest use of the next."""
     depths: dict[object, int] = {}
     has_bases = json.dumps(schema).count('"$id"') > 1  # then the same `$ref` may lead to several places
     level: list[Any] = [schema]

@@ -22,7 +22,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, tokens: list[int], most: int) -> Draft | None:
-        """Up to `most` tokens that may follow `tokens`, which are the prompt and the answer so far."""
+        """Guesses up to `most` tokens that may follow `tokens`, which are the prompt and the answer so far."""
 
     def close(self) -> None:  # noqa: B027 - most drafters hold nothing
         """Frees what it holds for this request. It may be asked again after that, as after a preemption."""

@@ -16,6 +16,7 @@ from ...families.draft_head import BACKLOG
 from ...placement import speed
 from ...placement.plan import Plan
 from .. import attention
+from ..attention import Rotation
 from ..decode import DecodeBatch
 from ..kv_cache import HeadCache, Row
 from ..loading.loader import Loaded
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from ..sequence import Sequence
 
 PRIOR = 0.8  # Qwen3.8-27B's is published as 0.92 for a draft's first token, and less for later ones
-Rotation = tuple[Tensor, Tensor]
 HIGHEST_COST = 0.3  # of a step. Published heads are under it, and for smaller models the estimate is no guide
 
 

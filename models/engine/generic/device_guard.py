@@ -59,7 +59,9 @@ class DeviceGuard(TorchFunctionMode):
         if self._copying or name == "__get__":
             return func(*args, **kwargs)
         if name in CONVERSIONS:
-            named = [*args[1:], *kwargs.values(), *["cuda"] * (name == "cuda")]
+            named = [*args[1:], *kwargs.values()]
+            if name == "cuda":
+                named.append("cuda")
             if args and isinstance(args[0], Tensor) and (target := _card_in(named)) and args[0].is_cuda:
                 args = (self._copy(args[0], target), *args[1:])
         elif len(tensors := tensors_in([args, *kwargs.values()])) > 1 and (target := self._meeting(name, tensors)):
@@ -68,7 +70,7 @@ class DeviceGuard(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _meeting(self, name: str, tensors: list[Tensor]) -> torch.device | None:
-        """Where operands from several devices should meet: at the one that is written to, or else at the largest."""
+        """Chooses the device at which operands meet: that of the one written to, or else that of the largest."""
         placed = [tensor for tensor in tensors if tensor.is_cuda or (self.with_host and tensor.dim())]
         if len({tensor.device for tensor in placed}) < 2:
             return None

@@ -67,7 +67,7 @@ class GenericEngine(BaseEngine):
                     self._retire(sequence, Reply(finish_reason="cancelled"))
 
     def _prefetch(self, sequence: BaseSequence) -> None:
-        """With no cache to fill, it only opens the files and has them looked through for change."""
+        """Opens a prefetch's files and has them looked through for change, since there is no cache to fill."""
         try:
             self._fit(sequence)
         except Exception as error:
@@ -104,7 +104,7 @@ class GenericEngine(BaseEngine):
     # Called only from the engine's thread.
 
     def run(self) -> None:
-        """Until `close`. Raises after a CUDA fault."""
+        """Serves requests until `close` is called. Raises after a CUDA fault."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.running or self._closed)

@@ -197,7 +197,7 @@ class BatchedAttention:
         self.groups = {"KV_HEADS": layout.heads, "GROUP": heads // layout.heads}
 
     def attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """For a layer that is not fused, and has done its own rotation: [rows, heads, 1, size] to [rows, 1, ...]."""
+        """Attends for a layer that is not fused, and has done its own rotation. The query is [rows, heads, 1, size]."""
         query, key, value = (one.reshape(len(one), 1, -1) for one in (query, key, value))
         queries = self.store(module.layer_idx, query, key, value)
         return self.attend(module.layer_idx, queries, scale).view(len(query), 1, self.heads, -1)

@@ -105,7 +105,7 @@ def _apply_delta_rule(
 
 
 def advance(module: Any, tables: CacheTables, inputs: Tensor, gate: Tensor, strength: Tensor, step: Tensor) -> Tensor:
-    """From the partial sums of the module's four projections to the input of its last: [rows, heads * value size]."""
+    """Turns the partial sums of the module's four projections into its last one's input: [rows, heads * value size]."""
     weight, (count, _, channels) = module.conv1d.weight.data, inputs.shape
     rows, column, taps = tables.rows(inputs.device), tables.columns[module.layer_idx], weight.shape[-1]
     mixed, output = weight.new_empty(count, channels), weight.new_empty(count, module.value_dim)

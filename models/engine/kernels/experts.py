@@ -146,7 +146,7 @@ def _through_experts(
 
 
 def decode(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """For a few rows. The results are partial sums, with one split for each of a row's experts."""
+    """Runs the experts for a few rows. The results are partial sums, with one split for each of a row's experts."""
     (rows, slots), block = chosen.shape, rows_at_once(len(chosen))
     slot_block = triton.next_power_of_2(slots)
     return _through_experts(
@@ -155,7 +155,7 @@ def decode(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Ten
 
 
 def prefill(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """For many rows, with the arguments and the result of the experts' own forward."""
+    """Runs the experts for many rows, with the arguments and the result of their own forward."""
     ranked, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(ranked, torch.arange(experts.num_experts + 1, device=hidden.device), out_int32=True)
     count = experts.num_experts

@@ -11,9 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from ...families.anatomy import LayerStyle
-from ..attention import is_decoding
+from ..attention import Rotation, is_decoding
 
-Rotation = tuple[Tensor, Tensor]
 Kernels = Any  # `CardKernels` or `CpuKernels`
 
 

@@ -89,7 +89,7 @@ def _set_forward(module: Any, forward: Callable[..., Any], *arguments: Any) -> N
 
 
 def _modules(loaded: Loaded) -> Iterable[nn.Module]:
-    """With those of the tower's copies."""
+    """Lists the model's modules, and those of the tower's copies."""
     copies = [part for tower in loaded.towers[1:] for part in tower.modules.values() if isinstance(part, nn.Module)]
     return nn.ModuleList([loaded.model, *copies]).modules()
 

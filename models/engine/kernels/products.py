@@ -23,7 +23,7 @@ SHORT_CHUNK = 64  # tokens. Up to here, a product takes about as long as reading
 
 
 def as_argument(matrix: Matrix) -> tuple[Any, ...]:
-    """For a kernel: the values, scales and zeros, and then the kind, columns, group and block rows as constants."""
+    """Gives a matrix as a kernel takes it: values, scales and zeros, and then its kind and sizes as constants."""
     format = matrix.format
     constants = (format.kind, matrix.columns, format.group, format.block_rows)
     return matrix.values, matrix.scales, matrix.zeros, *map(tl.constexpr, constants)
@@ -223,7 +223,7 @@ def _multiply(
 
 
 def multiply(inputs: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
-    """From [rows, columns] to partial sums. With `gated` there is one split, which has been through the activation."""
+    """Multiplies [rows, columns] into partial sums. With `gated` there is one split, after the activation."""
     rows, outputs, block = len(inputs), matrix.rows // (1 + gated), rows_at_once(len(inputs))
     tile = tile_for(matrix.format.kind, block, inputs)
     runs = triton.cdiv(matrix.rows, tile.outputs)

@@ -21,14 +21,14 @@ class Projection:
         return [own for layer, widths in pairs for own in _partial_sums(layer, inputs).split(widths, 2)]
 
     def gated(self, inputs: Tensor) -> Tensor:
-        """For a gate and an up projection: SiLU of the first times the second."""
+        """Multiplies SiLU of the gate projection by the up projection."""
         if len(self.joined) == 1 and isinstance(layer := self.joined[0], PackedLinear):
             return products.multiply(inputs, layer.matrix, layer.bias, gated=True)[:, 0]
         gate, up = self(inputs)
         return sums.activate(gate, up, inputs.dtype)
 
     def add_to(self, hidden: Tensor, inputs: Tensor) -> Tensor:
-        """For one layer: the residual plus its output. The residual may be overwritten."""
+        """Adds a single layer's output to the residual, which may be overwritten."""
         [layer] = self.joined
         if not isinstance(layer, PackedLinear):
             return add_product(hidden, layer, inputs)

@@ -28,7 +28,7 @@ def warps_for(numbers: int) -> int:
 
 @triton.jit
 def total(sums: tl.tuple, row: tl.tensor, places: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """In float32, but rounded to the model's precision, as the plain path's product is."""
+    """Adds the splits in float32, and rounds to the model's precision, as the plain path's product does."""
     pointers = sums[0] + row * sums[1] + places
     result = tl.load(pointers, mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, sums[3]):

@@ -18,7 +18,7 @@ FIRST_SPAN, SPAN_COUNT, NEW_TOKEN, ADDRESSES = range(4)
 
 
 def cut_into_spans(ranges: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-    """For each row's range of keys, the start and the end of each of its spans.
+    """Cuts each row's range of keys into spans, and gives the start and the end of each.
 
     The spans are of like length, so that one long row keeps the whole card busy, as many short ones do.
     """

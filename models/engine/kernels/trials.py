@@ -122,7 +122,7 @@ def try_drafts_attention(batched: "BatchedAttention", layer: int, count: int, to
 
 
 def _fitting(layout: Layout, tokens: int, room: int) -> int:
-    """So many tokens, or fewer if the card's `room` in bytes could not hold one layer's cache of them twice."""
+    """Lowers `tokens` until the card's `room` in bytes can hold one layer's cache of them twice."""
     token_bytes = 2 * layout.heads * layout.size * layout.dtype.itemsize
     return min(tokens, max(room // (2 * token_bytes), SHORTEST_SPAN + 6))
 

@@ -72,7 +72,7 @@ def devices_of(cards: list[Card]) -> dict[Place, torch.device]:
 
 
 def cards_in_use(plan: Plan, devices: dict[Place, torch.device]) -> list[torch.device]:
-    """In the order of the model's parts, and then those that hold only a copy of the vision tower."""
+    """Lists the cards in the order of the model's parts, and then those that hold only a copy of the tower."""
     places = [*plan.assignment.values(), *(share.card.gpu for share in plan.shares if share.vision_copy)]
     return list(dict.fromkeys(devices[place] for place in places if place != "cpu"))
 

@@ -63,7 +63,7 @@ def fill(
     quantizes: bool,
     report: Callable[[Progress], None],
 ) -> None:
-    """With `quantizes`, the files' weights are rounded to 8 bits, and else they are kept as they are stored."""
+    """Reads the packed matrices. With `quantizes` they are rounded to 8 bits, and else kept as they are stored."""
     for done, (name, format) in enumerate(formats.items(), start=1):
         (path, _, own), saved, device = name.rpartition("."), matrices[name], devices[name]
         matrix = Matrix.empty(format, math.prod(saved.shape[:-1]), saved.shape[-1], device)

@@ -66,7 +66,7 @@ def prove(family: Family, plan: Plan, packing: dict[str, Any], devices: list[tor
 
 
 def options(family: Family, plan: Plan, packing: dict[str, Any], skipped: list[str]) -> dict[str, Any]:
-    """For `from_pretrained`. A checkpoint's own list of skipped layers may be in an older transformers' names."""
+    """Gives `from_pretrained` its options. A checkpoint may list its skipped layers by older names."""
     if not packing:
         return {}
     if packing.get("load_in_4bit"):
@@ -87,7 +87,7 @@ def options(family: Family, plan: Plan, packing: dict[str, Any], skipped: list[s
 
 @functools.cache
 def import_bitsandbytes() -> Any:
-    """On some CPUs it would fetch a kernel from the hub as it is imported, and run it."""
+    """Imports bitsandbytes without the kernel that it would fetch from the hub and run on some CPUs."""
     hub_kernels = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:

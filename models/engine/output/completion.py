@@ -92,7 +92,7 @@ class Completion:
         return self._constraint.calls if self._constraint else []
 
     def surely_ends_with(self, token: int) -> bool:
-        """As far as that can be told without turning the token into text."""
+        """Whether the answer ends with a token, as far as that can be told without turning it into text."""
         return token == sampler.NOT_FINITE or token in self.engine.eos_ids or len(self.ids) + 1 >= self.most_tokens
 
     def add(self, sampled: Sampled) -> FinishReason | None:

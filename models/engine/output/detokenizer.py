@@ -28,7 +28,7 @@ class Output:
             self.logprobs += logprobs
 
     def drop_logprobs(self) -> None:
-        """Those that have not gone out with any text."""
+        """Drops the log probabilities that have not gone out with any text."""
         del self.logprobs[self._released_logprobs :]
 
     def parse(self, parser: ReasoningParser, text: str, final: bool) -> tuple[str, str]:

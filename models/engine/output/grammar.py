@@ -43,7 +43,7 @@ class GrammarCompiler:
         return first if self.tokenizer.is_special_token(first) else None
 
     def tag(self, text: str) -> str:
-        """In Lark."""
+        """Writes a tag in Lark, as its special token if it has one."""
         return literal(text) if (token := self.special_token(text)) is None else f"<[{token}]>"
 
     def matcher(self, lark: str) -> LLMatcher:
@@ -135,7 +135,7 @@ class Constraint:
         self._think_tokens = []
 
     def _activate(self, text: str) -> bool:
-        """With the text that was written before the grammar applied, if that fits it."""
+        """Starts the grammar, and gives it the text that was written before it applied, if that fits."""
         has_tag = text.startswith(OPENING)
         pieces = re.split(f"({OPENING}|{CLOSING})", text) if has_tag else [text]
         tokens = [t for piece in pieces for t in self._compiler.tokenizer.tokenize_str(piece, parse_special=has_tag)]
@@ -159,7 +159,7 @@ class Constraint:
         return (text[:start], calls) if calls.endswith(CLOSING) and self._activate(calls) else (text, answer)
 
     def read(self, answer: str, is_answering: bool, final: bool) -> tuple[str, list[ToolCall]]:
-        """Of the answer's new text: the words that are certain, and the pieces of calls."""
+        """Divides the answer's new text into the words that are certain and the pieces of calls."""
         text, self._held, words = self._held + answer, "", ""
         if self._is_optional and not self._is_active:
             before, tag, after = text.partition(OPENING)

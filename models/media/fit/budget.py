@@ -36,7 +36,7 @@ def wanted_frames(media: Media, bounds: Bounds, fps: float, most: int) -> int:
 
 
 def spread(media: Media, count: int, group: int = 1) -> tuple[int, ...]:
-    """Up to `count` different frames, evenly spaced in time from first to last, in whole groups. One is the middle."""
+    """Chooses up to `count` frames, evenly spaced from first to last, in whole groups. A single one is the middle."""
     if media.attachment.frames and count >= len(span(media)):  # none is dropped to make a whole group
         return tuple(span(media))
     frames, count = span(media), count - count % group or count

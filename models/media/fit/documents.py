@@ -68,7 +68,7 @@ def is_partial(view: View) -> bool:
 
 
 def lacks_pages(view: View) -> bool:
-    """Of those that were asked for."""
+    """Whether a view lacks some of the pages that were asked for."""
     media = view.media
     return 0 < len(view.pages) < sum(map(len, chosen_pages(media.attachment.selection.pages, media.source.page_count)))
 

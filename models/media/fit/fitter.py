@@ -57,7 +57,7 @@ class PromptFormat(Protocol):
         """A view's tokens, with those of the text around it."""
 
     def detail(self, messages: list[Message[View]]) -> str:
-        """Whatever of the conversation's text a view's features depend on."""
+        """Gives the part of the conversation's text that a view's features depend on."""
 
     def tokens(self, messages: list[Message[View]]) -> tuple[list[int], list[bool]]:
         """The prompt's ids, and which of them features take the place of. Empty if another server tokenizes."""
@@ -170,7 +170,7 @@ class Fitter:
         return self._first_fitting(cut._replace(tokens=tokens) for tokens in reversed(shares))
 
     def _first_fitting(self, cuts: Iterable[Cut]) -> Cut:
-        """Of cuts that take ever more away. If none fits, the last."""
+        """Gives the first that fits of cuts that take ever more away, or the last if none does."""
         ordered = list(cuts)
         return ordered[bisect.bisect_left(ordered, True, hi=len(ordered) - 1, key=self._fits)]
 

@@ -35,7 +35,7 @@ def is_worth_following(media: Media, interest: Interest) -> bool:
 
 
 def choose(media: Media, interest: Interest, count: int) -> tuple[int, ...]:
-    """So many different frames, in order."""
+    """Chooses `count` different frames, in order."""
     frames = span(media)
     start = media.source.times[frames.start]
     end = start + span_seconds(media)
@@ -88,7 +88,7 @@ def _in_order_of_rank(ranks: Iterable[Sequence[float]], count: int) -> list[floa
 
 
 def _within(changes: Sequence[float], count: int) -> list[float]:
-    """Of a thing that appears and vanishes by turns, only the even changes show it."""
+    """Chooses times within an event. A thing that appears and vanishes by turns shows only at the even changes."""
     if count == 1:
         return [changes[len(changes) // 4 * 2]]
     return [changes[int(place)] for place in _centres(0, len(changes), count)]
@@ -109,7 +109,7 @@ def _apportion(weights: Sequence[float], count: int) -> list[int]:
 
 
 def as_text(view: View) -> str:
-    """For a model that is otherwise not told its frames' times."""
+    """Writes out the frames' times, for a model that is not told them otherwise."""
     times = ", ".join(f"{time:.1f}" for time in view.timestamps)
     return f"The frames of this video are unevenly spaced. They were taken at these seconds: {times}.\n"
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import is_verifying
+from ...attention import Rotation, is_verifying
 from ...kv_cache import Layout, Row
-from ..fused import NO_NORMS, HeadNorms, Rotation
+from ..fused import NO_NORMS, HeadNorms
 from . import language as k
 from .compiler import compiled, lanes
 from .language import Value, Variable

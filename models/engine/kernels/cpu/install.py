@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ....conversation import Progress
 from ....notes import Text
+from ...attention import Rotation
 from ...experts import experts_in
 from ...graphs import draft_sizes
 from ...kv_cache import Layout
@@ -17,7 +18,7 @@ from ...noise import FOR_A_LAYER, TOLERANCES, noise
 from ...packed import PackedLinear
 from ...transfer import CPU
 from .. import trials
-from ..fused import FusedLayer, LinearAttention, Rotation
+from ..fused import FusedLayer, LinearAttention
 from . import products
 from .attention import KEY_BLOCK, SPANS, CpuAttention
 from .experts import Experts

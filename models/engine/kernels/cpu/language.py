@@ -118,7 +118,7 @@ def floats(number: float, lanes: int = 1) -> Value:
 
 @contextlib.contextmanager
 def function(module: Any, name: str, count: int) -> Iterator[list[Value]]:
-    """Within it, code goes into a new function of so many integers, which it gives."""
+    """Within this context, code goes into a new function of `count` integers, which the context gives."""
     made = ir.Function(module, ir.FunctionType(ir.VoidType(), [LONG] * count), name)
     entry, body = made.append_basic_block(), made.append_basic_block()
     ir.IRBuilder(entry).branch(body)
@@ -131,7 +131,7 @@ def function(module: Any, name: str, count: int) -> Iterator[list[Value]]:
 
 
 def loop(start: Any, end: Any, step: Any = 1) -> Iterator[Value]:
-    """Like `range`. Python runs the body once, to emit it."""
+    """Emits a loop that counts as `range` does. Python runs the body once, to emit it."""
     counter = Variable(constant(start))
     for _ in repeat(lambda: counter.get() < end):
         index = counter.get()

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...attention import is_decoding
-from ..fused import FusedLayer, Rotation
+from ...attention import Rotation, is_decoding
+from ..fused import FusedLayer
 from . import delta, norms
 from .attention import CpuAttention
 from .products import Projection

@@ -79,7 +79,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def _of_4_bits(cls, layer: Any) -> "Operand | None":
-        """With AVX-512's bfloat16, bitsandbytes may have laid the weights out for a kernel of its own."""
+        """Reads a 4-bit layer, unless bitsandbytes has laid its weights out for an AVX-512 kernel of its own."""
         state = layer.weight.quant_state
         if getattr(state, "packing_format_for_cpu", False) or platform.machine() != "x86_64":
             return None

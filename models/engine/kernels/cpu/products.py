@@ -66,7 +66,7 @@ class _Weights:
         return scale, (zero + (8 if self.encoding.values == "int4" else 0)) * scale * -1
 
     def _read(self, start: Value, turn: Value, factors: tuple[Value, Value] | None, column: int) -> Value:
-        """In 4 bits, a turn's even columns come first, and then its odd ones."""
+        """Reads a vector of weights. In 4 bits, a turn's even columns come first, and then its odd ones."""
         kind, address = self.encoding.values, start + turn * self.encoding.stride_bytes
         if self.encoding.has_nibbles:
             is_odd, place = divmod(column, STRIDE // 2)
