@@ -1,17 +1,32 @@
-"""The options of one question, as a program or a batch's list gives them."""
+"""The options that tasks share: the part of the footage that is meant, and the options of one question."""
 
 import datetime
 from typing import Any
 
+from pydantic import ConfigDict
+
 from ..errors import UserError
 from ..media.footage.time_range import Bound, TimeRange, read_bound
 from ..selection import Crop, Selection
+from ..settings import Options
 from ..structured.schema import read_schema
 from ..utils.pages import format_pages, parse_pages
 
 SELECTION = ("start", "end", "pages", "crop", "clock")
 FORM = ("prefix", "schema", "stop", "logprobs", "top_logprobs")
 MOST_ALTERNATIVES = 20
+
+
+class FootageOptions(Options):
+    """The part of the footage that a scan or a search looks at."""
+
+    model_config = ConfigDict(str_strip_whitespace=True)
+
+    start: float | str | None = None  # as `read_bound` gives it
+    end: float | str | None = None
+    clock: str = ""  # the time of day of the first frame, as it was typed
+    crop: Crop | None = None
+    camera: tuple[str, ...] = ()  # the only cameras that are looked at
 
 
 def pop_selection(values: dict[str, Any]) -> tuple[Selection, TimeRange]:

@@ -1,26 +1,30 @@
 """What a scan and a search share: they run in a thread of their own, and tell of their progress until they end."""
 
+import contextlib
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..conversation import Progress, Sender
 from ..errors import unavailable
 from ..serving.manager import Manager
+from ..utils.cache import UserCache
 from ..utils.scratch import Scratch
+from .asker import Asker
 from .pace import StagePaces, TaskProgress
 
 Result = TypeVar("Result")
 
 
 class Task(ABC, Generic[Result]):
-    """Iterate over it once."""
+    """A task is run once, by `finish` or by a loop over its events."""
 
     def __init__(self, manager: Manager, sender: Sender | None) -> None:
-        self.manager, self.sender = manager, sender or Sender()
+        self.manager = manager
+        self.sender = sender or Sender()
         self._cancelled = threading.Event()
         self._events: queue.SimpleQueue[TaskProgress | Result | BaseException | None] = queue.SimpleQueue()
         self._cache = manager.cache.of(self.sender.user, self.sender.scope)
@@ -36,7 +40,7 @@ class Task(ABC, Generic[Result]):
         return self._cache.notes
 
     def cancel(self) -> None:
-        """From any thread. The loop then raises CancelledError."""
+        """Any thread may cancel the task, whose loop then raises CancelledError."""
         self._cancelled.set()
 
     def __iter__(self) -> Iterator[TaskProgress | Result]:
@@ -44,7 +48,8 @@ class Task(ABC, Generic[Result]):
 
     def events(self) -> Generator[TaskProgress | Result, None, None]:
         """Closing it stops the task."""
-        (thread := threading.Thread(target=self._work, daemon=True)).start()
+        thread = threading.Thread(target=self._work, daemon=True)
+        thread.start()
         try:
             while (event := self._events.get()) is not None:
                 if isinstance(event, BaseException):
@@ -53,6 +58,22 @@ class Task(ABC, Generic[Result]):
         finally:
             self.cancel()
             thread.join()
+
+    def finish(self, report: Callable[[TaskProgress], None], keep: Callable[[Result], None] = lambda _: None) -> None:
+        """Runs the task to its end. `report` is given its progress, and `keep` each of its results."""
+        with contextlib.closing(self.events()) as events:
+            for event in events:
+                if isinstance(event, TaskProgress):
+                    report(event)
+                else:
+                    keep(event)
+
+    def _asker_when_ready(
+        self, shares_backend: bool, answers: UserCache | None = None, outwaits_failure: bool = False
+    ) -> Asker:
+        """Waits for the model. Its answers are remembered in `answers`, or else in the sender's cache."""
+        backend = self.manager.wait_until_ready(self._cancelled, self._report, outwaits_failure)
+        return Asker(self.manager, backend, self._cancelled, shares_backend, answers or self._cache, self.sender)
 
     def _work(self) -> None:
         try:

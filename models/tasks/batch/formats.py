@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from ...conversation import Reply, Schema
 from ...notes import Text
-from ..tables import as_text, from_text
+from ..export import as_text, from_text
 
 Row = dict[str, Any]
 NEEDED_COLUMNS = ("file", "text", "finish_reason", "error")

@@ -13,8 +13,8 @@ from ...errors import UserError
 from ...notes import Note, Text
 from ...serving.manager import Manager
 from ...settings import Settings
+from ..asker import Outcome, Pool
 from ..pace import Pace, TaskProgress
-from ..pool import Outcome, Pool
 from . import pages, rows
 from .captions import Captions
 from .fingerprints import FileFingerprints
@@ -146,7 +146,7 @@ class Batch(contextlib.ExitStack):
         for place, item in self.ledger.items(is_done=True):
             rows.tally(self.counts, row := self.row_at(place, item))
             yield place, item, row, self.captions.write(item, str(row["text"])) if self.captions else []
-        pool = Pool[int](manager, threading.Event(), self._has_videos) if manager else None
+        pool = Pool(manager, threading.Event(), self._has_videos) if manager else None
         pace = Pace(Text("Answering"), self.total, self.resumed, pool.width if pool else 1)
         if self.resumed < self.total:
             report(pace.at(self.resumed))
@@ -188,13 +188,13 @@ class Batch(contextlib.ExitStack):
         rows.tally(self.counts, row)
         return row, notes
 
-    def _outcomes(self, pool: Pool[int] | None) -> Generator[tuple[int, Outcome], None, None]:
+    def _outcomes(self, pool: Pool | None) -> Generator[tuple[int, Outcome], None, None]:
         if pool is None:
             yield from ((place, UserError(item.error)) for place, item in self.ledger.items(is_done=False))
             return
         failures, schedule = 0, Schedule(self.ledger)
         requests = self._requests(schedule, pool.manager)
-        with contextlib.closing(pool.ask(requests)) as outcomes, contextlib.closing(schedule):
+        with contextlib.closing(pool.send(requests)) as outcomes, contextlib.closing(schedule):
             for place, outcome in outcomes:
                 schedule.ended(place)
                 yield place, outcome
@@ -213,10 +213,10 @@ class Batch(contextlib.ExitStack):
                 self._sources[place] = self._files.of(item) if self.output else {}
                 yield place, request
 
-    def _check_backend(self, pool: Pool[int]) -> None:
+    def _check_backend(self, pool: Pool) -> None:
         """A question without a file tells a backend that is down from a run of files that it cannot take."""
         greeting = Request((Message("user", ("Hello",)),), self.template.generation.replace(max_new_tokens=1))
-        [(_, outcome)] = pool.ask([(0, greeting)])
+        [(_, outcome)] = pool.send([(0, greeting)])
         if _is_backend_failure(outcome):
             reason = Text(
                 "The batch stopped, since the model no longer answers. {cause} Run it again to go on.", cause=outcome

@@ -16,7 +16,7 @@ from ...errors import UserError
 from ...output import OutputFile, sealed
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
-from ..tables import as_text
+from ..export import as_text
 from .coverage_text import say_times
 from .report import Thumbnails, as_html
 from .timeline import Timeline

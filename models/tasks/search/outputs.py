@@ -12,8 +12,8 @@ from pathlib import Path
 from ...errors import UserError
 from ...output import OutputFile
 from ..clips import ClipOptions
+from ..export import as_text
 from ..pace import TaskProgress
-from ..tables import as_text
 from .results import Findings
 from .searcher import Search
 

@@ -16,7 +16,7 @@ from models.errors import UserError
 from models.media.frames import pictures
 from models.media.loader import MediaLoader
 from models.settings import Settings
-from models.tasks import pool
+from models.tasks import asker
 from models.tasks.batch.runner import Batch
 from models.tasks.scan.runner import ScanRunner
 from tests.support import camera, clips
@@ -32,7 +32,7 @@ RELEASED = DATA / "format2"
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pool, "RETRY_PAUSES", ())
+    monkeypatch.setattr(asker, "RETRY_PAUSES", ())
     Path("photos").mkdir()
     for number in (1, 2):
         clips.photo(Path(f"photos/{number}.png"), number)

@@ -25,7 +25,7 @@ from models.errors import UserError
 from models.media import loader
 from models.serving.manager import Manager
 from models.settings import Settings
-from models.tasks import pool
+from models.tasks import asker
 from models.tasks.batch.formats import FORMATS
 from models.utils.slots import CancelledError
 from tests.support import clips
@@ -75,8 +75,8 @@ def seen(monkeypatch, tmp_path):
     seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
     monkeypatch.setattr("models.tasks.batch.runner.planned_fingerprint", lambda settings: settings.model or "echo")
-    monkeypatch.setattr(pool, "RETRY_PAUSES", (0.01, 0.01))
-    monkeypatch.setattr(pool, "BUSY_PAUSE", 0.01)
+    monkeypatch.setattr(asker, "RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(asker, "BUSY_PAUSE", 0.01)
     monkeypatch.chdir(tmp_path)
     return seen
 
@@ -237,8 +237,8 @@ def test_a_file_that_takes_the_backend_down_costs_one_row(seen, monkeypatch):
 def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkeypatch):
     make({"hang": "hang", "busy": "busy"}, ".")
     closed, cancelled, settings = threading.Event(), threading.Event(), Settings(time_limit=30, max_batch=3)
-    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=itertools.count(step=10).__next__))
-    monkeypatch.setattr(pool, "BUSY_PAUSE", 0)
+    monkeypatch.setattr(asker, "time", SimpleNamespace(monotonic=itertools.count(step=10).__next__))
+    monkeypatch.setattr(asker, "BUSY_PAUSE", 0)
 
     def requests(name, count):
         try:
@@ -249,14 +249,14 @@ def test_the_pool_keeps_to_its_width_and_stops_when_it_is_cancelled(seen, monkey
 
     with contextlib.closing(Manager(settings, seen["backend"])) as manager:
         manager.apply(settings).result()
-        [(_, outcome)] = pool.Pool(manager, cancelled, False).ask(requests("busy", 1))
+        [(_, outcome)] = asker.Pool(manager, cancelled, False).send(requests("busy", 1))
         assert outcome.code == "busy" and len(seen["asked"]) == 3
-        assert list(pool.Pool(manager, cancelled, False).ask([])) == []
+        assert list(asker.Pool(manager, cancelled, False).send([])) == []
         manager.admission.settings = Settings(max_batch=3)
         closed.clear()
         threading.Thread(target=lambda: until(lambda: seen["asked"].count("hang") == 3) and cancelled.set()).start()
         with pytest.raises(CancelledError):
-            list(pool.Pool(manager, cancelled, False).ask(requests("hang", 100)))
+            list(asker.Pool(manager, cancelled, False).send(requests("hang", 100)))
         until(lambda: closed.is_set() and not manager.requests, 10)
         assert seen["asked"].count("hang") == 3
 
