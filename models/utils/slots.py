@@ -1,8 +1,9 @@
-"""A semaphore whose waiters are served fairly, know their place, and can give up."""
+"""Semaphores whose waiters are served fairly, know their place, and can give up."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from .fair_queue import FairQueue, QueueKey
@@ -54,3 +55,18 @@ class Slots:
 
     def _place(self, ticket: Ticket) -> int:
         return self._waiting.in_order().index(ticket) - self._free + 1
+
+
+class KeyedLock:
+    """A lock for each key, such as a file or a conversation. Each lasts only while someone holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self._by_key = weakref.WeakValueDictionary[Hashable, Slots]()
+        self._lock = threading.Lock()
+
+    def take(
+        self, key: Hashable, cancelled: threading.Event | None = None, waiting: Callable[[int], None] = lambda _: None
+    ) -> contextlib.AbstractContextManager[None]:
+        with self._lock:
+            slot = self._by_key.setdefault(key, Slots(1))
+        return slot.take(cancelled or threading.Event(), waiting)

@@ -1,13 +1,11 @@
 """Makes sending harmless to repeat, for a tab that never got the reply to its first try."""
 
 import hashlib
-import threading
-import weakref
 
+from models.utils.slots import KeyedLock
 from webapp.store.conversation import new_id
 
-_locks = weakref.WeakValueDictionary[str, threading.Lock]()
-_making_a_lock = threading.Lock()
+_locks = KeyedLock()
 
 
 class Attempt:
@@ -19,5 +17,4 @@ class Attempt:
         self.owner, self.is_new = owner, not conversation
         self.conversation = conversation or digest[:32]
         self.entry = digest[32:]  # the id of the answer or the scan
-        with _making_a_lock:
-            self.lock = _locks.setdefault(digest, threading.Lock())  # held by each try, from its check to its start
+        self.lock = _locks.take(digest)  # held by each try, from its check to its start

@@ -1,8 +1,11 @@
-"""Everything that can be done to a conversation. Each action is one transaction on what is stored."""
+"""Everything that can be done to a conversation. Each action is one transaction on what is stored.
+
+A transaction holds up every other writer. So an action that reads or copies attachments does that first, on a copy of
+the conversation, while it holds only that conversation's lock.
+"""
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +19,7 @@ from models.serving.answer import Answer
 from models.settings import Generation
 from models.tasks.inputs import say_passed_over
 from models.tasks.scan.timeline import ScanOptions, Timeline
+from models.utils.slots import KeyedLock
 from webapp.auth import user_data
 from webapp.chat import questions
 from webapp.chat.attempts import Attempt
@@ -42,7 +46,7 @@ class Chats:
         self._writing: dict[str, AnswerJob] = {}  # by conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
-        self._lock = threading.Lock()  # makes an action and the start of its answer one step
+        self._locks = KeyedLock()  # by conversation. It makes an action and the start of its answer one step
 
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
         job = self._writing.get(conversation)
@@ -108,7 +112,7 @@ class Chats:
         groups = picker.videos(self.state.media, [one for one in chosen if one.url], passed_over := list[Path]())
         picked, uploaded = iter(groups), iter(kept)
         files = [file for one in chosen for file in (next(picked) if one.url else [next(uploaded)])]
-        with attacher.keeping(uploads, kept, subtitles), self._lock:
+        with attacher.keeping(uploads, kept, subtitles), self._locks.take(conversation):
             with self._change(owner, conversation, attempt.is_new) as stored:
                 if video := stored.files().get(attached):
                     files.append(_whole(self.state, stored, video))
@@ -159,17 +163,19 @@ class Chats:
             finally:
                 self._writing.pop(conversation)
 
-        with self._lock:
+        with self._locks.take(conversation):
+            copy = self._copy(owner, conversation, attempt.is_new)
+            question = ask(copy)
+            frames = questions.scan_frames(self.scans, copy, question)
+            messages, notes = questions.messages(self.scans, copy, question, frames)
+            sender = self.state.access.sender(owner, conversation)
+            request = Request(
+                messages, generation, sender=sender, pauses_at_question=bool(question.files or question.focus)
+            )
+            self.state.manager.check(request)
             with self._change(owner, conversation, attempt.is_new) as stored:
-                question = ask(stored)
-                frames = questions.scan_frames(self.scans, stored, question)
-                messages, notes = questions.messages(self.scans, stored, question, frames)
-                sender, has_files = (
-                    self.state.access.sender(owner, conversation),
-                    bool(question.files or question.focus),
-                )
-                request = Request(messages, generation, sender=sender, pauses_at_question=has_files)
-                self.state.manager.check(request)
+                if all(entry.id != question.id for entry in stored.entries):
+                    stored.add(question)
                 folder = self.state.folder_of(owner, conversation)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
@@ -187,9 +193,20 @@ class Chats:
     def _change(
         self, owner: str, conversation: str, is_new: bool = False
     ) -> contextlib.AbstractContextManager[Conversation]:
+        self._check_not_writing(owner, conversation)
+        return self.state.store(owner).history.change(owner, conversation, is_new)
+
+    def _copy(self, owner: str, conversation: str, is_new: bool = False) -> Conversation:
+        """Gives what `_change` would give, with no transaction, and stores nothing."""
+        self._check_not_writing(owner, conversation)
+        stored = self.state.store(owner).history.load(owner, conversation)
+        if stored is None and not is_new:
+            raise GoneError("This conversation has been deleted.")
+        return stored or Conversation(id=conversation, owner=owner)
+
+    def _check_not_writing(self, owner: str, conversation: str) -> None:
         if self.writing(owner, conversation):
             raise UserError("An answer is being written in this conversation. Wait for it, or press Stop.", "busy")
-        return self.state.store(owner).history.change(owner, conversation, is_new)
 
     def draft_of(self, owner: str, conversation: str, question: str) -> Draft:
         """A question as it goes back into the box, to be edited."""
@@ -199,9 +216,12 @@ class Chats:
     def undo(self, owner: str, conversation: str, head: str, answer_only: bool = False) -> Draft:
         """Removes the last question with its answers, and gives it back as a draft. Of a scan, that is its uploads."""
         draft, folder = Draft(), self.state.folder_of(owner, conversation)
-        with self._lock, self._change(owner, conversation) as stored:
-            question, last = _last_question(stored, head), stored.entry(head)
-            unused = stored.remove(last if answer_only and not last.scan else question)
+        with self._locks.take(conversation):
+            copy = self._copy(owner, conversation)
+            question = _last_question(copy, head)
+            last = copy.entry(head)
+            undone = last if answer_only and not last.scan else question
+            unused = copy.remove(undone)
             if last.scan:
                 draft.files = drafts.from_files(folder, [f for f in last.scan.files if f.id in unused and not f.url])
             elif not answer_only:
@@ -209,6 +229,8 @@ class Chats:
             for file in draft.files:
                 if not file.url:
                     file.path = self.state.uploads.offer(owner, file.path, file.name, conversation)
+            with self._change(owner, conversation) as stored:
+                stored.remove(undone)
         self.scans.end(conversation, unused)
         self.state.manager.forget({*unused, conversation} if unused else ())
         if stored.entries:
@@ -218,18 +240,23 @@ class Chats:
         return draft
 
     def show(self, owner: str, conversation: str, version: str) -> None:
-        with self._lock, self._change(owner, conversation) as stored:
+        with self._locks.take(conversation), self._change(owner, conversation) as stored:
             stored.show(stored.entry(version).id)
 
     def set_clock(self, owner: str, conversation: str, target: str, clock: str) -> None:
         """Corrects the time of day of a video, or of a scan."""
         check_clock(clock)
-        with self._lock, self._change(owner, conversation) as stored:
-            if video := stored.files().get(target):
-                copies = Attacher(self.state, owner, conversation).copies_of(video, [*stored.files().values()])
-                return recordings.correct(stored, {target, *(copy.id for copy in copies)}, clock)
-            entry, store = stored.entry(target), self.scans.store(owner, conversation, target)
-            return store.save(recordings.correct_scan(entry, store.load().timeline, clock))
+        with self._locks.take(conversation):
+            files = self._copy(owner, conversation).files()
+            attacher = Attacher(self.state, owner, conversation)
+            copies = attacher.copies_of(files[target], [*files.values()]) if target in files else []
+            with self._change(owner, conversation) as stored:
+                if target in files:
+                    recordings.correct(stored, {target, *(copy.id for copy in copies)}, clock)
+                else:
+                    entry = stored.entry(target)
+                    store = self.scans.store(owner, conversation, target)
+                    store.save(recordings.correct_scan(entry, store.load().timeline, clock))
 
     def rename(self, owner: str, conversation: str, title: str) -> None:
         with self.state.store(owner).history.change(owner, conversation) as stored:
@@ -242,7 +269,7 @@ class Chats:
     def delete(self, owner: str, conversation: str) -> None:
         store = self.state.store(owner)
         with contextlib.suppress(GoneError):
-            with self._lock, store.history.change(owner, conversation) as stored:
+            with self._locks.take(conversation), store.history.change(owner, conversation) as stored:
                 stored.entries = []
             if writing := self._writing.get(conversation):
                 writing.stop()
@@ -271,12 +298,13 @@ class Chats:
     def sweep(self) -> None:
         """Clears away old uploads, and unsaved conversations whose tab went without a word."""
         self.state.uploads.sweep()
-        with self._lock:
-            self._seen = {id_: at for id_, at in list(self._seen.items()) if time.monotonic() - at < EXPIRY_SECONDS}
-            self._shown_until = {id_: end for id_, end in list(self._shown_until.items()) if end > time.monotonic()}
-            owners = self.state.unsaved.history.owners()
+        _drop_before(self._seen, time.monotonic() - EXPIRY_SECONDS)
+        _drop_before(self._shown_until, time.monotonic())
+        owners = self.state.unsaved.history.owners()
         for conversation, owner in owners.items():
-            if conversation not in self._seen:
+            with self._locks.take(conversation):  # a new one is stored before it is first seen
+                is_abandoned = conversation not in self._seen
+            if is_abandoned:
                 self.delete(owner, conversation)
         before = self.state.unsaved.attachments.scopes()
         self.state.unsaved.attachments.sweep(keep=owners)
@@ -287,7 +315,8 @@ class Chats:
         """Deletes the saved conversations that last changed before then, unless they are in use. Gives how many."""
         store, count = self.state.saved, 0
         for owner, conversation in store.history.unchanged_since(before):
-            with self._lock, contextlib.suppress(GoneError, ValueError):  # one that is damaged must not shield the rest
+            # One that is damaged must not shield the rest.
+            with self._locks.take(conversation), contextlib.suppress(GoneError, ValueError):
                 is_shown = self._shown_until.get(conversation, 0) > time.monotonic()
                 is_in_use = is_shown or self.writing(owner, conversation) or self.scans.any_in(conversation)
                 if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
@@ -303,6 +332,12 @@ class Chats:
         self.searches.close()
         for writing in list(self._writing.values()):
             writing.close(CLOSING_SECONDS)
+
+
+def _drop_before(times: dict[str, float], moment: float) -> None:
+    for conversation in list(times):
+        if times.get(conversation, moment) < moment:
+            times.pop(conversation, None)
 
 
 def _question(stored: Conversation, entry_id: str) -> Entry:
