@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     _, plan = make_plan(settings, cards)
     if arguments.json:
-        print_json(plan.to_json())
+        print_json(plan.summary().to_json())
     else:
         show(plan, arguments.verbose)
     if not plan.fits:
@@ -40,19 +40,19 @@ def _suggest(settings: Settings, cards: list[Card], as_json: bool) -> int:
         found = suggest(settings, cards)
     if as_json:
         print_json(found.to_json())
-    if not found.best:
-        raise UserError(found.refusal)
+    if not found.suggestions:
+        raise UserError(found.notes[0])
     if not as_json:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0, show_edge=False)
         table.add_column("Model", overflow="fold")
         table.add_column("Precision", no_wrap=True)
         for heading in ("Context", "Frames", "Tok/s"):
             table.add_column(heading, justify="right", no_wrap=True)
-        for one in found.best:
+        for one in found.suggestions:
             speed = f"{one.tokens_per_second:.0f}" if one.tokens_per_second else "?"
             table.add_row(one.model, one.precision, f"{one.context:,}", str(one.frames), speed)
         out.print(table)
-        advice = f"Give one to --model, with the same flags: `--model {found.best[0].model}`."
+        advice = f"Give one to --model, with the same flags: `--model {found.suggestions[0].model}`."
         print_notes([*found.notes, advice], verbose=True, console=out)
     return 0
 

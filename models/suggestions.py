@@ -2,9 +2,8 @@
 
 import math
 from array import array
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from .checkpoints.catalogue import MODELS
 from .checkpoints.checkpoint import Checkpoint
@@ -18,7 +17,8 @@ from .media.source import Media, Source
 from .notes import Note, Text, two_sentences
 from .placement.plan import Plan
 from .planning import make_plan
-from .settings import Dtype, Quantize, Settings
+from .results import Suggestion, Suggestions
+from .settings import Settings
 
 MOST = 8
 COMFORTABLE = 30  # tokens a second, at which more speed is no longer worth a smaller model
@@ -26,7 +26,7 @@ SLOWNESS = 1.5  # below that, half the speed counts as much as this many halving
 HOUR = 3600
 # Frames are counted for a video that is longer than any context holds.
 LONG_VIDEO = Source(1280, 720, "pyav", array("d", (frame / 2 for frame in range(2 * HOUR))), duration=HOUR)
-NOTES: list[str] = [
+NOTES = [
     Note(
         "Larger models come first, unless they would write slowly. Quantization costs some quality, and 4-bit more.",
         "suggestions",
@@ -35,44 +35,10 @@ NOTES: list[str] = [
 ]
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    model: str
-    parameters: int
-    dtype: Dtype
-    quantize: Quantize
-    context: int
-    frames: int
-    tokens_per_second: float | None  # an estimate for one user
-
-    @property
-    def merit(self) -> int:
-        """In quarters of a doubling of the parameters, so that models of about one size are equal."""
-        slowness = math.log2(COMFORTABLE / min(self.tokens_per_second or COMFORTABLE, COMFORTABLE))
-        return round(4 * (math.log2(self.parameters) - SLOWNESS * slowness))
-
-    @property
-    def precision(self) -> str:
-        return self.dtype if self.quantize == "none" else self.quantize
-
-
-@dataclass(frozen=True)
-class Suggestions:
-    best: list[Suggestion]
-    refusal: str = ""  # why there are none
-    hints: tuple[str, ...] = ()
-
-    @property
-    def notes(self) -> list[str]:
-        if not self.best:
-            return [self.refusal]
-        speed = Note("Tokens a second are an estimate, for one user.", "suggestions")
-        if self.best[0].tokens_per_second is None:
-            speed = Note("For speeds, name the cards, as in 2x3090,3060.", "suggestions")
-        return [*NOTES, speed, *self.hints]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"suggestions": [*map(asdict, self.best)], "notes": [*map(str, self.notes)]}
+def merit(parameters: int, tokens_per_second: float | None) -> int:
+    """Counts in quarters of a doubling of the parameters, so that models of about one size are equal."""
+    slowness = math.log2(COMFORTABLE / min(tokens_per_second or COMFORTABLE, COMFORTABLE))
+    return round(4 * (math.log2(parameters) - SLOWNESS * slowness))
 
 
 def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
@@ -95,14 +61,27 @@ def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
             continue
         parameters = sum(weight.numel() for weight in family.skeleton.parameters())
         if plan.fits:
-            figures = (plan.shape.context, _frames(family, plan, settings), plan.tokens_per_second)
-            found.append(Suggestion(model, parameters, plan.dtype, plan.quantize, *figures))
+            suggestion = Suggestion(
+                model=model,
+                parameters=parameters,
+                dtype=plan.dtype,
+                quantize=plan.quantize,
+                context=plan.shape.context,
+                frames=_frames(family, plan, settings),
+                tokens_per_second=plan.tokens_per_second,
+            )
+            found.append(suggestion)
         else:
             unfit.append((parameters, plan.refusal))
     if not found:
-        return Suggestions([], two_sentences(Text("No listed model fits."), min(unfit)[1] if unfit else refusal))
-    found.sort(key=lambda one: one.merit)  # of two that are equal, the newer comes first, which is later in the list
-    return Suggestions(found[::-1][:MOST], hints=tuple(hints(cards)))
+        why = two_sentences(Text("No listed model fits."), min(unfit)[1] if unfit else refusal)
+        return Suggestions(suggestions=[], notes=[Note(why, "suggestions")])
+    found.reverse()  # of two that are equal, the newer comes first, which is later in the list
+    found.sort(key=lambda one: -merit(one.parameters, one.tokens_per_second))
+    speed = Note("Tokens a second are an estimate, for one user.", "suggestions")
+    if found[0].tokens_per_second is None:
+        speed = Note("For speeds, name the cards, as in 2x3090,3060.", "suggestions")
+    return Suggestions(suggestions=found[:MOST], notes=[*NOTES, speed, *map(Note.of, hints(cards))])
 
 
 def _frames(family: Family, plan: Plan, settings: Settings) -> int:

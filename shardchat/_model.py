@@ -82,7 +82,7 @@ class Model:
     def plan(self) -> Plan | None:
         """The plan in use. None for another server's model, and while none is loaded."""
         plan = self._manager.backend and self._manager.backend.plan
-        return as_plan(plan.to_json()) if plan else None
+        return as_plan(plan.summary().to_json()) if plan else None
 
     def ask(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Reply:
         """Answer one question.

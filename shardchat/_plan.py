@@ -24,7 +24,7 @@ def plan(model: StrPath | None = None, cards: str | None = None, **options: Unpa
     found = _cards(settings, cards)
     from .models.planning import make_plan
 
-    return as_plan(make_plan(settings, found)[1].to_json())
+    return as_plan(make_plan(settings, found)[1].summary().to_json())
 
 
 def suggest(cards: str | None = None, **options: Unpack[Options]) -> list[Suggestion]:

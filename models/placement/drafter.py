@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..hardware.cards import Card, label
 from ..notes import Note, Text
+from ..results import PlanSummary
 from ..utils.units import format_size
 from . import speed
 from .plan import Plan, Share
@@ -19,8 +19,8 @@ class DraftedPlan(Plan):
 
     drafter: Plan
 
-    def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"drafter": self.drafter.to_json()}
+    def summary(self) -> PlanSummary:
+        return super().summary().model_copy(update={"drafter": self.drafter.summary()})
 
 
 def with_drafter(

@@ -2,10 +2,10 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..hardware.cards import Card, Place
-from ..notes import Text
+from ..notes import Note, Text
+from ..results import PlanSummary, ShareSummary
 from ..settings import Dtype, Quantize
 from ..thinking import Thinking
 from .footprint import Footprint, Shape
@@ -49,9 +49,8 @@ class Share:
     def fits(self) -> bool:
         return not self.holds or self.room >= 0
 
-    def to_json(self) -> dict[str, Any]:
-        sizes = {name: getattr(self, name) for name in ("weights", "kv_cache", "working", "reserve")}
-        return {"gpu": self.card.gpu, "free": self.card.free, "bandwidth": self.card.bandwidth, **sizes}
+    def summary(self) -> ShareSummary:
+        return ShareSummary.model_validate(vars(self) | vars(self.card))
 
 
 @dataclass
@@ -122,25 +121,26 @@ class Plan:
         inside = (part for part in self.footprint.parts if part.name.startswith(module + "."))
         return all(part.is_vision and self.assignment[part.name] == place for part in inside)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "fits": self.fits,
-            "model": self.model,
-            "dtype": self.dtype,
-            "quantize": self.quantize,
-            "attention": self.attention,
-            "context": self.shape.context,
-            "chunk": self.shape.chunk,
-            "max_batch": self.shape.batch,
-            "graphs": self.graphs,
-            "kernels": self.kernels,
-            "tokens_per_second": self.tokens_per_second,
-            "notes": [self.refusal, *self.notes] if self.refusal else self.notes,
-            "device_map": self.device_map,
-            "cards": [share.to_json() for share in self.shares if share.card.gpu != "cpu"],
-            "host": next((share.to_json() for share in self.shares if share.card.gpu == "cpu"), None),
-            "vision_copies": [{"gpu": s.card.gpu, "bytes": s.vision_copy} for s in self.shares if s.vision_copy],
-        }
+    def summary(self) -> PlanSummary:
+        notes = [self.refusal, *self.notes] if self.refusal else self.notes
+        return PlanSummary(
+            fits=self.fits,
+            model=self.model,
+            dtype=self.dtype,
+            quantize=self.quantize,
+            attention=self.attention,
+            context=self.shape.context,
+            chunk=self.shape.chunk,
+            max_batch=self.shape.batch,
+            graphs=self.graphs,
+            kernels=self.kernels,
+            tokens_per_second=self.tokens_per_second,
+            notes=[*map(Note.of, notes)],
+            device_map=self.device_map,
+            cards=[share.summary() for share in self.shares if share.card.gpu != "cpu"],
+            host=next((share.summary() for share in self.shares if share.card.gpu == "cpu"), None),
+            vision_copies=[{"gpu": s.card.gpu, "bytes": s.vision_copy} for s in self.shares if s.vision_copy],
+        )
 
 
 def tally(

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import UserError
 from ..hardware.cards import Card, label, roomiest
 from ..notes import Note, Text
+from ..results import PlanSummary
 from ..settings import Settings, flag
 from ..utils.units import GIB
 from .footprint import KEEPS_EVERY_FRAME, Cuts, Footprint, Shape
@@ -51,11 +52,15 @@ class VllmPlan(Plan):
     def public_commands(self) -> list[str]:
         return replace(self, own_flags=[]).commands
 
-    def to_json(self) -> dict[str, Any]:
-        engines_own = ("device_map", "chunk", "max_batch", "graphs", "kernels")
-        common = {key: value for key, value in super().to_json().items() if key not in engines_own}
-        layout = {"tensor_parallel": self.tensor, "pipeline_parallel": len(self.stages), "stages": self.stages}
-        return common | layout | {"command": self.commands[0], "commands": self.commands}
+    def summary(self) -> PlanSummary:
+        engines_own = dict.fromkeys(["device_map", "chunk", "max_batch", "graphs", "kernels"])
+        summary = super().summary().model_copy(update=engines_own)
+        summary.tensor_parallel = self.tensor
+        summary.pipeline_parallel = len(self.stages)
+        summary.stages = self.stages
+        summary.command = self.commands[0]
+        summary.commands = self.commands
+        return summary
 
 
 def plan_for_vllm(footprint: Footprint, cards: list[Card], settings: Settings) -> VllmPlan:

@@ -61,7 +61,8 @@ def test_the_exported_command_overrides_what_was_saved():
     plan = make_plan(settings, imagined("2x24GiB"))[1]
     given = flags.given(flags.parse(shlex.split(command_line(plan, settings, saved))[1:]), Settings)
     again = Settings.parse(saved | given)
-    assert make_plan(again, imagined("2x24GiB"))[1].to_json() | {"notes": []} == plan.to_json() | {"notes": []}
+    planned_again = make_plan(again, imagined("2x24GiB"))[1]
+    assert planned_again.summary().model_dump(exclude={"notes"}) == plan.summary().model_dump(exclude={"notes"})
     assert again.revision is again.max_pixels is None
 
 

@@ -50,7 +50,7 @@ time.sleep(120)
 
 
 def plan(model, cards, **options):
-    return make_plan(Settings(model=model, backend="vllm", **options), imagined(cards))[1].to_json()
+    return make_plan(Settings(model=model, backend="vllm", **options), imagined(cards))[1].summary().to_json()
 
 
 def test_twenty_heads_on_eight_cards_get_a_valid_layout():

@@ -9,7 +9,7 @@ from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
 from models.settings import Settings
-from models.suggestions import Suggestion
+from models.suggestions import merit
 from models.utils.units import GIB
 from tests.support.program import run, run_json
 
@@ -112,7 +112,7 @@ def test_an_old_card_without_layers_costs_the_others_nothing():
 
 @pytest.mark.parametrize("cards", ["3090,4090", "24GiB,2x8GiB", "24GiB@936,12GiB"])
 def test_like_or_unknown_cards_get_the_balanced_plan(cards):
-    assert plan(cards).to_json() == plan(cards, placement="balanced").to_json()
+    assert plan(cards).summary().to_json() == plan(cards, placement="balanced").summary().to_json()
 
 
 def test_the_estimate_gives_the_recorded_figures_and_follows_the_path():
@@ -166,7 +166,5 @@ def test_the_command_gives_the_estimate_and_a_hint_for_a_cards_nominal_size():
 
 
 def test_a_model_that_would_write_slowly_gives_way_to_a_smaller_one():
-    def merit(billions, speed):
-        return Suggestion("", int(billions * 1e9), "bfloat16", "none", 0, 0, speed).merit
-
-    assert merit(72, None) == merit(72, 40) > merit(30, 150) > merit(72, 8) and merit(30, 150) > merit(7, 300)
+    assert merit(72e9, None) == merit(72e9, 40) > merit(30e9, 150) > merit(72e9, 8)
+    assert merit(30e9, 150) > merit(7e9, 300)

@@ -32,8 +32,8 @@ def test_the_plan_counts_the_drafter_and_prefers_a_card_without_layers():
     plan = planned(MEDIUM, "48GiB,12GiB", placement="single", draft=SMALL)
     assert plan.fits and plan.shares[0] == plain.shares[0] and plan.shares[1].holds == ["drafter"]
     assert plan.shares[1].planned == plan.drafter.shares[0].planned > 4 * 2**30
-    assert json.loads(json.dumps(plan.to_json()))["drafter"]["model"] == SMALL
-    assert any(f"--draft {SMALL}" in note for note in plain.notes) and "drafter" not in plain.to_json()
+    assert json.loads(json.dumps(plan.summary().to_json()))["drafter"]["model"] == SMALL
+    assert any(f"--draft {SMALL}" in note for note in plain.notes) and "drafter" not in plain.summary().to_json()
 
 
 def test_layers_make_way_for_the_drafter_but_the_precision_stays():
@@ -63,7 +63,7 @@ def test_another_tokenizer_is_refused_by_name(checkpoint, tmp_path):
 )
 def test_a_drafter_that_would_not_be_used_gets_a_note(model, options, note):
     plan = planned(model, "48GiB", draft=SMALL, **options)
-    assert plan.fits and any(note in one for one in plan.notes) and "drafter" not in plan.to_json()
+    assert plan.fits and any(note in one for one in plan.notes) and "drafter" not in plan.summary().to_json()
 
 
 def drafted(model):
