@@ -1,4 +1,4 @@
-"""Limits on what a request may hold that no flag changes. docs/video.md lists them for users."""
+"""Limits on what a request may hold that no flag changes. docs/media.md lists them for users."""
 
 PICTURE_PIXELS = 250_000_000  # a phone's 200-megapixel mode fits
 FRAME_PIXELS = 8192 * 8192

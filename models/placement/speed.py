@@ -1,4 +1,8 @@
-"""Estimates how fast a plan writes for one user. docs/placement.md gives the method and its sources."""
+"""Estimates how fast a plan writes for one user, by adding up what one token takes on each card.
+
+The constants are fitted to the 7B's plain path on an H100, in docs/benchmarks.md: the first two to its speed in
+bfloat16, the third to that in 4 bits, and the fourth to stock's. The time of a crossing is assumed.
+"""
 
 from collections import defaultdict
 

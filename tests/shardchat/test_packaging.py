@@ -25,10 +25,25 @@ def test_the_flag_reference_is_current():
     assert (ROOT / "docs/flags.md").read_text() == reference.page(), "run `make docs`"
 
 
+def anchors(page):
+    """Lists the fragments that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_manuals_links_lead_somewhere():
-    for page in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
+
+
+def test_the_pages_that_the_source_names_exist():
+    for folder in ("cli", "models", "shardchat", "webapp"):
+        for source in (ROOT / folder).rglob("*.py"):
+            for name in re.findall(r"docs/\w+\.md", source.read_text()):
+                assert (ROOT / name).exists(), (source, name)
 
 
 def call(*command, **options):

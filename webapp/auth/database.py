@@ -1,4 +1,4 @@
-"""people.db, which is made when there is first something to keep. docs/deployment.md gives the format."""
+"""people.db, which is made when there is first something to keep. docs/formats.md gives the format."""
 
 import contextlib
 import sqlite3

@@ -1,4 +1,4 @@
-"""Conversations and settings in SQLite. Every change is one transaction. docs/deployment.md gives the format."""
+"""Conversations and settings in SQLite. Every change is one transaction. docs/formats.md gives the format."""
 
 import contextlib
 import functools
