@@ -20,6 +20,8 @@ from models.utils import scratch
 from models.utils.process import QUIET_LIBRARIES
 from models.utils.startup import lasting_imports
 
+MODULES = {"users": "accounts", "keys": "accounts", "usage": "accounts"}  # any other command's has its own name
+
 
 def main(words: list[str] | None = None) -> int:
     os.environ.update(QUIET_LIBRARIES | dict(os.environ))
@@ -31,7 +33,7 @@ def main(words: list[str] | None = None) -> int:
         settings.check_one_machine(planning=arguments.command == "plan")
         scratch.sweep()
         with lasting_imports():
-            command = importlib.import_module(f"cli.{arguments.command}")
+            command = importlib.import_module("cli." + MODULES.get(arguments.command, arguments.command))
         return int(command.run(arguments, settings))
     except UserError as error:
         print(f"shardchat: {printable(str(error))}", file=sys.stderr)

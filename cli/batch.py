@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cli import flags
-from cli.progress import progress_bar
-from cli.terminal import err, follow_loading, print_json, print_notes
+from cli.terminal import err, follow_loading, print_json, print_notes, progress_bar
 from models.conversation import Request, question
 from models.errors import UserError, printable
 from models.serving.manager import Manager

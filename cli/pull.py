@@ -2,8 +2,7 @@
 
 import argparse
 
-from cli.progress import progress_bar
-from cli.terminal import print_json
+from cli.terminal import print_json, progress_bar
 from models.checkpoints.checkpoint import pull
 from models.conversation import Progress
 from models.errors import UserError

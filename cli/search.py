@@ -5,8 +5,7 @@ import contextlib
 from pathlib import Path
 
 from cli import flags
-from cli.progress import progress_bar
-from cli.terminal import print_json, print_notes
+from cli.terminal import print_json, print_notes, progress_bar
 from models.conversation import Attachment
 from models.errors import UserError, printable
 from models.serving.manager import Manager

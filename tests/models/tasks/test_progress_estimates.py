@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cli import progress
+from cli import terminal
 from models.conversation import Progress
 from models.notes import Text
 from models.tasks import pace
@@ -58,8 +58,8 @@ def test_each_stage_of_a_question_has_its_own_time_left(clock):
 
 def test_a_log_names_each_step_as_it_begins(monkeypatch):
     lines = []
-    monkeypatch.setattr(progress, "err", SimpleNamespace(is_interactive=False, print=lines.append))
-    with progress.progress_bar() as show:
+    monkeypatch.setattr(terminal, "err", SimpleNamespace(is_interactive=False, print=lines.append))
+    with terminal.progress_bar() as show:
         for one in (TaskProgress(Text("Opening the files")), TaskProgress(STEP, 0, 4), TaskProgress(STEP, 1, 4)):
             show(one)
     assert lines == ["Opening the files", "Watching: 0%"]

@@ -1,16 +1,19 @@
-"""`users`: the accounts of a data folder, which may be being served meanwhile."""
+"""`users`, `keys` and `usage`: the accounts of a data folder, which may be being served meanwhile."""
 
 import argparse
 import getpass
 import sys
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 
+from rich.table import Column, Table
+
 from cli import flags
-from cli.terminal import print_json
-from models.errors import UserError
+from cli.terminal import err, out, print_json
+from models.errors import UserError, printable
 from models.settings import Settings
-from webapp.auth import closure, user_data
+from webapp.auth import closure, usage, user_data
 from webapp.auth.access import auth_owner
 from webapp.auth.accounts import Accounts
 from webapp.auth.database import Database
@@ -19,7 +22,14 @@ LONGEST_PASSWORD = 1024
 
 
 def run(arguments: argparse.Namespace, _: Settings) -> int:
-    folder, action, name = flags.data_folder(arguments), arguments.action, arguments.name
+    command = {"users": _users, "keys": _keys, "usage": _usage}[arguments.command]
+    command(arguments, flags.data_folder(arguments))
+    return 0
+
+
+def _users(arguments: argparse.Namespace, folder: Path) -> None:
+    action = arguments.action
+    name = arguments.name
     accounts = Accounts(Database(folder))
     if action in ("list", "open") and name is not None:
         raise UserError(f"`users {action}` takes no name.")
@@ -49,7 +59,6 @@ def run(arguments: argparse.Namespace, _: Settings) -> int:
         print(said, file=sys.stderr)
     if arguments.json or action == "list":
         _list(accounts, arguments.json)
-    return 0
 
 
 def _add(accounts: Accounts, folder: Path, name: str) -> str:
@@ -125,3 +134,38 @@ def _read_password() -> str:
     if len(password) > LONGEST_PASSWORD:
         raise UserError(f"The password is longer than {LONGEST_PASSWORD} characters.")
     return password
+
+
+def _keys(arguments: argparse.Namespace, folder: Path) -> None:
+    accounts = Accounts(Database(folder))
+    name = arguments.name
+    accounts.owner(name)  # so that a mistyped --data-dir is refused before anything is made there
+    if arguments.action == "add":
+        key = accounts.add_key(name)
+        if arguments.json:
+            print_json({"key": key})
+        else:
+            print(key)
+    else:
+        count = accounts.revoke_keys(name)
+        if arguments.json:
+            print_json({"revoked": count})
+        else:
+            print(f"Keys of {name} revoked: {count}.", file=sys.stderr)
+
+
+def _usage(arguments: argparse.Namespace, folder: Path) -> None:
+    rows = usage.rows(Database(folder))
+    if arguments.json:
+        print_json({"rows": [*map(asdict, rows)]})
+    elif not rows:
+        err.print(f"{folder} has recorded no usage.")
+    else:
+        figures = [
+            Column(name, justify="right") for name in ("Requests", "Prompt tokens", "Answer tokens", "Card seconds")
+        ]
+        table = Table(Column("Day", no_wrap=True), Column("User", overflow="fold"), *figures, box=None, pad_edge=False)
+        for row in rows:
+            counts = [f"{count:,}" for count in (row.requests, row.prompt_tokens, row.completion_tokens)]
+            table.add_row(row.day, printable(row.user), *counts, f"{row.seconds:,.1f}")
+        out.print(table)
