@@ -12,11 +12,12 @@ from typing import Any
 from ...conversation import Attachment, Cue, Frame, Message, Reply, Request
 from ...errors import UserError
 from ...media.windows import Sample, Segment
+from ...notes import Note
 from ...settings import Generation
 from ...utils.units import format_time
 from ..asker import Asker
 from ..footage import RecordingPart
-from .summary import Note, Room, in_groups
+from .summary import Line, Room, in_groups
 from .timeline import Match, Timeline
 
 DESCRIBE = "Describe what happens in this video in one or two sentences."
@@ -102,7 +103,7 @@ class Describer(ScanStrategy):
     def plan(self, job: Job) -> list[Query]:
         """A window with more frames or more words than one request holds is asked about in parts."""
         samples = job.segment.samples
-        lines = [Note(format_time(cue.start), format_time(cue.end), cue.text) for cue in job.cues]
+        lines = [Line(format_time(cue.start), format_time(cue.end), cue.text) for cue in job.cues]
         groups = in_groups(lines, self.room.bytes // 2)
         size = self.frames_at_once or len(samples)
         if len(groups) == 1:
@@ -116,7 +117,7 @@ class Describer(ScanStrategy):
             )
         return queries
 
-    def _query(self, job: Job, samples: tuple[Sample, ...], lines: list[Note]) -> Query:
+    def _query(self, job: Job, samples: tuple[Sample, ...], lines: list[Line]) -> Query:
         if not lines:
             return Query(samples, self.prompt or (DESCRIBE_STILL if job.segment.still else DESCRIBE))
         words = "\n".join(map(str, lines))

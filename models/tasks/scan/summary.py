@@ -39,7 +39,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Note:
+class Line:
     """A line for the model. Its times are written out: as times of day, where those are known."""
 
     start: str
@@ -48,7 +48,7 @@ class Note:
     camera: str = ""
 
     @classmethod
-    def of(cls, cue: Cue, timeline: Timeline) -> "Note":
+    def of(cls, cue: Cue, timeline: Timeline) -> "Line":
         first, last = timeline.clocks(cue.start, cue.end)
         start, end = readable(first, with_date=True) or format_time(cue.start), readable(last) or format_time(cue.end)
         return cls(start, end, cue.text, timeline.camera_at(cue.start))
@@ -69,7 +69,7 @@ def summarize(
     wanted = SUM_UP_SPEECH.format(words=longest // 2) if timeline.transcript else SUM_UP
     if prompt:
         wanted += f" Keep to this, in its language: {prompt}"
-    notes = [Note.of(cue, timeline) for cue in timeline.in_order_of_time(cues) if cue.text.strip()]
+    notes = [Line.of(cue, timeline) for cue in timeline.in_order_of_time(cues) if cue.text.strip()]
     coverage, is_cut = describe_coverage(timeline), False
     while len(notes) > 1:
         try:
@@ -80,8 +80,8 @@ def summarize(
 
 
 def _next_level(
-    asker: Asker, notes: list[Note], wanted: str, coverage: str, generation: Generation, room: Room
-) -> tuple[list[Note], bool]:
+    asker: Asker, notes: list[Line], wanted: str, coverage: str, generation: Generation, room: Room
+) -> tuple[list[Line], bool]:
     """Each level has at most half as much text as the one below it. Only the last is told of the `coverage`."""
     groups = in_groups(notes, room.bytes)
     if generation.thinking == "off":
@@ -95,11 +95,11 @@ def _next_level(
     ]
     answers = list(asker.answers(asked, lambda reply: [reply.text.strip(), reply.finish_reason == "length"]))
     summaries = [_cut(text, room.bytes // 4) if len(groups) > 1 else text for text, _ in answers]
-    level = [Note(group[0].start, group[-1].end, text) for group, text in zip(groups, summaries, strict=True)]
+    level = [Line(group[0].start, group[-1].end, text) for group, text in zip(groups, summaries, strict=True)]
     return level, any(is_cut for _, is_cut in answers)
 
 
-def in_groups(notes: list[Note], size: int) -> list[list[Note]]:
+def in_groups(notes: list[Line], size: int) -> list[list[Line]]:
     """Divides notes into groups of about `size` bytes, and loses no text. No notes make one empty group."""
     return list(_groups([piece for note in notes for piece in _pieces(note, size // 2)], size))
 
@@ -108,15 +108,15 @@ def _cut(text: str, size: int) -> str:
     return text.encode(errors="replace")[:size].decode(errors="ignore")
 
 
-def _pieces(note: Note, size: int) -> Iterator[Note]:
+def _pieces(note: Line, size: int) -> Iterator[Line]:
     rest = note.text
     while piece := _cut(rest, size):
         yield replace(note, text=piece)
         rest = rest[len(piece) :]
 
 
-def _groups(notes: list[Note], size: int) -> Iterator[list[Note]]:
-    group: list[Note] = []
+def _groups(notes: list[Line], size: int) -> Iterator[list[Line]]:
+    group: list[Line] = []
     used = 0
     for note in notes:
         length = len(str(note).encode(errors="replace")) + 1
