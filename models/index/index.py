@@ -99,8 +99,9 @@ class Index:
         return Catalogue(self.cache, self.cancelled)
 
     def _record_entry(self, media: Media, key: Key) -> None:
-        """An upload is no `OpenedFile`, and needs no record, since its entries go with its conversation."""
-        if isinstance(file := media.attachment, OpenedFile):
+        """An upload needs no record, since its entries go with its conversation."""
+        file = media.attachment
+        if isinstance(file, OpenedFile) and not file.is_fixed:
             self._catalogue.add([(file.path, file.version, key)])
 
     def of_video(self, media: Media) -> Moments:

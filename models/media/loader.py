@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..settings import Settings
 from ..utils.lru import Lru
 from ..utils.process import CORES, Child
-from ..utils.slots import CancelledError, Slots
+from ..utils.slots import CancelledError, KeyedLock, Slots
 from ..utils.units import format_size
 from .selection import select
 from .source import Media, Page, Source, UnreadableError, View
@@ -43,7 +43,7 @@ class MediaLoader:
         # A video's decoder is held for as long as its frames are being encoded, so quick tasks have their own slots.
         self._quick, self._streaming = Slots(CORES), Slots(CORES)
         self.fixed_folders: list[Path] = []  # whose files are moved and linked, but never written again
-        self._reading: weakref.WeakValueDictionary[Hashable, Slots] = weakref.WeakValueDictionary()  # by file
+        self._reading = KeyedLock()  # by file
         self._files: Lru[tuple[Version, Source]] = Lru(FRAMES_INDEXED)  # each one's version, and what it holds
         self._sources: Lru[Source] = Lru(FRAMES_INDEXED)  # by content
         self._pages: Lru[tuple[Page, ...]] = Lru(PAGES_INDEXED)
@@ -61,29 +61,45 @@ class MediaLoader:
         report: Report = lambda _: None,
         user: str = "",
     ) -> Media:
-        """The file, with its selection applied. It is read only once, however many ask for it."""
+        """Gives the file with its selection applied."""
         with _naming(attachment):
             if attachment.frames:
                 return select(self._open_frames(index, attachment, cancelled, report, user), lambda _: ())
-            identity, track = self.identify(attachment), attachment.selection.track
-            if (known := self._files.get(identity)) is None:
-                with self._alone(identity, cancelled):
-                    known = self._files.get(identity) or self._read(attachment, user or identity, cancelled, report)
-                    self._files.put(identity, known, len(known[1].times) + 1000)
-            check_unchanged(attachment, cancelled)
-            version, source = known
-            digest = version.digest if track is None else f"{version.digest} track {track}"
-            media = Media(index, self._opened(attachment, version), digest, source)
-            return select(media, functools.partial(self._read_pages, media, user or identity, cancelled))
+            file = self.probe(attachment, cancelled, report, user)
+            assert file.source
+            track = file.selection.track
+            digest = file.version.digest if track is None else f"{file.version.digest} track {track}"
+            media = Media(index, file, digest, file.source)
+            owner = user or file.version.status
+            return select(media, functools.partial(self._read_pages, media, owner, cancelled))
 
-    def _opened(self, attachment: Attachment, version: Version) -> Attachment:
-        return attachment if self._is_fixed(attachment.path.absolute()) else OpenedFile.of(attachment, version)
+    def probe(
+        self, file: Attachment, cancelled: threading.Event, report: Report = lambda _: None, user: str = ""
+    ) -> OpenedFile:
+        """Hashes and probes a file once, however many ask. The result spares any other loader that work too."""
+        with _naming(file):
+            if isinstance(file, OpenedFile) and file.source and file.source.track == file.selection.track:
+                check_unchanged(file, cancelled)
+                return file
+            identity = self.identify(file)
+            if (known := self._files.get(identity)) is None:
+                with self._reading.take(identity, cancelled):
+                    known = self._files.get(identity) or self._read(file, user or identity, cancelled, report)
+                    self._files.put(identity, known, len(known[1].times) + 1000)
+            check_unchanged(file, cancelled)
+            return self._opened(file, *known)
+
+    def has_probed(self, file: Attachment) -> bool:
+        return self._files.get(self.identify(file)) is not None
+
+    def _opened(self, file: Attachment, version: Version, source: Source | None = None) -> OpenedFile:
+        return OpenedFile.of(file, version, source, self._is_fixed(file.path.absolute()))
 
     def _is_fixed(self, path: Path) -> bool:
         return any(map(path.is_relative_to, self.fixed_folders))
 
     def identify(self, attachment: Attachment) -> Hashable:
-        """What changes whenever the file's content does, or the track that is meant."""
+        """Gives a key that changes whenever the file's content does, or the track that is meant."""
         with _naming(attachment):
             return self._status(attachment.path.absolute()), attachment.selection.track
 
@@ -108,10 +124,6 @@ class MediaLoader:
             status.st_mtime_ns,
             self._is_fixed(path) or (status.st_ctime_ns, str(path)),
         )
-
-    def _alone(self, identity: Hashable, cancelled: threading.Event) -> contextlib.AbstractContextManager[None]:
-        with self._lock:
-            return self._reading.setdefault(identity, Slots(1)).take(cancelled)
 
     def _read(
         self, attachment: Attachment, owner: Hashable, cancelled: threading.Event, report: Report
@@ -152,13 +164,13 @@ class MediaLoader:
         return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
 
     def read(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: object) -> Any:
-        """The one result of one of the decoder's quick tasks."""
+        """Gives the one result of one of the decoder's quick tasks."""
         with self._quick.take(cancelled):
             [result] = self.stream(task, attachment, arguments, cancelled)
         return result
 
     def remembered(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: Hashable) -> Any:
-        """As `read`, and kept while the file stays as it is."""
+        """Does what `read` does, and keeps the result while the file stays as it is."""
         key = (task, arguments, self.identify(attachment))
         if (result := self._results.get(key)) is None:
             result = self.read(task, attachment, cancelled, *arguments)
@@ -170,13 +182,13 @@ class MediaLoader:
         self.remembered("check_is_media", attachment, threading.Event())
 
     def origin(self, attachment: Attachment) -> float:
-        """A video's first frame on the file's own clock. It takes a moment, however large the file is."""
+        """Gives the time of a video's first frame on the file's own clock. It is quick, however large the file is."""
         return float(self.remembered("origin", attachment, threading.Event()))
 
     def frames(
         self, view: View, cancelled: threading.Event, report: Report = lambda _: None, is_background: bool = False
     ) -> Generator[Image.Image, None, None]:
-        """The view's frames, decoded only a little ahead of whoever takes them.
+        """Gives the view's frames, decoded only a little ahead of whoever takes them.
 
         A reader in the background may pause for any time, so it takes no slot that another could be waiting for.
         """
@@ -201,7 +213,7 @@ class MediaLoader:
     def stream(
         self, task: str, attachment: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
     ) -> Generator[Any, None, None]:
-        """What one of the decoder's long tasks gives for a file. It takes no slot, so that it holds up no question."""
+        """Runs one of the decoder's long tasks on a file. It takes no slot, so that it holds up no question."""
         with _naming(attachment):
             yield from self._call(task, attachment, (attachment.path.absolute(), *arguments), cancelled)
 

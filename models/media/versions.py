@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 
 from ..conversation import Attachment
 from ..utils.slots import CancelledError
-from .source import UnreadableError
+from .source import Source, UnreadableError
 
 BLOCK = 1 << 22
 
 
 class Status(NamedTuple):
-    """What changes whenever a file is written, and also when it is only touched or linked."""
+    """A status changes whenever a file is written, and also when it is only touched or linked."""
 
     inode: int
     size: int
@@ -51,19 +51,22 @@ class Version:
 
 @dataclass(frozen=True)
 class OpenedFile(Attachment):
-    """An attachment that stands for one version of its file. The loader reads no other through it."""
+    """An attachment that stands for one version of its file. No loader, in any process, reads another through it."""
 
     version: Version = field(kw_only=True, compare=False)
+    source: Source | None = field(kw_only=True, compare=False, repr=False)  # of the whole file, if it has been probed
+    is_fixed: bool = field(kw_only=True, compare=False)  # it is moved and linked, as an upload is, but never written
 
     @classmethod
-    def of(cls, file: Attachment, version: Version) -> Self:
-        return cls(**{one.name: getattr(file, one.name) for one in fields(Attachment)}, version=version)
+    def of(cls, file: Attachment, version: Version, source: Source | None = None, is_fixed: bool = False) -> Self:
+        given = {one.name: getattr(file, one.name) for one in fields(Attachment)}
+        return cls(**given, version=version, source=source, is_fixed=is_fixed)
 
 
 def check_unchanged(file: Attachment, cancelled: threading.Event) -> None:
     """Refuses an opened file that now has other content. A decoder may read on in one that has been deleted."""
     with contextlib.suppress(OSError):
-        if isinstance(file, OpenedFile) and not file.version.is_in(file.path, cancelled):
+        if isinstance(file, OpenedFile) and not file.is_fixed and not file.version.is_in(file.path, cancelled):
             raise UnreadableError("it was changed while it was being read; try again")
 
 

@@ -40,7 +40,7 @@ class Admission:
         self.last_used = time.monotonic()
         self.running: set[Answer] = set()
         self._ready = FairQueue[Answer]()  # those that wait for nothing but the backend
-        self._listening: set[Answer] = set()  # those whose videos' words are still being found
+        self._preparing: set[Answer] = set()  # those whose files are still being probed or listened to
         self._prefetches = Prefetches(lambda: self.answers)
         self._backend: Backend | None = None
         self._notes: list[str] = []  # for every reply
@@ -53,13 +53,13 @@ class Admission:
     @property
     def waiting(self) -> list[Answer]:
         with self._lock:
-            return [*self._listening, *self._ready]
+            return [*self._preparing, *self._ready]
 
     @property
     def answers(self) -> list[Answer]:
         """Those that are running or waiting."""
         with self._lock:
-            return [*self.running, *self._listening, *self._ready]
+            return [*self.running, *self._preparing, *self._ready]
 
     def open(self, backend: Backend, notes: list[str]) -> None:
         with self._lock:
@@ -120,7 +120,7 @@ class Admission:
         self._prefetches.give_way(answer, answer.put)
         try:
             report = self._prefetches.pausing(answer, answer.put)
-            answer.transcripts = self._media.transcripts_of(answer.request, answer.ended, report)
+            answer.request, answer.transcripts = self._media.prepare(answer.request, answer.ended, report)
         except UserError as error:
             answer.put(error)
         else:
@@ -128,7 +128,8 @@ class Admission:
 
     def submit(self, request: Request, is_admitted: bool = False, prefetch: Answer | None = None) -> Answer:
         """A request whose `prefetch` is still under way waits for that, so that no work is done twice."""
-        answer, listens = Answer(request, self._ended, self._timer), self._media.may_have_words(request)
+        answer = Answer(request, self._ended, self._timer)
+        has_files = self._media.has_files(request)
         try:
             self.check(request)
             if refusal := self.refusal_of(request.sender):
@@ -136,16 +137,19 @@ class Admission:
             with self._lock:
                 if refusal := SHUTTING_DOWN if self.draining and not is_admitted else self._refusal:
                     raise UserError(refusal, "unavailable")
-                if self._ready.has_no_room_for(answer, self.running | self._listening, most_requests(self.settings)):
+                if self._ready.has_no_room_for(answer, self.running | self._preparing, most_requests(self.settings)):
                     raise queue_full(self.settings.max_queue)
-                self._listening.add(answer) if listens else self._ready.append(answer)
+                if has_files:
+                    self._preparing.add(answer)
+                else:
+                    self._ready.append(answer)
         except UserError as error:
             answer.put(error)
             return answer
         if self._backend is None:
             answer.put(self._progress)
-        if listens:
-            threading.Thread(target=self._find_words, args=(answer, prefetch), daemon=True).start()
+        if has_files:
+            threading.Thread(target=self._prepare, args=(answer, prefetch), daemon=True).start()
         self._dispatch()
         self._wake()
         return answer
@@ -183,18 +187,20 @@ class Admission:
             answer.keep_deadline()
         self._dispatch()
 
-    def _find_words(self, answer: Answer, prefetch: Answer | None) -> None:
-        """In a thread of the request's own, while the model may still be loading."""
+    def _prepare(self, answer: Answer, prefetch: Answer | None) -> None:
+        """Reads a request's files in a thread of its own, while the model may still be loading."""
         if prefetch:
             self._prefetches.join(answer, prefetch, self._backend)
         try:
-            answer.transcripts = self._media.transcripts_of(answer.request, answer.ended, answer.put)
+            answer.request, answer.transcripts = self._media.prepare(answer.request, answer.ended, answer.put)
         except UserError as error:
             return answer.put(error)
         with self._lock:
-            if answer in self._listening:
-                self._listening.remove(answer)
+            if answer in self._preparing:
+                self._preparing.remove(answer)
                 self._enqueue(answer)
+        if self._backend is None:
+            answer.put(self._progress)
         return self._dispatch()
 
     def _enqueue(self, answer: Answer) -> None:
@@ -264,7 +270,7 @@ class Admission:
 
     def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
         with self._lock:
-            for holder in (self.running, self._listening, self._ready):
+            for holder in (self.running, self._preparing, self._ready):
                 holder.discard(answer)
             self._prefetches.remove(answer)
             self.last_used = time.monotonic()

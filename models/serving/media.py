@@ -2,11 +2,13 @@
 
 import logging
 import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..conversation import Attachment, Request, Transcript
 from ..errors import UserError, unavailable
 from ..index.embedder import Embedder
+from ..media.kinds import by_content
 from ..media.loader import MediaLoader, Report
 from ..settings import Settings
 from ..speech.transcriber import Transcriber
@@ -44,19 +46,42 @@ class MediaService:
         return self._transcriber.transcribe(video, speech, cache, False, cancelled, report)
 
     @staticmethod
-    def may_have_words(request: Request) -> bool:
-        return not request.transcribed and any(not file.frames for file in request.attachments)
+    def has_files(request: Request) -> bool:
+        return any(not file.frames for file in request.attachments)
 
-    def transcripts_of(self, request: Request, cancelled: threading.Event, report: Report) -> list[Transcript]:
-        """One for each attachment. Someone is waiting, so `auto` listens only where that is quick."""
+    def prepare(self, request: Request, cancelled: threading.Event, report: Report) -> tuple[Request, list[Transcript]]:
+        """Gives the request with its files probed, and a transcript for each.
+
+        Someone is waiting, so `auto` listens only where that is quick.
+        """
         cache = self._cache_for(request)
-        speech, files = request.generation.speech, request.attachments
+        speech = request.generation.speech
         try:
-            return [self._transcriber.transcribe(file, speech, cache, True, cancelled, report) for file in files]
+            files = [self._probe(file, cancelled, report, request.cache_owner) for file in request.attachments]
+            pending = iter(files)
+            request = replace(request, messages=tuple(one.with_attachments(pending) for one in request.messages))
+            if request.transcribed:
+                return request, []
+            return request, [
+                self._transcriber.transcribe(file, speech, cache, True, cancelled, report) for file in files
+            ]
         except Exception as error:
             if not isinstance(error, UserError) and not cancelled.is_set():
-                log.exception("A video's words could not be found")
+                log.exception("A request's files could not be read")
             raise unavailable(error) from None
+
+    def _probe(self, file: Attachment, cancelled: threading.Event, report: Report, user: str) -> Attachment:
+        """Leaves a picture that is new here to the backend, so that it needs no decoder in this process."""
+        if file.frames or file.selection.omitted:
+            return file
+        try:
+            if by_content(file.path) == "image" and not self.loader.has_probed(file):
+                return file
+            return self.loader.probe(file, cancelled, report, user)
+        except UserError:
+            if file.is_optional:
+                return file
+            raise
 
     def close(self) -> None:
         self._transcriber.close()

@@ -1,7 +1,6 @@
 """Turns the files of a message box into the attachments of a conversation."""
 
 import contextlib
-import filecmp
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -87,14 +86,17 @@ class Attacher:
         return sidecars.pair(files, {one.name: self.content(one) for one in subtitles})
 
     def copies_of(self, file: File, among: Sequence[File]) -> list[File]:
-        """Those with the same name and content, as when the viewer has attached a part of an earlier file."""
+        """Gives the files with the same name and content, as when the viewer has attached a part of an earlier one."""
         found = []
         for other in (one for one in among if one.name == file.name):
             with contextlib.suppress(UserError, OSError):  # one that has gone is a copy of nothing
-                first, second = [self.state.locate(self.owner, self.conversation, one) for one in (file, other)]
-                if other.id == file.id or filecmp.cmp(first, second):
+                if other.id == file.id or self._digest(other) == self._digest(file):
                     found.append(other)
         return found
+
+    def _digest(self, file: File) -> str:
+        whole = Attachment(self.state.locate(self.owner, self.conversation, file), file.name)
+        return self.state.loader.probe(whole, threading.Event(), user=self.owner).version.digest
 
     def inherit_subtitles(self, files: Sequence[File], earlier: Sequence[File]) -> None:
         """A range of an earlier video comes with the subtitles that were uploaded for it."""

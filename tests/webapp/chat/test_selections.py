@@ -5,6 +5,8 @@ import html
 import io
 import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -14,6 +16,7 @@ from models.selection import Selection
 from tests.support import clips, pdfs
 from tests.support.program import until
 from tests.support.tab import Tab, picked
+from webapp.media.attachments import Attacher
 
 
 def sent(script):
@@ -45,6 +48,28 @@ def test_a_range_of_an_earlier_video_stands_for_it_and_keeps_its_clock_and_subti
         assert [file["clock"] for file in tab.exported()[2]["files"]] == ["10:00:00"] * 2
         tab.ask("And all of it?")
         assert sent(script)[0] == ("clip.mp4", None, None)
+
+
+def test_comparing_one_users_files_holds_up_nobody_else(serve, files, monkeypatch):
+    asked, may_go_on = threading.Semaphore(0), threading.Semaphore(0)
+    copies_of = Attacher.copies_of
+
+    def slowly(*arguments):
+        asked.release()
+        assert may_go_on.acquire(timeout=30)
+        return copies_of(*arguments)
+
+    with Tab(server := serve()) as tab, Tab(server, "b") as other, ThreadPoolExecutor(1) as pool:
+        tab.ask("What?", files=[tab.upload(files["clip"])])
+        [video] = re.findall(r'data-correct="(\w+)"', tab.look()["entries"][0])
+        part = part_of_the_sent_file(tab, start="2")
+        monkeypatch.setattr(Attacher, "copies_of", slowly)
+        actions = pool.submit(lambda: [tab.act("clock", target=video, clock="9:00"), tab.ask("Here?", files=[part])])
+        for _ in ("the clock", "the subtitles", "the request"):
+            assert asked.acquire(timeout=30)
+            assert other.ask("Hello")["text"].startswith("You said: Hello")
+            may_go_on.release()
+        assert actions.result()[1]["reply"]["media"]
 
 
 def test_a_cropped_page_is_shown_and_reported_as_the_model_saw_it(serve, tmp_path):
