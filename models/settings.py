@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -20,10 +20,30 @@ from .notes import Text, flag, option_name  # noqa: F401
 from .utils.cache import DAY, KEPT_SECONDS, Cache
 from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
-Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v), Field(ge=0)]
+StrPath = str | os.PathLike[str]
+
+
+def accepts(given: Any, convert: Callable[[Any], Any]) -> BeforeValidator:
+    """Lets an option also be given as another type, which editors then show for its keyword."""
+    return BeforeValidator(convert, json_schema_input_type=given)
+
+
+def _read_switch(value: Any) -> Any:
+    return ("on" if value else "off") if isinstance(value, bool) else value
+
+
+def _read_numbers(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, int) else value
+
+
+Size = Annotated[int, accepts(str, lambda v: parse_size(v) if isinstance(v, str) else v), Field(ge=0)]
 Seconds = Annotated[
-    float, BeforeValidator(lambda v: parse_time(v) if isinstance(v, str) else v), Field(ge=0, le=LONGEST_TIME)
+    float, accepts(str, lambda v: parse_time(v) if isinstance(v, str) else v), Field(ge=0, le=LONGEST_TIME)
 ]
+Location = Annotated[str, accepts(StrPath, lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+SWITCH = accepts(bool, _read_switch)
 Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v), Field(le=2**64)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
@@ -133,7 +153,7 @@ class Generation(Options):
     """What may differ from one request to the next, without loading anything."""
 
     system: str = option("", "TEXT", "A system prompt. None is added unless one is given.")
-    thinking: Literal["off", "on"] = option(
+    thinking: Annotated[Literal["off", "on"], SWITCH] = option(
         "off",
         "",
         "Whether the model reasons before it answers, if it can. A Thinking model does so in a chat by default.",
@@ -159,16 +179,11 @@ class Generation(Options):
         "Where even frames would leave long gaps, auto spends them where the picture changes, "
         "and question on the moments nearest to the question.",
     )
-    speech: Literal["auto", "on", "subtitles", "off"] = option(
+    speech: Annotated[Literal["auto", "on", "subtitles", "off"], SWITCH] = option(
         "auto",
         "",
         "A video's words. auto uses subtitles if there are any, else listens in a scan or where it is quick.",
     )
-
-    @field_validator("thinking", "speech", mode="before")
-    @classmethod
-    def _read_switch(cls, value: Any) -> Any:
-        return ("on" if value else "off") if isinstance(value, bool) else value
 
     def within(self, ceiling: "Generation") -> Self:
         """With nothing that costs time set above the ceiling's."""
@@ -183,7 +198,7 @@ class Generation(Options):
 class Settings(Generation):
     """Which model runs, where, and within what limits."""
 
-    model: str | None = option(
+    model: Location | None = option(
         None,
         "ID",
         "A hub id or a folder, of a model or a LoRA adapter. Default: Qwen2-VL-7B-Instruct if it fits unquantized "
@@ -192,18 +207,20 @@ class Settings(Generation):
     revision: str | None = option(
         None, "REV", "The branch, tag or commit of a model on the hub. Default: its main branch."
     )
-    base_model: str | None = option(
+    base_model: Location | None = option(
         None, "ID", "For an adapter whose base has moved, or a checkpoint that lacks its tokenizer and processor."
     )
-    language_model: str | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
-    speech_model: str | None = option(None, "ID", "A Whisper checkpoint. Default: one that suits the hardware.")
-    index_model: str = option(
+    language_model: Location | None = option(None, "ID", "The language model for a checkpoint that holds only vision.")
+    speech_model: Location | None = option(None, "ID", "A Whisper checkpoint. Default: one that suits the hardware.")
+    index_model: Location = option(
         "google/siglip2-base-patch16-224", "ID", "An image-text embedding model, for searches. It runs on the CPU."
     )
-    model_dir: str | None = option(
+    model_dir: Location | None = option(
         None, "FOLDER", "A folder of models. The page lists them, and --model takes their names."
     )
-    gpus: str = option("all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3.")
+    gpus: Annotated[str, accepts(int | Sequence[int], _read_numbers)] = option(
+        "all", "LIST", "all, cpu, or numbers as nvidia-smi shows them: 0,1,2,3."
+    )
     placement: Literal["auto", "balanced", "fewest", "single", "manual", "accelerate"] = option(
         "auto",
         "",
@@ -232,7 +249,7 @@ class Settings(Generation):
     kernels: Literal["auto", "off"] = option(
         "auto", "", "auto uses ShardChat's Triton kernels on cards, and its fast path on a CPU, if they pass a test."
     )
-    draft: str = option(
+    draft: Location = option(
         "auto",
         "MODEL",
         "What guesses tokens for the model to check, which changes no answer. auto is the checkpoint's own draft head, "
@@ -240,7 +257,7 @@ class Settings(Generation):
     )
     backend: str = option("local", "KIND", "local, vllm, or the URL of an OpenAI-compatible server.")
     backend_key: str | None = option(None, "KEY", "The API key of the server that --backend names.")
-    vllm: str | None = option(None, "PATH", "The vllm program, or its environment. Default: the one on the PATH.")
+    vllm: Location | None = option(None, "PATH", "The vllm program, or its environment. Default: the one on the PATH.")
     vllm_args: str = option("", "TEXT", "More flags for `vllm serve`, written as --vllm-args='--enforce-eager'.")
     nodes: int = option(1, "N", "For `plan --backend vllm`: so many machines, each with these cards.", ge=1, le=64)
     master_addr: str = option("FIRST_MACHINE", "ADDRESS", "With --nodes: where the others reach the first machine.")

@@ -114,9 +114,6 @@ def settings_of(model: StrPath | None, options: Mapping[str, Any]) -> Settings:
     configured = read_config(values.pop("config", None))
     configured = {name: value for name, value in configured.items() if name in Settings.model_fields}
     values = {name: value for name, value in values.items() if name not in STORAGE}
-    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
-    if isinstance(gpus := values.get("gpus"), int | list | tuple | range):
-        values["gpus"] = ",".join(map(str, [gpus] if isinstance(gpus, int) else gpus))
     return Settings.parse(with_device_map(layered(configured, Settings.from_environment(), values)))
 
 

@@ -1,19 +1,19 @@
 """The options that tasks share: the part of the footage that is meant, and the options of one question."""
 
 import datetime
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field, ValidationError
 
 from ..errors import UserError
 from ..media.footage.time_range import Bound, TimeRange, read_bound
 from ..selection import Crop, Selection
-from ..settings import Options
+from ..settings import Options, StrPath, accepts
 from ..structured.schema import read_schema
 from ..utils.pages import format_pages, parse_pages
 
-SELECTION = ("start", "end", "pages", "crop", "clock")
-FORM = ("prefix", "schema", "stop", "logprobs", "top_logprobs")
+TimeOfDay = datetime.time | datetime.datetime
 MOST_ALTERNATIVES = 20
 
 
@@ -27,13 +27,6 @@ class FootageOptions(Options):
     clock: str = ""  # the time of day of the first frame, as it was typed
     crop: Crop | None = None
     camera: tuple[str, ...] = ()  # the only cameras that are looked at
-
-
-def pop_selection(values: dict[str, Any]) -> tuple[Selection, TimeRange]:
-    """Takes out the options that choose a part of the files."""
-    crop = Crop.parse(values.pop("crop")) if "crop" in values else None
-    chosen = Selection(pages=_page_range(values.pop("pages", None)), crop=crop, clock=str(values.pop("clock", "")))
-    return chosen, TimeRange(_time_bound(values.pop("start", None)), _time_bound(values.pop("end", None)))
 
 
 def _time_bound(time: object) -> Bound:
@@ -54,22 +47,62 @@ def _page_range(pages: object) -> str:
         raise UserError("{cause}.", cause=error) from None
 
 
+def _prefix(given: object) -> str:
+    if not isinstance(given, str):
+        raise UserError("`prefix` is text, not {kind}.", kind=type(given).__name__)
+    return given
+
+
+def _stop_strings(given: object) -> tuple[str, ...]:
+    texts = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(text, str) and text for text in texts):
+        raise UserError("`stop` is a text, or a list of texts.")
+    return texts
+
+
+class SelectionOptions(Options):
+    """The part of its files that a question is about."""
+
+    start: Annotated[Bound, accepts(TimeOfDay, _time_bound)] = None
+    end: Annotated[Bound, accepts(TimeOfDay, _time_bound)] = None
+    pages: Annotated[str, accepts(int | Sequence[int], _page_range)] = ""
+    crop: Annotated[Crop | None, accepts(str | Sequence[int], Crop.parse)] = None
+    clock: Annotated[str, accepts(TimeOfDay, str)] = ""
+
+
+class AnswerOptions(Options):
+    """The form that the answer to a question takes."""
+
+    prefix: Annotated[str, accepts(str, _prefix)] = ""
+    json_schema: Annotated[dict[str, Any] | None, accepts(StrPath | type, read_schema)] = Field(None, alias="schema")
+    stop: Annotated[tuple[str, ...], accepts(str | list[str], _stop_strings)] = ()
+    logprobs: bool = Field(True, strict=True)  # the default is for where only `top_logprobs` is given
+    top_logprobs: int = Field(0, strict=True, ge=0, le=MOST_ALTERNATIVES)
+
+
+def keywords(*kinds: type[Options]) -> list[str]:
+    return [field.alias or name for kind in kinds for name, field in kind.model_fields.items()]
+
+
+SELECTION = keywords(SelectionOptions)
+FORM = keywords(AnswerOptions)
+
+
+def pop_selection(values: dict[str, Any]) -> tuple[Selection, TimeRange]:
+    """Takes out the options that choose a part of the files."""
+    given = SelectionOptions.model_validate({name: values.pop(name) for name in SELECTION if name in values})
+    return Selection(pages=given.pages, crop=given.crop, clock=given.clock), TimeRange(given.start, given.end)
+
+
 def pop_form(values: dict[str, Any]) -> dict[str, Any]:
-    """Takes out the options that are fields of a Request."""
-    form = {name: values.pop(name) for name in FORM if name in values}
-    if not isinstance(prefix := form.get("prefix", ""), str):
-        raise UserError("`prefix` is text, not {kind}.", kind=type(prefix).__name__)
-    if "schema" in form:
-        form["schema"] = read_schema(form["schema"])
-    if "stop" in form:
-        form["stop"] = tuple(stop) if isinstance(stop := form["stop"], list | tuple) else (stop,)
-        if not all(isinstance(text, str) and text for text in form["stop"]):
-            raise UserError("`stop` is a text, or a list of texts.")
-    if "logprobs" in form or "top_logprobs" in form:
-        asked, count = form.pop("logprobs", True), form.pop("top_logprobs", 0)
-        if not isinstance(asked, bool) or not isinstance(count, int) or not 0 <= count <= MOST_ALTERNATIVES:
-            raise UserError(
-                "`logprobs` is true or false, and `top_logprobs` is from 0 to {most}.", most=MOST_ALTERNATIVES
-            )
-        form["logprobs"] = count if asked else None
+    """Takes out the options that are fields of a Request, and gives those fields."""
+    try:
+        given = AnswerOptions.model_validate({name: values.pop(name) for name in FORM if name in values})
+    except ValidationError:  # the other options raise errors of their own
+        raise UserError(
+            "`logprobs` is true or false, and `top_logprobs` is from 0 to {most}.", most=MOST_ALTERNATIVES
+        ) from None
+    form = given.model_dump(include={"prefix", "json_schema", "stop"}, exclude_unset=True, by_alias=True)
+    if given.is_given("logprobs") or given.is_given("top_logprobs"):
+        form["logprobs"] = given.top_logprobs if given.logprobs else None
     return form
