@@ -15,8 +15,9 @@ from models.config import FIELDS, read_config
 from models.environment import PREFIX, read_variables
 from models.errors import UserError
 from models.media.footage.time_range import Bound, TimeRange, read_bound
+from models.notes import flag
 from models.selection import Crop, Selection
-from models.settings import Options, Serving, Settings, flag, layered, with_device_map
+from models.settings import Options, Serving, Settings, layered, with_device_map
 from models.structured.schema import read_schema
 from models.utils.cache import Cache
 from models.utils.pages import parse_pages

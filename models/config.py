@@ -10,7 +10,8 @@ from typing import Any
 
 from .environment import read_variables
 from .errors import UserError, gist
-from .settings import COMMAND_LINE_ONLY, Serving, Settings, flag
+from .notes import flag
+from .settings import COMMAND_LINE_ONLY, Serving, Settings
 
 PATHS = ("FILE", "FOLDER")
 FIELDS = Settings.model_fields | Serving.model_fields
@@ -56,7 +57,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _unknown(path: Path, key: str, value: object, names: list[str]) -> UserError:
     if isinstance(value, dict):
-        return UserError("{file} has a table, [{key}]. Write each flag at the top level.", file=path, key=key)
+        return UserError("{file} has a table, {table}. Write each flag at the top level.", file=path, table=f"[{key}]")
     if close := difflib.get_close_matches(key.replace("-", "_"), names, 1):
         return UserError("{file} has an unknown key, '{key}'. Is it '{close}'?", file=path, key=key, close=close[0])
     return UserError("{file} has an unknown key, '{key}'. The keys are the flags' names.", file=path, key=key)

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..errors import UserError
 from ..hardware.cards import Card, label, roomiest
-from ..notes import Note, Text
+from ..notes import Note, Text, flag
 from ..results import PlanSummary
-from ..settings import Settings, flag
+from ..settings import Settings
 from ..utils.units import GIB
 from .footprint import KEEPS_EVERY_FRAME, Cuts, Footprint, Shape
 from .layouts import Layout, in_rank_order, lay_out, usable_share

@@ -65,9 +65,20 @@ def test_a_fifth_card_on_a_machine_with_four_is_a_clear_error(arguments, mask, c
 def test_ask_prints_the_answer_alone_and_its_notes_on_standard_error(files):
     with StandIn() as server:
         env = {"SHARDCHAT_BACKEND": server.url, "SHARDCHAT_BACKEND_KEY": "secret"}
-        result = run("ask", "What is this?", "--attach", files["clip"], env=env, here=True)
+        result = run("ask", "What is this?", "--attach", files["clip"], "--verbose", env=env, here=True)
     assert (result.returncode, result.stdout) == (0, "Two words\n")
     assert "Note: Sampled 12 frames of 'clip.mp4'" in result.stderr
+
+
+def test_routine_notes_are_kept_for_json_and_for_verbose(tmp_path):
+    plan = ("plan", "--model", "Qwen/Qwen2-VL-7B-Instruct", "--cards", "2x8GiB")
+    routine = "Vision features are cached"
+    printed = run(*plan, here=True).stdout
+    assert "Quantized to 8bit" in printed and routine not in printed
+    assert routine in " ".join(run_json(*plan, here=True)["notes"])
+    assert routine in run(*plan, env={"SHARDCHAT_VERBOSE": "1"}, here=True).stdout
+    (tmp_path / "flags.toml").write_text("verbose = true")
+    assert routine in run(*plan, "--config", tmp_path / "flags.toml", here=True).stdout
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from cli import flags
 from models.notes import COMMANDS, Note, Text, as_flag, as_keyword, from_json, listed, option_name
 from scripts import translations
 from webapp.http.language import Translator
-from webapp.http.responses import as_chat_field, as_responses_field
+from webapp.http.responses import as_chat_field, as_responses_field, in_api
 
 ENGLISH = Translator("en")
 CHINESE = Translator("zh")
@@ -49,12 +49,13 @@ def test_every_option_of_a_template_exists_and_takes_its_value():
             assert not (value and choices) or value in choices
 
 
-def test_an_option_after_the_sentence_that_says_what_happened_is_marked_as_advice():
-    """So a front end that lacks an option can show its flag only to state a fact, such as a server's limit."""
+@pytest.mark.parametrize("word", [ENGLISH, in_api], ids=["page", "API"])
+def test_a_flag_is_shown_only_in_the_sentence_that_says_what_happened(word):
+    """There it states a fact, such as a server's limit. In any later sentence it would be advice."""
     for path, template in FOUND:
         if not BEFORE_SERVING.match(path):
-            _, *later = re.split(r"(?<=[.;:]) ", without_advice(template))
-            assert not options(" ".join(later)), template
+            _, _, remedy = word(Text(template)).partition(". ")
+            assert not FLAG.search(remedy.replace("`docker run --gpus all`", "")), template
 
 
 def test_the_chinese_has_the_same_options_and_the_same_advice():
@@ -65,7 +66,7 @@ def test_the_chinese_has_the_same_options_and_the_same_advice():
 
 
 def test_every_template_is_given_its_values():
-    for path in translations.sources():
+    for path in set(translations.sources()) - {"webapp/page/layout.py"}:  # whose values the browser fills in
         for call in ast.walk(ast.parse((translations.ROOT / path).read_bytes())):
             if isinstance(call, ast.Call) and call.args and (path, getattr(call.args[0], "value", None)) in FOUND:
                 given = {keyword.arg for keyword in call.keywords}

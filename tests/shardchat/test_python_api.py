@@ -109,7 +109,7 @@ def test_it_answers_in_a_running_event_loop_and_in_several_threads(model):
         (lambda model: model.ask("7" * 5000), "context holds 4096"),
         (lambda model: model.chat(start=1), "no option `start`"),
         (lambda model: shardchat.load(gpus="first"), "0,1,2,3"),
-        (lambda model: shardchat.load(device_map={"": 0}, placement="single"), "implies --placement manual"),
+        (lambda model: shardchat.load(device_map={"": 0}, placement="single"), 'implies `placement="manual"`'),
         (lambda model: shardchat.plan(QWEN_72B, cards="many"), "2x8GiB"),
         (lambda model: shardchat.plan("./no/such/folder", cards="8GiB"), "neither a folder"),
         (lambda model: shardchat.connect("localhost"), "URL"),

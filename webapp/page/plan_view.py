@@ -5,9 +5,10 @@ import shlex
 import statistics
 from collections.abc import Mapping
 
+from models.notes import flag
 from models.placement.plan import Plan
 from models.serving.manager import Manager
-from models.settings import Settings, flag
+from models.settings import Settings
 from webapp.page.html import Templates
 
 SECRET = ("backend_key", "vllm_args")  # vLLM's own flags may hold a key

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from models.settings import flag
+from models.notes import flag
 
 NOT_FLAGS = ("version", "time")
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from models.errors import UserError
-from models.notes import Text, listed, option_name
-from models.settings import Generation, Settings, flag
+from models.notes import Text, flag, listed, option_name
+from models.settings import Generation, Settings
 from webapp.auth.access import NOBODY
 from webapp.state import AppState
 from webapp.store.history import preferences_row
