@@ -27,8 +27,8 @@ from models.media.decode.cutter import Cutter
 from models.media.fit.budget import spread
 from models.media.loader import MediaLoader
 from models.media.source import View
+from models.process import CORES
 from models.settings import Settings
-from models.utils.process import CORES
 from tests.support import checkpoints
 from tests.support.watchman import Watchman
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import secrets
@@ -26,10 +27,10 @@ from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..notes import Note, Text
 from ..placement.plan import Plan
+from ..process import Helper, HelperError
 from ..settings import Settings
 from ..structured.qwen_tools import with_qwen_tools
 from ..thinking import Thinking
-from ..utils.process import Child
 from . import dialects
 from .base import Sink
 from .estimate import EstimatedFormat
@@ -58,7 +59,8 @@ class VllmBackend(RemoteBackend):
 
     def __init__(self, settings: Settings, loader: MediaLoader) -> None:
         super().__init__(settings, loader)
-        self._child: Child | None = None
+        self._guardian: Helper | None = None
+        self._first_error = ""  # that it printed while it started
         self._surveyed: list[Card] = []
         self._printed_at, self._ready = time.monotonic(), False
         self._writes_qwen_tools = False
@@ -103,9 +105,8 @@ class VllmBackend(RemoteBackend):
         with self._lock:
             if self.failure:
                 raise UserError(self.failure, "unavailable")
-            self._child = Child("models.backends.guardian")
-        self._child.send(([str(program), *local.arguments(port)], env))
-        threading.Thread(target=self._follow_output, daemon=True).start()
+            self._guardian = Helper("models.backends.guardian", {})
+        threading.Thread(target=self._run, args=([str(program), *local.arguments(port)], env), daemon=True).start()
         report(Progress("load"))
         self._printed_at, timeout = time.monotonic(), self.settings.hang_timeout * LOADING_TIMEOUT
         while not self.wait_for(self.poll()):
@@ -157,17 +158,20 @@ class VllmBackend(RemoteBackend):
         if seconds > self.settings.hang_timeout:
             self._lost(Text("vLLM failed its health check for {seconds:.0f} seconds", seconds=seconds))
 
-    def _follow_output(self) -> None:
-        """Of several errors the first is kept: the later ones only say that the engine did not start."""
-        assert self._child
-        cause, message = "", None
-        with contextlib.suppress(EOFError):
-            while isinstance(message := self._child.receive(), str):
-                self._printed_at = time.monotonic()
-                print(printable(message), file=sys.stderr)
-                if not self._ready and (found := ERROR_LINE.search(message)):
-                    cause = cause or f" ({found[0][:300].rstrip('.')})"
-        self._lost(Text("vLLM ended with status {status}{cause}", status=message, cause="" if self._ready else cause))
+    def _run(self, command: list[str], env: dict[str, str]) -> None:
+        assert self._guardian
+        status = None
+        with contextlib.suppress(HelperError):
+            status = self._guardian.call("run", command, env, timeout=math.inf, on_report=self._print)
+        cause = "" if self._ready else self._first_error
+        self._lost(Text("vLLM ended with status {status}{cause}", status=status, cause=cause))
+
+    def _print(self, line: str) -> None:
+        """Of several errors the first is kept, since the later ones only say that the engine did not start."""
+        self._printed_at = time.monotonic()
+        print(printable(line), file=sys.stderr)
+        if not self._ready and not self._first_error and (found := ERROR_LINE.search(line)):
+            self._first_error = f" ({found[0][:300].rstrip('.')})"
 
     def _lost(self, how: Text) -> None:
         self.give_up(say_stopped(how) if self._ready else Text("The model did not load: {cause}.", cause=how))
@@ -186,5 +190,5 @@ class VllmBackend(RemoteBackend):
     def close(self) -> None:
         with self._lock:
             super().close()
-        if self._child:
-            self._child.close(timeout=10)
+        if self._guardian:
+            self._guardian.close(timeout=10)

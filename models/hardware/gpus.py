@@ -1,28 +1,26 @@
 """Which cards `--gpus` means, and what is free on them, learned without a CUDA context in this process."""
 
-import contextlib
+import logging
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import psutil
-
 from ..conversation import Progress
 from ..errors import CardMaskError, InconclusiveError, UserError
 from ..notes import Text
+from ..process import DiedError, FailedError, Helper, HungError, report_to_parent
 from ..settings import Settings
-from ..utils.process import Child
 from .cards import Card, imagined
 from .host import host_card
 
 SURVEY, CHECKUP, SURVEY_SECONDS = "models.hardware.survey", "models.engine.checkup", 180
 TRIAL_SECONDS = 600  # between two reports of progress
-IDLE_SHARE = 0.01  # of a core. A process that uses less is waiting for something else than its turn
 KILL_SIGNAL = 9
 LAUNCH_QUEUES = "CUDA_SCALE_LAUNCH_QUEUES"
 JETSON_FILES = ("/etc/nv_tegra_release", "/dev/nvmap")  # a container has only the second
+log = logging.getLogger("shardchat")
 
 
 def environment(gpus: list[int]) -> dict[str, str]:
@@ -63,42 +61,25 @@ def allocator_environment() -> dict[str, str]:
 def inquire(
     module: str, function: str, *arguments: Any, env: dict[str, str], report: Callable[[Progress], None] | None = None
 ) -> Any:
-    """Have a short-lived process call one function. With `report`, it gets one more argument to report through."""
-    child = Child("models.hardware.inquiry", env)
+    """Has a short-lived helper call one function. With `report`, the function gets one more argument to report to."""
+    helper = Helper(module, env)
     try:
-        child.send((module, function, arguments, bool(report)))
-        while isinstance(answer := _receive(child, TRIAL_SECONDS if report else SURVEY_SECONDS), Progress) and report:
-            report(answer)
-    except (EOFError, TimeoutError) as error:
-        raise _unanswered(child, isinstance(error, TimeoutError), bool(report)) from None
+        if report:
+            options = {"timeout": TRIAL_SECONDS, "on_report": report}
+            return helper.call(function, *arguments, report_to_parent, waits_while_computing=True, **options)
+        return helper.call(function, *arguments, timeout=SURVEY_SECONDS, waits_while_computing=True)
+    except FailedError as error:
+        log.exception("%s failed", function)
+        raise UserError("The test of the cards failed ({cause}).", cause=error.cause) from None
+    except (DiedError, HungError) as error:
+        raise _unanswered(helper, isinstance(error, HungError), bool(report)) from None
     finally:
-        child.close(timeout=5)
-    if isinstance(answer, UserError):
-        raise answer
-    return answer
+        helper.close(timeout=5)
 
 
-def _receive(child: Child, seconds: float) -> Any:
-    """Waits on while the child computes, until it has had so many seconds of a core. A busy machine gives it few."""
-    first = used = _cpu_seconds(child)
-    while True:
-        try:
-            return child.receive(seconds)
-        except TimeoutError:
-            before, used = used, _cpu_seconds(child)
-            if used - before < IDLE_SHARE * seconds or used - first > seconds:
-                raise
-
-
-def _cpu_seconds(child: Child) -> float:
-    with contextlib.suppress(psutil.Error):
-        return sum(psutil.Process(child.process.pid).cpu_times()[:4])
-    return 0.0
-
-
-def _unanswered(child: Child, is_late: bool, is_a_trial: bool) -> UserError:
-    child.close(timeout=0 if is_late else 5)
-    is_killed = child.process.returncode == -KILL_SIGNAL  # as the system does when host memory runs out
+def _unanswered(helper: Helper, is_late: bool, is_a_trial: bool) -> UserError:
+    helper.close(timeout=0 if is_late else 5)
+    is_killed = helper.process.returncode == -KILL_SIGNAL  # as the system does when host memory runs out
     kind = InconclusiveError if is_late or is_killed else UserError
     if is_a_trial:
         return kind(Text("The process crashed, hung, or ran out of host memory."))

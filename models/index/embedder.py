@@ -1,26 +1,28 @@
-"""Owns the process that turns pictures and texts into vectors."""
+"""Turns pictures and texts into vectors, in a helper process that is given pixels, never a user's file."""
 
+import functools
+import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.disk import GENERATING
+from ..checkpoints.fingerprint import files_fingerprint
+from ..conversation import Progress
+from ..errors import UserError
 from ..notes import Text
+from ..process import OnReport, SmallModel, report_to_parent
 from ..settings import Settings
-from ..side_process import Report, SideProcess
 
 if TYPE_CHECKING:  # so that importing the package does not import numpy
     from .vectors import Array
 
-
-@dataclass(frozen=True)
-class Job:
-    model: str
-    model_dir: str | None
-    items: Sequence[str] | Sequence[Image.Image]
-    kernels: bool = True  # whether the model may take the CPU's fast path
+Items = Sequence[str] | Sequence[Image.Image]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,70 @@ class Embedded:
     scale: float  # which makes a logit of the product of two vectors
 
 
-class Embedder(SideProcess):
+class Embedder(SmallModel):
     def __init__(self) -> None:
-        super().__init__("models.index.worker", Text("The index model"))
+        super().__init__("models.index.embedder", Text("The index model"))
 
     def embed(
-        self,
-        items: Sequence[str] | Sequence[Image.Image],
-        settings: Settings,
-        user: str,
-        cancelled: threading.Event,
-        report: Report,
+        self, items: Items, settings: Settings, user: str, cancelled: threading.Event, report: OnReport
     ) -> Embedded:
         with self.slot.take(cancelled, user=user):
-            job = Job(settings.index_model, settings.model_dir, items, settings.kernels == "auto")
-            embedded: Embedded = self.call(job, settings.hang_timeout, cancelled, report)
+            embedded: Embedded = self.call(
+                "embed",
+                settings.index_model,
+                settings.model_dir,
+                settings.kernels == "auto",
+                items,
+                hang_timeout=settings.hang_timeout,
+                cancelled=cancelled,
+                on_report=report,
+            )
         return embedded
+
+
+def embed(name: str, model_dir: str | None, kernels: bool, items: Items) -> Embedded:
+    """Runs in the helper. `kernels` says whether the model may take the CPU's fast path."""
+    model, processor, fingerprint = _load(name, model_dir, kernels)
+    import torch
+
+    with torch.inference_mode():
+        if isinstance(items[0], str):
+            # SigLIP was trained on lower case, padded to its full length, and reads the last position.
+            length = model.config.text_config.max_position_embeddings
+            texts = [str(one).lower() for one in items]
+            ids = processor.tokenizer(
+                texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+            )
+            output = model.get_text_features(input_ids=ids["input_ids"])
+        else:
+            output = model.get_image_features(**processor.image_processor(list(items), return_tensors="pt"))
+        vectors = torch.nn.functional.normalize(output.pooler_output, dim=-1).numpy()
+        return Embedded(vectors, fingerprint, float(model.logit_scale.exp()))
+
+
+@functools.lru_cache(1)
+def _load(name: str, model_dir: str | None, kernels: bool) -> tuple[Any, Any, str]:
+    """Returns the model, its processor and its fingerprint."""
+    report_to_parent(Progress("index_model"))  # before the imports, which take seconds
+    import transformers
+
+    from ..cpu.install import speed_up
+
+    checkpoint = Checkpoint.find(name, model_dir=model_dir)
+    if not {"text_config", "vision_config"} <= checkpoint.config.keys() or _can_generate(checkpoint.config):
+        raise UserError("{model} is not an image-text embedding model, such as SigLIP[ ({@index_model})].", model=name)
+    folder = checkpoint.fetch(lambda progress: report_to_parent(replace(progress, stage="index_model")))
+    report_to_parent(Progress("index_model"))
+    options = {"trust_remote_code": False, "dtype": "float32", "use_kernels": False}
+    model, info = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **options)
+    if info["missing_keys"]:
+        raise UserError("{model} lacks some of its weights. Download it again.", model=name)
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    if kernels and hasattr(model, "vision_model"):
+        for note in speed_up([model.vision_model], model.dtype):
+            log.warning("%s: %s", name, note)
+    return model.eval(), processor, files_fingerprint(checkpoint)
+
+
+def _can_generate(config: dict[str, Any]) -> bool:
+    return any(name.endswith(GENERATING) for name in config.get("architectures") or ())

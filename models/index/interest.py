@@ -120,7 +120,7 @@ class InterestSearch:
         if (texts := index.cache.get(*key)) is None:
             index.report(Progress("decode"))
             texts = list(index.loader.stream("pdf_texts", media.attachment, (numbers,), index.cancelled))
-            index.cache.put(texts := [text for (text,) in texts], *key)
+            index.cache.put(texts, *key)
         return dict(zip(numbers, texts, strict=True))
 
     def _by_looks(self, media: Media, numbers: list[int]) -> list[int]:

@@ -1,12 +1,11 @@
 """Opens attachments and reads their frames, through decoder processes that can be killed."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import stat
 import threading
-import time
-import weakref
 from array import array
 from collections.abc import Callable, Generator, Hashable, Iterator
 from pathlib import Path
@@ -16,18 +15,18 @@ from PIL import Image
 
 from ..conversation import Attachment, Progress
 from ..errors import UserError
+from ..process import CORES, FailedError, HelperError, HelperPool, HungError
 from ..settings import Settings
 from ..utils.lru import Lru
-from ..utils.process import CORES, Child
-from ..utils.slots import CancelledError, KeyedLock, Slots
+from ..utils.slots import KeyedLock, Slots
 from ..utils.units import format_size
 from .selection import select
 from .source import Media, Page, Source, UnreadableError, View
 from .versions import OpenedFile, Version, check_unchanged
 
+DECODER = "models.media.decode.decoder"
 IDLE_DECODERS, IDLE_SECONDS = 2, 10.0  # more than so many are kept only so long, for the next of a run of files
-START_SECONDS = 60  # a new process may be slow to start on a busy machine; that is no hang
-ENDING_SECONDS = 0.2
+MACHINE_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOENT}  # these say nothing of a file's content
 FRAMES_INDEXED, PAGES_INDEXED, CUES_REMEMBERED = 4_000_000, 100_000, 200_000
 Report = Callable[[Progress], None]
 
@@ -35,10 +34,7 @@ Report = Callable[[Progress], None]
 class MediaLoader:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._idle: list[Child] = []
-        self._trimming: threading.Timer | None = None
-        self._started: weakref.WeakSet[Child] = weakref.WeakSet()
-        self._closed = False
+        self._decoders = HelperPool(DECODER, "Decoder", kept=IDLE_DECODERS, idle_seconds=IDLE_SECONDS)
         self._lock = threading.Lock()
         # A video's decoder is held for as long as its frames are being encoded, so quick tasks have their own slots.
         self._quick, self._streaming = Slots(CORES), Slots(CORES)
@@ -51,7 +47,7 @@ class MediaLoader:
 
     def warm(self) -> None:
         """Start a decoder ahead of the first file."""
-        self._give_back(self._borrow())
+        self._decoders.warm()
 
     def open(
         self,
@@ -221,73 +217,32 @@ class MediaLoader:
         self, task: str, file: Attachment, arguments: tuple[Any, ...], cancelled: threading.Event
     ) -> Generator[Any, None, None]:
         """Runs a decoder's task. Each result is given only if the file is still as it was opened."""
-        child = self._borrow()
-        finished = False
+        results = self._decoders.stream(task, *arguments, timeout=self.settings.hang_timeout, cancelled=cancelled)
         try:
-            child.send((task, arguments))
-            while (message := self._next(child, cancelled)) != "end":
-                check_unchanged(file, cancelled)
-                if isinstance(message, UnreadableError):
-                    finished = True
-                    raise message
-                if message != "alive":
-                    yield message
-                    child.send("taken")
-            finished = True
-        except GeneratorExit:  # a reader that has all it asked for leaves before the end, and the decoder is still good
-            with contextlib.suppress(TimeoutError, EOFError):
-                finished = child.receive(ENDING_SECONDS) == "end"
-            raise
-        finally:
-            if finished:
-                self._give_back(child)
-            else:
-                child.close()
-
-    def _next(self, child: Child, cancelled: threading.Event) -> Any:
-        timeout = self.settings.hang_timeout if child.has_spoken else max(self.settings.hang_timeout, START_SECONDS)
-        deadline = time.monotonic() + timeout
-        while not cancelled.is_set():
-            try:
-                return child.receive(0.1)
-            except TimeoutError:
-                if time.monotonic() > deadline:
-                    raise UnreadableError("its decoder hung, and was stopped") from None
-            except EOFError:
-                raise UnreadableError("its decoder crashed") from None
-        raise CancelledError
-
-    def _borrow(self) -> Child:
-        with self._lock:
-            while self._idle:
-                if (child := self._idle.pop()).process.poll() is None:
-                    return child
-                child.close()
-            if self._closed:
-                raise CancelledError
-            self._started.add(child := Child("models.media.decode.decoder", {"CUDA_VISIBLE_DEVICES": ""}))
-            return child
-
-    def _give_back(self, child: Child) -> None:
-        with self._lock:
-            self._idle.append(child)
-            if len(self._idle) > IDLE_DECODERS and not self._trimming:
-                self._trimming = threading.Timer(IDLE_SECONDS, self._trim)
-                self._trimming.daemon = True
-                self._trimming.start()
-
-    def _trim(self) -> None:
-        with self._lock:
-            surplus, self._idle, self._trimming = self._idle[:-IDLE_DECODERS], self._idle[-IDLE_DECODERS:], None
-        for child in surplus:
-            child.close()
+            with contextlib.closing(results):
+                for result in results:
+                    check_unchanged(file, cancelled)
+                    yield result
+        except (UnreadableError, HelperError) as error:
+            check_unchanged(file, cancelled)
+            raise _unreadable(error) from None
 
     def close(self) -> None:
         """Ends every decoder, also one that is at work."""
-        with self._lock:
-            self._closed = True
-            for child in self._started:
-                child.close()
+        self._decoders.close()
+
+
+def _unreadable(error: UnreadableError | HelperError) -> UnreadableError:
+    match error:
+        case UnreadableError():
+            return error
+        case HungError():
+            return UnreadableError("its decoder hung, and was stopped")
+        case FailedError() if error.errno in MACHINE_ERRORS:
+            return UnreadableError("it cannot be read ({cause})", cause=error.cause)
+        case FailedError():  # whatever a library makes of a damaged file
+            return UnreadableError("it is damaged ({cause})", cause=error.cause)
+    return UnreadableError("its decoder crashed")
 
 
 @contextlib.contextmanager

@@ -7,17 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..conversation import Attachment, Cue, Kind, Origin, Shown
-from ..notes import Text
+from ..errors import UserError
 from ..selection import Crop
 
 SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
 
 
-class UnreadableError(Exception):
+class UnreadableError(UserError):
     """Why a file cannot be used, as the end of a sentence that begins with its name."""
-
-    def __init__(self, template: str, **values: object) -> None:
-        super().__init__(Text(template, **values))
 
 
 @dataclass(frozen=True)

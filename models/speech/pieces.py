@@ -16,15 +16,13 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Job:
-    """One piece for the listening process."""
+class Sound:
+    """The sound of one piece, as Whisper is given it."""
 
-    model: str
     number: int
     samples: bytes  # of its `span`
     start: float | None  # where a neighbour that is stored has settled it
     end: float | None
-    model_dir: str | None = None
 
 
 def span(number: int) -> tuple[float, float]:

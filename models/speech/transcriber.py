@@ -8,19 +8,21 @@ from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import psutil
+
 from ..conversation import Attachment, Cue, Progress, Transcript
 from ..errors import UserError, unavailable
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span
 from ..media.tracks import Track, Tracks
 from ..notes import Note, Text, two_sentences
+from ..process import CORES, SmallModel
 from ..settings import Settings
 from ..utils.cache import UserCache
 from ..utils.slots import Slots
-from ..utils.units import format_time
+from ..utils.units import GIB, format_time
 from . import files, pieces
-from .listener import Listener, default_model
-from .pieces import Job, Piece
+from .pieces import Piece, Sound
 
 QUICK_SECONDS = 120  # of a video's sound that is not transcribed yet; for a question, `auto` listens to no more
 QUICK_PIECES = math.ceil((QUICK_SECONDS + 2 * pieces.MARGIN) / pieces.SECONDS) + 1
@@ -32,11 +34,18 @@ TOO_LONG = Text(
 )
 
 
+def default_model() -> str:
+    memory = psutil.virtual_memory().total
+    size = "small" if CORES >= 8 and memory >= 15 * GIB else "base" if CORES >= 2 and memory >= 3 * GIB else "tiny"
+    return f"openai/whisper-{size}"
+
+
 class Transcriber:
     """What all requests share."""
 
     def __init__(self, loader: MediaLoader) -> None:
-        self.loader, self.listener = loader, Listener()
+        self.loader = loader
+        self.whisper = SmallModel("models.speech.whisper", "Whisper")
         self.failures: dict[str, tuple[float, str]] = {}  # by model: when it last failed, and why
         # Each holder has a decoder process. Long listening has slots of its own, so that it holds up no question.
         self.quick, self.long = Slots(2), Slots(4)
@@ -65,7 +74,7 @@ class Transcriber:
         return Transcription(self, video, tracks, self.loader.settings, cache, cancelled, report).run(speech, hurry)
 
     def close(self) -> None:
-        self.listener.close()
+        self.whisper.close()
 
 
 @dataclass
@@ -262,7 +271,7 @@ class Transcription:
             self.report(Progress("listen", 0, len(numbers)))
             with contextlib.closing(sound):
                 for number, samples in zip(numbers, sound, strict=True):
-                    with shared.listener.slot.take(self.cancelled, user=self.cache.user):
+                    with shared.whisper.slot.take(self.cancelled, user=self.cache.user):
                         # Another request or process may have stored it meanwhile.
                         done[number] = self._stored(track, number) or self._transcribe(track, number, samples, insist)
                     self.report(Progress("listen", len(done), len(numbers)))
@@ -280,8 +289,15 @@ class Transcription:
             first = start if number == 0 else before.end if before else None
             last = end if self.length <= end else after.start if after else None
             try:
-                job = Job(self.model, number, samples, first, last, self.settings.model_dir)
-                piece = shared.listener.transcribe(job, self.settings.hang_timeout, self.cancelled, self.report)
+                piece = shared.whisper.call(
+                    "transcribe",
+                    self.model,
+                    self.settings.model_dir,
+                    Sound(number, samples, first, last),
+                    hang_timeout=self.settings.hang_timeout,
+                    cancelled=self.cancelled,
+                    on_report=self.report,
+                )
             except UserError as error:
                 shared.failures[self.model] = time.monotonic(), error.text
                 raise

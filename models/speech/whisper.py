@@ -1,10 +1,10 @@
-"""Finds speech with Silero's detector, and has Whisper write it down. Runs in the listening process, on the CPU."""
+"""Finds speech with Silero's detector, and has Whisper write it down. It runs in a helper process, on the CPU."""
 
 import functools
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..conversation import Cue, Progress
+from ..conversation import Cue
 from ..errors import UserError, printable
 from ..media.source import SAMPLE_RATE
+from ..process import report_to_parent
 from . import pieces
-from .pieces import Job, Piece
+from .pieces import Piece, Sound
 
 THREADS = torch.get_num_threads()  # read before silero_vad is imported, which sets it to 1
 CHUNK = 512  # samples for each of the detector's verdicts
-LANES, LEAD_IN = (
-    6,
-    32,
-)  # a piece goes through the detector as so many stretches at once, each begun so many chunks early
+LANES = 6  # a piece goes through the detector as so many stretches at once
+LEAD_IN = 32  # chunks by which each of them begins early
 LARGEST_GAIN = 30
 PAUSE = 0.3  # seconds; a piece is cut in the middle of the quietest stretch of this length
 UTTERANCE_GAP = 1.2  # seconds without speech, across which Whisper's own times are not trusted
@@ -33,17 +32,18 @@ LOOPING = 2.4  # text that compresses by more than this is Whisper repeating its
 Span = tuple[float, float]
 
 
-def transcribe(job: Job, report: Callable[[Progress], None]) -> Piece:
+def transcribe(model: str, model_dir: str | None, heard: Sound) -> Piece:
     """Whisper is fetched and loaded only once there is speech."""
-    sound, (begins, ends) = np.frombuffer(job.samples, np.int16) / np.float32(32768), pieces.span(job.number)
-    start = job.start if job.start is not None else begins + _pause(sound, 0)
-    end = job.end if job.end is not None else begins + _pause(sound, ends - begins - 2 * pieces.MARGIN)
+    sound = np.frombuffer(heard.samples, np.int16) / np.float32(32768)
+    begins, ends = pieces.span(heard.number)
+    start = heard.start if heard.start is not None else begins + _pause(sound, 0)
+    end = heard.end if heard.end is not None else begins + _pause(sound, ends - begins - 2 * pieces.MARGIN)
     sound = _between(sound, start - begins, end - begins)
     sound = sound / max(np.abs(sound).max(), 1 / LARGEST_GAIN)
     cues = []
     for speech in _utterances(sound):
         first, last = speech[0][0], speech[-1][1]
-        for cue in _load(job.model, report, job.model_dir).write_down(_between(sound, first, last)):
+        for cue in _load(model, model_dir).write_down(_between(sound, first, last)):
             since, until = _snap(first + cue.start, first + cue.end, speech)
             cues.append(Cue(round(start + since, 2), round(start + until, 2), cue.text))
     return Piece(start, end, cues)
@@ -97,11 +97,11 @@ def _snap(start: float, end: float, speech: list[Span]) -> Span:
 
 
 class Whisper:
-    def __init__(self, name: str, report: Callable[[Progress], None], model_dir: str | None = None) -> None:
+    def __init__(self, name: str, model_dir: str | None) -> None:
         checkpoint = Checkpoint.find(name, model_dir=model_dir)
         if checkpoint.config.get("model_type") != "whisper":
             raise UserError("{model} is not a Whisper checkpoint.[ Correct {@speech_model}.]", model=name)
-        folder = checkpoint.fetch(lambda step: report(replace(step, stage="whisper")))
+        folder = checkpoint.fetch(lambda step: report_to_parent(replace(step, stage="whisper")))
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
         self.name, self.processor = name, WhisperProcessor.from_pretrained(folder)
@@ -142,11 +142,4 @@ class Whisper:
             start, words = time, []
 
 
-_loaded: list[Whisper] = []
-
-
-def _load(name: str, report: Callable[[Progress], None], model_dir: str | None) -> Whisper:
-    if not _loaded or _loaded[0].name != name:
-        _loaded.clear()
-        _loaded.append(Whisper(name, report, model_dir))
-    return _loaded[0]
+_load = functools.lru_cache(1)(Whisper)

@@ -1,50 +1,67 @@
-"""Speaks the worker's protocol without a model, and goes wrong as a question tells it to."""
+"""A worker without a model, which goes wrong as a question tells it to."""
 
-import contextlib
 import os
+import queue
 import threading
 import time
 from types import SimpleNamespace
 
 from models.conversation import Progress, Reply
-from models.engine.protocol import Fault, Heartbeat, Ready
+from models.engine.worker import Heartbeat
+from models.process import report_to_parent
 from models.thinking import Thinking
-from models.utils.process import parent_channel
 
-channel, heartbeat = parent_channel(), Heartbeat()
-
-
-def beat():
-    while heartbeat:
-        channel.send(heartbeat)
-        time.sleep(0.05)
+FAULT = RuntimeError("CUDA error: an illegal memory access")
 
 
-threading.Thread(target=beat, daemon=True).start()
-order = channel.read()
-settings, (trouble, _, stages) = order.settings, str(order.settings.model).partition(" in ")
-for stage, is_tried in (("kernels", not order.kernel_fault), ("capture", settings.graphs == "auto")):
-    if is_tried and stage in stages:
-        channel.send(Progress(stage, 0, 6))
-        if trouble == "fault":
-            channel.send(Fault("CUDA error: an illegal memory access"))
-        os._exit(1) if trouble == "die" else time.sleep(60)
-plan = SimpleNamespace(model="scripted", notes=[], on_cpu=False, graphs=settings.graphs == "auto", revision=None)
-plan.dtype, plan.quantize, plan.shape = "float32", "none", SimpleNamespace(context=4096)
-plan.architecture, plan.fingerprint, plan.kernel_fault = "", "", order.kernel_fault
-plan.thinking = Thinking()
-channel.send(Ready(plan))
-with contextlib.suppress(EOFError):
-    while ask := channel.read():
-        match ask.request.messages[-1].text:
-            case "fault":
-                channel.send(Fault("CUDA error: an illegal memory access"))
-            case "die":
-                os._exit(1)
-            case "fall silent":
-                heartbeat = None
-            case "stick in a step":
-                heartbeat = Heartbeat(step_seconds=1000)
-            case _:
-                channel.send((ask.number, Reply(str(os.getpid()), completion_tokens=1)))
-os._exit(0)
+class Worker:
+    def __init__(self):
+        self.heartbeat = Heartbeat([], 0.0)
+        self.requests = queue.SimpleQueue()
+        self.engine = SimpleNamespace(
+            submit=lambda *asked: self.requests.put(asked), cancel=lambda _: None, forget=lambda _: None
+        )
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self):
+        while self.heartbeat:
+            report_to_parent(self.heartbeat)
+            time.sleep(0.05)
+
+    def load(self, settings, gpus, kernel_fault, *_):
+        trouble, _, stages = str(settings.model).partition(" in ")
+        for stage, is_tried in (("kernels", not kernel_fault), ("capture", settings.graphs == "auto")):
+            if is_tried and stage in stages:
+                report_to_parent(Progress(stage, 0, 6))
+                if trouble == "fault":
+                    raise FAULT
+                os._exit(1) if trouble == "die" else time.sleep(60)
+        return SimpleNamespace(
+            model="scripted",
+            notes=[],
+            on_cpu=False,
+            graphs=settings.graphs == "auto",
+            revision=None,
+            dtype="float32",
+            quantize="none",
+            shape=SimpleNamespace(context=4096),
+            architecture="",
+            fingerprint="",
+            kernel_fault=kernel_fault,
+            thinking=Thinking(),
+        )
+
+    def run(self):
+        while True:
+            number, request = self.requests.get()
+            match request.messages[-1].text:
+                case "fault":
+                    raise FAULT
+                case "die":
+                    os._exit(1)
+                case "fall silent":
+                    self.heartbeat = None
+                case "stick in a step":
+                    self.heartbeat = Heartbeat([], 1000)
+                case _:
+                    report_to_parent((number, Reply(str(os.getpid()), completion_tokens=1)))

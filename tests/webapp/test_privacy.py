@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 
 from models.conversation import Cue, Sender
 from models.errors import UserError
+from models.process import SmallModel
 from models.serving.manager import make_backend
-from models.speech.listener import Listener
 from models.speech.pieces import Piece
 from models.utils.cache import Cache
 from tests.support import clips
@@ -50,7 +50,7 @@ def heard(monkeypatch):
     """The pieces of sound that Whisper would have been given."""
     jobs = []
     monkeypatch.setattr(
-        Listener, "transcribe", lambda _, job, *__: jobs.append(job) or Piece(0, 24, [Cue(0, 1, WORDS.decode())])
+        SmallModel, "call", lambda *call, **_: jobs.append(call) or Piece(0, 24, [Cue(0, 1, WORDS.decode())])
     )
     return jobs
 

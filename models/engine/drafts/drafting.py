@@ -63,5 +63,5 @@ class Drafting:
         for page in pages if len(pages) <= MOST_PAGES else ():
             with contextlib.suppress(UserError):  # the answer only comes later without it
                 numbers = [page.source.pages[0].number]
-                texts += self.loader.read("pdf_texts", page.attachment, sequence.cancelled, numbers)
+                texts.append(self.loader.read("pdf_texts", page.attachment, sequence.cancelled, numbers))
         return LINE_END.sub(" ", "\n".join(texts)).replace("\r", "")

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...utils.process import CORES
+from ...process import CORES
 from ..source import Source, UnreadableError
 from . import fields, video
 from .video import SLACK

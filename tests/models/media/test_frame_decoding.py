@@ -101,7 +101,7 @@ def test_a_paused_reader_stops_its_decoder_however_small_the_results(tmp_path):
     try:
         frames = loader.frames(View(opened(path, loader), "video", 2, 2, 0, tuple(range(300))), NEVER)
         next(frames)
-        [child] = loader._started
+        [child] = loader._decoders._started
         until(lambda: child._inbox.qsize() >= 2)
         time.sleep(0.3)
         assert child._inbox.qsize() < 20 and not psutil.Process(child.process.pid).children()

@@ -90,7 +90,7 @@ def transcribe(manager, video, cancelled=NEVER, report=print, speech="auto"):
 
 def listening():
     children = psutil.Process().children()
-    return [one for one in children if one.status() != "zombie" and "models.speech.worker" in one.cmdline()]
+    return [one for one in children if one.status() != "zombie" and "models.speech.whisper" in one.cmdline()]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The CPU's fast path, in the forms that each kind of processor gets, whichever this one is."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -7,8 +9,7 @@ from torch import nn
 
 from models.cpu.arithmetic import Arithmetic
 from models.cpu.install import speed_up
-from models.index import worker
-from models.index.embedder import Job
+from models.index import embedder
 from tests.support import checkpoints, stock
 from tests.support.harness import running, user
 from tests.support.index_model import scene
@@ -136,11 +137,12 @@ def test_kernels_off_leaves_the_plain_layers(checkpoint):
 @needs_onednn
 def test_the_index_model_gives_the_vectors_of_the_plain_path(processor, monkeypatch, checkpoint):
     processor(ONEDNN)
-    monkeypatch.setattr(worker, "_loaded", {})
-    found = {}
+    monkeypatch.setattr(embedder, "report_to_parent", lambda _: None)
+    monkeypatch.setattr(embedder, "_load", functools.cache(embedder._load.__wrapped__))
+    name, found = str(checkpoint("siglip")), {}
     for kernels in (False, True):
-        found[kernels] = worker.work(Job(str(checkpoint("siglip")), None, [scene("red")], kernels), lambda _: None)
-        [(model, *_)] = worker._loaded.values()
+        found[kernels] = embedder.embed(name, None, kernels, [scene("red")])
+        model, *_ = embedder._load(name, None, kernels)
         assert (type(model.vision_model.encoder.layers[0].mlp.activation_fn) is nn.Identity) == kernels
     assert found[True].fingerprint == found[False].fingerprint
     assert abs(found[True].vectors - found[False].vectors).max() < 1e-5
