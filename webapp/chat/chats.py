@@ -22,9 +22,10 @@ from models.tasks.scan.timeline import ScanOptions, Timeline
 from models.utils.slots import KeyedLock
 from webapp.auth import user_data
 from webapp.chat import questions
+from webapp.chat.answer import AnswerJob
 from webapp.chat.attempts import Attempt
-from webapp.chat.job import AnswerJob
 from webapp.chat.prefetches import Box, Prefetches
+from webapp.jobs import Jobs
 from webapp.media import drafts, picker, recordings, sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, RangeFields
@@ -35,22 +36,22 @@ from webapp.store.conversation import TITLE_LENGTH, Conversation, Entry, File, S
 from webapp.store.files import EXPIRY_SECONDS
 from webapp.store.history import GoneError
 
-CLOSING_SECONDS = 5
 FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
 
 
 class Chats:
     def __init__(self, state: AppState) -> None:
-        self.state, self.scans, self.searches = state, Scans(state), Searches(state)
+        self.state = state
+        self.answers = Jobs[AnswerJob]()
+        self.scans = Scans(state)
+        self.searches = Searches(state)
         self.prefetches = Prefetches(self.scans)
-        self._writing: dict[str, AnswerJob] = {}  # by conversation
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
         self._locks = KeyedLock()  # by conversation. It makes an action and the start of its answer one step
 
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
-        job = self._writing.get(conversation)
-        return job if job and self.state.is_with(owner, job.owner, conversation) else None
+        return self.answers.find(owner, conversation)
 
     def has_begun(self, attempt: Attempt) -> bool:
         if (job := self.writing(attempt.owner, attempt.conversation)) and job.entry.id == attempt.entry:
@@ -129,7 +130,7 @@ class Chats:
                 self.state.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
                 self.scans.store(owner, conversation, attempt.entry).save(Timeline(find=options.find))
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            self.scans.start(owner, conversation, attempt.entry, asked)
+            self.scans.begin(owner, conversation, attempt.entry, asked)
         self.state.uploads.discard(owner, [file.path for file in draft.files])
 
     def retry(self, attempt: Attempt, head: str, typed: RangeFields, generation: Generation) -> None:
@@ -156,13 +157,6 @@ class Chats:
         afterwards: Callable[[], None] = lambda: None,
     ) -> None:
         owner, conversation = attempt.owner, attempt.conversation
-
-        def on_end() -> None:
-            try:
-                afterwards()
-            finally:
-                self._writing.pop(conversation)
-
         with self._locks.take(conversation):
             copy = self._copy(owner, conversation, attempt.is_new)
             question = ask(copy)
@@ -180,10 +174,9 @@ class Chats:
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
             entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
             answer = self.state.manager.submit(request, prefetch)
-            job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes)
-            self._writing[conversation] = job
+            job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes, afterwards)
+            self.answers.start(job)
             self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
-            job.start(on_end)
 
     def load(self, owner: str, conversation: str) -> Conversation:
         if (stored := self.state.store(owner).history.load(owner, conversation)) is None:
@@ -271,7 +264,7 @@ class Chats:
         with contextlib.suppress(GoneError):
             with self._locks.take(conversation), store.history.change(owner, conversation) as stored:
                 stored.entries = []
-            if writing := self._writing.get(conversation):
+            for writing in self.answers.listed(conversation):
                 writing.stop()
             self.scans.end(conversation)
             self.state.remove_derived(owner, conversation)
@@ -318,7 +311,7 @@ class Chats:
             # One that is damaged must not shield the rest.
             with self._locks.take(conversation), contextlib.suppress(GoneError, ValueError):
                 is_shown = self._shown_until.get(conversation, 0) > time.monotonic()
-                is_in_use = is_shown or self.writing(owner, conversation) or self.scans.any_in(conversation)
+                is_in_use = is_shown or self.writing(owner, conversation) or self.scans.listed(conversation)
                 if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
                     with store.history.change(owner, conversation) as stored:
                         stored.entries = []
@@ -330,8 +323,7 @@ class Chats:
         self.prefetches.expire(0)
         self.scans.close()
         self.searches.close()
-        for writing in list(self._writing.values()):
-            writing.close(CLOSING_SECONDS)
+        self.answers.close()
 
 
 def _drop_before(times: dict[str, float], moment: float) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from models.notes import Text, two_sentences
+from webapp.chat.answer import AnswerJob
 from webapp.chat.chats import Chats
-from webapp.chat.job import AnswerJob
 from webapp.page import conversation_view, plan_view
 from webapp.page.conversation_view import Prefix
 from webapp.page.form import shown
@@ -96,5 +97,6 @@ class Looking:
             blocks, tail = markdown.settled[had.settled :], markdown.tail
         has_begun, thoughts = job.pieces or job.thoughts, job.thoughts[had.thoughts :]
         below = [self.view.progress(job.progress)] if job.progress and not has_begun else []
-        below += [self.view.error(job.unsaved)] if job.unsaved else []
+        if job.unsaved:
+            below.append(self.view.error(two_sentences(Text("This answer is not saved yet."), job.unsaved)))
         return {"id": job.entry.id, "thoughts": thoughts, "blocks": blocks, "tail": tail, "below": "".join(below)}

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from models.media.footage.coverage import Coverage
 from models.media.footage.recordings import earliest, say_clock
 from models.media.footage.time_range import format_bound
+from models.tasks.pace import TaskProgress
 from models.tasks.scan.timeline import ScanOptions
 from webapp.http.language import Translator
 from webapp.page import markdown
@@ -38,10 +39,12 @@ class ScanView:
         where, history = (owner, had.conversation, had.scan), self.scans.state.store(owner).history
         if history.updated(owner, had.conversation) is None:
             raise stale()
-        job, snapshot, store = self.scans.running(*where), self.scans.snapshot(*where), self.scans.store(*where)
+        job = self.scans.find(*where)
+        snapshot = self.scans.snapshot(*where)
+        store = self.scans.store(*where)
         timeline, known = snapshot.timeline, had.windows if had.revision == snapshot.revision else 0
         first = timeline.files[earliest(timeline.files)] if timeline.files else None
-        step = job.progress if job else None
+        step = job and (TaskProgress(job.unsaved) if job.unsaved else job.progress)
         starts = self.view.t(say_clock(first.clock, first.clock_source)) if first and first.clock else ""
         seen: dict[str, Any] = {
             "revision": snapshot.revision,

@@ -28,14 +28,17 @@ class SearchView:
     view: Templates
 
     def look(self, owner: str, asked: SearchLook) -> dict[str, Any]:
-        job = self.searches.watch(owner, asked.search)
+        job = self.searches.find(owner, "", asked.search)
         if job and (asked.stop or asked.files):
             job.close()
         if asked.files:
-            job = self.searches.start(owner, asked.files, asked.text, asked.like)
+            job = self.searches.begin(owner, asked.files, asked.text, asked.like)
         if job is None:
             raise UserError("The search was interrupted. Search again, and it goes on from what it has indexed.")
-        progress, findings, view = job.progress, job.search.findings, self.view
+        job.keep_open()
+        progress = None if job.ended.is_set() else job.progress
+        findings = job.search.findings
+        view = self.view
         step = view["common"].step(progress.text, progress.done, progress.total) if progress else ""
         return {
             "search": job.id,

@@ -17,7 +17,6 @@ from webapp.store.conversation import Conversation
 
 DATABASE, FORMAT_VERSION = "shardchat.db", len(migrations.STEPS)
 LOCK_SECONDS = 3  # how long another program's lock is waited for
-SAVE_AGAIN_SECONDS = 2  # between tries to store a result, while the database is locked or the disk is full
 
 
 class Title(NamedTuple):

@@ -12,8 +12,8 @@ import pytest
 from models.errors import UserError
 from models.settings import Generation, Serving, Settings
 from tests.support.program import until
+from webapp import jobs
 from webapp.auth.access import NOBODY
-from webapp.chat import job
 from webapp.chat.attempts import Attempt
 from webapp.chat.chats import Chats
 from webapp.media.drafts import Draft, DraftFile, RangeFields
@@ -199,7 +199,7 @@ def test_only_ones_own_files_can_be_sent(ann, files):
 
 def test_an_answer_that_ends_while_the_database_is_locked_is_saved_afterwards(ann, script, monkeypatch):
     monkeypatch.setattr(history, "LOCK_SECONDS", 0.01)
-    monkeypatch.setattr(job, "SAVE_AGAIN_SECONDS", 0.01)
+    monkeypatch.setattr(jobs, "SAVE_AGAIN_SECONDS", 0.01)
     ann.send("slowly", wait=False)
     with contextlib.closing(sqlite3.connect(ann.state.folder / "shardchat.db", isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
