@@ -16,7 +16,7 @@ from ..media.source import Media
 from ..media.windows import bursts
 from ..notes import Note, Text
 from ..utils.pages import chosen_pages, format_pages
-from . import pages
+from . import words
 from .index import Index, IndexModelError
 
 MOST_NEAREST = 1024
@@ -106,9 +106,9 @@ class InterestSearch:
         numbers = list(itertools.islice(itertools.chain.from_iterable(chosen), limits.PAGES_SEARCHED))
         texts = self._texts(media, numbers)
         if 2 * sum(bool(text.strip()) for text in texts.values()) > len(numbers):
-            best = pages.by_words(texts, self._questions)
+            best = words.best_pages(texts, self._questions)
         else:
-            best = [*filter(set(numbers).__contains__, pages.named(self._questions[0]))] or self._by_looks(
+            best = [*filter(set(numbers).__contains__, words.pages_named(self._questions[0]))] or self._by_looks(
                 media, numbers
             )
         return Interest(pages=tuple(dict.fromkeys([*best, *numbers]))[: limits.PAGES_SHOWN] if best else ())

@@ -1,11 +1,10 @@
 """A scan as the text that later questions in its conversation draw on."""
 
 import itertools
-import math
 import re
-from collections import Counter
 from dataclasses import dataclass
 
+from models.index.words import WordIndex
 from models.media.footage.coverage import Gap
 from models.notes import Note, Text
 from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
@@ -18,7 +17,6 @@ from webapp.store.conversation import StoredScan
 SHARE = 0.3  # of the context, for all the scans of a conversation
 BYTES_PER_TOKEN = 3
 NEAR_SECONDS = 300  # to a time that is asked about
-TERMS = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a word, or one character where words have no spaces
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
 
 
@@ -140,7 +138,7 @@ def _note_gap(gap: Gap) -> Text:
         "missed",
         start=start,
         end=end,
-        camera=f" ({gap.camera})" * bool(gap.camera),
+        camera=f" ({gap.camera})" if gap.camera else "",
     )
 
 
@@ -149,19 +147,22 @@ def most_relevant(lines: list[Line], question: str, places: list[float]) -> list
 
     Equals are spread over the whole time.
     """
-    wanted = set(TERMS.findall(question.casefold()))
-    shared = [wanted.intersection(TERMS.findall(line.text.casefold())) for line in lines]
-    counts = Counter(term for terms in shared for term in terms)
+    if not lines:
+        return []
+    # With k1=0, neither a line's length nor its repeating a word counts, so lines that say the same are equal.
+    scores = WordIndex((line.text for line in lines), characters=1, k1=0).scores(question)
 
     def usefulness(number: int) -> tuple[bool, int, int, float]:
-        line, relevance = lines[number], sum(math.log(len(lines) / counts[term]) for term in shared[number])
+        line = lines[number]
         is_then = any(line.start - NEAR_SECONDS <= at <= line.end + NEAR_SECONDS for at in places)
-        return is_then, int(relevance), line.rank, number * GOLDEN_RATIO % 1
+        return is_then, int(scores[number]), line.rank, number * GOLDEN_RATIO % 1
 
     return sorted(range(len(lines)), key=usefulness, reverse=True)
 
 
 def _most_useful(lines: list[Line], question: str, places: list[float], tokens: int) -> list[Line]:
+    if sum(_tokens(line.text) for line in lines) <= tokens:
+        return lines
     kept = []
     for number in most_relevant(lines, question, places):
         if (cost := _tokens(lines[number].text)) <= tokens:

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import shardchat
-from models.index import pages
+from models.index import words
 from tests.support import index_model, pdfs
 from tests.support.batches import outline
 
@@ -77,7 +77,7 @@ def test_a_question_gets_its_pages_and_a_follow_up_chooses_again(batch_server):
 
 def test_words_without_spaces_find_their_page():
     texts = {1: "本合同自签字之日起生效。", 2: "其他事项。", 3: "附件。", 4: "停车许可证每月四十元。"}
-    assert pages.by_words(texts, ["停车要多少钱？"])[0] == 4 and pages.by_words(texts, ["?"]) == []
+    assert words.best_pages(texts, ["停车要多少钱？"])[0] == 4 and words.best_pages(texts, ["?"]) == []
 
 
 @pytest.mark.slow

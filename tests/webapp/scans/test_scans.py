@@ -94,6 +94,19 @@ def test_a_long_timeline_is_cut_to_the_lines_that_a_question_needs():
     assert f"given {len(re.findall(r'(?m)^[0-9]', text))} of its 2,001 lines" in note
 
 
+@pytest.mark.parametrize(
+    ("usual", "rare", "question"),
+    [
+        ("The yard is empty.", "Two dogs are barking.", "Did a dog bark?"),
+        ("院子里没有人。", "一只猫走过院子。", "猫在哪里？"),
+    ],
+)
+def test_a_line_is_found_by_another_form_of_its_words(usual, rare, question):
+    lines = [context.Line(number, number + 1, rare if number == 77 else usual, 0) for number in range(200)]
+    assert context.most_relevant(lines, question, [])[0] == 77
+    assert sorted(context.most_relevant(lines, "?", [])) == list(range(200))
+
+
 def test_a_scan_is_started_played_and_asked_about(serve, script, person, watcher, night):
     ann = person(serve(media_dir=(night.parent,)).url)
     page, rows = ann.page, ann.page.locator(".segments.timeline li")
