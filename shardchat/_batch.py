@@ -13,6 +13,7 @@ from ._results import Reply, as_reply
 from .models.conversation import Request, question
 from .models.errors import UserError
 from .models.serving.manager import Manager
+from .models.tasks.batch import results
 from .models.tasks.options import pop_form, pop_selection
 
 Input = File | Mapping[str, Any]
@@ -50,7 +51,7 @@ def rows_of(
         raise UserError(f"The files come first, then the prompt, which is text, not {type(prompt).__name__}.")
     if not isinstance(output, str | os.PathLike | None):
         raise UserError(f"`output` is a path, not {type(output).__name__}.")
-    from .models.tasks.batch import runner  # late, since it imports numpy
+    from .models.tasks.batch.batch import Batch  # late, since it imports numpy
     from .models.tasks.batch.question import each_file
 
     settings = manager().settings
@@ -59,24 +60,18 @@ def rows_of(
     template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
     manager().check(template)
     target = None if output is None else Path(os.path.expanduser(output)).absolute()
-    batch = runner.Batch(_each(inputs), template, settings, runner.BatchOptions(target, **switches))
+    own = results.BatchOptions.parse({"output": target, **switches})
+    batch = Batch(_each(inputs), template, settings, own)
 
     def in_order() -> Generator[Row, None, None]:
-        """A row that comes before its turn waits on the disk. Only the notes on its caption wait here."""
-        on_captions: dict[int, list[str]] = {}
-        with batch, contextlib.closing(batch.run(manager())) as rows:
-            batch.notes += batch.begin(manager())
-            earlier, latest = batch.resumed, 0  # the earlier rows come first, and in order
-            for place, item in batch.ledger.items():
-                while not batch.ledger.is_done(place) or (earlier and latest < place):
-                    manager()  # which raises once the model is closed
-                    latest, _, _, notes = next(rows)
-                    earlier -= bool(earlier)
-                    on_captions |= {latest: notes} if notes else {}
-                yield _as_row(batch.row_at(place, item), batch.notes + on_captions.pop(place, []))
-            next(rows, None)  # lets it put the output in order
+        with batch, contextlib.closing(batch.rows(manager())) as rows:
+            batch.begin(manager())
+            for row in rows:
+                yield Row(row if row.get("error") else as_reply(row))
+                manager()  # which raises once the model is closed
 
-    weakref.finalize(ordered := in_order(), batch.close)  # a loop may never begin
+    ordered = in_order()
+    weakref.finalize(ordered, batch.close)  # a loop may never begin
     return ordered
 
 
@@ -85,10 +80,3 @@ def _each(inputs: Any) -> Iterable[object]:
         return list(inputs.to_dict("records"))
     is_many = isinstance(inputs, Iterable) or (hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"))
     return inputs if is_many and not isinstance(inputs, str | bytes | Mapping) else [inputs]
-
-
-def _as_row(row: dict[str, Any], notes: list[str]) -> Row:
-    if row.get("error"):
-        return Row(row)
-    more = [str(note) for note in notes if note not in row.get("notes", [])]
-    return Row(as_reply({"media": []} | row), notes=row.get("notes", []) + more)

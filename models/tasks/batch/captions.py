@@ -1,4 +1,4 @@
-"""`NAME.txt` beside each file, as training tools read captions. One that the user has written is never replaced."""
+"""Writes `NAME.txt` beside each file, as training tools read captions. A user's own is never replaced."""
 
 import contextlib
 import os
@@ -6,19 +6,20 @@ import secrets
 from pathlib import Path
 
 from ...errors import UserError
-from ...notes import Note, Text
+from ...notes import Note
 from ..sources import Sources, encodable
 from .item import Item
+from .results import CaptionCounts
 
 
 class Captions:
     def __init__(self, sources: Sources) -> None:
-        self.written = self.kept = self.failed = 0
+        self.counts = CaptionCounts()
         self._sources = sources
         self._owners: dict[str, tuple[str, str]] = {}  # by caption: the key and the file of the item that it is for
 
     def add(self, item: Item) -> None:
-        """Of `a.jpg` and `a.png`, the first in order has `a.txt`, whichever is answered first."""
+        """`a.txt` belongs to the first of `a.jpg` and `a.png` in order, whichever is answered first."""
         if any(map(self._sources.is_kept, item.files[:1])):
             raise UserError("A Pillow image has no path for `captions` to go by. Save it as a file first.")
         self._owners.setdefault(_caption_of(item), (item.key, item.file))
@@ -29,30 +30,29 @@ class Captions:
             if (path := Path(_caption_of(item))).read_bytes() == text.encode(errors="replace"):
                 path.unlink()
 
-    def write(self, item: Item, text: str) -> list[str]:
-        """Returns the notes for the item's row."""
+    def write(self, item: Item, text: str) -> Note | None:
+        """Returns the note for the item's row, if it gets no caption."""
         if not item.files:
-            return [Note("No caption was written, since the item has no file.", "no_caption")]
+            return Note("No caption was written, since the item has no file.", "no_caption")
         path = Path(_caption_of(item))
         name = encodable(path.name)
-        if (owner := self._owners[_caption_of(item)])[0] != item.key:
-            other = encodable(os.path.basename(owner[1]))
-            return [
-                Note(
-                    "No caption was written, since '{name}' belongs to '{other}'.", "no_caption", name=name, other=other
-                )
-            ]
+        owner_key, owner_file = self._owners[_caption_of(item)]
+        if owner_key != item.key:
+            other = encodable(os.path.basename(owner_file))
+            return Note(
+                "No caption was written, since '{name}' belongs to '{other}'.", "no_caption", name=name, other=other
+            )
         if not text.strip():
-            return [Note("No caption was written, since the answer is empty.", "no_caption")]
+            return Note("No caption was written, since the answer is empty.", "no_caption")
         try:
             _create(path, text)
-            self.written += 1
+            self.counts.written += 1
         except FileExistsError:
-            self.kept += 1
+            self.counts.kept += 1
         except OSError as error:
-            self.failed += 1
-            return [Text("'{name}' cannot be written: {cause}.", name=name, cause=error.strerror)]
-        return []
+            self.counts.failed += 1
+            return Note("'{name}' cannot be written: {cause}.", "no_caption", name=name, cause=error.strerror)
+        return None
 
 
 def _caption_of(item: Item) -> str:
@@ -60,7 +60,7 @@ def _caption_of(item: Item) -> str:
 
 
 def _create(path: Path, text: str) -> None:
-    """Whole or not at all, since half a caption would stay for good."""
+    """Writes a caption whole or not at all, since half a caption would stay for good."""
     if os.path.lexists(path):
         raise FileExistsError
     unfinished = path.with_name(f".caption-{secrets.token_hex(4)}")

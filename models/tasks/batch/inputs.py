@@ -4,14 +4,20 @@ import contextlib
 import itertools
 import mimetypes
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ...conversation import Attachment
 from ...errors import UserError
 from ...media.kinds import MEDIA, kind_of
-from ...notes import Note
+from ...media.loader import MediaLoader
+from ...notes import Note, Text
+from ...settings import Settings
+from ...utils.pages import chosen_pages
 from ..inputs import files_in, say_passed_over
+from ..options import pop_selection
 from ..sources import Sources, encodable, full_path
 from . import lists
 from .forms import ItemReader
@@ -24,13 +30,17 @@ class Inputs:
     """Iterate over it once. `notes` are complete after that."""
 
     def __init__(self, given: Iterable[object], output: Path | None, has_prompt: bool) -> None:
-        self._given, self._output, self._has_prompt = iter(given), output and os.path.realpath(output), has_prompt
-        self.sources, self.notes = Sources(), list[str]()
+        self.sources = Sources()
+        self.notes: list[str] = []
+        self._given = iter(given)
+        self._output = output and os.path.realpath(output)
+        self._has_prompt = has_prompt
         self._other_kinds: list[str] = []
         self._other_media: list[Path] = []
 
     def __iter__(self) -> Iterator[Item]:
-        reader, first = ItemReader(self.sources, Path.cwd(), self._has_prompt), list(itertools.islice(self._given, 2))
+        reader = ItemReader(self.sources, Path.cwd(), self._has_prompt)
+        first = list(itertools.islice(self._given, 2))
         for one in itertools.chain(first, self._given):
             if isinstance(one, str | os.PathLike):
                 yield from self._in_path(Path(os.path.expanduser(one)), is_alone=len(first) == 1)
@@ -70,7 +80,8 @@ class Inputs:
             yield _of_file(path, Path(path.name))
 
     def _listed(self, listed: ListFile) -> Iterator[Item]:
-        reader, path = ItemReader(self.sources, listed.path.absolute().parent, self._has_prompt), full_path(listed.path)
+        reader = ItemReader(self.sources, listed.path.absolute().parent, self._has_prompt)
+        path = full_path(listed.path)
         origin = digest(path)[:8]
         for number, entry in listed.entries():
             entry = {"file": entry} if isinstance(entry, str) else entry
@@ -84,13 +95,38 @@ class Inputs:
         self.notes += listed.notes
 
 
+def each_page(items: Iterable[Item], pages: str, settings: Settings) -> Iterator[Item]:
+    """Makes an item of each page. One that is no document stays as it is, and so does one that cannot be read."""
+    with contextlib.closing(MediaLoader(settings)) as loader:
+        for item in items:
+            if len(item.files) > 1:
+                item.error = Text("{@each_page} takes one file for each item.")
+            ranges = _page_ranges(item, pages, loader) if item.files and not item.error else []
+            if not ranges:
+                yield item
+            for page in itertools.chain.from_iterable(ranges):
+                options = item.options | {"pages": page}
+                yield replace(
+                    item, options=options, labels=item.labels | {"page": page}, content=digest(item.key, page)
+                )
+
+
+def _page_ranges(item: Item, pages: str, loader: MediaLoader) -> list[range]:
+    try:
+        own = pop_selection(dict(item.options))[0].pages or item.files[0].selection.pages
+        count = loader.read("page_count", item.files[0], threading.Event())
+    except UserError:  # its request then says why
+        return []
+    return chosen_pages(own or pages, count)
+
+
 def _of_file(path: Path, title: Path) -> Item:
     full = full_path(path)
     return Item((full,), (Attachment(Path(full), encodable(path.name)),), title=str(title))
 
 
 def _is_text(path: Path) -> bool:
-    """Such as the captions that `photos/*` takes in. A file with an unknown ending is worth opening."""
+    """`photos/*` also takes in captions. A file with an unknown ending is worth opening."""
     return kind_of(path) not in MEDIA and (mimetypes.guess_type(f"file{path.suffix}")[0] or "").startswith("text/")
 
 

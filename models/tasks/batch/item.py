@@ -1,21 +1,16 @@
-"""One question of a batch, and what tells it from every other."""
+"""One question of a batch, the row that answers it, and the keys by which the two find each other."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...conversation import Attachment, Message, Request
+from ...conversation import Attachment, Message, Request, Schema
+from ...utils.pages import format_pages
 from ..sources import encodable
+from .grading import is_correct
 
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def plain_key(file: str, prompt: str) -> str:
-    """Of a row that has nothing but a file, and perhaps a prompt of its own."""
-    return digest(encodable(file), " ".join(encodable(prompt).split()))  # a spreadsheet changes a cell's line ends
+Row = dict[str, Any]  # as a line of JSON Lines holds it
 
 
 @dataclass(slots=True)
@@ -45,13 +40,75 @@ class Item:
         """Whether a row with only its file and its prompt answers it."""
         return len(self.files) == 1 and not (self.messages or self.options or self.error)
 
-    def has_schema(self, template: Request) -> bool:
-        """Its own, or else the batch's."""
-        return self.options.get("schema", template.schema) is not None
-
     @property
     def label(self) -> str:
-        """For a message about it."""
-        page, name = self.labels.get("page"), self.labels.get("id")
-        parts = ["" if name is None else f"id {name}", self.file, f"page {page}" if page else ""]
-        return ", ".join(filter(None, parts)) or repr(self.prompt[:40])
+        """The label names the item in a message."""
+        parts = [f"id {self.labels['id']}"] if "id" in self.labels else []
+        if self.file:
+            parts.append(self.file)
+        if "page" in self.labels:
+            parts.append(f"page {self.labels['page']}")
+        return ", ".join(parts) or repr(self.prompt[:40])
+
+    @property
+    def head(self) -> Row:
+        """These are the fields of its row that do not depend on an answer."""
+        row: Row = {"file": self.file}
+        if len(self.names) > 1:
+            row["files"] = list(self.names)
+        row |= self.labels
+        if self.prompt:
+            row["prompt"] = self.prompt
+        return row
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """This is the item's part of its row's fingerprint."""
+        return {name: value for name, value in {"item": self.content, "list": self.origin}.items() if value}
+
+    def schema(self, template: Request) -> Schema | None:
+        """Returns the batch's schema, or an empty one where the item's own tells only that the answer is JSON."""
+        return {} if "schema" in self.options else template.schema
+
+    def grade(self, row: Row) -> Row:
+        """Returns the row's `correct`, where it has an answer and one is expected."""
+        if "expected" not in self.labels or not is_answer(row):
+            return {}
+        return {"correct": is_correct(str(row["text"]), self.labels["expected"])}
+
+
+def is_answer(row: Row) -> bool:
+    return bool(row.get("finish_reason") and not row.get("error"))
+
+
+def as_partial(row: Row) -> Row:
+    """Marks a row whose answer is from only some of a document's pages."""
+    pages = sorted({shown["page"] for shown in row.get("media", ()) if shown.get("page")})
+    return row | {"partial": True, "pages_read": format_pages(pages)}
+
+
+def fingerprint_of(row: Row) -> dict[str, str]:
+    """The fingerprint is empty where the row has none, or a spreadsheet has spoilt it."""
+    found = row.get("fingerprint")
+    return found if isinstance(found, dict) else {}
+
+
+def key_of(row: Row) -> str:
+    """Returns the key of the item that a row was written for."""
+    return str(fingerprint_of(row).get("item") or plain_key(row.get("file", ""), str(row.get("prompt", ""))))
+
+
+def plain_key(file: str, prompt: str) -> str:
+    """Returns the key of an item that has nothing but a file, and perhaps a prompt of its own."""
+    return digest(encodable(file), " ".join(encodable(prompt).split()))  # a spreadsheet changes a cell's line ends
+
+
+def id_key(row: Row) -> str | None:
+    """This key stays the same when an item with an id is edited."""
+    if row.get("id") in (None, ""):
+        return None
+    return digest(str(row.get("file") or ""), str(row.get("page") or ""), str(row["id"]))
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]

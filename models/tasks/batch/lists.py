@@ -17,10 +17,10 @@ from ...errors import UserError, gist
 from ...notes import Note, Text
 from ...utils.encodings import ENCODINGS, UNICODE
 from ..sources import encodable
-from .formats import LONGEST_CELL
 from .keys import QUESTION_KEYS, canonical
 
 ENDINGS = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv"})
+LONGEST_CELL = 2**31 - 1
 SAMPLE_BYTES = 2**20
 TITLE_LINES = 20  # within which a table's header is looked for
 STRUCTURED = {
@@ -40,7 +40,7 @@ STRUCTURED = {
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for an entry."""
+    """It stands for an entry that cannot be read."""
 
     why: Text
 
@@ -59,7 +59,7 @@ class ListFile:
         return self.path.suffix.lower() in (".csv", ".tsv")
 
     def entries(self) -> Generator[tuple[int, object], None, None]:
-        """Each with the number of its line, or of its place in an array."""
+        """Gives each entry with the number of its line, or of its place in an array."""
         try:
             with self._open() as file:
                 if self._is_table:
@@ -74,7 +74,7 @@ class ListFile:
             raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=self.path) from None
 
     def say_why_no_item(self, number: int, entry: object) -> Text:
-        """For an entry that gave neither a file nor a question."""
+        """Says why an entry gave neither a file nor a question."""
         if isinstance(entry, Unreadable):
             return entry.why
         if self._is_table:
@@ -142,7 +142,7 @@ class ListFile:
             ) from None
 
     def _header(self, file: TextIO) -> tuple[int, str, list[str]]:
-        """Its line's number, its delimiter, which depends on the spreadsheet's country, and its names."""
+        """Finds the header's line, its delimiter, which depends on the spreadsheet's country, and its names."""
         for number, line in enumerate(itertools.islice(file, TITLE_LINES), start=1):
             delimiter = max(",;\t|", key=line.count)
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
@@ -152,7 +152,7 @@ class ListFile:
 
 
 class Utf8:
-    """A text file as the bytes that ijson reads."""
+    """Gives a text file as the bytes that ijson reads."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file

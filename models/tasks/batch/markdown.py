@@ -7,19 +7,24 @@ from pathlib import Path
 
 from ...errors import UserError
 from ...output import OutputFile, sealed, writing
-from .formats import FORMATS, Row
-from .item import Item
+from ..export import escape_markdown
+from .item import Item, Row
 
 OPENING = "<!-- "
 FENCED = re.compile(r"\A```(?:markdown|md)?[ \t]*\n((?:(?!^```).)*)\n```\Z", re.DOTALL | re.MULTILINE)
 
 
 class Markdown:
-    """The rows are kept in a hidden file, from which a batch resumes."""
+    """The rows go to a hidden output, from which the batch resumes."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite, self._is_folder = path, overwrite, path.is_dir() or path.suffix.lower() != ".md"
-        if path.suffix and self._is_folder and not path.is_dir():
+        self._path = path
+        self._overwrite = overwrite
+        self._is_folder = path.is_dir() or not path.suffix
+        if self._is_folder:
+            with writing(path):
+                path.mkdir(parents=True, exist_ok=True)
+        elif path.suffix.lower() != ".md":
             raise UserError(
                 "{@output} must be a folder or end in .md, .jsonl or .csv, which '{name}' does not.", name=path.name
             )
@@ -27,23 +32,15 @@ class Markdown:
         self._files: dict[str, OutputFile] = {}  # by document
         self._changing: set[Path] = set()
 
-    @staticmethod
-    def is_meant(path: Path) -> bool:
-        return path.is_dir() or path.suffix.lower() not in FORMATS
-
-    def prepare(self) -> None:
-        if self._is_folder:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-
     def check(self, items: Iterable[tuple[Item, bool]]) -> None:
         """Each item comes with whether it is to be asked. A file that has been edited is in the way only then."""
         taken: set[str] = set()
         for item, is_pending in items:
             if item.file not in self._files:
-                path = self._free_name(item, taken) if self._is_folder else self.path
+                path = self._free_name(item, taken) if self._is_folder else self._path
                 self._files[item.file] = OutputFile(path, OPENING, self._overwrite)
-            if is_pending and (file := self._files[item.file]).path not in self._changing:
+            file = self._files[item.file]
+            if is_pending and file.path not in self._changing:
                 self._changing.add(file.path)
                 if file.path.parent.exists():
                     file.check()
@@ -51,11 +48,12 @@ class Markdown:
     def _free_name(self, item: Item, taken: set[str]) -> Path:
         title = Path(item.title or Path(item.file).name or "text")
         stems = itertools.chain([title.with_suffix(""), title], (f"{title} {number}" for number in itertools.count(2)))
-        taken.add((name := next(f"{stem}.md" for stem in stems if f"{stem}.md".casefold() not in taken)).casefold())
-        return self.path / name
+        name = next(f"{stem}.md" for stem in stems if f"{stem}.md".casefold() not in taken)
+        taken.add(name.casefold())
+        return self._path / name
 
     def write(self, rows: Iterable[tuple[Item, Row]]) -> None:
-        """From all the rows, in order."""
+        """Writes the files from all rows, which come in order."""
         has_headings = not self._is_folder and len(self._files) > 1
         for file, pages in itertools.groupby(rows, lambda pair: self._files[pair[0].file]):
             if file.path in self._changing or self._overwrite or not file.path.exists() or file.is_unedited():
@@ -69,17 +67,16 @@ def _blocks(pages: Iterable[tuple[Item, Row]], has_headings: bool) -> Iterator[s
     for item, row in pages:
         number = item.labels.get("page", 1)
         yield f"<!-- page {number} -->"
-        if has_headings and latest != (latest := item.file):
-            yield f"# {_escaped(item.title or Path(item.file).name)}"
+        if has_headings and latest != item.file:
+            latest = item.file
+            yield f"# {escape_markdown(item.title or Path(item.file).name)}"
         if row.get("error"):
             what = f"Page {number}" if "page" in item.labels else "This file"
-            yield f"> **{what} could not be read.** {_escaped(row['error'])}"
+            yield f"> **{what} could not be read.** {escape_markdown(row['error'])}"
             continue
         text = FENCED.sub(r"\1", row["text"].strip())
-        yield text + "\n```" * (len(re.findall("^```", text, re.MULTILINE)) % 2)  # else it would swallow the next page
+        if len(re.findall("^```", text, re.MULTILINE)) % 2:
+            text += "\n```"  # else it would swallow the next page
+        yield text
         if row["finish_reason"] == "length":
             yield f"> **Page {number} is cut off here,** at the limit on an answer (`--max-new-tokens`)."
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

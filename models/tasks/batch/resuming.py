@@ -1,161 +1,253 @@
-"""Settles which of the rows that an output holds still answer a batch's items."""
+"""Decides which of the stored rows still answer a batch's items: the same question, about the same files, by one model.
 
-import contextlib
+Earlier releases wrote these digests into their rows, so a change to any of them has users' rows asked for again.
+"""
+
+import functools
+import hashlib
+import json
 import os
-from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
 
 from ...conversation import Request
 from ...errors import UserError
-from ...notes import Note
+from ...media.kinds import PICTURE_ENDINGS
+from ...notes import Note, Text, listed, option_name
+from ...selection import Selection
 from ...settings import Settings
-from . import rows
-from .fingerprints import FileFingerprints
-from .formats import Row
-from .item import Item
-from .ledger import Ledger, name_of
+from ...speech.files import is_subtitles, named_for
+from ..sources import Sources
+from .captions import Captions
+from .importing import lacked_pages, was_cut_off
+from .item import Item, Row, as_partial, fingerprint_of, id_key, is_answer, key_of
 from .output import Output
-from .question import OtherQuestionError, compare, describe, fingerprint
+from .store import StoredRow
+
+# These may change between runs, with a note: that is how a user gets failed rows to succeed.
+ADJUSTABLE = {
+    *("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed"),
+    *("thinking", "max_new_tokens", "max_frames", "fps", "max_pixels", "sampling", "speech"),
+}
+FLAG_NAMES = {"start": "from", "end": "to"}
 
 
 class Resumption:
-    """An item that the output answers is marked as done. Nothing is written before `settle`."""
+    """Links each item to the row that still answers it. Nothing is written before `write`."""
 
     def __init__(
-        self,
-        output: Output,
-        ledger: Ledger,
-        files: FileFingerprints,
-        template: Request,
-        settings: Settings,
-        each_page: bool,
+        self, output: Output, template: Request, settings: Settings, each_page: bool, sources: Sources
     ) -> None:
-        self._output, self._ledger, self._files = output, ledger, files
-        self._describe: Callable[[str], Row] = lambda model: describe(template, settings, model, each_page)
-        self._template, self.question = template, fingerprint(self._describe(""))
-        self._questions: set[str | None] = set()  # of the rows that have an answer; None where it is not recorded
-        self.models: set[str] = set()  # that made the rows which are kept
-        self._has_changed = self._starts_again = False
+        self.files = FileFingerprints(sources)
+        self.models: set[str] = set()  # the fingerprints of those that made the linked rows
+        self._output = output
+        self._store = output.store
+        self._template = template
+        self._settings = settings
+        self._flags = _flags(template, settings, each_page)
+        self._starts_again = False
+        fixed = {name: value for name, value in self._flags.items() if name not in {*ADJUSTABLE, "revision"}}
+        self.question = _short_hash(json.dumps(fixed, sort_keys=True).encode())
+        self._name_model("")
 
-    def match(self) -> list[str]:
-        """Returns the notes."""
-        ledger, outdated = self._ledger, 0
-        for number, _, record in ledger.records():
-            row = self._output.format.row(record)
-            place = ledger.place_of(key := rows.key_of(row)) or ledger.open_place_of(key)
-            if place and ledger.is_done(place):  # a copy that someone has made
+    def match(self) -> list[Note]:
+        """Links the rows whose files are unchanged, and returns the notes."""
+        questions: set[str | None] = set()
+        outdated = 0
+        for stored in self._store.unlinked_rows():
+            if not is_answer(stored.row):
                 continue
-            if rows.is_answer(row):
-                self._questions.add(rows.recorded(row).get("question"))
-                if place and self._is_current(item := ledger.item(place), row):
-                    ledger.mark(place, is_done=True)
-                    self.models.update(filter(None, [rows.recorded(row).get("model")]))
-                    record = self._completed(item, row, record)
-                elif place:
-                    outdated += 1
-            if place:
-                ledger.set_record(number, record, place)
-        note = Note(
-            "Rows whose files have changed, or that the time limit cut off, are asked for again: {count:,}.",
-            "asked_again",
-            count=outdated,
-        )
-        return self._compare("") + [note] * bool(outdated)
-
-    def _is_current(self, item: Item, row: Row) -> bool:
-        return self._files.is_current(item, row, self._output.written_at) and not rows.is_cut_off(row)
-
-    def _completed(self, item: Item, row: Row, record: Row) -> Row:
-        """A row that was written without its item's id, its verdict or its answer's columns gains them."""
-        more = self._output.format.record(item.labels | rows.verdicts(item, row))
-        more |= self._output.format.answer_record(row) if item.has_schema(self._template) else {}
-        if missing := {name: value for name, value in more.items() if value != "" and record.get(name, "") == ""}:
-            self._has_changed = True
-        return record | missing
-
-    def _compare(self, model: str) -> list[str]:
-        """Refuses an output with the answers to another question, or with --overwrite starts it again."""
-        output = self._output
-        try:
-            notes = compare(output.asked, self._describe(model), output.name) if self._questions else []
-            if self._questions - {None, self.question}:
-                raise OtherQuestionError(
-                    "The rows in '{name}' answer another question. Give another {@output}, or start again with "
-                    "{@overwrite}.",
-                    name=output.name,
-                )
-        except OtherQuestionError:
-            if not output.overwrite:
-                raise
-            self._starts_again = True
-            self._reopen(lambda _: True)
-            self._questions.clear()
-            return []
-        if not output.asked and None in self._questions:
-            return [
-                Note(
-                    "It is not known what the rows in '{name}' were asked. They are kept.",
-                    "question_unknown",
-                    name=output.name,
-                )
-            ]
+            fingerprint = fingerprint_of(stored.row)
+            questions.add(fingerprint.get("question"))
+            if not (place := self._store.pending_place(key_of(stored.row))):
+                continue
+            item = self._store.item(place)
+            if was_cut_off(stored.row) or not self.files.are_current(item, fingerprint, self._output.written_at):
+                outdated += 1
+                continue
+            self._store.link(place, stored.number)
+            self._complete(item, stored)
+            if "model" in fingerprint:
+                self.models.add(fingerprint["model"])
+        notes = self._compare_flags(questions) if questions else []
+        if outdated:
+            note = Note(
+                "Rows whose files have changed, or that the time limit cut off, are asked for again: {count:,}.",
+                "asked_again",
+                count=outdated,
+            )
+            notes.append(note)
         return notes
 
-    def _reopen(self, is_wanted: Callable[[Row], bool]) -> int:
+    def _complete(self, item: Item, stored: StoredRow) -> None:
+        """A row that was written without its item's labels, its grade or its answer's columns gains them."""
+        gained = item.labels | item.grade(stored.row)
+        row = stored.row | {name: value for name, value in gained.items() if stored.row.get(name, "") == ""}
+        if lacked_pages(row):
+            row = as_partial(row)
+        schema = item.schema(self._template)
+        if row != stored.row or schema is not None:
+            self._output.put(row, schema, stored)
+
+    def follow_model(self, name: str, fingerprint: str) -> list[Note]:
+        """Unlinks the rows of any other model than the one that is loaded, and returns the notes."""
+        self._name_model(name)
+        if self._store.count_done():
+            self._compare_flags(set())  # only now is a default model known
         count = 0
-        for _, place, row in self._rows():
-            if place and self._ledger.is_done(place) and is_wanted(row):
-                self._ledger.mark(place, is_done=False)
+        for place, _ in self._store.items(is_done=True) if self.models - {fingerprint} else ():
+            if fingerprint_of(self._store.row_at(place) or {}).get("model", fingerprint) != fingerprint:
+                self._store.link(place, None)
                 count += 1
-        return count
+        note = Note(
+            "The model's weights or precision have changed, so {count:,} rows are asked for again.",
+            "asked_again",
+            count=count,
+        )
+        return [note] if count else []
 
-    def _rows(self) -> Iterator[tuple[int, int | None, Row]]:
-        return ((number, place, self._output.format.row(one)) for number, place, one in self._ledger.records())
+    def _name_model(self, default: str) -> None:
+        if name := self._settings.model or default:
+            is_folder = os.path.isdir(name) and not self._settings.is_remote
+            self._flags["model"] = os.path.realpath(name) if is_folder else name
 
-    def follow_model(self, model: str, loaded: str) -> list[str]:
-        """`loaded` is its fingerprint. Only now is a default model known."""
-        if self._ledger.count(is_done=True):
-            self._compare(model)
-        if self.models <= {loaded} or not (
-            count := self._reopen(lambda row: rows.recorded(row).get("model", loaded) != loaded)
-        ):
+    def _compare_flags(self, questions: set[str | None]) -> list[Note]:
+        """Refuses to mix the answers to two questions in one output, and returns the notes on lesser differences."""
+        name = self._output.name
+        before = self._output.flags
+        changed = [flag for flag in before | self._flags if before and before.get(flag) != self._flags.get(flag)]
+        # The model's fingerprint tells about these.
+        ignored = {"quantize", "dtype"} if "model" in self._flags else {"quantize", "dtype", "model"}
+        changed = [flag for flag in changed if flag not in ignored]
+        fixed = [flag for flag in changed if flag not in ADJUSTABLE]
+        is_other_question = bool(questions - {None, self.question})
+        if self._output.overwrite and (fixed or is_other_question):
+            self._starts_again = True
+            for place, _ in self._store.items(is_done=True):
+                self._store.link(place, None)
             return []
-        return [
-            Note(
-                "The model's weights or precision have changed, so {count:,} rows are asked for again.",
-                "asked_again",
-                count=count,
+        if fixed:
+            raise UserError(
+                "The answers in '{name}' were made with another {flag} ({before}). Give another {@output}, or start "
+                "again with {@overwrite}.",
+                name=name,
+                flag=option_name(FLAG_NAMES.get(fixed[0], fixed[0])),
+                before=repr(before[fixed[0]])[:200] if fixed[0] in before else Text("none"),
             )
-        ]
+        if is_other_question:
+            raise UserError(
+                "The rows in '{name}' answer another question. Give another {@output}, or start again with "
+                "{@overwrite}.",
+                name=name,
+            )
+        if changed:
+            flags = listed(map(option_name, changed))
+            return [Note("Rows that were there already were made with another {flag}.", "other_options", flag=flags)]
+        if not before and None in questions:
+            unknown = "question_unknown"
+            return [Note("It is not known what the rows in '{name}' were asked. They are kept.", unknown, name=name)]
+        return []
 
-    def settle(self, model: str, origins: set[str], withdraw: Callable[[Item, str], None]) -> tuple[int, list[str]]:
-        """Takes out the rows that no longer hold. Returns how many failed ones stay, and the notes."""
-        ledger, output, failed, notes = self._ledger, self._output, 0, list[str]()
-        for number, place, row in self._rows():
-            if place and ledger.is_done(place):
-                continue
-            if not (place or self._starts_again or self._is_obsolete(row, origins)):
-                failed += bool(row.get("error"))
-                continue
-            if place and rows.is_answer(row):
-                withdraw(ledger.item(place), str(row["text"]))
-            output.drop(number, row)
-            self._has_changed = True
+    def write(self, lists: set[str], captions: Captions | None) -> int:
+        """Writes the output without the rows that no longer hold, and returns how many failed ones stay.
+
+        `lists` has the origins of this run's items.
+        """
+        failed = 0
+        for stored in self._store.unlinked_rows():
+            place = self._store.pending_place(key_of(stored.row))
+            if place and captions and is_answer(stored.row):
+                captions.withdraw(self._store.item(place), str(stored.row["text"]))
+            if place or self._starts_again or self._is_obsolete(stored.row, lists):
+                self._output.drop(stored)
+            elif stored.row.get("error"):
+                failed += 1
         if self._starts_again:
-            output.start_again()
-        if ledger.count(is_done=False) or self._has_changed or output.is_behind:
-            notes = output.rewrite()
-        if not ledger.count(is_done=True):
-            output.remember(self._describe(model))
-        return failed, notes
+            self._output.reset_columns()
+        self._output.write()
+        if not self._store.count_done():
+            self._output.record_flags(self._flags)
+        return failed
 
-    def _is_obsolete(self, row: Row, origins: set[str]) -> bool:
-        """Whether a row without a place is for an edited item, or is a failure that no later run would try again."""
-        if rows.recorded(row).get("list") in origins or self._ledger.has_name(name_of(row)):
+    def _is_obsolete(self, row: Row, lists: set[str]) -> bool:
+        """Whether a row without an item is for one that was edited, or is a failure that no run would try again."""
+        if fingerprint_of(row).get("list") in lists or self._store.has_item(id_key(row)):
             return True
-        is_gone = bool(row.get("file")) and not os.path.lexists(row["file"])
-        return bool(row.get("error") and (is_gone or self._ledger.place_of(rows.key_of(row))))
+        is_gone = bool(row["file"]) and not os.path.lexists(row["file"])
+        return bool(row.get("error")) and (is_gone or self._store.has_item(key_of(row)))
 
-    def is_by_another_model(self, planned: Callable[[], str | None]) -> bool:
-        with contextlib.suppress(UserError):
-            return bool((model := planned()) and self.models - {model})
-        return False
+
+class FileFingerprints:
+    """A video counts together with the subtitles beside it. Content that has no file is part of its item's key."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._subtitles_in = functools.lru_cache(256)(lambda folder: [*filter(is_subtitles, os.listdir(folder))])
+        self._content = functools.lru_cache(256)(lambda paths, _: _content(paths))  # for many questions about one file
+
+    def of(self, item: Item) -> dict[str, str]:
+        try:
+            paths = self._paths(item)
+            status = _status(paths)
+            return {"status": status, "content": self._content(paths, status)}
+        except OSError:  # whoever opens it for the model says why
+            return {}
+
+    def are_current(self, item: Item, before: dict[str, str], written_at: float) -> bool:
+        """A file is read only if its size or its times have changed. A row whose file has gone stays as it is."""
+        try:
+            paths = self._paths(item)
+            if not before:
+                return all(path.stat().st_mtime <= written_at for path in paths)
+            status = _status(paths)
+            return before.get("status") == status or before.get("content") == self._content(paths, status)
+        except OSError:
+            return True
+
+    def _paths(self, item: Item) -> tuple[Path, ...]:
+        files = (file for file in item.files if not self._sources.is_kept(file))
+        own = (path for file in files for path in [frame.path for frame in file.frames] or [file.path])
+        return tuple(one for path in own for one in self._with_subtitles(path))
+
+    def _with_subtitles(self, path: Path) -> list[Path]:
+        names = [] if path.suffix.lower() in PICTURE_ENDINGS else named_for(path.name, self._subtitles_in(path.parent))
+        if not path.is_file():  # reading a pipe would never end
+            raise FileNotFoundError
+        return [path, *(other for other in map(path.with_name, names) if other.is_file())]
+
+
+def _flags(template: Request, settings: Settings, each_page: bool) -> dict[str, Any]:
+    """Gives all that the answers depend on but the model, by the flags' names, and leaves out the defaults."""
+    first = template.messages[0]
+    flags = {
+        "prompt": first.text,
+        "revision": settings.revision,
+        "each_page": each_page or None,
+        **template.generation.model_dump(exclude_defaults=True),
+        **_changed(template, Request(template.messages, template.generation)),
+        **_changed(first.attachments[0].selection, Selection()),
+    }
+    given = {name: value for name, value in flags.items() if value not in (None, "")}
+    return dict(json.loads(json.dumps(given, default=repr)))
+
+
+def _changed(value: Any, plain: Any) -> dict[str, Any]:
+    return {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != getattr(plain, f.name)}
+
+
+def _status(paths: tuple[Path, ...]) -> str:
+    statuses = [(one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in map(Path.stat, paths)]
+    return _short_hash(repr(statuses).encode())
+
+
+def _content(paths: tuple[Path, ...]) -> str:
+    digests = b""
+    for path in paths:
+        with path.open("rb") as file:
+            digests += hashlib.file_digest(file, "sha256").digest()
+    return _short_hash(digests)
+
+
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

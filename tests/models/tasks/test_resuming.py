@@ -17,7 +17,7 @@ from models.media.frames import pictures
 from models.media.loader import MediaLoader
 from models.settings import Settings
 from models.tasks import asker
-from models.tasks.batch.runner import Batch
+from models.tasks.batch.batch import Batch
 from models.tasks.scan.runner import ScanRunner
 from tests.support import camera, clips
 from tests.support.batches import BOTH, rows
@@ -99,7 +99,7 @@ def test_two_outputs_that_were_joined_give_the_answer_and_not_the_failure(server
 
 
 def test_an_edit_and_a_picture_that_are_saved_while_a_batch_runs_are_noticed(server, monkeypatch):
-    store, original = Batch._store, Path("photos/1.png").read_bytes()
+    store, original = Batch._keep, Path("photos/1.png").read_bytes()
 
     def meanwhile(*arguments):
         clips.photo(Path("photos/1.png"), 7)
@@ -110,7 +110,7 @@ def test_an_edit_and_a_picture_that_are_saved_while_a_batch_runs_are_noticed(ser
     server.batch("out.jsonl")
     Path("photos/1.png").write_bytes(original)
     with monkeypatch.context() as patch:
-        patch.setattr(Batch, "_store", meanwhile)
+        patch.setattr(Batch, "_keep", meanwhile)
         server.batch("out.jsonl")
     assert "garden" in Path("out.before-1.jsonl").read_text()
     Path("photos/1.png").write_bytes(original)

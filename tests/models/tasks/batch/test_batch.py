@@ -22,11 +22,10 @@ import shardchat
 from models.backends.base import Backend
 from models.conversation import Attachment, Reply, Request, question
 from models.errors import UserError
-from models.media import loader
 from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks import asker
-from models.tasks.batch.formats import FORMATS
+from models.tasks.batch.importing import Import
 from models.utils.slots import CancelledError
 from tests.support import clips
 from tests.support.batches import BOTH, rows
@@ -74,7 +73,7 @@ def seen(monkeypatch, tmp_path):
     seen = {"loads": 0, "asked": [], "down": False}
     seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
-    monkeypatch.setattr("models.tasks.batch.runner.planned_fingerprint", lambda settings: settings.model or "echo")
+    monkeypatch.setattr("models.tasks.batch.batch.planned_fingerprint", lambda settings: settings.model or "echo")
     monkeypatch.setattr(asker, "RETRY_PAUSES", (0.01, 0.01))
     monkeypatch.setattr(asker, "BUSY_PAUSE", 0.01)
     monkeypatch.chdir(tmp_path)
@@ -122,10 +121,16 @@ def test_each_file_gets_one_row_in_order_and_a_rerun_replaces_the_failed(seen, n
 def test_a_file_cut_at_any_byte_gives_back_only_whole_answers(seen, name):
     make({"a.jpg": '猫,\n"狗"', "b.jpg": "bad", "c.jpg": "一\r\n二"})
     batch("photos", output=name, status=1)
-    data, kind = Path(name).read_bytes(), FORMATS[Path(name).suffix]
-    whole = [record for record in kind().parse(io.BytesIO(data)) if not record.get("error")]
+    data = Path(name).read_bytes()
+
+    def answers_in(part):
+        found = Import(io.BytesIO(part))
+        return [row for row, _ in (found.table() if name.endswith(".csv") else found.json_lines()) if row.get("text")]
+
+    whole = answers_in(data)
+    assert [row["text"] for row in whole] == ['Say 猫,\n"狗"', "Say 一\n二"]
     for cut in range(len(data)):
-        answers = [record for record in kind().parse(io.BytesIO(data[:cut])) if record.get("text")]
+        answers = answers_in(data[:cut])
         assert answers == whole[: len(answers)]
     for cut in (0, 2, data.index("猫".encode()) + 1, data.index("二".encode()), len(data) - 1):
         Path(name).write_bytes(data[:cut])
@@ -311,13 +316,3 @@ def test_a_real_model_answers_as_ask_does_after_an_interruption_and_a_kill(check
     assert names(output) == [f"{number}.png" for number in range(60)]
     reply = run_json("ask", "What is it?", "--attach", tmp_path / "2.png", *flags)
     assert {row["text"] for row in rows(output)[2::3]} == {reply["text"]}
-
-
-def test_spare_decoders_serve_the_next_files_and_end_later(monkeypatch):
-    monkeypatch.setattr(loader, "IDLE_SECONDS", 0.5)
-    with contextlib.closing(loader.MediaLoader(Settings())) as decoders:
-        children = [decoders._borrow() for _ in range(loader.IDLE_DECODERS + 1)]
-        for child in children:
-            decoders._give_back(child)
-        assert all(child.process.poll() is None for child in children)
-        until(lambda: sum(child.process.poll() is None for child in children) == loader.IDLE_DECODERS, 10)

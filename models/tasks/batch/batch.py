@@ -1,0 +1,334 @@
+"""Asks many questions side by side, and keeps a row for each."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ...backends.fetching import planned_fingerprint
+from ...conversation import Message, Reply, Request, question
+from ...errors import UserError
+from ...media.kinds import PICTURE_ENDINGS
+from ...notes import Note, Text
+from ...serving.manager import Manager
+from ...settings import Settings
+from ...utils.slots import CancelledError
+from ..asker import Outcome, Pool
+from ..pace import Pace, TaskProgress
+from .captions import Captions
+from .inputs import Inputs, each_page
+from .item import Item, Row, as_partial, digest, is_answer
+from .markdown import Markdown
+from .output import ENDINGS, Output
+from .question import request_for
+from .results import BatchOptions, BatchSummary
+from .resuming import Resumption
+from .store import Store
+
+TRANSCRIBE = (
+    "Transcribe this page as Markdown. Keep its wording and its reading order, write tables as Markdown tables, "
+    "and add nothing of your own."
+)
+PAGE_TOKENS = 4096  # the longest answer, unless it is given. A dense page has more than the usual limit
+FAILURES_IN_A_ROW = 10  # of the backend's, after which it is asked whether it can answer anything
+LONG_FILES_AT_ONCE = 2  # among the leads under way. More videos would push each other out of the KV cache
+LEAST_SHARED_SYSTEM = 200  # characters. A shorter system prompt is not worth waiting for
+
+
+class BackendDownError(UserError):
+    pass
+
+
+class Batch(contextlib.ExitStack):
+    """Making one finds every mistake that can be found without the model. It holds the output until it is closed."""
+
+    def __init__(self, given: Iterable[object], template: Request, settings: Settings, options: BatchOptions) -> None:
+        """`template` is the request for each file, with `each_file` in the file's place."""
+        super().__init__()
+        self.settings = settings
+        self.options = options
+        self.template = _for_pages(template, options) if options.each_page else template
+        self.summary = BatchSummary()
+        self.notes = self.summary.notes
+        output = options.output and Path(os.path.expanduser(options.output))
+        self._inputs = Inputs(given, output, has_prompt=bool(template.messages[0].text.strip()))
+        self._captions = Captions(self._inputs.sources) if options.captions else None
+        self.summary.captions = self._captions.counts if self._captions else None
+        self._output: Output | None = None
+        self._markdown: Markdown | None = None
+        self._lists: set[str] = set()
+        self._files_when_sent: dict[int, dict[str, str]] = {}  # the fingerprints of the items under way, by place
+        self._store = self.enter_context(contextlib.closing(Store()))
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            self._read_inputs()
+            if output:
+                self._open(output)
+            else:
+                self._store.open_rows(None)
+            undo.pop_all()
+
+    def _open(self, path: Path) -> None:
+        options = self.options
+        if options.each_page and (path.is_dir() or path.suffix.lower() not in ENDINGS):
+            self._markdown = Markdown(path, options.overwrite)
+        rows_file = self._markdown.rows_file if self._markdown else path
+        self._output = self.enter_context(Output(rows_file, str(path), options.overwrite, self._store, self.notes))
+        self._resumption = Resumption(
+            self._output, self.template, self.settings, options.each_page, self._inputs.sources
+        )
+        self.notes += self._resumption.match()
+        self._check_markdown()
+        self.summary.output = os.path.realpath(path)
+
+    def _read_inputs(self) -> None:
+        first = self.template.messages[0]
+        items = iter(self._inputs)
+        if self.options.each_page:
+            items = each_page(items, first.attachments[0].selection.pages, self.settings)
+        long_count = 0
+        for item in items:
+            if not (item.error or item.prompt or item.messages or first.text.strip()):
+                raise UserError("A batch needs a question for its files. Give one with {@prompt}.")
+            self._store.add_item(item, *_shared_parts(item, self.template.generation.system))
+            long_count += _is_long(item)
+            if item.origin:
+                self._lists.add(item.origin)
+            if self._captions:
+                self._captions.add(item)
+        self.summary.files = self._store.count()
+        if not self.summary.files:
+            raise UserError("No picture, video or PDF was found. Hidden files and the output itself are passed over.")
+        if not self.has_questions and not ((item := self._store.item(1)).content and item.files):
+            raise UserError(item.error)  # no item can be asked, and the list is in no form that a batch reads
+        self._has_videos = long_count >= 0.1 * self.summary.files
+        self.notes += map(Note.of, self._inputs.notes)
+
+    def _check_markdown(self) -> None:
+        if self._markdown:
+            self._markdown.check((item, self._store.row_at(place) is None) for place, item in self._store.items())
+
+    @property
+    def has_questions(self) -> bool:
+        return any(not item.error for _, item in self._store.items(is_done=False))
+
+    def needs_model(self) -> bool:
+        """Even a finished batch does, if another model would answer now. Only another server has to be asked that."""
+        if self.has_questions or not (self._output and self._resumption.models):
+            return self.has_questions
+        if self.settings.is_remote:
+            return True
+        try:
+            planned = planned_fingerprint(self.settings)
+        except UserError:
+            return False
+        return bool(planned and self._resumption.models - {planned})
+
+    def begin(self, manager: Manager | None) -> None:
+        """Settles what is to be asked, and writes the rows that stay. A batch that has questions needs a manager."""
+        if not self._output:
+            return
+        if manager:
+            backend = manager.wait_until_ready(threading.Event(), lambda _: None)
+            self.notes += self._resumption.follow_model(backend.model, backend.fingerprint)
+            self._check_markdown()
+        self.summary.failed = self._resumption.write(self._lists, self._captions)
+        self.summary.resumed = self._store.count_done()
+        self.summary.model = self._output.flags.get("model")
+
+    def rows(
+        self,
+        manager: Manager | None,
+        report: Callable[[TaskProgress], None] = lambda _: None,
+        warn: Callable[[Item, str], None] = lambda item, problem: None,
+    ) -> Generator[Row, None, None]:
+        """Does the work, after `begin`, and gives every item's row in order. `warn` hears of each problem at once."""
+        caption_notes: dict[int, list[Note]] = {}
+        for place, item in self._store.items(is_done=True):
+            row = self._row_at(place, item)
+            self._count(row)
+            if self._captions and (note := self._captions.write(item, str(row["text"]))):
+                warn(item, note)
+                caption_notes[place] = [note]
+        with contextlib.closing(self._ask(manager, report, warn)) as work:
+            for place, item in self._store.items():
+                while not (row := self._row_at(place, item)):
+                    next(work)
+                if is_answer(row):
+                    blank_reply = {name: value for name, value in Reply().to_json([]).items() if name not in row}
+                    notes = [*row.get("notes", ()), *self.notes, *caption_notes.pop(place, ())]
+                    row |= blank_reply | {"notes": list(dict.fromkeys(map(str, notes)))}
+                yield row
+        if self._output and self.summary.resumed < self.summary.files:
+            self._output.write()
+        if self._markdown:
+            self._markdown.write((item, self._row_at(place, item)) for place, item in self._store.items())
+
+    def _row_at(self, place: int, item: Item) -> Row:
+        """The row is empty while there is none. An edited CSV has only the text of its labels, so the item's count."""
+        row = self._store.row_at(place)
+        return row | item.head | item.grade(row) if row else {}
+
+    def _count(self, row: Row) -> None:
+        self.summary.partial += bool(row.get("partial"))
+        self.summary.graded += "correct" in row
+        self.summary.correct += bool(row.get("correct"))
+        self.summary.ungraded += "expected" in row and "correct" not in row
+
+    def _ask(
+        self, manager: Manager | None, report: Callable[[TaskProgress], None], warn: Callable[[Item, str], None]
+    ) -> Generator[None, None, None]:
+        """Each step stores one more row."""
+        total = self.summary.files
+        resumed = self.summary.resumed
+        pool = Pool(manager, threading.Event(), self._has_videos) if manager else None
+        pace = Pace(Text("Answering"), total, resumed, pool.width if pool else 1)
+        report(pace.at(resumed))
+        with contextlib.closing(self._outcomes(pool)) as outcomes:
+            for done, (place, outcome) in enumerate(outcomes, start=resumed + 1):
+                self._keep(place, outcome, manager.notes if manager else [], warn)
+                pace.step = Text("{done:,} of {total:,} rows", done=done, total=total)
+                report(pace.at(done))
+                yield
+
+    def _keep(self, place: int, outcome: Outcome, model_notes: list[str], warn: Callable[[Item, str], None]) -> None:
+        item = self._store.item(place)
+        row = item.head
+        files = self._files_when_sent.pop(place, {})
+        if isinstance(outcome, UserError):
+            if self._output and item.content:
+                row["fingerprint"] = item.fingerprint
+            row["error"] = str(outcome)
+            warn(item, outcome.text)
+            self.summary.failed += 1
+        else:
+            if self._captions and (note := self._captions.write(item, outcome.text)):
+                outcome.notes = [*outcome.notes, note]
+                warn(item, note)
+            row |= outcome.to_json(model_notes)
+            row |= item.grade(row)
+            if any(Note.of(note).code == "pages_left_out" for note in outcome.notes):
+                row = as_partial(row)
+            if self._output:
+                if files != self._resumption.files.of(item):
+                    files = {}  # the answer may be about either version, so the next run asks again
+                made_by = {"question": self._resumption.question, "model": outcome.fingerprint}
+                row["fingerprint"] = files | made_by | item.fingerprint
+            self.summary.answered += 1
+        if self._output:
+            self._output.append(place, row, item.schema(self.template))
+        else:
+            self._store.link(place, self._store.put_row(row, {}))
+        self._count(row)
+
+    def _outcomes(self, pool: Pool | None) -> Generator[tuple[int, Outcome], None, None]:
+        if pool is None:
+            yield from ((place, UserError(item.error)) for place, item in self._store.items(is_done=False))
+            return
+        failures = 0
+        schedule = Schedule(self._store)
+        requests = self._requests(schedule, pool.manager)
+        with contextlib.closing(pool.send(requests)) as outcomes, contextlib.closing(schedule):
+            for place, outcome in outcomes:
+                schedule.end(place)
+                yield place, outcome
+                failures = 0 if isinstance(outcome, Reply) else failures + _is_backend_failure(outcome)
+                if failures == FAILURES_IN_A_ROW:
+                    self._check_backend(pool)
+                    failures = 0
+
+    def _requests(self, places: Iterable[int], manager: Manager) -> Iterator[tuple[int, Request | UserError]]:
+        for place in places:
+            item = self._store.item(place)
+            try:
+                request = request_for(item, self.template, manager.loader)
+            except UserError as error:
+                yield place, error
+                continue
+            if self._output:
+                self._files_when_sent[place] = self._resumption.files.of(item)
+            yield place, request
+
+    def _check_backend(self, pool: Pool) -> None:
+        """A question without a file tells a backend that is down from a run of files that it cannot take."""
+        greeting = Request((Message("user", ("Hello",)),), self.template.generation.replace(max_new_tokens=1))
+        [(_, outcome)] = pool.send([(0, greeting)])
+        if _is_backend_failure(outcome):
+            reason = Text(
+                "The batch stopped, since the model no longer answers. {cause} Run it again to go on.", cause=outcome
+            )
+            raise BackendDownError(reason, "unavailable")
+
+
+class Schedule:
+    """Orders the pending items so that the caches serve those that share a file or a system prompt.
+
+    A group's lead goes alone, since requests that begin together would each decode and encode the same file. Once it is
+    answered, its followers go before any new group, while what they share is still cached. One thread iterates over the
+    schedule, and another reports the ends.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._leads: dict[int, bool] = {}  # those whose followers wait, and whether each has a long file
+        self._ended: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+
+    def __iter__(self) -> Iterator[int]:
+        for lead, size in self._store.groups():
+            is_long = size > 1 and _is_long(self._store.item(lead))
+            while not self._ended.empty() or (is_long and sum(self._leads.values()) >= LONG_FILES_AT_ONCE):
+                yield from self._next_followers()
+            if size > 1:
+                self._leads[lead] = is_long
+            yield lead
+        while self._leads:
+            yield from self._next_followers()
+
+    def _next_followers(self) -> Iterator[int]:
+        lead = self._ended.get()
+        if lead is None:
+            raise CancelledError
+        del self._leads[lead]
+        return self._store.followers(lead)
+
+    def end(self, place: int) -> None:
+        if place in self._leads:
+            self._ended.put(place)
+
+    def close(self) -> None:
+        self._ended.put(None)
+
+
+def _shared_parts(item: Item, system: str) -> tuple[str | None, str | None]:
+    """Returns what stands for an item's first file and for its system prompt, where those are worth sharing."""
+    if item.error:
+        return None, None
+    if item.messages and item.messages[0].role == "system":
+        system = item.messages[0].text
+    else:
+        system = str(item.options.get("system", system))
+    chosen = [str(item.options.get(name)) for name in ("start", "end", "pages", "crop")]
+    file = digest(str(item.files[0].path), chosen) if item.files else None
+    return file, digest(system) if len(system) >= LEAST_SHARED_SYSTEM else None
+
+
+def _is_long(item: Item) -> bool:
+    return any(file.path.suffix.lower() not in {*PICTURE_ENDINGS, ""} for file in item.files)
+
+
+def _for_pages(template: Request, options: BatchOptions) -> Request:
+    if options.captions:
+        raise UserError("{@captions} writes one answer for each file, so it cannot go with {@each_page}.")
+    first = template.messages[0]
+    generation = template.generation
+    if not generation.is_given("max_new_tokens") and generation.thinking == "off":
+        generation = generation.replace(max_new_tokens=PAGE_TOKENS)
+    asked = question(first.text if first.text.strip() else TRANSCRIBE, first.attachments)
+    return replace(template, messages=(asked,), generation=generation)
+
+
+def _is_backend_failure(outcome: Outcome) -> bool:
+    return isinstance(outcome, UserError) and outcome.code in ("unavailable", "busy")
