@@ -13,9 +13,9 @@ import psutil
 
 from benchmarks.result import Result
 from models.media.loader import CORES
+from models.protocol.requests import ChatRequest
 from tests.support import checkpoints, clips
 from tests.support.program import EXACT, Server, asking, part
-from webapp.api.schema import ChatRequest
 from webapp.page.markdown import IncrementalMarkdown
 
 IDLE_SECONDS, CROWD, FLOOD = 30, 40, 400_000

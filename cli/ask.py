@@ -10,8 +10,9 @@ from cli.terminal import err, follow_loading, print_json, print_notes
 from models import limits
 from models.conversation import Attachment, Delta, Progress, Reply, Request, question
 from models.errors import UserError, printable
-from models.media.footage.sequence import arrange, with_times
+from models.media.footage.sequence import with_times
 from models.serving.manager import Manager
+from models.serving.prepare import by_opening, prepare
 from models.settings import Settings
 from models.tasks.pace import StagePaces
 
@@ -24,15 +25,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
         loading = manager.apply(settings)
         manager.check(request)  # and the files are opened while the model loads, so that a wrong one is found at once
-        arranged = arrange(manager.loader, request, *flags.selection(arguments))
+        prepared = prepare(request, by_opening(manager.loader), *flags.selection(arguments), reports_times=True)
         follow_loading(manager, loading)
         notes = list(manager.backend.notes) if manager.backend else []
         if not arguments.json:
             print_notes(notes, arguments.verbose)
-        reply = _stream(manager, arranged.request, quiet=arguments.json)
-    reply.notes += arranged.notes
+        reply = _stream(manager, prepared.request, quiet=arguments.json)
     if arguments.json:
-        print_json(with_times(reply.to_json(notes), arranged.recordings))
+        print_json(with_times(reply.to_json(notes), prepared.recordings))
     else:
         print(flush=True)
         print_notes(reply.notes, arguments.verbose)

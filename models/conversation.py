@@ -97,6 +97,7 @@ class Attachment:
     selection: Selection = field(default_factory=Selection)
     frames: tuple[Frame, ...] = ()  # a video that is given as pictures, in order. `path` is then the first one's
     sampling: Sampling = Sampling()
+    frame_rate: float | None = field(default=None, kw_only=True)  # of `frames`, if it was given
     caption: str = ""  # what the model reads before it
     interest: Interest | None = None
     is_optional: bool = False  # nobody attached it, so the request goes on without it if it cannot be shown
@@ -214,7 +215,7 @@ class Request:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
     low_priority: bool = False  # one of a task's many, whose text nobody watches as it comes
-    transcribed: bool = False  # whether its videos' words have been seen to, here or by the ShardChat that sent it
+    transcribed: bool = False  # whether its videos' captions and words are in its messages, as from another ShardChat
     words: str = ""  # its videos' words, which are among the messages' parts too
     most_word_tokens: int = 0  # past which a backend refuses those, so that it is asked again with fewer
     schema: Schema | None = None  # the answer is JSON that is valid for it
@@ -227,6 +228,7 @@ class Request:
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
     offers_interest: bool = field(default=False, compare=False)  # see InterestWantedError
+    notes: tuple[Text, ...] = field(default=(), compare=False)  # on how it was read, for its reply
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
     # A chunk of the prompt ends where the last text begins, as a prefetch does, so that having had one changes nothing.
     pauses_at_question: bool = field(default=False, compare=False)

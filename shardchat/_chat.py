@@ -12,12 +12,13 @@ from ._results import Reply, as_reply
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
 from .models.errors import UserError
-from .models.media.footage.recordings import Recording
-from .models.media.footage.sequence import Arranged, arrange, with_times
+from .models.media.footage.sequence import with_times
 from .models.media.footage.time_range import TimeRange
+from .models.protocol.reader import MessageReader
+from .models.protocol.writer import PartKind, write_history
 from .models.selection import Selection
 from .models.serving.manager import Manager
-from .models.tasks.messages import read_messages, write_messages
+from .models.serving.prepare import by_opening, prepare
 from .models.tasks.options import pop_form, pop_selection
 from .models.tasks.sources import Sources
 
@@ -56,16 +57,15 @@ class Chat:
     ) -> None:
         self._manager, self._sources = manager, Sources()
         self._generation = manager().settings.generation.replace(**given(options, GenerationOptions.__annotations__))
-        self._messages = read_messages(list(messages), self._sources.attach)
-        self._recordings: dict[int, Recording] = {}
+        self._messages = MessageReader(self._sources.attach).read(list(messages))
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """All that has been said, in OpenAI's form. A file is a `data:` URL, or a `file:` URL if it is over 64 MiB."""
         system = Request((*self._messages, Message("user", ())), self._generation).with_system()[:-1]
-        return write_messages(system, self._kind_of)
+        return write_history(system, self._kind_of)
 
-    def _kind_of(self, file: Attachment) -> str:
+    def _kind_of(self, file: Attachment) -> PartKind:
         source = self._manager().loader.open(0, file, threading.Event()).source
         return "file" if source.page_count else source.kind
 
@@ -87,10 +87,11 @@ class Chat:
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), chosen, times))
 
     def _answer(self, request: Request, chosen: Selection, times: TimeRange) -> Generator[str, None, Reply]:
-        manager, text = self._manager(), ""
+        manager = self._manager()
+        text = ""
         manager.check(request)
-        arranged = arrange(manager.loader, request, chosen, times)
-        answer = manager.submit(arranged.request)
+        prepared = prepare(request, by_opening(manager.loader), chosen, times, reports_times=True)
+        answer = manager.submit(prepared.request)
         try:
             for event in showing_the_wait(answer):
                 if isinstance(event, Delta) and not event.is_reasoning:
@@ -99,17 +100,14 @@ class Chat:
                 elif isinstance(event, Delta) and event.retracts:
                     text = ""
         except GeneratorExit:
-            self._remember(arranged, text)
+            self._remember(prepared.request, text)
             raise
         finally:
             answer.cancel()
         assert isinstance(event, conversation.Reply)
-        self._remember(arranged, text)
-        event.notes += arranged.notes
-        return as_reply(with_times(event.to_json(manager.notes), self._recordings | arranged.recordings))
+        self._remember(prepared.request, text)
+        return as_reply(with_times(event.to_json(manager.notes), prepared.recordings))
 
-    def _remember(self, arranged: Arranged, text: str) -> None:
+    def _remember(self, request: Request, text: str) -> None:
         """What a question chose of an earlier turn's files held for that question alone."""
-        earlier = sum(len(message.attachments) for message in self._messages)
-        self._recordings |= {index: one for index, one in arranged.recordings.items() if index >= earlier}
-        self._messages += [arranged.request.messages[-1], Message("assistant", (text,))]
+        self._messages += [request.messages[-1], Message("assistant", (text,))]

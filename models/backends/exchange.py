@@ -9,12 +9,13 @@ import openai
 from ..conversation import LOW_PRIORITY_HEADER, Reply, Request
 from ..errors import UserError
 from ..notes import Note, Text, listed, option_name
+from ..protocol.writer import write_answer_form
 from ..settings import NO_LIMIT
+from ..structured.validation import mismatch
 from ..thinking import Thinking
-from . import dialects, structured
+from . import dialects
 from .estimate import EstimatedFormat
-from .failures import TOO_LONG, explain
-from .server import Server
+from .server import TOO_LONG, Server, explain
 
 SWITCH = "chat_template_kwargs"
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
@@ -135,7 +136,7 @@ class Exchange:
             )
 
     def _form(self, request: Request) -> dict[str, Any]:
-        return structured.fields(request, self.dialect.names_a_tool)
+        return write_answer_form(request, self.dialect.names_a_tool)
 
     def _options(self, request: Request) -> dict[str, Any]:
         """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
@@ -166,3 +167,25 @@ class Exchange:
             extras["cache_salt"] = server.salt(request.cache_owner)
         given = {name: value for name, value in options.items() if value is not None}
         return given | self._form(request) | {"extra_body": extras}
+
+
+def check_answer_form(request: Request, reply: Reply, server: str) -> None:
+    """A server may pass over a field that it does not know. An answer that was cut off is not expected to be valid."""
+    if reply.finish_reason != "stop":
+        return
+    called = {call.name for call in reply.tool_calls}
+    if request.tool_choice == "required" and (
+        not called or (request.required_tool and called != {request.required_tool})
+    ):
+        raise UserError("{name} ignored tool_choice: its model did not call the tool.", name=server)
+    if request.schema is not None and not called and (cause := mismatch(reply.text, request.schema)):
+        raise UserError(
+            "{name} ignored response_format: its answer does not fit the schema ({cause}).", name=server, cause=cause
+        )
+    tools = {tool.name: tool for tool in request.tools}
+    for call in reply.tool_calls:
+        cause = mismatch(call.arguments, tools[call.name].parameters) if call.name in tools else call.name
+        if cause:
+            raise UserError(
+                "{name} gave a call that does not fit the tools ({cause}). Try again.", name=server, cause=cause
+            )

@@ -20,21 +20,19 @@ from ..media.fit.fitter import Sees, ask_for_interest, fit, open_files
 from ..media.loader import MediaLoader
 from ..media.source import Media, View
 from ..notes import Note, Text
+from ..protocol.writer import write_messages
 from ..settings import Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
 from ..utils.lru import Lru
 from ..utils.slots import CancelledError
 from ..utils.units import MIB
-from . import structured
 from .base import Backend, Sink, most_requests
-from .deltas import DeltaReader
+from .deltas import NEVER_THINKS, THINKS, DeltaReader, UnopenedBlock, named_as
 from .estimate import EstimatedFormat, say_if_cut
-from .exchange import Exchange
-from .failures import explain
-from .parts import as_messages, as_parts
-from .server import Server
-from .unopened import NEVER_THINKS, THINKS, UnopenedBlock, named_as
+from .exchange import Exchange, check_answer_form
+from .parts import as_any_server_takes, as_parts
+from .server import Server, explain
 
 PARTS_KEPT = 16 * MIB  # of frames as they are sent. That is a few videos
 DOUBT_SECONDS = 1.0  # for which an unknown model's first answer is held, in case it is reasoning
@@ -260,7 +258,7 @@ class RemoteBackend(Backend):
             exchange.check_not_cut(reply.prompt_tokens)
             reply.notes += [] if server.is_shardchat else say_if_cut(messages, reply, self.name)
             reader.end_calls(is_cut_off=reply.finish_reason == "length")
-            structured.check(asked, reply, self.name)
+            check_answer_form(asked, reply, self.name)
 
     async def write_messages(
         self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
@@ -282,13 +280,16 @@ class RemoteBackend(Backend):
                 self._parts.put(key, (kept[0], request.sender), sum(len(str(part)) for part in kept[0]))
             return kept[0]
 
-        return await asyncio.to_thread(as_messages, prompt, self.server.dialect, parts_of)
+        messages = as_any_server_takes(prompt.messages, self.server.dialect.takes_reasoning)
+        return await asyncio.to_thread(write_messages, messages, parts_of)
 
     def forget(self, scopes: frozenset[str]) -> None:
         self._parts.discard(lambda kept: kept[1].is_among(scopes))
 
     def extras(self, request: Request, messages: list[dict[str, Any]]) -> dict[str, Any]:
         """The request's fields that only this backend knows of."""
+        if self.server.is_shardchat:  # the videos' captions and words have been seen to here
+            return {"transcribed": True}
         parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
         return self.server.video_fields if any(part["type"] == "video_url" for part in parts) else {}
 

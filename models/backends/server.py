@@ -12,6 +12,7 @@ from typing import Any
 
 import openai
 
+from ..errors import Code, UserError, gist, unavailable
 from ..placement.footprint import KEEPS_EVERY_FRAME
 from . import dialects
 from .dialects import Dialect
@@ -20,6 +21,7 @@ from .parts import trial_clip
 # The fields of a listed model that tell what is loaded. Only Ollama's `created` is the model's, and not the server's.
 TELL_THE_MODEL = ("id", "root", "parent", "meta", "digest", "fingerprint")
 OLLAMA_CONTEXT = 4096  # its least default
+TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
 
 
 class Server:
@@ -149,3 +151,29 @@ class Server:
     def forget_trials(self) -> None:
         """For a server that has come back, perhaps in another version."""
         self._takes_video, self.refused_logprobs = None, dict.fromkeys(self.refused_logprobs, math.inf)
+
+
+def explain(error: BaseException, name: str, seconds: float) -> UserError:
+    """Words a failure of the server for the user. Anyone may see that, so it leaves the address out."""
+    if isinstance(error, openai.APITimeoutError):
+        return UserError("{name} did not answer within {seconds:g} seconds.", "unavailable", name=name, seconds=seconds)
+    if isinstance(error, OSError):  # the client wraps those of the network, so this one is our own machine's
+        return unavailable(error)
+    if not isinstance(error, openai.APIError) or isinstance(error, openai.APIConnectionError):
+        return UserError(
+            "{name} cannot be reached ({cause}).",
+            "unavailable",
+            name=name,
+            cause=gist(error.__cause__ or error),
+        )
+    status = getattr(error, "status_code", 500)
+    body = error.body
+    if status in (401, 403):
+        return UserError("{name} refused our key.[ Give the right one with {@backend_key}.]", "unavailable", name=name)
+    said = gist(Exception(body.get("message") or body.get("detail") or body if isinstance(body, dict) else error))
+    if status == 429:
+        return UserError("{name} is busy ({cause}). Try again shortly.", "busy", name=name, cause=said)
+    if status >= 500 or status == 404:
+        return UserError("{name} had an error ({cause}).", "unavailable", name=name, cause=said)
+    code: Code = "context_length_exceeded" if TOO_LONG.search(said) else "invalid_request"
+    return UserError("{name} refused the request ({cause}).", code, name=name, cause=said)

@@ -35,15 +35,27 @@ SIGNATURES: dict[FileKind, bytes] = {
     rb"|OggS.{24}\x80theora|\x06\x0e\x2b\x34|\x1f\x07\0|DKIF|YUV4MPEG2 |nut/multimedia",
     "text": rb"\xff\xfe|\xfe\xff|[^\0]*\Z",
 }
+# A PNG is animated if it has the chunk acTL before its first IDAT.
+STILL_SIGNATURES = rb"%PDF|\xff\xd8\xff|\x89PNG((?!acTL).)*IDAT"
 
 
-def by_content(path: Path) -> FileKind:
+def _head(path: Path) -> bytes | None:
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():  # reading a pipe would never end
             with path.open("rb") as file:
-                head = file.read(HEAD_BYTES)
-            return next((kind for kind, start in SIGNATURES.items() if re.match(start, head, re.DOTALL)), "other")
-    return "other"
+                return file.read(HEAD_BYTES)
+    return None
+
+
+def by_content(path: Path) -> FileKind:
+    if (head := _head(path)) is None:
+        return "other"
+    return next((kind for kind, start in SIGNATURES.items() if re.match(start, head, re.DOTALL)), "other")
+
+
+def is_surely_still(path: Path) -> bool:
+    """Whether a file cannot be a video. A GIF or a WebP may be an animation, which counts as one."""
+    return bool(re.match(STILL_SIGNATURES, _head(path) or b"", re.DOTALL))
 
 
 def kind_of(path: Path) -> FileKind:

@@ -14,7 +14,7 @@ from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
 from ..notes import Note, missed_first
-from .unread import say_unread
+from ..protocol.reader import say_unread
 from .usage_timer import Activity, UsageTimer
 
 # In the other stages a request waits, which its time limit leaves out.
@@ -141,7 +141,7 @@ class Answer:
     def _complete(self, reply: Reply) -> Reply | UserError:
         reply.first_token_seconds = (self._first_text_at or time.monotonic()) - self.asked_at
         unread = say_unread(name for message in self.request.messages for name in message.unread)
-        reply.notes = missed_first([*self.notes, *reply.notes, *unread])
+        reply.notes = missed_first([*self.notes, *reply.notes, *self.request.notes, *unread])
         if self._cancelled_because and reply.finish_reason == "cancelled":
             if not reply.text or self.request.low_priority:  # a task would keep the piece as a whole answer
                 return UserError(self._cancelled_because)

@@ -6,19 +6,21 @@ import functools
 import hashlib
 import io
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from PIL import Image
 
-from ..conversation import Attachment, Frame
+from ..conversation import Attachment
 from ..errors import UserError, gist
 from ..output import writing
+from ..protocol.reader import FRAMES_HEADER, default_name, video_of
 from ..utils.scratch import Scratch
 
-FRAME_SECONDS = 0.5  # between frames that are given one by one, as Qwen takes them
 LONGEST_PATH = 4096
+BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{256,}=*")  # a path as long would have a dot or a space
 _real_folder = functools.lru_cache(1024)(os.path.realpath)
 
 
@@ -40,22 +42,26 @@ class Sources:
         self._count = 0
         _real_folder.cache_clear()
 
-    def attach(self, source: object, base: Path = Path()) -> Attachment:
-        """From a path, a URL of a file or of data, a Pillow image, Hugging Face's dict, or a list of frames."""
+    def attach(self, source: object, name: str = "", base: Path = Path()) -> Attachment:
+        """Takes a path, a URL of a file or of data, a Pillow image, Hugging Face's dict, or a list of frames.
+
+        `name` is for data, which has none of its own.
+        """
         if isinstance(source, Mapping):
             source = source.get("bytes") or source.get("path") or source.get("url")
+        if isinstance(source, str) and FRAMES_HEADER.match(source):
+            source = [_decoded(frame) for frame in source.split(",")[1:]]
         if isinstance(source, list | tuple) and source:
-            frames = [self.attach(one, base) for one in source]
-            timed = tuple(Frame(one.path, number * FRAME_SECONDS) for number, one in enumerate(frames))
-            return Attachment(frames[0].path, frames[0].name, frames=timed)
+            return video_of([self.attach(one, name, base) for one in source])
         if isinstance(source, Image.Image):
-            return self._keep(self._as_png(source), ".png")
+            return self._keep(self._as_png(source), f"image {self._count + 1}", ".png")
         if isinstance(source, bytes):
-            return self._keep(source)
+            return self._keep(source, name)
         if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
             raise UserError("A file is a path or a Pillow image, not {value}.", value=repr(source)[:60])
-        if text.startswith("data:") or (len(text) > LONGEST_PATH and not text.startswith("http")):
-            return self._keep(_decoded(text))
+        is_too_long = len(text) > LONGEST_PATH and not text.startswith("http")
+        if text.startswith("data:") or is_too_long or BARE_BASE64.fullmatch(text):
+            return self._keep(_decoded(text), name)
         if text.lower().startswith(("http://", "https://")):
             raise UserError("'{url}' is not fetched. Download it, and give its path.", url=text[:200])
         return Attachment(path := Path(full_path(_located(text, base))), encodable(path.name))
@@ -74,8 +80,8 @@ class Sources:
             ) from None
         return data.getvalue()
 
-    def _keep(self, data: bytes, ending: str = "") -> Attachment:
-        """It is named by its content, so that questions about one picture share a file."""
+    def _keep(self, data: bytes, name: str, ending: str = "") -> Attachment:
+        """The file is named by its content, so that questions about one picture share a file."""
         try:
             self._folder = self._folder or Scratch()
         except OSError as error:
@@ -86,7 +92,7 @@ class Sources:
         if not (path := self._folder.path / (hashlib.sha256(data).hexdigest()[:32] + ending)).exists():
             with writing(self._folder.path):
                 path.write_bytes(data)
-        return Attachment(path, f"{'image' if ending else 'attachment'} {self._count}")
+        return Attachment(path, name or default_name(self._count))
 
 
 def _decoded(text: str) -> bytes:

@@ -2,28 +2,100 @@
 
 import asyncio
 import contextlib
+import functools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 
-from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from models.conversation import LOW_PRIORITY_HEADER, Request
-from models.errors import UserError
-from webapp.api.choices import Choices
-from webapp.api.parts import PartReader
-from webapp.api.replies import Json
-from webapp.api.schema import ChatRequest
+from models.conversation import LOW_PRIORITY_HEADER, Attachment, Delta, Progress, Reply, Request, TokenLogprob
+from models.errors import UserError, unavailable
+from models.notes import missed_first
+from models.protocol.reader import refusing_bad_values
+from models.protocol.requests import ChatRequest
+from models.protocol.writer import Json
+from models.serving.answer import Answer
+from models.serving.manager import Manager
+from models.serving.prepare import by_opening, prepare
+from models.settings import Generation
 from webapp.api.sources import Sources
 from webapp.api.spool import Spool
 from webapp.http import bodies
 from webapp.http.responses import refusal
 from webapp.state import AppState
+
+
+class Choices:
+    """The `n` answers to one request, side by side.
+
+    The others are asked once the first has begun, so that they find its prompt in the cache.
+    """
+
+    def __init__(self, manager: Manager, submit: Callable[[Request], Answer], request: Request, count: int) -> None:
+        self.manager = manager
+        self.submit = submit
+        self.request = request
+        self.count = count
+        self._answers: list[Answer] = []
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for answer in self._answers:
+            answer.cancel()
+
+    def _request(self, index: int) -> Request:
+        generation = self.request.generation
+        if generation.seed is None:
+            return self.request
+        return replace(self.request, generation=generation.replace(seed=generation.seed + index))
+
+    @property
+    def _width(self) -> int:
+        """No more choices run at once than a batch holds: the rest would only take others' places in the queue."""
+        settings = self.manager.settings
+        plan = self.manager.backend and self.manager.backend.plan
+        return plan.shape.batch if plan and settings.backend == "local" else settings.max_batch
+
+    async def events(self) -> AsyncGenerator[tuple[int, Delta | Reply], None]:
+        """Gives each event with its choice's index. The first error ends them all."""
+        arrived: asyncio.Queue[tuple[int, Delta | Reply | Exception]] = asyncio.Queue()
+        readers = []
+        ended = 0
+
+        async def read(index: int, answer: Answer) -> None:
+            try:
+                async for event in answer:
+                    if not isinstance(event, Progress):
+                        arrived.put_nowait((index, event))
+            except Exception as error:
+                arrived.put_nowait((index, error))
+
+        def ask_up_to(count: int) -> None:
+            for index in range(len(self._answers), min(count, 1 if self._cancelled else self.count)):
+                self._answers.append(self.submit(self._request(index)))
+                readers.append(asyncio.create_task(read(index, self._answers[-1])))
+
+        try:
+            ask_up_to(1)
+            while ended < len(self._answers):
+                index, event = await arrived.get()
+                if isinstance(event, Exception):
+                    raise event
+                ended += isinstance(event, Reply)
+                ask_up_to(ended + self._width)
+                yield index, event
+        finally:
+            self.cancel()
+            for reader in readers:
+                reader.cancel()
 
 
 class Endpoint(Response, ABC):
@@ -55,16 +127,16 @@ class Endpoint(Response, ABC):
         with manager.admission.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
-                asked, request = await asyncio.to_thread(self._parse, body, sources := Sources(self.state, spool))
-                if sources.has_downloads:
-                    await _while_connected(sources.fetch(settings), receive)
+                sources = Sources(self.state, spool)
+                asked, request = await asyncio.to_thread(self._parse, body, sources)
+                is_bulk = LOW_PRIORITY_HEADER in Headers(scope=scope)
+                request = replace(request, sender=scope["visitor"].sender, low_priority=is_bulk)
+                if request.attachments:
+                    request = await _while_connected(self._with_files_ready(request, sources), receive)
             except UserError as error:
                 return await refusal(error)(scope, receive, send)
             except ClientDisconnect:
                 return None
-            request = replace(
-                request, sender=scope["visitor"].sender, low_priority=LOW_PRIORITY_HEADER in Headers(scope=scope)
-            )
             choices = Choices(manager, submit, request, asked.n or 1)
             hangup = asyncio.ensure_future(receive())  # all that can still come is a disconnect
             hangup.add_done_callback(lambda _: choices.cancel())
@@ -81,24 +153,37 @@ class Endpoint(Response, ABC):
 
     def _parse(self, body: bytes, sources: Sources) -> tuple[ChatRequest, Request]:
         bodies.check_values(body)
-        try:
+        with refusing_bad_values():
             asked = self.read(body)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"])) or "the request"
-            raise UserError(f"Bad or unsupported value for {where}: {problem['msg']}.") from None
         options = asked.generation_options()
         if (asked.n or 1) > 1 and not self.state.manager.settings.temperature:  # greedy choices would all be alike
             options.setdefault("temperature", 1.0)
-        ceiling = self.state.manager.settings.generation if self.state.serving.lock_settings else None
-        request = asked.to_request(PartReader(asked, sources, ceiling), self.state.generation(**options))
-        if sources.has_downloads:  # nothing is fetched for a request that would be refused
-            self.state.manager.check(request)
+        request = asked.to_request(sources.attach, self.state.generation(**options), self.state.manager.model)
+        if self.state.serving.lock_settings:
+            cap = functools.partial(_within, ceiling=self.state.manager.settings.generation)
+            request = replace(request, messages=tuple(message.convert(cap) for message in request.messages))
         return asked, request
+
+    async def _with_files_ready(self, request: Request, sources: Sources) -> Request:
+        """Opening files may wait for a decoder, so it has a thread of its own, behind which no other request waits."""
+        manager = self.state.manager
+        manager.check(request)  # so that nothing is fetched or opened for a request that would be refused
+        await sources.fetch(manager.settings)
+        cancelled = threading.Event()
+        inspect = by_opening(manager.loader, cancelled, request.cache_owner)
+        thread = ThreadPoolExecutor(1)
+        try:
+            return (await asyncio.wrap_future(thread.submit(prepare, request, inspect))).request
+        except OSError as error:
+            raise unavailable(error) from None
+        finally:
+            cancelled.set()
+            thread.shutdown(wait=False)
 
     async def _stream(self, asked: ChatRequest, choices: Choices, send: Send) -> None:
         """The status line waits for the first token, so that a refusal before it is a real 4xx or 5xx."""
-        begun, last = False, list[str]()
+        begun = False
+        last: list[str] = []
         try:
             async for event in self.events(asked, choices):
                 if not begun:
@@ -114,12 +199,21 @@ class Endpoint(Response, ABC):
         await send({"type": "http.response.body", "body": "".join(f"{event}\n\n" for event in last).encode()})
 
 
-async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+def _within(file: Attachment, ceiling: Generation) -> list[Attachment]:
+    """Keeps a part's own options within the settings that --lock-settings holds."""
+    asked = file.sampling
+    tops = {name: top for name in ("fps", "max_frames", "max_pixels") if (top := getattr(ceiling, name))}
+    capped = {name: min(getattr(asked, name) or top, top) for name, top in tops.items()}
+    return [replace(file, sampling=replace(asked, **capped, min_frames=None if ceiling.fps else asked.min_frames))]
+
+
+async def _while_connected(work: Awaitable[Request], receive: Receive) -> Request:
     """Once a request has been read, all that can still come is a disconnect."""
-    task, hangup = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    task = asyncio.ensure_future(work)
+    hangup = asyncio.ensure_future(receive())
     hangup.add_done_callback(lambda _: task.cancel())
     try:
-        await task
+        return await task
     except asyncio.CancelledError:
         if hangup.done():
             raise ClientDisconnect from None
@@ -130,3 +224,27 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
 
 async def _nothing() -> Json:
     return {}
+
+
+def logprob_entries(logprobs: Sequence[TokenLogprob], alternatives: int) -> list[Json]:
+    return [_entry(one) | {"top_logprobs": [*map(_entry, one.top[:alternatives])]} for one in logprobs]
+
+
+def _entry(one: TokenLogprob) -> Json:
+    utf8 = one.token.encode(errors="replace") if one.utf8 is None else one.utf8
+    return {"token": one.token, "logprob": one.logprob, "bytes": list(utf8)}
+
+
+def extras(replies: Sequence[Reply]) -> Json:
+    """The fields of an answer that OpenAI's protocol does not have."""
+    notes = dict.fromkeys(note for reply in replies for note in reply.notes)
+    first = replies[0]
+    return {
+        "notes": missed_first(notes),
+        "media": [shown.to_json() for shown in first.media],
+        "boxes": [box.to_json() for box in first.boxes],
+        "transcript": [*map(asdict, first.transcript)],
+        "drafted_tokens": sum(reply.drafted_tokens for reply in replies),
+        "accepted_tokens": sum(reply.accepted_tokens for reply in replies),
+        "run": first.run,
+    }

@@ -9,11 +9,9 @@ from typing import Any
 
 from models.conversation import Delta, Reply
 from models.errors import UserError
-from webapp.api.choices import Choices
-from webapp.api.endpoint import Endpoint
-from webapp.api.replies import Json, extras, logprob_entries
-from webapp.api.response_request import ResponseRequest
-from webapp.api.schema import ChatRequest
+from models.protocol.requests import ChatRequest, ResponseRequest
+from models.protocol.writer import Json
+from webapp.api.endpoint import Choices, Endpoint, extras, logprob_entries
 from webapp.state import AppState
 
 ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "text", "reasoning", "metadata"}
@@ -125,7 +123,7 @@ class Responses(Endpoint):
             for name in openings:
                 yield {"type": name, "response": self._response("in_progress")}
             openings = []
-            for told in self._end(event, asked) if isinstance(event, Reply) else self._add(event, asked):
+            for told in self._end(event) if isinstance(event, Reply) else self._add(event, asked):
                 yield told
 
     def _add(self, delta: Delta, asked: ChatRequest) -> Iterator[Json]:
@@ -134,7 +132,8 @@ class Responses(Endpoint):
             yield from self._items.pop("message").close("incomplete")
         if call := delta.tool_call:
             yield from self._open(call.id, "function_call", call_id=call.id, name=call.name)
-            yield from [self._items[call.id].add(call.arguments, [])] if call.arguments else []
+            if call.arguments:
+                yield self._items[call.id].add(call.arguments, [])
         elif delta.text:
             kind = "reasoning" if delta.is_reasoning else "message"
             fields: Json = {"summary": []} if delta.is_reasoning else {"role": "assistant"}
@@ -150,7 +149,7 @@ class Responses(Endpoint):
             self._items[key] = ItemWriter(kind, next(self._indexes), **fields)
             yield from self._items[key].open()
 
-    def _end(self, reply: Reply, asked: ChatRequest) -> Iterator[Json]:
+    def _end(self, reply: Reply) -> Iterator[Json]:
         if not self._items:
             yield from self._open("message", "message", role="assistant")
         status = "incomplete" if reply.finish_reason == "length" else "completed"
@@ -166,6 +165,7 @@ class Responses(Endpoint):
             "output_tokens_details": {"reasoning_tokens": min(self._reasoning_tokens, reply.completion_tokens)},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
-        more = extras([reply], asked.notes(self.state.manager.model)) | {"usage": usage}
-        more |= {"incomplete_details": {"reason": "max_output_tokens"}} if status == "incomplete" else {}
+        more = extras([reply]) | {"usage": usage}
+        if status == "incomplete":
+            more["incomplete_details"] = {"reason": "max_output_tokens"}
         yield {"type": f"response.{status}", "response": self._response(status, **more)}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from models import limits
 from models.errors import UserError
+from models.protocol.reader import FRAMES_HEADER
 from models.utils.scratch import Scratch
 from models.utils.units import MIB, format_size
 from webapp.http import bodies
@@ -23,7 +24,6 @@ PART, PART_DEPTH = r"(?:messages|input)/\*/(?:content|output)/\*", 4
 MEDIA = re.compile(rf"{PART}(/((image|video)(_url)?|file(_url)?))?(/url|/file_data|(?(1)|(?!)))(?P<frame>/\*)?")
 HEADER = re.compile(r"data:[^,]{0,200};base64,")
 BARE_BASE64 = re.compile(r"(?=[A-Za-z0-9+/]{8})")
-FRAMES_HEADER = re.compile(r"data:video/(?:jpe?g|png|webp);")  # its frames are parted by commas
 
 
 def too_many_frames() -> UserError:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from models.conversation import Attachment, Message
+from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.media.footage.time_range import TimeRange
 from models.notes import Text
+from models.selection import Selection
+from models.serving.prepare import Contents, Inspect, prepare
 from webapp.media import drafts, recordings, sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
@@ -52,32 +55,41 @@ def segment(scans: Scans, stored: Conversation, scan: Entry, times: TimeRange) -
 
 
 def apply_range(question: Entry, earlier: Sequence[Entry], typed: RangeFields) -> None:
-    """A time range is for the question's own videos, or else for those that came last. So are pages for documents."""
-
-    def chosen(entry: Entry, files: list[File]) -> list[File]:
-        if entry is not question:
-            files = [file.model_copy() for file in files]
-            question.focus = [*(one for one in question.focus if one.kind != files[0].kind), *files]
-        return files
-
-    latest_first = [question, *reversed(earlier)]
-    if typed.start or typed.end:
-        entry = next((one for one in latest_first if _videos(one) or (_documents(one) and not typed.pages)), None)
-        if entry is None:
-            raise UserError("A time range needs a video. Attach one, or empty From and To.")
-        if _videos(entry):
-            recordings.set_range(question, chosen(entry, _videos(entry)), typed.times)
+    """Stores in a question what its range and pages choose: in its own files, or in its focus on earlier ones."""
+    path = [*earlier, question]
+    latest = next((entry for entry in reversed(path) if _videos(entry) or _documents(entry)), None)
+    if (typed.start or typed.end) and not typed.pages and latest and not _videos(latest):
+        typed = typed.as_pages()
+    unopened = [[Attachment(Path(), file.name, file.selection) for file in entry.files] for entry in path]
+    request = Request(tuple(Message("user", tuple(files)) for files in unopened))
+    prepared = prepare(request, _as_stored(path), Selection(pages=drafts.checked_pages(typed.pages)), typed.times)
+    if typed.times:
+        question.time_range = (typed.times.start, typed.times.end)
+        question.range_notes = list(prepared.request.notes) or None
+    files = [file for entry in path for file in entry.files]
+    focus = []
+    for number in prepared.chosen:
+        selection = prepared.request.attachments[number].selection
+        if number >= len(files) - len(question.files):
+            files[number].selection = selection
         else:
-            typed = typed.as_pages()
-    if pages := drafts.checked_pages(typed.pages):
-        if (entry := next(filter(_documents, latest_first), None)) is None:
-            raise UserError("Pages were chosen, and there is no document.")
-        for file in chosen(entry, _documents(entry)):
-            file.select(pages=pages)
+            focus.append(files[number].model_copy(update={"selection": selection}))
+    kinds = {file.kind for file in focus}
+    question.focus = [file for file in question.focus if file.kind not in kinds] + focus
+
+
+def _as_stored(path: Sequence[Entry]) -> Inspect:
+    """What a message's files hold was stored when they were attached, so none is opened again."""
+
+    def inspect(place: int, _: list[Attachment]) -> Contents:
+        files = path[place].files
+        return Contents(recordings.of(files), [index for index, file in enumerate(files) if file.pages])
+
+    return inspect
 
 
 def scan_frames(scans: Scans, stored: Conversation, question: Entry) -> list[File]:
-    """For a question that follows a scan and has no files of its own."""
+    """Chooses a scan's frames for a question that follows it and has no files of its own."""
     path, manager = stored.path(question.id), scans.state.manager
     latest = next((entry for entry in reversed(path) if entry.scan or entry.files), None)
     if not (latest and latest.scan) or question.focus:
@@ -100,14 +112,19 @@ def _is_there(scans: Scans, stored: Conversation, file: File) -> bool:
 def messages(
     scans: Scans, stored: Conversation, question: Entry, of_scan: list[File]
 ) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
-    """With the notes that say what the model is not told. Of a scan it gets text, and the frames `of_scan`."""
-    state, path, notes = scans.state, stored.path(question.id), recordings.notes(question)
-    focus, replaced = {file.id: file for file in question.focus}, _replaced_by_parts(scans, stored, path)
+    """Gives the messages, and the notes that say what the model is not told.
+
+    Of a scan the model gets text, and the frames `of_scan`.
+    """
+    state = scans.state
+    path = stored.path(question.id)
+    focus = {file.id: file for file in question.focus}
+    replaced = _replaced_by_parts(scans, stored, path)
+    notes = list(question.range_notes or [])
 
     def attachments(entry: Entry) -> Iterator[Attachment]:
-        files = [focus.get(file.id, file) for file in entry.files]
-        for file, caption in zip(files, recordings.captions(files), strict=True):
-            attachment = replace(state.attachment(stored.owner, stored.id, file), caption=caption)
+        for file in entry.files:
+            attachment = state.attachment(stored.owner, stored.id, focus.get(file.id, file))
             yield attachment.select(omitted=True) if file.id in replaced else attachment
         for file in of_scan if entry.id == question.id else ():
             attachment = state.attachment(stored.owner, stored.id, file)
@@ -122,14 +139,14 @@ def messages(
         notes.extend(note for note in lacking if note not in notes)
         return summary
 
-    return tuple(Message(one.role, (*attachments(one), text(one))) for one in path), notes
+    request = Request(tuple(Message(one.role, (*attachments(one), text(one))) for one in path))
+    prepared = prepare(request, _as_stored(path), reports_times=True).request
+    return prepared.messages, [*prepared.notes, *notes]
 
 
 def _replaced_by_parts(scans: Scans, stored: Conversation, path: list[Entry]) -> set[str]:
     """A question about a range or pages of an earlier file is about those alone, so the earlier one is left out."""
-    attacher, earlier = (
-        Attacher(scans.state, stored.owner, stored.id),
-        [one for entry in path[:-1] for one in entry.files],
-    )
+    attacher = Attacher(scans.state, stored.owner, stored.id)
+    earlier = [one for entry in path[:-1] for one in entry.files]
     parts = [file for file in path[-1].files if file.selection.has_range or file.selection.pages]
     return {copy.id for part in parts for copy in attacher.copies_of(part, earlier)}

@@ -1,10 +1,10 @@
-"""The stored videos of a message as one recording: their places, their times of day, and the range across them."""
+"""The stored videos of a message as one recording: their places and their times of day."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from models.errors import UserError
-from models.media.footage import sequence, start_time
+from models.media.footage import start_time
 from models.media.footage.recordings import (
     Recording,
     check_clock,
@@ -13,8 +13,7 @@ from models.media.footage.recordings import (
     starting_at,
     starts,
 )
-from models.media.footage.time_range import TimeRange
-from models.notes import Note, Text
+from models.notes import Note
 from models.tasks.scan.timeline import Timeline
 from models.utils.time_of_day import as_clock
 from webapp.media.drafts import DraftFile
@@ -34,27 +33,6 @@ def of(files: Sequence[File]) -> list[Recording]:
         for index, file in enumerate(files)
         if file.kind == "video"
     ]
-
-
-def set_range(question: Entry, videos: Sequence[File], times: TimeRange) -> None:
-    """Gives each video its part of a question's range."""
-    selections, notes = sequence.choose(of(videos), [video.selection for video in videos], times)
-    question.time_range, question.range_notes = (times.start, times.end), notes or None
-    for video, selection in zip(videos, selections, strict=True):
-        video.selection = selection
-
-
-def captions(files: Sequence[File]) -> list[str]:
-    """For each of one message's files, what the model reads before it."""
-    placed, texts = of(files), [""] * len(files)
-    for one in placed:
-        texts[one.index] = sequence.caption(placed, one, files[one.index].selection)
-    return texts
-
-
-def notes(question: Entry) -> list[Text]:
-    placed = of(question.files)
-    return [*clock_notes(placed, is_untold=len(placed) == 1), *(question.range_notes or [])]
 
 
 def in_order_of_clocks(files: Sequence[DraftFile]) -> list[DraftFile]:

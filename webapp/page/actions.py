@@ -14,6 +14,7 @@ from models.selection import Crop
 from models.settings import Generation
 from models.tasks.scan.formats import ENDINGS
 from models.tasks.scan.timeline import ScanOptions
+from webapp.chat import questions
 from webapp.chat.attempts import Attempt
 from webapp.chat.chats import Chats
 from webapp.media import picker, recordings
@@ -181,5 +182,7 @@ def _with_range(attacher: Attacher, drafted: DraftFile, typed: RangeFields) -> D
     """A file with the range that was marked in the viewer, which may be in times of day."""
     [file] = attacher.describe([drafted], [attacher.open(0, drafted)])
     if typed.times and file.kind == "video":
-        recordings.set_range(Entry(role="user", text=""), [file], typed.times)
+        questions.apply_range(
+            Entry(role="user", text="", files=[file]), [], RangeFields(start=typed.start, end=typed.end)
+        )
     return drafted.model_copy(update={"selection": file.selection})

@@ -12,12 +12,14 @@ from PIL import Image
 
 from ...conversation import Attachment, Message
 from ...errors import UserError
-from ..messages import read_messages
+from ...protocol.reader import PLACEHOLDER, MessageReader, has_even_frames, refusing_bad_values, with_options
+from ...protocol.requests import ResponseRequest
+from ...protocol.sampling import RequestSampling
 from ..sources import Sources
 from . import keys
 from .item import Item, digest
 
-PLACEHOLDER = re.compile(r"\n?<(image|video)>\n?")
+MARK = re.compile(r"\n?<(image|video)>\n?")  # of the place for a file
 THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 PAIRS = {"query": "response", "instruction": "output"}  # a question's key, and its answer's
 
@@ -31,19 +33,26 @@ class ItemReader:
     def read(self, entry: Mapping[Any, Any]) -> Item:
         """An entry that cannot be asked becomes an item with an error, which keeps its labels."""
         given = {str(key): value for key, value in entry.items() if not _is_missing(value)}
-        item, named = Item(folder=str(self.base)), {keys.canonical(key): key for key in given}
+        item = Item(folder=str(self.base))
+        named = {keys.canonical(key): key for key in given}
 
         def take(name: str) -> Any:
             return given.pop(named[name], None) if name in named else None
 
         identifier = take("id") if "id" in named else take("custom_id")
-        expected, media = take("expected"), {name: take(name) for name in keys.MEDIA_KEYS if name in named}
+        expected = take("expected")
+        media = {name: take(name) for name in keys.MEDIA_KEYS if name in named}
         item.options = {name: take(name) for name in named if name in keys.OPTIONS}
         try:
             if not media and (images := [key for key in given if isinstance(given[key], Image.Image)]):
                 media["images"] = [given.pop(key) for key in images]
-            turns = self._turns(item, {name: take(name) for name in _question_keys(named)}, given, named)
-            answer = self._assemble(item, turns, media)
+            question = {name: take(name) for name in _question_keys(named)}
+            if "body" in question:
+                question["body"] = _flat_body(question["body"])
+            turns = self._turns(item, question, given, named)
+            with refusing_bad_values("body"):
+                sampling = RequestSampling.model_validate(question.get("body", {}))
+            answer = self._assemble(item, turns, media, sampling)
             expected = answer if expected is None else expected
             for key, value in given.items():
                 keys.check_is_no_option(key, value)
@@ -60,13 +69,13 @@ class ItemReader:
         return item
 
     def _turns(self, item: Item, found: dict[str, Any], rest: dict[str, Any], named: dict[str, str]) -> Any:
-        """In OpenAI's form, or None where the item has at most a prompt."""
+        """Gives the item's messages in OpenAI's form, or None where the item has at most a prompt."""
         if "body" in found:
             if not str(rest.pop("url", "/chat/completions")).endswith(("/chat/completions", "/responses")):
                 raise UserError("Only requests for /v1/chat/completions and /v1/responses can be answered.")
             rest.pop("method", None)
-            item.options |= (found := keys.from_openai(found["body"]))
-            item.options.pop("messages", None)
+            item.options |= keys.from_openai(found["body"])
+            found = {"messages": _messages_of(found["body"])}
         if "response_format" in rest:
             item.options |= keys.schema_of(rest.pop("response_format"))
         if "messages" in found or "conversations" in found:
@@ -84,15 +93,16 @@ class ItemReader:
         item.prompt = prompt if prompt.strip() else ""
         return None
 
-    def _assemble(self, item: Item, turns: Any, media: dict[str, Any]) -> str | None:
+    def _assemble(self, item: Item, turns: Any, media: dict[str, Any], sampling: RequestSampling) -> str | None:
         """Gives the item its files and its messages. Returns the text of a last turn that is the assistant's."""
         files = {name: [*map(self._attach, _listed(name, value))] for name, value in media.items()}
         self._set_files(item, [file for some in files.values() for file in some])
-        if turns is None and PLACEHOLDER.search(item.prompt) and files.keys() - {"file"}:
+        if turns is None and MARK.search(item.prompt) and files.keys() - {"file"}:
             turns = [{"role": "user", "content": item.prompt}]
         if turns is None:
             return None
-        messages, answer = read_messages(turns, self._attach), None
+        messages = MessageReader(self._attach, sampling, placeholders=True).read(turns)
+        answer = None
         if messages and messages[-1].role == "assistant":
             answer = THOUGHT.sub("", messages.pop().text)
         if not any(message.role == "user" for message in messages):
@@ -104,8 +114,8 @@ class ItemReader:
             raise UserError("The item has no message from the user.")
         return answer if answer and answer.strip() else None
 
-    def _attach(self, source: object) -> Attachment:
-        return self.sources.attach(source, self.base)
+    def _attach(self, source: object, name: str = "") -> Attachment:
+        return self.sources.attach(source, name, self.base)
 
     def _set_files(self, item: Item, files: list[Attachment]) -> None:
         item.files = tuple(files)
@@ -114,7 +124,10 @@ class ItemReader:
     def _described(self, item: Item) -> object:
         def file(one: Attachment) -> object:
             paths = [frame.path for frame in one.frames] or [one.path]
-            chosen = [{name: v for name, v in vars(part).items() if v} for part in (one.selection, one.sampling)]
+            sampling = replace(one.sampling, fps=one.frame_rate) if one.frames else one.sampling
+            chosen = [{name: v for name, v in vars(part).items() if v} for part in (one.selection, sampling)]
+            if not has_even_frames(one):
+                chosen.append({"times": [frame.time for frame in one.frames]})
             return [path.name if self.sources.is_kept(one) else str(path) for path in paths], chosen
 
         turns = [(one.role, [p if isinstance(p, str) else file(p) for p in one.parts]) for one in item.messages]
@@ -122,10 +135,28 @@ class ItemReader:
 
 
 def _question_keys(named: Mapping[str, str]) -> list[str]:
-    """Those of the one form in which the entry is."""
+    """Gives the entry's keys that belong to the one form which it is in."""
     forms: list[tuple[str, ...]] = [("body",), *((name,) for name in keys.TURN_KEYS), ("prompt",)]
     forms += [("query", "response", "history"), ("instruction", "input", "output", "history")]
     return [name for name in next((form for form in forms if form[0] in named), ()) if name in named]
+
+
+def _flat_body(body: object) -> dict[str, Any]:
+    """OpenAI's client sends the fields of `extra_body` beside the others."""
+    if not isinstance(body, Mapping):
+        raise UserError("'body' must be an object with the request's messages.")
+    return {**body, **(body.get("extra_body") or {})}
+
+
+def _messages_of(body: Mapping[str, Any]) -> Any:
+    """A body's `instructions` are the item's system prompt, which would give way to a system message of its own."""
+    if body.get("input") is None:
+        return body.get("messages")
+    with refusing_bad_values("body"):
+        messages = ResponseRequest(input=body["input"]).chat_messages()
+    if body.get("instructions") and messages[0]["role"] in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": body["instructions"]})
+    return messages
 
 
 def _is_missing(value: object) -> bool:
@@ -157,18 +188,23 @@ def _with_files(messages: list[Message[Attachment]], files: dict[str, list[Attac
         waiting["image"] = waiting["image"] or waiting["video"] or waiting["file"]
         waiting["video"] = waiting["video"] or waiting["file"]
 
+    def take(kind: str) -> Attachment:
+        if not waiting[kind]:
+            raise UserError("The messages have more of <{kind}> than the item has files for.", kind=kind)
+        return waiting[kind].popleft()
+
     def parts(message: Message[Attachment]) -> Iterator[str | Attachment]:
         for part in message.parts:
-            pieces = PLACEHOLDER.split(part) if isinstance(part, str) and message.role == "user" else [part]
+            if not isinstance(part, str):
+                yield with_options(take(part.name), part.selection, part.sampling) if part.path == PLACEHOLDER else part
+                continue
+            pieces = MARK.split(part) if message.role == "user" else [part]
             for place, piece in enumerate(pieces):
-                if not place % 2:
-                    yield from filter(None, [piece])
-                elif waiting[str(piece)]:
-                    yield waiting[str(piece)].popleft()
-                else:
-                    raise UserError("The messages have more of <{kind}> than the item has files for.", kind=piece)
+                if piece:
+                    yield take(piece) if place % 2 else piece
 
-    has_marks = bool(files) or not any(message.attachments for message in messages)
+    attached = [file for message in messages for file in message.attachments]
+    has_marks = bool(files) or not attached or any(file.path == PLACEHOLDER for file in attached)
     placed = [replace(one, parts=tuple(parts(one)) or ("",)) if has_marks else one for one in messages]
     left = [file for queue in {id(queue): queue for queue in waiting.values()}.values() for file in queue]
     first = next(place for place, message in enumerate(placed) if message.role == "user")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import UserError
+from ...protocol.sampling import RequestSampling
 from ...settings import Generation, Settings
 from ..options import FORM, SELECTION
 
@@ -26,6 +27,7 @@ ALIASES = {
 }
 CANNOT_BE_HONOURED = {"tools", "tool_choice", "functions", "audio", "audios", "logit_bias", "min_p", "num_beams"}
 WITHOUT_EFFECT = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "prompt_cache_key"}
+READ_ELSEWHERE = {"messages", "input", "extra_body", "chat_template_kwargs", *RequestSampling.model_fields}
 SHORTEST_MISSPELT = 8  # letters of an option. Shorter ones are too like other words: `speed` is no `seed`
 
 
@@ -60,18 +62,14 @@ def _misspelt(name: str) -> str:
     return squeezed.get(name) or next(iter(difflib.get_close_matches(name, long, 1, cutoff=0.87)), "")
 
 
-def from_openai(body: Any) -> dict[str, Any]:
-    """The body of a request for /v1/chat/completions or /v1/responses, as an item's keys."""
-    if not isinstance(body, Mapping):
-        raise UserError("'body' must be an object with the request's messages.")
-    given = {**body, **(body.get("extra_body") or {}), **(body.get("chat_template_kwargs") or {})}
+def from_openai(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the options in the body of a request for /v1/chat/completions or /v1/responses, as an item's keys."""
+    given = {**body, **(body.get("chat_template_kwargs") or {})}
     keys: dict[str, Any] = {}
     for key, value in given.items():
-        if value is None or key in (*WITHOUT_EFFECT, "extra_body", "chat_template_kwargs") or (key, value) == ("n", 1):
+        if value is None or key in WITHOUT_EFFECT or key in READ_ELSEWHERE or (key, value) == ("n", 1):
             continue
-        if key in ("messages", "input"):
-            keys["messages"] = [{"role": "user", "content": value}] if isinstance(value, str) else value
-        elif key in ("response_format", "text"):
+        if key in ("response_format", "text"):
             keys |= schema_of(value.get("format", value))
         elif key == "reasoning_effort":
             keys["thinking"] = value != "none"

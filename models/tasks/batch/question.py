@@ -9,17 +9,16 @@ from typing import Any
 
 from ...conversation import Attachment, Message, Request
 from ...errors import UserError
-from ...media.footage.sequence import arrange
 from ...media.footage.time_range import TimeRange
-from ...media.kinds import VIDEO_ENDINGS
 from ...media.loader import MediaLoader
 from ...notes import Note, Text
+from ...protocol.reader import at_rate
 from ...selection import Selection
+from ...serving.prepare import by_opening, prepare
 from ...settings import Settings, flag
 from ..options import pop_form, pop_selection
 from .item import Item
 
-STILL = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
 FLAGS = {"start": "from", "end": "to"}
 # These may change between runs, with a note: that is how a user gets failed rows to succeed.
 ADJUSTABLE = frozenset(
@@ -41,46 +40,38 @@ def each_file(chosen: Selection, times: TimeRange) -> Attachment:
 
 
 def request_for(item: Item, template: Request, loader: MediaLoader) -> Request:
-    """The template's first message holds the prompt, and one attachment that has what is chosen of every file."""
+    """The template's first message holds the prompt, and one attachment that has what the flags choose of every file.
+
+    A flag is for whichever files it suits. An item's own options are those of a question.
+    """
     if item.error:
         raise UserError(item.error)
-    first, values = template.messages[0], dict(item.options)
+    values = dict(item.options)
     if isinstance(schema := values.get("schema"), str) and item.folder:
         values["schema"] = Path(item.folder, schema)
-    (own, times), form = pop_selection(values), pop_form(values)
-    _check_applies(item, own, times)
+    selection, times = pop_selection(values)
+    form = pop_form(values)
     generation = template.generation.replace(**values) if values else template.generation
+    first = template.messages[0]
+    by_flags = _changed(first.attachments[0].selection, Selection())
+    frame_rate = generation.fps if "fps" in values else None  # an item's `fps` is also that of a list of frames
+    if frame_rate and all(file.frames for file in item.files):
+        generation = generation.replace(fps=template.generation.fps)
+
+    def with_defaults(file: Attachment) -> list[Attachment]:
+        if file.frames and frame_rate and not file.frame_rate:
+            file = at_rate(file, frame_rate)
+        return [file.select(**by_flags | _changed(file.selection, Selection()))]
+
     messages = item.messages or (Message("user", (*item.files, item.prompt or first.text)),)
-    is_across_files = bool(own.clock) or (bool(times) and (len(item.files) > 1 or not times.is_elapsed))
-    chosen = _changed(own, Selection()) | ({} if is_across_files else _given(times.in_each_file()))
-    for_all = _changed(first.attachments[0].selection, Selection())
-
-    def selected(file: Attachment) -> list[Attachment]:
-        return [file.select(**for_all | _changed(file.selection, Selection()) | chosen | {"clock": ""})]
-
-    request = replace(
-        template, messages=tuple(one.convert(selected) for one in messages), generation=generation, **form
-    )
-    if not is_across_files:
-        return request
-    last = next(iter(request.messages[-1].attachments), None)
-    kept = Selection(pages=last.selection.pages, crop=last.selection.crop) if last else Selection()
-    return arrange(loader, request, replace(kept, clock=own.clock), times).request
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _check_applies(item: Item, own: Selection, times: TimeRange) -> None:
-    """A flag is for whichever files it suits. An item's own option was meant for its files."""
-    endings = {"" if file.frames else file.path.suffix.lower() for file in item.files}
-    if times and endings <= STILL | {".pdf"}:
-        raise UserError("A time range needs a video, and there is none. For a document, choose pages.")
-    if own.pages and endings <= STILL | VIDEO_ENDINGS:
-        raise UserError("Pages were chosen, and there is no document.")
-    if own.crop and not endings:
-        raise UserError("A crop is for the files of this question, and it has none. Attach the file.")
+    messages = tuple(message.convert(with_defaults) for message in messages)
+    request = replace(template, messages=messages, generation=generation, **form)
+    if len(item.files) == 1 and times and times.is_elapsed:  # an end that the item leaves open stays as it was
+        own = request.attachments[0].selection
+        times = TimeRange(
+            own.start if times.start is None else times.start, own.end if times.end is None else times.end
+        )
+    return prepare(request, by_opening(loader), selection, times).request
 
 
 def describe(template: Request, settings: Settings, model: str, each_page: bool) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from models.errors import UserError
 from models.media.fit.fitter import open_files
 from models.media.footage import start_time
 from models.media.footage.recordings import Recording, corrected
-from models.media.footage.sequence import arrange
 from models.media.footage.time_range import TimeRange, divide
 from models.selection import Selection
+from models.serving.prepare import by_opening, prepare
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.timeline import Timeline, Window
 from tests.support import clips, program
@@ -132,9 +132,9 @@ def test_a_correction_keeps_real_gaps_and_no_others():
 
 def prompt_of(paths, start=None, end=None, clock=""):
     request = Request((question("When?", [Attachment(path, path.name) for path in paths]),))
-    arranged = arrange(LOADER, request, Selection(clock=clock), TimeRange(start, end))
-    [message] = open_files(EstimatedFormat(4096), arranged.request, LOADER, threading.Event())
-    return [part if isinstance(part, str) else part.index for part in message.parts], " ".join(arranged.notes)
+    request = prepare(request, by_opening(LOADER), Selection(clock=clock), TimeRange(start, end), True).request
+    [message] = open_files(EstimatedFormat(4096), request, LOADER, threading.Event())
+    return [part if isinstance(part, str) else part.index for part in message.parts], " ".join(request.notes)
 
 
 def test_the_model_is_told_each_videos_name_and_start(night, files, tmp_path):

@@ -13,7 +13,7 @@ from PIL import Image
 
 import shardchat
 from models.backends import remote
-from models.backends.unopened import UnopenedBlock
+from models.backends.deltas import UnopenedBlock
 from models.conversation import Cue, Delta, Request
 from models.media.windows import Divider
 from models.serving.manager import Manager, make_backend

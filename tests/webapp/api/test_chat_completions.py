@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from models.conversation import Shown
+from models.protocol.requests import ChatRequest
 from tests.support import stock
 from tests.support.harness import user
 from tests.support.program import asking, part, until
-from webapp.api.schema import ChatRequest
 from webapp.http import bodies
 
 

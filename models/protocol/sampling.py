@@ -1,29 +1,36 @@
 """How a request wants its media sampled, in the words of Qwen's examples and of vLLM."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from models import limits
-from models.conversation import Sampling
-from models.errors import UserError
-from models.settings import Generation
+from .. import limits
+from ..conversation import Sampling
+from ..errors import UserError
 
-EVERY_FRAME, MOST_FRAMES = 1000.0, 1_000_000  # as a rate and as a count
+EVERY_FRAME = 1000.0  # as a rate
+MOST_FRAMES = 1_000_000
 MOST_PIXELS_ENLARGED = 4096 * 4096
+LOW_DETAIL = 512 * 512
 NOT_GIVEN = BeforeValidator(lambda value: None if value == -1 else value)  # as vLLM says it
 Rate = Annotated[float, Field(ge=1e-6, le=EVERY_FRAME)]
 Frames = Annotated[int, Field(ge=1, le=MOST_FRAMES)]
 Side = Annotated[int, Field(ge=28, le=4096)]
 
 
-class Options(BaseModel):
+def as_list(value: Any) -> Any:
+    """Lets a field that takes a list also take one value, or null."""
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Strict(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
 
-class Sizes(Options):
-    """What may be said both of one part and of a whole request."""
+class Sizes(Strict):
+    """The options that may be given both for one part and for a whole request."""
 
     min_frames: Frames | None = None
     max_frames: Frames | None = None
@@ -43,6 +50,7 @@ class Sizes(Options):
         return self
 
     def given(self) -> dict[str, Any]:
+        """The options that were given, as fields of a Sampling."""
         values = self.model_dump(include=set(Sizes.model_fields), exclude_none=True)
         if count := values.pop("num_frames", None):
             values["min_frames"] = values["max_frames"] = min(count, self.max_frames or count)
@@ -52,12 +60,18 @@ class Sizes(Options):
         return values
 
 
-class ProcessorOptions(Sizes):
-    """`mm_processor_kwargs`."""
+class PartSampling(Sizes):
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    fps: Rate | None = Field(None, validation_alias=AliasChoices("fps", "raw_fps", "sample_fps"))
 
-    fps: Annotated[list[Rate], BeforeValidator(lambda v: v if isinstance(v, list) else [] if v is None else [v])] = (
-        Field(default=[], fail_fast=True)
-    )
+    def given(self) -> dict[str, Any]:
+        return ({"max_pixels": LOW_DETAIL} if self.detail == "low" else {}) | super().given()
+
+
+class ProcessorOptions(Sizes):
+    """vLLM's `mm_processor_kwargs`."""
+
+    fps: Annotated[list[Rate], BeforeValidator(as_list)] = Field(default=[], fail_fast=True)
     do_sample_frames: bool | None = None
 
     def rate_of(self, video: int) -> float | None:
@@ -69,8 +83,8 @@ class ProcessorOptions(Sizes):
         return self.fps[min(video, len(self.fps) - 1)] if self.fps else None
 
 
-class VideoLoading(Options):
-    """`media_io_kwargs.video`. For a list of frames, `fps` and `frames_indices` are those of the video it came from."""
+class VideoLoading(Strict):
+    """vLLM's `media_io_kwargs.video`. With a list of frames, `fps` and `frames_indices` describe their video."""
 
     num_frames: Annotated[int, Field(ge=-1, le=MOST_FRAMES)] | None = None
     fps: Annotated[Rate | None, NOT_GIVEN] = None
@@ -89,14 +103,27 @@ class VideoLoading(Options):
         return {"max_frames": MOST_FRAMES if self.num_frames < 0 else self.num_frames, "is_even": True}
 
 
-class LoadingOptions(Options):
-    """`media_io_kwargs`."""
-
+class LoadingOptions(Strict):
     video: VideoLoading = VideoLoading()
 
 
-def within(asked: Sampling, ceiling: Generation) -> Sampling:
-    """For --lock-settings: with nothing set above the ceiling's."""
-    tops = {name: top for name in ("fps", "max_frames", "max_pixels") if (top := getattr(ceiling, name))}
-    capped = {name: min(getattr(asked, name) or top, top) for name, top in tops.items()}
-    return replace(asked, **capped, min_frames=None if ceiling.fps else asked.min_frames)
+class RequestSampling(BaseModel):
+    """The fields of a request that hold for all of its media."""
+
+    mm_processor_kwargs: ProcessorOptions | None = None
+    media_io_kwargs: LoadingOptions | None = None
+
+    @property
+    def loading(self) -> VideoLoading:
+        return (self.media_io_kwargs or LoadingOptions()).video
+
+    def sampling_of(self, part: PartSampling, video: int, is_list: bool) -> Sampling:
+        """A part's own options go before the processor's, and those before the loader's."""
+        processor = self.mm_processor_kwargs or ProcessorOptions()
+        loading = self.loading
+        rate = processor.rate_of(video)
+        rate = part.fps or rate or loading.fps
+        wants_every_frame = False in (processor.do_sample_frames, loading.do_sample_frames)
+        if not rate and not is_list and (wants_every_frame or (loading.num_frames or 0) > 0):
+            rate = EVERY_FRAME
+        return Sampling(rate, **loading.given() | processor.given() | part.given())
