@@ -8,8 +8,7 @@ import numpy as np
 from .. import limits
 from ..conversation import Attachment, Interest, Progress
 from ..errors import UserError
-from ..media.changes import is_busy, stored_changes
-from ..media.departures import find_departures
+from ..media.changes import find_departures, is_busy, stored_changes
 from ..media.loader import Report
 from ..media.selection import span
 from ..media.source import Media

@@ -36,7 +36,7 @@ class Cutout:
 
 @dataclass(frozen=True)
 class Source:
-    """Found without decoding the file through. The size is upright and with square pixels."""
+    """What a file holds, as found without decoding it through. The size is upright and with square pixels."""
 
     width: int
     height: int
@@ -69,7 +69,7 @@ class Source:
 
     @property
     def original(self) -> "Source":
-        """Before the cutout. Of a file with pages, it is this source's first."""
+        """The source before its cutout. For a file with pages, that is the first of the chosen pages."""
         if not self.cutout:
             return self
         whole = self.cutout.original
@@ -88,6 +88,27 @@ class Excerpt:
     source: Source
     start: float
     end: float
+
+
+@dataclass(frozen=True)
+class Track:
+    number: int  # among the file's tracks of its kind, from 0
+    language: str = ""
+    is_extra: bool = False  # a commentary or a description, or subtitles for only the lines in a foreign language
+
+    def goes_with(self, other: "Track") -> bool:
+        """A second microphone goes with the first, while a dub or a commentary is another version of the sound."""
+        languages = {self.language, other.language} - {""}
+        return not self.is_extra and len(languages) < 2
+
+
+@dataclass(frozen=True)
+class Tracks:
+    """A video's tracks besides its frames. Those of each kind are in order of preference."""
+
+    sound: tuple[Track, ...] = ()
+    sound_end: float = 0.0  # as the header states it; sound may go on after the last frame
+    subtitles: tuple[Track, ...] = ()  # as text
 
 
 @dataclass(frozen=True)
@@ -120,7 +141,7 @@ class Media:
 
     @property
     def key(self) -> tuple[int, int]:
-        """Tells it from the rest of a request's."""
+        """The key tells a file or a page from the rest of a request's."""
         return self.index, self.source.pages[0].frame if self.source.pages else 0
 
     def page_by_page(self) -> list["Media"]:
@@ -149,13 +170,13 @@ class View:
     frames: tuple[int, ...] = ()
     detail: str = ""  # whatever else the features depend on
     pages: tuple["View", ...] = ()  # a document's, which take its place in the prompt
-    is_uneven: bool = False  # whether the attachment's `interest` chose the frames
+    is_uneven: bool = False  # whether the attachment's scores chose the frames
     # How often each frame is given. A model that merges neighbouring frames must not merge distant ones.
     repeat: int = 1
 
     @property
     def length(self) -> int:
-        """In frames, as the model gets them."""
+        """The number of frames that the model gets."""
         return len(self.frames) * self.repeat
 
     @property

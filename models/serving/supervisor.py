@@ -21,7 +21,6 @@ from ..settings import Settings
 from ..utils.slots import CancelledError
 from .admission import SHUTTING_DOWN, TICK, Admission
 from .answer import Answer
-from .degradations import degradations
 from .media import MediaService
 
 State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
@@ -29,6 +28,8 @@ IDLE_TICK = 1.0
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
 STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
 log = logging.getLogger("shardchat")
+
+BITS = {"4bit": 4, "8bit": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 
 
 class Supervisor:
@@ -70,12 +71,12 @@ class Supervisor:
 
     @property
     def fingerprint(self) -> str:
-        """Of the model that is loaded, or else of the last one."""
+        """The fingerprint of the model that is loaded, or else of the last one."""
         return self._last.fingerprint if self._last else ""
 
     @property
     def is_available(self) -> bool:
-        """Ready, or without a model only because it was idle or is being switched."""
+        """Whether it is ready, or is without a model only because it was idle or is being switched."""
         is_resting = self.state in ("unloaded", "switching", "loading") and bool(self._last) and not self.error
         return (self.state == "ready" or is_resting) and not self.admission.draining
 
@@ -133,7 +134,7 @@ class Supervisor:
             self._thread.join()
 
     def _fetch(self, settings: Settings, done: Future[None]) -> None:
-        """In a thread of its own, since the present model has to be watched meanwhile."""
+        """Downloads a model in a thread of its own, since the present model has to be watched meanwhile."""
 
         def report(progress: Progress) -> None:
             if self._closed.is_set():
@@ -224,7 +225,7 @@ class Supervisor:
             raise
 
     def _unload(self) -> None:
-        """Once running answers have finished. A request that comes later has the model loaded again."""
+        """Unloads once running answers have finished. A request that comes later has the model loaded again."""
         if self.backend:
             self.admission.hold(self.progress)
             self._state = "switching"
@@ -269,7 +270,7 @@ class Supervisor:
         """Lists what is wrong with a load, and what it lacks that the first had. The log and its notes say it too."""
         if not self._first_plan or not settings.loads_like(self._first_plan[0]):
             self._first_plan = settings, backend.plan
-        lost = degradations(self._first_plan[1], backend.plan)
+        lost = _say_degraded(self._first_plan[1], backend.plan)
         backend.notes[:0] = lost
         alarms = [note for note in backend.plan.notes if Note.of(note).level == "alarm"] if backend.plan else []
         notes = [*lost, *alarms]
@@ -304,3 +305,43 @@ def _logging_errors() -> Iterator[None]:
         yield
     except Exception:
         log.exception("The supervisor met an error, and goes on")
+
+
+def _say_degraded(first: Plan | None, now: Plan | None) -> list[str]:
+    """Says what a model has lost by being loaded again, with the same settings, into less memory."""
+    if first is None or now is None or now == first:
+        return []
+    if now.model != first.model:
+        note = Note(
+            "The free memory had changed when the model was loaded again, so it is now {now}, and not {before}.",
+            "degraded",
+            now=now.model,
+            before=first.model,
+        )
+        return [note]
+    notes: list[str] = []
+    if BITS[_precision(now)] < BITS[_precision(first)]:
+        notes.append(
+            Note(
+                "Less memory was free when the model was loaded again, so it now runs in {now}, and not in {before}. "
+                "Answers may differ.",
+                "degraded",
+                now=_precision(now),
+                before=_precision(first),
+            )
+        )
+    if now.shape.context < first.shape.context:
+        notes.append(
+            Note(
+                "Less memory was free when the model was loaded again, so its context is now {now:,} tokens, "
+                "and not {before:,}.",
+                "degraded",
+                now=now.shape.context,
+                before=first.shape.context,
+            )
+        )
+    return notes
+
+
+def _precision(plan: Plan) -> str:
+    return plan.dtype if plan.quantize == "none" else plan.quantize

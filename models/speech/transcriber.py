@@ -14,7 +14,7 @@ from ..conversation import Attachment, Cue, Progress, Transcript
 from ..errors import UserError, unavailable
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span
-from ..media.tracks import Track, Tracks
+from ..media.source import Track, Tracks
 from ..notes import Note, Text, two_sentences
 from ..process import CORES, SmallModel
 from ..settings import Settings

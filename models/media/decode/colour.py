@@ -102,7 +102,7 @@ def _compress_highlights(rgb: Pixels) -> Pixels:
 
 
 def to_rgb(picture: Image.Image, space: Space | None = None) -> Image.Image:
-    """By the picture's ICC profile, unless its `space` is known. What is transparent is shown on white."""
+    """Converts by the picture's ICC profile, unless its `space` is known. What is transparent is shown on white."""
     profile = picture.info.get("icc_profile")
     if picture.mode.startswith("I") or picture.mode == "F":  # a plain conversion would clip these at 255
         values = np.nan_to_num(np.asarray(picture, dtype=np.float32))
@@ -128,7 +128,7 @@ def _by_profile(picture: Image.Image, profile: bytes | None) -> Image.Image:
 
 @functools.lru_cache(maxsize=4)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for one of the many profiles of sRGB itself, which would only cost time and add rounding."""
+    """Gives None for one of the many profiles of sRGB itself, which would only cost time and add rounding."""
     transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     if mode != "RGB":
         return transform

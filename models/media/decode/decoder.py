@@ -13,9 +13,8 @@ from PIL import Image, ImageOps
 
 from ...process import report_to_parent
 from ...utils.units import GIB
-from ..source import Excerpt, Page, Source, Subtitles
-from ..tracks import Tracks
-from . import busy, change, excerpt, pdf, pictures, pixels, sound, subtitles, tracks, video
+from ..source import Excerpt, Page, Source, Subtitles, Tracks
+from . import change, excerpt, pdf, pictures, pixels, sound, subtitles, tracks, video
 from .cutter import Cutter
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
@@ -109,7 +108,7 @@ class Decoder:
         return change.find(frames, self._small_copies(path, source, frames))
 
     def is_busy(self, path: Path, source: Source, span: range) -> bool:
-        return busy.is_busy(source, span, functools.partial(self._small_copies, path, source))
+        return change.is_busy(source, span, functools.partial(self._small_copies, path, source))
 
     def _small_copies(self, path: Path, source: Source, frames: list[int]) -> Iterator[change.Array]:
         cutter, box = Cutter(source, change.small_size(source.width, source.height)), Image.Resampling.BOX

@@ -17,8 +17,7 @@ from PIL import Image
 
 from ... import limits
 from ..selection import ROUNDING, frame_at
-from ..source import CLIP_MARK, Excerpt, Source, UnreadableError, shrink
-from ..tracks import Track
+from ..source import CLIP_MARK, Excerpt, Source, Track, UnreadableError, shrink
 from . import sound, tracks
 
 RATE, CHANNELS = 48_000, 2
@@ -29,7 +28,7 @@ LONGEST_EDGE = 4096
 
 
 def frames(piece: Excerpt) -> list[int]:
-    """Those that are on the screen at some time in the range."""
+    """Gives the frames that are on the screen at some time in the range."""
     first = frame_at(piece.source, piece.start)
     return list(range(first, max(first + 1, bisect.bisect_left(piece.source.times, piece.end - ROUNDING))))
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from ...process import CORES
 from ..source import Source, UnreadableError
-from . import fields, video
+from . import video
 from .video import SLACK
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class Codec:
         """The container's shape of a pixel outranks the codec's, until the codec's changes."""
         now = self._stream.codec_context.sample_aspect_ratio
         pixel_aspect = float((self._stated if now == self._coded or not self._coded else now) or 1)
-        return fields.deinterlace(frame) if fields.is_interlaced(frame, self._stream) else frame, pixel_aspect
+        return video.deinterlace(frame) if video.is_interlaced_frame(frame, self._stream) else frame, pixel_aspect
 
 
 def decode(
@@ -150,7 +150,7 @@ def _exactly(
 
 
 def codec_count(source: Source, groups: list[Group], size: tuple[int, int], file_bytes: int) -> int:
-    """As many codecs as the groups can keep busy, and as fit in memory. Fewer than the cores get more threads each."""
+    """Counts the codecs that the groups can keep busy and that fit in memory. If few, each gets more threads."""
     lengths = [group.frames[-1] - source.group_of(group.frames[-1]).start + 1 for group in groups]
     packet_bytes = max(lengths) * file_bytes / len(source.times)
     result_bytes = max(len(group.frames) for group in groups) * size[0] * size[1] * 4
@@ -224,7 +224,7 @@ def _can_skip(context: Any) -> bool:
 
     A field may be a packet of its own. In HEVC the mark holds only within a temporal layer, which `hvcC` counts.
     """
-    if context.field_order > fields.PROGRESSIVE:
+    if context.field_order > video.PROGRESSIVE:
         return False
     if context.name == "hevc":
         header = context.extradata or b""

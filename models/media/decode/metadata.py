@@ -40,7 +40,7 @@ def turn(picture: Image.Image) -> Image.Transpose | None:
 
 
 def _colour_space(picture: Image.Image, path: Path | None) -> Space | None:
-    """As tags other than an ICC profile give it. A PNG's cICP outranks a profile, and the rest give way to one."""
+    """Reads the tags other than an ICC profile. A PNG's cICP outranks a profile, and the rest give way to one."""
     has_profile = bool(picture.info.get("icc_profile"))
     if path and (pattern := COLOUR_TAGS.get(picture.format or "")) and (picture.format == "PNG" or not has_profile):
         with path.open("rb") as file:
@@ -67,9 +67,12 @@ def _png_space(gamma: float, chromaticity: tuple[float, ...] | None) -> Space:
 
 
 def without_some(data: bytes) -> Iterator[bytes]:
-    """A PNG or a JPEG without each piece of its metadata in turn, and last without any."""
+    """Gives a PNG or a JPEG without each piece of its metadata in turn, and last without any."""
     spans = list(_png_metadata(data) if data.startswith(b"\x89PNG") else _jpeg_metadata(data))
-    for left_out in [*([span] for span in spans[:MOST_TRIED_ALONE]), *[spans] * (len(spans) > 1)]:
+    choices = [[span] for span in spans[:MOST_TRIED_ALONE]]
+    if len(spans) > 1:
+        choices.append(spans)
+    for left_out in choices:
         edges = [0, *(edge for span in left_out for edge in span), len(data)]
         yield b"".join(data[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 

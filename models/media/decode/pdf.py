@@ -37,7 +37,7 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 def probe(path: Path) -> Source | None:
-    """None if the file is no PDF. No page is looked at."""
+    """Gives None if the file is no PDF. No page is looked at."""
     with path.open("rb") as file:
         if b"%PDF-" not in file.read(HEAD):
             return None
@@ -55,7 +55,7 @@ def probe(path: Path) -> Source | None:
 
 
 def pages(path: Path, numbers: list[int]) -> Iterator[Page]:
-    """With the upright size at which each is best read. A page that is damaged is refused only if it is drawn."""
+    """Gives pages with the upright size at which each is best read. A damaged one is refused only if it is drawn."""
     from pypdfium2 import PdfiumError
 
     with _open(path) as document:
@@ -72,7 +72,7 @@ def pages(path: Path, numbers: list[int]) -> Iterator[Page]:
 
 
 def texts(path: Path, numbers: list[int]) -> Iterator[str]:
-    """Each page's text layer. A scan's is empty, and so is a damaged page's."""
+    """Gives each page's text layer. A scan's is empty, and so is a damaged page's."""
     from pypdfium2 import PdfiumError
 
     with _open(path) as document:

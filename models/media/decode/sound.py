@@ -49,7 +49,7 @@ def read(path: Path, spans: list[tuple[float, float]], alive: Callable[[], None]
 
 
 def assemble(blocks: list[Block], start: int, end: int) -> bytes:
-    """With silence where nothing was recorded."""
+    """Joins the samples, with silence where nothing was recorded."""
     whole = np.zeros(end - start, np.int16)
     for position, samples in blocks:
         first, last = max(position, start), min(position + len(samples), end)

@@ -7,7 +7,7 @@ from typing import Any
 
 import av
 
-from ..tracks import Track, Tracks
+from ..source import Track, Tracks
 from . import video
 from .timestamps import LONGEST_PAUSE
 
@@ -21,7 +21,7 @@ JITTER = 0.2  # seconds by which a stamp may fall back without the clock having 
 
 
 def probe(path: Path) -> Tracks:
-    """From the header, so it takes a moment however large the file is."""
+    """Reads only the header, so it takes a moment however large the file is."""
     with video.open_video(path) as (container, picture):
         sound = list(container.streams.audio)
         start = float((picture.start_time or 0) * picture.time_base)

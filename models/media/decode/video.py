@@ -10,6 +10,7 @@ import struct
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from ... import limits
 from ...utils.units import format_time
 from ..footage import start_time
 from ..source import Source, UnreadableError
-from . import fields
 from .colour import Space
 from .metadata import SIDEWAYS, Turn
 from .timestamps import TimestampRepair, between_stamps, pauses
@@ -39,6 +39,8 @@ TURNS = {  # by the signs of the display matrix
     (0, 1, 1, 0): Turn.TRANSPOSE,
     (0, -1, -1, 0): Turn.TRANSVERSE,
 }
+
+PROGRESSIVE = 1  # FFmpeg's field orders above this are interlaced
 
 
 @contextlib.contextmanager
@@ -106,7 +108,22 @@ def origin(path: Path) -> float:
 def is_interlaced(path: Path) -> bool:
     with open_video(path) as (container, stream):
         first = next(_all_frames(container, stream), None)
-        return first is not None and fields.is_interlaced(first, stream)
+        return first is not None and is_interlaced_frame(first, stream)
+
+
+def is_interlaced_frame(frame: Any, stream: Any) -> bool:
+    """Such a frame's lines show two moments by turns. Some codecs mark each frame, and else the container tells."""
+    return bool(frame.interlaced_frame or stream.codec_context.field_order > PROGRESSIVE)
+
+
+def deinterlace(frame: Any) -> Any:
+    """Shows the first field's moment alone. It needs no neighbouring frame, and keeps the detail of what is at rest."""
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
+    graph.link_nodes(source, graph.add("yadif"), graph.add("buffersink")).configure()
+    graph.push(frame)
+    graph.push(None)
+    return graph.pull()
 
 
 def probe(path: Path, longest: float, alive: Callable[[], None], track: int | None = None) -> Source:
@@ -180,7 +197,7 @@ def _scan(
     longest: float,
     alive: Callable[[], None],
 ) -> tuple["array[float]", list[tuple[float, int]], float, bool]:
-    """Each frame's time; each keyframe's time and packet; where the longest stream ends; whether the end is torn.
+    """Finds the frames' times, the keyframes' times and packets, the longest stream's end, and any torn end.
 
     With a `step`, the container's stamps are missing or in decoding order, and frames are counted instead.
     """

@@ -53,7 +53,7 @@ def spread(media: Media, count: int, group: int = 1) -> tuple[int, ...]:
 
 
 def _with_short_pauses(source: Source, frames: range, count: int) -> Callable[[int], float]:
-    """Each frame's time, with every long pause cut down to the distance between two of the `count` frames."""
+    """Gives each frame's time, with every long pause cut down to the distance between two of the `count` frames."""
     times, pauses = source.times, [frame for frame in source.pauses if frame in frames[:-1]]
     if not pauses:
         return times.__getitem__

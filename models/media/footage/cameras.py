@@ -10,15 +10,15 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 
 from ...conversation import Attachment
 from ...notes import Note
-from ...utils.time_of_day import DAY, comparable, from_iso, has_date
-from . import clock_change, names, start_time
+from ...utils.time_of_day import DAY, as_clock, comparable, from_iso, has_date, instants, is_near_clock_change
+from . import names, start_time
 from .names import gopro_chapter
-from .overlaps import Clip, camera_names, grouped, shared_start
+from .overlaps import SLACK, Clip, camera_names, grouped, shared_start
 from .start_time import Reading
 
 # Folders that tell why a recording was kept, or where a memory card put it, and not by which camera.
@@ -33,6 +33,8 @@ TIMES = re.compile(
     re.IGNORECASE,
 )
 EVENT = re.compile(r"20\d\d-\d\d-\d\d_\d\d-\d\d-\d\d\D.*")  # the folder of a Tesla's event, with a remark added
+
+OVERRUN = timedelta(seconds=15)  # by which clips of motion overlap, since each begins a little early
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def arrange(
     for folder, numbers in grouped(range(len(files)), folders.__getitem__).items():
         split = names.split([paths[number] for number in numbers], [readings[number] for number in numbers])
         clips = [
-            Clip(name, starts[number], 0.0 if clock_change.is_ambiguous(readings[number].clock) else seconds[number])
+            Clip(name, starts[number], 0.0 if _is_ambiguous(readings[number].clock) else seconds[number])
             for number, name in zip(numbers, split, strict=True)
         ]
         for number, name, camera in zip(numbers, split, camera_names(clips), strict=True):
@@ -76,7 +78,7 @@ def arrange(
             labels[number] = "/".join([os.path.dirname(paths[number]), *name.pieces(), *name.pieces([0])])
     groups = []
     for camera, numbers in grouped(range(len(files)), cameras.__getitem__).items():
-        clocks = clock_change.settled([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
+        clocks = _across_clock_change([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
         groups.append([Placed(*files[n], clock, camera, camera) for n, clock in zip(numbers, clocks, strict=True)])
     if len(groups) == 1:
         groups = [[replace(one, camera="", label=label) for one, label in zip(groups[0], labels, strict=True)]]
@@ -171,3 +173,56 @@ def _in_order(videos: list[Placed], first: Placed | None) -> list[Placed]:
         starts = dict(zip(map(id, usual), _in_seconds([one.clock for one in usual]), strict=True))
         usual.sort(key=lambda one: starts[id(one)] or 0.0)
     return usual + [one for one in videos if _kind_of_time(one) != kind]
+
+
+def _is_ambiguous(clock: str) -> bool:
+    """Whether a time of day falls in the hour that is repeated, with nothing to say in which pass."""
+    return _is_unsettled(clock) and len(instants(from_iso(clock))) > 1
+
+
+def _is_unsettled(clock: str) -> bool:
+    moment = from_iso(clock) if clock else None
+    return bool(moment and has_date(moment) and not moment.tzinfo and is_near_clock_change(moment))
+
+
+def _across_clock_change(clocks: Sequence[str], lengths: Sequence[float]) -> list[str]:
+    """Gives one camera's clocks as instants, if it followed a change to or from summer time.
+
+    It did if it has no file in the hour that is skipped, or goes twice through the hour that is repeated.
+    """
+    result = list(clocks)
+    moments = {number: from_iso(clock) for number, clock in enumerate(clocks) if _is_unsettled(clock)}
+    nights = grouped(sorted(moments, key=moments.__getitem__), lambda n: (moments[n] + 2 * DAY).astimezone().tzinfo)
+    for numbers in nights.values():
+        starts = [moments[number] for number in numbers]
+        second = _second_pass(starts, [lengths[number] for number in numbers])
+        before, after = ((starts[0] + way * 2 * DAY).astimezone().utcoffset() or timedelta() for way in (-1, 1))
+        if second if after < before else all(map(instants, starts)):
+            for place, number in enumerate(numbers):
+                result[number] = as_clock(instants(starts[place])[-1 if place in second else 0])
+    return result
+
+
+def _second_pass(starts: list[datetime], lengths: list[float]) -> set[int]:
+    """Tells which of the files, in the order of their names, were recorded after the clocks went back.
+
+    A run of files was, if it begins in the repeated hour, and does so during another run or just as that one ends.
+    """
+    ends = [start + timedelta(seconds=length) for start, length in zip(starts, lengths, strict=True)]
+    slack = timedelta(seconds=SLACK)
+    runs: list[list[int]] = []
+    for place, start in enumerate(starts):
+        if run := next((run for run in reversed(runs) if abs(ends[run[-1]] - start) <= slack), None):
+            run.append(place)
+        else:
+            runs.append([place])
+    second: set[int] = set()
+    for run in runs:
+        start = starts[run[0]]
+        if len(passes := instants(start)) < 2:
+            continue
+        others = [other for other in runs if other is not run and other[0] not in second]
+        is_during = any(starts[other[0]] < start < ends[other[-1]] - OVERRUN for other in others)
+        if is_during or any(abs(ends[other[-1]] - (passes[1] - passes[0]) - start) <= slack for other in others):
+            second.update(run)
+    return second

@@ -22,7 +22,7 @@ class Gap:
 
 
 class Coverage:
-    """Its lists are in the order of the recordings."""
+    """When each camera recorded. The lists are in the order of the recordings."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
         self.recordings, self.starts = recordings, starts(recordings)
@@ -58,8 +58,8 @@ class Coverage:
         places: list[float] = []
         ends = dict.fromkeys(self.cameras, 0.0)
         for one, start, follows_on in zip(self.recordings, self.starts, self.follows_on, strict=True):
-            is_told = start and not (follows_on and one.clock_source == "metadata")
-            places.append(self.place_of(start) if start and is_told else ends[one.camera])
+            has_own_clock = start and not (follows_on and one.clock_source == "metadata")
+            places.append(self.place_of(start) if start and has_own_clock else ends[one.camera])
             ends[one.camera] = places[-1] + one.duration
         return places
 

@@ -38,7 +38,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def camera_names(clips: Sequence[Clip]) -> list[str]:
-    """Each clip's camera. It is empty if there is only one, and for an odd file that tells of none."""
+    """Gives each clip's camera. It is empty if there is only one, and for an odd file that tells of none."""
     found: dict[Clip, Pieces] = {}
     for alike in grouped(clips, lambda clip: clip.name.shape).values():
         found |= _told_apart(alike)

@@ -58,7 +58,7 @@ class Recording:
 
 
 def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = (), first_clock: str = "") -> list[Recording]:
-    """One for each video. `named` has each one's time of day by its name, and its camera, where those are known.
+    """Makes a recording of each video. `named` has the time of day in each name, and the camera, where known.
 
     Several time ranges of one file are one recording, and so they share a place on the timeline. `first_clock` is
     the time of day of the earliest frame, if the user gave it.
@@ -91,13 +91,13 @@ def _is_next_chapter(before: Media, media: Media) -> bool:
 
 
 def distinct(recordings: Sequence[Recording]) -> list[Recording]:
-    """In the order of the timeline, and each once, though several time ranges of its file may have been given."""
+    """Gives each recording once, in the order of the timeline, though several ranges of it may have been given."""
     firsts = {(one.start, one.end): one for one in reversed(recordings)}
     return [firsts[place] for place in sorted(firsts)]
 
 
 def number_at(recordings: Sequence[Recording], time: float) -> int:
-    """Of the one that holds a moment of the timeline, or else of the last. They must be as `distinct` gives them."""
+    """Finds the recording that holds a moment, or else the last. They must be as `distinct` gives them."""
     return bisect.bisect(recordings, time, hi=len(recordings) - 1, key=lambda one: one.end)
 
 
@@ -174,7 +174,7 @@ def _shows_gap(before: Recording, one: Recording, step: timedelta) -> bool:
 
 
 def starts(recordings: Sequence[Recording]) -> list[datetime | None]:
-    """On one calendar. A time without a date is put nearest to the end of the file before it, so midnight is passed.
+    """Puts the starts on one calendar. One without a date goes nearest to the end of the file before it.
 
     Another camera's first is put nearest to the middle of the first camera's footage.
     """
@@ -195,7 +195,7 @@ def say_clock(clock: str, source: str) -> Text:
 
 
 def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> list[Text]:
-    """Where the times of day came from: one note for each run of files that have theirs from the same source."""
+    """Says where the times of day came from, in a note for each run of files with the same source."""
     notes = []
     begin = earliest(recordings)
     for source, group in itertools.groupby([*recordings[begin:], *recordings[:begin]], lambda one: one.clock_source):

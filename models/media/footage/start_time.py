@@ -137,7 +137,7 @@ def _fields(match: re.Match[str]) -> dict[str, str | None]:
 
 
 def _folders_date(path: str) -> dict[str, str | None]:
-    """Of the nearest folder that is named for a day."""
+    """Gives the date of the nearest folder that is named for a day."""
     dates = [match.groupdict() for match in IN_FOLDER.finditer(path.rpartition("/")[0])]
     return next((fields for fields in reversed(dates) if from_fields(fields)), {})
 

@@ -36,7 +36,7 @@ LEAST = 1e-3  # seconds
 
 
 class TimeRange(NamedTuple):
-    """As it was typed. It runs across several videos, and gives each its part."""
+    """A time range as it was typed. It runs across several videos, and gives each its part."""
 
     start: Bound = None
     end: Bound = None
@@ -57,7 +57,7 @@ class TimeRange(NamedTuple):
         return all(bound is None or elapsed(bound) is not None for bound in self)
 
     def in_each_file(self) -> dict[str, float | None]:
-        """As the `start` and `end` of a Selection, for files that are asked about one by one."""
+        """Gives the `start` and `end` of a Selection, for files that are asked about one by one."""
         if not self.is_elapsed:
             raise UserError("A batch counts its time range from each video's first frame. Give a time such as 1:30.")
         return {"start": elapsed(self.start), "end": elapsed(self.end)}
@@ -87,7 +87,7 @@ def format_bound(bound: Bound) -> str:
 
 
 def elapsed(bound: Bound) -> float | None:
-    """As seconds from the first frame, if it can be read so."""
+    """Gives a time as seconds from the first frame, if it can be read so."""
     if not isinstance(bound, str):
         return bound
     with contextlib.suppress(ValueError):
