@@ -13,9 +13,9 @@ from cli import flags
 from cli.terminal import err, out, print_json
 from models.errors import UserError, printable
 from models.settings import Settings
-from webapp.auth import closure, usage, user_data
+from webapp.auth import usage, user_data
 from webapp.auth.access import auth_owner
-from webapp.auth.accounts import Accounts
+from webapp.auth.accounts import Accounts, record_closed
 from webapp.auth.database import Database
 
 LONGEST_PASSWORD = 1024
@@ -53,7 +53,7 @@ def _users(arguments: argparse.Namespace, folder: Path) -> None:
             said = f"Conversations that {name} now has from browsers: {len(owners)}."
         case "open":
             accounts.reopen()
-            closure.record(folder, False)
+            record_closed(folder, False)
             said = "The server is open to all again, unless --auth or --api-key closes it."
     if said:
         print(said, file=sys.stderr)
@@ -65,7 +65,7 @@ def _add(accounts: Accounts, folder: Path, name: str) -> str:
     accounts.check_new(name)
     earlier, was_closed = auth_owner(name), accounts.roster().closed
     owner = accounts.add(name, _read_password(), earlier if user_data.exist(folder, earlier) else None)
-    closure.record(folder, True)
+    record_closed(folder, True)
     said = f"Added {name} to {folder}."
     if (operator := accounts.roster().operator) and operator.owner == owner:
         said += f" As the first account, {name} is the operator, unless the server's --operator names others."

@@ -17,7 +17,7 @@ from models.errors import UserError, gist
 from models.output import check_replaceable, replacing
 from models.settings import Serving, Settings
 from models.utils.units import format_size
-from webapp.store.folder import OWN_FOLDERS, SAVED_FILES
+from webapp.store.files import OWN_FOLDERS, SAVED_FILES
 
 LOCK_SECONDS, MEMBERS_CHECKED = 30, 100
 MEMBER = re.compile(r"files(/[0-9a-f]{32}(/.+)?)?|(shardchat|people)\.db")

@@ -15,16 +15,15 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from models.errors import UserError
 from models.utils.cache import DAY
 from models.utils.startup import lasting_imports
 from webapp import api
 from webapp.api.monitoring import Monitor
-from webapp.auth.loopback import LoopbackRedirect
-from webapp.auth.middleware import AuthMiddleware
+from webapp.auth.middleware import AuthMiddleware, LoopbackRedirect
 from webapp.chat.chats import Chats
-from webapp.http.connections import dropping_idle_readers
 from webapp.http.language import LANGUAGES, preferred
 from webapp.http.middleware import HttpMiddleware
 from webapp.http.responses import error_response
@@ -55,7 +54,7 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
         build(state, chats),
         log_level="warning",
         proxy_headers=False,
-        http=dropping_idle_readers(state.manager.settings.hang_timeout),
+        http=_dropping_idle_readers(state.manager.settings.hang_timeout),
         ws="none",
         timeout_graceful_shutdown=1,
     )
@@ -85,8 +84,8 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     # Gradio reads these as it is imported, or as an app is made.
     os.environ.update(GRADIO_TEMP_DIR=str(state.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
-        from webapp.page import clip_routes, viewer_routes
         from webapp.page import routes as page_routes
+        from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
     pages = {language: page_app(state, language) for language in LANGUAGES}
@@ -106,7 +105,7 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     app.include_router(routes.routes(state))
     app.include_router(page_routes.routes(chats))
     app.include_router(viewer_routes.routes(chats))
-    app.include_router(clip_routes.routes(chats))
+    app.include_router(viewer_routes.scan_clip_routes(chats))
     app.include_router(sign_in.routes(state))
     app.include_router(activity.routes(state))
     app.include_router(Monitor(state.manager, state.usage).routes())
@@ -154,3 +153,25 @@ async def _follow_accounts(state: AppState) -> None:
         if removed := access.removed - forgotten:
             forgotten |= removed
             await asyncio.to_thread(state.manager.forget, removed)
+
+
+def _dropping_idle_readers(seconds: float) -> type[asyncio.Protocol]:
+    """Drops an API client that has stopped reading its answer. Uvicorn by itself would wait for it for ever.
+
+    A video player stops reading while it is paused, so the page's connections are left alone.
+    """
+
+    class Protocol(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            if self.scope and "/v1/" in self.scope["path"]:
+                self._timer = self.loop.call_later(seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._timer:
+                self._timer.cancel()
+
+    return Protocol

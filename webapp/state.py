@@ -9,11 +9,21 @@ from models.errors import UserError
 from models.serving.manager import MakeBackend, Manager, make_backend
 from models.settings import Generation, Serving, Settings
 from models.utils.scratch import Scratch
-from webapp.auth import closure, database, usage
+from webapp.auth import database, usage
 from webapp.auth.access import NOBODY, Access
+from webapp.auth.accounts import check_not_lost, record_closed
 from webapp.store.conversation import File
-from webapp.store.files import Attachments, Uploads
-from webapp.store.folder import FILE_FOLDERS, OWN_FOLDERS, SAVED_FILES, UNSAVED_FILES, UPLOADS, Store, make_private
+from webapp.store.files import (
+    FILE_FOLDERS,
+    OWN_FOLDERS,
+    SAVED_FILES,
+    UNSAVED_FILES,
+    UPLOADS,
+    Attachments,
+    Store,
+    Uploads,
+    make_private,
+)
 from webapp.store.history import DATABASE, History
 from webapp.store.media_dirs import MediaDirs
 
@@ -38,14 +48,15 @@ class AppState:
         for data in (self.folder, serving.data_dir.expanduser()):  # they differ with --no-history
             self.media.keep_private(data / name for name in (*OWN_FOLDERS, DATABASE, database.FILE))
         self.access = Access(serving, self.folder)
-        closure.check(serving.data_dir.expanduser(), roster := self.access.roster.value)
+        roster = self.access.roster.value
+        check_not_lost(serving.data_dir.expanduser(), roster)
         self.uploads = Uploads(self.folder / UPLOADS)
         self.unsaved = self.saved = Store(History(None), Attachments(self.folder / UNSAVED_FILES), lasts=False)
         if not serving.no_history:
             history = History(self.folder / DATABASE, self._duration_of)
             self.saved = Store(history, Attachments(self.folder / SAVED_FILES, history.owner_of), lasts=True)
             if roster.closed:
-                closure.record(self.folder, True)
+                record_closed(self.folder, True)
             if strays := self.saved.attachments.conversations() - set(self.saved.history.owners()):
                 log.warning(
                     "%s has the attachments of %d conversations that the database does not hold. They are kept.",

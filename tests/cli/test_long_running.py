@@ -25,8 +25,8 @@ from tests.support.program import ROOT, Server, asking, part, refused, run_json,
 from tests.support.scripted import InProcess
 from tests.support.tab import Tab, picked
 from webapp.chat.chats import Chats
+from webapp.http import bodies
 from webapp.page import gradio_internals
-from webapp.store import disk_space
 
 
 def configured(*words):
@@ -207,7 +207,7 @@ def test_old_conversations_go_with_their_files_unless_they_are_in_use(serve, scr
 def test_an_upload_that_would_fill_the_disk_is_refused(serve, tmp_path, monkeypatch):
     server, big = serve(), tmp_path / "big.mp4"
     big.write_bytes(bytes(3 << 20))
-    usage = SimpleNamespace(total=1 << 40, free=disk_space.SPARE_BYTES + (1 << 20))
+    usage = SimpleNamespace(total=1 << 40, free=bodies.SPARE_BYTES + (1 << 20))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     page = server.http.post(gradio_internals.UPLOAD_ROUTE, files={"files": ("big.mp4", big.read_bytes())})
     body = {"model": "any", "messages": [asking("What?", part(big, "video"))]}

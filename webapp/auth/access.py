@@ -18,8 +18,7 @@ from models.errors import UserError
 from models.notes import Text
 from models.settings import Serving
 from webapp.auth.accounts import KEY, Account, Roster, read_roster
-from webapp.auth.database import Database
-from webapp.auth.latest import Latest
+from webapp.auth.database import CachedRead, Database
 from webapp.auth.passwords import Throttle, Verifier
 from webapp.auth.sessions import Sessions, read_sessions, session_id
 from webapp.http import logs
@@ -59,9 +58,9 @@ class Access:
     def __init__(self, serving: Serving, folder: Path) -> None:
         """Accounts are those of --data-dir. Sessions go to `folder`, which is another with --no-history."""
         self.serving = serving
-        self.roster = Latest(Database(serving.data_dir), read_roster)
+        self.roster = CachedRead(Database(serving.data_dir), read_roster)
         self.sessions = Sessions(Database(folder, lambda: self.roster.value.closed and not serving.no_history))
-        self._sessions = Latest(self.sessions.database, read_sessions)
+        self._sessions = CachedRead(self.sessions.database, read_sessions)
         self._verifier, self._throttle = Verifier(), Throttle()
         self._users = [Login(name := pair.partition(":")[0], auth_owner(name), pair) for pair in serving.auth]
         self._keys = [Login(f"(key-{number})", "", key) for number, key in enumerate(serving.api_key, start=1)]
@@ -102,7 +101,7 @@ class Access:
             if name is not None and login is None:
                 is_known = name in roster.accounts or any(one.name == name for one in self._users)
                 login = await self._throttle.attempt(
-                    name * is_known, _source(request), lambda: self._by_password(name, secret, roster)
+                    name if is_known else "", _source(request), lambda: self._by_password(name, secret, roster)
                 )
             elif login and not login.owner:  # a user of --auth may have the key for a password
                 login = self._by_flag(name or "", secret) or login
@@ -164,7 +163,7 @@ class Access:
         return _is_local(request, self.serving) and self._users[:1] in ([], [login])
 
     def sender(self, owner: str, scope: str) -> Sender:
-        """Of the request at hand. A scan that resumes by itself has none, so it goes by its owner."""
+        """Gives the sender of the request at hand. A scan that resumes by itself has none, so it goes by its owner."""
         if (sender := SENDER.get()) and sender.user:
             return replace(sender, scope=scope)
         names = {one.owner: one.name for one in (*self.roster.value.accounts.values(), *self.roster.value.removed)}

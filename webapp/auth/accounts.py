@@ -5,16 +5,19 @@ import secrets
 import sqlite3
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from argon2 import PasswordHasher
 
 from models.errors import UserError
-from webapp.auth.database import Database
+from webapp.auth.database import FILE, Database
+from webapp.store.history import DATABASE, History
 
 HASHER = PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)  # Argon2id as OWASP advises it
 ACCOUNT, OPERATOR = "account:", "operator:"  # how an account's owner begins, and the flag that names the operator's
 NAME = re.compile(r"\w[\w.@+-]{0,63}")
 KEY = re.compile(r"sk-([0-9a-f]{12})[0-9a-f]{40}")  # its id, by which its hash is found, and then its secret
+ACCESS_ROW = "access"  # among the settings in shardchat.db
 
 
 @dataclass(frozen=True)
@@ -126,3 +129,25 @@ def _owner(db: sqlite3.Connection, name: str) -> str:
     for (owner,) in db.execute(query, [name]) if NAME.fullmatch(name) else ():
         return str(owner)
     raise UserError("There is no account '{name}'. `users list` shows those that there are.", name=name)
+
+
+def record_closed(folder: Path, is_closed: bool) -> None:
+    """Records in shardchat.db too whether the server is closed, so that losing people.db does not open it."""
+    history = History(folder / DATABASE)
+    if history.settings(ACCESS_ROW).get("closed") != is_closed:
+        with history.change_settings(ACCESS_ROW) as saved:
+            saved["closed"] = is_closed
+
+
+def check_not_lost(folder: Path, roster: Roster) -> None:
+    """Refuses a roster that has lost its accounts. Where nothing is recorded, their conversations show them."""
+    if roster.closed or not (folder / DATABASE).is_file():
+        return
+    history = History(folder / DATABASE)
+    if history.settings(ACCESS_ROW).get("closed", not roster.removed and history.has_owners(ACCOUNT)):
+        raise UserError(
+            "Accounts have closed this server, but {path} is missing or has lost them, so it does not start. "
+            "Restore that file from a backup, make new accounts with `users add`, or open the server to all with "
+            "`users open`.",
+            path=folder / FILE,
+        )

@@ -5,21 +5,55 @@ import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from models.errors import UserError
-from webapp.auth.access import BROWSER, COOKIE, Access, browser_owner
-from webapp.auth.loopback import LoopbackRedirect
+from models.settings import Serving
+from models.utils.lru import Lru
+from webapp.auth.access import BROWSER, COOKIE, Access, browser_owner, is_relayed
 from webapp.http import logs
 from webapp.http.middleware import SENDER
 
 HEALTH_ROUTES = ("/health", "/ready")  # these answer anyone, and tell more to one who has a credential
 TAB_HEADER = "x-shardchat-visitor"  # the tag of whoever opened the tab that asks
 COOKIE_SECONDS = 400 * 86400  # the most that browsers allow
+LOOPBACK = "127.0.0.1"
+TICKET_FIELD = "from"
 log = logging.getLogger("shardchat")
+
+
+class LoopbackRedirect:
+    """Leads `localhost` to `127.0.0.1`. A browser keeps separate cookies for the two, and so two histories."""
+
+    def __init__(self, serving: Serving, hand_over: Callable[[str, str], object]) -> None:
+        """`hand_over` gives one owner's conversations to another."""
+        self._is_reachable = serving.host in (LOOPBACK, "localhost", "0.0.0.0") and not serving.root_path
+        self._hand_over = hand_over
+        self._earlier_owners = Lru[str](1000)
+
+    async def redirect(self, request: Request) -> Response | None:
+        """Redirects a browser that opens the page. What it has stored under `localhost` follows it, by a ticket."""
+        headers, url = request.headers, request.url
+        is_opening = (
+            "text/html" in headers.get("accept", "") and headers.get("sec-fetch-dest", "document") == "document"
+        )
+        if not (self._is_reachable and is_opening and url.path == "/") or is_relayed(request):
+            return None
+        if url.hostname == "localhost":
+            if owner := browser_owner(request):
+                self._earlier_owners.put(ticket := secrets.token_hex(16), owner)
+                url = url.include_query_params(**{TICKET_FIELD: ticket})
+            return RedirectResponse(url.replace(hostname=LOOPBACK), 303)
+        if TICKET_FIELD not in request.query_params:
+            return None
+        if earlier := self._earlier_owners.get(ticket := request.query_params[TICKET_FIELD]):
+            self._earlier_owners.put(ticket, "")
+            await run_in_threadpool(self._hand_over, earlier, BROWSER + request.scope["browser"])
+        return RedirectResponse(url.remove_query_params(TICKET_FIELD), 303)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ log = logging.getLogger("shardchat")
 
 
 @dataclass
-class Row:
+class DailyUsage:
     user: str
     day: str  # in the server's time zone
     requests: int = 0
@@ -27,26 +27,26 @@ class Row:
     seconds: float = 0.0
 
 
-def rows(database: Database, since: str = "") -> list[Row]:
-    """The latest day first."""
+def rows(database: Database, since: str = "") -> list[DailyUsage]:
+    """Gives the usage since a day, the latest day first."""
     query = (
         "SELECT user, day, requests, prompt_tokens, completion_tokens, round(seconds, 6) FROM usage"
         " WHERE day >= ? ORDER BY day DESC, user"
     )
     with database.transaction(writes=False) as db:
-        return [Row(*row) for row in db.execute(query, [since])]
+        return [DailyUsage(*row) for row in db.execute(query, [since])]
 
 
 class Recorder:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._unwritten: dict[tuple[str, str], Row] = {}
+        self._unwritten: dict[tuple[str, str], DailyUsage] = {}
         self._changed, self._closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def record(self, user: str, prompt_tokens: int, completion_tokens: int, seconds: float) -> None:
-        self._add(Row(user, date.today().isoformat(), 1, prompt_tokens, completion_tokens, seconds))
+        self._add(DailyUsage(user, date.today().isoformat(), 1, prompt_tokens, completion_tokens, seconds))
 
     def close(self) -> None:
         with self._changed:
@@ -54,9 +54,9 @@ class Recorder:
             self._changed.notify()
         self._thread.join()
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: DailyUsage) -> None:
         with self._changed:
-            total = self._unwritten.setdefault((row.user, row.day), Row(row.user, row.day))
+            total = self._unwritten.setdefault((row.user, row.day), DailyUsage(row.user, row.day))
             total.requests += row.requests
             total.prompt_tokens += row.prompt_tokens
             total.completion_tokens += row.completion_tokens

@@ -6,8 +6,7 @@ from models.errors import UserError
 from models.settings import CACHE
 from models.utils.cache import Cache
 from webapp.auth.access import BROWSER
-from webapp.store.files import Attachments, Uploads
-from webapp.store.folder import SAVED_FILES, UPLOADS
+from webapp.store.files import SAVED_FILES, UPLOADS, Attachments, Uploads
 from webapp.store.history import DATABASE, History, preferences_row
 
 

@@ -36,7 +36,7 @@ from webapp.store.conversation import TITLE_LENGTH, Conversation, Entry, File, S
 from webapp.store.files import EXPIRY_SECONDS
 from webapp.store.history import GoneError
 
-FIRST_LOOK_SECONDS = 30  # within which a tab that asked comes to watch
+FIRST_POLL_SECONDS = 30  # within which a tab that asked comes to watch
 
 
 class Chats:
@@ -129,7 +129,7 @@ class Chats:
                 stored.add(Entry(id=attempt.entry, parent=stored.head, role="assistant", text="", scan=asked))
                 self.state.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
                 self.scans.store(owner, conversation, attempt.entry).save(Timeline(find=options.find))
-            self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
+            self.keep_open(owner, conversation, FIRST_POLL_SECONDS)
             self.scans.begin(owner, conversation, attempt.entry, asked)
         self.state.uploads.discard(owner, [file.path for file in draft.files])
 
@@ -176,7 +176,7 @@ class Chats:
             answer = self.state.manager.submit(request, prefetch)
             job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes, afterwards)
             self.answers.start(job)
-            self.keep_open(owner, conversation, FIRST_LOOK_SECONDS)
+            self.keep_open(owner, conversation, FIRST_POLL_SECONDS)
 
     def load(self, owner: str, conversation: str) -> Conversation:
         if (stored := self.state.store(owner).history.load(owner, conversation)) is None:

@@ -29,7 +29,7 @@ def configure(level: str) -> None:
 
 
 def quoted(value: str) -> str:
-    """So that it cannot pass for further fields."""
+    """Quotes a value, so that a space in it cannot start a new log field."""
     value = value[:LONGEST_NAME]
     return value if re.fullmatch(r"[\w.@+:()-]+", value) else json.dumps(value)
 

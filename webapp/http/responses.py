@@ -1,6 +1,8 @@
-"""The API's wording of notes and errors, and errors in OpenAI's shape."""
+"""What many routes' responses share: errors in OpenAI's shape, and the names of downloads."""
 
+import re
 from typing import Any
+from urllib.parse import quote
 
 from starlette.responses import JSONResponse
 
@@ -12,6 +14,7 @@ STATUS = {"forbidden": 403, "too_large": 413, "busy": 429, "unavailable": 503}
 SAME_NAME = "temperature top_p top_k repetition_penalty presence_penalty frequency_penalty seed sampling speech"
 OF_A_PART = "pages crop fps max_frames max_pixels"
 FIELDS = {name: name for name in f"{SAME_NAME} {OF_A_PART}".split()} | {"max_new_tokens": "max_tokens"}
+LONGEST_STEM = 200  # bytes; file systems allow 255 for the whole name
 
 
 def as_chat_field(name: str, value: str) -> str | None:
@@ -40,3 +43,23 @@ def error_response(status: int, message: str, code: str) -> JSONResponse:
 
 def refusal(error: UserError, terms: Terms = as_chat_field) -> JSONResponse:
     return error_response(STATUS.get(error.code, 400), error.text.worded(terms), error.code)
+
+
+def download_headers(name: str) -> dict[str, str]:
+    """Gives the header that names a download. A client that knows only ASCII gets the plain form."""
+    name = re.sub(r"[\x00-\x1f\x7f-\x9f/\\\ud800-\udfff]", "_", name).strip() or "file"
+    plain = re.sub(r"[^A-Za-z0-9 ._()-]", "_", name)
+    return {"content-disposition": f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quote(name, safe='')}"}
+
+
+def download_name(original: str, details: list[str], ending: str) -> str:
+    """Names a part of a file: `door_0m12.4s.jpg` for a frame of `door.mp4`."""
+    stem = re.sub(r"(?<=.)\.\w{1,5}$", "", original).encode(errors="replace")[:LONGEST_STEM].decode(errors="ignore")
+    return "_".join([stem, *details]) + ending
+
+
+def time_in_name(seconds: float) -> str:
+    """Writes a time without colons, which Windows does not allow in a name."""
+    minutes, hundredths = divmod(round(seconds * 100), 6000)
+    rest = f"{hundredths / 100:05.2f}".rstrip("0").rstrip(".") + "s"
+    return f"{minutes // 60}h{minutes % 60:02d}m{rest}" if minutes >= 60 else f"{minutes}m{rest}"

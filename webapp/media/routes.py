@@ -9,9 +9,8 @@ from starlette.responses import FileResponse, JSONResponse, Response
 
 from models.conversation import Attachment
 from models.errors import UserError
-from webapp.http import downloads
 from webapp.http.language import translator_for
-from webapp.http.responses import error_response
+from webapp.http.responses import download_headers, error_response
 from webapp.media import previews
 from webapp.state import AppState
 
@@ -43,7 +42,7 @@ def routes(state: AppState) -> fastapi.APIRouter:
             return None
         kind = TYPES.get(Path(name).suffix, "application/octet-stream")
         stored = None if ending else state.store(owner).history.load(owner, conversation)
-        named = downloads.named(known.name) if stored and (known := stored.files().get(file)) else {}
+        named = download_headers(known.name) if stored and (known := stored.files().get(file)) else {}
         return FileResponse(path, media_type=kind, headers=named)
 
     def find(owner: str, conversation: str, file: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""The message box as the server sees it: a preview of each file, and what the typed range chooses of which."""
+"""The message box as the server sees it: each file's preview, what the typed range chooses, and the prefetch."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 
+from models.conversation import Reply
 from models.errors import UserError
 from models.media.source import Media
 from models.utils.units import format_time
@@ -14,7 +15,7 @@ from webapp.chat.chats import Chats
 from webapp.media import sidecars
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
-from webapp.page import gradio_internals
+from webapp.page import gradio_internals, saved_settings
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
 from webapp.store.conversation import Entry, File
@@ -23,7 +24,7 @@ PREVIEW_EDGE = 320
 NAMES_IN_CHIP = 3
 
 
-class BoxLook(BaseModel):
+class BoxPoll(BaseModel):
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     replaces: str = ""  # the question that is being edited
     files: list[DraftFile] = Field([], fail_fast=True)
@@ -35,7 +36,7 @@ class BoxView:
     chats: Chats
     view: Templates
 
-    def look(self, owner: str, box: BoxLook) -> dict[str, Any]:
+    def poll(self, owner: str, box: BoxPoll) -> dict[str, Any]:
         """It goes the way that sending would, so the chips show just what the model would be given.
 
         Each file's `selection` includes its part of the typed range, and `chip` shows whatever is left of that.
@@ -64,7 +65,7 @@ class BoxView:
             previews.append({"html": html, "selection": selection, "problem": self.view.t(problems.get(number, ""))})
         return {"files": previews, "chip": chip}
 
-    def _apply_range(self, owner: str, box: BoxLook, question: Entry) -> str:
+    def _apply_range(self, owner: str, box: BoxPoll, question: Entry) -> str:
         """Returns the chip for what the range chooses of earlier files, or for why it cannot be used."""
         if not box.range:
             return ""
@@ -111,3 +112,26 @@ class BoxView:
             return data | {"selection": asdict(file.selection)}
 
         return {"text": draft.text, "files": [in_the_box(file) for file in draft.files], "range": dict(draft.range)}
+
+
+class PrefetchPoll(BoxPoll):
+    box_key: str = Field(max_length=64)
+    generation: dict[str, Any] | None = None  # as an action has it
+
+
+@dataclass(frozen=True)
+class PrefetchView:
+    chats: Chats
+    view: Templates
+
+    def poll(self, owner: str, poll: PrefetchPoll) -> dict[str, Any]:
+        generation = saved_settings.generation_of(self.chats.state, owner, poll.generation)
+        draft = Draft(files=poll.files, range=poll.range)
+        box = self.chats.box(owner, poll.conversation, poll.replaces, draft, generation)
+        answer = self.chats.prefetches.follow(owner, poll.box_key, box)
+        if answer is None:
+            return {"html": "", "working": False}
+        if answer.outcome is None:
+            return {"html": self.view["box"].reading_ahead(answer.progress), "working": True}
+        is_ready = isinstance(answer.outcome, Reply) and answer.outcome.finish_reason == "stop"
+        return {"html": self.view["box"].read_ahead() if is_ready else "", "working": False}

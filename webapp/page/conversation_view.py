@@ -1,19 +1,28 @@
-"""A conversation's messages as HTML, of which a tab is sent only those that it lacks."""
+"""What a tab is told of its conversation at each poll: only what has changed, so an idle poll is always cheap."""
 
 import hashlib
+import threading
+import weakref
 from collections import defaultdict
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
+from models.notes import Text, two_sentences
 from models.selection import Selection
-from webapp.page import seen
+from webapp.chat.answer import AnswerJob
+from webapp.chat.chats import Chats
+from webapp.page import plan_view, seen
+from webapp.page.form import shown
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
+from webapp.page.markdown import IncrementalMarkdown
 from webapp.store.conversation import Conversation, Entry, File
 
 PICTURE_EDGE = 1400  # at which a page can be read
 CHANGING = 2  # the last question and its answer, whose buttons change with the next message
+VISIBLE_SECONDS, HIDDEN_SECONDS = 10, 180  # within which a tab polls again; browsers slow a hidden tab's timers
+TITLES = 50  # that are listed at first, and that Show more adds
 
 
 class Prefix(BaseModel):
@@ -27,8 +36,8 @@ class Prefix(BaseModel):
         return cls(count=len(messages), digest=hashlib.sha256("".join(messages).encode(errors="replace")).hexdigest())
 
 
-def changes(view: Templates, stored: Conversation, path: list[Entry], busy: bool, had: Prefix) -> dict[str, Any]:
-    """`entries` replace the tab's messages from number `first` on. It gives `prefix` back with its next look."""
+def _changes(view: Templates, stored: Conversation, path: list[Entry], busy: bool, had: Prefix) -> dict[str, Any]:
+    """`entries` replace the tab's messages from number `first` on. It gives `prefix` back with its next poll."""
     messages = _messages(view, stored, path, busy)
     first = had.count if Prefix.of(messages[: had.count]) == had else 0
     return {"first": first, "entries": messages[first:], "prefix": Prefix.of(messages[:-CHANGING]).model_dump()}
@@ -56,3 +65,85 @@ def _messages(view: Templates, stored: Conversation, path: list[Entry], busy: bo
         )
         for entry in path
     ]
+
+
+class TitlesPoll(BaseModel):
+    version: str = ""
+    search: str = Field(default="", max_length=1000)
+    pages: int = Field(default=1, ge=1, le=10_000)  # of TITLES each
+
+
+class ConversationPoll(BaseModel):
+    """What a tab has already."""
+
+    conversation: str = ""
+    updated: float = 0.0
+    prefix: Prefix = Prefix()
+    writing: str = ""
+    settled: int = 0  # the blocks of that answer
+    thoughts: int = 0  # the pieces of its reasoning
+    titles: TitlesPoll = TitlesPoll()
+    everything: bool = True  # or only the conversation
+    hidden: bool = False
+
+
+class ConversationView:
+    def __init__(self, chats: Chats, view: Templates) -> None:
+        self.chats, self.state, self.view = chats, chats.state, view
+        self._markdown: weakref.WeakKeyDictionary[AnswerJob, IncrementalMarkdown] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def poll(self, owner: str, had: ConversationPoll) -> dict[str, Any]:
+        history, manager, parts = self.state.store(owner).history, self.state.manager, self.view["parts"]
+        job = self.chats.writing(owner, had.conversation)  # first, since an answer is stored before its job ends
+        updated = history.updated(owner, had.conversation) if had.conversation else None
+        news: dict[str, Any] = {}
+        if updated is None:
+            stores = (self.state.saved, self.state.unsaved)
+            is_private = had.conversation and any(one.history.holds(had.conversation) for one in stores)
+            news, job = {"conversation": "", "welcome": parts.welcome(is_private)}, None
+        elif (updated, job.entry.id if job else "") != (had.updated, had.writing):
+            if (stored := history.load(owner, had.conversation)) is None:
+                return self.poll(owner, had)
+            if job and any(entry.id == job.entry.id for entry in stored.entries):
+                job = None
+            path = stored.path(job.entry.parent if job else None)
+            news = {"conversation": stored.id, "title": stored.title, "updated": stored.updated, "head": path[-1].id}
+            news |= _changes(self.view, stored, path, bool(job), had.prefix)
+            if path[-1].error and not (path[-1].text or path[-1].reasoning or path[-1].scan):
+                news["refusal"] = self.view.t(path[-1].error)
+        if updated:
+            self.chats.keep_open(owner, had.conversation, HIDDEN_SECONDS if had.hidden else VISIBLE_SECONDS)
+        if job:
+            news["writing"] = self._answer_so_far(job, had if had.writing == job.entry.id else ConversationPoll())
+        if had.everything or "entries" in news:
+            news["parts"] = {"status": parts.status(manager), "in-use": plan_view.in_use(self.view, manager)}
+            news["loaded"] = manager.ready_at if manager.backend else 0
+            news["defaults"] = {name: shown(name, value) for name, value in manager.settings.generation}
+            news |= self._titles(owner, had)
+        return news
+
+    def _titles(self, owner: str, had: ConversationPoll) -> dict[str, Any]:
+        """A change to any conversation moves it to the top, so the latest few tell whether the list has changed."""
+        store, wanted = self.state.store(owner), had.titles
+        if not store.lasts:
+            return {}
+        state = (store.history.titles(owner, TITLES), had.conversation, wanted.search, wanted.pages)
+        if (version := hashlib.sha256(ascii(state).encode()).hexdigest()[:16]) == wanted.version:
+            return {}
+        most = wanted.pages * TITLES
+        found = store.history.titles(owner, most + 1, wanted.search)
+        html = self.view["parts"].titles(found[:most], had.conversation, len(found) > most, wanted.search.strip())
+        return {"titles": {"version": version, "html": html}}
+
+    def _answer_so_far(self, job: AnswerJob, had: ConversationPoll) -> dict[str, Any]:
+        """Only the reasoning and the blocks that the tab lacks, and the block that is still growing."""
+        with self._lock:
+            markdown = self._markdown.setdefault(job, IncrementalMarkdown())
+            markdown.catch_up(job.pieces)
+            blocks, tail = markdown.settled[had.settled :], markdown.tail
+        has_begun, thoughts = job.pieces or job.thoughts, job.thoughts[had.thoughts :]
+        below = [self.view.progress(job.progress)] if job.progress and not has_begun else []
+        if job.unsaved:
+            below.append(self.view.error(two_sentences(Text("This answer is not saved yet."), job.unsaved)))
+        return {"id": job.entry.id, "thoughts": thoughts, "blocks": blocks, "tail": tail, "below": "".join(below)}

@@ -15,7 +15,6 @@ from webapp.http import bodies
 from webapp.http.responses import error_response
 from webapp.page import gradio_internals
 from webapp.state import AppState
-from webapp.store import disk_space
 
 OWN_ROUTES = re.compile(r"/(health|ready|metrics|v1/.*|files/.*|page/.*)")  # Gradio has the others
 
@@ -33,7 +32,7 @@ class GradioGuard:
             if not gradio_internals.ROUTES.fullmatch(path):
                 return await error_response(404, "There is no such route.", "not_found")(scope, receive, send)
             receive, send = await self._inspect(request, scope["visitor"].owner, send)
-        receive = disk_space.guard(request, receive, self.state.folder, path == gradio_internals.UPLOAD_ROUTE)
+        receive = bodies.guard_disk(request, receive, self.state.folder, path == gradio_internals.UPLOAD_ROUTE)
         return await self.app(scope, receive, send)
 
     async def _inspect(self, request: Request, owner: str, send: Send) -> tuple[Receive, Send]:

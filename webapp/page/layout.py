@@ -1,6 +1,7 @@
 """The whole page in one language, as an application of its own."""
 
 import json
+from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
@@ -9,11 +10,10 @@ from models.conversation import Progress
 from models.notes import Text
 from models.tasks.clips import PAD_SECONDS
 from webapp.page import activity, gradio_internals, markdown
-from webapp.page.chat import Chat
+from webapp.page.examples import EXAMPLES
 from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
-from webapp.page.saved import Saved
-from webapp.page.widgets import html, part
+from webapp.page.widgets import html, in_browser, part, signal
 from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
@@ -25,7 +25,7 @@ def page_app(state: AppState, language: str) -> FastAPI:
     with gr.Blocks(title="ShardChat", fill_height=True, fill_width=True, analytics_enabled=False) as page:
         with gr.Sidebar(label=view.t("Conversations"), width=250, elem_id="saved"):
             part("account", view)
-            saved = Saved(view, state.saved.lasts)
+            saved = ConversationList(view, state.saved.lasts)
         with gr.Sidebar(label=view.t("Settings"), width=400, position="right", elem_id="settings"):
             panel = Panel(state, view)
         with gr.Column(elem_id="chat"):
@@ -66,7 +66,7 @@ def page_app(state: AppState, language: str) -> FastAPI:
 
 
 def _script(view: Templates, generation: list[str]) -> str:
-    """It hands the modules their options, and loads them. static/options.js describes those."""
+    """Gives the script that hands the modules their options, and loads them. static/options.js describes those."""
     t = view.t
     options = {
         "root": view.root_path,
@@ -120,3 +120,74 @@ def _script(view: Templates, generation: list[str]) -> str:
         window.shardchatOptions = {json.dumps(options)};
         window.shardchat = import({main}).then((module) => (window.shardchat = module));
     }})()"""
+
+
+class ConversationList:
+    """The left of the page lists the saved conversations, and renames, deletes and exports the open one."""
+
+    def __init__(self, view: Templates, lasts: bool) -> None:
+        t = view.t
+        in_browser(gr.Button(t("New chat"), variant="primary", size="md").click, "open('')")
+        if lasts:
+            html("titles", view["parts"].search())
+        else:
+            gr.Markdown(t("This server stores no conversations. Export one to keep it."))
+        with gr.Column(elem_id="current"):  # page.css hides it while the conversation is empty
+            self.title = gr.Textbox(label=t("Title"), max_lines=1)
+            with gr.Row():
+                rename = gr.Button(t("Rename"), size="sm", min_width=80)
+                in_browser(gr.Button(t("Delete"), size="sm", min_width=80, variant="stop").click, "remove()")
+            in_browser(gr.Button(t("Export as a report"), size="sm").click, "exportAs('html')")
+            in_browser(gr.Button(t("Export as Markdown"), size="sm").click, "exportAs('md')")
+            in_browser(gr.Button(t("Export as JSON"), size="sm").click, "exportAs('json')")
+        for event in (rename.click, self.title.submit):
+            in_browser(event, "rename(...values)", [self.title])
+
+
+class Chat:
+    """The middle of the page has the conversation and the box. The scripts in static/ work them."""
+
+    def __init__(self, view: Templates, has_media: bool) -> None:
+        t = view.t
+        with gr.Column(elem_id="scroller"):
+            part("transcript", view)
+            part("live", view)
+            with gr.Row(elem_id="examples"):
+                self.examples = [gr.Button(t(text), size="md", min_width=180) for text, _ in EXAMPLES]
+        with gr.Row(elem_id="editing"):
+            part("editing-note", view)
+            self.cancel_edit = gr.Button(t("Cancel"), size="sm", scale=0)
+        html("range", view["box"].range_fields())
+        self.box = gr.MultimodalTextbox(
+            label=t("Message"),
+            show_label=False,
+            placeholder=t("Ask anything"),
+            file_count="multiple",
+            submit_btn=t("Send"),
+            stop_btn=t("Stop"),
+            max_lines=8,
+            max_plain_text_length=10**7,  # else a long paste turns into a text file
+            autofocus=True,
+            interactive=True,
+            elem_id="box",
+        )
+        html("tools", view.render("tools", has_media=has_media))
+        self.webcam = gr.Video(
+            label=t("Record a clip"),
+            sources=["webcam"],
+            include_audio=True,  # removing it, or mirroring, would need an ffmpeg program
+            webcam_options=gr.WebcamOptions(mirror=False),
+            height=220,
+            elem_id="webcam",
+        )
+
+    def wire(self, title: gr.Textbox, generation: list[Any]) -> None:
+        fields = [self.box, title]
+        in_browser(signal("fields"), "changeFields(...values)", [*fields, *generation], [*fields, *generation])
+        in_browser(self.box.submit, "send()")
+        in_browser(self.box.change, "noteFiles(...values)", [self.box])
+        in_browser(self.box.stop, "stop()")
+        in_browser(self.cancel_edit.click, "cancelEdit()")
+        in_browser(self.webcam.change, "attachRecording(...values)", [self.webcam], [self.webcam])
+        for number, button in enumerate(self.examples):
+            in_browser(button.click, f"example({number})")

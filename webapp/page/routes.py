@@ -16,12 +16,11 @@ from webapp.http import bodies
 from webapp.http.language import LANGUAGES, preferred, translator
 from webapp.http.responses import STATUS
 from webapp.page.actions import Action, Actions
-from webapp.page.box import BoxLook, BoxView
+from webapp.page.box import BoxPoll, BoxView, PrefetchPoll, PrefetchView
+from webapp.page.conversation_view import ConversationPoll, ConversationView
 from webapp.page.html import Templates, templates_in
-from webapp.page.looking import Look, Looking
-from webapp.page.prefetch_view import PrefetchLook, PrefetchView
-from webapp.page.scan_view import ScanLook, ScanView
-from webapp.page.search_view import SearchLook, SearchView
+from webapp.page.scan_view import ScanPoll, ScanView
+from webapp.page.search_view import SearchPoll, SearchView
 
 Handler = Callable[[str, Any], dict[str, Any]]  # given the owner, and the request's body
 
@@ -47,13 +46,13 @@ def routes(chats: Chats) -> APIRouter:
                 return JSONResponse({"problem": translator(language)(problem.text)}, STATUS.get(problem.code, 400))
             return Response(answer, media_type="application/json")
 
-    # What may wait for a decoder runs on other threads than the looks, so that it cannot hold them up.
-    add("/look", Look, lambda view: Looking(chats, view).look, asyncio.to_thread)
-    add("/scan", ScanLook, lambda view: ScanView(chats.scans, view).look, asyncio.to_thread)
-    add("/search", SearchLook, lambda view: SearchView(chats.searches, view).look, run_in_threadpool)
+    # What may wait for a decoder runs on other threads than the polls, so that it cannot hold them up.
+    add("/look", ConversationPoll, lambda view: ConversationView(chats, view).poll, asyncio.to_thread)
+    add("/scan", ScanPoll, lambda view: ScanView(chats.scans, view).poll, asyncio.to_thread)
+    add("/search", SearchPoll, lambda view: SearchView(chats.searches, view).poll, run_in_threadpool)
     add("/act", Action, lambda view: Actions(chats, view).act, run_in_threadpool)
-    add("/box", BoxLook, lambda view: BoxView(chats, view).look, run_in_threadpool)
-    add("/prefetch", PrefetchLook, lambda view: PrefetchView(chats, view).look, run_in_threadpool)
+    add("/box", BoxPoll, lambda view: BoxView(chats, view).poll, run_in_threadpool)
+    add("/prefetch", PrefetchPoll, lambda view: PrefetchView(chats, view).poll, run_in_threadpool)
     return router
 
 

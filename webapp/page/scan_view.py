@@ -19,7 +19,7 @@ from webapp.store.conversation import stale
 NAMES_SHOWN = 3
 
 
-class ScanLook(BaseModel):
+class ScanPoll(BaseModel):
     """What a tab has of a scan already."""
 
     conversation: str = Field(pattern=r"^[0-9a-f]{1,32}$")
@@ -34,8 +34,8 @@ class ScanView:
     scans: Scans
     view: Templates
 
-    def look(self, owner: str, had: ScanLook) -> dict[str, Any]:
-        """Only what the tab lacks, so that a look at a long scan is as small as one at a short scan."""
+    def poll(self, owner: str, had: ScanPoll) -> dict[str, Any]:
+        """Only what the tab lacks, so that a poll at a long scan is as small as one at a short scan."""
         where, history = (owner, had.conversation, had.scan), self.scans.state.store(owner).history
         if history.updated(owner, had.conversation) is None:
             raise stale()
@@ -46,7 +46,7 @@ class ScanView:
         first = timeline.files[earliest(timeline.files)] if timeline.files else None
         step = job and (TaskProgress(job.unsaved) if job.unsaved else job.progress)
         starts = self.view.t(say_clock(first.clock, first.clock_source)) if first and first.clock else ""
-        seen: dict[str, Any] = {
+        news: dict[str, Any] = {
             "revision": snapshot.revision,
             "running": bool(job),
             "duration": timeline.duration,
@@ -63,15 +63,15 @@ class ScanView:
         }
         for name in ("files", "matches", "transcript"):
             items = tuple(getattr(timeline, name))
-            seen["versions"][name] = version = str(hash(items))
+            news["versions"][name] = version = str(hash(items))
             if had.versions.get(name) != version:
-                seen[name] = [dict(vars(item)) for item in items]
-        if seen.get("files") and (stored := history.load(owner, had.conversation)):
+                news[name] = [dict(vars(item)) for item in items]
+        if news.get("files") and (stored := history.load(owner, had.conversation)):
             files = scan_in(stored.entry(had.scan)).files
-            for recording, place in zip(seen["files"], timeline.coverage.places, strict=True):
+            for recording, place in zip(news["files"], timeline.coverage.places, strict=True):
                 recording |= {"id": files[recording["index"]].id, "place": place}
-            seen["axis"] = _axis(timeline.coverage)
-        return seen
+            news["axis"] = _axis(timeline.coverage)
+        return news
 
 
 def _axis(coverage: Coverage) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from webapp.page.html import Templates
 from webapp.scans.searches import Searches, SearchJob
 
 
-class SearchLook(BaseModel):
+class SearchPoll(BaseModel):
     search: str = ""  # the one that the tab has. With `files`, it is stopped and another begins
     stop: bool = False
     files: list[DraftFile] = Field([], fail_fast=True)
@@ -27,7 +27,7 @@ class SearchView:
     searches: Searches
     view: Templates
 
-    def look(self, owner: str, asked: SearchLook) -> dict[str, Any]:
+    def poll(self, owner: str, asked: SearchPoll) -> dict[str, Any]:
         job = self.searches.find(owner, "", asked.search)
         if job and (asked.stop or asked.files):
             job.close()

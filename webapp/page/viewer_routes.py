@@ -8,6 +8,7 @@ import contextlib
 import io
 import math
 import threading
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,23 +23,24 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from models import limits
 from models.conversation import Attachment
 from models.errors import UserError, unavailable
-from models.media.footage.recordings import lay_out
+from models.media.footage.recordings import Recording, lay_out
 from models.media.footage.time_range import TimeRange, divide
 from models.media.loader import MediaLoader
 from models.media.selection import frame_at
 from models.media.source import Excerpt, Media, View, shrink
 from models.notes import Text
 from models.selection import Crop, Selection
+from models.tasks.clips import ClipWriter
 from models.utils.scratch import Scratch
 from models.utils.slots import CancelledError, Slots
 from models.utils.units import format_time
 from webapp.chat.chats import Chats
-from webapp.http import downloads
 from webapp.http.language import translator_for
-from webapp.http.responses import STATUS, error_response
+from webapp.http.responses import STATUS, download_headers, download_name, error_response, time_in_name
 from webapp.media import drafts
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import DraftFile
+from webapp.scans.scans import scan_in
 
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
 Task = Literal["about", "original", "frame", "clip"]
@@ -93,8 +95,10 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
         def work(cancelled: threading.Event) -> Response:
             content = Attacher(chats.state, owner).content(file)
-            job = Job(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
-            return {"about": job.about, "original": job.original, "frame": job.frame, "clip": job.clip}[task]()
+            viewed = ViewedFile(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
+            return {"about": viewed.about, "original": viewed.original, "frame": viewed.frame, "clip": viewed.clip}[
+                task
+            ]()
 
         return await while_wanted(request, work)
 
@@ -115,7 +119,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
 
 @dataclass(frozen=True)
-class Job:
+class ViewedFile:
     loader: MediaLoader
     owner: str
     file: DraftFile
@@ -144,7 +148,7 @@ class Job:
 
     def original(self) -> Response:
         self.loader.check_is_media(Attachment(self.content, self.file.name))
-        headers = downloads.named(self.file.name)
+        headers = download_headers(self.file.name)
         return FileResponse(self.content, media_type="application/octet-stream", headers=headers)
 
     def frame(self) -> Response:
@@ -154,7 +158,7 @@ class Job:
         details = [f"page{source.pages[0].number}"] if source.page_count else []
         if source.times:
             frames = (min(max(frame_at(source, query.time) + query.step, 0), len(source.times) - 1),)
-            details.append(downloads.moment(time := source.times[frames[0]]))
+            details.append(time_in_name(time := source.times[frames[0]]))
         size = shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
         [picture] = self.loader.frames(View(media, "image", *size, 0, frames), self.cancelled)
         picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
@@ -178,9 +182,50 @@ class Job:
             target = stack.enter_context(Scratch()) / "clip.mp4"
             piece = Excerpt(self.content.absolute(), media.source, start, end)
             [target] = self.loader.stream("excerpt", media.attachment, ([piece], target), self.cancelled)
-            headers = self._named([f"{downloads.moment(start)}-{downloads.moment(end)}"], ".mp4")
+            headers = self._named([f"{time_in_name(start)}-{time_in_name(end)}"], ".mp4")
             removal = BackgroundTask(stack.pop_all().close)
         return FileResponse(target, media_type="video/mp4", headers=headers, background=removal)
 
     def _named(self, details: list[str], ending: str) -> dict[str, str]:
-        return downloads.named(downloads.part_name(self.file.name, details + ["part"] * bool(self.query.crop), ending))
+        return download_headers(
+            download_name(self.file.name, [*details, "part"] if self.query.crop else details, ending)
+        )
+
+
+def scan_clip_routes(chats: Chats) -> fastapi.APIRouter:
+    """Gives the route that serves all the matches of a scan as one download."""
+    router = fastapi.APIRouter()
+    one_at_a_time = Slots(1)
+
+    def archive(owner: str, conversation: str, scan: str, cancelled: threading.Event) -> Response:
+        stored = chats.load(owner, conversation)
+        asked, timeline = scan_in(stored.entry(scan)), chats.scans.snapshot(owner, conversation, scan).timeline
+
+        def file_of(recording: Recording) -> Attachment:
+            file = chats.state.attachment(owner, conversation, asked.files[recording.index])
+            return file.select(crop=asked.options.crop or file.selection.crop)
+
+        spans = [(match.start, match.end) for match in timeline.in_order_of_time(timeline.matches)]
+        with contextlib.ExitStack() as stack, one_at_a_time.take(cancelled, lambda _: None):
+            folder = stack.enter_context(Scratch())
+            writer = ClipWriter(chats.state.loader, timeline.files, file_of, cancelled)
+            clips, notes = writer.write(spans, folder, lambda _: None)
+            if not clips:
+                raise UserError(notes[0]) if notes else UserError("The scan has no matches, so there are no clips.")
+            with zipfile.ZipFile(target := folder / "clips.zip", "w") as zipped:
+                for clip in clips:
+                    zipped.write(clip, clip.name)
+                    clip.unlink()
+                if notes:
+                    zipped.writestr("notes.txt", "\n".join(notes).encode(errors="replace"))
+            removal = BackgroundTask(stack.pop_all().close)
+        return FileResponse(
+            target, media_type="application/zip", headers=download_headers("clips.zip"), background=removal
+        )
+
+    @router.get("/page/clips/{conversation}/{scan}")
+    async def clips(request: fastapi.Request, conversation: Id, scan: Id) -> Response:
+        owner = request.scope["visitor"].owner
+        return await while_wanted(request, lambda cancelled: archive(owner, conversation, scan, cancelled))
+
+    return router

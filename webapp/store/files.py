@@ -1,4 +1,4 @@
-"""Files on the server: fresh uploads, which expire, and the attachments of conversations."""
+"""The data folder and its files: fresh uploads, which expire, and the attachments of conversations."""
 
 import contextlib
 import hashlib
@@ -7,14 +7,19 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from models.errors import UserError
+from models.settings import CACHE
 from models.utils import scratch
 from models.utils.lru import Lru
-from webapp.store.history import GoneError
+from webapp.store.history import DATABASE, GoneError, History
 
 EXPIRY_SECONDS = 6 * 3600
+SAVED_FILES, UNSAVED_FILES, UPLOADS = "files", "unsaved", "uploads"
+FILE_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS)
+OWN_FOLDERS = (*FILE_FOLDERS, CACHE)
 
 
 def _duplicate(source: Path, target: Path) -> None:
@@ -159,3 +164,22 @@ class Attachments:
     def sweep(self, keep: Container[str]) -> None:
         """Only for conversations that are never saved: a database may have lost one whose files are still wanted."""
         _remove_old(self.root, "*/*", keep)
+
+
+@dataclass(frozen=True)
+class Store:
+    history: History
+    attachments: Attachments
+    lasts: bool  # or else a conversation ends with the tab that shows it
+
+
+def make_private(folder: Path, other_database: str) -> None:
+    """Closes ShardChat's files to the machine's other users. A folder that holds other things too stays as it is."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in FILE_FOLDERS:
+        (folder / name).mkdir(mode=0o700, exist_ok=True)
+    present = list(folder.iterdir())
+    ours = [path for path in present if path.name in OWN_FOLDERS or path.name.startswith((DATABASE, other_database))]
+    for path in [*ours, folder] if ours == present else ours:
+        with contextlib.suppress(PermissionError):  # it belongs to another user, as a container's volume may
+            path.chmod(path.stat().st_mode & 0o700)

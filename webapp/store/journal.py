@@ -10,7 +10,7 @@ from filelock import FileLock
 from models.errors import UserError
 from models.notes import Text
 from webapp.store.conversation import Conversation, Entry
-from webapp.store.folder import Store
+from webapp.store.files import Store
 
 ENDING = ".answer"
 CUT_OFF = Text("This answer was cut off, because the server stopped while it was being written.")
