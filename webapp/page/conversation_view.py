@@ -37,7 +37,7 @@ class Prefix(BaseModel):
 
 
 def _changes(view: Templates, stored: Conversation, path: list[Entry], busy: bool, had: Prefix) -> dict[str, Any]:
-    """`entries` replace the tab's messages from number `first` on. It gives `prefix` back with its next poll."""
+    """`entries` replace the tab's messages from number `first` on. Its next poll gives `prefix` back."""
     messages = _messages(view, stored, path, busy)
     first = had.count if Prefix.of(messages[: had.count]) == had else 0
     return {"first": first, "entries": messages[first:], "prefix": Prefix.of(messages[:-CHANGING]).model_dump()}
@@ -101,7 +101,8 @@ class ConversationView:
         if updated is None:
             stores = (self.state.saved, self.state.unsaved)
             is_private = had.conversation and any(one.history.holds(had.conversation) for one in stores)
-            news, job = {"conversation": "", "welcome": parts.welcome(is_private)}, None
+            news = {"conversation": "", "welcome": parts.welcome(is_private)}
+            job = None
         elif (updated, job.entry.id if job else "") != (had.updated, had.writing):
             if (stored := history.load(owner, had.conversation)) is None:
                 return self.poll(owner, had)
@@ -137,7 +138,7 @@ class ConversationView:
         return {"titles": {"version": version, "html": html}}
 
     def _answer_so_far(self, job: AnswerJob, had: ConversationPoll) -> dict[str, Any]:
-        """Only the reasoning and the blocks that the tab lacks, and the block that is still growing."""
+        """Gives only the reasoning and the blocks that the tab lacks, and the block that is still growing."""
         with self._lock:
             markdown = self._markdown.setdefault(job, IncrementalMarkdown())
             markdown.catch_up(job.pieces)

@@ -62,6 +62,5 @@ def _handle(handler: Handler, owner: str, form: type[BaseModel], body: bytes) ->
         asked = form.model_validate_json(body)
     except ValidationError:
         raise UserError("This page is out of date. Load it again.") from None
-    return json.dumps(handler(owner, asked), ensure_ascii=False).encode(
-        errors="replace"
-    )  # a model may split a character
+    text = json.dumps(handler(owner, asked), ensure_ascii=False)
+    return text.encode(errors="replace")  # a model may split a character

@@ -35,7 +35,7 @@ class ScanView:
     view: Templates
 
     def poll(self, owner: str, had: ScanPoll) -> dict[str, Any]:
-        """Only what the tab lacks, so that a poll at a long scan is as small as one at a short scan."""
+        """Gives only what the tab lacks, so that polling a long scan costs no more than polling a short one."""
         where, history = (owner, had.conversation, had.scan), self.scans.state.store(owner).history
         if history.updated(owner, had.conversation) is None:
             raise stale()

@@ -96,9 +96,8 @@ def routes(chats: Chats) -> fastapi.APIRouter:
         def work(cancelled: threading.Event) -> Response:
             content = Attacher(chats.state, owner).content(file)
             viewed = ViewedFile(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
-            return {"about": viewed.about, "original": viewed.original, "frame": viewed.frame, "clip": viewed.clip}[
-                task
-            ]()
+            response: Response = getattr(viewed, task)()
+            return response
 
         return await while_wanted(request, work)
 
@@ -152,16 +151,18 @@ class ViewedFile:
         return FileResponse(self.content, media_type="application/octet-stream", headers=headers)
 
     def frame(self) -> Response:
-        """Its headers give the original's size, and the frame's true time."""
+        """Gives one frame or page, with the original's size and the frame's true time in the headers."""
         query, media = self.query, self._open()
         source, frames, time = media.source, tuple[int, ...](), 0.0
         details = [f"page{source.pages[0].number}"] if source.page_count else []
         if source.times:
             frames = (min(max(frame_at(source, query.time) + query.step, 0), len(source.times) - 1),)
-            details.append(time_in_name(time := source.times[frames[0]]))
+            time = source.times[frames[0]]
+            details.append(time_in_name(time))
         size = shrink(source.width, source.height, None, min(query.edge or LONGEST_JPEG_EDGE, LONGEST_JPEG_EDGE))
         [picture] = self.loader.frames(View(media, "image", *size, 0, frames), self.cancelled)
-        picture.save(data := io.BytesIO(), "JPEG", quality=90 if query.edge else 95, subsampling=0)
+        data = io.BytesIO()
+        picture.save(data, "JPEG", quality=90 if query.edge else 95, subsampling=0)
         headers = {"x-size": f"{media.origin.width}x{media.origin.height}", "x-time": f"{time:.3f}"}
         if not query.edge:
             headers |= self._named(details, ".jpg")
@@ -187,9 +188,9 @@ class ViewedFile:
         return FileResponse(target, media_type="video/mp4", headers=headers, background=removal)
 
     def _named(self, details: list[str], ending: str) -> dict[str, str]:
-        return download_headers(
-            download_name(self.file.name, [*details, "part"] if self.query.crop else details, ending)
-        )
+        if self.query.crop:
+            details = [*details, "part"]
+        return download_headers(download_name(self.file.name, details, ending))
 
 
 def scan_clip_routes(chats: Chats) -> fastapi.APIRouter:
