@@ -94,7 +94,7 @@ class AppState:
         return Attachment(self.locate(owner, conversation, file), file.name, file.selection)
 
     def attachment_or_error(self, owner: str, conversation: str, file: File) -> Attachment | UserError:
-        """For a scan or a search, which go on without a file that a recorder has deleted meanwhile."""
+        """Returns the error of a file that a recorder has deleted meanwhile, since a scan or a search goes on."""
         try:
             return self.attachment(owner, conversation, file)
         except UserError as error:
@@ -105,7 +105,7 @@ class AppState:
         return self.loader.open(0, whole, threading.Event(), user=owner).source.duration
 
     def remove_derived(self, owner: str, conversation: str) -> None:
-        """Once a conversation is deleted: its files, and all that is cached for it and for its scans."""
+        """Removes a deleted conversation's files, and all that is cached for it and for its scans."""
         attachments = self.store(owner).attachments
         self.manager.forget({conversation, *attachments.scopes(conversation=conversation)})
         attachments.remove_all(conversation)

@@ -119,7 +119,7 @@ def may_exist(path: str) -> bool:
 
 
 def _merged(records: Sequence[Record]) -> list[Record]:
-    """One record for each version of a file, with all of its keys."""
+    """Gives one record for each version of a file, with all of its keys."""
     merged: dict[tuple[str, str], Record] = {}
     for record in records:
         known = merged.setdefault((record.name, record.version.digest), record)

@@ -69,7 +69,7 @@ class Index:
         return picture
 
     def embed_known(self, texts: Sequence[str]) -> Moments:
-        """For texts of our own, which all users share."""
+        """Embeds texts of our own, whose vectors all users share."""
         shared = self.cache.cache.of("")
         if (found := Moments.from_bytes(shared.get_bytes(*(key := self._key("texts", *texts))))) is None:
             found = Moments.of(np.zeros(len(texts), PLACE), self.embed(texts))
@@ -81,7 +81,7 @@ class Index:
         return "index", VERSION, change.VERSION, self.fingerprint, *what
 
     def stored(self, pixels_key: str) -> Moments | None:
-        """Those of a whole video, which need not be opened for this."""
+        """Gives the stored moments of a whole video, which need not be opened for this."""
         return Moments.from_bytes(self.cache.get_bytes(*self._key(pixels_key)))
 
     def record(self, videos: Iterable[tuple[Path, Version, str]]) -> None:
@@ -105,11 +105,12 @@ class Index:
             self._catalogue.add([(file.path, file.version, key)])
 
     def of_video(self, media: Media) -> Moments:
-        """They cover the selected range, and may cover more."""
+        """Gives a video's moments, which cover the selected range, and may cover more."""
         if found := self.stored(media.pixels_key):
             return found
         frames, times = span(media), media.source.times
-        key = self._key(media.pixels_key, *[frames.start, frames.stop] * (len(frames) < len(times)))
+        part = (frames.start, frames.stop) if len(frames) < len(times) else ()
+        key = self._key(media.pixels_key, *part)
         self._record_entry(media, key)
         if found := Moments.from_bytes(self.cache.get_bytes(*key)):
             return found

@@ -40,7 +40,7 @@ class Moments:
 
     @classmethod
     def from_bytes(cls, data: bytes | None) -> Self | None:
-        """None for what is missing or damaged."""
+        """Returns None for data that is missing or damaged."""
         if not data or len(data) <= 8 or zlib.crc32(memoryview(data)[4:]) != int.from_bytes(data[:4]):
             return None
         places = np.frombuffer(data, PLACE, count := int.from_bytes(data[4:8]), 8)

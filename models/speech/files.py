@@ -16,7 +16,7 @@ TAGS = r"(\.[^\W\d_][\w-]*){0,2}"  # such as .en, .zh-Hans or .eng.sdh
 
 
 def may_be_video(path: Path) -> bool:
-    """False for PDFs and the common picture formats."""
+    """Any file may be a video but a PDF or a picture in a common format."""
     return by_content(path) not in ("image", "document")
 
 
@@ -48,13 +48,13 @@ def _names_beside(video: Path) -> list[str]:
 
 @functools.lru_cache(16)
 def _listing(folder: Path, changed: int) -> list[str]:
-    """Empty unless there are subtitles among them."""
+    """Lists a folder's names, or none if there are no subtitles among them."""
     names = os.listdir(folder)
     return names if any(map(is_subtitles, names)) else []
 
 
 def sidecars(video: Path) -> list[Path]:
-    """They go by the file's name on the disk, which for an upload is a random one or in a folder of its own.
+    """Finds subtitles by the video's name on the disk, which for an upload is random or in a folder of its own.
 
     A link that leads out of the video's folder is passed over, since it may name what the user may not read.
     """

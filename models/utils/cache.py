@@ -164,7 +164,7 @@ class UserCache:
         return notes
 
     def get(self, *key: object) -> Any:
-        """None if there is no such entry, or if it is damaged."""
+        """Returns None if there is no such entry, or if it is damaged."""
         with contextlib.suppress(ValueError):
             return json.loads(self.cache._get(self, _hash([self.user, *key])) or "null")
         return None
@@ -173,7 +173,7 @@ class UserCache:
         self.cache._put(self, _hash([self.user, *key]), json.dumps(value))
 
     def get_bytes(self, *key: object) -> bytes | None:
-        """From the index's own store, which has more room."""
+        """Reads from the index's own store, which has more room."""
         found = self.cache.index._get(self, _hash([self.user, *key]))
         return found if isinstance(found, bytes) else None
 

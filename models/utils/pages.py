@@ -21,7 +21,7 @@ def parse_pages(text: str) -> str:
 
 
 def _range(part: str, count: int) -> range:
-    """Empty for what is no range."""
+    """Gives an empty range for text that is no range."""
     found = RANGE.fullmatch(part)
     if not found or not (found[1] or found[3]) or (found[3] and not found[2]):
         return range(0)
@@ -30,7 +30,7 @@ def _range(part: str, count: int) -> range:
 
 
 def chosen_pages(pages: str, count: int) -> list[range]:
-    """Those of a document's `count` pages that a parsed choice names, in order and each once. No choice is all."""
+    """Gives the pages, of `count`, that a parsed choice names, in order and each once. No choice means all."""
     chosen: list[range] = []
     for one in sorted((_range(part, count) for part in (pages or "1-").split(",")), key=lambda one: one.start):
         if new := range(max(one.start, chosen[-1].stop if chosen else 1), one.stop):

@@ -13,7 +13,7 @@ PREFIX, LOCK, READY = "shardchat-", ".lock", ".scratch"
 
 
 class Scratch(contextlib.AbstractContextManager[Path]):
-    """It is removed by `close`, by the end of a `with` block, or when this object goes."""
+    """The folder is removed by `close`, by the end of a `with` block, or when this object goes."""
 
     def __init__(self, parent: Path | None = None, hidden: bool = False) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="." * hidden + PREFIX, dir=parent))

@@ -34,7 +34,7 @@ NAMED = re.compile(
 
 
 def parse_time_of_day(text: str) -> datetime:
-    """From `8:20`, `08:20:00`, `8:20 pm`, `8点20` or `2026-12-25 08:20`."""
+    """Reads `8:20`, `08:20:00`, `8:20 pm`, `8点20` or `2026-12-25 08:20`."""
     if (match := TYPED.fullmatch(plain(text))) and (moment := from_fields(match.groupdict())):
         return moment
     raise ValueError(Text("'{text}' is not a time of day such as 8:20:00 or 2026-12-25 8:20", text=text[:80]))
@@ -55,12 +55,12 @@ def times_named(text: str) -> list[datetime]:
 
 
 def plain(text: str) -> str:
-    """In lower case, with ordinary digits, colons and spaces."""
+    """Gives the text in lower case, with ordinary digits, colons and spaces."""
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
 def from_fields(fields: dict[str, str | None]) -> datetime | None:
-    """Of a pattern's named groups. None unless there is such a date and such a time."""
+    """Reads a pattern's named groups. Returns None unless there is such a date and such a time."""
     hour, minute, second = (float(fields.get(name) or 0) for name in ("hour", "minute", "second"))
     meridiem, period = fields.get("meridiem"), fields.get("period")
     if hour > (12 if meridiem else 24) or minute >= 60 or second >= 60 or (hour == 24 and minute + second):
@@ -77,7 +77,8 @@ def from_fields(fields: dict[str, str | None]) -> datetime | None:
         return None
     if day != NO_DATE and not 1900 <= day.year < 3000:
         return None
-    minute += 30 * bool(fields.get("half"))
+    if fields.get("half"):
+        minute += 30
     return datetime(day.year, day.month, day.day) + timedelta(hours=hour, minutes=minute, seconds=second)
 
 
@@ -106,20 +107,20 @@ def is_near_clock_change(moment: datetime) -> bool:
 
 
 def comparable(moments: Sequence[datetime | None]) -> list[datetime | None]:
-    """Once one of them is an instant, those with a date are all taken as instants."""
+    """Once one of the moments is an instant, those with a date are all taken as instants."""
     if not any(moment and moment.tzinfo for moment in moments):
         return list(moments)
     return [moment.astimezone() if moment and has_date(moment) else moment for moment in moments]
 
 
 def as_iso(moment: datetime) -> str:
-    """For JSON: `2026-12-25T08:20:00.500`, or `08:20:00` where the date is not known."""
+    """Writes a moment for JSON: `2026-12-25T08:20:00.500`, or `08:20:00` where the date is not known."""
     text = wall_time(moment + timedelta(microseconds=500)).isoformat(timespec="milliseconds").removesuffix(".000")
     return text if has_date(moment) else text.partition("T")[2]
 
 
 def as_clock(moment: datetime) -> str:
-    """For storing and reckoning: as `as_iso` writes it, and with its offset where that is needed."""
+    """Writes a moment for storing: as `as_iso` does, and with its offset where that is needed."""
     if not moment.tzinfo or not is_near_clock_change(moment):
         return as_iso(moment)
     return as_iso(moment) + moment.astimezone().isoformat()[-6:]

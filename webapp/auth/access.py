@@ -50,7 +50,7 @@ class Visitor:
 
     @property
     def tag(self) -> str:
-        """By this a tab can tell that someone else has signed in. It is empty on an open server."""
+        """By the tag a tab can tell that someone else has signed in. It is empty on an open server."""
         return "" if self.sender.name == ANONYMOUS else _tag(f"{self.sender.name} {self.sender.user}")
 
 
@@ -77,7 +77,7 @@ class Access:
         return bool(self._users or self._keys or self.roster.value.closed)
 
     async def identify(self, request: HTTPConnection, request_id: str) -> Visitor | None:
-        """None if a credential is needed and the request has none that is right.
+        """Returns None if a credential is needed and the request has none that is right.
 
         Once a browser has signed out, the password that it may still send by itself no longer counts.
         """

@@ -20,7 +20,7 @@ from webapp.store.files import not_yours
 
 @dataclass(frozen=True)
 class Attacher:
-    """For one conversation of one owner."""
+    """Opens and keeps the attachments of one conversation of one owner."""
 
     state: AppState
     owner: str
@@ -51,7 +51,7 @@ class Attacher:
 
     @staticmethod
     def describe(drafted: Sequence[DraftFile], opened: Sequence[Media]) -> list[File]:
-        """As a message stores them. `opened` are numbered by their place in it."""
+        """Gives the files as a message stores them. `opened` are numbered by their place in it."""
         files = []
         for source, media in zip(drafted, opened, strict=True):
             selection, pages = media.attachment.selection, media.source.page_count or None

@@ -76,7 +76,7 @@ def from_file(folder: Path, file: File) -> DraftFile:
 
 
 def from_files(folder: Path, files: list[File]) -> list[DraftFile]:
-    """With their subtitle files. A clock that only followed from an earlier file's will follow from it again."""
+    """Drafts files, with their subtitles. A clock that only followed from an earlier file's will follow again."""
     drafted = [from_file(folder, file) for file in files]
     for one, file in zip(drafted, files, strict=True):
         if file.clock_source != "user":

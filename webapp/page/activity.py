@@ -66,7 +66,7 @@ def routes(state: AppState) -> APIRouter:
 
 
 def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
-    """One row for each HTTP request or scan, which may have several answers. Those that are running come first."""
+    """Gives a row for each HTTP request or scan, which may have several answers. The running ones come first."""
     groups: dict[str, list[Answer]] = {}
     for answer in sorted(answers, key=lambda one: (one.place, one.asked_at)):
         groups.setdefault(answer.request.sender.request_id, []).append(answer)

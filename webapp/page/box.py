@@ -37,7 +37,7 @@ class BoxView:
     view: Templates
 
     def poll(self, owner: str, box: BoxPoll) -> dict[str, Any]:
-        """It goes the way that sending would, so the chips show just what the model would be given.
+        """Reads the box as sending would, so the chips show just what the model would be given.
 
         Each file's `selection` includes its part of the typed range, and `chip` shows whatever is left of that.
         """
@@ -99,7 +99,7 @@ class BoxView:
         return {"file": file, "size": size, "picture": picture, "page_count": source.page_count}
 
     def draft(self, owner: str, draft: Draft) -> dict[str, Any]:
-        """As the scripts put it into the box."""
+        """Gives a draft in the form in which the scripts put it into the box."""
 
         def in_the_box(file: DraftFile) -> dict[str, Any]:
             if file.url:

@@ -29,7 +29,7 @@ class Figure:
 
 
 def figures(reply: Reply | None, files: list[File]) -> tuple[list[Figure], int]:
-    """With the number of frames that are left out. `files` are the attachments that the request had, in order."""
+    """Gives an answer's figures, and how many frames are left out. `files` are the request's, in order."""
     if not reply or not reply.boxes:
         return [], 0
     colours = dict(zip(dict.fromkeys(box.label for box in reply.boxes), itertools.cycle(range(COLOURS))))
@@ -54,5 +54,8 @@ def _shape(box: Box, origin: Origin, colour: int) -> Shape:
     left, top, right, bottom = (100 * (at - part[n % 2]) / part[2 + n % 2] for n, at in enumerate(corners))
     style = f"left:{left:.2f}%;top:{top:.2f}%;width:{right - left:.2f}%;height:{bottom - top:.2f}%"
     classes = ["point" if box.point else "quad" if box.quad else "box", f"colour{colour}"]
-    classes += ["at-top"] * (top < 8) + ["at-right"] * (left > 60)  # so that the label stays within the picture
+    if top < 8:  # these two keep the label within the picture
+        classes.append("at-top")
+    if left > 60:
+        classes.append("at-right")
     return Shape(box, " ".join(classes), style)

@@ -55,7 +55,7 @@ class Form:
         return list(self.asking.values())
 
     def models(self, is_operator: bool) -> list[tuple[str, str]]:
-        """Those on the disk come first. What the disk holds is for operators to see."""
+        """Lists the models, those on the disk first. What the disk holds is for operators to see."""
         settings = self.state.manager.settings
         present = disk.models(settings.model_dir) if is_operator and not settings.is_remote else []
         labelled = [(self.t("{model} (on disk)", model=name), name) for name in present]

@@ -86,7 +86,7 @@ def calm_queue(page: Any) -> None:
 
 
 def asgi_scope(request: Any) -> MutableMapping[str, Any]:
-    """Of the HTTP request behind a `gr.Request`."""
+    """Gives the scope of the HTTP request behind a `gr.Request`."""
     return request.request.scope
 
 

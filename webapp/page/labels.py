@@ -65,7 +65,7 @@ class Labels:
         return readable(later(file.clock, seconds)) if file.clock else ""
 
     def frame_time(self, frame: File) -> str:
-        """Of a scan's frame: its time on the timeline, its time of day and its camera."""
+        """Labels a scan's frame with its time on the timeline, its time of day and its camera."""
         time = frame.selection.time or 0.0
         return " · ".join(filter(None, [tenths(frame.offset + time), self.clock_at(frame, time), frame.camera]))
 
@@ -92,4 +92,6 @@ class Labels:
         if reply.drafted_tokens:
             counts = {"accepted": reply.accepted_tokens, "drafted": reply.drafted_tokens}
             figures.append(t("{accepted:,} of {drafted:,} drafted tokens accepted", **counts))
-        return " · ".join(filter(None, [self.ending(reply), *figures * bool(reply.completion_tokens)]))
+        if not reply.completion_tokens:
+            figures = []
+        return " · ".join(filter(None, [self.ending(reply), *figures]))

@@ -30,7 +30,7 @@ def _highlight(code: str, language: str, _: str) -> str:
 
 
 def _math(_: Any, tokens: list[Any], index: int, *__: Any) -> str:
-    """As MathML, which browsers draw themselves. The tree is written out here, so that all its text is escaped."""
+    """Writes a formula as MathML, which browsers draw. The tree is written out here, so that its text is escaped."""
     token = tokens[index]
     try:
         tree = convert_to_element(token.content, display="inline" if token.type == "math_inline" else "block")

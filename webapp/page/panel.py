@@ -130,7 +130,7 @@ class Panel:
         return changes if values[model] or not self.manager.model else changes | {model: self.manager.model}
 
     def show_editor(self, placement: str, text: str) -> Any:
-        """It starts from the map in use."""
+        """The editor starts from the map in use."""
         plan = self.manager.backend and self.manager.backend.plan
         if placement == "manual" and not text and plan and not plan.commands:
             return gr.update(visible=True, value=json.dumps(plan.device_map, indent=1))

@@ -52,7 +52,7 @@ class Report:
             return ""
 
     def picture(self, file: File, selection: Selection) -> str:
-        """One picture, page or frame, large enough to be read."""
+        """Gives one picture, page or frame, large enough to be read."""
         try:
             attachment = self._state.attachment(self._conversation.owner, self._conversation.id, file)
             return as_data_url(

@@ -110,7 +110,7 @@ def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
 
 
 def follow_defaults(state: AppState, owner: str) -> None:
-    """For one whose own settings have become the defaults."""
+    """Drops a user's own settings, once they have become the defaults."""
     with state.saved.history.change_settings(preferences_row(owner)) as saved:
         saved.clear()
 

@@ -23,7 +23,7 @@ def with_frames(entry: Entry, path: list[Entry], files: list[File]) -> list[File
 
 
 def frames(entry: Entry, files: list[File]) -> list[File]:
-    """Those of a scan that the model was shown. `files` are from `with_frames`."""
+    """Gives the frames of a scan that the model was shown. `files` are from `with_frames`."""
     first = len(files) - len(entry.frames)
     return [files[shown.index] for shown in (entry.reply.media if entry.reply else []) if shown.index >= first]
 

@@ -28,7 +28,7 @@ log = logging.getLogger("shardchat")
 
 
 def turn_away(state: AppState, request: Request) -> Response:
-    """For a request that has no right credential, or that comes from the tab of someone who has signed out."""
+    """Answers a request that has no right credential, or that comes from the tab of someone who has signed out."""
     uses_form = SESSION_COOKIE in request.cookies or TAB_HEADER in request.headers
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
         response = _form(request, state)
@@ -68,7 +68,7 @@ def routes(state: AppState) -> APIRouter:
 
     @router.post("/sign-out")
     async def sign_out(request: Request) -> Response:
-        """It needs no credential, since the password may have been changed meanwhile."""
+        """Signing out needs no credential, since the password may have been changed meanwhile."""
         visitor = None
         with contextlib.suppress(UserError):
             visitor = await access.identify(request, request.scope["request_id"])

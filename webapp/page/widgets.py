@@ -14,7 +14,7 @@ QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private",
 
 
 def visitor(request: gr.Request) -> Visitor:
-    """As the middleware identified them."""
+    """Gives the visitor whom the middleware identified."""
     found: Visitor = asgi_scope(request)["visitor"]
     return found
 

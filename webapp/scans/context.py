@@ -29,7 +29,7 @@ class Line:
 
 
 def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int) -> tuple[str, list[Text]]:
-    """The text, in about so many tokens at most, and the notes that say what it lacks."""
+    """Gives the text, in about so many tokens at most, and the notes that say what it lacks."""
     notes = []
     if asked.state != "finished":
         notes.append(
@@ -69,7 +69,7 @@ def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int
 
 
 def _tokens(text: str) -> int:
-    """On the high side, for a line. Most tokenizers take each digit of a time alone."""
+    """Estimates a line's tokens, on the high side. Most tokenizers take each digit of a time alone."""
     digits = len(re.findall(r"[\d:]", text))
     return 1 + digits + (len(text.encode(errors="replace")) - digits) // BYTES_PER_TOKEN
 
@@ -143,7 +143,7 @@ def _note_gap(gap: Gap) -> Text:
 
 
 def most_relevant(lines: list[Line], question: str, places: list[float]) -> list[int]:
-    """The lines' numbers: first those at a time that is asked about, then those with the question's rare words.
+    """Ranks the lines' numbers: first those at a time that is asked about, then those with the question's words.
 
     Equals are spread over the whole time.
     """

@@ -15,7 +15,7 @@ MOST, MOST_ON_CPU = 8, 4
 
 
 def choose(timeline: Timeline, asked: StoredScan, question: str, count: int) -> list[File]:
-    """In order of time. Each stretch gets a frame before any gets two."""
+    """Gives the frames in order of time. Each stretch gets a frame before any gets two."""
     times = [time for window in timeline.windows for time in window.timestamps]
     stretches: list[Match | Window] = [*timeline.matches] or [one for one in timeline.windows if one.timestamps]
     lines = [_line(timeline, one) for one in stretches]
@@ -41,7 +41,9 @@ def _line(timeline: Timeline, one: Match | Window) -> Line:
 
 def _middle_first(times: list[float], one: Match | Window) -> Iterator[float]:
     within = times[bisect.bisect_left(times, one.start) : bisect.bisect_left(times, one.end)]
-    for number in range(2 * MOST * bool(within)):
+    if not within:
+        return
+    for number in range(2 * MOST):
         yield within[int((0.5 + number * GOLDEN_RATIO) % 1 * len(within))]
 
 

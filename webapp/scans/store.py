@@ -44,12 +44,12 @@ class ScanStore:
         return self.folder / f"{self.scan}.answers"
 
     def thumbnail(self, window: Window) -> str:
-        """Its name. If a scan is run again on changed files, another window may have the same start."""
+        """Names a window's thumbnail. If a scan is run again on changed files, another window may have the same start."""
         key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")
         return f"{self.scan}.{hashlib.sha256(key).hexdigest()[:12]}.jpg"
 
     def picture(self, window: Window) -> bytes:
-        """Its thumbnail, or nothing if it has none."""
+        """Reads a window's thumbnail, or nothing if it has none."""
         try:
             return (self.folder / self.thumbnail(window)).read_bytes()
         except FileNotFoundError:
@@ -65,7 +65,7 @@ class ScanStore:
         unfinished.replace(self._path)
 
     def load(self) -> Snapshot:
-        """An empty one if the file is missing or damaged. Running the scan again writes it anew."""
+        """Gives an empty timeline if the file is missing or damaged. Running the scan again writes it anew."""
         try:
             status = self._path.stat()
             revision = f"{status.st_mtime_ns}-{status.st_size}"

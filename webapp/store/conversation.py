@@ -153,7 +153,7 @@ class Conversation(BaseModel):
             self.head = newest_child[self.head]
 
     def remove(self, entry: Entry) -> set[str]:
-        """With all that follows it. Returns the ids of the files that nothing has any more."""
+        """Removes an entry, with all that follows it. Returns the ids of the files that nothing has any more."""
         before, gone = self._file_ids(), {entry.id}
         for other in self.entries:
             if other.parent in gone:
@@ -167,6 +167,6 @@ class Conversation(BaseModel):
         return {*self.files(), *(entry.id for entry in self.entries if entry.scan)}
 
     def files(self) -> dict[str, File]:
-        """Those that are attached or scanned in any version, by id."""
+        """Gives the files that are attached or scanned in any version, by id."""
         scanned = [file for entry in self.entries if entry.scan for file in entry.scan.files]
         return {file.id: file for file in scanned + [file for entry in self.entries for file in entry.files]}

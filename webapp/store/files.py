@@ -136,7 +136,7 @@ class Attachments:
         _duplicate(source, self.folder(owner, conversation) / name)
 
     def remove(self, owner: str, conversation: str, files: Container[str]) -> None:
-        """With their previews, which have a file's name before the first dot."""
+        """Removes files with their previews, which have a file's name before the first dot."""
         folder = self.folder(owner, conversation)
         for path in folder.glob("*"):
             if path.name.partition(".")[0] in files:
@@ -162,7 +162,7 @@ class Attachments:
         return {path.name for path in self.root.glob("*/*")}
 
     def sweep(self, keep: Container[str]) -> None:
-        """Only for conversations that are never saved: a database may have lost one whose files are still wanted."""
+        """Removes old unsaved conversations' files. A saved one's are wanted even if the database has lost it."""
         _remove_old(self.root, "*/*", keep)
 
 

@@ -31,7 +31,7 @@ def preferences_row(owner: str) -> str:
 
 
 class History:
-    """Without a path it is held in memory."""
+    """Without a path, the database is held in memory."""
 
     def __init__(self, path: Path | None, duration_of: migrations.DurationOf | None = None) -> None:
         """`duration_of` is needed to open conversations of an earlier format."""
@@ -67,7 +67,7 @@ class History:
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        """One for each use, so that a reader never queues behind a writer that waits for a lock."""
+        """Opens a connection for each use, so that a reader never queues behind a writer that waits for a lock."""
         if self._memory:
             with self._lock:
                 yield self._memory
@@ -109,7 +109,7 @@ class History:
             return [Title(*row) for row in db.execute(query, [owner, most])]
 
     def owners(self) -> dict[str, str]:
-        """Of every conversation, by its id."""
+        """Gives the owner of every conversation, by its id."""
         return dict(self._read("SELECT id, owner FROM conversations"))
 
     def owner_of(self, conversation: str) -> str | None:
@@ -141,7 +141,7 @@ class History:
         return rows[0][0] if rows else None
 
     def _migrate(self, owner: str, conversation: str) -> None:
-        """Once, as it is first opened. Its videos may have to be read, so no transaction is held meanwhile."""
+        """Migrates a conversation as it is first opened. Its videos may be read, so no transaction is held."""
         query = "SELECT entries FROM conversations WHERE owner = ? AND id = ? AND format < ?"
         for (stored,) in self._read(query, owner, conversation, FORMAT_VERSION):
             assert self._duration_of

@@ -18,7 +18,7 @@ class MediaDirs:
         self._private += map(_real, paths)
 
     def allows(self, path: Path) -> bool:
-        """Judged by where the path leads once every link and `..` is followed, whether or not anything is there."""
+        """Judges a path by where it leads once every link and `..` is followed, whether or not anything is there."""
         real = _real(path)
         return any(map(real.is_relative_to, self.roots)) and not any(map(real.is_relative_to, self._private))
 
@@ -37,7 +37,7 @@ class MediaDirs:
 
 
 def path_of(url: str) -> Path | None:
-    """None unless it is a `file://` URL of this machine."""
+    """Returns None unless the URL is a `file://` URL of this machine."""
     try:
         parts = urlsplit(url)
         path = os.fsdecode(unquote_to_bytes(parts.path))
