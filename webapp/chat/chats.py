@@ -6,6 +6,7 @@ the conversation, while it holds only that conversation's lock.
 
 import contextlib
 import functools
+import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,10 +24,9 @@ from models.utils.slots import KeyedLock
 from webapp.auth import user_data
 from webapp.chat import questions
 from webapp.chat.answer import AnswerJob
-from webapp.chat.attempts import Attempt
 from webapp.chat.prefetches import Box, Prefetches
 from webapp.jobs import Jobs
-from webapp.media import drafts, picker, recordings, sidecars
+from webapp.media import drafts, picker, recordings
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, RangeFields
 from webapp.scans.scans import Scans
@@ -37,6 +37,23 @@ from webapp.store.files import EXPIRY_SECONDS
 from webapp.store.history import GoneError
 
 FIRST_POLL_SECONDS = 30  # within which a tab that asked comes to watch
+_attempt_locks = KeyedLock()
+
+
+class Attempt:
+    """Makes sending harmless to repeat, for a tab that never got the reply to its first try.
+
+    The ids follow from a key that the tab chose, so a second try finds the first's work, even after a restart.
+    """
+
+    def __init__(self, owner: str, conversation: str, key: str = "") -> None:
+        """An attempt that names no `conversation` begins one."""
+        digest = hashlib.sha256(f"{owner} {conversation} {key or new_id()}".encode(errors="replace")).hexdigest()
+        self.owner = owner
+        self.is_new = not conversation
+        self.conversation = conversation or digest[:32]
+        self.entry = digest[32:]  # the id of the answer or the scan
+        self.lock = _attempt_locks.take(digest)  # held by each try, from its check to its start
 
 
 class Chats:
@@ -107,7 +124,7 @@ class Chats:
             [f for f in draft.files if not f.selection.omitted],
         )
         picker.check_count(len(chosen))
-        chosen, subtitles = sidecars.split(chosen)
+        chosen, subtitles = drafts.split_subtitles(chosen)
         uploads = [file for file in chosen if not file.url]
         kept = attacher.describe(uploads, [attacher.open(*numbered) for numbered in enumerate(uploads)])
         groups = picker.videos(self.state.media, [one for one in chosen if one.url], passed_over := list[Path]())

@@ -10,10 +10,10 @@ from models.media.footage.time_range import TimeRange
 from models.notes import Text
 from models.selection import Selection
 from models.serving.prepare import Contents, Inspect, prepare
-from webapp.media import drafts, recordings, sidecars
+from webapp.media import drafts, recordings
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
-from webapp.scans import context, frames
+from webapp.scans import context
 from webapp.scans.scans import Scans, scan_in
 from webapp.store.conversation import Conversation, Entry, File
 
@@ -32,7 +32,7 @@ def from_draft(
     """The question, the draft's files that became its own, and the draft's subtitles."""
     draft = with_scanned_files(scans, stored, earlier, draft)
     attacher.check_count(draft.files)
-    drafted, subtitles = sidecars.split(draft.files)
+    drafted, subtitles = drafts.split_subtitles(draft.files)
     files = attacher.describe(drafted, [attacher.open(*numbered) for numbered in enumerate(drafted)])
     question = Entry(role="user", text=draft.text, files=files)
     apply_range(question, earlier, draft.range)
@@ -95,10 +95,10 @@ def scan_frames(scans: Scans, stored: Conversation, question: Entry) -> list[Fil
     if not (latest and latest.scan) or question.focus:
         return []
     backend = manager.backend
-    most = frames.MOST_ON_CPU if backend and backend.plan and backend.plan.on_cpu else frames.MOST
+    most = context.MOST_FRAMES_ON_CPU if backend and backend.plan and backend.plan.on_cpu else context.MOST_FRAMES
     count = min(most, manager.settings.max_attachments - sum(len(entry.files) for entry in path))
     timeline = scans.snapshot(stored.owner, stored.id, latest.id).in_order()
-    chosen = frames.choose(timeline, latest.scan, question.text, max(count, 0))
+    chosen = context.choose_frames(timeline, latest.scan, question.text, max(count, 0))
     return [file for file in chosen if _is_there(scans, stored, file)]
 
 
@@ -128,7 +128,7 @@ def messages(
             yield attachment.select(omitted=True) if file.id in replaced else attachment
         for file in of_scan if entry.id == question.id else ():
             attachment = state.attachment(stored.owner, stored.id, file)
-            yield replace(attachment, caption=frames.caption(file), is_optional=True)
+            yield replace(attachment, caption=context.frame_caption(file), is_optional=True)
 
     def text(entry: Entry) -> str:
         if not entry.scan:

@@ -11,7 +11,8 @@ from models.errors import UserError
 from models.media.footage.recordings import lay_out
 from models.media.selection import span
 from models.media.source import Media
-from webapp.media import previews, recordings, sidecars
+from models.speech.files import named_for
+from webapp.media import previews, recordings
 from webapp.media.drafts import DraftFile
 from webapp.state import AppState
 from webapp.store.conversation import File, new_id
@@ -83,7 +84,7 @@ class Attacher:
             raise
 
     def pair_subtitles(self, files: list[File], subtitles: Sequence[DraftFile]) -> dict[str, Path]:
-        return sidecars.pair(files, {one.name: self.content(one) for one in subtitles})
+        return _pair_subtitles(files, {one.name: self.content(one) for one in subtitles})
 
     def copies_of(self, file: File, among: Sequence[File]) -> list[File]:
         """Gives the files with the same name and content, as when the viewer has attached a part of an earlier one."""
@@ -105,3 +106,23 @@ class Attacher:
             if original := next((one for one in self.copies_of(file, earlier) if one.subtitles), None):
                 stored.keep_beside(self.owner, self.conversation, file.sidecar, folder / original.sidecar)
                 file.subtitles = original.subtitles
+
+
+def _pair_subtitles(files: list[File], subtitles: dict[str, Path]) -> dict[str, Path]:
+    """Gives each subtitle file its name beside its video. They are paired by name, unless there is one video."""
+    videos = [file for file in files if file.kind == "video" and not file.url]
+    left = dict(subtitles)
+    paired = {}
+    for video in sorted(videos, key=lambda video: -len(video.name)):
+        names = named_for(video.name, left)
+        if not names and len(videos) == 1:
+            names = list(left)
+        if names:
+            video.subtitles = names[0]
+            paired[video.sidecar] = left.pop(names[0])
+    if left:
+        raise UserError(
+            "'{name}' goes with no video. Upload each video with one subtitle file, named as the video is.",
+            name=next(iter(left)),
+        )
+    return paired

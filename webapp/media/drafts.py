@@ -10,6 +10,7 @@ from models.errors import UserError
 from models.media.footage.recordings import check_clock
 from models.media.footage.time_range import Bound, TimeRange, divide
 from models.selection import Selection
+from models.speech.files import is_subtitles
 from models.tasks.scan.timeline import Timeline
 from models.utils.pages import parse_pages
 from webapp.store.conversation import Entry, File, StoredScan
@@ -110,3 +111,9 @@ def from_segment(folder: Path, scan: StoredScan, timeline: Timeline, times: Time
             file.select(start=part[0] or 0.0, end=end, crop=scan.options.crop or file.selection.crop, track=one.track)
             files.append(from_file(folder, file))
     return Draft(files=files, notes=divided.notes)
+
+
+def split_subtitles(files: list[DraftFile]) -> tuple[list[DraftFile], list[DraftFile]]:
+    """Separates the pictures and videos from the subtitle files that were uploaded with them."""
+    subtitles = [file for file in files if not file.url and is_subtitles(file.name)]
+    return [file for file in files if file not in subtitles], subtitles

@@ -15,15 +15,14 @@ from models.settings import Generation
 from models.tasks.scan.formats import ENDINGS
 from models.tasks.scan.timeline import ScanOptions
 from webapp.chat import questions
-from webapp.chat.attempts import Attempt
-from webapp.chat.chats import Chats
+from webapp.chat.chats import Attempt, Chats
 from webapp.media import picker, recordings
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.page import export, saved_settings, scan_view
 from webapp.page.box import BoxView
-from webapp.page.examples import EXAMPLES
 from webapp.page.html import Templates
+from webapp.page.layout import EXAMPLES
 from webapp.page.report import Report
 from webapp.scans.scans import scan_in
 from webapp.store.conversation import Entry

@@ -12,7 +12,7 @@ from models.media.source import Media
 from models.utils.units import format_time
 from webapp.chat import questions
 from webapp.chat.chats import Chats
-from webapp.media import sidecars
+from webapp.media import drafts
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.page import gradio_internals, saved_settings
@@ -41,7 +41,7 @@ class BoxView:
 
         Each file's `selection` includes its part of the typed range, and `chip` shows whatever is left of that.
         """
-        attacher, (drafted, _) = Attacher(self.chats.state, owner), sidecars.split(box.files)
+        attacher, (drafted, _) = Attacher(self.chats.state, owner), drafts.split_subtitles(box.files)
         attacher.check_count(drafted)
         opened: dict[int, Media] = {}
         problems: dict[int, str] = {}

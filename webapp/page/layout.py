@@ -5,12 +5,12 @@ from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
+from gradio import media
 
 from models.conversation import Progress
 from models.notes import Text
 from models.tasks.clips import PAD_SECONDS
 from webapp.page import activity, gradio_internals, markdown
-from webapp.page.examples import EXAMPLES
 from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
 from webapp.page.widgets import html, in_browser, part, signal
@@ -18,6 +18,12 @@ from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
 STYLES = ("page.css", "scan.css", "search.css", "boxes.css", "viewer.css", "box.css", "people.css")
+# The questions that an empty page offers, with files that come with Gradio.
+EXAMPLES: list[tuple[Text, str | None]] = [
+    (Text("Describe this video."), media.get_video("world.mp4")),
+    (Text("What animal is this?"), media.get_image("cheetah1.jpg")),
+    (Text("What does a GPU do?"), None),
+]
 
 
 def page_app(state: AppState, language: str) -> FastAPI:

@@ -1,7 +1,9 @@
-"""A scan as the text that later questions in its conversation draw on."""
+"""A scan as later questions in its conversation draw on it: as text, and as a few frames."""
 
+import bisect
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from models.index.words import WordIndex
@@ -9,15 +11,16 @@ from models.media.footage.coverage import Gap
 from models.notes import Note, Text
 from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
-from models.tasks.scan.timeline import Timeline
-from models.utils.time_of_day import as_iso, readable, times_named
+from models.tasks.scan.timeline import Match, Timeline, Window
+from models.utils.time_of_day import as_iso, later, readable, times_named
 from models.utils.units import format_time
-from webapp.store.conversation import StoredScan
+from webapp.store.conversation import File, StoredScan
 
 SHARE = 0.3  # of the context, for all the scans of a conversation
 BYTES_PER_TOKEN = 3
 NEAR_SECONDS = 300  # to a time that is asked about
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
+MOST_FRAMES, MOST_FRAMES_ON_CPU = 8, 4
 
 
 @dataclass(frozen=True)
@@ -169,3 +172,46 @@ def _most_useful(lines: list[Line], question: str, places: list[float], tokens: 
             kept.append(lines[number])
             tokens -= cost
     return kept
+
+
+def choose_frames(timeline: Timeline, asked: StoredScan, question: str, count: int) -> list[File]:
+    """Gives frames of the matches, or of the windows that bear on the question. Each gets one before any gets two."""
+    times = [time for window in timeline.windows for time in window.timestamps]
+    stretches: list[Match | Window] = [*timeline.matches] or [one for one in timeline.windows if one.timestamps]
+    lines = [_stretch_line(timeline, one) for one in stretches]
+    best = [stretches[number] for number in most_relevant(lines, question, places_named(timeline, question))[:count]]
+    rounds = itertools.zip_longest(*(_middle_first(times, one) for one in best))
+    chosen = list(dict.fromkeys(time for each in rounds for time in each if time is not None))[:count]
+    return [_frame(timeline, asked, time) for time in sorted(chosen, key=timeline.place)]
+
+
+def frame_caption(frame: File) -> str:
+    """Gives the text before a frame. Its time is on the scan's timeline, as are those in the scan's text."""
+    time = frame.selection.time or 0.0
+    clock = readable(later(frame.clock, time), with_date=True)
+    details = [format_time(frame.offset + time), clock, frame.camera and f"camera {frame.camera}"]
+    return f"\nThe scanned footage at {', '.join(filter(None, details))}:"
+
+
+def _stretch_line(timeline: Timeline, one: Match | Window) -> Line:
+    text, rank = ("", round(10 * one.score)) if isinstance(one, Match) else (one.text, int(not one.still))
+    at = timeline.place(one.start)
+    return Line(at, at + one.end - one.start, f"{span(timeline, one.start, one.end)} {text}", rank)
+
+
+def _middle_first(times: list[float], one: Match | Window) -> Iterator[float]:
+    within = times[bisect.bisect_left(times, one.start) : bisect.bisect_left(times, one.end)]
+    if not within:
+        return
+    for number in range(2 * MOST_FRAMES):
+        yield within[int((0.5 + number * GOLDEN_RATIO) % 1 * len(within))]
+
+
+def _frame(timeline: Timeline, asked: StoredScan, time: float) -> File:
+    recording, own_time = timeline.locate(time)
+    file = asked.files[recording.index].model_copy(
+        update={"kind": "image", "offset": recording.start, "clock": recording.clock, "camera": recording.camera}
+    )
+    crop = asked.options.crop or file.selection.crop
+    file.select(start=None, end=None, time=round(own_time, 3), crop=crop, track=recording.track)
+    return file

@@ -44,7 +44,7 @@ class ScanStore:
         return self.folder / f"{self.scan}.answers"
 
     def thumbnail(self, window: Window) -> str:
-        """Names a window's thumbnail. If a scan is run again on changed files, another window may have the same start."""
+        """Names a window's thumbnail. In a scan of changed files, another window may have the same start."""
         key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")
         return f"{self.scan}.{hashlib.sha256(key).hexdigest()[:12]}.jpg"
 

@@ -67,7 +67,8 @@ def test_a_question_gets_its_pages_and_a_follow_up_chooses_again(batch_server):
             return [one.page for one in reply.media]
 
         first = (chat := model.chat()).ask("What does a permit for parking cost the tenant?", lease)
-        assert 350 in shown(first) == sorted(shown(first)) and "chosen by the question" in first.notes[-1]
+        assert 350 in shown(first) == sorted(shown(first))
+        assert any("chosen by the question" in one for one in first.notes)
         assert 77 in shown(second := chat.ask("May I keep a dog?")) and 350 not in shown(second)
         assert shown(chat.ask("Why?")) == shown(second) and 123 in shown(chat.ask("And page 123?"))
         assert max(shown(model.ask("Parking or dogs?", lease, pages="1-100"))) <= 100

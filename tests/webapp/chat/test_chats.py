@@ -14,8 +14,7 @@ from models.settings import Generation, Serving, Settings
 from tests.support.program import until
 from webapp import jobs
 from webapp.auth.access import NOBODY
-from webapp.chat.attempts import Attempt
-from webapp.chat.chats import Chats
+from webapp.chat.chats import Attempt, Chats
 from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.state import AppState
 from webapp.store import files as stored_files
