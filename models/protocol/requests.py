@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, model_validator
 
 from ..conversation import Attachment, Message, Request, Schema, Tool
 from ..errors import UserError, say_other_model
@@ -38,52 +38,46 @@ WITHOUT_EFFECT_IN_RESPONSES = {"truncation", "max_tool_calls", "stream_options",
 Longest = Annotated[int, BeforeValidator(lambda value: NO_LIMIT if value == -1 else value), Field(ge=1)]
 
 
-class Function(BaseModel):
+class Flattened(BaseModel):
+    """A chat request nests the fields of a tool or a format under the name of its type. Other requests do not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, given: Any) -> Any:
+        nested = given.get(str(given.get("type", "function"))) if isinstance(given, dict) else None
+        return given | nested if isinstance(nested, dict) else given
+
+
+class FunctionTool(Flattened):
+    type: Literal["function"] = "function"
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
 
-
-class FunctionTool(BaseModel):
-    type: Literal["function"] = "function"
-    function: Function
-
     def to_tool(self) -> Tool:
-        function = self.function
-        parameters = function.parameters or ANY_OBJECT | {"properties": {}}
+        parameters = self.parameters or ANY_OBJECT | {"properties": {}}
         if parameters.get("type", "object") != "object":
-            raise UserError(f"The parameters of the tool '{function.name}' must have the type object.")
-        return Tool(function.name, function.description or "", parameters, bool(function.strict))
+            raise UserError(f"The parameters of the tool '{self.name}' must have the type object.")
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
 
 
-class Allowed(BaseModel):
+class AllowedTools(Flattened):
+    type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[FunctionTool] = Field(fail_fast=True)
 
 
-class AllowedTools(BaseModel):
-    type: Literal["allowed_tools"]
-    allowed_tools: Allowed
-
-
-class NamedSchema(BaseModel):
-    content: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(BaseModel):
+class ResponseFormat(Flattened):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    content: dict[str, Any] | None = Field(None, alias="schema")  # as llama.cpp's clients give it
+    content: Schema | None = Field(None, alias="schema")
 
     def to_schema(self) -> Schema | None:
         if self.type == "text":
             return None
-        schema = self.json_schema.content if self.json_schema else self.content
-        if schema is None and self.type == "json_schema":
+        if self.content is None and self.type == "json_schema":
             raise UserError("A response_format of the type json_schema needs json_schema.schema.")
-        if schema is None:
-            schema = ANY_OBJECT
+        schema = ANY_OBJECT if self.content is None else self.content
         check_schema(schema)
         return schema
 
@@ -145,8 +139,8 @@ class ChatRequest(RequestSampling):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | AllowedTools | FunctionTool | None = None
-    functions: list[Function] | None = Field(None, max_length=MOST_TOOLS)  # the older form of the two above
-    function_call: Literal["none", "auto"] | Function | None = None
+    functions: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)  # the older form of the two above
+    function_call: Literal["none", "auto"] | FunctionTool | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
@@ -174,18 +168,13 @@ class ChatRequest(RequestSampling):
         return self.top_logprobs or 0 if self.logprobs else None
 
     def generation_options(self) -> dict[str, Any]:
-        values = {
+        values = self.model_dump(include={"presence_penalty", "frequency_penalty", "seed", "sampling", "speech"}) | {
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "temperature": 0 if self.top_p == 0 else self.temperature,
             "top_p": self.top_p or None,
             "top_k": self.top_k and max(self.top_k, 0),  # vLLM's clients say -1 for all
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
-            "seed": self.seed,
             "thinking": self.thinking,
-            "sampling": self.sampling,
-            "speech": self.speech,
         }
         return {name: value for name, value in values.items() if value is not None}
 
@@ -234,20 +223,20 @@ class ChatRequest(RequestSampling):
         return tuple(earlier), last.text
 
     def _tool_options(self) -> dict[str, Any]:
-        offered = [*(self.tools or ()), *(FunctionTool(function=one) for one in self.functions or ())]
+        offered = [*(self.tools or ()), *(self.functions or ())]
         choice = self.tool_choice or self.function_call or "auto"
         if choice == "none":
             return {}
-        tools = {tool.function.name: tool.to_tool() for tool in offered}
+        tools = {tool.name: tool.to_tool() for tool in offered}
         if len(tools) < len(offered):
             raise UserError("Two of the tools have the same name.")
         names = list(tools)
         required = ""
         if isinstance(choice, AllowedTools):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
-            choice = choice.allowed_tools.mode
+            names = [tool.name for tool in choice.tools]
+            choice = choice.mode
         elif not isinstance(choice, str):
-            required = (choice if isinstance(choice, Function) else choice.function).name
+            required = choice.name
             choice = "required"
         if unknown := [name for name in (*names, required) if name and name not in tools]:
             raise UserError(f"tool_choice names '{unknown[0]}', which is not among the tools.")
@@ -279,26 +268,6 @@ class InputItem(BaseModel):
     output: Any = ""
 
 
-class ResponseTool(BaseModel):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def to_chat(self) -> Json:
-        return {"type": "function", "function": self.model_dump(exclude={"type"})}
-
-
-class ResponseAllowedTools(BaseModel):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ResponseTool] = Field(max_length=MOST_TOOLS)
-
-    def to_chat(self) -> Json:
-        return {"type": self.type, self.type: {"mode": self.mode, "tools": [tool.to_chat() for tool in self.tools]}}
-
-
 class TextOptions(BaseModel):
     format: Json | None = None
     verbosity: str | None = None
@@ -320,30 +289,23 @@ class ResponseRequest(BaseModel):
     input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(min_length=1, fail_fast=True)
     instructions: str | None = None
     max_output_tokens: Longest | None = None
-    tools: list[ResponseTool] | None = Field(None, max_length=MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ResponseAllowedTools | ResponseTool | None = None
     text: TextOptions | None = None
     reasoning: Reasoning | None = None
     include: list[str] | None = None
-    top_logprobs: int | None = None
 
     def to_chat(self) -> ChatRequest:
         others = self.model_extra or {}
         if needed := [name for name in NEEDS_STORED_STATE if others.get(name)]:
             raise _stores_nothing(needed[0])
-        choice = self.tool_choice
         text = self.text or TextOptions()
         fields = {name: value for name, value in others.items() if name not in WITHOUT_EFFECT_IN_RESPONSES} | {
             "messages": self.chat_messages(),
             "n": 1,
             "max_tokens": self.max_output_tokens,
-            "tools": [tool.to_chat() for tool in self.tools or ()],
-            "tool_choice": choice.to_chat() if isinstance(choice, BaseModel) else choice,
             "response_format": text.format,
             "text.verbosity": None if text.verbosity == "medium" else text.verbosity,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
-            "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
-            "top_logprobs": self.top_logprobs,
+            "logprobs": bool(others.get("top_logprobs")) or "message.output_text.logprobs" in (self.include or ()),
         }
         return ChatRequest.model_validate(fields)
 
