@@ -19,7 +19,7 @@ def output_file(path: Path, overwrite: bool, openings: Mapping[str, str]) -> Out
     """Checks that the file may be written. `openings` has each ending, with a pattern for how our own file begins."""
     ending = path.suffix.lower()
     if ending not in openings:
-        raise UserError("--output must end in one of {endings}.", endings=", ".join(openings))
+        raise UserError("{@output} must end in one of {endings}.", endings=", ".join(openings))
     file = OutputFile(path, openings[ending], overwrite)
     file.check()
     return file

@@ -5,11 +5,10 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ...backends.fetching import planned_fingerprint
-from ...conversation import Message, Reply, Request, question
+from ...conversation import Message, Reply, Request
 from ...errors import UserError
 from ...media.kinds import PICTURE_ENDINGS
 from ...notes import Note, Text
@@ -23,16 +22,11 @@ from .inputs import Inputs, each_page
 from .item import Item, Row, as_partial, digest, is_answer
 from .markdown import Markdown
 from .output import ENDINGS, Output
-from .question import request_for
+from .question import for_pages, request_for
 from .results import BatchOptions, BatchSummary
 from .resuming import Resumption
 from .store import Store
 
-TRANSCRIBE = (
-    "Transcribe this page as Markdown. Keep its wording and its reading order, write tables as Markdown tables, "
-    "and add nothing of your own."
-)
-PAGE_TOKENS = 4096  # the longest answer, unless it is given. A dense page has more than the usual limit
 FAILURES_IN_A_ROW = 10  # of the backend's, after which it is asked whether it can answer anything
 LONG_FILES_AT_ONCE = 2  # among the leads under way. More videos would push each other out of the KV cache
 LEAST_SHARED_SYSTEM = 200  # characters. A shorter system prompt is not worth waiting for
@@ -50,7 +44,9 @@ class Batch(contextlib.ExitStack):
         super().__init__()
         self.settings = settings
         self.options = options
-        self.template = _for_pages(template, options) if options.each_page else template
+        if options.captions and options.each_page:
+            raise UserError("{@captions} writes one answer for each file, so it cannot go with {@each_page}.")
+        self.template = for_pages(template) if options.each_page else template
         self.summary = BatchSummary()
         self.notes = self.summary.notes
         output = options.output and Path(os.path.expanduser(options.output))
@@ -317,17 +313,6 @@ def _shared_parts(item: Item, system: str) -> tuple[str | None, str | None]:
 
 def _is_long(item: Item) -> bool:
     return any(file.path.suffix.lower() not in {*PICTURE_ENDINGS, ""} for file in item.files)
-
-
-def _for_pages(template: Request, options: BatchOptions) -> Request:
-    if options.captions:
-        raise UserError("{@captions} writes one answer for each file, so it cannot go with {@each_page}.")
-    first = template.messages[0]
-    generation = template.generation
-    if not generation.is_given("max_new_tokens") and generation.thinking == "off":
-        generation = generation.replace(max_new_tokens=PAGE_TOKENS)
-    asked = question(first.text if first.text.strip() else TRANSCRIBE, first.attachments)
-    return replace(template, messages=(asked,), generation=generation)
 
 
 def _is_backend_failure(outcome: Outcome) -> bool:

@@ -1,5 +1,8 @@
 """Makes an item of a list's entry, in our form or in that of LLaMA-Factory, ms-swift, ShareGPT, LLaVA or OpenAI."""
 
+import contextlib
+import difflib
+import functools
 import json
 import re
 from collections import deque
@@ -15,10 +18,28 @@ from ...errors import UserError
 from ...protocol.reader import PLACEHOLDER, MessageReader, has_even_frames, refusing_bad_values, with_options
 from ...protocol.requests import ResponseRequest
 from ...protocol.sampling import RequestSampling
+from ...settings import Generation, Settings
+from ..options import FORM, SELECTION
 from ..sources import Sources
-from . import keys
 from .item import Item, digest
 
+MEDIA_KEYS = ("file", "files", "image", "images", "video", "videos")
+TURN_KEYS = ("messages", "conversations", "conversation")
+QUESTION_KEYS = frozenset({*MEDIA_KEYS, *TURN_KEYS, "prompt", "question", "query", "instruction", "body"})
+OPTIONS = frozenset({*Generation.model_fields, *SELECTION, *FORM})
+LOADING = frozenset(Settings.model_fields) - OPTIONS
+ALIASES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    "repeat_penalty": "repetition_penalty",
+    "enable_thinking": "thinking",
+    "system_prompt": "system",
+    "from": "start",
+    "to": "end",
+}
+CANNOT_BE_HONOURED = {"tools", "tool_choice", "functions", "audio", "audios", "logit_bias", "min_p", "num_beams"}
+WITHOUT_EFFECT = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "prompt_cache_key"}
+READ_ELSEWHERE = {"messages", "input", "extra_body", "chat_template_kwargs", *RequestSampling.model_fields}
+SHORTEST_MISSPELT = 8  # letters of an option. Shorter ones are too like other words: `speed` is no `seed`
 MARK = re.compile(r"\n?<(image|video)>\n?")  # of the place for a file
 THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 PAIRS = {"query": "response", "instruction": "output"}  # a question's key, and its answer's
@@ -34,15 +55,15 @@ class ItemReader:
         """An entry that cannot be asked becomes an item with an error, which keeps its labels."""
         given = {str(key): value for key, value in entry.items() if not _is_missing(value)}
         item = Item(folder=str(self.base))
-        named = {keys.canonical(key): key for key in given}
+        named = {canonical(key): key for key in given}
 
         def take(name: str) -> Any:
             return given.pop(named[name], None) if name in named else None
 
         identifier = take("id") if "id" in named else take("custom_id")
         expected = take("expected")
-        media = {name: take(name) for name in keys.MEDIA_KEYS if name in named}
-        item.options = {name: take(name) for name in named if name in keys.OPTIONS}
+        media = {name: take(name) for name in MEDIA_KEYS if name in named}
+        item.options = {name: take(name) for name in named if name in OPTIONS}
         try:
             if not media and (images := [key for key in given if isinstance(given[key], Image.Image)]):
                 media["images"] = [given.pop(key) for key in images]
@@ -55,7 +76,7 @@ class ItemReader:
             answer = self._assemble(item, turns, media, sampling)
             expected = answer if expected is None else expected
             for key, value in given.items():
-                keys.check_is_no_option(key, value)
+                _check_is_no_option(key, value)
             if "page" in named and "pages" not in item.options and item.file.lower().endswith(".pdf"):
                 raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key="page", meant="pages")
         except UserError as error:
@@ -74,10 +95,10 @@ class ItemReader:
             if not str(rest.pop("url", "/chat/completions")).endswith(("/chat/completions", "/responses")):
                 raise UserError("Only requests for /v1/chat/completions and /v1/responses can be answered.")
             rest.pop("method", None)
-            item.options |= keys.from_openai(found["body"])
+            item.options |= _from_openai(found["body"])
             found = {"messages": _messages_of(found["body"])}
         if "response_format" in rest:
-            item.options |= keys.schema_of(rest.pop("response_format"))
+            item.options |= _schema_of(rest.pop("response_format"))
         if "messages" in found or "conversations" in found:
             return found.get("messages", found.get("conversations"))
         if "conversation" in found:
@@ -136,9 +157,66 @@ class ItemReader:
 
 def _question_keys(named: Mapping[str, str]) -> list[str]:
     """Gives the entry's keys that belong to the one form which it is in."""
-    forms: list[tuple[str, ...]] = [("body",), *((name,) for name in keys.TURN_KEYS), ("prompt",)]
+    forms: list[tuple[str, ...]] = [("body",), *((name,) for name in TURN_KEYS), ("prompt",)]
     forms += [("query", "response", "history"), ("instruction", "input", "output", "history")]
     return [name for name in next((form for form in forms if form[0] in named), ()) if name in named]
+
+
+@functools.lru_cache(1024)
+def canonical(key: str) -> str:
+    """`Max-Tokens` is `max_new_tokens`."""
+    plain = re.sub(r"[\s-]+", "_", key.strip().lstrip("-").lower())
+    return ALIASES.get(plain, plain)
+
+
+def _check_is_no_option(key: str, value: Any) -> None:
+    """A `context` of 4096 is our setting, and one that holds a paragraph is the dataset's own."""
+    name = canonical(key)
+    if name in LOADING and _is_valid_setting(name, value):
+        raise UserError("'{key}' is settled when the model is loaded, so one item cannot have its own.", key=key)
+    if name in CANNOT_BE_HONOURED and value not in ("", "[]", [], {}):
+        raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
+    if meant := _misspelt(name):
+        raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key=key, meant=meant)
+
+
+def _is_valid_setting(name: str, value: Any) -> bool:
+    with contextlib.suppress(UserError):
+        return bool(Settings.parse({name: value}))
+    return isinstance(value, int) or name in ("quantize", "dtype")
+
+
+@functools.lru_cache(1024)
+def _misspelt(name: str) -> str:
+    long = [option for option in (*OPTIONS, *ALIASES) if len(option) >= SHORTEST_MISSPELT]
+    squeezed = {option.replace("_", ""): option for option in OPTIONS}
+    return squeezed.get(name) or next(iter(difflib.get_close_matches(name, long, 1, cutoff=0.87)), "")
+
+
+def _from_openai(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the options in the body of a request for /v1/chat/completions or /v1/responses, as an item's keys."""
+    given = {**body, **(body.get("chat_template_kwargs") or {})}
+    options: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is None or key in WITHOUT_EFFECT or key in READ_ELSEWHERE or (key, value) == ("n", 1):
+            continue
+        if key in ("response_format", "text"):
+            options |= _schema_of(value.get("format", value))
+        elif key == "reasoning_effort":
+            options["thinking"] = value != "none"
+        elif key == "instructions":
+            options["system"] = value
+        elif canonical(key) in OPTIONS:
+            options[canonical(key)] = value
+        elif value not in ([], {}, False):
+            raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
+    return options
+
+
+def _schema_of(form: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the `schema` option that OpenAI's `response_format` stands for."""
+    kind = form.get("type", "text")
+    return {} if kind == "text" else {"schema": {"type": "object"} if kind == "json_object" else dict(form)}
 
 
 def _flat_body(body: object) -> dict[str, Any]:

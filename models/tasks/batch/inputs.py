@@ -20,9 +20,8 @@ from ..inputs import files_in, say_passed_over
 from ..options import pop_selection
 from ..sources import Sources, encodable, full_path
 from . import lists
-from .forms import ItemReader
+from .forms import QUESTION_KEYS, ItemReader, canonical
 from .item import Item, digest
-from .keys import QUESTION_KEYS, canonical
 from .lists import ListFile
 
 
@@ -84,10 +83,11 @@ class Inputs:
         path = full_path(listed.path)
         origin = digest(path)[:8]
         for number, entry in listed.entries():
-            entry = {"file": entry} if isinstance(entry, str) else entry
-            item = reader.read(entry) if isinstance(entry, Mapping) else Item()
+            item = Item(error=entry.text) if isinstance(entry, UserError) else reader.read(entry)
             if not (item.files or item.prompt or item.messages or item.error):
-                item.error = listed.say_why_no_item(number, entry)
+                item.error = Text(
+                    "Line {number} of '{name}' has neither a `file` nor a `prompt`.", number=number, name=listed.name
+                )
             if item.error and not item.names:
                 item.names = (f"{path}:{number}",)
             item.origin = origin

@@ -6,63 +6,41 @@ import csv
 import itertools
 import json
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 import chardet
 import ijson
 
 from ...errors import UserError, gist
-from ...notes import Note, Text
+from ...notes import Note
 from ...utils.encodings import ENCODINGS, UNICODE
 from ..sources import encodable
-from .keys import QUESTION_KEYS, canonical
+from .forms import QUESTION_KEYS, canonical
 
 ENDINGS = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv"})
 LONGEST_CELL = 2**31 - 1
 SAMPLE_BYTES = 2**20
 TITLE_LINES = 20  # within which a table's header is looked for
-STRUCTURED = {
-    "files",
-    "images",
-    "videos",
-    "messages",
-    "conversations",
-    "history",
-    "body",
-    "crop",
-    "schema",
-    "logprobs",
-    "top_logprobs",
+STRUCTURED = {  # the columns whose cells are JSON
+    *("files", "images", "videos", "messages", "conversations", "history", "body"),
+    *("crop", "schema", "logprobs", "top_logprobs"),
 }
+Entry = dict[str, Any] | UserError  # an item's keys, or why they cannot be read
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """It stands for an entry that cannot be read."""
-
-    why: Text
-
-
-@dataclass
 class ListFile:
-    path: Path
-    notes: list[Text] = field(default_factory=list)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = encodable(path.name)
+        self.notes: list[Note] = []
 
-    @property
-    def name(self) -> str:
-        return encodable(self.path.name)
-
-    @property
-    def _is_table(self) -> bool:
-        return self.path.suffix.lower() in (".csv", ".tsv")
-
-    def entries(self) -> Generator[tuple[int, object], None, None]:
+    def entries(self) -> Generator[tuple[int, Entry], None, None]:
         """Gives each entry with the number of its line, or of its place in an array."""
         try:
             with self._open() as file:
-                if self._is_table:
+                if self.path.suffix.lower() in (".csv", ".tsv"):
                     yield from self._table(file)
                 else:
                     is_array = file.read(4096).lstrip().startswith("[")
@@ -72,14 +50,6 @@ class ListFile:
             raise UserError("'{name}' cannot be read: {cause}.", name=self.path, cause=error.strerror) from None
         except UnicodeError:
             raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=self.path) from None
-
-    def say_why_no_item(self, number: int, entry: object) -> Text:
-        """Says why an entry gave neither a file nor a question."""
-        if isinstance(entry, Unreadable):
-            return entry.why
-        if self._is_table:
-            return Text("Line {number} of '{name}' has no file and no question.", number=number, name=self.name)
-        return say_not_an_item(number, self.name)
 
     def _open(self) -> TextIO:
         with self.path.open("rb") as file:
@@ -92,19 +62,21 @@ class ListFile:
             self.notes = [note]
         return self.path.open(encoding="utf-8-sig" if encoding in ("ascii", "utf-8") else encoding, newline="")
 
-    def _lines(self, file: TextIO) -> Iterator[tuple[int, object]]:
+    def _lines(self, file: TextIO) -> Iterator[tuple[int, Entry]]:
         for number, line in enumerate(file, start=1):
             if line := line.strip().strip("\ufeff\x1a"):
                 try:
-                    yield number, json.loads(line)
+                    value = json.loads(line)
                 except (ValueError, RecursionError):
-                    yield number, Unreadable(say_not_an_item(number, self.name))
+                    value = None
+                yield number, self._entry(number, value)
 
-    def _array(self, file: TextIO) -> Iterator[tuple[int, object]]:
+    def _array(self, file: TextIO) -> Iterator[tuple[int, Entry]]:
+        as_utf8 = SimpleNamespace(read=lambda size: file.read(size).encode())
         number = 0
         try:
-            for number, entry in enumerate(ijson.items(Utf8(file), "item", use_float=True), start=1):
-                yield number, entry
+            for number, value in enumerate(ijson.items(as_utf8, "item", use_float=True), start=1):
+                yield number, self._entry(number, value)
         except ijson.JSONError as error:
             raise UserError(
                 "'{name}' is not valid JSON after its item {number} ({cause}).",
@@ -113,7 +85,19 @@ class ListFile:
                 cause=gist(error),
             ) from None
 
-    def _table(self, file: TextIO) -> Iterator[tuple[int, object]]:
+    def _entry(self, number: int, value: object) -> Entry:
+        if isinstance(value, str):
+            return {"file": value}
+        if isinstance(value, dict):
+            return value
+        return UserError(
+            "Line {number} of '{name}' is not JSON such as \"a.jpg\" or {example}.",
+            number=number,
+            name=self.name,
+            example='{"file": "a.jpg", "prompt": "What is it?"}',
+        )
+
+    def _table(self, file: TextIO) -> Iterator[tuple[int, Entry]]:
         csv.field_size_limit(LONGEST_CELL)
         above, delimiter, header = self._header(file)
         if twice := next((name for name in header if name and header.count(name) > 1), ""):
@@ -123,10 +107,10 @@ class ListFile:
             for cells in (cells for cells in reader if any(map(str.strip, cells))):
                 number = above + reader.line_num
                 if any(map(str.strip, cells[len(header) :])):
-                    why = Text(
+                    why = UserError(
                         "Line {number} of '{name}' has more cells than the header.", number=number, name=self.name
                     )
-                    yield number, Unreadable(why)
+                    yield number, why
                 elif [cell.strip() for cell in cells] != header:
                     named = (
                         (name or f"column {place}", cell)
@@ -151,16 +135,6 @@ class ListFile:
         raise UserError("'{name}' has no column called file, files, prompt or messages.", name=self.name)
 
 
-class Utf8:
-    """Gives a text file as the bytes that ijson reads."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def read(self, size: int = -1) -> bytes:
-        return self._file.read(size).encode()
-
-
 def _value(name: str, cell: str) -> Any:
     """A list is written as JSON, or as pandas writes one."""
     if (key := canonical(name)) in STRUCTURED or (key in ("pages", "stop") and cell.lstrip().startswith("[")):
@@ -168,12 +142,3 @@ def _value(name: str, cell: str) -> Any:
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
                 return parse(cell.strip())
     return cell.replace("\r\n", "\n").strip()
-
-
-def say_not_an_item(number: int, name: str) -> Text:
-    return Text(
-        "Line {number} of '{name}' is not JSON such as \"a.jpg\" or {example}.",
-        number=number,
-        name=name,
-        example='{"file": "a.jpg", "prompt": "What is it?"}',
-    )

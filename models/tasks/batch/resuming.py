@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from .captions import Captions
 from .importing import lacked_pages, was_cut_off
 from .item import Item, Row, as_partial, fingerprint_of, id_key, is_answer, key_of
 from .output import Output
+from .question import changed_fields
 from .store import StoredRow
 
 # These may change between runs, with a note: that is how a user gets failed rows to succeed.
@@ -225,15 +225,11 @@ def _flags(template: Request, settings: Settings, each_page: bool) -> dict[str, 
         "revision": settings.revision,
         "each_page": each_page or None,
         **template.generation.model_dump(exclude_defaults=True),
-        **_changed(template, Request(template.messages, template.generation)),
-        **_changed(first.attachments[0].selection, Selection()),
+        **changed_fields(template, Request(template.messages, template.generation)),
+        **changed_fields(first.attachments[0].selection, Selection()),
     }
     given = {name: value for name, value in flags.items() if value not in (None, "")}
     return dict(json.loads(json.dumps(given, default=repr)))
-
-
-def _changed(value: Any, plain: Any) -> dict[str, Any]:
-    return {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != getattr(plain, f.name)}
 
 
 def _status(paths: tuple[Path, ...]) -> str:

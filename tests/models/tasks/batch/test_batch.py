@@ -138,6 +138,39 @@ def test_a_file_cut_at_any_byte_gives_back_only_whole_answers(seen, name):
         assert sorted(names(name)) == ["a.jpg", "b.jpg", "c.jpg"]
 
 
+@BOTH
+def test_an_output_is_read_only_where_the_store_is_behind_it_or_damaged(seen, name, monkeypatch):
+    imports = []
+    monkeypatch.setattr("models.tasks.batch.output.Import", lambda file: imports.append(file) or Import(file))
+    make({"a.jpg": "x", "b.jpg": "y"})
+    batch("photos", output=name)
+    written, status = Path(name).read_bytes(), os.stat(name)
+    batch("photos", output=name)
+    assert not imports and os.stat(name).st_mtime_ns == status.st_mtime_ns
+    Path(f".{name}.rows").write_bytes(b"junk" * 999)
+    batch("photos", output=name)
+    assert len(imports) == 1 and Path(name).read_bytes() == written and len(seen["asked"]) == 2
+    Path(name).write_bytes(b"".join(line for line in written.splitlines(True) if b"a.jpg" not in line))
+    make({"a.jpg": "z"})
+    batch("photos", output=name)
+    assert [row["text"] for row in rows(name)] == ["Say z", "Say y"] and seen["asked"][2:] == ["a.jpg"]
+    assert b"Say x" not in b"".join(path.read_bytes() for path in Path().glob(f".{name}.*"))
+
+
+def test_edits_and_added_columns_last_through_later_runs_or_are_kept_in_a_copy(seen):
+    make({"a.jpg": "x", "b.jpg": "bad"})
+    batch("photos", output="out.csv", status=1)
+    first, failed = rows("out.csv")
+    edited = [first | {"text": "Mine", "tokens_per_second": "1,5", "sum": "=A1+1"}, failed | {"sum": "Look again"}]
+    with open("out.csv", "w", newline="") as file:
+        csv.writer(file).writerows([edited[0], *(row.values() for row in edited)])
+    for added in ("b.jpg", "0.jpg"):
+        make({added: "y"})
+        batch("photos", output="out.csv")
+    assert names("out.csv") == ["0.jpg", "a.jpg", "b.jpg"] and rows("out.csv")[1] == edited[0]
+    assert rows("out.before-1.csv") == edited and not Path("out.before-2.csv").exists()
+
+
 def test_a_csv_keeps_formulas_as_text_and_resumes_after_a_spreadsheet_saved_it(seen):
     make({"a.jpg": "小狗"})
     batch("photos", output="out.csv", prompt="=1+1")
