@@ -18,7 +18,6 @@ from .item import Item, Row, digest, id_key, plain_key
 
 PAGE = 128  # entries that are read at once
 ROWS = """
-PRAGMA kept.locking_mode = EXCLUSIVE;
 PRAGMA kept.journal_mode = WAL;
 PRAGMA kept.synchronous = NORMAL;
 PRAGMA kept.secure_delete = ON;
@@ -26,6 +25,7 @@ CREATE TABLE IF NOT EXISTS kept.rows (number INTEGER PRIMARY KEY, row TEXT, cell
 CREATE TABLE IF NOT EXISTS kept.written (state TEXT);
 """
 ITEMS = """
+PRAGMA locking_mode = EXCLUSIVE;  -- of files that are attached later too, whose logs then need no shared memory
 CREATE TABLE items (
     place INTEGER PRIMARY KEY, key TEXT UNIQUE, copies INTEGER DEFAULT 0, plain_key TEXT, id_key TEXT,
     file TEXT, system TEXT, item BLOB, row INTEGER UNIQUE);

@@ -74,6 +74,7 @@ def seen(monkeypatch, tmp_path):
     seen["backend"] = functools.partial(Echo, seen=seen)
     monkeypatch.setattr("cli.batch.Manager", functools.partial(Manager, make_backend=seen["backend"]))
     monkeypatch.setattr("models.tasks.batch.batch.planned_fingerprint", lambda settings: settings.model or "echo")
+    monkeypatch.setattr("models.serving.media.MediaService.has_files", lambda *_: False)  # they hold orders to Echo
     monkeypatch.setattr(asker, "RETRY_PAUSES", (0.01, 0.01))
     monkeypatch.setattr(asker, "BUSY_PAUSE", 0.01)
     monkeypatch.chdir(tmp_path)
