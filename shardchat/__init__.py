@@ -12,13 +12,11 @@ import os
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(os.path.dirname(__path__[0]))
 
-from ._batch import Row
 from ._chat import Chat, Stream
-from ._model import Model, connect, load
-from ._plan import plan, suggest
-from ._results import Box, Logprob, Plan, Reply, Run, Share, Shown, Spoken, Suggestion, Video
+from ._model import Model, connect, load, plan, suggest
 from ._scan import Cue, Gap, Match, Timeline, Window
 from ._search import Findings, Result
+from ._types import Box, Logprob, Plan, Reply, Row, Run, Share, Shown, Spoken, Suggestion, Video
 from .models import __version__
 from .models.errors import UserError as Error
 

@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from ._files import File, attach
-from ._options import AskOptions, GenerationOptions, given
+from ._options import File, attach, given
 from ._progress import showing_the_wait
-from ._results import Reply, as_reply
+from ._types import AskOptions, GenerationOptions, Reply, release
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
 from .models.errors import UserError
@@ -53,9 +52,15 @@ class Chat:
     """
 
     def __init__(
-        self, manager: Callable[[], Manager], messages: Iterable[Mapping[str, Any]], options: GenerationOptions
+        self,
+        manager: Callable[[], Manager],
+        show_notes: Callable[[Iterable[str]], None],
+        messages: Iterable[Mapping[str, Any]],
+        options: GenerationOptions,
     ) -> None:
-        self._manager, self._sources = manager, Sources()
+        self._manager = manager
+        self._show_notes = show_notes
+        self._sources = Sources()
         self._generation = manager().settings.generation.replace(**given(options, GenerationOptions.__annotations__))
         self._messages = MessageReader(self._sources.attach).read(list(messages))
 
@@ -70,7 +75,7 @@ class Chat:
         return "file" if source.page_count else source.kind
 
     def ask(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Reply:
-        """As `Model.ask`, after all that has been said."""
+        """Answer a question as `Model.ask` does, after all that has been said."""
         stream = self.stream(prompt, *files, **options)
         with contextlib.closing(stream):
             list(stream)
@@ -78,11 +83,12 @@ class Chat:
         return stream.reply
 
     def stream(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Stream:
-        """As `Model.stream`. If it is left early, the text so far stays in the conversation."""
+        """Stream an answer as `Model.stream` does. If it is left early, the text so far stays in the conversation."""
         if not isinstance(prompt, str):
             raise UserError(f"The prompt comes first, and is text, not {type(prompt).__name__}.")
         values = given(options, AskOptions.__annotations__)
-        (chosen, times), form = pop_selection(values), pop_form(values)
+        chosen, times = pop_selection(values)
+        form = pop_form(values)
         messages = (*self._messages, conversation.question(prompt, [attach(file, self._sources) for file in files]))
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), chosen, times))
 
@@ -106,7 +112,8 @@ class Chat:
             answer.cancel()
         assert isinstance(event, conversation.Reply)
         self._remember(prepared.request, text)
-        return as_reply(with_times(event.to_json(manager.notes), prepared.recordings))
+        self._show_notes(event.notes)
+        return release(Reply, with_times(event.to_json(manager.notes), prepared.recordings))
 
     def _remember(self, request: Request, text: str) -> None:
         """What a question chose of an earlier turn's files held for that question alone."""

@@ -1,24 +1,63 @@
-"""A model that is loaded here, or served elsewhere."""
+"""Plans for a model, and a model that is loaded here or served elsewhere."""
 
+import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from pathlib import Path
 from typing import Any, Self, Unpack
 
-from ._batch import Input, Row, rows_of
+from . import _types
 from ._chat import Chat, Stream
-from ._files import File
-from ._options import AskOptions, BatchOptions, GenerationOptions, Options, StrPath, cache_of, settings_of
+from ._options import File, Input, batch_inputs, given, read_options
 from ._progress import status_line
-from ._results import Plan, Reply, as_plan
 from ._scan import Timeline, timeline_of
 from ._search import Findings, findings_of
-from .models.errors import UserError
+from ._types import AskOptions, GenerationOptions, Options, Plan, Reply, Row, Suggestion, release
+from .models.conversation import Request, question
+from .models.environment import read_variables
+from .models.errors import UserError, printable
+from .models.hardware import gpus
+from .models.hardware.cards import Card
 from .models.serving.manager import MakeBackend, Manager, make_backend
-from .models.settings import Settings
+from .models.settings import Serving, Settings, StrPath
+from .models.tasks.batch.results import BatchOptions
+from .models.tasks.options import pop_form, pop_selection
 from .models.utils import scratch
-from .models.utils.cache import Cache
+
+
+def plan(model: StrPath | None = None, cards: str | None = None, **options: Unpack[Options]) -> Plan:
+    """Work out where a model would go, from its config alone. The first call imports torch.
+
+    Args:
+        model: A hub id or a folder. The default is the one that `load` would choose.
+        cards: What is free on cards that you need not have, as in "24GiB,2x8GiB". The default is this machine's.
+        options: Any flag of `shardchat plan`, such as `quantize="8bit"`.
+
+    A model that does not fit is no error: `fits` is then false, and the first note says what would fit.
+    """
+    settings, _ = read_options(model, options)
+    found = _cards(settings, cards)
+    from .models.planning import make_plan
+
+    _, made = make_plan(settings, found)
+    return release(Plan, made.summary().to_json())
+
+
+def suggest(cards: str | None = None, **options: Unpack[Options]) -> list[Suggestion]:
+    """List the best of the listed models that fit, the best first. The arguments are as for `plan`."""
+    settings, _ = read_options(None, options)
+    found = _cards(settings, cards)
+    from .models import suggestions
+
+    return [release(Suggestion, one.to_json()) for one in suggestions.suggest(settings, found).suggestions]
+
+
+def _cards(settings: Settings, cards: str | None) -> list[Card]:
+    settings.check_one_machine(planning=True)
+    return gpus.cards_to_plan_for(settings, read_variables(["cards"]).get("cards") if cards is None else str(cards))
 
 
 def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
@@ -28,7 +67,7 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
         model: A hub id or a folder. The default suits the cards, as on the command line.
         options: Any flag of `shardchat ask`, such as `gpus="0,1"` or `max_frames=64`.
     """
-    settings = settings_of(model, options)
+    settings, serving = read_options(model, options)
     # A worker that is started again after a fault must find the folders, wherever the program has moved to.
     named = settings.model_dump(
         include={"model", "base_model", "language_model", "speech_model", "index_model"}, exclude_none=True
@@ -36,7 +75,7 @@ def load(model: StrPath | None = None, **options: Unpack[Options]) -> "Model":
     if settings.draft_model:
         named["draft"] = settings.draft_model
     folders = {name: os.path.abspath(path) for name, path in named.items() if os.path.isdir(path)}
-    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, cache_of(options))
+    return Model(settings if settings.is_remote else settings.replace(**folders), make_backend, serving)
 
 
 def connect(url: str, model: str | None = None, *, api_key: str | None = None, **options: Unpack[Options]) -> "Model":
@@ -50,10 +89,10 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, *
     """
     from .models.backends.peer import PeerBackend  # late, since the `openai` package takes a second
 
-    settings = settings_of(model, {"backend_key": api_key, **options, "backend": str(url)})
+    settings, serving = read_options(model, {"backend_key": api_key, **options, "backend": str(url)})
     if not settings.is_remote:
         raise UserError(f"'{url}' is not a URL such as http://127.0.0.1:7860.")
-    return Model(settings, PeerBackend, cache_of(options))
+    return Model(settings, PeerBackend, serving)
 
 
 class Model:
@@ -62,16 +101,33 @@ class Model:
     Leaving its `with` block, `close`, dropping the last reference and leaving the interpreter all free the cards.
     """
 
-    def __init__(self, settings: Settings, backend: MakeBackend, cache: Cache | None = None) -> None:
+    def __init__(self, settings: Settings, backend: MakeBackend, serving: Serving) -> None:
         scratch.sweep()
         settings.check_one_machine()
-        self._manager = Manager(settings, backend, cache)
+        self._manager = Manager(settings, backend, serving.open_cache())
+        self._is_verbose = serving.verbose
+        self._notes_shown: set[str] = set()
         self._finalizer = weakref.finalize(self, self._manager.close)
         try:
-            _follow(self._manager, self._manager.apply(settings))
+            self._load(settings)
         except BaseException:
             self.close()
             raise
+
+    def _load(self, settings: Settings) -> None:
+        loading = self._manager.apply(settings)
+        with status_line() as show:
+            while not wait([loading], timeout=0.25).done:
+                show(self._manager.progress.text)
+        loading.result()
+        self._show_notes(self._manager.notes)
+
+    def _show_notes(self, notes: Iterable[str]) -> None:
+        """Prints each note the first time that it comes, if `verbose` was asked for."""
+        for note in notes:
+            if self._is_verbose and note not in self._notes_shown:
+                self._notes_shown.add(note)
+                print(printable(f"Note: {note}"), file=sys.stderr)
 
     @property
     def name(self) -> str:
@@ -82,7 +138,7 @@ class Model:
     def plan(self) -> Plan | None:
         """The plan in use. None for another server's model, and while none is loaded."""
         plan = self._manager.backend and self._manager.backend.plan
-        return as_plan(plan.summary().to_json()) if plan else None
+        return release(Plan, plan.summary().to_json()) if plan else None
 
     def ask(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Reply:
         """Answer one question.
@@ -95,7 +151,7 @@ class Model:
         return self.chat().ask(prompt, *files, **options)
 
     def stream(self, prompt: str, *files: File, **options: Unpack[AskOptions]) -> Stream:
-        """As `ask`, but gives the text piece by piece. Leaving the loop stops the answer."""
+        """Answer as `ask` does, but give the text piece by piece. Leaving the loop stops the answer."""
         return self.chat().stream(prompt, *files, **options)
 
     def scan(
@@ -160,7 +216,7 @@ class Model:
 
     def chat(self, messages: Iterable[Mapping[str, Any]] = (), **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation, or go on from `messages` in OpenAI's form. The options hold for all of it."""
-        return Chat(self._running, messages, options)
+        return Chat(self._running, self._show_notes, messages, options)
 
     def batch(
         self,
@@ -171,7 +227,7 @@ class Model:
         overwrite: bool = False,
         captions: bool = False,
         each_page: bool = False,
-        **options: Unpack[BatchOptions],
+        **options: Unpack[_types.BatchOptions],
     ) -> Generator[Row, None, None]:
         """Ask many questions side by side, and give the rows in order. Leaving the loop stops the work.
 
@@ -184,8 +240,37 @@ class Model:
             each_page: Ask about each page of a document. `output` may then be a `.md` file or a folder.
             options: For this batch alone, such as `max_new_tokens=40` or `pages=1`.
         """
-        switches = {"overwrite": overwrite, "captions": captions, "each_page": each_page}
-        return rows_of(self._running, inputs, prompt, output, switches, options)
+        if not isinstance(prompt, str):
+            raise UserError(f"The files come first, then the prompt, which is text, not {type(prompt).__name__}.")
+        if not isinstance(output, str | os.PathLike | None):
+            raise UserError(f"`output` is a path, not {type(output).__name__}.")
+        from .models.tasks.batch.batch import Batch  # late, since it imports numpy
+        from .models.tasks.batch.question import each_file
+
+        settings = self._running().settings
+        values = given(options, _types.BatchOptions.__annotations__)
+        form = pop_form(values)
+        each = each_file(*pop_selection(values))
+        template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
+        self._running().check(template)
+        target = None if output is None else Path(os.path.expanduser(output)).absolute()
+        own = BatchOptions.parse(
+            {"output": target, "overwrite": overwrite, "captions": captions, "each_page": each_page}
+        )
+        batch = Batch(batch_inputs(inputs), template, settings, own)
+
+        def released() -> Generator[Row, None, None]:
+            """Mistakes have been raised by now, and the work begins with the loop."""
+            with batch, contextlib.closing(batch.rows(self._running())) as rows:
+                batch.begin(self._running())
+                for row in rows:
+                    self._show_notes(row.get("notes") or ())
+                    yield release(Row, row)
+                    self._running()  # which raises once the model is closed
+
+        rows = released()
+        weakref.finalize(rows, batch.close)  # a loop may never begin
+        return rows
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""
@@ -204,10 +289,3 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<shardchat.Model {self.name}, {self._manager.state if self._finalizer.alive else 'closed'}>"
-
-
-def _follow(manager: Manager, loading: Future[None]) -> None:
-    with status_line() as show:
-        while not wait([loading], timeout=0.25).done:
-            show(manager.progress.text)
-    loading.result()

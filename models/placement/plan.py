@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from ..hardware.cards import Card, Place
-from ..notes import Note, Text
+from ..notes import Text
 from ..results import PlanSummary, ShareSummary
 from ..settings import Dtype, Quantize
 from ..thinking import Thinking
@@ -135,7 +135,7 @@ class Plan:
             graphs=self.graphs,
             kernels=self.kernels,
             tokens_per_second=self.tokens_per_second,
-            notes=[*map(Note.of, notes)],
+            notes=notes,
             device_map=self.device_map,
             cards=[share.summary() for share in self.shares if share.card.gpu != "cpu"],
             host=next((share.summary() for share in self.shares if share.card.gpu == "cpu"), None),

@@ -8,7 +8,6 @@ import re
 import signal
 import subprocess
 import sys
-import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -17,8 +16,7 @@ from PIL import Image
 
 import shardchat
 from models.conversation import Reply
-from models.settings import Generation, Settings
-from shardchat import _options
+from scripts import stub
 from tests.support import clips, pdfs, stock
 from tests.support.harness import said, user
 from tests.support.program import ROOT, asking, free_port, is_gone, part, run_json, until
@@ -41,7 +39,7 @@ def test_ask_gives_stocks_answer_with_the_fields_of_ask_json(model, checkpoint, 
     reply = model.ask("What is this?", files["clip"], str(files["photo"]), max_new_tokens=5, max_frames=4)
     assert like_stock(checkpoint("qwen2"), reply, user(files["clip"], files["photo"], "What is this?"))
     assert (reply.completion_tokens, len(reply.media[0].timestamps), str(reply)) == (5, 4, reply.text)
-    assert set(reply) == set(Reply().to_json([])) == set(shardchat.Reply.__annotations__)
+    assert set(reply) == set(Reply().to_json([])) == set(shardchat.Reply.__annotations__) - {"logprobs", "videos"}
     assert json.loads(json.dumps(reply)) == reply and reply.notes[:-1] == model.plan.notes
     assert model.ask("Hi").completion_tokens == 8, "a question's options hold for that question alone"
 
@@ -137,11 +135,8 @@ def test_a_plan_takes_pythons_own_values_and_not_fitting_is_no_error(checkpoint,
     assert shardchat.plan(checkpoint("qwen2"), "8GiB", context=256).context == 256
 
 
-def test_every_flag_is_a_typed_keyword():
-    assert set(typing.get_type_hints(_options.Options)) == {*Settings.model_fields, *_options.STORAGE, "config"} - {
-        "model"
-    }
-    assert set(typing.get_type_hints(_options.GenerationOptions)) == set(Generation.model_fields)
+def test_the_stub_for_editors_is_current():
+    assert (ROOT / "shardchat/_types.pyi").read_text() == stub.stub(), "run `make docs`"
 
 
 def test_another_shardchat_answers_as_through_its_own_api(served, files):
