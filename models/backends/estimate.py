@@ -53,7 +53,7 @@ class EstimatedFormat:
         return singles + len(others.encode(errors="replace")) // BYTES_PER_TOKEN
 
     def prompt_tokens(self, request: Request, media: list[Shown]) -> int:
-        """On the high side."""
+        """Estimates the prompt's length, on the high side."""
         texts = [self.count_tokens(message.text) for message in request.with_system()]
         texts += [self.count_tokens(str(one)) for one in (request.prefix, *request.tools) if one]
         frames = [shown.width * shown.height // PIXELS_PER_TOKEN for shown in media for _ in shown.timestamps or [0]]

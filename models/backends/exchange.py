@@ -36,9 +36,11 @@ class Exchange:
     async def open(self, messages: list[Any]) -> Any:
         request = self.request
         start = self.model.as_plain_text(request.prefix_words)
-        start = start or NO_THOUGHT * (self._thinks_unasked and self.dialect.takes_prefix)
+        if not start and self._thinks_unasked and self.dialect.takes_prefix:
+            start = NO_THOUGHT
         if start:
-            messages, self.extras = [*messages, {"role": "assistant", "content": start}], self.extras | CONTINUE
+            messages = [*messages, {"role": "assistant", "content": start}]
+            self.extras = self.extras | CONTINUE
         unsent = [option_name(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
         if unsent and not self.dialect.takes_top_k:
             self._note(
@@ -51,7 +53,8 @@ class Exchange:
         return await self._with_tools(messages, request)
 
     def _note(self, note: Text) -> None:
-        self.reply.notes += [] if note in self.reply.notes else [note]
+        if note not in self.reply.notes:
+            self.reply.notes.append(note)
 
     async def _with_tools(self, messages: list[Any], request: Request) -> Any:
         """Chat front ends offer tools with any question, which a server that takes none can still answer."""
@@ -140,10 +143,12 @@ class Exchange:
 
     def _options(self, request: Request) -> dict[str, Any]:
         """An unknown server gets only what OpenAI's protocol has: some refuse a request for any other field."""
-        params, server, is_vllm = request.generation, self.server, self.dialect is dialects.VLLM
-        longest = params.max_new_tokens + UNWANTED_THOUGHT_TOKENS * (
-            self._thinks_unasked and not self.dialect.takes_prefix
-        )
+        params = request.generation
+        server = self.server
+        is_vllm = self.dialect is dialects.VLLM
+        longest = params.max_new_tokens
+        if self._thinks_unasked and not self.dialect.takes_prefix:
+            longest += UNWANTED_THOUGHT_TOKENS
         options: dict[str, Any] = {
             "model": server.model,
             "max_tokens": longest if longest < NO_LIMIT else -1 if server.is_shardchat else None,

@@ -149,7 +149,7 @@ class Server:
         return self._takes_video
 
     def forget_trials(self) -> None:
-        """For a server that has come back, perhaps in another version."""
+        """A server that has come back may have done so in another version."""
         self._takes_video, self.refused_logprobs = None, dict.fromkeys(self.refused_logprobs, math.inf)
 
 

@@ -223,7 +223,7 @@ class MessageReader:
     """Reads the messages of one request, in order."""
 
     def __init__(self, attach: Attach, sampling: RequestSampling | None = None, placeholders: bool = False) -> None:
-        """With `placeholders`, a part without a file becomes an attachment that is named for its type."""
+        """`placeholders` lets a part lack its file. It then becomes an attachment that is named for its type."""
         self._attach = attach
         self._sampling = sampling or RequestSampling()
         self._placeholders = placeholders

@@ -73,7 +73,7 @@ def file_part(file: Attachment, kind: PartKind, url_of: Callable[[Path], str], i
     if is_named and kind != "file":
         part["filename"] = name
     for option, value in _options(file).items():
-        if value and (kind == "video" or option not in FOR_VIDEOS):
+        if value is not None and (kind == "video" or option not in FOR_VIDEOS):
             part[option] = value
     return part
 
@@ -84,7 +84,7 @@ def _options(file: Attachment) -> Json:
     options: Json = {
         "start": selection.start,
         "end": selection.end,
-        "pages": selection.pages,
+        "pages": selection.pages or None,
         "crop": selection.crop and list(selection.crop),
         "fps": file.frame_rate if file.frames else sampling.fps,
         "min_pixels": sampling.min_pixels,

@@ -25,7 +25,7 @@ _real_folder = functools.lru_cache(1024)(os.path.realpath)
 
 
 def encodable(text: str) -> str:
-    """With escapes for the bytes of a file's name that are not UTF-8."""
+    """Escapes the bytes of a file's name that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -63,7 +63,7 @@ class Spool:
         return bytes(self._json)
 
     def new_path(self) -> Path:
-        """For a file that lasts until `close`."""
+        """Gives the path for a file that lasts until `close`."""
         if self._scratch is None:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._scratch = Scratch(self.folder)

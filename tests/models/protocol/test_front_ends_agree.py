@@ -402,6 +402,18 @@ def test_another_shardchats_reply_counts_the_files_that_a_range_left_out(ways):
     assert [(one.index, one.timestamps[0]) for one in reply.media] == [(1, 1)] and "of 'b.mp4'" in str(reply.notes)
 
 
+def test_an_empty_range_is_not_taken_for_the_whole_video_on_another_shardchat(ways):
+    chat = ways.connected.chat(located(asking(video(end=0)), ways.folder / "media"))
+    with pytest.raises(shardchat.Error, match="holds nothing"):
+        chat.ask("And?")
+
+
+def test_a_server_between_adds_no_second_caption(ways):
+    paths = [word for name in ("a.mp4", "b.mp4") for word in ("--attach", ways.folder / "media" / name)]
+    texts = texts_of(ways.ask("What?", *paths, "--backend", ways.server.url))
+    assert [text[:12] for text in texts if text.startswith("Video")] == ["Video 1 of 2", "Video 2 of 2"]
+
+
 def test_a_questions_bounds_go_to_another_shardchat_and_yield_to_a_parts_own(ways):
     messages = located(asking(video(min_frames=6), video(max_pixels=4000, fps=2)), ways.folder / "media")
     request = ways.latest(ways.connected.chat(messages).ask("And?", max_frames=4, max_pixels=9000, fps=1))
