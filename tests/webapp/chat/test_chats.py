@@ -14,6 +14,7 @@ from models.settings import Generation, Serving, Settings
 from tests.support.program import until
 from webapp import jobs
 from webapp.auth.access import NOBODY
+from webapp.chat.answer import AnswerJob
 from webapp.chat.chats import Attempt, Chats
 from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.state import AppState
@@ -206,6 +207,23 @@ def test_an_answer_that_ends_while_the_database_is_locked_is_saved_afterwards(an
         assert "database is locked" in until(lambda: ann.chats.writing(ANN, ann.id).unsaved)
     ann.wait()
     assert ann.texts[1].startswith("You said: slowly")
+
+
+def test_an_answer_that_fails_unexpectedly_is_stored_with_its_text_so_far(ann, monkeypatch):
+    add = AnswerJob._add
+
+    def failing(job, delta):
+        add(job, delta)
+        raise KeyError("/a/secret/path")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AnswerJob, "_add", failing)
+        ann.send("Hello there")
+    answer = ann.stored.path()[-1]
+    assert answer.text == "You said: Hello there"
+    assert "KeyError" in answer.error and "secret" not in answer.error
+    ann.send("And now?")
+    assert ann.texts[-1] == "You said: And now?"
 
 
 def test_a_full_disk_leaves_the_upload_to_be_sent_again(ann, files, monkeypatch):
