@@ -33,7 +33,7 @@ class Line:
 
 def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int) -> tuple[str, list[Text]]:
     """Gives the text, in about so many tokens at most, and the notes that say what it lacks."""
-    notes = []
+    notes: list[Text] = []
     if asked.state != "finished":
         notes.append(
             Note(
@@ -133,7 +133,7 @@ def _gaps_asked_about(timeline: Timeline, question: str) -> list[Gap]:
     return list(itertools.islice(found, MOST_GAPS))
 
 
-def _note_gap(gap: Gap) -> Text:
+def _note_gap(gap: Gap) -> Note:
     start, end = (readable(as_iso(moment), with_date=True) for moment in (gap.start, gap.end))
     return Note(
         "Nothing was recorded from {start} to {end}{camera}.",
