@@ -79,8 +79,8 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Interest:
-    """Where in a file the frames or the pages are best spent, if the model cannot be shown enough of them."""
+class Scores:
+    """Ranks a file's frames or pages, for when the model cannot be shown enough of them."""
 
     events: tuple[tuple[float, ...], ...] = ()  # for each, the times at which the picture changes
     departures: tuple[int, ...] = ()  # the events that only put a part of the scene back as it was earlier
@@ -99,7 +99,8 @@ class Attachment:
     sampling: Sampling = Sampling()
     frame_rate: float | None = field(default=None, kw_only=True)  # of `frames`, if it was given
     caption: str = ""  # what the model reads before it
-    interest: Interest | None = None
+    cues: tuple["Cue", ...] = ()  # a video's words, of which the model reads as many after it as fit
+    scores: Scores | None = None
     is_optional: bool = False  # nobody attached it, so the request goes on without it if it cannot be shown
 
     def select(self, **changes: Any) -> "Attachment":
@@ -208,6 +209,10 @@ class Sender:
         return self.scope in scopes or self.user in scopes or (bool(self.draft) and self.draft in scopes)
 
 
+# Takes some of a request's files by their indices, and gives each as a Media with its scores. It may take minutes.
+Scorer = Callable[[dict[int, Attachment]], list[Any]]
+
+
 @dataclass(frozen=True)
 class Request:
     messages: tuple[Message[Attachment], ...]
@@ -216,8 +221,6 @@ class Request:
     logprobs: int | None = None  # report each token's probability, and so many of the likeliest tokens in its place
     low_priority: bool = False  # one of a task's many, whose text nobody watches as it comes
     transcribed: bool = False  # whether its videos' captions and words are in its messages, as from another ShardChat
-    words: str = ""  # its videos' words, which are among the messages' parts too
-    most_word_tokens: int = 0  # past which a backend refuses those, so that it is asked again with fewer
     schema: Schema | None = None  # the answer is JSON that is valid for it
     prefix: str = ""  # how the answer begins
     prediction: str = ""  # a text that the answer is expected to resemble. It only makes the answer come sooner
@@ -227,8 +230,8 @@ class Request:
     required_tool: str = ""  # the one that must be called, if it is named
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
-    offers_interest: bool = field(default=False, compare=False)  # see InterestWantedError
-    notes: tuple[Text, ...] = field(default=(), compare=False)  # on how it was read, for its reply
+    scorer: Scorer | None = field(default=None, compare=False)  # without it, frames are even and pages the first
+    notes: tuple[str, ...] = field(default=(), compare=False)  # on how it was read, for its reply
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
     # A chunk of the prompt ends where the last text begins, as a prefetch does, so that having had one changes nothing.
     pauses_at_question: bool = field(default=False, compare=False)

@@ -25,12 +25,6 @@ class CutOffError(UserError):
     text_so_far = ""
 
 
-class InterestWantedError(UserError):
-    """Not enough of these attachments fits, so the request is to come again with an `Interest` for each."""
-
-    numbers: tuple[int, ...] = ()
-
-
 class InconclusiveError(UserError):
     """A test ran out of time or memory, which says nothing about the thing that it tested."""
 

@@ -4,12 +4,12 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 
-from ..conversation import Event, Progress, Reply, Request
-from ..engine.worker import Heartbeat
-from ..errors import UserError, say_stopped
+from ..conversation import Event, Progress, Reply, Request, Scorer
+from ..engine.worker import Heartbeat, ScorerCall
+from ..errors import UserError, say_stopped, unavailable
 from ..hardware import gpus
 from ..notes import Note, Text
 from ..placement.plan import Plan
@@ -27,11 +27,11 @@ log = logging.getLogger("shardchat")
 class LocalBackend(Backend):
     reads_files = True
 
-    def __init__(self, settings: Settings, fixed_folders: Sequence[Path] = ()) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._fixed_folders = list(fixed_folders)
         self._worker: Helper | None = None
         self._sinks: dict[int, Sink] = {}
+        self._scorers: dict[int, Scorer | None] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._heard_at = time.monotonic()
@@ -88,7 +88,6 @@ class LocalBackend(Backend):
             settings,
             chosen,
             kernel_fault,
-            self._fixed_folders,
             timeout=settings.hang_timeout * LOADING_TIMEOUT,
             on_report=on_report,
         )
@@ -103,7 +102,7 @@ class LocalBackend(Backend):
             self._give_up(say_stopped(_say_lost(error)))
             self._worker.close()
 
-    def _on_report(self, message: Heartbeat | tuple[int, Event]) -> None:
+    def _on_report(self, message: Heartbeat | ScorerCall | tuple[int, Event]) -> None:
         assert self.plan
         self._heard_at = time.monotonic()
         match message:
@@ -111,12 +110,24 @@ class LocalBackend(Backend):
                 if seconds > self.settings.hang_timeout * (CPU_STEP_TIMEOUT if self.plan.on_cpu else GPU_STEP_TIMEOUT):
                     raise HungError(seconds)
                 self.usage = usage
+            case ScorerCall():
+                threading.Thread(target=self._score, args=(message,), daemon=True).start()
             case number, event:
                 self._deliver(number, event)
 
+    def _score(self, call: ScorerCall) -> None:
+        assert self._worker
+        scorer = self._scorers.get(call.number)  # a request that has been cancelled has none
+        try:
+            self._worker.tell("scored", call.number, scorer(call.files) if scorer else [])
+        except Exception as error:
+            self._worker.tell("scored", call.number, unavailable(error))
+
     def _deliver(self, number: int, event: Event) -> None:
         with self._lock:
-            sink = self._sinks.pop(number, None) if isinstance(event, Reply | UserError) else self._sinks.get(number)
+            sink = self._sinks.get(number)
+            if sink and isinstance(event, Reply | UserError):
+                del self._sinks[number], self._scorers[number]
         if sink:
             sink(event)
 
@@ -131,7 +142,9 @@ class LocalBackend(Backend):
         number = next(self._numbers)
         with self._lock:
             self._sinks[number] = sink
-        self._tell_engine("submit", number, request)
+            self._scorers[number] = request.scorer
+        if self._worker:
+            self._worker.tell("submit", number, replace(request, scorer=None), request.scorer is not None)
         if self.failure:
             self._give_up(self.failure)
         return lambda: self._tell_engine("cancel", number)

@@ -16,7 +16,8 @@ from ..engine.output.repetition import LOOPED
 from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
 from ..grounding.conventions import ModelIdentity
-from ..media.fit.fitter import Sees, ask_for_interest, fit, open_files
+from ..media.fit.fitter import Sees, fit, open_files
+from ..media.fit.words import Words
 from ..media.loader import MediaLoader
 from ..media.source import Media, View
 from ..notes import Note, Text
@@ -176,21 +177,23 @@ class RemoteBackend(Backend):
         thinks = self._thinks_for(request)
         reader = DeltaReader(reply, sink, request.stop if thinks else (), self._block(request, thinks), request.prefix)
         request = replace(request, stop=()) if thinks else request
+        words = Words()
 
         def ended(future: concurrent.futures.Future[None]) -> None:
             cancelled.set()
             reader.finish()
+            words.account_for(reply)
             if self.failure:
                 sink(UserError(self.failure, "unavailable"))
             elif future.cancelled():
                 if reader.is_sent and not reply.prompt_tokens:  # most servers give their own counts only at the end
-                    reply.prompt_tokens = self.format.prompt_tokens(request, reply.media)
+                    reply.prompt_tokens = self.format.prompt_tokens(words.added_to(request), reply.media)
                 sink(replace(reply, finish_reason="cancelled"))
             else:
                 error = future.exception()
                 sink(reply if error is None else error if isinstance(error, UserError) else self.explain(error))
 
-        future = self.spawn(self._answer(request, reader, sink, cancelled))
+        future = self.spawn(self._answer_with_words(request, words, reader, sink, cancelled))
         future.add_done_callback(ended)
         if self.failure:  # it came just now, and the loop may have stopped
             future.cancel()
@@ -223,6 +226,20 @@ class RemoteBackend(Backend):
         if self.server.is_shardchat or request.prefix:
             block.settle()
         return block
+
+    async def _answer_with_words(
+        self, request: Request, words: Words, reader: DeltaReader, sink: Sink, cancelled: threading.Event
+    ) -> None:
+        """Only the server knows its tokenizer, so it may yet find the words too many."""
+        await asyncio.to_thread(words.choose, request, self.format, self.safe_context)
+        while True:
+            try:
+                return await self._answer(words.added_to(request), reader, sink, cancelled)
+            except (UserError, openai.OpenAIError) as error:
+                if reader.first_at:
+                    raise
+                refusal = error if isinstance(error, UserError) else self.explain(error)
+                await asyncio.to_thread(words.shorten, refusal)
 
     async def _answer(self, request: Request, reader: DeltaReader, sink: Sink, cancelled: threading.Event) -> None:
         reply, server = reader.reply, self.server
@@ -264,8 +281,7 @@ class RemoteBackend(Backend):
         self, request: Request, opened: list[Message[Media]], reply: Reply, sink: Sink, cancelled: threading.Event
     ) -> list[dict[str, Any]]:
         """Also records in the reply what they show."""
-        prompt = await asyncio.to_thread(fit, self.format, opened, request.generation, self.format.room)
-        ask_for_interest(prompt, request)
+        prompt = await asyncio.to_thread(fit, self.format, opened, request.generation, self.format.room, request.scorer)
         if as_video := any(view.kind == "video" for view in prompt.views):
             sink(Progress("decode"))
             as_video = await self.server.takes_video()

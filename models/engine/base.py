@@ -10,7 +10,7 @@ from typing import Any
 from ..conversation import Event, Message, Progress, Request
 from ..errors import UserError, gist
 from ..families.base import Family
-from ..media.fit.fitter import Prompt, Room, open_files
+from ..media.fit.fitter import Prompt, Room, fit, open_files
 from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..placement.plan import Plan
@@ -54,9 +54,25 @@ class BaseEngine(OutputModel):
     def new_completion(self, number: int, request: Request) -> Completion:
         return Completion(self, request, functools.partial(self.emit, number))
 
-    def open_files(self, sequence: BaseSequence, request: Request) -> list[Message[Media]]:
+    def fit_request(self, sequence: BaseSequence, room: Room) -> tuple[Request, Any, Prompt]:
+        """Gives the request as the model takes it, the family as it is set for that request, and the prompt."""
+        request = sequence.completion.prepare()
+        family = self.family.for_request(request)
         report = functools.partial(self.emit, sequence.number)
-        return open_files(self.family, request, self.loader, sequence.cancelled, report)
+        words = sequence.completion.words
+        words.choose(request, family, self.plan.shape.context)
+        while True:
+            with_words = words.added_to(request)
+            messages = open_files(family, with_words, self.loader, sequence.cancelled, report)
+            try:
+                return with_words, *self.fit_messages(family, messages, request, room)
+            except UserError as refusal:
+                words.shorten(refusal)
+
+    def fit_messages(
+        self, family: Any, messages: list[Message[Media]], request: Request, room: Room
+    ) -> tuple[Any, Prompt]:
+        return family, fit(family, messages, request.generation, room, request.scorer)
 
     def room(self, context: int, picture_tokens: int) -> Room:
         if self.plan.on_cpu:

@@ -23,7 +23,6 @@ import torch
 from ..conversation import FinishReason, Progress, Request
 from ..errors import queue_full
 from ..hardware.allocator import release_cached_memory
-from ..media.fit.fitter import ask_for_interest, fit
 from ..media.loader import MediaLoader
 from ..notes import Note
 from ..placement.planner import feature_cache_bytes
@@ -124,14 +123,8 @@ class Engine(BaseEngine):
 
         def prepare() -> None:
             try:
-                request = sequence.completion.prepare()
-                messages, room = (
-                    self.open_files(sequence, request),
-                    self.room(context, sequence.piece(self.shape.picture)),
-                )
-                family = self.family.for_request(request)
-                prompt = fit(family, messages, request.generation, room)
-                ask_for_interest(prompt, request)
+                room = self.room(context, sequence.piece(self.shape.picture))
+                request, family, prompt = self.fit_request(sequence, room)
                 prompt.notes += family.request_notes(request)
                 positions = self.family.positions(self.runner.model, prompt.ids, prompt.views)
                 sequence.begin(family, prompt, positions)

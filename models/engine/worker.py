@@ -1,14 +1,18 @@
 """The worker: the helper process that owns the GPUs. It starts with CUDA_VISIBLE_DEVICES already set."""
 
 import contextlib
+import functools
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..conversation import Attachment, Request
+from ..errors import UserError
 from ..hardware.cards import Card, Usage
 from ..media.loader import MediaLoader
+from ..media.source import Media
 from ..placement.plan import Plan
 from ..process import abort, on_hangup, report_to_parent
 from ..settings import Settings
@@ -27,19 +31,27 @@ class Heartbeat:
     step_seconds: float  # how long the engine has been at its present step, or the driver has not answered
 
 
+@dataclass
+class ScorerCall:
+    """Calls a request's scorer, which stays in the server with the cache and the index model."""
+
+    number: int
+    files: dict[int, Attachment]
+
+
 class Worker:
-    """It reports heartbeats, the progress of its load, and `(number, event)` for each event of a request."""
+    """It reports heartbeats, its load's progress, calls of scorers, and `(number, event)` for each request's events."""
 
     def __init__(self) -> None:
         self.engine: Engine | GenericEngine | None = None
+        self._scoring: dict[int, Future[list[Media]]] = {}  # by request
         self._usage: list[Usage] = []
         self._asking_since: float | None = None  # when the driver was asked for the usage, until it answers
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def load(self, settings: Settings, gpus: list[int] | None, kernel_fault: str, fixed_folders: list[Path]) -> Plan:
+    def load(self, settings: Settings, gpus: list[int] | None, kernel_fault: str) -> Plan:
         """`kernel_fault` says what became of an earlier worker that tried the kernels."""
         loader = MediaLoader(settings)
-        loader.fixed_folders = fixed_folders
         loader.warm()
         with lasting_imports():  # here, since the server imports this module too
             from ..hardware.survey import open_cards
@@ -59,6 +71,24 @@ class Worker:
         assert self.engine
         with contextlib.closing(self.engine.loader):
             self.engine.run()
+
+    def submit(self, number: int, request: Request, has_scorer: bool) -> None:
+        assert self.engine
+        self.engine.submit(
+            number, replace(request, scorer=functools.partial(self._score, number) if has_scorer else None)
+        )
+
+    def _score(self, number: int, files: dict[int, Attachment]) -> list[Media]:
+        result = self._scoring[number] = Future()
+        report_to_parent(ScorerCall(number, files))
+        return result.result()
+
+    def scored(self, number: int, result: list[Media] | UserError) -> None:
+        waiting = self._scoring.pop(number)
+        if isinstance(result, UserError):
+            waiting.set_exception(result)
+        else:
+            waiting.set_result(result)
 
     def _send_heartbeats(self) -> None:
         """This thread never calls the driver, which may make a caller wait for as long as a step takes."""

@@ -25,7 +25,7 @@ def select(media: Media, read_pages: Callable[[list[int]], tuple[Page, ...]]) ->
     chosen, name, whole = media.attachment.selection, media.attachment.name, media.source
     crop, time = chosen.crop, chosen.time
     if whole.page_count:
-        best = media.attachment.interest and media.attachment.interest.pages
+        best = media.attachment.scores and media.attachment.scores.pages
         numbers = best or itertools.chain.from_iterable(chosen_pages(chosen.pages, whole.page_count))
         if not (shown := list(itertools.islice(numbers, limits.PAGES_SHOWN))):
             raise UnreadableError(

@@ -1,25 +1,27 @@
 """Admits requests, holds them until a backend can take them, and keeps their time limits."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from .. import limits
 from ..backends.base import Backend, most_requests
 from ..backends.run import recording
-from ..conversation import Progress, Reply, Request, Sender
+from ..conversation import Attachment, Progress, Reply, Request, Sender
 from ..errors import UserError, queue_full, unavailable
+from ..media.source import Media
 from ..notes import Text, two_sentences
 from ..settings import Settings
-from ..speech.prompt import with_transcripts
 from ..utils.fair_queue import FairQueue
-from .answer import Answer
+from ..utils.slots import CancelledError
+from .answer import Answer, UsageTimer
 from .media import MediaService
 from .prefetches import Prefetches
-from .usage_timer import UsageTimer
 
 TICK = 0.1
 STUCK_SECONDS = 0.5  # without a first token, after which a request is taken to be in another server's queue
@@ -57,7 +59,7 @@ class Admission:
 
     @property
     def answers(self) -> list[Answer]:
-        """Those that are running or waiting."""
+        """The requests that are running or waiting."""
         with self._lock:
             return [*self.running, *self._preparing, *self._ready]
 
@@ -98,7 +100,8 @@ class Admission:
     def admitting(self) -> Iterator[Callable[[Request], Answer]]:
         """Gives a `submit` for work that has begun. `drain` waits for that work, and does not refuse its requests."""
         ticket = object()
-        self._admitted += [] if self.draining else [ticket]
+        if not self.draining:
+            self._admitted.append(ticket)
         try:
             yield lambda request: self.submit(request, ticket in self._admitted)
         finally:
@@ -117,10 +120,9 @@ class Admission:
         return answer
 
     def _begin_prefetch(self, answer: Answer, backend: Backend) -> None:
-        self._prefetches.give_way(answer, answer.put)
+        self._prefetches.give_way(answer)
         try:
-            report = self._prefetches.pausing(answer, answer.put)
-            answer.request, answer.transcripts = self._media.prepare(answer.request, answer.ended, report)
+            answer.request = self._media.prepare(answer.request, answer.ended, self._prefetches.reporter(answer))
         except UserError as error:
             answer.put(error)
         else:
@@ -192,7 +194,7 @@ class Admission:
         if prefetch:
             self._prefetches.join(answer, prefetch, self._backend)
         try:
-            answer.request, answer.transcripts = self._media.prepare(answer.request, answer.ended, answer.put)
+            answer.request = self._media.prepare(answer.request, answer.ended, answer.put)
         except UserError as error:
             return answer.put(error)
         with self._lock:
@@ -204,7 +206,7 @@ class Admission:
         return self._dispatch()
 
     def _enqueue(self, answer: Answer) -> None:
-        """One that comes late keeps its place among its sender's."""
+        """A request that comes late keeps its place among its sender's."""
         self._ready.append(answer)
         self._ready.sort(key=lambda one: one.asked_at)
 
@@ -230,7 +232,7 @@ class Admission:
                 answer.put(Progress("queue", place))
 
     def _decide(self) -> tuple[list[Answer], list[Answer]]:
-        """Which to hand to the backend, and which to take back from it. Our own engine has a fair queue of its own.
+        """Chooses which to hand to the backend, and which to take back. Our own engine has a fair queue of its own.
 
         Another server answers in the order of arrival, and its batch may be unknown or too large for its KV cache. So
         if one user is left waiting there, the requests of busier users that have not begun are taken back.
@@ -254,19 +256,27 @@ class Admission:
         return send, [one for one in unbegun if one in in_the_way and one.stage == "prompt"]
 
     def _hand_over(self, answer: Answer, backend: Backend) -> None:
-        transcripts = answer.transcripts
         try:
-            answer.model, answer.notes = backend.identity, self._notes
-            interests = self._media.interests
-            submit = interests.around(recording(backend, not self.is_locked))
-            if any(one.cues or one.notes for one in transcripts):
-                submit = interests.around(with_transcripts(submit, transcripts, backend.safe_context))
-            if answer.request.is_prefetch:
-                submit = self._prefetches.around(answer, submit)
-            answer.hand_to(submit, self.settings.time_limit)
+            answer.model = backend.identity
+            answer.notes = self._notes
+            submit = recording(backend, not self.is_locked)
+            answer.hand_to(submit, functools.partial(self._score, answer), self.settings.time_limit)
         except Exception as error:
             log.exception("A request could not be handed to the backend")
             answer.put(unavailable(error))
+
+    def _score(self, answer: Answer, files: dict[int, Attachment]) -> list[Media]:
+        """Serves as a request's scorer. A prefetch ends here if its question will choose the frames or the pages."""
+        request = answer.request
+        report = self._prefetches.reporter(answer) if request.is_prefetch else answer.put
+        scored, notes = self._media.score(request, files, answer.ended, report)
+        answer.request = replace(request, notes=(*request.notes, *notes))
+        needs_question = request.generation.sampling == "question" or any(one.source.page_count for one in scored)
+        if request.is_prefetch and needs_question:
+            answer.take_back()
+            answer.put(Reply())
+            raise unavailable(CancelledError())  # which only ends the backend's wait
+        return scored
 
     def _ended(self, answer: Answer, outcome: Reply | UserError) -> None:
         with self._lock:

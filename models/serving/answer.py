@@ -6,16 +6,17 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from dataclasses import replace
+from typing import Literal
 
-from ..conversation import Delta, Event, Progress, Reply, Request, Stage, Submit, Transcript
+from ..conversation import Delta, Event, Progress, Reply, Request, Scorer, Stage, Submit
 from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
 from ..notes import Note, missed_first
 from ..protocol.reader import say_unread
-from .usage_timer import Activity, UsageTimer
 
 # In the other stages a request waits, which its time limit leaves out.
 WORKING = ("change", "index", "decode", "encode", "prompt")
@@ -36,6 +37,35 @@ ONLY_THOUGHT = {  # by finish reason
     "stop": Note("The model ended its thinking without giving an answer.", "only_thought", "missed"),
 }
 
+Activity = Literal["waiting", "prefill", "decode"]
+
+
+class UsageTimer:
+    """Shares out time among the requests that are on the cards together."""
+
+    def __init__(self) -> None:
+        self.prefill_may_wait = False  # at another server, which does not say when it takes a request up
+        self._active: dict[Hashable, Activity] = {}
+        self._seconds: defaultdict[Hashable, float] = defaultdict(float)
+        self._since, self._lock = time.monotonic(), threading.Lock()
+
+    def set(self, request: Hashable, activity: Activity) -> None:
+        with self._lock:
+            now = time.monotonic()
+            decoding = [one for one, doing in self._active.items() if doing == "decode"]
+            sharing = decoding if decoding and self.prefill_may_wait else list(self._active)
+            for one in sharing:
+                self._seconds[one] += (now - self._since) / len(sharing)
+            self._since, self._active[request] = now, activity
+            if activity == "waiting":
+                del self._active[request]
+
+    def finish(self, request: Hashable) -> float:
+        """Gives a request's share, in seconds."""
+        self.set(request, "waiting")
+        with self._lock:
+            return self._seconds.pop(request, 0.0)
+
 
 class Answer:
     """Iterating gives Progress and Delta, then the Reply, or raises UserError. Leaving early cancels the work."""
@@ -44,7 +74,6 @@ class Answer:
         self, request: Request, on_end: Callable[["Answer", Reply | UserError], None], timer: UsageTimer
     ) -> None:
         self.request, self.queue_key, self._on_end, self._timer = request, request.queue_key, on_end, timer
-        self.transcripts: list[Transcript] = []  # for each attachment, once its words have been found
         self.model = ModelIdentity()  # known once a backend has it
         self.asked_at = self.stage_since = time.monotonic()
         self.stage: Stage | None = "start"  # None while its text is coming
@@ -73,11 +102,12 @@ class Answer:
     def has_begun(self) -> bool:
         return bool(self._first_text_at)
 
-    def hand_to(self, submit: Submit, seconds: float) -> None:
+    def hand_to(self, submit: Submit, scorer: Scorer, seconds: float) -> None:
         with self._lock:
             if not self._cancelled:
                 self._seconds = seconds
-                self._stop_work = submit(self.request, functools.partial(self._receive, self._attempt))
+                request = replace(self.request, scorer=scorer)
+                self._stop_work = submit(request, functools.partial(self._receive, self._attempt))
 
     def take_back(self) -> bool:
         """Ends the backend's work on it, to be handed over again. Returns False if it is too late for that."""
@@ -165,9 +195,9 @@ class Answer:
         reply.text = self._echo + reply.text
         if reply.reasoning and not reply.text and not reply.tool_calls:
             note = ONLY_THOUGHT["cancelled" if self._out_of_time else reply.finish_reason]
-            reply.notes += [] if note in reply.notes else [note]  # another ShardChat has said it already
+            reply.notes = list(dict.fromkeys([*reply.notes, note]))  # another ShardChat may have said it already
         if self.request.schema is not None and reply.text and reply.finish_reason == "length":
-            reply.notes += [] if CUT_JSON in reply.notes else [CUT_JSON]
+            reply.notes = list(dict.fromkeys([*reply.notes, CUT_JSON]))
         return reply
 
     def cancel(self, because: str = "") -> None:

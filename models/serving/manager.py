@@ -20,7 +20,7 @@ log = logging.getLogger("shardchat")
 def make_backend(settings: Settings, loader: MediaLoader) -> Backend:
     """The others are imported late, since the `openai` package takes a second."""
     if settings.backend == "local":
-        return LocalBackend(settings, loader.fixed_folders)  # its worker reads the files
+        return LocalBackend(settings)  # its worker has a loader of its own
     from ..backends.remote import RemoteBackend
     from ..backends.vllm import VllmBackend
 
@@ -39,13 +39,13 @@ class Manager(Supervisor):
 
     @property
     def notes(self) -> list[str]:
-        """About the model and its placement."""
+        """The notes about the model and its placement."""
         backend = self.backend
         return list(backend.notes) if backend else []
 
     @property
     def context(self) -> int:
-        """In tokens, or a cautious guess where it is not known."""
+        """The context in tokens, or a cautious guess where it is not known."""
         backend = self.backend
         return backend.safe_context if backend else self.settings.context or CONTEXT_IF_UNKNOWN
 

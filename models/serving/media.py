@@ -1,19 +1,22 @@
-"""All that this process reads from users' files: their frames, their words, their index, and the cache of those."""
+"""All that this process reads from users' files: what they hold, their words, their scores and their index."""
 
+import contextlib
 import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..conversation import Attachment, Request, Transcript
+from ..conversation import Attachment, Progress, Request, Transcript
 from ..errors import UserError, unavailable
 from ..index.embedder import Embedder
 from ..media.kinds import by_content
-from ..media.loader import MediaLoader, Report
+from ..media.loader import CORES, MediaLoader, Report
+from ..media.source import Media
 from ..settings import Settings
 from ..speech.transcriber import Transcriber
 from ..utils.cache import Cache, UserCache
-from .interest import InterestFinder
+from ..utils.slots import KeyedLock, Slots
 
 if TYPE_CHECKING:
     from ..index.index import Index
@@ -25,15 +28,13 @@ class MediaService:
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self.loader, self.cache = MediaLoader(settings), cache
         self._transcriber, self._embedder = Transcriber(self.loader), Embedder()
-        self.interests = InterestFinder(self.loader, self._index_for)
+        self._passes = Slots(CORES)  # each of which decodes a whole file
+        self._scoring = KeyedLock()  # so that many questions about one file wait for the first, whose work serves them
 
     def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> "Index":
         from ..index.index import Index  # late, since it imports numpy
 
         return Index(self._embedder, self.loader, cache, cancelled, report)
-
-    def _index_for(self, request: Request, cancelled: threading.Event, report: Report) -> "Index":
-        return self.index(self._cache_for(request), cancelled, report)
 
     def _cache_for(self, request: Request) -> UserCache:
         sender = request.sender
@@ -42,33 +43,32 @@ class MediaService:
     def transcribe(
         self, video: Attachment, speech: str, cache: UserCache, cancelled: threading.Event, report: Report
     ) -> Transcript:
-        """The words in a video's time range, however long that takes. Raises CancelledError once `cancelled` is set."""
+        """Finds the words in a video's time range, however long that takes, unless `cancelled` is set."""
         return self._transcriber.transcribe(video, speech, cache, False, cancelled, report)
 
     @staticmethod
     def has_files(request: Request) -> bool:
         return any(not file.frames for file in request.attachments)
 
-    def prepare(self, request: Request, cancelled: threading.Event, report: Report) -> tuple[Request, list[Transcript]]:
-        """Gives the request with its files probed, and a transcript for each.
+    def prepare(self, request: Request, cancelled: threading.Event, report: Report) -> Request:
+        """Gives the request with its files probed, with their words, and with the notes on where those came from.
 
         Someone is waiting, so `auto` listens only where that is quick.
         """
         cache = self._cache_for(request)
-        speech = request.generation.speech
-        try:
-            files = [self._probe(file, cancelled, report, request.cache_owner) for file in request.attachments]
-            pending = iter(files)
-            request = replace(request, messages=tuple(one.with_attachments(pending) for one in request.messages))
+        notes: list[str] = []
+
+        def prepared(file: Attachment) -> list[Attachment]:
+            file = self._probe(file, cancelled, report, request.cache_owner)
             if request.transcribed:
-                return request, []
-            return request, [
-                self._transcriber.transcribe(file, speech, cache, True, cancelled, report) for file in files
-            ]
-        except Exception as error:
-            if not isinstance(error, UserError) and not cancelled.is_set():
-                log.exception("A request's files could not be read")
-            raise unavailable(error) from None
+                return [file]
+            transcript = self._transcriber.transcribe(file, request.generation.speech, cache, True, cancelled, report)
+            notes.extend(transcript.notes)
+            return [replace(file, cues=tuple(transcript.cues))]
+
+        with _as_user_errors(cancelled):
+            messages = tuple(message.convert(prepared) for message in request.messages)
+        return replace(request, messages=messages, notes=(*request.notes, *notes))
 
     def _probe(self, file: Attachment, cancelled: threading.Event, report: Report, user: str) -> Attachment:
         """Leaves a picture that is new here to the backend, so that it needs no decoder in this process."""
@@ -83,7 +83,42 @@ class MediaService:
                 return file
             raise
 
+    def score(
+        self, request: Request, files: dict[int, Attachment], cancelled: threading.Event, report: Report
+    ) -> tuple[list[Media], list[str]]:
+        """Gives some of a request's files, by their indices, opened with their scores, and the notes on those."""
+        from ..index.scoring import FileScorer, PassTimer  # late, since it imports numpy
+
+        def waiting(place: int) -> None:
+            report(Progress("queue", place))
+
+        user = request.cache_owner
+        timer = PassTimer(report, self.loader.settings.time_limit)
+        scorer = FileScorer(self.index(self._cache_for(request), cancelled, timer.report), request)
+        scored = []
+        with _as_user_errors(cancelled):
+            for index, file in files.items():
+                media = self.loader.open(index, file, cancelled, report, user)
+                with self._scoring.take((user, media.pixels_key), cancelled, waiting):
+                    slots = Slots(1) if scorer.is_quick(media) else self._passes
+                    with slots.take(cancelled, waiting, user):
+                        scores = scorer.score(media)
+                scored.append(
+                    self.loader.open(index, replace(media.attachment, scores=scores), cancelled, report, user)
+                )
+        return scored, scorer.notes
+
     def close(self) -> None:
         self._transcriber.close()
         self._embedder.close()
         self.loader.close()
+
+
+@contextlib.contextmanager
+def _as_user_errors(cancelled: threading.Event) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError) and not cancelled.is_set():
+            log.exception("A request's files could not be read")
+        raise unavailable(error) from None

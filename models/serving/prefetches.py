@@ -6,8 +6,8 @@ it finds all of that in the caches. The engine makes its own part give way.
 
 from collections.abc import Callable
 
-from ..backends.base import Backend, Sink
-from ..conversation import Event, Progress, Submit
+from ..backends.base import Backend
+from ..conversation import Progress
 from .answer import Answer
 
 POLL_SECONDS = 0.02
@@ -43,7 +43,7 @@ class Prefetches:
                 question.put(shown := progress)
         self._promoted.discard(prefetch)
 
-    def give_way(self, prefetch: Answer, sink: Sink) -> None:
+    def give_way(self, prefetch: Answer) -> None:
         """Waits while the model works for someone, unless a request might be waiting for what the prefetch holds."""
         is_paused = False
         while not prefetch.ended.is_set() and prefetch not in self._promoted:
@@ -51,19 +51,16 @@ class Prefetches:
             if not stages & ON_THE_MODEL or stages & MAY_NEED_A_SLOT:
                 return
             if not is_paused:
-                sink(Progress("queue", 1))
+                prefetch.put(Progress("queue", 1))
                 is_paused = True
             prefetch.ended.wait(POLL_SECONDS)
 
-    def pausing(self, prefetch: Answer, sink: Sink) -> Sink:
-        """A sink that gives way each time that a pass over a file reports its progress."""
+    def reporter(self, prefetch: Answer) -> Callable[[Progress], None]:
+        """Gives the function by which a pass over a file reports its progress. It gives way each time."""
 
-        def put(event: Event) -> None:
-            if isinstance(event, Progress) and event.stage in PAUSING:
-                self.give_way(prefetch, sink)
-            sink(event)
+        def report(progress: Progress) -> None:
+            if progress.stage in PAUSING:
+                self.give_way(prefetch)
+            prefetch.put(progress)
 
-        return put
-
-    def around(self, prefetch: Answer, submit: Submit) -> Submit:
-        return lambda request, sink: submit(request, self.pausing(prefetch, sink))
+        return report

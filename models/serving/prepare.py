@@ -79,7 +79,7 @@ def prepare(
             own[video.index] = replace(own[video.index], caption=_caption(videos, video, own[video.index].selection))
             recordings[files.number(place, video.index)] = video
         if reports_times and place in (files.ranged, len(request.messages) - 1):
-            notes = clock_notes(videos, is_untold=len(videos) == 1) + notes
+            notes = clock_notes(videos, is_not_in_prompt=len(videos) == 1) + notes
     pairs = zip(request.messages, files.by_message, strict=True)
     messages = tuple(message.with_attachments(own) for message, own in pairs)
     prepared = replace(request, messages=messages, notes=(*request.notes, *notes))

@@ -13,8 +13,7 @@ import shardchat
 from models.conversation import Attachment, Message, Origin, Reply, Request, Shown
 from models.engine.output.detokenizer import Detokenizer
 from models.grounding.conventions import ModelIdentity
-from models.serving.answer import Answer
-from models.serving.usage_timer import UsageTimer
+from models.serving.answer import Answer, UsageTimer
 from tests.support.stand_in import StandIn
 
 CAT = ("cat", [200, 200, 1000, 800])  # (100,200),(500,800) of 2000x1000

@@ -15,6 +15,7 @@ from models.hardware import gpus
 from models.hardware.cards import Usage, imagined
 from models.hardware.host import host_card
 from models.media.fit.fitter import fit, open_files
+from models.media.fit.words import Words
 from models.planning import make_plan
 from models.serving.manager import Manager
 from models.settings import Serving, Settings
@@ -46,6 +47,7 @@ class Script:
 
     backends: list = field(default_factory=list)
     requests: list = field(default_factory=list)
+    with_words: list = field(default_factory=list)  # the requests once their videos' words have been added
     prefetches: list = field(default_factory=list)
     may_prefetch: threading.Event = field(default_factory=open_gate)  # promoting a prefetch opens it
     forgotten: set = field(default_factory=set)
@@ -91,8 +93,14 @@ class Scripted(Backend):
         return cancelled.set
 
     def _answer(self, request, sink, cancelled):
-        model, said = EstimatedFormat(4096), request.messages[-1].text
-        prompt = fit(model, open_files(model, request, self.loader, threading.Event()), request.generation, model.room)
+        model, words = EstimatedFormat(4096), Words()
+        words.choose(request, model, self.safe_context)
+        with_words = words.added_to(request)
+        self.script.with_words.append(with_words)
+        said = with_words.messages[-1].text
+        prompt = fit(
+            model, open_files(model, with_words, self.loader, threading.Event()), request.generation, model.room
+        )
         if request.is_prefetch:
             sink(Progress("encode", 1, 4))
             while not self.script.may_prefetch.wait(0.01):
@@ -109,6 +117,7 @@ class Scripted(Backend):
             raise UserError(rest)
         sink(Progress("prompt"))
         reply = Reply(prompt_tokens=len(request.messages), notes=prompt.notes, media=prompt.shown)
+        words.account_for(reply)
 
         def write(text):
             reply.text, reply.completion_tokens = reply.text + text, reply.completion_tokens + 1

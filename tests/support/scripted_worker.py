@@ -18,9 +18,7 @@ class Worker:
     def __init__(self):
         self.heartbeat = Heartbeat([], 0.0)
         self.requests = queue.SimpleQueue()
-        self.engine = SimpleNamespace(
-            submit=lambda *asked: self.requests.put(asked), cancel=lambda _: None, forget=lambda _: None
-        )
+        self.engine = SimpleNamespace(cancel=lambda _: None, forget=lambda _: None)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self):
@@ -28,7 +26,7 @@ class Worker:
             report_to_parent(self.heartbeat)
             time.sleep(0.05)
 
-    def load(self, settings, gpus, kernel_fault, *_):
+    def load(self, settings, gpus, kernel_fault):
         trouble, _, stages = str(settings.model).partition(" in ")
         for stage, is_tried in (("kernels", not kernel_fault), ("capture", settings.graphs == "auto")):
             if is_tried and stage in stages:
@@ -50,6 +48,9 @@ class Worker:
             kernel_fault=kernel_fault,
             thinking=Thinking(),
         )
+
+    def submit(self, number, request, has_scorer):
+        self.requests.put((number, request))
 
     def run(self):
         while True:

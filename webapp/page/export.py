@@ -7,9 +7,9 @@ from dataclasses import replace
 from html import escape
 from typing import Any
 
+from models.media.fit.words import as_text
 from models.media.footage.sequence import with_times
 from models.notes import Note
-from models.speech.prompt import as_text
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.report import Thumbnails, as_html
 from models.tasks.scan.timeline import Timeline

@@ -6,18 +6,19 @@ import threading
 import time
 import traceback
 from collections.abc import Container
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...conversation import FinishReason, Progress, Reply, Request
+from ...conversation import FinishReason, Message, Progress, Reply, Request
 from ...errors import UserError, queue_full
 from ...families.base import Batch
 from ...families.generic import Clip, Generic
 from ...hardware.allocator import release_cached_memory
-from ...media.fit.fitter import Prompt, ask_for_interest, fit, too_long
+from ...media.fit.fitter import Prompt, Room, too_long
 from ...media.loader import MediaLoader
-from ...media.source import View
+from ...media.source import Media, View
 from ...settings import Settings
 from ...utils.fair_queue import FairQueue
 from ...utils.slots import CancelledError
@@ -34,46 +35,66 @@ class StoppedError(Exception):
         self.reason = reason
 
 
+@dataclass(eq=False)
+class GenericSequence(BaseSequence):
+    fitted: tuple[Request, Generic, Prompt] | None = None  # once its files have been fitted
+
+
 class GenericEngine(BaseEngine):
     family: Generic
 
     def __init__(self, runner: GenericRunner, settings: Settings, loader: MediaLoader, emit: Emit) -> None:
         super().__init__(runner.family, runner.plan, runner.model.generation_config, settings, loader, emit)
         self.runner, self.devices = runner, runner.loaded.devices
-        self.waiting = FairQueue[BaseSequence]()
-        self.running: list[BaseSequence] = []  # at most one
+        self.fitting: list[GenericSequence] = []  # those that wait for their files to be opened or scored
+        self.waiting = FairQueue[GenericSequence]()
+        self.running: list[GenericSequence] = []  # at most one
         self._changed, self._closed = threading.Condition(), False
 
     # Called from any thread.
 
-    def submit(self, number: int, request: Request) -> BaseSequence:
-        sequence = BaseSequence(number, request, self.new_completion(number, request))
-        if request.is_prefetch:
-            threading.Thread(target=self._prefetch, args=(sequence,), daemon=True).start()
-            return sequence
+    def submit(self, number: int, request: Request) -> GenericSequence:
+        """Files are fitted before their request is queued, so that nobody waits while one is scored."""
+        sequence = GenericSequence(number, request, self.new_completion(number, request))
         with self._changed:
-            if self.waiting.has_no_room_for(sequence, self.running, 1 + self.settings.max_queue):
-                self.emit(number, queue_full(self.settings.max_queue))
+            if request.attachments or request.is_prefetch:
+                self.fitting.append(sequence)
+                threading.Thread(target=self._fit_and_enqueue, args=(sequence,), daemon=True).start()
             else:
-                self.waiting.append(sequence)
-                self._admit()
+                self._enqueue(sequence)
         return sequence
 
     def cancel(self, number: int) -> None:
         with self._changed:
-            for sequence in [one for one in (*self.running, *self.waiting) if one.number == number]:
+            for sequence in [one for one in (*self.running, *self.waiting, *self.fitting) if one.number == number]:
                 sequence.cancelled.set()
-                if sequence in self.waiting:
+                if sequence not in self.running:
                     self._retire(sequence, Reply(finish_reason="cancelled"))
 
-    def _prefetch(self, sequence: BaseSequence) -> None:
-        """Opens a prefetch's files and has them looked through for change, since there is no cache to fill."""
+    def _fit_and_enqueue(self, sequence: GenericSequence) -> None:
+        """A prefetch ends once it is fitted, since there is no cache to fill."""
+        ending: Reply | UserError | None = Reply() if sequence.request.is_prefetch else None
         try:
-            self._fit(sequence)
+            sequence.fitted = self._fit(sequence)
+        except CancelledError:
+            return
         except Exception as error:
-            self.emit(sequence.number, self.explain(error))
+            ending = self.explain(error)
+        with self._changed:
+            if sequence not in self.fitting:  # it was cancelled
+                return
+            if ending:
+                self._retire(sequence, ending)
+            else:
+                self.fitting.remove(sequence)
+                self._enqueue(sequence)
+
+    def _enqueue(self, sequence: GenericSequence) -> None:
+        if self.waiting.has_no_room_for(sequence, self.running, 1 + self.settings.max_queue):
+            self.emit(sequence.number, queue_full(self.settings.max_queue))
         else:
-            self.emit(sequence.number, Reply())
+            self.waiting.append(sequence)
+            self._admit()
 
     def promote(self, draft: str) -> None:
         """No prefetch waits here."""
@@ -95,9 +116,11 @@ class GenericEngine(BaseEngine):
             self._changed.notify()
         self.tell_places(self.waiting)
 
-    def _retire(self, sequence: BaseSequence, ending: Reply | UserError) -> None:
+    def _retire(self, sequence: GenericSequence, ending: Reply | UserError) -> None:
         with self._changed:
-            (self.running if sequence in self.running else self.waiting).remove(sequence)
+            for holder in (self.running, self.waiting, self.fitting):
+                if sequence in holder:
+                    holder.remove(sequence)
             self.emit(sequence.number, ending)
             self._admit()
 
@@ -121,7 +144,7 @@ class GenericEngine(BaseEngine):
             self.busy_since = None
             self._retire(sequence, ending)
 
-    def _answer(self, sequence: BaseSequence) -> FinishReason:
+    def _answer(self, sequence: GenericSequence) -> FinishReason:
         self.runner.on_block = functools.partial(self._check_in, sequence)
         try:
             inputs = self._prepare(sequence)
@@ -136,21 +159,21 @@ class GenericEngine(BaseEngine):
             return stopped.reason
         return "stop"  # by a rule of the checkpoint's generation config
 
-    def _fit(self, sequence: BaseSequence) -> tuple[Request, Generic, Prompt]:
-        request, shape = sequence.completion.prepare(), self.plan.shape
-        generation, family = request.generation, self.family.for_request(request)
-        messages, room = self.open_files(sequence, request), self.room(shape.context, shape.picture)
+    def _fit(self, sequence: GenericSequence) -> tuple[Request, Generic, Prompt]:
+        return self.fit_request(sequence, self.room(self.plan.shape.context, self.plan.shape.picture))
+
+    def fit_messages(
+        self, family: Generic, messages: list[Message[Media]], request: Request, room: Room
+    ) -> tuple[Generic, Prompt]:
         try:
-            fitted = fit(family, messages, generation, room)
+            return super().fit_messages(family, messages, request, room)
         except UserError as error:  # some processors cut even a small picture into many tiles
             if error.code != "context_length_exceeded" or not (untiled := family.untiled()):
                 raise
-            family, fitted = untiled, fit(untiled, messages, generation, room)
-        ask_for_interest(fitted, request)
-        return request, family, fitted
+            return super().fit_messages(untiled, messages, request, room)
 
-    def _prepare(self, sequence: BaseSequence) -> Batch:
-        request, family, fitted = self._fit(sequence)
+    def _prepare(self, sequence: GenericSequence) -> Batch:
+        request, family, fitted = sequence.fitted or self._fit(sequence)
         shape, report = self.plan.shape, functools.partial(self.emit, sequence.number)
 
         def read(view: View) -> list[Clip]:
@@ -168,12 +191,12 @@ class GenericEngine(BaseEngine):
         sequence.completion.begin(family, sequence.prompt)
         return inputs
 
-    def _check_in(self, sequence: BaseSequence) -> None:
+    def _check_in(self, sequence: GenericSequence) -> None:
         self.busy_since = time.monotonic()
         if sequence.cancelled.is_set():
             raise CancelledError
 
-    def _choose(self, sequence: BaseSequence, forced: list[int], logits: Tensor) -> int:
+    def _choose(self, sequence: GenericSequence, forced: list[int], logits: Tensor) -> int:
         self._check_in(sequence)
         if forced:
             return forced.pop(0)

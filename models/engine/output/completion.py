@@ -9,6 +9,7 @@ from typing import Any
 from ...conversation import Delta, Event, FinishReason, Reply, Request, TokenLogprob, ToolCall
 from ...families.base import Family
 from ...media.fit.fitter import Prompt, Room, too_long
+from ...media.fit.words import Words
 from ...notes import Note
 from ...placement.plan import Plan
 from . import sampler
@@ -36,6 +37,7 @@ class Completion:
         self.engine, self.request, self._emit = engine, request, emit
         self.detokenizer = Detokenizer(engine.family.tokenizer, request.stop, request.prefix)
         self.prompt = Prompt([], [], [], [])
+        self.words = Words()
         self.ids: list[int] = []
         self.first_token_at = 0.0
         self.forced_ids: list[int] = []  # the prefix, where the decoder must be given it after the prompt
@@ -132,6 +134,7 @@ class Completion:
         reply.reasoning, reply.logprobs, reply.tool_calls = output.reasoning, output.logprobs, self._calls
         reply.notes += self._notes + (self._constraint.notes if self._constraint else [])
         reply.marked_text = output.marked_text
+        self.words.account_for(reply)
         if reason == "length" and self._loop.found:
             reply.notes.append(LOOPED)
         elif reason == "length" and count < self.request.generation.max_new_tokens:

@@ -11,7 +11,6 @@ from .budget import Bounds
 READABLE_PIXELS = 1024 * 1024  # about 105 dots an inch on A4 or Letter
 NEARLY = 0.6  # of those, as a model's own grid or tiles may round them down
 LONGEST_NAME = 100
-PAGES_LEFT_OUT = "No more fit at a readable size"  # how the notes on that begin
 
 
 @dataclass(frozen=True)
@@ -84,14 +83,14 @@ def describe(view: View) -> list[str]:
         else Note("The model was shown page {pages} of {count} of '{name}'.", "pages_shown", level, **values)
     ]
     if lacks_pages(view):
-        interest = view.media.attachment.interest
+        scores = view.media.attachment.scores
         notes.append(
             Note(
                 "No more fit at a readable size, so those were chosen by the question.[ Choose others with {@pages}.]",
                 "pages_left_out",
                 "missed",
             )
-            if interest and interest.pages
+            if scores and scores.pages
             else Note("No more fit at a readable size.[ Choose other pages with {@pages}.]", "pages_left_out", "missed")
         )
     if small := next(filter(_is_small, view.pages), None):

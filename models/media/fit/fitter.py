@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
-from ...conversation import Attachment, Message, Request, Shown
-from ...errors import InterestWantedError, UserError
+from ...conversation import Attachment, Message, Request, Scorer, Shown
+from ...errors import UserError
 from ...notes import Note, Text
 from ...settings import Generation
 from ..loader import MediaLoader, Report
@@ -78,7 +78,7 @@ class Prompt:
     ids: list[int]
     is_feature: list[bool]
     notes: list[str]
-    too_sparse: tuple[int, ...] = ()  # the attachments whose frames have long gaps, or that lack pages
+    too_sparse: tuple[Media, ...] = ()  # the files whose frames have long gaps, or that lack pages
 
     @functools.cached_property
     def views(self) -> list[View]:
@@ -98,8 +98,6 @@ def open_files(
 ) -> list[Message[Media]]:
     if (needed := [file for file in request.attachments if not file.is_optional]) and model.sees == "nothing":
         raise UserError("'{name}' cannot be used: {model} reads text only.", name=needed[-1].name, model=model.name)
-    if request.words and model.count_tokens(model.as_plain_text(request.words)) > request.most_word_tokens:
-        raise UserError("The context has no room for the words of the videos.", "context_length_exceeded")
     numbers = itertools.count()
 
     def opened(file: Attachment) -> list[Any]:
@@ -116,20 +114,24 @@ def open_files(
     return [message.convert(opened) for message in request.with_system()]
 
 
-def fit(model: PromptFormat, messages: list[Message[Media]], generation: Generation, room: Room) -> Prompt:
-    """When all does not fit, the least gives way: old talk, then the attachments' detail, and last old attachments."""
+def fit(
+    model: PromptFormat,
+    messages: list[Message[Media]],
+    generation: Generation,
+    room: Room,
+    scorer: Scorer | None = None,
+) -> Prompt:
+    """When all does not fit, the least gives way: old talk, then the attachments' detail, and last old attachments.
+
+    Scores cost a pass over a file. So the scorer is asked only for those that even frames or first pages serve badly.
+    """
     fitter = Fitter(model, [_plain(model, message) for message in messages], generation, room)
-    prompt = fitter.best() if model.drops_to_fit else fitter.lay_out(Cut())
-    if len(prompt.ids) >= room.context:
-        raise too_long(len(prompt.ids), room)
+    prompt = fitter.best()
+    unscored = {one.index: one.attachment for one in prompt.too_sparse if one.attachment.scores is None}
+    if scorer and unscored:
+        fitter.use_scores(scorer(unscored))
+        prompt = fitter.best()
     return prompt
-
-
-def ask_for_interest(prompt: Prompt, request: Request) -> None:
-    """Sends the request back, if it may be, for the files of which the model would be shown too little."""
-    if request.offers_interest and prompt.too_sparse:
-        (wanted := InterestWantedError("")).numbers = prompt.too_sparse
-        raise wanted
 
 
 class Cut(NamedTuple):
@@ -150,7 +152,19 @@ class Fitter:
         self._counts: dict[str, int] = {}
         self._prompts: dict[Cut, Prompt] = {}
 
+    def use_scores(self, scored: list[Media]) -> None:
+        by_index = {one.index: one for one in scored}
+        for exchange in self.exchanges:
+            exchange[:] = [message.convert(lambda one: [by_index.get(one.index, one)]) for message in exchange]
+        self._prompts.clear()
+
     def best(self) -> Prompt:
+        prompt = self._least_cut() if self.model.drops_to_fit else self.lay_out(Cut())
+        if len(prompt.ids) >= self.room.context:
+            raise too_long(len(prompt.ids), self.room)
+        return prompt
+
+    def _least_cut(self) -> Prompt:
         all_talk, all_media = len(self.talk), len(self.with_media)
         if (text := self._text_tokens(Cut(all_talk, all_media))) > HOPELESS * self.room.context:
             raise too_long(text, self.room, is_estimate=True)
@@ -208,7 +222,7 @@ class Fitter:
             views, notes = self._choose_views(kept, cut.tokens)
             parts = {view.media.key: self._as_parts(view) for view in views}
             fitted = [message.convert(lambda one: parts.get(one.key, ())) for message in kept]
-            sparse = tuple(view.media.index for view in views if self._is_too_sparse(view))
+            sparse = tuple(view.media for view in views if self._is_too_sparse(view))
             notes += _say_dropped(gone, self.room)
             self._prompts[cut] = Prompt(fitted, *self.model.tokens(fitted), notes, sparse)
         return self._prompts[cut]
@@ -226,15 +240,14 @@ class Fitter:
         return moments.as_text(view) if view.is_uneven and view.kind == "video" and not self.model.tells_times else ""
 
     def _view(self, media: Media, bounds: budget.Bounds) -> View:
-        view, interest = sampling.view_of(media, bounds, self.model.view), media.attachment.interest
-        if not (
-            interest and moments.has_long_gaps(view, self.generation) and moments.is_worth_following(media, interest)
-        ):
+        view = sampling.view_of(media, bounds, self.model.view)
+        scores = media.attachment.scores
+        if not (scores and moments.has_long_gaps(view, self.generation) and moments.is_worth_following(media, scores)):
             return view
         if (group := self.model.frame_group if view.kind == "video" else 1) > 1:
             repeated = replace(bounds, frames=len(view.frames) * group, fps=bounds.fps and bounds.fps * group)
             view = sampling.view_of(media, repeated, self.model.view)
-        frames = moments.choose(media, interest, math.ceil(len(view.frames) / group))
+        frames = moments.choose(media, scores, math.ceil(len(view.frames) / group))
         return replace(view, frames=frames, is_uneven=True, repeat=group)
 
     def _choose_views(self, messages: list[Message[Media]], share: int | None) -> tuple[list[View], list[str]]:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...conversation import Interest
+from ...conversation import Scores
 from ...notes import Note
 from ...settings import Generation
 from ..selection import SAMPLE_SECONDS, frame_at, span, span_seconds
@@ -29,20 +29,18 @@ def has_long_gaps(even: View, generation: Generation) -> bool:
     return count < len(span(media)) and span_seconds(media) / count > LONG_GAP[generation.sampling]
 
 
-def is_worth_following(media: Media, interest: Interest) -> bool:
-    busy = sum(event[-1] - event[0] + SAMPLE_SECONDS for event in interest.events)
-    return bool(interest.nearest) or 0 < busy < BUSY_SHARE * span_seconds(media)
+def is_worth_following(media: Media, scores: Scores) -> bool:
+    busy = sum(event[-1] - event[0] + SAMPLE_SECONDS for event in scores.events)
+    return bool(scores.nearest) or 0 < busy < BUSY_SHARE * span_seconds(media)
 
 
-def choose(media: Media, interest: Interest, count: int) -> tuple[int, ...]:
+def choose(media: Media, scores: Scores, count: int) -> tuple[int, ...]:
     """Chooses `count` different frames, in order."""
     frames = span(media)
     start = media.source.times[frames.start]
     end = start + span_seconds(media)
     times = (
-        _near_question(interest.nearest, count, start, end)
-        if interest.nearest
-        else _at_events(interest, count, start, end)
+        _near_question(scores.nearest, count, start, end) if scores.nearest else _at_events(scores, count, start, end)
     )
     wanted = (min(max(frame_at(media.source, time), frames.start), frames[-1]) for time in times)
     return tuple(sorted(itertools.islice(_distinct(wanted, spread(media, count)), count)))
@@ -59,15 +57,15 @@ def _near_question(nearest: Sequence[float], count: int, start: float, end: floa
     return [*best, *_centres(start, end, whole), *beside, *nearest]
 
 
-def _at_events(interest: Interest, count: int, start: float, end: float) -> list[float]:
+def _at_events(scores: Scores, count: int, start: float, end: float) -> list[float]:
     """An event's last change is the picture coming to rest, which the still stretch after it shows."""
-    events = interest.events
+    events = scores.events
     changes = [event[:-1] or event for event in events]
     if count <= len(events):
         moments = [_within(one, 1)[0] for one in changes]
-        appearances = [time for number, time in enumerate(moments) if number not in interest.departures]
+        appearances = [time for number, time in enumerate(moments) if number not in scores.departures]
         opening = _centres(start, events[0][0], 1)  # shows whatever was there from the start
-        ranked = appearances, opening, [moments[number] for number in interest.departures]
+        ranked = appearances, opening, [moments[number] for number in scores.departures]
         return _in_order_of_rank(ranked, count)
     edges = [start, *(edge for event in events for edge in (event[0], event[-1])), end]
     stills = list(zip(edges[::2], edges[1::2], strict=True))
@@ -99,7 +97,7 @@ def _centres(start: float, end: float, count: int) -> list[float]:
 
 
 def _apportion(weights: Sequence[float], count: int) -> list[int]:
-    """Each of `count` goes to whoever would then have the most weight for each."""
+    """Shares `count` frames among events or still stretches, in proportion to their weights."""
     shares, claims = [0] * len(weights), [(-weight, place) for place, weight in enumerate(weights)]
     heapq.heapify(claims)
     for _ in range(count):
@@ -115,23 +113,25 @@ def as_text(view: View) -> str:
 
 
 def describe(view: View) -> list[str]:
-    interest, name = view.media.attachment.interest, view.media.attachment.name
-    if not (view.is_uneven and interest):
+    scores = view.media.attachment.scores
+    name = view.media.attachment.name
+    if not (view.is_uneven and scores):
         return []
-    if interest.nearest:
+    if scores.nearest:
         return [Note("The frames of '{name}' were chosen by the question.", "frames_by_question", "routine", name=name)]
+    times = view.timestamps
+    ends = ((event[0] - SAMPLE_SECONDS, event[-1] + SAMPLE_SECONDS) for event in scores.events)
+    missed = sum(bisect.bisect_left(times, first) == bisect.bisect_right(times, last) for first, last in ends)
     notes: list[str] = [
         Note(
             "Even frames would have left long gaps in '{name}', so they were spent where the picture changes (events: "
             "{count:,}).[ {@sampling:even} spreads them evenly.]",
             "frames_by_change",
+            "missed" if missed else "warning",  # so that it stays before the note that refers to it
             name=name,
-            count=len(interest.events),
+            count=len(scores.events),
         )
     ]
-    times = view.timestamps
-    ends = ((event[0] - SAMPLE_SECONDS, event[-1] + SAMPLE_SECONDS) for event in interest.events)
-    missed = sum(bisect.bisect_left(times, first) == bisect.bisect_right(times, last) for first, last in ends)
     if missed:
         notes.append(
             Note(

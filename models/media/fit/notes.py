@@ -25,7 +25,7 @@ def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> li
 
 
 def _is_chosen_anew(view: View) -> bool:
-    return bool(view.is_uneven and view.media.attachment.interest and view.media.attachment.interest.nearest)
+    return bool(view.is_uneven and view.media.attachment.scores and view.media.attachment.scores.nearest)
 
 
 def describe(view: View) -> list[str]:
@@ -71,14 +71,15 @@ def describe(view: View) -> list[str]:
         notes.append(
             Note("'{name}' has no pages to choose from, so the choice of pages was not applied.", "no_pages", name=name)
         )
-    if others := len(view.media.source.original.other_tracks) * (view.media.source.original.track is None):
+    whole = view.media.source.original
+    if whole.other_tracks and whole.track is None:
         note = Note(
             "'{name}' has other video tracks ({count}), such as a rear camera's, which the model was not shown.[ A "
             "scan (`{@scan}`) watches each.]",
             "other_tracks",
             "missed",
             name=name,
-            count=others,
+            count=len(whole.other_tracks),
         )
         notes.append(note)
     return (

@@ -194,7 +194,7 @@ def say_clock(clock: str, source: str) -> Text:
     return Text("Starts at {time}, {source}", time=readable(clock, with_date=True), source=SOURCES[source])
 
 
-def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> list[Text]:
+def clock_notes(recordings: Sequence[Recording], is_not_in_prompt: bool = False) -> list[Text]:
     """Says where the times of day came from, in a note for each run of files with the same source."""
     notes = []
     begin = earliest(recordings)
@@ -211,14 +211,14 @@ def clock_notes(recordings: Sequence[Recording], is_untold: bool = False) -> lis
                     time=readable(first.clock, with_date=True),
                     source=SOURCES[source],
                     others=Text(" The same holds for {count:,} more after it.", count=len(others)) if others else "",
-                    remedy=_remedy(source, is_untold),
+                    remedy=_remedy(source, is_not_in_prompt),
                 )
             )
     return notes[:MOST_NOTED]
 
 
-def _remedy(source: str, is_untold: bool) -> str:
-    if is_untold and source != "user":
+def _remedy(source: str, is_not_in_prompt: bool) -> str:
+    if is_not_in_prompt and source != "user":
         return Text(" The model was not told that.[ To tell it, or to correct it, set the time ({@clock}).]")
     if source == "metadata":
         return Text(" That may be when it was copied, or be in another time zone.[ If so, correct it ({@clock}).]")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
 from models.settings import Settings
-from tests.support import generic_checkpoints, stock
+from tests.support import clips, generic_checkpoints, stock
 from tests.support.harness import running, user
 from tests.support.program import until
 from tests.support.stock_chat import LONG_TEXT, MODELS, ask_like_stock, conversation
@@ -109,6 +110,24 @@ def test_requests_wait_their_turn_and_can_be_cancelled(generic):
         assert (model.result(long).finish_reason, model.result(third).finish_reason) == ("cancelled", "length")
     waits = [event for number, event in model.log if number == third and isinstance(event, Progress)]
     assert waits[:2] == [Progress("queue", 2), Progress("queue", 1)]
+
+
+def test_nobody_waits_while_a_long_video_is_scored(generic, tmp_path):
+    is_scoring, may_end = threading.Event(), threading.Event()
+
+    def scorer(files):
+        is_scoring.set()
+        may_end.wait(60)
+        return []
+
+    question = user(clips.clip(tmp_path / "long.mp4", 20, (32, 32)), "What?")
+    with running(generic("llava"), gpus="cpu") as model:
+        kept, stopped = (model.submit(question, tokens=1, max_frames=2, request={"scorer": scorer}) for _ in range(2))
+        assert is_scoring.wait(60) and model.ask(user("Hello"), tokens=1).completion_tokens == 1
+        model.engine.cancel(stopped)
+        assert model.result(stopped).finish_reason == "cancelled"
+        may_end.set()
+        assert len(model.result(kept).media[0].timestamps) == 2
 
 
 @slow

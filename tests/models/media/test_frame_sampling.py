@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from shardchat.models.media.loader import MediaLoader
 
 import shardchat
-from models.conversation import Attachment, Interest, Progress, Request, question
-from models.index import interest as interest_search
+from models.conversation import Attachment, Progress, Request, Scores, question
+from models.index import scoring
 from models.media.fit import moments
 from models.media.source import Media, Source
 from models.serving.manager import Manager, make_backend
@@ -51,7 +51,7 @@ def test_a_plain_question_is_shown_every_event_and_told_each_time(yard, tmp_path
         part = ask(server, tmp_path, "What?", "--attach", yard, "--from", 40, "--to", 100, "--max-frames", 2)
         assert seen(part["media"][0]["timestamps"]) == ["blue", "green"]
         few = ask(server, tmp_path, "What?", "--attach", yard, "--max-frames", 2)
-        assert "There was no frame left for 1 of the events. A scan sees all." in few["notes"]
+        assert "There was no frame left for 1 of the events. A scan (`scan`) sees all." in few["notes"]
 
 
 def test_the_pass_is_made_once_and_only_where_it_can_help(yard, files, tmp_path, monkeypatch):
@@ -93,8 +93,8 @@ def test_the_pass_can_be_stopped_and_gives_way_to_the_time_limit(yard, monkeypat
                 if isinstance(event, Progress) and event.stage == "change":
                     answer.cancel()
             assert event.finish_reason == "cancelled" and not server.asked
-            monkeypatch.setattr(interest_search, "TRIAL_SECONDS", 0)
-            monkeypatch.setattr(interest_search, "TIME_SHARE", 1e-6)
+            monkeypatch.setattr(scoring, "TRIAL_SECONDS", 0)
+            monkeypatch.setattr(scoring, "TIME_SHARE", 1e-6)
             *_, reply = manager.submit(replace(request, cache_salt="another"))
             assert seen(reply.media[0].timestamps) == [] and "too much of the time limit" in reply.notes[-1]
         finally:
@@ -119,9 +119,9 @@ def test_the_question_chooses_the_frames_and_a_missing_index_model_is_a_note(yar
     "name", ["qwen2-2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen2.5", "qwen3", "smolvlm"))]
 )
 def test_each_family_is_told_the_true_time_of_each_uneven_frame(checkpoint, yard, name):
-    events = Interest(events=((13.2, 15.2), (71.2, 73.2)))
+    events = Scores(events=((13.2, 15.2), (71.2, 73.2)))
     with running(checkpoint(name), gpus="cpu") as engine:
-        reply = engine.ask(user(Attachment(yard, "yard", interest=events), "What?"), max_frames=4, tokens=2)
+        reply = engine.ask(user(Attachment(yard, "yard", scores=events), "What?"), max_frames=4, tokens=2)
         prompt = engine.sequences[0].prompt
         text = engine.engine.family.markup(prompt.views[0])
     assert {13.2, 71.2} < {*reply.media[0].timestamps} and len({*reply.media[0].timestamps}) == 4
@@ -137,7 +137,7 @@ def test_every_event_gets_a_frame_before_any_gets_two(layout, count):
         at += pause + length
     times = array("d", (n / 5 for n in range(2 * at + 500)))
     media = Media(0, Attachment(Path(), ""), "", Source(2, 2, "pyav", times, duration=times[-1] + 0.2))
-    frames = moments.choose(media, Interest(events=tuple(events)), count)
+    frames = moments.choose(media, Scores(events=tuple(events)), count)
     shares = [sum(event[0] - 0.01 <= times[frame] <= event[-1] + 0.01 for frame in frames) for event in events]
     assert len(set(frames)) == count and list(frames) == sorted(frames)
     assert sum(map(bool, shares)) == min(count, len(events))

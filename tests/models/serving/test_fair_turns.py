@@ -7,7 +7,8 @@ import pytest
 from models.backends.base import Backend
 from models.conversation import Delta, Progress, Reply, Request, Sender
 from models.errors import UserError
-from models.serving import admission, usage_timer
+from models.serving import admission
+from models.serving.answer import UsageTimer
 from models.serving.manager import Manager
 from models.settings import Settings
 from tests.support.harness import running, user
@@ -97,8 +98,8 @@ def test_a_request_that_is_taken_back_hangs_up_on_the_server_and_is_sent_again(m
 
 def test_time_in_a_batch_is_shared_out_and_waiting_is_free(monkeypatch):
     times = iter([0, 0, 2, 2, 8, 9, 9])
-    monkeypatch.setattr(usage_timer, "time", type("Time", (), {"monotonic": lambda: next(times)}))
-    clock = usage_timer.UsageTimer()
+    monkeypatch.setattr("models.serving.answer.time", type("Time", (), {"monotonic": lambda: next(times)}))
+    clock = UsageTimer()
     clock.set("a", "decode")
     clock.set("b", "prefill")
     clock.set("c", "waiting")

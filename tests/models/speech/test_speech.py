@@ -137,8 +137,12 @@ def test_the_words_follow_their_video_and_stay_the_same_in_a_follow_up(manager, 
     first = user(files["photo"], subtitled, "What is said?")
     reply = ask(manager, first)
     ask(manager, first, said(reply), user("And then?"))
-    earlier, later = (request.messages[0] for request in manager.script.requests[-2:])
-    assert earlier == later and earlier.parts[2].endswith(WORDS) and earlier.parts[3] == "What is said?"
+    earlier, later = (request.messages[0] for request in manager.script.with_words[-2:])
+    assert (
+        earlier.parts[1:] == later.parts[1:]
+        and earlier.parts[2].endswith(WORDS)
+        and earlier.parts[3] == "What is said?"
+    )
     assert reply.to_json([])["transcript"] == [{"index": 1, **vars(cue)} for cue in CUES]
     assert "The words of 'talk.mp4' come from 'talk.en.SRT'." in reply.notes
 
@@ -157,7 +161,7 @@ def test_words_past_the_context_are_cut_with_a_note(manager, subtitled):
 def test_subtitles_that_cannot_be_read_are_named_and_the_next_are_used(manager, subtitled):
     subtitled.with_suffix(".srt").write_text("These are my notes.")
     reply = ask(manager, user(subtitled, "What is said?"))
-    assert len(reply.transcript) == 2 and "'talk.srt' cannot be used: it is not subtitles" in reply.notes[-2]
+    assert len(reply.transcript) == 2 and "'talk.srt' cannot be used: it is not subtitles" in reply.notes[0]
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mov_text"), ("a.mkv", "ass"), ("b.mkv", "webvtt")])
@@ -174,13 +178,13 @@ def test_the_default_subtitle_track_is_used_on_the_frames_clock(manager, files, 
 def tones(manager, monkeypatch):
     """Stands in for Whisper. It hears a tone as the word for its pitch, and hiss as nothing."""
 
-    def hear(job, *_):
+    def hear(method, model, folder, job, **_):
         power = np.abs(np.fft.rfft(samples := np.frombuffer(job.samples, np.int16)))
         start = job.number * pieces.SECONDS
         word = Cue(start + 1, start + 2, f"{round(power.argmax() * RATE / len(samples), -2):.0f} Hz")
         return pieces.Piece(start, start + pieces.SECONDS, [word] if power.max() > 50 * power.mean() else [])
 
-    monkeypatch.setattr(manager.media._transcriber.listener, "transcribe", hear)
+    monkeypatch.setattr(manager.media._transcriber.whisper, "call", hear)
 
 
 def muxed(folder, sounds, flags="", subtitles=()):
@@ -232,7 +236,7 @@ def test_a_reply_says_when_nobody_listened_but_silence_is_not_sound(manager, tmp
     loud = with_sound(tmp_path / "loud.mkv", np.concatenate([0 * hiss(2), hiss(130)]), "flac")
     muted = with_sound(tmp_path / "muted.mp4", 0 * hiss(2))
     for speech, why in [("auto", "longer than 2:00"), ("subtitles", "'subtitles'"), ("off", "'off'")]:
-        note = ask(manager, user(loud, "Well?"), speech=speech).notes[-1]
+        note = ask(manager, user(loud, "Well?"), speech=speech).notes[0]
         assert note.startswith("'loud.mkv' has sound that nobody listened to.") and why in note
         quiet = ask(manager, user(muted, Attachment(loud, "loud.mkv", Selection(0, 1)), "Well?"), speech=speech)
         assert not [note for note in quiet.notes if "sound" in note]
@@ -265,10 +269,10 @@ def test_another_server_gets_the_words_and_a_shardchat_does_not_add_them_again(s
     server, loud = serve(), with_sound(subtitled, hiss(3))
     with shardchat.connect(server.url) as model:
         reply = model.ask("What is said?", loud)
-    assert script.requests[0].messages[0].text.count(WORDS) == 1 and len(reply.transcript) == 2
+    assert script.with_words[0].messages[0].text.count(WORDS) == 1 and len(reply.transcript) == 2
     assert not [note for note in reply.notes if "sound" in note]
     direct = server.chat(asking("Well?", part(loud, "video")), extra_body={"speech": "off"})
-    assert direct.transcript == [] and "nobody listened" in direct.notes[-1]
+    assert direct.transcript == [] and "nobody listened" in direct.notes[0]
 
 
 @pytest.mark.slow
@@ -335,6 +339,6 @@ def test_a_hiss_needs_no_whisper_and_one_that_fails_is_a_note_or_an_error(tmp_pa
         answer.cancel()
         until(lambda: not listening())
         assert "No speech was found" in ask(manager, user(noise, "Well?"), speech="on").notes[-1]
-        assert "not a Whisper checkpoint" in ask(manager, question).notes[-1]
+        assert "not a Whisper checkpoint" in ask(manager, question).notes[0]
         with pytest.raises(UserError, match="not a Whisper checkpoint"):
             ask(manager, question, speech="on")

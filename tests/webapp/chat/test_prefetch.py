@@ -39,7 +39,7 @@ def test_the_prefetch_is_the_request_that_send_makes_and_counts_as_usage(serve, 
         tab.ask("Why?", files=box, box_key="box", **times)
         assert status(tab, *box, range=times) == "", "a word of the box that arrives after Send starts nothing"
     [prefetch], sent = script.prefetches, script.requests[-1]
-    assert without_paths(prefetch) == without_paths(sent) and "Good morning" in prefetch.messages[-1].text
+    assert without_paths(prefetch) == without_paths(sent) and prefetch.attachments[-1].cues[0].text == "Good morning"
     assert sent.pauses_at_question and prefetch.sender.user == sent.sender.user
     assert prefetch.sender.draft in script.forgotten and not list(server.data.glob("uploads/*/*"))
     assert server.metric("shardchat_tokens_total", kind="prompt") > 100

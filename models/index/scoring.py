@@ -1,4 +1,4 @@
-"""Looks through one file for what a request is about: a video's events, or what is nearest to the question."""
+"""Scores a file's frames or pages for a request: by where the picture changes, or by nearness to the question."""
 
 import itertools
 import time
@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from .. import limits
-from ..conversation import Attachment, Interest, Progress
+from ..conversation import Attachment, Progress, Request, Scores
 from ..errors import UserError
 from ..media.changes import find_departures, is_busy, stored_changes
 from ..media.loader import Report
@@ -27,47 +27,49 @@ class TooSlowError(Exception):
     pass
 
 
-class Timekeeper:
+class PassTimer:
     """Passes progress on, and gives a pass up early if at its pace it would leave the answer no time."""
 
     def __init__(self, sink: Report, time_limit: float) -> None:
-        self._sink, self._seconds = sink, time_limit * TIME_SHARE
-        self._first, self._since = Progress("start"), 0.0
+        self._sink = sink
+        self._seconds = time_limit * TIME_SHARE
+        self._first = Progress("start")
+        self._since = 0.0
 
     def report(self, progress: Progress) -> None:
         before = time.monotonic()
         self._sink(progress)
         self._since += time.monotonic() - before  # a prefetch pauses there
         if progress.stage != self._first.stage or progress.done <= self._first.done:
-            self._first, self._since = progress, time.monotonic()
+            self._first = progress
+            self._since = time.monotonic()
         elif progress.stage in ("change", "index") and (spent := time.monotonic() - self._since) > TRIAL_SECONDS:
             share = (progress.done - self._first.done) / (progress.total - self._first.done)
             if spent > share * self._seconds:
                 raise TooSlowError
 
 
-class InterestSearch:
-    def __init__(self, index: Index, questions: list[str], by_question: bool, notes: list[str]) -> None:
-        """The latest question comes first."""
-        self._index, self._questions, self._notes = index, questions, notes
-        self._by_question = by_question and bool(questions)
+class FileScorer:
+    def __init__(self, index: Index, request: Request) -> None:
+        self.notes: list[str] = []
+        self._index = index
+        asked = (one.text.strip() for one in reversed(request.messages) if one.role == "user")
+        self._questions = [text for text in asked if text]  # the latest first
+        self._by_question = request.generation.sampling == "question" and bool(self._questions)
 
     def is_quick(self, media: Media) -> bool:
         return (
             bool(media.source.times) and not self._by_question and stored_changes(self._index.cache, media) is not None
         )
 
-    def goes_by_question(self, media: Media) -> bool:
-        return bool(media.source.page_count) or self._by_question
-
-    def in_file(self, media: Media) -> Interest:
+    def score(self, media: Media) -> Scores:
         name = media.attachment.name
         try:
             if media.source.page_count:
                 return self._in_document(media)
             return (self._by_question and self._near_question(media)) or self._events(media)
         except IndexModelError as error:
-            self._notes.append(_say_no_index(name, error))
+            self.notes.append(_say_no_index(name, error))
         except TooSlowError:
             note = Note(
                 "Looking through all of '{name}' would take too much of the time limit[ ({@time_limit})], so its "
@@ -75,32 +77,32 @@ class InterestSearch:
                 "not_looked_through",
                 name=name,
             )
-            self._notes.append(note)
-        return Interest()
+            self.notes.append(note)
+        return Scores()
 
-    def _events(self, media: Media) -> Interest:
+    def _events(self, media: Media) -> Scores:
         index, frames, times = self._index, span(media), media.source.times
         if stored_changes(index.cache, media) is None:
             index.report(Progress("decode"))
             if is_busy(index.loader, index.cache, media, index.cancelled):
-                return Interest(events=((times[frames.start], times[frames[-1]]),))
+                return Scores(events=((times[frames.start], times[frames[-1]]),))
         events = tuple(map(tuple, bursts([media.source.times[frame] for frame in index.changes_in(media)])))
-        return Interest(events, tuple(find_departures(index.loader, index.cache, media, events, index.cancelled)))
+        return Scores(events, tuple(find_departures(index.loader, index.cache, media, events, index.cancelled)))
 
-    def _near_question(self, media: Media) -> Interest | None:
+    def _near_question(self, media: Media) -> Scores | None:
         try:
             [query] = self._index.embed(self._questions[:1])
             moments, frames = self._index.of_video(media), span(media)
         except IndexModelError as error:
-            self._notes.append(_say_no_index(media.attachment.name, error))
+            self.notes.append(_say_no_index(media.attachment.name, error))
             return None
         places = moments.places[np.argsort(-moments.similarities(query), kind="stable")]
         times = places["time"][(frames.start <= places["frame"]) & (places["frame"] < frames.stop)]
-        return Interest(nearest=tuple(times[:MOST_NEAREST].tolist())) if len(times) else None
+        return Scores(nearest=tuple(times[:MOST_NEAREST].tolist())) if len(times) else None
 
-    def _in_document(self, media: Media) -> Interest:
+    def _in_document(self, media: Media) -> Scores:
         if not self._questions:
-            return Interest()
+            return Scores()
         chosen = chosen_pages(media.attachment.selection.pages, media.source.page_count)
         numbers = list(itertools.islice(itertools.chain.from_iterable(chosen), limits.PAGES_SEARCHED))
         texts = self._texts(media, numbers)
@@ -110,7 +112,7 @@ class InterestSearch:
             best = [*filter(set(numbers).__contains__, words.pages_named(self._questions[0]))] or self._by_looks(
                 media, numbers
             )
-        return Interest(pages=tuple(dict.fromkeys([*best, *numbers]))[: limits.PAGES_SHOWN] if best else ())
+        return Scores(pages=tuple(dict.fromkeys([*best, *numbers]))[: limits.PAGES_SHOWN] if best else ())
 
     def _texts(self, media: Media, numbers: list[int]) -> dict[int, str]:
         if media.source.reader != "pdfium":
