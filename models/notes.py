@@ -10,7 +10,7 @@ A template has three kinds of piece:
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, Self
 
 # routine: a thing was done as asked. The page folds it away, and the terminal keeps it for --verbose.
@@ -113,8 +113,11 @@ class Note(Text):
         return core_schema.no_info_plain_validator_function(cls.of, serialization=as_string)
 
 
-def from_json(stored: dict[str, Any]) -> Text:
-    values = {name: from_json(value) if isinstance(value, dict) else value for name, value in stored["values"].items()}
+def from_json(stored: dict[str, Any], out_of_reach: Collection[str] = ()) -> Text:
+    """Reads what `to_json` gave. No front end will offer the options that are `out_of_reach`."""
+    values = {f"@{name}": "" for name in re.findall(r"\{@(\w+)", stored["template"]) if name in out_of_reach}
+    for name, value in stored["values"].items():
+        values[name] = from_json(value, out_of_reach) if isinstance(value, dict) else value
     text = Text(stored["template"], **values)
     return Note(text, stored["code"], stored["level"]) if "code" in stored else text
 
@@ -166,8 +169,8 @@ def _fill(template: str, values: dict[str, Any], terms: Terms, gettext: Gettext,
 
     def option(name: str, spec: str) -> tuple[str, str]:
         value = _fill(spec, values, terms, gettext)
-        is_elsewhere = f"@{name}" in values  # it belongs to the server from which this text was relayed
-        words = None if is_elsewhere else terms(name, value)
+        is_out_of_reach = f"@{name}" in values
+        words = None if is_out_of_reach else terms(name, value)
         if words is None and is_advice:
             raise _NotOfferedError
         return words or as_flag(name, value), as_flag(name, value)

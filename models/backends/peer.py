@@ -7,12 +7,13 @@ from typing import Any
 
 from ..conversation import Attachment, Message, Reply, Request, Shown
 from ..media.source import Media
+from ..notes import Note
 from ..protocol.reader import has_even_frames
 from ..protocol.writer import Json, file_as_data_url, file_part, write_messages
 from ..settings import Generation
 from ..utils.units import MIB
 from .base import Sink
-from .remote import RemoteBackend
+from .remote import RemoteBackend, relayed_notes
 
 LARGEST_SENT_WHOLE = 256 * MIB  # of one request's files, which are held in memory and sent again with each turn
 
@@ -44,7 +45,7 @@ class PeerBackend(RemoteBackend):
         reply.run = extras.get("run", {})
         reply.drafted_tokens = extras.get("drafted_tokens", 0)
         reply.accepted_tokens = extras.get("accepted_tokens", 0)
-        reply.notes += extras["notes"]
+        reply.notes += relayed_notes(extras) or map(Note.of, extras["notes"])  # an older server sends only the words
         if not reply.media:  # the files went whole, so the server counts those of ours that were not left out
             sent = [index for index, file in enumerate(request.attachments) if not file.selection.omitted]
             reply.media = [Shown(**shown | {"index": sent[shown["index"]]}) for shown in extras["media"]]

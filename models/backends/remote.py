@@ -20,9 +20,9 @@ from ..media.fit.fitter import Sees, fit, open_files
 from ..media.fit.words import Words
 from ..media.loader import MediaLoader
 from ..media.source import Media, View
-from ..notes import Note, Text
+from ..notes import Note, Text, from_json
 from ..protocol.writer import write_messages
-from ..settings import Settings
+from ..settings import Generation, Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
 from ..utils.lru import Lru
@@ -311,7 +311,11 @@ class RemoteBackend(Backend):
 
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         """The fields of a chunk that OpenAI's protocol does not have."""
-        if self.server.is_shardchat and extras.get("boxes"):
+        if not self.server.is_shardchat:
+            return
+        # Its routine notes would only repeat ours, on the frames that were chosen here.
+        reply.notes += [note for note in relayed_notes(extras) if note.level != "routine"]
+        if extras.get("boxes"):
             reply.boxes = relayed(extras["boxes"], reply.media)
 
     async def _read(self, stream: Any, request: Request, reader: DeltaReader) -> None:
@@ -383,3 +387,9 @@ class RemoteBackend(Backend):
             self._closed = True
             self.give_up(Text("The model was unloaded."))
             asyncio.run_coroutine_threadsafe(wind_up(), self._loop)
+
+
+def relayed_notes(extras: dict[str, Any]) -> list[Note]:
+    """Reads another ShardChat's notes, less their advice on how to load its model, which nobody here can follow."""
+    its_own = Settings.model_fields.keys() - Generation.model_fields.keys()
+    return [Note.of(from_json(details, its_own)) for details in extras.get("note_details", [])]

@@ -109,7 +109,9 @@ class Completion(Endpoint):
     async def whole(self, asked: ChatRequest, choices: Choices) -> Json:
         replies = {index: event async for index, event in choices.events() if isinstance(event, Reply)}
         written = [ChoiceWriter(n, choices.request, asked.calls_a_function).whole(replies[n]) for n in sorted(replies)]
-        return self._object("chat.completion", written, usage=_usage(replies), **extras([*replies.values()]))
+        return self._object(
+            "chat.completion", written, usage=_usage(replies), **extras([*replies.values()], self.terms)
+        )
 
     async def events(self, asked: ChatRequest, choices: Choices) -> AsyncGenerator[str, None]:
         writers = [ChoiceWriter(index, choices.request, asked.calls_a_function) for index in range(choices.count)]
@@ -120,7 +122,7 @@ class Completion(Endpoint):
             openings = []
             if isinstance(event, Reply):
                 replies[index] = event
-                chunks[-1] |= extras([event])
+                chunks[-1] |= extras([event], self.terms)
             for chunk in chunks:
                 yield f"data: {json.dumps(chunk)}"
         if asked.stream_options and asked.stream_options.include_usage:
@@ -128,4 +130,5 @@ class Completion(Endpoint):
         yield DONE
 
     def failure(self, error: UserError) -> list[str]:
-        return [f"data: {json.dumps(error_body(STATUS.get(error.code, 400), str(error), error.code))}", DONE]
+        body = error_body(STATUS.get(error.code, 400), error.text.worded(self.terms), error.code)
+        return [f"data: {json.dumps(body)}", DONE]

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from models.conversation import LOW_PRIORITY_HEADER, Attachment, Delta, Progress, Reply, Request, TokenLogprob
 from models.errors import UserError, unavailable
-from models.notes import missed_first
+from models.notes import Note, Terms, missed_first
 from models.protocol.reader import refusing_bad_values
 from models.protocol.requests import ChatRequest
 from models.protocol.writer import Json
@@ -28,7 +28,7 @@ from models.settings import Generation
 from webapp.api.sources import Sources
 from webapp.api.spool import Spool
 from webapp.http import bodies
-from webapp.http.responses import refusal
+from webapp.http.responses import as_chat_field, refusal
 from webapp.state import AppState
 
 
@@ -101,6 +101,8 @@ class Choices:
 class Endpoint(Response, ABC):
     """Reads its own request, so that the files, the work and the connection all end together."""
 
+    terms = staticmethod(as_chat_field)  # how its notes and errors name an option
+
     def __init__(self, state: AppState) -> None:
         super().__init__()
         self.state = state
@@ -134,7 +136,7 @@ class Endpoint(Response, ABC):
                 if request.attachments:
                     request = await _while_connected(self._with_files_ready(request, sources), receive)
             except UserError as error:
-                return await refusal(error)(scope, receive, send)
+                return await refusal(error, self.terms)(scope, receive, send)
             except ClientDisconnect:
                 return None
             choices = Choices(manager, submit, request, asked.n or 1)
@@ -146,7 +148,7 @@ class Endpoint(Response, ABC):
                 else:
                     await JSONResponse(await self.whole(asked, choices))(scope, _nothing, send)
             except UserError as error:
-                await refusal(error)(scope, receive, send)
+                await refusal(error, self.terms)(scope, receive, send)
             finally:
                 hangup.cancel()
                 choices.cancel()
@@ -235,12 +237,13 @@ def _entry(one: TokenLogprob) -> Json:
     return {"token": one.token, "logprob": one.logprob, "bytes": list(utf8)}
 
 
-def extras(replies: Sequence[Reply]) -> Json:
+def extras(replies: Sequence[Reply], terms: Terms) -> Json:
     """The fields of an answer that OpenAI's protocol does not have."""
-    notes = dict.fromkeys(note for reply in replies for note in reply.notes)
+    notes = [Note.of(note) for note in missed_first(note for reply in replies for note in reply.notes)]
     first = replies[0]
     return {
-        "notes": missed_first(notes),
+        "notes": [note.worded(terms) for note in notes],
+        "note_details": [note.to_json() for note in notes],
         "media": [shown.to_json() for shown in first.media],
         "boxes": [box.to_json() for box in first.boxes],
         "transcript": [*map(asdict, first.transcript)],

@@ -12,6 +12,7 @@ from models.errors import UserError
 from models.protocol.requests import ChatRequest, ResponseRequest
 from models.protocol.writer import Json
 from webapp.api.endpoint import Choices, Endpoint, extras, logprob_entries
+from webapp.http.responses import as_responses_field
 from webapp.state import AppState
 
 ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "text", "reasoning", "metadata"}
@@ -71,6 +72,8 @@ class ItemWriter:
 
 
 class Responses(Endpoint):
+    terms = staticmethod(as_responses_field)
+
     def __init__(self, state: AppState) -> None:
         super().__init__(state)
         self._head: Json = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
@@ -100,8 +103,9 @@ class Responses(Endpoint):
 
     def failure(self, error: UserError) -> list[str]:
         code = "server_error" if error.code == "unavailable" else "invalid_prompt"
-        response = self._response("failed", error={"code": code, "message": str(error)})
-        told = {"code": error.code, "message": str(error), "param": None}
+        message = error.text.worded(self.terms)
+        response = self._response("failed", error={"code": code, "message": message})
+        told = {"code": error.code, "message": message, "param": None}
         # OpenAI's client raises only for an event with `error`, and agents look for `response.failed`.
         events: list[Json] = [
             {"type": "response.failed", "response": response},
@@ -165,7 +169,7 @@ class Responses(Endpoint):
             "output_tokens_details": {"reasoning_tokens": min(self._reasoning_tokens, reply.completion_tokens)},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
-        more = extras([reply]) | {"usage": usage}
+        more = extras([reply], self.terms) | {"usage": usage}
         if status == "incomplete":
             more["incomplete_details"] = {"reason": "max_output_tokens"}
         yield {"type": f"response.{status}", "response": self._response(status, **more)}
