@@ -15,10 +15,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from cli import flags
 from models.errors import UserError, printable
-from models.process import QUIET_LIBRARIES
+from models.process import QUIET_LIBRARIES, lasting_imports
 from models.settings import Serving, Settings
 from models.utils import scratch
-from models.utils.startup import lasting_imports
 
 MODULES = {"users": "accounts", "keys": "accounts", "usage": "accounts"}  # any other command's has its own name
 

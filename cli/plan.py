@@ -10,8 +10,8 @@ from models.errors import UserError
 from models.hardware import gpus
 from models.hardware.cards import Card, label
 from models.placement.plan import Plan
+from models.process import lasting_imports
 from models.settings import Settings
-from models.utils.startup import lasting_imports
 from models.utils.units import format_size
 
 

@@ -5,6 +5,7 @@ a time. A call sends any number of reports and results, and then ends, perhaps w
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import operator
@@ -27,7 +28,6 @@ import psutil
 
 from .errors import UserError, gist
 from .utils.slots import CancelledError, Slots
-from .utils.startup import lasting_imports
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = __name__.rpartition(".")[0]
@@ -270,6 +270,20 @@ class SmallModel(HelperPool):
         except FailedError as error:
             raise UserError("{model} failed ({cause}).", model=model, cause=error.cause) from None
         return result
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Spares the garbage collector the million lasting objects that importing torch, transformers or Gradio creates.
+
+    It is only for a process's start, since whatever exists when the block ends is exempt from collection for good.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Unpickler(pickle.Unpickler):

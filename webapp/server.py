@@ -18,8 +18,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from models.errors import UserError
+from models.process import lasting_imports
 from models.utils.cache import DAY
-from models.utils.startup import lasting_imports
 from webapp import api
 from webapp.api.monitoring import Monitor
 from webapp.auth.middleware import AuthMiddleware, LoopbackRedirect

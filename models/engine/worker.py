@@ -14,9 +14,8 @@ from ..hardware.cards import Card, Usage
 from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..placement.plan import Plan
-from ..process import abort, on_hangup, report_to_parent
+from ..process import abort, lasting_imports, on_hangup, report_to_parent
 from ..settings import Settings
-from ..utils.startup import lasting_imports
 
 if TYPE_CHECKING:
     from .engine import Engine
