@@ -16,7 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from . import limits
 from .environment import read_variables
 from .errors import UserError
-from .notes import Text, flag, option_name  # noqa: F401
+from .notes import Text, option_name
 from .utils.cache import DAY, KEPT_SECONDS, Cache
 from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
@@ -347,6 +347,9 @@ class Settings(Generation):
     @property
     def generation(self) -> Generation:
         return Generation(**{name: getattr(self, name) for name in Generation.model_fields if self.is_given(name)})
+
+
+SET_AT_LOADING = Settings.model_fields.keys() - Generation.model_fields.keys()
 
 
 class Serving(Options):

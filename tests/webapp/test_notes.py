@@ -63,6 +63,12 @@ def test_an_error_advises_the_context_only_where_it_can_be_raised(server):
         assert "Shorten it, or raise “Context”." in tab.look()["entries"][-1]
 
 
+def test_the_page_does_not_advise_the_context_to_one_who_may_not_change_it(serve):
+    with Tab(serve(lock_settings=True)) as tab:
+        tab.ask("fail Shorten it[, or raise {@context}].[ Raise {@temperature}.]")
+        assert "Shorten it. Raise “Temperature”." in tab.look()["entries"][-1]
+
+
 @pytest.mark.parametrize(("language", "label"), [("en", "“Most pixels”"), ("zh", Translator("zh")("Most pixels"))])
 def test_the_page_names_labels_and_folds_by_level_after_storing(server, clip, language, label):
     with Tab(server, language=language) as tab:

@@ -7,6 +7,7 @@ from pathlib import Path
 from babel.messages.pofile import read_po
 
 from models.notes import COMMANDS, Text, as_flag
+from models.settings import SET_AT_LOADING
 
 LANGUAGES = ("en", "zh")
 LOCALE = Path(__file__).with_name("locale")
@@ -74,8 +75,9 @@ def _catalogue() -> tuple[dict[str, str], dict[str, str]]:
 
 
 class Translator:
-    def __init__(self, language: str) -> None:
+    def __init__(self, language: str, is_operator: bool = True) -> None:
         self.language = language
+        self._offered = LABELS.keys() if is_operator else LABELS.keys() - SET_AT_LOADING
         chinese, self._by_stored_form = _catalogue()
         self.catalogue = chinese if language == "zh" else {}
 
@@ -88,7 +90,7 @@ class Translator:
         return self.catalogue.get(template) or template
 
     def _label(self, name: str, value: str) -> str | None:
-        if name not in LABELS:
+        if name not in self._offered:
             return None
         if not value or name in COMMANDS:
             return f"“{self(LABELS[name])}”"

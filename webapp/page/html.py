@@ -25,8 +25,9 @@ STATIC, TEMPLATES = (Path(__file__).with_name(name) for name in ("static", "temp
 
 
 class Templates:
-    def __init__(self, language: str, root_path: str) -> None:
-        self.t, self.root_path = translator(language), root_path
+    def __init__(self, language: str, root_path: str, is_operator: bool = True) -> None:
+        self.t = translator(language, is_operator)
+        self.root_path = root_path
         self.labels = Labels(self.t)
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader([TEMPLATES, STATIC, report.TEMPLATES]),

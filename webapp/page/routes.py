@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from models.errors import UserError, unavailable
 from webapp.chat.chats import Chats
 from webapp.http import bodies
-from webapp.http.language import LANGUAGES, preferred, translator
+from webapp.http.language import LANGUAGES, preferred
 from webapp.http.responses import STATUS
 from webapp.page.actions import Action, Actions
 from webapp.page.box import BoxPoll, BoxView, PrefetchPoll, PrefetchView
@@ -27,6 +27,11 @@ Handler = Callable[[str, Any], dict[str, Any]]  # given the owner, and the reque
 
 def routes(chats: Chats) -> APIRouter:
     router = APIRouter(prefix="/page")
+    views = {
+        (language, is_operator): templates_in(language, chats.state.serving.root_path, is_operator)
+        for language in LANGUAGES
+        for is_operator in (False, True)
+    }
 
     def add(
         path: str,
@@ -34,16 +39,17 @@ def routes(chats: Chats) -> APIRouter:
         make: Callable[[Templates], Handler],
         in_a_thread: Callable[..., Awaitable[Any]],
     ) -> None:
-        handlers = {language: make(templates_in(language, chats.state.serving.root_path)) for language in LANGUAGES}
+        handlers = {reader: make(view) for reader, view in views.items()}
 
         @router.post(path)
         async def respond(request: Request) -> Response:
-            language, owner = preferred(request.headers.get("accept-language", "")), request.scope["visitor"].owner
+            visitor = request.scope["visitor"]
+            reader = (preferred(request.headers.get("accept-language", "")), visitor.is_operator)
             try:
-                answer = await in_a_thread(_handle, handlers[language], owner, form, await bodies.read(request))
+                answer = await in_a_thread(_handle, handlers[reader], visitor.owner, form, await bodies.read(request))
             except (UserError, OSError) as error:
                 problem = unavailable(error)
-                return JSONResponse({"problem": translator(language)(problem.text)}, STATUS.get(problem.code, 400))
+                return JSONResponse({"problem": views[reader].t(problem.text)}, STATUS.get(problem.code, 400))
             return Response(answer, media_type="application/json")
 
     # What may wait for a decoder runs on other threads than the polls, so that it cannot hold them up.

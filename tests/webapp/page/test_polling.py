@@ -6,11 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.tab import Tab
-from webapp.http.language import Translator
 from webapp.store.conversation import Entry
 
 OWNER = "browser:" + "a" * 32
-ENGLISH, CHINESE = Translator("en"), Translator("zh")
 
 
 def store(server, number, *texts):
