@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 import shardchat
 from benchmarks.result import Result
-from models.conversation import Shown
+from models.results import Shown
 from tests.support import stock
 from tests.support.harness import user
 

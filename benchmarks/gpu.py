@@ -16,12 +16,12 @@ from qwen_vl_utils import process_vision_info
 from benchmarks.frames import four_minutes
 from benchmarks.result import CannotRunError, Result
 from benchmarks.timing import Timing, median, stock_answer
-from models.conversation import Shown
 from models.engine.drafts.length import Speculation
 from models.engine.drafts.lookup import IN_A_PREDICTION, PREDICTION, TextLookup
 from models.engine.trials import most_tokens_per_second
 from models.hardware.allocator import release_cached_memory
 from models.hardware.gpus import allocator_environment
+from models.results import Shown
 from tests.support import checkpoints, clips, stock
 from tests.support.harness import running, user
 

@@ -14,7 +14,8 @@ from gradio import media
 
 from benchmarks.result import Result
 from benchmarks.timing import Timing, median, server_answer, stock_answer
-from models.conversation import Attachment, Message, Shown
+from models.conversation import Attachment, Message
+from models.results import Shown
 from tests.support import stock
 from tests.support.harness import user
 from tests.support.program import Server, asking, part, run_json

@@ -8,11 +8,11 @@ from pathlib import Path
 from cli import flags
 from cli.terminal import err, follow_loading, print_json, print_notes
 from models import limits
-from models.conversation import Attachment, Delta, Progress, Reply, Request, question
+from models.conversation import Attachment, Delta, Progress, Request, question
 from models.errors import UserError, printable
-from models.media.footage.sequence import with_times
+from models.results import Reply
 from models.serving.manager import Manager
-from models.serving.prepare import by_opening, prepare
+from models.serving.prepare import by_opening, prepare, with_times
 from models.settings import Settings
 from models.tasks.pace import StagePaces
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             print_notes(notes, arguments.verbose)
         reply = _stream(manager, prepared.request, quiet=arguments.json)
     if arguments.json:
-        print_json(with_times(reply.to_json(notes), prepared.recordings))
+        print_json(with_times(reply.with_model_notes(notes), prepared.recordings).to_json())
     else:
         print(flush=True)
         print_notes(reply.notes, arguments.verbose)

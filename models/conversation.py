@@ -1,21 +1,19 @@
 """What goes to a backend, and what comes back."""
 
 from collections.abc import Callable, Container, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import TypeAdapter
-
 from . import limits
 from .errors import UserError
-from .notes import Text, missed_first
-from .selection import Crop, Selection
+from .notes import Text
+from .results import Box, FinishReason, Kind, Origin, Reply, Shown, Spoken, TokenLogprob, ToolCall  # noqa: F401
+from .selection import Selection
 from .settings import Generation
 from .utils.fair_queue import QueueKey
 
 Role = Literal["system", "user", "assistant", "tool"]
-Kind = Literal["image", "video"]
 Stage = Literal[
     "start",
     "absent",
@@ -33,7 +31,6 @@ Stage = Literal[
     "encode",
     "prompt",
 ]
-FinishReason = Literal["stop", "length", "cancelled"]
 Schema = dict[str, Any]  # JSON Schema
 Attached = TypeVar("Attached")
 Converted = TypeVar("Converted")
@@ -117,16 +114,6 @@ class Cue:
     text: str
 
 
-@dataclass(frozen=True)
-class Spoken:
-    """A cue that the model was given, of the attachment that is number `index` among the request's."""
-
-    index: int
-    start: float
-    end: float
-    text: str
-
-
 @dataclass
 class Transcript:
     cues: list[Cue] = field(default_factory=list)
@@ -145,16 +132,6 @@ class Tool:
     def to_json(self) -> dict[str, Any]:
         described = {"description": self.description} if self.description else {}
         return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # a JSON object
-
-    def to_json(self) -> dict[str, Any]:
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 @dataclass(frozen=True)
@@ -323,119 +300,12 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class TokenLogprob:
-    """By the model's own distribution, before temperature and penalties."""
-
-    token: str
-    logprob: float
-    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the likeliest first
-    utf8: bytes | None = None  # a token may hold only a part of a character, which `token` cannot show
-
-    def to_json(self) -> dict[str, Any]:
-        top = [{"token": other.token, "logprob": other.logprob} for other in self.top]
-        return {"token": self.token, "logprob": self.logprob, "top_logprobs": top}
-
-
-@dataclass(frozen=True)
 class Delta:
     text: str
     is_reasoning: bool = False
     logprobs: tuple[TokenLogprob, ...] = ()  # of the answer's tokens since the last Delta
     tool_call: ToolCall | None = None  # with the next piece of its arguments. All pieces of a call have the same id
     retracts: bool = False  # whether the answer so far has turned out to be reasoning, which this gives again
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The upright original of what a model was shown."""
-
-    width: int
-    height: int
-    crop: Crop | None = None
-    time: float | None = None  # of a video's frame that was shown as a picture
-
-    @property
-    def part(self) -> Crop:
-        return self.crop or Crop(0, 0, self.width, self.height)
-
-
-@dataclass(frozen=True)
-class Shown:
-    """What the model was shown of one attachment, which is number `index` among the request's."""
-
-    index: int
-    kind: Kind
-    width: int
-    height: int
-    timestamps: tuple[float, ...]
-    tokens: int
-    page: int | None = None  # of a document, from 1
-    origin: Origin | None = field(default=None, compare=False)  # not known where another ShardChat read the file
-
-    def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "origin"}
-        return fields | {"timestamps": list(self.timestamps)}
-
-
-@dataclass(frozen=True)
-class Box:
-    """A box or a point in an answer, in the upright original's pixels of attachment number `index`."""
-
-    index: int
-    label: str
-    box: tuple[int, int, int, int] | None = None  # left, top, right, bottom
-    point: tuple[int, int] | None = None
-    quad: tuple[tuple[int, int], ...] | None = None  # four corners, which `box` encloses
-    page: int | None = None
-    time: float | None = None  # of a video's frame
-
-    def is_on(self, shown: Shown) -> bool:
-        return self.index == shown.index and self.page == shown.page
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(_BOX_JSON.dump_python(self, mode="json"))
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Box":
-        return _BOX_JSON.validate_python(fields)
-
-
-_BOX_JSON = TypeAdapter(Box)
-
-
-@dataclass
-class Reply:
-    text: str = ""
-    finish_reason: FinishReason = "stop"
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    notes: list[str] = field(default_factory=list)
-    media: list[Shown] = field(default_factory=list)
-    first_token_seconds: float = 0.0
-    tokens_per_second: float = 0.0
-    drafted_tokens: int = field(default=0, kw_only=True)  # those that were guessed, and checked by the model
-    accepted_tokens: int = field(default=0, kw_only=True)
-    prediction_tokens: tuple[int, int] = field(default=(0, 0), kw_only=True)  # those two counts for its prediction
-    transcript: list[Spoken] = field(default_factory=list, kw_only=True)
-    run: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the model and the settings that made it
-    fingerprint: str = field(default="", kw_only=True)  # of the model that made it
-    reasoning: str = ""  # what the model thought before `text`
-    logprobs: list[TokenLogprob] = field(default_factory=list)  # of `text`, if asked for and the backend gives them
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    boxes: list[Box] = field(default_factory=list)
-    marked_text: str = ""  # `text` with the special tokens around boxes and their labels, if it had any
-
-    def to_json(self, model_notes: list[str]) -> dict[str, Any]:
-        """The fields of `ask --json`. The notes about the model and its placement follow any omissions."""
-        internal = ("logprobs", "tool_calls", "marked_text", "fingerprint", "prediction_tokens")
-        return {name: value for name, value in vars(self).items() if name not in internal} | {
-            "notes": [*map(str, missed_first(model_notes + self.notes))],
-            "media": [shown.to_json() for shown in self.media],
-            "transcript": [*map(asdict, self.transcript)],
-            "boxes": [box.to_json() for box in self.boxes],
-            **({"logprobs": [token.to_json() for token in self.logprobs]} if self.logprobs else {}),
-        }
 
 
 # Any number of Progress and Delta, then exactly one Reply or UserError.

@@ -17,6 +17,11 @@ AnyNote = Annotated[str, PlainValidator(Note.of), PlainSerializer(str)]  # a pla
 class Result(BaseModel):
     """The base of all results. The fields of one are the keys of its JSON, in their order."""
 
+    if not TYPE_CHECKING:
+
+        def __init__(self, *values: Any, **fields: Any) -> None:  # until every caller names its arguments
+            super().__init__(**dict(zip(self.__pydantic_fields__, values, strict=False)), **fields)
+
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
 

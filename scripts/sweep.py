@@ -13,10 +13,10 @@ from typing import Any
 
 import transformers
 
-from models.conversation import Shown
 from models.errors import UserError, gist
 from models.families import FAMILIES
 from models.families.generic_anatomy import TEXT_ONLY, WITH_PICTURES
+from models.results import Shown
 from tests import simulator
 from tests.support import clips, stock
 from tests.support.harness import running, said, user
@@ -35,7 +35,8 @@ def compare(kind: str, root: Path) -> tuple[str, str]:
     simulator.detach()
     try:
         folder = miniature(kind, root / kind)
-        stock_answer(folder, (question,), (Shown(0, "image", *SIZE, (), 0),) * len(pictures), TOKENS)
+        shown = Shown(index=0, kind="image", width=SIZE[0], height=SIZE[1], timestamps=(), tokens=0)
+        stock_answer(folder, (question,), (shown,) * len(pictures), TOKENS)
     except Exception as error:
         return "not built", gist(error)
 

@@ -11,13 +11,12 @@ from ._types import AskOptions, GenerationOptions, Reply, release
 from .models import conversation
 from .models.conversation import Attachment, Delta, Message, Request
 from .models.errors import UserError
-from .models.media.footage.sequence import with_times
 from .models.media.footage.time_range import TimeRange
 from .models.protocol.reader import MessageReader
 from .models.protocol.writer import PartKind, write_history
 from .models.selection import Selection
 from .models.serving.manager import Manager
-from .models.serving.prepare import by_opening, prepare
+from .models.serving.prepare import by_opening, prepare, with_times
 from .models.tasks.options import pop_form, pop_selection
 from .models.tasks.sources import Sources
 
@@ -113,7 +112,7 @@ class Chat:
         assert isinstance(event, conversation.Reply)
         self._remember(prepared.request, text)
         self._show_notes(event.notes)
-        return release(Reply, with_times(event.to_json(manager.notes), prepared.recordings))
+        return release(Reply, with_times(event.with_model_notes(manager.notes), prepared.recordings).to_json())
 
     def _remember(self, request: Request, text: str) -> None:
         """What a question chose of an earlier turn's files held for that question alone."""

@@ -6,11 +6,12 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ..conversation import Delta, Reply, TokenLogprob, ToolCall
+from ..conversation import Delta
 from ..engine.output.detokenizer import Output
 from ..engine.output.reasoning import TAGS, ReasoningParser
 from ..engine.output.repetition import LoopDetector
 from ..notes import Note
+from ..results import Reply, TokenLogprob, ToolCall
 from ..structured.calls import CUT_OFF, new_call
 from ..utils.marks import unfinished
 from .base import Sink

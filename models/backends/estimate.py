@@ -5,11 +5,12 @@ from typing import Any
 
 import regex
 
-from ..conversation import Message, Reply, Request, Shown
+from ..conversation import Message, Request
 from ..media.fit import budget
 from ..media.fit.fitter import Room, Sees
 from ..media.source import Media, View, shrink
 from ..notes import Note
+from ..results import Reply, Shown
 from .dialects import UNKNOWN, Dialect
 
 # How the server counts is not known, so pictures are sized as for Qwen, whose count follows the pixels.

@@ -6,10 +6,11 @@ from typing import Any
 
 import openai
 
-from ..conversation import LOW_PRIORITY_HEADER, Reply, Request
+from ..conversation import LOW_PRIORITY_HEADER, Request
 from ..errors import UserError
 from ..notes import Note, Text, listed, option_name
 from ..protocol.writer import write_answer_form
+from ..results import Reply
 from ..settings import NO_LIMIT
 from ..structured.validation import mismatch
 from ..thinking import Thinking

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..conversation import Event, Progress, Reply, Request, Scorer
+from ..conversation import Event, Progress, Request, Scorer
 from ..engine.worker import Heartbeat, ScorerCall
 from ..errors import UserError, say_stopped, unavailable
 from ..hardware import gpus
 from ..notes import Note, Text
 from ..placement.plan import Plan
 from ..process import DiedError, FailedError, Helper, HelperError, HungError
+from ..results import Reply
 from ..settings import Settings
 from .base import Backend, Sink
 

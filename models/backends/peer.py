@@ -5,11 +5,12 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from ..conversation import Attachment, Message, Reply, Request, Shown
+from ..conversation import Attachment, Message, Request
 from ..media.source import Media
 from ..notes import Note
 from ..protocol.reader import has_even_frames
 from ..protocol.writer import Json, file_as_data_url, file_part, write_messages
+from ..results import Reply, Run, Shown
 from ..settings import Generation
 from ..utils.units import MIB
 from .base import Sink
@@ -42,7 +43,7 @@ class PeerBackend(RemoteBackend):
     def read_extras(self, extras: dict[str, Any], request: Request, reply: Reply) -> None:
         if not self.server.is_shardchat or "notes" not in extras:
             return
-        reply.run = extras.get("run", {})
+        reply.run = Run(extras.get("run", {}))
         reply.drafted_tokens = extras.get("drafted_tokens", 0)
         reply.accepted_tokens = extras.get("accepted_tokens", 0)
         reply.notes += relayed_notes(extras) or map(Note.of, extras["notes"])  # an older server sends only the words

@@ -11,7 +11,7 @@ from typing import Any
 
 import openai
 
-from ..conversation import Message, Progress, Reply, Request, Sender
+from ..conversation import Message, Progress, Request, Sender
 from ..engine.output.repetition import LOOPED
 from ..errors import UserError, say_other_model
 from ..grounding.boxes import relayed
@@ -22,6 +22,7 @@ from ..media.loader import MediaLoader
 from ..media.source import Media, View
 from ..notes import Note, Text, from_json
 from ..protocol.writer import write_messages
+from ..results import Reply
 from ..settings import Generation, Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
@@ -188,7 +189,7 @@ class RemoteBackend(Backend):
             elif future.cancelled():
                 if reader.is_sent and not reply.prompt_tokens:  # most servers give their own counts only at the end
                     reply.prompt_tokens = self.format.prompt_tokens(words.added_to(request), reply.media)
-                sink(replace(reply, finish_reason="cancelled"))
+                sink(reply.model_copy(update={"finish_reason": "cancelled"}))
             else:
                 error = future.exception()
                 sink(reply if error is None else error if isinstance(error, UserError) else self.explain(error))
@@ -285,7 +286,8 @@ class RemoteBackend(Backend):
         if as_video := any(view.kind == "video" for view in prompt.views):
             sink(Progress("decode"))
             as_video = await self.server.takes_video()
-        reply.notes, reply.media = prompt.notes, [replace(shown, tokens=0) for shown in prompt.shown]
+        reply.notes = prompt.notes
+        reply.media = [shown.model_copy(update={"tokens": 0}) for shown in prompt.shown]
 
         def parts_of(view: View) -> list[dict[str, Any]]:
             """Follow-ups, and a batch's other questions about the file, decode and encode nothing again."""

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from .. import __version__
-from ..conversation import Event, Reply, Request
+from ..conversation import Event, Request
+from ..results import Reply, Run
 from ..settings import Generation
 from .base import Backend, Sink
 
@@ -28,7 +29,7 @@ def recording(backend: Backend, may_lengthen: bool = True) -> Callable[[Request,
 
         def put(event: Event) -> None:
             if isinstance(event, Reply):
-                event.run = run | event.run  # another ShardChat knows better what it ran
+                event.run = Run(run | event.run)  # another ShardChat knows better what it ran
                 event.fingerprint = event.fingerprint or fingerprint
                 if event.tokens_per_second:
                     backend.speeds.append(event.tokens_per_second)

@@ -19,7 +19,7 @@ from typing import Any
 import openai
 
 from ..checkpoints.fingerprint import files_fingerprint
-from ..conversation import Message, Progress, Reply, Request
+from ..conversation import Message, Progress, Request
 from ..errors import UserError, printable, say_stopped
 from ..hardware import gpus
 from ..hardware.cards import Card
@@ -28,6 +28,7 @@ from ..media.source import Media
 from ..notes import Note, Text
 from ..placement.plan import Plan
 from ..process import Helper, HelperError
+from ..results import Reply
 from ..settings import Settings
 from ..structured.qwen_tools import with_qwen_tools
 from ..thinking import Thinking

@@ -20,12 +20,13 @@ from typing import Any, Literal
 
 import torch
 
-from ..conversation import FinishReason, Progress, Request
+from ..conversation import Progress, Request
 from ..errors import queue_full
 from ..hardware.allocator import release_cached_memory
 from ..media.loader import MediaLoader
 from ..notes import Note
 from ..placement.planner import feature_cache_bytes
+from ..results import FinishReason
 from ..settings import Generation, Settings
 from ..utils.slots import CancelledError
 from . import memory

@@ -16,11 +16,12 @@ import torch
 from PIL import Image
 
 from ..checkpoints.catalogue import MODELS
-from ..conversation import Attachment, Message, Progress, Reply, Request, question
+from ..conversation import Attachment, Message, Progress, Request, question
 from ..errors import UserError
 from ..hardware.survey import open_cards
 from ..media.loader import MediaLoader
 from ..planning import make_plan
+from ..results import Reply
 from ..settings import Generation, Settings
 from ..utils.scratch import Scratch
 from .engine import Engine

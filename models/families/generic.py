@@ -16,11 +16,12 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from ..conversation import Kind, Message, Request
+from ..conversation import Message, Request
 from ..errors import UserError, gist
 from ..media.fit import budget
 from ..media.source import Media, View, shrink
 from ..notes import Note, Text
+from ..results import Kind
 from ..utils.lru import Lru
 from .base import BREAK, Batch, Family
 from .generic_anatomy import PATCHES_PER_TOKEN, GenericAnatomy, first_of

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ..conversation import Message, Request, Role, Tool, ToolCall
+from ..conversation import Message, Request, Role, Tool
 from ..errors import UserError
+from ..results import ToolCall
 from ..structured import plain_tools
 from ..structured.calls import OPENING, CallFormat
 

@@ -1,11 +1,11 @@
 """Gives a reply its boxes, and says whatever had to be assumed."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
-from ..conversation import Box, Reply, Request, Shown
+from ..conversation import Request
 from ..notes import Note, Text
+from ..results import Box, Reply, Shown
 from ..selection import Crop
 from ..utils.units import format_time
 from .conventions import Convention, ModelIdentity
@@ -104,17 +104,19 @@ def _box(label: str, shares: list[float], shown: Shown, time: float | None) -> B
     part = origin.part if origin else Crop(0, 0, shown.width, shown.height)
     xs = [part.x + round(min(max(share, 0), 1) * part.width) for share in shares[::2]]
     ys = [part.y + round(min(max(share, 0), 1) * part.height) for share in shares[1::2]]
-    box = Box(shown.index, label, page=shown.page, time=origin.time if origin and time is None else time)
+    if origin and time is None:
+        time = origin.time
     if len(xs) == 1:
-        return replace(box, point=(xs[0], ys[0]))
+        return Box(index=shown.index, label=label, point=(xs[0], ys[0]), page=shown.page, time=time)
+    around = (min(xs), min(ys), max(xs), max(ys))
     quad = tuple(zip(xs, ys, strict=True)) if len(xs) == 4 else None
-    return replace(box, box=(min(xs), min(ys), max(xs), max(ys)), quad=quad)
+    return Box(index=shown.index, label=label, box=around, quad=quad, page=shown.page, time=time)
 
 
 def relayed(boxes: list[dict[str, Any]], sent: list[Shown]) -> list[Box]:
     """Another ShardChat's boxes, which are in the pixels of what it was sent: whole files, or else our views."""
     result = []
-    for box in map(Box.from_json, boxes):
+    for box in map(Box.model_validate, boxes):
         if not any(shown.origin for shown in sent):
             result.append(box)
         elif box.index < len(sent):

@@ -3,7 +3,8 @@
 import bisect
 import re
 
-from ..conversation import Attachment, Message, Request, Shown
+from ..conversation import Attachment, Message, Request
+from ..results import Shown
 from .syntax import Mark
 
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth")

@@ -27,9 +27,10 @@ from pydantic import (
     model_validator,
 )
 
-from ..conversation import Attachment, Frame, Message, Role, Sampling, ToolCall
+from ..conversation import Attachment, Frame, Message, Role, Sampling
 from ..errors import UserError
 from ..notes import Note, Text
+from ..results import ToolCall
 from ..selection import Crop, Selection
 from ..settings import Seconds
 from ..utils.pages import parse_pages

@@ -12,10 +12,11 @@ from dataclasses import replace
 from .. import limits
 from ..backends.base import Backend, most_requests
 from ..backends.run import recording
-from ..conversation import Attachment, Progress, Reply, Request, Sender
+from ..conversation import Attachment, Progress, Request, Sender
 from ..errors import UserError, queue_full, unavailable
 from ..media.source import Media
 from ..notes import Text, two_sentences
+from ..results import Reply
 from ..settings import Settings
 from ..utils.fair_queue import FairQueue
 from ..utils.slots import CancelledError

@@ -8,15 +8,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..conversation import Delta, Event, Progress, Reply, Request, Scorer, Stage, Submit
+from ..conversation import Delta, Event, Progress, Request, Scorer, Stage, Submit
 from ..errors import CutOffError, UserError
 from ..grounding.boxes import add_boxes
 from ..grounding.conventions import ModelIdentity
 from ..notes import Note, missed_first
 from ..protocol.reader import say_unread
+from ..results import Reply
 
 # In the other stages a request waits, which its time limit leaves out.
 WORKING = ("change", "index", "decode", "encode", "prompt")
@@ -67,6 +68,15 @@ class UsageTimer:
             return self._seconds.pop(request, 0.0)
 
 
+@dataclass
+class Spent:
+    """The tokens of a request so far, which count even if it ends in an error."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
 class Answer:
     """Iterating gives Progress and Delta, then the Reply, or raises UserError. Leaving early cancels the work."""
 
@@ -80,7 +90,7 @@ class Answer:
         self.progress = Progress("decode")  # the latest
         self.outcome: Reply | UserError | None = None
         self.place = 0  # in the queue
-        self.spent = Reply()  # the tokens so far, which count even if it ends in an error
+        self.spent = Spent()
         self.card_seconds = 0.0  # its share of the backend's time, once it has ended
         self._activity: Activity = "waiting"
         self._attempt = 0  # how often it has been taken back from the backend
@@ -137,7 +147,8 @@ class Answer:
             if isinstance(event, Reply):
                 if self._echo and not self._first_text_at:  # the model added nothing to the prefix
                     self.put(Delta(""))
-                self.spent = event if event.prompt_tokens or event.completion_tokens else self.spent
+                if event.prompt_tokens or event.completion_tokens:
+                    self.spent = Spent(event.prompt_tokens, event.completion_tokens, event.cached_tokens)
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
                 self.card_seconds, self.outcome = self._timer.finish(self), event

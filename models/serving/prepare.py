@@ -6,7 +6,7 @@ recording, and the model is told each one's place in it.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..conversation import Attachment, Request
@@ -16,6 +16,7 @@ from ..media.footage.time_range import TimeRange, divide, elapsed, is_for_each
 from ..media.kinds import is_surely_still
 from ..media.loader import MediaLoader
 from ..notes import Note, Text
+from ..results import Reply, Spoken, Video
 from ..selection import Selection
 from ..utils.time_of_day import later, readable
 from ..utils.units import format_time
@@ -84,6 +85,36 @@ def prepare(
     messages = tuple(message.with_attachments(own) for message, own in pairs)
     prepared = replace(request, messages=messages, notes=(*request.notes, *notes))
     return Prepared(prepared, sorted(files.chosen), recordings)
+
+
+def with_times(reply: Reply, recordings: Mapping[int, Recording]) -> Reply:
+    """Puts each video's place and times of day beside the seconds in a reply.
+
+    `recordings` are by their file's index in the conversation. Lone videos with no time of day add nothing.
+    """
+
+    def video(index: int, timestamps: Iterable[float]) -> Video:
+        recording = recordings[index]
+        return Video(
+            index=index,
+            file=recording.file,
+            offset=recording.start,
+            clock=later(recording.clock, 0),
+            clock_source=recording.clock_source,
+            clocks=[later(recording.clock, time) for time in timestamps if recording.clock],
+        )
+
+    def timed(words: Spoken) -> Spoken:
+        recording = recordings.get(words.index)
+        if not recording or not recording.clock:
+            return words
+        clocks = {"clock_start": later(recording.clock, words.start), "clock_end": later(recording.clock, words.end)}
+        return words.model_copy(update=clocks)
+
+    if not any(recording.clock or recording.start for recording in recordings.values()):
+        return reply
+    videos = [video(shown.index, shown.timestamps) for shown in reply.media if shown.index in recordings]
+    return reply.model_copy(update={"videos": videos, "transcript": [*map(timed, reply.transcript)]})
 
 
 class _Files:

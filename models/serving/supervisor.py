@@ -11,12 +11,13 @@ from typing import Literal
 
 from ..backends.base import Backend
 from ..backends.fetching import fetch_model
-from ..conversation import Progress, Reply
+from ..conversation import Progress
 from ..errors import UserError, gist, unavailable
 from ..hardware import gpus
 from ..hardware.cards import Card
 from ..notes import Note
 from ..placement.plan import Plan
+from ..results import Reply
 from ..settings import Settings
 from ..utils.slots import CancelledError
 from .admission import SHUTTING_DOWN, TICK, Admission

@@ -8,8 +8,9 @@ import re
 import secrets
 from typing import Literal
 
-from ..conversation import Tool, ToolCall
+from ..conversation import Tool
 from ..notes import Note
+from ..results import ToolCall
 from ..utils.marks import unfinished
 from .arguments import ANNOTATIONS, END_OF_VALUE, Parameter, Values, in_any_order, literal
 from .schema import arguments_schema, closed, problem

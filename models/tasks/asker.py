@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..backends.base import Backend
-from ..conversation import Reply, Request, Sender
+from ..conversation import Request, Sender
 from ..errors import CutOffError, UserError
+from ..results import Reply
 from ..serving.answer import Answer
 from ..serving.manager import Manager
 from ..utils.cache import UserCache

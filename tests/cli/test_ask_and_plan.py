@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from cli import flags
-from models.conversation import Shown
+from models.results import Shown
 from models.settings import Settings
 from tests.support import stock
 from tests.support.checkpoints import full_size_qwen

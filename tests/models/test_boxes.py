@@ -10,9 +10,10 @@ from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
 import shardchat
-from models.conversation import Attachment, Message, Origin, Reply, Request, Shown
+from models.conversation import Attachment, Message, Request
 from models.engine.output.detokenizer import Detokenizer
 from models.grounding.conventions import ModelIdentity
+from models.results import Origin, Reply, Shown
 from models.serving.answer import Answer, UsageTimer
 from tests.support.stand_in import StandIn
 
@@ -25,9 +26,10 @@ def answered(text, architecture="qwen2_vl", question="Where?", earlier=0, new=1,
     messages = [Message("user", (*files[:earlier], "Hi")), Message("user", (*files[earlier:], question))]
     answer = Answer(Request(tuple(messages)), lambda *_: None, UsageTimer())
     answer.model = ModelIdentity(architecture)
-    media = [Shown(n, "image", 560, 280, (), 200, origin=Origin(2000, 1000)) for n in range(len(files))]
-    answer.put(Reply(text, media=media, marked_text=marked))
-    return list(answer)[-1].to_json([])
+    picture = {"kind": "image", "width": 560, "height": 280, "timestamps": (), "tokens": 200}
+    media = [Shown(index=n, **picture, origin=Origin(2000, 1000)) for n in range(len(files))]
+    answer.put(Reply(text=text, media=media, marked_text=marked))
+    return list(answer)[-1].to_json()
 
 
 def shapes(reply):

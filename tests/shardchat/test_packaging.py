@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from cli import reference, serve
 from models import __version__
-from models.conversation import Shown
+from models.results import Shown
 from models.settings import Serving
 from tests.support import stock
 from tests.support.harness import user
@@ -90,7 +90,8 @@ def test_installed_it_runs_the_readmes_example_beside_a_users_own_packages(sourc
     tiny = {"SHARDCHAT_MODEL": str(checkpoint("qwen2")), "SHARDCHAT_GPUS": "cpu", "SHARDCHAT_MAX_NEW_TOKENS": "4"}
     tiny["SHARDCHAT_DTYPE"] = "float32"  # as the reference is
     there = {"cwd": work, "env": os.environ | tiny | {"PYTHONPATH": f"{work}{os.pathsep}{site}"}}
-    video = Shown(0, "video", 112, 84, tuple(round(5.9 * n / 11, 1) for n in range(12)), 72)
+    times = [round(5.9 * n / 11, 1) for n in range(12)]
+    video = Shown(index=0, kind="video", width=112, height=84, timestamps=times, tokens=72)
     expected = stock.answer(checkpoint("qwen2"), [user(files["clip"], "What happens?")], [video], 4)[1]
     assert call(sys.executable, "example.py", **there).startswith(stock.text(checkpoint("qwen2"), expected) + "\n")
     with StandIn() as server:

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import shardchat
-from models.conversation import Reply
+from models.results import Reply
 from scripts import stub
 from tests.support import clips, pdfs, stock
 from tests.support.harness import said, user
@@ -39,7 +39,7 @@ def test_ask_gives_stocks_answer_with_the_fields_of_ask_json(model, checkpoint, 
     reply = model.ask("What is this?", files["clip"], str(files["photo"]), max_new_tokens=5, max_frames=4)
     assert like_stock(checkpoint("qwen2"), reply, user(files["clip"], files["photo"], "What is this?"))
     assert (reply.completion_tokens, len(reply.media[0].timestamps), str(reply)) == (5, 4, reply.text)
-    assert set(reply) == set(Reply().to_json([])) == set(shardchat.Reply.__annotations__) - {"logprobs", "videos"}
+    assert set(reply) == set(Reply().to_json()) == set(shardchat.Reply.__annotations__) - {"logprobs", "videos"}
     assert json.loads(json.dumps(reply)) == reply and reply.notes[:-1] == model.plan.notes
     assert model.ask("Hi").completion_tokens == 8, "a question's options hold for that question alone"
 

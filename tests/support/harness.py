@@ -6,13 +6,14 @@ import queue
 import threading
 from pathlib import Path
 
-from models.conversation import Attachment, Message, Reply, Request
+from models.conversation import Attachment, Message, Request
 from models.engine.startup import start_engine
 from models.errors import UserError
 from models.hardware.survey import open_cards
 from models.media.fit import budget
 from models.media.loader import MediaLoader
 from models.media.source import View
+from models.results import Reply
 from models.settings import Generation, Settings
 from tests.support.program import until
 
@@ -67,7 +68,7 @@ class Running:
             pass
         if isinstance(event, Exception):
             raise event
-        event.ids = self.sequences[number].output_ids
+        vars(event)["ids"] = self.sequences[number].output_ids
         return event
 
     def ask_together(self, *questions, **options):

@@ -3,13 +3,13 @@
 import contextlib
 import socket
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 
 from models.backends.base import Backend
 from models.backends.estimate import EstimatedFormat
-from models.conversation import Delta, Progress, Reply, Request
+from models.conversation import Delta, Progress, Request
 from models.errors import UserError
 from models.hardware import gpus
 from models.hardware.cards import Usage, imagined
@@ -17,6 +17,7 @@ from models.hardware.host import host_card
 from models.media.fit.fitter import fit, open_files
 from models.media.fit.words import Words
 from models.planning import make_plan
+from models.results import Reply
 from models.serving.manager import Manager
 from models.settings import Serving, Settings
 from tests.support.harness import user
@@ -128,10 +129,10 @@ class Scripted(Backend):
                 reply.reasoning += text
                 sink(Delta(text, is_reasoning=True))
             if request.generation.max_new_tokens == 1:
-                return replace(reply, finish_reason="length")
+                return reply.model_copy(update={"finish_reason": "length"})
             while manner == "ponder" and not self.script.finish.is_set():
                 if cancelled.wait(0.02):
-                    return replace(reply, finish_reason="cancelled")
+                    return reply.model_copy(update={"finish_reason": "cancelled"})
         if manner != "silently":
             write(f"You said: {said}" + "!" * (self.script.requests.count(request) - 1))
             for file in request.attachments:

@@ -6,9 +6,10 @@ import threading
 import time
 from types import SimpleNamespace
 
-from models.conversation import Progress, Reply
+from models.conversation import Progress
 from models.engine.worker import Heartbeat
 from models.process import report_to_parent
+from models.results import Reply
 from models.thinking import Thinking
 
 FAULT = RuntimeError("CUDA error: an illegal memory access")
@@ -65,4 +66,4 @@ class Worker:
                 case "stick in a step":
                     self.heartbeat = Heartbeat([], 1000)
                 case _:
-                    report_to_parent((number, Reply(str(os.getpid()), completion_tokens=1)))
+                    report_to_parent((number, Reply(text=str(os.getpid()), completion_tokens=1)))

@@ -7,7 +7,7 @@ import threading
 
 import httpx
 
-from models.conversation import Reply
+from models.results import Reply
 from tests.support.program import until
 from tests.support.scripted import Scripted
 

@@ -11,10 +11,11 @@ from playwright.sync_api import expect
 
 from cli import flags
 from cli import serve as serve_command
-from models.conversation import Delta, Reply
+from models.conversation import Delta
 from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
+from models.results import Reply
 from models.settings import Settings
 from tests.support.program import asking, refused, run_json, until
 from tests.support.scripted import MODEL, InProcess, Scripted

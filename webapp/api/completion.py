@@ -6,10 +6,11 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from models.conversation import Delta, Reply, Request, TokenLogprob, ToolCall
+from models.conversation import Delta, Request
 from models.errors import UserError
 from models.protocol.requests import ChatRequest
 from models.protocol.writer import Json
+from models.results import Reply, TokenLogprob, ToolCall
 from webapp.api.endpoint import Choices, Endpoint, extras, logprob_entries
 from webapp.http.responses import STATUS, error_body
 from webapp.state import AppState

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -15,12 +15,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from models.conversation import LOW_PRIORITY_HEADER, Attachment, Delta, Progress, Reply, Request, TokenLogprob
+from models.conversation import LOW_PRIORITY_HEADER, Attachment, Delta, Progress, Request
 from models.errors import UserError, unavailable
 from models.notes import Note, Terms, missed_first
 from models.protocol.reader import refusing_bad_values
 from models.protocol.requests import ChatRequest
 from models.protocol.writer import Json
+from models.results import Reply, TokenLogprob
 from models.serving.answer import Answer
 from models.serving.manager import Manager
 from models.serving.prepare import by_opening, prepare
@@ -246,7 +247,7 @@ def extras(replies: Sequence[Reply], terms: Terms) -> Json:
         "note_details": [note.to_json() for note in notes],
         "media": [shown.to_json() for shown in first.media],
         "boxes": [box.to_json() for box in first.boxes],
-        "transcript": [*map(asdict, first.transcript)],
+        "transcript": [words.to_json() for words in first.transcript],
         "drafted_tokens": sum(reply.drafted_tokens for reply in replies),
         "accepted_tokens": sum(reply.accepted_tokens for reply in replies),
         "run": first.run,

@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, H
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.responses import JSONResponse, Response
 
-from models.conversation import Reply
 from models.errors import UserError
+from models.results import Reply
 from models.serving.answer import Answer
 from models.serving.manager import Manager
 from webapp.auth.access import ANONYMOUS

@@ -7,10 +7,11 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from models.conversation import Delta, Reply
+from models.conversation import Delta
 from models.errors import UserError
 from models.protocol.requests import ChatRequest, ResponseRequest
 from models.protocol.writer import Json
+from models.results import Reply
 from webapp.api.endpoint import Choices, Endpoint, extras, logprob_entries
 from webapp.http.responses import as_responses_field
 from webapp.state import AppState

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
-from models.conversation import Delta, Progress, Reply
+from models.conversation import Delta, Progress
 from models.notes import Note, Text
+from models.results import Reply
 from models.serving.answer import Answer
 from models.tasks.pace import StagePaces
 from webapp.jobs import Job
@@ -64,7 +64,7 @@ class AnswerJob(Job):
             elif isinstance(event, Progress):
                 self.progress = paces.at(event)
             else:
-                self.entry.reply = replace(event, text="", notes=[*self._notes, *event.notes])
+                self.entry.reply = event.model_copy(update={"text": "", "notes": [*self._notes, *event.notes]})
                 self.entry.notes = [*self._notes, *map(Note.of, event.notes)]
             if self.is_abandoned:
                 self.stop()

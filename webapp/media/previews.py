@@ -10,11 +10,12 @@ from typing import Any
 import av
 from PIL import Image, ImageOps
 
-from models.conversation import Attachment, Shown
+from models.conversation import Attachment
 from models.media.fit import budget
 from models.media.loader import MediaLoader
 from models.media.selection import frame_at, span
 from models.media.source import Media, View, shrink
+from models.results import Shown
 from webapp.store.conversation import Strip, new_id
 
 PREVIEW_EDGE = 720

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 
-from models.conversation import Reply
 from models.errors import UserError
 from models.media.source import Media
+from models.results import Reply
 from models.utils.units import format_time
 from webapp.chat import questions
 from webapp.chat.chats import Chats

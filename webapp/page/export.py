@@ -8,8 +8,10 @@ from html import escape
 from typing import Any
 
 from models.media.fit.words import as_text
-from models.media.footage.sequence import with_times
+from models.media.footage.recordings import Recording
 from models.notes import Note
+from models.results import Reply
+from models.serving.prepare import with_times
 from models.tasks.scan.formats import FORMATS
 from models.tasks.scan.report import Thumbnails, as_html
 from models.tasks.scan.timeline import Timeline
@@ -19,29 +21,35 @@ from webapp.http.language import Translator
 from webapp.media import recordings
 from webapp.page import run, seen
 from webapp.page.labels import Labels
-from webapp.store.conversation import Conversation, Entry, File, StoredScan
+from webapp.store.conversation import Conversation, Entry, File, StoredScan, not_stored
 
 VERSION = 1  # of the JSON, which does not follow the database's format
-HIDDEN: Any = {"reply": {"text": True, "media": {"__all__": {"origin"}}}}
 
 
 def as_json(conversation: Conversation, timelines: Mapping[str, Timeline]) -> str:
     """`timelines` has those of the scans, by their entries' ids."""
-    messages: list[dict[str, Any]] = [
-        entry.model_dump(mode="json", include={"role", "text", "reply"}, exclude=HIDDEN, exclude_none=True)
+    attached = [file for entry in conversation.path() for file in entry.files]
+    placed = {one.index: one for one in recordings.of(attached)}
+    messages = [
+        {"role": entry.role, "text": entry.text}
+        | ({"reply": _reply_json(entry.reply, placed)} if entry.reply else {})
         | {"files": [*map(_file_json, entry.files)], "focus": [*map(_file_json, entry.focus)]}
         | ({"frames": [*map(_file_json, entry.frames)]} if entry.frames else {})
         | {name: text for name in ("reasoning", "error") if (text := getattr(entry, name))}
         | ({"scan": _scan_json(entry.scan, timelines[entry.id])} if entry.scan else {})
         for entry in conversation.path()
     ]
-    attached = [file for entry in conversation.path() for file in entry.files]
-    placed = {one.index: one for one in recordings.of(attached)}
-    for message in (message for message in messages if "reply" in message):
-        message["reply"] = with_times(message["reply"], placed)
     return json.dumps(
         {"version": VERSION, "title": conversation.title, "messages": messages}, ensure_ascii=False, indent=2
     )
+
+
+def _reply_json(reply: Reply, placed: Mapping[int, Recording]) -> dict[str, Any]:
+    timed = with_times(reply, placed)
+    left_out = {"text", *not_stored(reply)}
+    if timed.videos is not None:
+        left_out.discard("transcript")
+    return timed.model_dump(mode="json", exclude=left_out, exclude_none=True)
 
 
 def _file_json(file: File) -> dict[str, Any]:

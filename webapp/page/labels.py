@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from models.conversation import Reply
 from models.media.footage.recordings import say_clock
+from models.results import Reply
 from models.utils.time_of_day import later, readable
 from models.utils.units import format_time
 from webapp.http.language import Translator

@@ -1,39 +1,41 @@
 """A conversation as it is stored: a tree of messages, in which siblings are versions of one another."""
 
 import secrets
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, WrapSerializer
+from pydantic import BaseModel, Field, PlainSerializer
 
-from models.conversation import Kind, Reply
 from models.errors import UserError
 from models.media.footage.recordings import ClockSource
 from models.media.footage.time_range import Bound
+from models.results import Kind, Reply
 from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.timeline import ScanOptions
 from webapp.store.notes import StoredNotes, StoredText
 
-NOT_STORED = ("reasoning", "logprobs", "marked_text", "fingerprint", "prediction_tokens")  # of a reply
-STORED_IF_ANY = ("boxes", "run", "tool_calls", "transcript", "drafted_tokens", "accepted_tokens")
+STORED_IF_ANY = ("boxes", "run", "transcript", "drafted_tokens", "accepted_tokens")  # of a reply
 TITLE_LENGTH = 60
 
 
-def _stored(reply: Reply, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-    """The originals' sizes are kept only to draw boxes by."""
-    fields = {name: value for name, value in dump(reply).items() if name not in NOT_STORED}
-    fields = {name: value for name, value in fields.items() if value or name not in STORED_IF_ANY}
-    for shown in fields.get("media", []):
-        if not reply.boxes:
-            shown.pop("origin", None)
-        if shown.get("page") is None:
-            shown.pop("page", None)
+def not_stored(reply: Reply) -> set[str]:
+    return {"reasoning", "logprobs", *(name for name in STORED_IF_ANY if not getattr(reply, name))}
+
+
+def _stored(reply: Reply) -> dict[str, Any]:
+    """Gives a reply as it is stored. The originals' sizes are kept only to draw boxes by."""
+    fields = reply.model_dump(mode="json", exclude=not_stored(reply))
+    for shown, stored in zip(reply.media, fields["media"], strict=True):
+        if shown.page is None:
+            del stored["page"]
+        if reply.boxes and shown.origin:
+            stored["origin"] = asdict(shown.origin)
     return fields
 
 
-StoredReply = Annotated[Reply, WrapSerializer(_stored)]
+StoredReply = Annotated[Reply, PlainSerializer(_stored)]
 
 
 def new_id() -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...conversation import FinishReason, Message, Progress, Reply, Request
+from ...conversation import Message, Progress, Request
 from ...errors import UserError, queue_full
 from ...families.base import Batch
 from ...families.generic import Clip, Generic
@@ -19,6 +19,7 @@ from ...hardware.allocator import release_cached_memory
 from ...media.fit.fitter import Prompt, Room, too_long
 from ...media.loader import MediaLoader
 from ...media.source import Media, View
+from ...results import FinishReason, Reply
 from ...settings import Settings
 from ...utils.fair_queue import FairQueue
 from ...utils.slots import CancelledError

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...conversation import Delta, Event, FinishReason, Reply, Request, TokenLogprob, ToolCall
+from ...conversation import Delta, Event, Request
 from ...families.base import Family
 from ...media.fit.fitter import Prompt, Room, too_long
 from ...media.fit.words import Words
 from ...notes import Note
 from ...placement.plan import Plan
+from ...results import FinishReason, Reply, TokenLogprob, ToolCall
 from . import sampler
 from .detokenizer import Detokenizer
 from .grammar import Constraint, GrammarCompiler
@@ -129,12 +130,20 @@ class Completion:
     def finish(self, reason: FinishReason) -> Reply:
         for delta in self.detokenizer.finish():
             self._emit(delta)
-        output, prompt, count = self.detokenizer, self.prompt, len(self.ids)
-        reply = Reply(output.text, reason, len(prompt.ids), count, notes=list(prompt.notes), media=prompt.shown)
-        reply.reasoning, reply.logprobs, reply.tool_calls = output.reasoning, output.logprobs, self._calls
-        reply.notes += self._notes + (self._constraint.notes if self._constraint else [])
-        reply.marked_text = output.marked_text
-        self.words.account_for(reply)
+        output = self.detokenizer
+        count = len(self.ids)
+        reply = Reply(
+            text=output.text,
+            finish_reason=reason,
+            prompt_tokens=len(self.prompt.ids),
+            completion_tokens=count,
+            notes=[*self.prompt.notes, *self._notes, *(self._constraint.notes if self._constraint else [])],
+            media=self.prompt.shown,
+            reasoning=output.reasoning,
+            logprobs=output.logprobs,
+            tool_calls=self._calls,
+            marked_text=output.marked_text,
+        )
         if reason == "length" and self._loop.found:
             reply.notes.append(LOOPED)
         elif reason == "length" and count < self.request.generation.max_new_tokens:

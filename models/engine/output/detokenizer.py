@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ...conversation import Delta, TokenLogprob
+from ...conversation import Delta
+from ...results import TokenLogprob
 from ...utils.marks import unfinished
 from .reasoning import TAGS, ReasoningParser
 

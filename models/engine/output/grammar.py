@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
-from ...conversation import Request, ToolCall
+from ...conversation import Request
 from ...errors import UserError, gist
+from ...results import ToolCall
 from ...structured.arguments import literal
 from ...structured.calls import CLOSING, CUT_OFF, OPENING, CallFormat, CallReader, Function
 from ...structured.schema import cause_in, closed, json_rule

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
-from ...conversation import Attachment, Message, Request, Scorer, Shown
+from ...conversation import Attachment, Message, Request, Scorer
 from ...errors import UserError
 from ...notes import Note, Text
+from ...results import Shown
 from ...settings import Generation
 from ..loader import MediaLoader, Report
 from ..source import Media, View

@@ -8,9 +8,10 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ...conversation import Attachment, Cue, Reply, Request, Spoken
+from ...conversation import Attachment, Cue, Request
 from ...errors import UserError
 from ...notes import Note
+from ...results import Reply, Spoken
 from ...utils.units import format_time
 from ..windows import STEP_SECONDS
 from .fitter import PromptFormat
@@ -68,7 +69,7 @@ class Words:
         for index, count in enumerate(self._counts):
             file = self._files[index]
             if index in shown:
-                reply.transcript += [Spoken(index, cue.start, cue.end, cue.text) for cue in file.cues[:count]]
+                reply.transcript += [Spoken(index=index, **vars(cue)) for cue in file.cues[:count]]
             if count < len(file.cues):
                 left_out.append(
                     Note(

@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 from ...backends.fetching import planned_fingerprint
-from ...conversation import Message, Reply, Request
+from ...conversation import Message, Request
 from ...errors import UserError
 from ...media.kinds import PICTURE_ENDINGS
 from ...notes import Note, Text
+from ...results import Reply
 from ...serving.manager import Manager
 from ...settings import Settings
 from ...utils.slots import CancelledError
@@ -154,7 +155,7 @@ class Batch(contextlib.ExitStack):
                 while not (row := self._row_at(place, item)):
                     next(work)
                 if is_answer(row):
-                    blank_reply = {name: value for name, value in Reply().to_json([]).items() if name not in row}
+                    blank_reply = {name: value for name, value in Reply().to_json().items() if name not in row}
                     notes = [*row.get("notes", ()), *self.notes, *caption_notes.pop(place, ())]
                     row |= blank_reply | {"notes": list(dict.fromkeys(map(str, notes)))}
                 yield row
@@ -204,7 +205,7 @@ class Batch(contextlib.ExitStack):
             if self._captions and (note := self._captions.write(item, outcome.text)):
                 outcome.notes = [*outcome.notes, note]
                 warn(item, note)
-            row |= outcome.to_json(model_notes)
+            row |= outcome.with_model_notes(model_notes).to_json()
             row |= item.grade(row)
             if any(Note.of(note).code == "pages_left_out" for note in outcome.notes):
                 row = as_partial(row)

@@ -8,17 +8,15 @@ import json
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ...conversation import Reply
 from ...notes import Text
+from ...results import Reply
 from ..export import from_text
 from .item import Row
 from .lists import LONGEST_CELL
 
 NEEDED_COLUMNS = ("file", "text", "finish_reason", "error")
 TEXT_COLUMNS = (*NEEDED_COLUMNS, "id", "page", "prompt", "reasoning", "pages_read")
-JSON_COLUMNS = [
-    name for name in (*Reply().to_json([]), "logprobs", "fingerprint", "partial") if name not in TEXT_COLUMNS
-]
+JSON_COLUMNS = [name for name in (*Reply().to_json(), "logprobs", "fingerprint", "partial") if name not in TEXT_COLUMNS]
 
 
 class ForeignFileError(Exception):

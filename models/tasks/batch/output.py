@@ -14,10 +14,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ...conversation import Reply, Schema
+from ...conversation import Schema
 from ...errors import UserError
 from ...notes import Note
 from ...output import keep_copy, replacing, writing
+from ...results import Reply
 from ..export import BYTE_ORDER_MARK, as_text, csv_line
 from .importing import ForeignFileError, Import
 from .item import Row
@@ -120,7 +121,7 @@ class Output(contextlib.ExitStack):
         self._loses_work = found.has_unread_text
 
     def reset_columns(self) -> None:
-        self._columns = ["file", *Reply().to_json([]), "fingerprint", "error"]
+        self._columns = ["file", *Reply().to_json(), "fingerprint", "error"]
         self._delimiter = ","
 
     def record_flags(self, flags: dict[str, Any]) -> None:

@@ -9,10 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
-from models.conversation import Delta, Progress, Reply
+from models.conversation import Delta, Progress
 from models.engine import memory
 from models.errors import UserError
 from models.media.loader import MediaLoader
+from models.results import Reply
 from models.settings import Settings
 from models.utils.slots import Slots
 from tests.support import clips, stock

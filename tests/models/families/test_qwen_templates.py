@@ -10,9 +10,10 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from models.conversation import Attachment, Message, Request, Tool, ToolCall
+from models.conversation import Attachment, Message, Request, Tool
 from models.errors import UserError
 from models.families.templates import BREAK
+from models.results import ToolCall
 from models.serving.manager import Manager
 from models.settings import Generation, Settings
 from tests.support import checkpoints
@@ -55,7 +56,8 @@ def load(checkpoint, tmp_path):
         def ask(*messages, generation=(), **fields):
             request = Request(messages, Generation(**dict(generation) or {"max_new_tokens": 3}), **fields)
             *_, reply = manager.submit(request)
-            reply.prompt = manager.backend.running.engine.family.tokenizer.decode(manager.backend.last.prompt.ids)
+            tokenizer = manager.backend.running.engine.family.tokenizer
+            vars(reply)["prompt"] = tokenizer.decode(manager.backend.last.prompt.ids)
             return reply
 
         ask.manager = manager

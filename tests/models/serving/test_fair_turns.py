@@ -5,8 +5,9 @@ import contextlib
 import pytest
 
 from models.backends.base import Backend
-from models.conversation import Delta, Progress, Reply, Request, Sender
+from models.conversation import Delta, Progress, Request, Sender
 from models.errors import UserError
+from models.results import Reply
 from models.serving import admission
 from models.serving.answer import UsageTimer
 from models.serving.manager import Manager
@@ -34,7 +35,7 @@ class FirstComeFirstServed(Backend):
         self.queue.remove(entry)
         if was_first and self.queue:
             self.queue[0][1](Delta("Yes"))
-        entry[1](Reply("Yes", reason))
+        entry[1](Reply(text="Yes", finish_reason=reason))
         return entry[0].messages[0].text
 
     def close(self):

@@ -143,7 +143,7 @@ def test_the_words_follow_their_video_and_stay_the_same_in_a_follow_up(manager, 
         and earlier.parts[2].endswith(WORDS)
         and earlier.parts[3] == "What is said?"
     )
-    assert reply.to_json([])["transcript"] == [{"index": 1, **vars(cue)} for cue in CUES]
+    assert reply.to_json()["transcript"] == [{"index": 1, **vars(cue)} for cue in CUES]
     assert "The words of 'talk.mp4' come from 'talk.en.SRT'." in reply.notes
 
     reply = ask(manager, user(Attachment(subtitled, "talk.mp4", Selection(1.8, 4)), "And here?"))

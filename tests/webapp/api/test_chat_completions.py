@@ -9,8 +9,8 @@ import openai
 import psutil
 import pytest
 
-from models.conversation import Shown
 from models.protocol.requests import ChatRequest
+from models.results import Shown
 from tests.support import stock
 from tests.support.harness import user
 from tests.support.program import asking, part, until

@@ -4,11 +4,12 @@ import openai
 import pytest
 import torch
 
-from models.conversation import Request, TokenLogprob
+from models.conversation import Request
 from models.engine.output.detokenizer import Detokenizer
 from models.engine.output.logprobs import fetch_sampled
 from models.engine.output.sampler import SamplingState, sample
 from models.engine.output.vocabulary import Vocabulary
+from models.results import TokenLogprob
 from models.serving.manager import make_backend
 from models.settings import Generation
 from tests.support import checkpoints, generic_checkpoints, stock

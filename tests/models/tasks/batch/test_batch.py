@@ -20,8 +20,9 @@ from PIL import Image
 
 import shardchat
 from models.backends.base import Backend
-from models.conversation import Attachment, Reply, Request, question
+from models.conversation import Attachment, Request, question
 from models.errors import UserError
+from models.results import Reply
 from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks import asker
@@ -52,7 +53,7 @@ class Echo(Backend):
         paths = [file.path for file in request.attachments]
         self.seen["asked"] += [path.name for path in paths]
         content = "".join(path.read_text() if path.is_file() else "bad" for path in paths)
-        reply = Reply(f"{request.messages[0].text} {content}", completion_tokens=1)
+        reply = Reply(text=f"{request.messages[0].text} {content}", completion_tokens=1)
         if self.seen["down"] or content == "unavailable":
             sink(UserError("It is down.", "unavailable"))
         elif content in ("bad", "busy"):
@@ -105,7 +106,7 @@ def test_each_file_gets_one_row_in_order_and_a_rerun_replaces_the_failed(seen, n
     assert "It cannot be used" in batch("photos", "photos/../photos/10.png", output=output, status=1).stderr
     first = rows(output)
     assert names(output)[:2] == ["2 猫.JPG", "10.png"] and len(first) == 4
-    assert {*first[0]} - {"error"} == {"file", "fingerprint", *Reply().to_json([])}
+    assert {*first[0]} - {"error"} == {"file", "fingerprint", *Reply().to_json()}
     assert first[1]["error"] == "It cannot be used."
     make({"10.png": "mended"})
     seen["asked"].clear()
