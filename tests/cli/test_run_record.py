@@ -12,7 +12,7 @@ from tests.support import program
 from tests.support.program import asking
 from tests.support.scripted import MODEL
 from tests.support.stand_in import StandIn
-from webapp.page import run
+from webapp.page import details
 from webapp.page.html import templates_in
 
 
@@ -39,7 +39,7 @@ def test_the_seed_that_was_used_is_recorded():
             "seed": made["seed"],
             "version": __version__,
         }
-        ask(server, "Hi", *shlex.split(run.as_flags(made)))
+        ask(server, "Hi", *shlex.split(details.run_as_flags(made)))
         assert server.streams[-1] == server.streams[-2]
 
 
@@ -64,6 +64,6 @@ def test_the_api_and_a_peer_give_the_servers_own_record(serve):
 @pytest.mark.slow
 def test_giving_the_values_back_gives_the_same_answer(checkpoint):
     first = program.run_json("ask", "Hi", "--model", checkpoint("qwen2"), "--temperature", 2, "--max-new-tokens", 16)
-    again = program.run_json("ask", "Hi", *shlex.split(run.as_flags(first["run"])))
+    again = program.run_json("ask", "Hi", *shlex.split(details.run_as_flags(first["run"])))
     assert again["text"] == first["text"] and first["run"]["dtype"] and first["run"]["context"]
     assert json.dumps(again["run"] | {"time": ""}) == json.dumps(first["run"] | {"time": ""})

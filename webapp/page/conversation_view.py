@@ -12,7 +12,7 @@ from models.notes import Text, two_sentences
 from models.selection import Selection
 from webapp.chat.answer import AnswerJob
 from webapp.chat.chats import Chats
-from webapp.page import plan_view, seen
+from webapp.page import details, plan_view
 from webapp.page.form import shown
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
@@ -56,7 +56,7 @@ def _messages(view: Templates, stored: Conversation, path: list[Entry], busy: bo
     return [
         view["conversation"].message(
             entry,
-            seen.with_frames(entry, path, files),
+            details.with_frames(entry, path, files),
             folder,
             versions[entry.parent, entry.role],
             is_last=entry is path[-1] and not busy,

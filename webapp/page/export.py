@@ -19,7 +19,7 @@ from models.utils.time_of_day import later
 from models.utils.units import format_time
 from webapp.http.language import Translator
 from webapp.media import recordings
-from webapp.page import run, seen
+from webapp.page import details
 from webapp.page.labels import Labels
 from webapp.store.conversation import Conversation, Entry, File, StoredScan, not_stored
 
@@ -72,11 +72,10 @@ def _scan_json(scan: StoredScan, timeline: Timeline) -> dict[str, Any]:
 def scan_as(
     ending: str, scan: StoredScan, timeline: Timeline, t: Translator, thumbnails: Thumbnails = lambda _: b""
 ) -> str:
-    """In one of the formats of `scan --output`."""
-    notes = [
-        *timeline.notes,
-        *[Note("This scan is not finished.", "scan_unfinished", "missed")] * (scan.state != "finished"),
-    ]
+    """Writes a scan in one of the formats of `scan --output`."""
+    notes = [*timeline.notes]
+    if scan.state != "finished":
+        notes.append(Note("This scan is not finished.", "scan_unfinished", "missed"))
     if ending == ".html":
         return as_html(replace(timeline, notes=notes), thumbnails, t)
     return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))
@@ -96,10 +95,10 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], l
             text = re.sub("(?m)^#", "###", scan_as(".md", entry.scan, timelines[entry.id], t).strip())
         blocks += [_folded(t("Thinking"), entry.reasoning), text]
         blocks += _seen_at(entry, attached, labels)
-        for file, cues in seen.transcripts(entry, attached):
+        for file, cues in details.transcripts(entry, attached):
             lines = "".join(f"{labels.clock_at(file, cue.start)} {as_text([cue])}".lstrip() for cue in cues)
             blocks.append(_folded(f"{t('What is said')} · {file.name}", lines[:-1]))
-        blocks += [_folded(t("What was run"), run.as_text(entry.reply.run))] if entry.reply else []
+        blocks += [_folded(t("What was run"), details.run_as_text(entry.reply.run))] if entry.reply else []
         blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -109,12 +108,12 @@ def _seen_at(entry: Entry, attached: list[File], labels: Labels) -> list[str]:
     return [
         f"{labels.t('What the model saw')} · `{file.name}`: "
         + " – ".join(f"{format_time(at)} [{labels.clock_at(file, at)}]" for at in (strip.times[0], strip.times[-1]))
-        for strip, file in seen.strips(entry, attached)
+        for strip, file in details.strips(entry, attached)
         if file.clock
     ]
 
 
 def _folded(heading: str, text: str) -> str:
-    """In a fence that is longer than any in the text, so that nothing in it can close the fold."""
+    """Folds a text, in a fence that is longer than any in it, so that nothing in it can close the fold."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return text and f"<details><summary>{escape(heading)}</summary>\n\n{fence}text\n{text}\n{fence}\n\n</details>"

@@ -18,7 +18,7 @@ from models.tasks.scan.formats import ENDINGS
 from models.utils.time_of_day import readable
 from models.utils.units import format_size, format_time
 from webapp.http.language import preferred, translator
-from webapp.page import boxes, markdown, run, seen
+from webapp.page import details, markdown
 from webapp.page.labels import Labels, frame_address, tenths
 
 STATIC, TEMPLATES = (Path(__file__).with_name(name) for name in ("static", "templates"))
@@ -41,9 +41,7 @@ class Templates:
             t=self.t,
             root=root_path,
             labels=self.labels,
-            seen=seen,
-            run=run,
-            box_figures=boxes.figures,
+            details=details,
             frame_address=frame_address,
             scan_formats=ENDINGS,
         )
