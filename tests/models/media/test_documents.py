@@ -152,7 +152,7 @@ def test_python_sends_a_document_whole_to_another_shardchat(server, book, files)
     with shardchat.connect(server.url, no_history=True) as model:
         reply = model.ask("Read it.", book, files["clip"], pages=[2], start=2, max_frames=3)
         assert [(shown.page, shown.timestamps[:1]) for shown in reply.media] == [(2, []), (None, [2.0])]
-        assert len(reply.media[1].timestamps) == 3 and "page 2 of 900 of 'book.pdf'" in reply.notes[-3]
+        assert len(reply.media[1].timestamps) == 3 and "page 2 of 900 of 'book.pdf'" in reply.notes[-2]
         assert [row.media[0].page for row in model.batch([book], "Read it.", pages=7)] == [7]
         with pytest.raises(shardchat.Error, match="not a choice of pages"):
             model.ask("Read it.", book, pages=0)
