@@ -206,7 +206,7 @@ class Turn(BaseModel):
         return tuple(ToolCall(call.id or "call", call.function.name, call.function.arguments) for call in calls)
 
 
-_TURNS = TypeAdapter(Annotated[list[Turn], FailFast()])
+_TURNS: TypeAdapter[list[Turn]] = TypeAdapter(Annotated[list[Turn], FailFast()])
 
 
 @contextlib.contextmanager
