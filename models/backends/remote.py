@@ -23,7 +23,7 @@ from ..media.source import Media, View
 from ..notes import Note, Text, from_json
 from ..protocol.writer import write_messages
 from ..results import Reply
-from ..settings import Generation, Settings
+from ..settings import SET_AT_LOADING, Settings
 from ..structured.plain_tools import as_arguments, without_a_place_for_tools
 from ..thinking import QWEN_ADVICE, Mode, Thinking
 from ..utils.lru import Lru
@@ -393,5 +393,4 @@ class RemoteBackend(Backend):
 
 def relayed_notes(extras: dict[str, Any]) -> list[Note]:
     """Reads another ShardChat's notes, less their advice on how to load its model, which nobody here can follow."""
-    its_own = Settings.model_fields.keys() - Generation.model_fields.keys()
-    return [Note.of(from_json(details, its_own)) for details in extras.get("note_details", [])]
+    return [Note.of(from_json(details, SET_AT_LOADING)) for details in extras.get("note_details", [])]

@@ -42,7 +42,7 @@ def test_the_api_gives_reasoning_a_field_of_its_own_where_a_request_asks_for_it(
     ]
     cut = create(extra_body=ON, max_tokens=1)
     assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("", "length")
-    assert "still thinking" in cut.notes[-1]
+    assert "still thinking" in cut.notes[0]
     server.state.manager.apply(server.state.manager.settings.replace(thinking="on")).result()
     for switch in ({}, {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
         create(extra_body=switch)
@@ -101,7 +101,7 @@ def test_a_template_that_opens_a_think_block_makes_the_engines_text_reasoning(ch
     (folder / "chat_template.jinja").write_text(checkpoints.CHATML + switch)
     with shardchat.load(folder, gpus="cpu", dtype="float32", max_new_tokens=8) as model:
         on, off = model.ask("Hi", thinking="on"), model.ask("Hi <think>")
-    assert on.reasoning and (on.text, on.finish_reason) == ("", "length") and "still thinking" in on.notes[-1]
+    assert on.reasoning and (on.text, on.finish_reason) == ("", "length") and "still thinking" in on.notes[0]
     assert off.text and not off.reasoning
 
 

@@ -92,7 +92,7 @@ def test_a_call_that_is_demanded_has_valid_arguments(tool_model, form):
     [call] = streamed(server, asking("?"), **options).choices[0].message.tool_calls
     assert call.function.parsed_arguments and call.id
     cut = server.chat(asking("?"), **options | {"max_tokens": 5})
-    assert (cut.choices[0].finish_reason, calls_of(cut.choices[0])) == ("length", []) and "middle" in cut.notes[-1]
+    assert (cut.choices[0].finish_reason, calls_of(cut.choices[0])) == ("length", []) and "middle" in cut.notes[0]
 
 
 @pytest.mark.parametrize(
