@@ -208,7 +208,7 @@ class Request:
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
     scorer: Scorer | None = field(default=None, compare=False)  # without it, frames are even and pages the first
-    notes: tuple[Text, ...] = field(default=(), compare=False)  # on how it was read, for its reply
+    notes: tuple[str, ...] = field(default=(), compare=False)  # on how it was read, for its reply
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
     # A chunk of the prompt ends where the last text begins, as a prefetch does, so that having had one changes nothing.
     pauses_at_question: bool = field(default=False, compare=False)
