@@ -28,7 +28,7 @@ def is_hidden(name: str) -> bool:
 
 
 def files_in(folder: Path, kinds: Collection[FileKind], passed_over: list[Path] | None = None) -> Iterator[Path]:
-    """Searched throughout, but for hidden files and folders. All else that is not text goes into `passed_over`.
+    """Finds the files of these kinds, also in subfolders. Others that are not hidden or text go into `passed_over`.
 
     A folder that cannot be read is given like a file, so that whoever opens it says so.
     """
@@ -50,7 +50,7 @@ def files_in(folder: Path, kinds: Collection[FileKind], passed_over: list[Path] 
 
 
 def is_our_clip(path: Path) -> bool:
-    """Ours have their index first, and their mark at the end of that."""
+    """A clip that we wrote has its index first, and our mark at the end of that."""
     with contextlib.suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
         head = file.read(64)
         first = int.from_bytes(head[:4])
@@ -61,7 +61,7 @@ def is_our_clip(path: Path) -> bool:
 
 
 def say_passed_over(paths: list[Path]) -> list[Text]:
-    """It names one of each kind first."""
+    """The note names one file of each kind first."""
     kinds = {path.suffix.lower(): path for path in reversed(paths)}
     named = list(dict.fromkeys([*reversed(kinds.values()), *paths]))[: max(NAMED_IN_A_NOTE, min(len(kinds), 10))]
     names = ", ".join(f"'{os.fsencode(path.name).decode(errors='replace')}'" for path in named)

@@ -36,7 +36,10 @@ class Pace:
 
     def __init__(self, step: Text, total: float, done_before: float = 0, at_once: int = 1) -> None:
         """`at_once` pieces of work run side by side, and may then end in bursts."""
-        self.step, self.total, self.done_before, self._at_once = step, total, done_before, at_once
+        self.step = step
+        self.total = total
+        self.done_before = done_before
+        self._at_once = at_once
         self._began = time.monotonic()
         self._first: list[tuple[float, float]] = []  # the time and the work at each advance of the first burst
         self._advances = 0

@@ -155,9 +155,9 @@ class Batch(contextlib.ExitStack):
                 while not (row := self._row_at(place, item)):
                     next(work)
                 if is_answer(row):
-                    blank_reply = {name: value for name, value in Reply().to_json().items() if name not in row}
-                    notes = [*row.get("notes", ()), *self.notes, *caption_notes.pop(place, ())]
-                    row |= blank_reply | {"notes": list(dict.fromkeys(map(str, notes)))}
+                    row = item.head | Reply().to_json() | row  # an imported row may lack fields
+                    notes = [*row["notes"], *self.notes, *caption_notes.pop(place, ())]
+                    row["notes"] = list(dict.fromkeys(map(str, notes)))
                 yield row
         if self._output and self.summary.resumed < self.summary.files:
             self._output.write()
@@ -165,7 +165,7 @@ class Batch(contextlib.ExitStack):
             self._markdown.write((item, self._row_at(place, item)) for place, item in self._store.items())
 
     def _row_at(self, place: int, item: Item) -> Row:
-        """The row is empty while there is none. An edited CSV has only the text of its labels, so the item's count."""
+        """Gives an item's row, or an empty one. The labels are the item's own, since a CSV has only their text."""
         row = self._store.row_at(place)
         return row | item.head | item.grade(row) if row else {}
 

@@ -14,9 +14,10 @@ from ..export import from_text
 from .item import Row
 from .lists import LONGEST_CELL
 
+COLUMNS = ("file", *Reply().to_json(), "fingerprint", "error")  # those that a new CSV begins with
 NEEDED_COLUMNS = ("file", "text", "finish_reason", "error")
 TEXT_COLUMNS = (*NEEDED_COLUMNS, "id", "page", "prompt", "reasoning", "pages_read")
-JSON_COLUMNS = [name for name in (*Reply().to_json(), "logprobs", "fingerprint", "partial") if name not in TEXT_COLUMNS]
+JSON_COLUMNS = {*COLUMNS, "logprobs", "partial"} - {*TEXT_COLUMNS}
 
 
 class ForeignFileError(Exception):
@@ -68,7 +69,7 @@ class Import:
     def table(self) -> Iterator[tuple[Row, dict[str, str]]]:
         lines = self._lines()
         header = next(lines, "")
-        if not header.endswith(("\n", "\r")) and "file,text,".startswith(header[:10]):
+        if ",".join(COLUMNS).startswith(header):
             return  # our header is cut off
         self.delimiter = max(",;\t", key=header.count)  # a spreadsheet's depends on the country
         csv.field_size_limit(LONGEST_CELL)

@@ -18,9 +18,8 @@ from ...conversation import Schema
 from ...errors import UserError
 from ...notes import Note
 from ...output import keep_copy, replacing, writing
-from ...results import Reply
 from ..export import BYTE_ORDER_MARK, as_text, csv_line
-from .importing import ForeignFileError, Import
+from .importing import COLUMNS, ForeignFileError, Import
 from .item import Row
 from .store import Store, StoredRow
 
@@ -121,7 +120,7 @@ class Output(contextlib.ExitStack):
         self._loses_work = found.has_unread_text
 
     def reset_columns(self) -> None:
-        self._columns = ["file", *Reply().to_json(), "fingerprint", "error"]
+        self._columns = list(COLUMNS)
         self._delimiter = ","
 
     def record_flags(self, flags: dict[str, Any]) -> None:

@@ -210,6 +210,7 @@ def test_mistakes_are_refused_before_loading_and_leave_every_file_alone(seen):
         "data.jsonl": '{"a": 1}\n',
         "t.csv": "file,age\n",
         "x.csv": '"',
+        "labels.csv": "file,text,label",
     }
     make({"photos/a.jpg": "x", "empty/a.txt": "", "folder.csv/a": "", **foreign}, ".")
     before = sorted(Path().rglob("*"))
