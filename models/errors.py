@@ -62,7 +62,7 @@ def say_stopped(how: Text | Exception) -> Text:
     return Text("The model stopped: {cause}. It is being loaded again; try again shortly.", cause=how)
 
 
-def say_other_model(named: str, loaded: str) -> Text:
+def say_other_model(named: str, loaded: str) -> Note:
     return Note(
         "'{named}' is not loaded, so the answer is by {loaded}.", "other_model", named=named[:200], loaded=loaded
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import UserError
-from .notes import Note, Text
+from .notes import Note
 from .utils import scratch
 
 SEAL = re.compile(r"^\t \t ([ \t]{32})\r?$", re.MULTILINE)
@@ -47,7 +47,7 @@ class OutputFile:
         return None if self._is_data else False
 
     @property
-    def notes(self) -> list[Text]:
+    def notes(self) -> list[Note]:
         """What the user is to be told, if the file is written now."""
         if not self._needs_copy():
             return []

@@ -87,7 +87,7 @@ def _plan_drafter(drafter: Family, plan: Plan, settings: Settings, card: Card) -
     return _plan_model(drafter, alone, [card])
 
 
-def _name_a_drafter(plan: Plan, settings: Settings) -> list[str]:
+def _name_a_drafter(plan: Plan, settings: Settings) -> list[Note]:
     """Names a listed model that would fit in what is left. On a CPU a drafter gains too little to be advised."""
     if not (name := DRAFTERS.get(plan.model)) or plan.on_cpu or not plan.shape.drafts:
         return []
@@ -179,7 +179,7 @@ def _plan_as_for(deciding: list[Card], family: Family, settings: Settings, cards
     return plan
 
 
-def _say_no_kernels(fault: str, on_cpu: bool) -> str:
+def _say_no_kernels(fault: str, on_cpu: bool) -> Note:
     if on_cpu:
         return Note("Decoding runs without the CPU's kernels, which is slower: {cause}.", "no_kernels", cause=fault)
     return Note(
@@ -198,9 +198,9 @@ def _maps(family: Family, footprint: Footprint, settings: Settings, cards: list[
     return {}
 
 
-def _origin_notes(family: Family, settings: Settings) -> list[str]:
+def _origin_notes(family: Family, settings: Settings) -> list[Note]:
     """Says which commit and which base the weights come from, and refuses what would else be ignored."""
-    checkpoint, notes = family.checkpoint, list[str]()
+    checkpoint, notes = family.checkpoint, list[Note]()
     if family.language_model and family.language_model.adapter_config is not None:
         raise UserError(
             "{name} is an adapter, and {@language_model} needs a whole model.", name=family.language_model.name
@@ -263,7 +263,7 @@ def _check_quantized(family: Family, settings: Settings, kernels: bool) -> None:
         )
 
 
-def _packing_notes(family: Family, plan: Plan, for_vllm: bool) -> list[str]:
+def _packing_notes(family: Family, plan: Plan, for_vllm: bool) -> list[Note]:
     """Says whether a quantized checkpoint stays packed, and who reads it."""
     if not (method := family.text_checkpoint.stored_as):
         return []

@@ -47,7 +47,7 @@ def updated() -> bytes:
         if isinstance(argument, ast.Constant) and isinstance(template := argument.value, str):
             known = old.get(template) or old.obsolete.get(template)
             new.add(template, known.string if known else "")
-    new.obsolete = {one.id: one for one in [*old.obsolete.values(), *old] if one.id and one.id not in new}
+    new.obsolete = {str(one.id): one for one in [*old.obsolete.values(), *old] if one.id and one.id not in new}
     write_po(written := io.BytesIO(), new, width=120, omit_header=True)
     return HEADER + written.getvalue()
 

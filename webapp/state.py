@@ -6,6 +6,7 @@ from pathlib import Path
 
 from models.conversation import Attachment
 from models.errors import UserError
+from models.notes import Text
 from models.serving.manager import MakeBackend, Manager, make_backend
 from models.settings import Generation, Serving, Settings
 from models.utils.scratch import Scratch
@@ -34,7 +35,7 @@ class AppState:
     def __init__(self, settings: Settings, serving: Serving, make_backend: MakeBackend = make_backend) -> None:
         self.serving = serving
         self.applying = threading.Lock()  # so that a change of settings starts from what the one before it left
-        self.start_notes: list[str] = []  # for operators: which saved settings are not in force, and why
+        self.start_notes: list[Text] = []  # for operators: which saved settings are not in force, and why
         self.media = MediaDirs(serving.media_dir)
         try:
             self._scratch = Scratch() if serving.no_history else None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..conversation import Event, Progress, Request
 from ..grounding.conventions import ModelIdentity
 from ..hardware.cards import Card, Usage
+from ..notes import Note
 from ..placement.plan import Plan
 from ..settings import Settings
 from ..thinking import Thinking
@@ -33,7 +34,7 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.model = settings.model or ""
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.plan: Plan | None = None
         self.usage: list[Usage] = []
         self.speeds: deque[float] = deque(maxlen=9)  # the tokens a second of the latest answers

@@ -93,7 +93,7 @@ class EstimatedFormat:
         return [0] * min(count, self.room.context - 1), []
 
 
-def say_if_cut(messages: list[dict[str, Any]], reply: Reply, server: str) -> list[str]:
+def say_if_cut(messages: list[dict[str, Any]], reply: Reply, server: str) -> list[Note]:
     """A note, if the server has read fewer tokens than any tokenizer would make of the messages."""
     contents = [message["content"] or "" for message in messages]
     texts = (one if isinstance(one, str) else " ".join(part.get("text", "") for part in one) for one in contents)

@@ -44,7 +44,7 @@ class LocalBackend(Backend):
 
     def start(self, report: Callable[[Progress], None]) -> None:
         """A worker that is lost while it tries the kernels or the graphs is followed by one that does without them."""
-        settings, kernel_fault, notes = self.settings, "", list[str]()
+        settings, kernel_fault, notes = self.settings, "", list[Note]()
         while True:
             try:
                 plan = self._load(settings, kernel_fault, report)

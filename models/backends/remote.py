@@ -252,7 +252,7 @@ class RemoteBackend(Backend):
                 )
             # The server's template cannot be tried from here, and Qwen's show only a system message that comes first.
             request = request if server.is_shardchat else request.with_one_system()
-            asked, notes = request, list[str]()
+            asked, notes = request, list[Note]()
             if not server.forces_calls and (tool := request.only_callable):
                 request, reader.tool = as_arguments(request, tool), tool.name
             elif not self.takes_tools:

@@ -37,7 +37,7 @@ def speed_up(
     dtype: torch.dtype,
     decoder: Sequence[nn.Module] = (),
     packable: Sequence[nn.Module] = (),
-) -> list[Text]:
+) -> list[Note]:
     """Speeds up the towers, and the prompts that `decoder` reads. Returns a note if it had to leave them plain.
 
     `packable` are parts of the towers whose weights only their own layers read, and so may take oneDNN's layout.

@@ -14,6 +14,7 @@ from ..families.base import Batch, Family
 from ..families.recurrent import Recurrent
 from ..media.fit.fitter import Prompt
 from ..media.source import View
+from ..notes import Note
 from .base import BaseSequence
 from .drafts.length import Speculation
 from .features import Features, FrameReader
@@ -31,7 +32,7 @@ class Sequence(BaseSequence):
     decoder_start: int | None = None  # the first token of an encoder-decoder model's decoder
     out_of_memory: UserError | None = None  # set during its one retry: the error to give if that fails too
     runs_alone: bool = False  # a prefill or a pass through the tower that it shared with others has failed
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     is_promoted: bool = False  # a prefetch for which its question is now waiting
 
     # Set by `begin`.

@@ -14,7 +14,7 @@ from ..checkpoints.formats import config_for_layer
 from ..checkpoints.processor_files import template_of
 from ..errors import UserError, gist
 from ..media.fit.fitter import Sees
-from ..notes import Text
+from ..notes import Note, Text
 from ..placement.footprint import PartRole, Working
 from ..thinking import Thinking
 from .adapted import match_adapter
@@ -89,7 +89,7 @@ class Anatomy:
         return Thinking("switch" if "enable_thinking" in template else "always" if "<think>" in template else "never")
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """What the plan should say of this model."""
         return []
 

@@ -147,7 +147,7 @@ class Family(Anatomy):
         """Whether the prompt ends with the answer's prefix. If not, the decoder gets that a token at a time."""
         return self.causal
 
-    def request_notes(self, request: Request) -> list[str]:
+    def request_notes(self, request: Request) -> list[Note]:
         generation = request.generation
         if generation.thinking == "on" and request.prefix:
             return [Note("The answer's beginning was given, so the model did not think first.", "thinking_skipped")]

@@ -101,7 +101,7 @@ class Generic(GenericAnatomy, Family):
     def prompt_has_prefix(self) -> bool:
         return bool(self.processor.chat_template) and not self.config.is_encoder_decoder
 
-    def request_notes(self, request: Request) -> list[str]:
+    def request_notes(self, request: Request) -> list[Note]:
         plain = [
             Note("This model has no chat template, so it was given the conversation as plain text.", "no_chat_template")
         ]
@@ -266,8 +266,8 @@ class Generic(GenericAnatomy, Family):
             shown.append(replace(view, tokens=tokens))
         return shown
 
-    def media_notes(self, views: list[View]) -> list[str]:
-        untiled: list[str] = (
+    def media_notes(self, views: list[View]) -> list[Note]:
+        untiled: list[Note] = (
             [] if self.tiles else [Note("Pictures were shown whole, not in tiles, to fit the context.", "no_tiles")]
         )
         return untiled + [

@@ -66,7 +66,7 @@ class GenericAnatomy(Anatomy):
         return super().read_config()
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return [
             Note(
                 "Models of type '{kind}' have no family here, so transformers' own generate answers, with its own "

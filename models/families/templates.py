@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ..conversation import Message, Request, Role, Tool
 from ..errors import UserError
+from ..notes import Note
 from ..results import ToolCall
 from ..structured import plain_tools
 from ..structured.calls import OPENING, CallFormat
@@ -108,11 +109,11 @@ class ToolSupport:
         pictures = results and takes_parts and shown(*history, picture=True) not in ("", text)
         return cls(TRIAL_TOOL.name in listing, form, results, pictures)
 
-    def adapt(self, request: Request) -> tuple[Request, list[str]]:
+    def adapt(self, request: Request) -> tuple[Request, list[Note]]:
         """The request, with whatever the template has no place for as plain text, and the notes that say so."""
         if not self.lists_tools:
             return plain_tools.without_a_place_for_tools(request)
-        notes: list[str] = []
+        notes: list[Note] = []
         has_pictures = any(message.attachments for message in request.messages if message.role == "tool")
         if request.has_tool_history and not (self.shows_pictures if has_pictures else self.shows_results):
             request, notes = plain_tools.with_plain_history(request), [plain_tools.SHOWN_AS_TEXT]

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from ..conversation import Request
-from ..notes import Note, Text
+from ..notes import Note
 from ..results import Box, Reply, Shown
 from ..selection import Crop
 from ..utils.units import format_time
@@ -41,7 +41,7 @@ def add_boxes(reply: Reply, request: Request, model: ModelIdentity) -> None:
     reply.notes += [note for note in dict.fromkeys(notes) if note not in reply.notes]
 
 
-def _read(reply: Reply, marks: list[Mark], targets: Targets, model: ModelIdentity, request: Request) -> list[Text]:
+def _read(reply: Reply, marks: list[Mark], targets: Targets, model: ModelIdentity, request: Request) -> list[Note]:
     convention = model.convention
     if not convention:
         return [UNKNOWN_MODEL] if model.names and not model.architecture else []

@@ -126,7 +126,7 @@ def _imagined_card(text: str) -> Card:
     return Card(0, free, model.total, model.name, native_bfloat16=is_new, kernel_fault=fault, bandwidth=model.bandwidth)
 
 
-def hints(cards: list[Card]) -> list[str]:
+def hints(cards: list[Card]) -> list[Note]:
     """Warns of imagined cards that were given by the size on their box, in place of what is free."""
     on_a_box = {card.gigabytes * GIB for card in catalogue.CARDS}
     sizes = dict.fromkeys(card.free for card in cards if not card.name and card.gpu != "cpu" and card.free in on_a_box)

@@ -8,7 +8,7 @@ from ..settings import Dtype, Settings
 from .cards import Card, label
 
 
-def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> tuple[Dtype, list[str]]:
+def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> tuple[Dtype, list[Note]]:
     """`left_to_others` is the checkpoint's method if gptqmodel or vLLM runs it, whose kernels may need float16."""
     old = next((card for card in cards if not card.native_bfloat16), None)
     if settings.dtype == "bfloat16" and old and old.gpu != "cpu":
@@ -26,7 +26,7 @@ def choose_dtype(settings: Settings, cards: list[Card], left_to_others: str) -> 
 
 def choose_attention(
     settings: Settings, cards: list[Card], dtype: Dtype, supports_flash: bool
-) -> tuple[str, list[str]]:
+) -> tuple[str, list[Note]]:
     """Chooses the attention as far as that can be done without the cards. The loader still makes a trial call."""
     if settings.attention == "sdpa" or (settings.attention == "auto" and cards[0].gpu == "cpu"):
         return "sdpa", []

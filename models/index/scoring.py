@@ -13,7 +13,7 @@ from ..media.loader import Report
 from ..media.selection import span
 from ..media.source import Media
 from ..media.windows import bursts
-from ..notes import Note, Text
+from ..notes import Note
 from ..utils.pages import chosen_pages, format_pages
 from . import words
 from .index import Index, IndexModelError
@@ -51,7 +51,7 @@ class PassTimer:
 
 class FileScorer:
     def __init__(self, index: Index, request: Request) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._index = index
         asked = (one.text.strip() for one in reversed(request.messages) if one.role == "user")
         self._questions = [text for text in asked if text]  # the latest first
@@ -134,7 +134,7 @@ class FileScorer:
         return [each[place].source.pages[0].number for place in order]
 
 
-def _say_no_index(name: str, error: UserError) -> Text:
+def _say_no_index(name: str, error: UserError) -> Note:
     return Note(
         "The question could not choose what was shown of '{name}'. {cause}", "no_index", name=name, cause=error.text
     )

@@ -10,7 +10,7 @@ from .footprint import Footprint, Part
 from .plan import Assignment, DeviceMap
 
 
-def correct(written: DeviceMap, footprint: Footprint, places: list[Place]) -> tuple[Assignment, list[str]]:
+def correct(written: DeviceMap, footprint: Footprint, places: list[Place]) -> tuple[Assignment, list[Note]]:
     """Every part's place according to a map, and a note for each thing that had to change."""
     for name, place in written.items():
         if place != "cpu" and place not in places:
@@ -81,7 +81,7 @@ def _leader(part: Part, footprint: Footprint) -> str | None:
     return part.tied_to
 
 
-def _translate(written: DeviceMap, footprint: Footprint) -> tuple[DeviceMap, list[str]]:
+def _translate(written: DeviceMap, footprint: Footprint) -> tuple[DeviceMap, list[Note]]:
     renames = footprint.renames
     names = [name for part in footprint.parts for name in (part.name, *part.tensors)]
     known = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)} | {""}

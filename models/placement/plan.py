@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from ..hardware.cards import Card, Place
-from ..notes import Text
+from ..notes import Note, Text
 from ..results import PlanSummary, ShareSummary
 from ..settings import Dtype, Quantize
 from ..thinking import Thinking
@@ -64,7 +64,7 @@ class Plan:
     shares: list[Share]
     attention: str = "sdpa"
     graphs: bool = False  # whether decode steps are replayed from CUDA graphs
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     refusal: str = ""  # why it does not fit, and what would
     revision: str | None = None  # the commit, of a model from the hub
     architecture: str = ""  # the config's `model_type`

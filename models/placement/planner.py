@@ -75,7 +75,7 @@ class Planner:
     footprint: Footprint
     cards: list[Card]
     settings: Settings
-    given: Mapping[Quantize, tuple[Assignment, list[str]]]  # the corrected maps, each with its notes
+    given: Mapping[Quantize, tuple[Assignment, list[Note]]]  # the corrected maps, each with its notes
 
     def plan(self) -> Plan:
         demanded, limit = self.settings.context, self.footprint.limit
@@ -173,7 +173,7 @@ class Planner:
         shape = footprint.shape(context, self.settings.max_pixels, self.settings.max_batch)
         for_graphs = footprint.graph_memory(shape) if graphs else 0
 
-        def plan_for(assignment: Assignment, notes: list[str]) -> Plan:
+        def plan_for(assignment: Assignment, notes: list[Note]) -> Plan:
             cards = [card for card in self.cards if card.gpu != "cpu" or "cpu" in assignment.values()]
             shares = tally(footprint, shape, assignment, cards, reserve, for_graphs)
             return Plan(
@@ -245,8 +245,8 @@ class Planner:
     def _has_dtype(self, card: Card) -> bool:
         return card.native_bfloat16 or self.footprint.dtype != "bfloat16"
 
-    def _explain(self, plan: Plan, wanted: int) -> list[str]:
-        notes: list[str] = []
+    def _explain(self, plan: Plan, wanted: int) -> list[Note]:
+        notes: list[Note] = []
         if plan.quantize != "none" and self.settings.quantize == "auto":
             notes.append(self._say_quantized(plan.quantize, self.settings.context or min(wanted, BEFORE_QUANTIZING)))
         if plan.shape.context < wanted:
@@ -288,7 +288,7 @@ class Planner:
             )
         return notes
 
-    def _say_quantized(self, quantize: Quantize, context: int) -> str:
+    def _say_quantized(self, quantize: Quantize, context: int) -> Note:
         values = {"quantize": quantize, "size": format_size(_need(self._place("none", context))), "context": context}
         if self._is_8_bit_slow:
             return Note(
@@ -376,7 +376,7 @@ def longest_fitting(at: Callable[[int], Attempt], wanted: int, floor: int) -> At
     return at(contexts[too_long - 1]) if too_long else None
 
 
-def say_lowered(wanted: int, context: int) -> str:
+def say_lowered(wanted: int, context: int) -> Note:
     return Note(
         "The context is lowered from {wanted:,} to {context:,} tokens, to fit.",
         "context_lowered",

@@ -29,7 +29,7 @@ from pydantic import (
 
 from ..conversation import Attachment, Frame, Message, Role, Sampling
 from ..errors import UserError
-from ..notes import Note, Text
+from ..notes import Note
 from ..results import ToolCall
 from ..selection import Crop, Selection
 from ..settings import Seconds
@@ -344,7 +344,7 @@ def unread_fields(
     return names
 
 
-def say_unread(names: Iterable[str]) -> list[Text]:
+def say_unread(names: Iterable[str]) -> list[Note]:
     listed = ", ".join(dict.fromkeys(names))[:300]
     if not listed:
         return []

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, St
 
 from ..conversation import Attachment, Message, Request, Schema, Tool
 from ..errors import UserError, say_other_model
-from ..notes import Text
+from ..notes import Note
 from ..settings import NO_LIMIT, Generation
 from ..structured.schema import ANY_OBJECT, check_schema, check_tools
 from .reader import MOST_TOOLS, Attach, MessageReader, ToolName, Turn, say_unread, unread_fields
@@ -200,7 +200,7 @@ class ChatRequest(RequestSampling):
             **self._tool_options(),
         )
 
-    def _notes(self, loaded: str) -> list[Text]:
+    def _notes(self, loaded: str) -> list[Note]:
         unread = unread_fields(self.model_extra or {}, {*WITHOUT_EFFECT, *UNSUPPORTED})
         if self.chat_template_kwargs:
             unread += unread_fields(self.chat_template_kwargs.model_extra or {}, (), "chat_template_kwargs")

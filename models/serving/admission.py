@@ -15,7 +15,7 @@ from ..backends.run import recording
 from ..conversation import Attachment, Progress, Request, Sender
 from ..errors import UserError, queue_full, unavailable
 from ..media.source import Media
-from ..notes import Text, two_sentences
+from ..notes import Note, Text, two_sentences
 from ..results import Reply
 from ..settings import Settings
 from ..utils.fair_queue import FairQueue
@@ -46,7 +46,7 @@ class Admission:
         self._preparing: set[Answer] = set()  # those whose files are still being probed or listened to
         self._prefetches = Prefetches(lambda: self.answers)
         self._backend: Backend | None = None
-        self._notes: list[str] = []  # for every reply
+        self._notes: list[Note] = []  # for every reply
         self._refusal, self._progress = "", Progress("start")  # while there is no backend
         self._admitted: list[object] = []  # see `admitting`
         self._timer = UsageTimer()
@@ -64,7 +64,7 @@ class Admission:
         with self._lock:
             return [*self.running, *self._preparing, *self._ready]
 
-    def open(self, backend: Backend, notes: list[str]) -> None:
+    def open(self, backend: Backend, notes: list[Note]) -> None:
         with self._lock:
             self._backend, self._notes, self._refusal = backend, notes, ""
             self._timer.prefill_may_wait = self.settings.backend != "local"

@@ -104,7 +104,7 @@ class Answer:
         self._stop_work: Callable[[], None] | None = None
         self._out_of_time = 0.0  # the limit, once it has been reached
         self._cancelled = False
-        self.notes: list[str] = []  # about the model, for the reply
+        self.notes: list[Note] = []  # about the model, for the reply
         self.ended = threading.Event()
         self._lock = threading.RLock()
 

@@ -7,6 +7,7 @@ from ..backends.base import CONTEXT_IF_UNKNOWN, Backend
 from ..backends.local import LocalBackend
 from ..conversation import Request
 from ..media.loader import MediaLoader
+from ..notes import Note
 from ..settings import Settings
 from ..utils.cache import Cache
 from .answer import Answer
@@ -38,7 +39,7 @@ class Manager(Supervisor):
         super().__init__(settings, lambda settings: make_backend(settings, self.loader), self.media)
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """The notes about the model and its placement."""
         backend = self.backend
         return list(backend.notes) if backend else []

@@ -155,7 +155,7 @@ class _Files:
                 return self._select(place, documents, pages=pages)
         raise UserError("Pages were chosen, and there is no document.")
 
-    def _choose_times(self, places: list[int], clock: str, times: TimeRange) -> list[Text]:
+    def _choose_times(self, places: list[int], clock: str, times: TimeRange) -> list[Note]:
         for place in places:
             if videos := self._inspect(place, self.by_message[place]).videos:
                 break
@@ -170,7 +170,7 @@ class _Files:
         self.ranged_videos = videos
         return self._divide(place, videos, times) if times else []
 
-    def _divide(self, place: int, videos: list[Recording], times: TimeRange) -> list[Text]:
+    def _divide(self, place: int, videos: list[Recording], times: TimeRange) -> list[Note]:
         """Gives each video its part of a range, which runs across them all."""
         divided = divide(videos, *times)
         notes = list(divided.notes)

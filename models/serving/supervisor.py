@@ -267,7 +267,7 @@ class Supervisor:
         self._state = "ready"
         self.admission.open(backend, notes)
 
-    def _degradations(self, settings: Settings, backend: Backend) -> list[str]:
+    def _degradations(self, settings: Settings, backend: Backend) -> list[Note]:
         """Lists what is wrong with a load, and what it lacks that the first had. The log and its notes say it too."""
         if not self._first_plan or not settings.loads_like(self._first_plan[0]):
             self._first_plan = settings, backend.plan
@@ -308,7 +308,7 @@ def _logging_errors() -> Iterator[None]:
         log.exception("The supervisor met an error, and goes on")
 
 
-def _say_degraded(first: Plan | None, now: Plan | None) -> list[str]:
+def _say_degraded(first: Plan | None, now: Plan | None) -> list[Note]:
     """Says what a model has lost by being loaded again, with the same settings, into less memory."""
     if first is None or now is None or now == first:
         return []
@@ -320,7 +320,7 @@ def _say_degraded(first: Plan | None, now: Plan | None) -> list[str]:
             before=first.model,
         )
         return [note]
-    notes: list[str] = []
+    notes: list[Note] = []
     if BITS[_precision(now)] < BITS[_precision(first)]:
         notes.append(
             Note(

@@ -49,7 +49,7 @@ class Function:
         }
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         note = Note(
             "A part of the schema of '{name}' was not enforced ({cause}).",
             "schema_unenforced",

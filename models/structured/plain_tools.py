@@ -62,9 +62,9 @@ def as_arguments(request: Request, tool: Tool) -> Request:
     return replace(request, schema=closed(arguments_schema(tool)), logprobs=None)
 
 
-def without_a_place_for_tools(request: Request) -> tuple[Request, list[str]]:
+def without_a_place_for_tools(request: Request) -> tuple[Request, list[Note]]:
     """The request that such a model gets, and the notes that say so. It calls a tool only if it must, and only one."""
-    is_required, notes = request.tool_choice == "required", list[str]()
+    is_required, notes = request.tool_choice == "required", list[Note]()
     if is_required or request.has_tool_history:
         request, notes = with_plain_history(request), [SHOWN_AS_TEXT]
         request = with_plain_tools(request, lists=True, explains=is_required) if request.tools else request

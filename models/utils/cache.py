@@ -152,9 +152,9 @@ class UserCache:
     opened_at: float = field(default_factory=time.monotonic)
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """The notes on the stores that have started again since this work began."""
-        notes: list[str] = []
+        notes: list[Note] = []
         if self.cache.restarted_at > self.opened_at:
             notes.append(
                 Note("The cache of answers and transcripts was damaged, and has started again empty.", "cache_damaged")

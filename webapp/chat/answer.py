@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from models.conversation import Delta, Progress
-from models.notes import Note, Text
+from models.notes import Note
 from models.results import Reply
 from models.serving.answer import Answer
 from models.tasks.pace import StagePaces
@@ -28,7 +28,7 @@ class AnswerJob(Job):
         entry: Entry,
         answer: Answer,
         files: list[str],
-        notes: list[Text],
+        notes: list[Note],
         afterwards: Callable[[], object],
     ) -> None:
         """`files` has the id of each of the request's attachments. `notes` go before the reply's own."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from models.index.words import WordIndex
 from models.media.footage.coverage import Gap
-from models.notes import Note, Text
+from models.notes import Note
 from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
 from models.tasks.scan.timeline import Match, Timeline, Window
@@ -31,9 +31,9 @@ class Line:
     rank: int  # the highest is kept first: a match or a gap, then change or speech, then stillness
 
 
-def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int) -> tuple[str, list[Text]]:
+def as_context(timeline: Timeline, asked: StoredScan, question: str, tokens: int) -> tuple[str, list[Note]]:
     """Gives the text, in about so many tokens at most, and the notes that say what it lacks."""
-    notes: list[Text] = []
+    notes: list[Note] = []
     if asked.state != "finished":
         notes.append(
             Note(

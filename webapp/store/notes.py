@@ -47,4 +47,4 @@ def write_notes(notes: Iterable[str]) -> list[dict[str, Any]]:
 
 
 StoredText = Annotated[Text, PlainValidator(read_text), PlainSerializer(Text.to_json)]
-StoredNotes = Annotated[list[Text], PlainValidator(read_notes), PlainSerializer(write_notes)]
+StoredNotes = Annotated[list[Note], PlainValidator(read_notes), PlainSerializer(write_notes)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...checkpoints import manifest
 from ...families.base import Family
 from ...families.pretrained import say_spare
-from ...notes import Note, Text
+from ...notes import Note
 
 NAMED_WEIGHTS = 12
 
@@ -28,7 +28,7 @@ class ScaledActivation(nn.Module):
         return self.activation(inputs).div_(self.scales)
 
 
-def account_for(model: Any, family: Family, folder: Path) -> list[Text]:
+def account_for(model: Any, family: Family, folder: Path) -> list[Note]:
     """Refuses a model that would compute something else without a tensor, and gives a note on the rest."""
     unused = {name for name in model.unused_weights if not family.is_in_draft_head(name)}
     ignored = {name for name in model.ignored_weights if not family.is_in_draft_head(name)}

@@ -43,7 +43,7 @@ class Completion:
         self.first_token_at = 0.0
         self.forced_ids: list[int] = []  # the prefix, where the decoder must be given it after the prompt
         self._constraint: Constraint | None = None
-        self._notes: list[str] = []
+        self._notes: list[Note] = []
         self._loop = LoopDetector()
 
     def prepare(self) -> Request:

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
 from ...conversation import Request
 from ...errors import UserError, gist
+from ...notes import Note
 from ...results import ToolCall
 from ...structured.arguments import literal
 from ...structured.calls import CLOSING, CUT_OFF, OPENING, CallFormat, CallReader, Function
@@ -179,7 +180,7 @@ class Constraint:
         return words, self._reader.add(text)
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         notes = [note for name in {call.name for call in self.calls} for note in self._functions[name].notes]
         return notes + [CUT_OFF] * self._reader.is_cut_off
 

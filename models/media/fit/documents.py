@@ -72,12 +72,12 @@ def lacks_pages(view: View) -> bool:
     return 0 < len(view.pages) < sum(map(len, chosen_pages(media.attachment.selection.pages, media.source.page_count)))
 
 
-def describe(view: View) -> list[str]:
+def describe(view: View) -> list[Note]:
     source, name = view.media.source, view.media.attachment.name
     numbers = format_pages(page.media.source.pages[0].number for page in view.pages)
     values = {"pages": numbers, "count": source.page_count, "name": name}
     level: Level = "missed" if lacks_pages(view) else "routine"
-    notes: list[str] = [
+    notes: list[Note] = [
         Note("The model was shown pages {pages} of {count} of '{name}'.", "pages_shown", level, **values)
         if len(view.pages) > 1
         else Note("The model was shown page {pages} of {count} of '{name}'.", "pages_shown", level, **values)

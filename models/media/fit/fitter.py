@@ -78,7 +78,7 @@ class Prompt:
     messages: list[Message[View]]
     ids: list[int]
     is_feature: list[bool]
-    notes: list[str]
+    notes: list[Note]
     too_sparse: tuple[Media, ...] = ()  # the files whose frames have long gaps, or that lack pages
 
     @functools.cached_property
@@ -251,7 +251,7 @@ class Fitter:
         frames = moments.choose(media, scores, math.ceil(len(view.frames) / group))
         return replace(view, frames=frames, is_uneven=True, repeat=group)
 
-    def _choose_views(self, messages: list[Message[Media]], share: int | None) -> tuple[list[View], list[str]]:
+    def _choose_views(self, messages: list[Message[Media]], share: int | None) -> tuple[list[View], list[Note]]:
         model, generation, room = self.model, self.generation, self.room
         media, notes = _seen(model, [one for message in messages for one in message.attachments])
         by_key = {one.key: one for one in media}
@@ -329,7 +329,7 @@ def _exchanges(messages: list[Message[Media]]) -> list[list[Message[Media]]]:
     return exchanges
 
 
-def _seen(model: PromptFormat, media: list[Media]) -> tuple[list[Media], list[str]]:
+def _seen(model: PromptFormat, media: list[Media]) -> tuple[list[Media], list[Note]]:
     """The attachments that the model can be shown, and the note that says so if those are not all."""
     if model.sees != "one picture" or len(media) < 2:
         return media, []
@@ -344,7 +344,7 @@ def _seen(model: PromptFormat, media: list[Media]) -> tuple[list[Media], list[st
     ]
 
 
-def _say_dropped(gone: list[Message[Media]], room: Room) -> list[str]:
+def _say_dropped(gone: list[Message[Media]], room: Room) -> list[Note]:
     if not gone:
         return []
     outgrown = Note(

@@ -112,7 +112,7 @@ def as_text(view: View) -> str:
     return f"The frames of this video are unevenly spaced. They were taken at these seconds: {times}.\n"
 
 
-def describe(view: View) -> list[str]:
+def describe(view: View) -> list[Note]:
     scores = view.media.attachment.scores
     name = view.media.attachment.name
     if not (view.is_uneven and scores):
@@ -122,7 +122,7 @@ def describe(view: View) -> list[str]:
     times = view.timestamps
     ends = ((event[0] - SAMPLE_SECONDS, event[-1] + SAMPLE_SECONDS) for event in scores.events)
     missed = sum(bisect.bisect_left(times, first) == bisect.bisect_right(times, last) for first, last in ends)
-    notes: list[str] = [
+    notes: list[Note] = [
         Note(
             "Even frames would have left long gaps in '{name}', so they were spent where the picture changes (events: "
             "{count:,}).[ {@sampling:even} spreads them evenly.]",

@@ -8,12 +8,12 @@ from . import documents, moments, sampling
 GRID = 32  # pixels by which a model may round a side down, which is not worth a note
 
 
-def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> list[str]:
+def describe_turn(views: list[View], latest: list[Media], resampled: bool) -> list[Note]:
     """What is new to the model: the latest attachments, or all of them if the earlier ones had to shrink.
 
     Every reply says which pages the model has of a document that it lacks some of.
     """
-    notes: list[str] = (
+    notes: list[Note] = (
         [Note("Earlier attachments were sampled again, more coarsely, to make room.", "resampled")] if resampled else []
     )
     told = [
@@ -28,9 +28,9 @@ def _is_chosen_anew(view: View) -> bool:
     return bool(view.is_uneven and view.media.attachment.scores and view.media.attachment.scores.nearest)
 
 
-def describe(view: View) -> list[str]:
+def describe(view: View) -> list[Note]:
     name, times = view.media.attachment.name, view.timestamps
-    notes: list[str] = []
+    notes: list[Note] = []
     if view.kind == "video":
         notes.append(
             Note(
@@ -91,7 +91,7 @@ def describe(view: View) -> list[str]:
     )
 
 
-def describe_source(media: Media) -> list[str]:
+def describe_source(media: Media) -> list[Note]:
     source, name = media.source, media.attachment.name
     notes = _describe_cutout(media)
     if source.original.is_preview:
@@ -117,9 +117,9 @@ def describe_source(media: Media) -> list[str]:
     return notes
 
 
-def _describe_cutout(media: Media) -> list[str]:
+def _describe_cutout(media: Media) -> list[Note]:
     origin, name = media.origin, media.attachment.name
-    notes: list[str] = []
+    notes: list[Note] = []
     if origin.time is not None:
         notes.append(
             Note(
@@ -145,7 +145,7 @@ def _describe_cutout(media: Media) -> list[str]:
     return notes
 
 
-def _describe_shrinking(view: View) -> list[str]:
+def _describe_shrinking(view: View) -> list[Note]:
     source = view.media.source
     if source.kind != "image" or view.pages or max(source.width - view.width, source.height - view.height) < GRID:
         return []

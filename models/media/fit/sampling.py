@@ -41,10 +41,10 @@ def _size(media: Media) -> tuple[int, int]:
     return asked.size or (math.ceil(width * scale), math.ceil(height * scale))
 
 
-def describe(view: View) -> list[str]:
+def describe(view: View) -> list[Note]:
     """Says where the model, or the room, gave less than the least that was asked for."""
     asked, name = view.media.attachment.sampling, view.media.attachment.name
-    notes: list[str] = []
+    notes: list[Note] = []
     if view.width * view.height < NEARLY * (asked.size[0] * asked.size[1] if asked.size else asked.min_pixels or 0):
         notes.append(
             Note(

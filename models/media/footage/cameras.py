@@ -55,7 +55,7 @@ def path_of(file: Attachment) -> str:
 
 def arrange(
     files: Sequence[tuple[int, Attachment]], may_reorder: bool, lengths: Mapping[int, float] | None = None
-) -> tuple[list[Placed], list[str]]:
+) -> tuple[list[Placed], list[Note]]:
     """The numbered files, camera by camera, and the notes on how their names were read.
 
     With `may_reorder`, a camera's files are put in the order of recording, where their names tell that. `lengths` has

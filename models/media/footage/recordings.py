@@ -194,7 +194,7 @@ def say_clock(clock: str, source: str) -> Text:
     return Text("Starts at {time}, {source}", time=readable(clock, with_date=True), source=SOURCES[source])
 
 
-def clock_notes(recordings: Sequence[Recording], is_not_in_prompt: bool = False) -> list[Text]:
+def clock_notes(recordings: Sequence[Recording], is_not_in_prompt: bool = False) -> list[Note]:
     """Says where the times of day came from, in a note for each run of files with the same source."""
     notes = []
     begin = earliest(recordings)

@@ -66,7 +66,7 @@ class TimeRange(NamedTuple):
 @dataclass(frozen=True)
 class RangeParts:
     parts: list[Part | None]  # for each recording; None where the range misses it
-    notes: list[Text]
+    notes: list[Note]
 
 
 def read_bound(text: str) -> Bound:

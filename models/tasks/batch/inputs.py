@@ -30,7 +30,7 @@ class Inputs:
 
     def __init__(self, given: Iterable[object], output: Path | None, has_prompt: bool) -> None:
         self.sources = Sources()
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._given = iter(given)
         self._output = output and os.path.realpath(output)
         self._has_prompt = has_prompt
