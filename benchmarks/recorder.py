@@ -15,14 +15,13 @@ import shardchat
 from benchmarks.length import repeat
 from benchmarks.result import Result
 from models.conversation import Attachment
-from models.index.opinion import Support
 from models.media.footage.recordings import Recording
 from models.media.source import Media, Source
 from models.media.windows import Sample, Segment
 from models.tasks.footage import RecordingPart
-from models.tasks.odds import Calibration
+from models.tasks.judge import Judgement
 from models.tasks.scan.finder import Finder
-from models.tasks.scan.strategies import Job
+from models.tasks.scan.windows import PendingWindow
 from tests.support import camera
 from tests.support.watchman import Watchman
 
@@ -99,15 +98,15 @@ def _time_finder(count: int) -> float:
     media = Media(0, Attachment(Path(), ""), "", Source(2, 2, "pyav", times, duration=count))
     part = RecordingPart(media, Recording("", 0, count, 0), 0, count)
     judge: Any = SimpleNamespace(
-        generation=None, questions=[""], calibration=Calibration(), margin=lambda pair: pair[0]["margin"]
+        generation=None, ask_index=lambda _: lambda _: True, decide=lambda answer, _: Judgement(0.9, answer["word"])
     )
-    second: Any = SimpleNamespace(on=lambda _: lambda _: Support.FULL)
 
     def draw() -> None:
-        (finder := Finder(judge, set(), second)).prepare(part)
+        finder = Finder(judge, set())
+        finder.prepare(part)
         for frame in range(count):
             segment = Segment(False, (Sample(frame, frame, frame + 1),))
-            finder.conclude(Job(part, segment, [], answers={0: {"margin": 4 if frame % 2 else -4}}))
+            finder.conclude(PendingWindow(part, segment, [], answers={0: {"word": bool(frame % 2)}}))
         assert len(finder.matches()) == count // 2
 
     return min(timeit.repeat(draw, number=1, repeat=5))

@@ -12,10 +12,9 @@ from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks.clips import ClipOptions
 from models.tasks.footage import videos_in
-from models.tasks.search import outputs
-from models.tasks.search.results import Result, SearchOptions
-from models.tasks.search.searcher import Search
-from models.utils.time_of_day import later, readable
+from models.tasks.search.results import SearchOptions, SearchResult
+from models.tasks.search.searcher import Search, output_file, save
+from models.utils.time_of_day import readable
 from models.utils.units import format_time
 
 VERDICTS = {True: "confirmed", False: "rejected", None: "unchecked"}
@@ -24,32 +23,38 @@ VERDICTS = {True: "confirmed", False: "rejected", None: "unchecked"}
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     names = list(arguments.videos or ())
     if arguments.like and arguments.text and (not names or Path(arguments.text).expanduser().exists()):
-        names, arguments.text = [arguments.text, *names], ""  # with a picture, the words may be left out
-    options, clips = flags.own(arguments, SearchOptions), flags.own(arguments, ClipOptions)
+        names.insert(0, arguments.text)  # with a picture, the words may be left out
+        arguments.text = ""
+    options = flags.own(arguments, SearchOptions)
+    clips = flags.own(arguments, ClipOptions)
     options.check(has_example=bool(arguments.like))
     if not names or "" in names:
         raise UserError("Name a video or a folder after the query.")
-    example = Attachment(like := Path(arguments.like).expanduser(), like.name) if arguments.like else None
+    example = None
+    if arguments.like:
+        like = Path(arguments.like).expanduser()
+        example = Attachment(like, like.name)
     videos = videos_in([Path(name).expanduser() for name in names])
-    output = outputs.output_file(Path(arguments.output).expanduser(), arguments.overwrite) if arguments.output else None
+    output = output_file(Path(arguments.output).expanduser(), arguments.overwrite) if arguments.output else None
     with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
-        search, clips = Search(manager, videos, options, example, settings.generation), clips.prepared()
+        search = Search(manager, videos, options, example, settings.generation)
+        clips = clips.prepared()
         manager.apply(settings)
         with progress_bar() as show:
-            findings = outputs.run(search, clips, show)
+            search.run(show, clips, output)
+    findings = search.findings
     if arguments.json:
         print_json(findings.to_json())
     else:
         print(printable("\n".join(map(_line, findings.results))).encode(errors="replace").decode(), flush=True)
         print_notes(findings.notes, arguments.verbose)
     if output:
-        print_notes(output.notes, arguments.verbose)
-        outputs.save(findings, output)
+        save(findings, output)
     return 0
 
 
-def _line(result: Result) -> str:
-    recording, span = result.recording, f"{format_time(result.start)}-{format_time(result.end)}"
-    clock = readable(later(recording.clock, result.time), with_date=True)
-    cells = [f"{result.score:.3f}", f"{VERDICTS[result.confirmed]:9}", clock, recording.camera, recording.file, span]
+def _line(result: SearchResult) -> str:
+    span = f"{format_time(result.start)}-{format_time(result.end)}"
+    clock = readable(result.clock, with_date=True)
+    cells = [f"{result.score:.3f}", f"{VERDICTS[result.confirmed]:9}", clock, result.camera, result.file, span]
     return "  ".join(filter(None, cells))

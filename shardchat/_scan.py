@@ -87,17 +87,17 @@ def timeline_of(
     more: Mapping[str, Any],
 ) -> Timeline:
     asked, clips, values = sorted_options("scan", asked, more)
-    from .models.tasks.scan.outputs import Outputs  # late, since they import numpy
-    from .models.tasks.scan.scanner import Scan
+    from .models.tasks.scan.scanner import Scan  # late, since it imports numpy
 
     (options := ScanOptions.parse(asked)).check(writes_clips=bool(clips.clips))
     files = videos_of(videos)
-    outputs = Outputs(None if output is None else formats.output_file(as_path(output), overwrite), clips.prepared())
+    file = None if output is None else formats.output_file(as_path(output), overwrite)
     scan = Scan(manager, files, options, manager.settings.generation.replace(**values))
     with status_line() as show:
-        timeline, save = outputs.run(scan, lambda progress: show(progress.text))
-    save()
-    fields = timeline.to_json([])
+        scan.run(lambda progress: show(progress.text), clips.prepared(), file)
+    if file:
+        scan.save(file)
+    fields = scan.timeline.to_json()
     return Timeline(
         fields, run=Run(fields["run"]), **{name: [*map(kind, fields[name])] for name, kind in LISTS.items()}
     )

@@ -43,18 +43,17 @@ def findings_of(
     more: Mapping[str, Any],
 ) -> Findings:
     asked, clips, values = sorted_options("search", asked, more)
-    from .models.tasks.search import outputs  # late, since they import numpy
-    from .models.tasks.search.searcher import Search
+    from .models.tasks.search.searcher import Search, output_file, save  # late, since it imports numpy
 
     (options := SearchOptions.parse(asked)).check(has_example=like is not None)
     files = videos_of(videos)
-    file = None if output is None else outputs.output_file(as_path(output), overwrite)
+    file = None if output is None else output_file(as_path(output), overwrite)
     sources = Sources()
     example = None if like is None else attach(like, sources)
     with status_line() as show:
         search = Search(manager, files, options, example, manager.settings.generation.replace(**values))
-        findings = outputs.run(search, clips.prepared(), lambda progress: show(progress.text))
+        search.run(lambda progress: show(progress.text), clips.prepared(), file)
     if file:
-        outputs.save(findings, file)
-    fields = findings.to_json()
+        save(search.findings, file)
+    fields = search.findings.to_json()
     return Findings(fields, results=[*map(Result, fields["results"])])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..conversation import Attachment, Message, Request
-from ..media.source import Media
+from ..media.source import DecodedFrames, Media
 from ..notes import Note
 from ..protocol.reader import has_even_frames
 from ..protocol.writer import Json, file_as_data_url, file_part, write_messages
@@ -60,7 +60,7 @@ def _can_go_whole(request: Request) -> bool:
     for file in request.attachments:
         if file.selection.omitted:
             continue
-        if file.selection.time is not None or file.selection.track is not None:
+        if isinstance(file, DecodedFrames) or file.selection.time is not None or file.selection.track is not None:
             return False
         if file.frames and (request.generation.fps or not has_even_frames(file)):
             return False

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import stat
 import threading
-from array import array
 from collections.abc import Callable, Generator, Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ..utils.lru import Lru
 from ..utils.slots import KeyedLock, Slots
 from ..utils.units import format_size
 from .selection import select
-from .source import Media, Page, Source, UnreadableError, View
+from .source import DecodedFrames, Media, Page, Source, UnreadableError, View
 from .versions import OpenedFile, Version, check_unchanged
 
 DECODER = "models.media.decode.decoder"
@@ -58,6 +57,8 @@ class MediaLoader:
         user: str = "",
     ) -> Media:
         """Gives the file with its selection applied."""
+        if isinstance(attachment, DecodedFrames):
+            return Media(index, attachment, attachment.digest, attachment.source)
         with _naming(attachment):
             if attachment.frames:
                 return select(self._open_frames(index, attachment, cancelled, report, user), lambda _: ())
@@ -152,12 +153,13 @@ class MediaLoader:
         self, index: int, video: Attachment, cancelled: threading.Event, report: Report, user: str
     ) -> Media:
         pictures = [self.open(index, Attachment(one.path, video.name), cancelled, report, user) for one in video.frames]
-        times, first = array("d", (frame.time for frame in video.frames)), pictures[0].source
+        times = [frame.time for frame in video.frames]
+        first = pictures[0].source
         if any(picture.source.kind != "image" or picture.source.page_count for picture in pictures):
             raise UnreadableError("one of its frames is not a picture")
-        duration = times[-1] + ((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1)
-        digest = hashlib.sha256(repr([times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
-        return Media(index, video, digest, Source(first.width, first.height, "frames", times, duration=duration))
+        source = Source.of_frames(first.width, first.height, times)
+        digest = hashlib.sha256(repr([source.times, *(picture.digest for picture in pictures)]).encode()).hexdigest()
+        return Media(index, video, digest, source)
 
     def read(self, task: str, attachment: Attachment, cancelled: threading.Event, *arguments: object) -> Any:
         """Gives the one result of one of the decoder's quick tasks."""
@@ -189,6 +191,11 @@ class MediaLoader:
         A reader in the background may pause for any time, so it takes no slot that another could be waiting for.
         """
         media, size = view.media, (view.width, view.height)
+        if isinstance(media.attachment, DecodedFrames):
+            for frame in view.frames or [0]:
+                picture = media.attachment.pictures[frame].resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
+                yield from [picture] * view.repeat
+            return
         task = "frames"
         arguments: tuple[Any, ...] = (
             media.attachment.path.absolute(),

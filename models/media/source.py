@@ -3,8 +3,11 @@
 import bisect
 import math
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from PIL import Image
 
 from ..conversation import Attachment, Cue, Kind, Origin, Shown
 from ..errors import UserError
@@ -58,6 +61,12 @@ class Source:
     other_tracks: tuple[int, ...] = ()  # the video streams beside the one that is read, as of a dashcam's rear camera
     is_preview: bool = False  # of a camera's raw file, whose own pixels are not read
 
+    @classmethod
+    def of_frames(cls, width: int, height: int, times: Sequence[float]) -> "Source":
+        """Describes a video that is given as pictures, the last of which lasts as long as the others do."""
+        step = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1
+        return cls(width, height, "frames", array("d", times), duration=times[-1] + step)
+
     @property
     def kind(self) -> Kind:
         return "video" if self.times else "image"
@@ -75,6 +84,15 @@ class Source:
         whole = self.cutout.original
         page = next((page for page in whole.pages if page.frame == self.pages[0].frame), None)
         return replace(whole, width=page.width, height=page.height, pages=(page,)) if page else whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodedFrames(Attachment):
+    """Frames of a video that travel with their request, so that nothing is hashed, probed or decoded again."""
+
+    digest: str
+    source: Source = field(compare=False)
+    pictures: tuple[Image.Image, ...] = field(compare=False, repr=False)
 
 
 CLIP_MARK = "A clip that ShardChat made"  # in the metadata of each, so that only those are replaced

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..conversation import Cue
-from .selection import SAMPLE_SECONDS, frame_at
-from .source import Source
+from .selection import SAMPLE_SECONDS
 
 STEP_SECONDS = 1.6  # between two frames while things change, so that whatever lasts two seconds is in one
 SHORTEST_SECONDS = 0.01  # of a window. A shorter one would be given as lasting no time
@@ -165,14 +164,6 @@ def _spoken_spans(cues: Sequence[Cue]) -> list[tuple[float, float]]:
         else:
             spans.append((cue.start, end))
     return spans
-
-
-def either_side(sample: Sample, source: Source) -> Segment:
-    """The frames just before and just after a moment's own, within its segment."""
-    time = source.times[sample.frame]
-    before, after = (min(max(time + step, sample.start), sample.end) for step in (-SAMPLE_SECONDS, SAMPLE_SECONDS))
-    halves = Sample(frame_at(source, before), sample.start, time), Sample(frame_at(source, after), time, sample.end)
-    return Segment(False, halves)
 
 
 def bursts(changes: list[float]) -> Iterator[list[float]]:

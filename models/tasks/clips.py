@@ -34,10 +34,11 @@ class ClipOptions(Options):
     pad: Seconds = PAD_SECONDS
 
     def prepared(self) -> Self:
-        """With its folder made and tried, so that a night's work does not end in a refusal."""
+        """Makes the folder and tries it, so that a night's work does not end in a refusal."""
         if not self.clips:
             return self
-        with writing(folder := self.clips.expanduser()):
+        folder = self.clips.expanduser()
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             Scratch(folder, hidden=True).close()
         return self.replace(clips=folder)
@@ -47,14 +48,13 @@ class ClipOptions(Options):
         loader: MediaLoader,
         footage: Footage,
         spans: Sequence[tuple[float, float]],
-        cancelled: threading.Event,
         report: Callable[[TaskProgress], None],
     ) -> list[Text]:
-        """Does nothing without a folder. Returns the notes."""
+        """Writes a clip of each span, if there is a folder for them, and returns the notes."""
         if not self.clips:
             return []
         files = {one: media.attachment for one, media in zip(footage.recordings, footage.videos, strict=True)}
-        writer = ClipWriter(loader, footage.recordings, files.__getitem__, cancelled, self.pad)
+        writer = ClipWriter(loader, footage.recordings, files.__getitem__, threading.Event(), self.pad)
         written, notes = writer.write(spans, self.clips, report)
         return [
             *notes,
@@ -79,19 +79,20 @@ class ClipWriter:
     ) -> tuple[list[Path], list[Text]]:
         """`spans` are on the recordings' timeline. Returns the clips, and the notes on them."""
         written: list[Path] = []
-        pace, notes = Pace(Text("Writing the clips"), len(spans)), list[Text]()
+        notes: list[Text] = []
+        pace = Pace(Text("Writing the clips"), len(spans))
         for number, (start, end) in enumerate(spans):
             report(pace.at(number))
             target = _free_name(folder, self._stem(start), written)
             if end - start > limits.CLIP_SECONDS:
-                end, limit = start + limits.CLIP_SECONDS, format_time(limits.CLIP_SECONDS)
+                end = start + limits.CLIP_SECONDS
                 notes.append(
                     Note(
                         "'{name}' has only the first {limit} of its match.",
                         "clip_cut_off",
                         "missed",
                         name=target.name,
-                        limit=limit,
+                        limit=format_time(limits.CLIP_SECONDS),
                     )
                 )
             try:
@@ -134,5 +135,5 @@ class ClipWriter:
 
 def _free_name(folder: Path, stem: str, taken: list[Path]) -> Path:
     """An earlier clip of ours is replaced, and nobody else's file."""
-    names = (folder / f"{stem}{f'_{number}' * (number > 1)}.mp4" for number in itertools.count(1))
+    names = (folder / (f"{stem}_{number}.mp4" if number > 1 else f"{stem}.mp4") for number in itertools.count(1))
     return next(path for path in names if path not in taken and (not path.exists() or is_our_clip(path)))

@@ -60,12 +60,17 @@ class Footage:
 
     def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Text]]:
         """What both a time range and the files' own selections hold, and how the range was read."""
-        divided, parts = divide(self.recordings, start, end), []
+        divided = divide(self.recordings, start, end)
+        parts = []
         for media, recording, times in zip(self.videos, self.recordings, divided.parts, strict=True):
-            own, length = media.attachment.selection, recording.duration
-            if times:
-                first, last = max(times[0] or 0.0, own.start or 0.0), min(times[1] or length, own.end or length, length)
-                parts += [RecordingPart(media, recording, first, last)] * (round(last - first, 3) > 0)
+            if not times:
+                continue
+            own = media.attachment.selection
+            length = recording.duration
+            first = max(times[0] or 0.0, own.start or 0.0)
+            last = min(times[1] or length, own.end or length, length)
+            if round(last - first, 3) > 0:
+                parts.append(RecordingPart(media, recording, first, last))
         if not parts:
             raise UserError("The time range holds nothing of the parts that were chosen.")
         return parts, divided.notes
@@ -105,7 +110,7 @@ def opener(manager: Manager, cancelled: threading.Event, user: str) -> Opener:
 def open_footage(
     asked: Videos, open_video: Opener, wanted: Sequence[str], clock: str, report: Callable[[TaskProgress], None]
 ) -> Footage:
-    """Of the `wanted` cameras, or of all. One bad file among several costs only its own part of the night."""
+    """Opens the videos of the `wanted` cameras, or of all. One bad file among several costs only its own part."""
     left_out = [file for file in asked.files if isinstance(file, UserError)]
     files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
     paths = [cameras.path_of(file) for _, file in files]
@@ -188,8 +193,7 @@ def _check_cameras(videos: list[Placed], wanted: Sequence[str]) -> None:
 
 
 def limited(notes: Sequence[str]) -> list[str]:
-    """Of the notes on single files."""
-    return [
-        *notes[:NOTED_FILES],
-        *[Note("Further notes on single files are left out.", "notes_left_out")] * (len(notes) > NOTED_FILES),
-    ]
+    """Cuts short a list of notes on single files."""
+    if len(notes) <= NOTED_FILES:
+        return list(notes)
+    return [*notes[:NOTED_FILES], Note("Further notes on single files are left out.", "notes_left_out")]

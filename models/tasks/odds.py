@@ -16,17 +16,13 @@ from typing import Literal
 from PIL import Image, ImageDraw
 
 from ..conversation import Reply
-from .languages import ENGLISH, language_of
-from .phrases import is_question, is_undecided, yes_or_no
+from .phrases import ENGLISH, is_question, is_undecided, language_of, yes_or_no
 
 ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows
-DECOY = "a giraffe"  # seldom in view, so its odds tell how ready the model is to say yes to one frame
 SURE = 2.0  # log odds
-LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set the bar
-PLAIN_RISE = math.log(8)  # the least that small models show for a thing in plain view
-USUAL_RISE = PLAIN_RISE / 2  # the bar where the drawings set none
-UNCORRECTED_SHARE = 0.75  # of the drawings' bar, which a rise must reach before the decoy may help it
-LEAST_CALIBRATED_SCORE = 0.55
+LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set a threshold
+USUAL_RISE = math.log(8) / 2  # where the drawings set none: half the least that a thing in plain view gives
+CALIBRATION_ERROR = 0.1  # a frame that passes a weakly calibrated threshold by less does not count
 BY_WORD = 4.0  # the log odds that stand for a bare yes
 SIZE = (512, 288)
 Drawing = Literal["grey", "blotches", "a red circle", "a blue square"]
@@ -78,7 +74,8 @@ def _log_odds(reply: Reply) -> float | None:
 def draw(name: Drawing) -> Image.Image:
     if name == "blotches":
         return Image.frombytes("RGB", (6, 5), random.Random(0).randbytes(90)).resize(SIZE, Image.Resampling.BICUBIC)
-    picture, box = Image.new("RGB", SIZE, "grey" if name == "grey" else "white"), (166, 54, 346, 234)
+    picture = Image.new("RGB", SIZE, "grey" if name == "grey" else "white")
+    box = (166, 54, 346, 234)
     if name == "a red circle":
         ImageDraw.Draw(picture).ellipse(box, "red")
     elif name == "a blue square":
@@ -88,57 +85,23 @@ def draw(name: Drawing) -> Image.Image:
 
 @dataclass(frozen=True)
 class Calibration:
-    """A rise is log odds above those for a blank picture. The defaults take the model at its word."""
+    """What the trial showed. The defaults take the model at its word."""
 
-    blank: float = 0.0  # the thing's log odds on a blank picture
-    least_rise: float = 0.0
-    decoy_blank: float | None = None  # given if each frame is to be asked about the decoy too
-    least_corrected_rise: float = 0.0
+    threshold: float = 0.0  # the log odds that a frame must pass
     is_sure: bool = False  # whether the model was right about every known case, and sure of it
+    is_weak: bool = False  # whether it told the known cases apart, but too faintly to go unchecked
     missed_shapes: bool = False  # whether it could not tell the drawn shapes apart
     fault: Fault = ""
 
-    def margin(self, verdict: Verdict, decoy: Verdict | None = None) -> float | None:
-        """In log odds, above 0 if the thing is in view. None if the model said neither yes nor no."""
-        if verdict.odds is None:
-            return verdict.strength
-        rise = verdict.odds - self.blank
-        if self.decoy_blank is None or decoy is None or decoy.odds is None:
-            return rise - self.least_rise
-        corrected = _corrected(rise, decoy.odds - self.decoy_blank)
-        return min(rise - self.least_rise, corrected - self.least_corrected_rise)
-
-    def bar(self, usual: float, highest: float) -> float:
-        """The margin that a frame must pass, given the median of its footage's still scenes, and the highest.
-
-        Where the thing plainly comes and goes, the footage itself shows what its absence and its presence look like.
-        """
-        comes_and_goes = self.leans and usual < 0 and highest - usual > PLAIN_RISE
-        return min(max(0.0, (usual + highest) / 2), PLAIN_RISE / 2) if comes_and_goes else 0.0
-
-    @property
-    def takes_its_word(self) -> bool:
-        return not self.least_rise and self.decoy_blank is None
-
-    @property
-    def leans(self) -> bool:
-        """Whether its odds were usable, but too unsure to stand without the decoy."""
-        return self.decoy_blank is not None
-
-    @property
-    def least_score(self) -> float:
-        """Of a match. One that only touches a calibrated bar is within the calibration's error."""
-        return 0.5 if self.decoy_blank is None else LEAST_CALIBRATED_SCORE
-
-
-def _corrected(rise: float, decoy_rise: float) -> float:
-    """The mean of two comparisons: with a blank picture, and with the decoy on the same picture."""
-    return rise - decoy_rise / 2
+    def margin(self, verdict: Verdict) -> float | None:
+        """The log odds above the threshold, or None if the model said neither yes nor no."""
+        return verdict.strength if verdict.odds is None else verdict.odds - self.threshold
 
 
 def against_example(itself: Verdict, blanks: list[Verdict]) -> Calibration:
     """Calibrates a comparison with an example, which must be like itself and unlike the blank pictures."""
-    if (lead := _lead([itself], blanks, around=0.0)) < LEAST_CONTRAST:
+    lead = _lead([itself], blanks, around=0.0)
+    if lead < LEAST_CONTRAST:
         return Calibration(fault="example")
     return Calibration(is_sure=lead > SURE)
 
@@ -167,24 +130,25 @@ def calibrate(thing: str, ask: Ask) -> Calibration:
         return Calibration(fault="language")
     if names != ENGLISH.shapes and not tells_apart and _lead(*_try_shapes(ENGLISH.shapes, ask)) >= LEAST_CONTRAST:
         return Calibration(fault="language")
-    if len(blanks := _odds(on_blanks)) < len(BLANKS):
+    blanks = _odds(on_blanks)
+    if len(blanks) < len(BLANKS):
         if not is_sure and all(verdict.word for verdict in on_blanks):
             return Calibration(fault="blanks")
         return Calibration(is_sure=is_sure and bool(names), missed_shapes=not tells_apart)
-    blank, known = statistics.mean(blanks), _odds(present + absent)
+    blank = statistics.mean(blanks)
+    known = _odds(present + absent)
     if len(known) < 4 or not tells_apart:
-        return Calibration(blank, USUAL_RISE if abs(blank) < 2 * SURE else abs(blank) / 2, missed_shapes=True)
+        rise = USUAL_RISE if abs(blank) < 2 * SURE else abs(blank) / 2
+        return Calibration(blank + rise, missed_shapes=True)
     if is_sure:
         return Calibration(is_sure=bool(names))
     shapes_on_blanks = _odds(ask([(drawing, name) for drawing in BLANKS for name in names]))
-    decoys = _odds(ask([(drawing, DECOY) for drawing in BLANKS + SHAPES]))
-    if len(shapes_on_blanks + decoys) < 8:
-        return Calibration(blank, USUAL_RISE)
-    # The bar is halfway between a shape that is there and one that is not.
-    decoy_blank = statistics.mean(decoys[:2])
+    if len(shapes_on_blanks) < 4:
+        return Calibration(blank + USUAL_RISE)
+    # The odds must rise above a blank picture's by as much as lies halfway between a shape that is there and one
+    # that is not.
     halfway = statistics.mean(known) - statistics.mean(shapes_on_blanks)
-    corrected = _corrected(halfway, statistics.mean(decoys[2:]) - decoy_blank)
-    return Calibration(blank, max(0.0, UNCORRECTED_SHARE * halfway), decoy_blank, corrected)
+    return Calibration(blank + max(0.0, halfway) + CALIBRATION_ERROR, is_weak=True)
 
 
 def _odds(verdicts: list[Verdict]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Reads short phrases: a model's yes or no, and what a user is looking for.
+"""Reads short phrases: a model's yes or no, what a user is looking for, and in which language.
 
 A word counts only where it is the whole of what it seems to be. 对不起 begins as a yes does, and "WHO logo" as a
 question does.
@@ -6,6 +6,7 @@ question does.
 
 import re
 import unicodedata
+from typing import NamedTuple
 
 # The answer.
 ALONE = r"(?=\s*(?:[^\w\s]|$))"
@@ -58,6 +59,28 @@ IS_IT_THERE = re.compile(
 )
 
 
+class Language(NamedTuple):
+    """A language in which a model can be tested."""
+
+    sign: str  # a pattern that only a phrase in this language is likely to hold
+    shapes: tuple[str, ...]  # a red circle and a blue square. There are none for a language that cannot be tested
+
+
+ENGLISH = Language(r"^\W*(?:(?:an?|the|is|are|does|do) [a-z]+\b)", ("a red circle", "a blue square"))
+LANGUAGES = (
+    ENGLISH,
+    Language("[\u3040-\u30ff]", ("赤い丸", "青い四角")),
+    Language("[\u3400-\u9fff]", ("红色的圆形", "蓝色的正方形")),
+    Language("[\uac00-\ud7af]", ("빨간 원", "파란 사각형")),
+    Language("[\u0400-\u04ff]", ("красный круг", "синий квадрат")),
+    Language("[\u0600-\u06ff]", ("دائرة حمراء", "مربع أزرق")),
+    Language("^(?:eine?[mnrs]?|der|das|ist|gibt) |[äöüß]", ("einen roten Kreis", "ein blaues Quadrat")),
+    Language("^(?:une|le|les|des|est-ce|y a-t-il) |[àèêçœ]", ("un cercle rouge", "un carré bleu")),
+    Language("^(?:una?|el|la|los|las) |[¿ñ]", ("un círculo rojo", "un cuadrado azul")),
+    Language("[\u0370-\u1fff]", ()),  # the scripts from Greek to Thai, and Vietnamese
+)
+
+
 def is_undecided(answer: str) -> bool:
     """Whether an answer says that the model cannot tell."""
     return bool(UNDECIDED.search(answer))
@@ -102,3 +125,8 @@ def thing_in(text: str) -> str:
         return text
     asked = IS_IT_THERE.fullmatch(unicodedata.normalize("NFKC", text))
     return asked[1] or asked[2] if asked else ""
+
+
+def language_of(phrase: str) -> Language:
+    """A phrase's language, as far as its script or its article tells. Any other phrase is taken to be English."""
+    return next((one for one in LANGUAGES if re.search(one.sign, phrase, re.I)), ENGLISH)

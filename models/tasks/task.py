@@ -1,53 +1,74 @@
-"""What a scan and a search share: they run in a thread of their own, and tell of their progress until they end."""
+"""What a scan and a search share: they open footage, run in a thread of their own, and tell of their progress."""
 
 import contextlib
 import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from ..conversation import Progress, Sender
 from ..errors import unavailable
+from ..media.fit.notes import describe_source
+from ..notes import Note
+from ..output import OutputFile
 from ..serving.manager import Manager
+from ..settings import Generation
 from ..utils.cache import UserCache
-from ..utils.scratch import Scratch
+from . import footage
 from .asker import Asker
+from .clips import ClipOptions
+from .footage import Opener, RecordingPart, Videos
+from .options import FootageOptions
 from .pace import StagePaces, TaskProgress
 
-Result = TypeVar("Result")
+Event = TypeVar("Event")
 
 
-class Task(ABC, Generic[Result]):
-    """A task is run once, by `finish` or by a loop over its events."""
+class Found(Protocol):
+    notes: list[Note]
 
-    def __init__(self, manager: Manager, sender: Sender | None) -> None:
+
+class Task(ABC, Generic[Event]):
+    """A task is run once, by `run` or by a loop over its events."""
+
+    def __init__(
+        self, manager: Manager, found: Found, generation: Generation, shares_backend: bool, sender: Sender | None
+    ) -> None:
+        """`found` is the result that the task fills in. Other threads may read it at any time."""
         self.manager = manager
         self.sender = sender or Sender()
+        self._found = found
+        self._generation = generation
+        self._shares_backend = shares_backend
         self._cancelled = threading.Event()
-        self._events: queue.SimpleQueue[TaskProgress | Result | BaseException | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[TaskProgress | Event | BaseException | None] = queue.SimpleQueue()
         self._cache = manager.cache.of(self.sender.user, self.sender.scope)
+        self._index = manager.media.index(self._cache, self._cancelled, self._report)
+        self._open_video = footage.opener(manager, self._cancelled, self.sender.user)
         self._paces = StagePaces()
+        self._file_notes: list[str] = []
+        self._lock = threading.Lock()
 
     @abstractmethod
-    def _run(self, folder: Path) -> None:
-        """`folder` is for files that last as long as the task."""
+    def _run(self) -> None: ...
 
-    @property
-    def cache_notes(self) -> list[str]:
-        """The notes on stored work that was found damaged while this task ran."""
-        return self._cache.notes
+    @abstractmethod
+    def _clip_spans(self) -> list[tuple[float, float]]:
+        """The stretches of the timeline that are worth a clip."""
+
+    def _keep(self, event: Event, file: OutputFile | None) -> None:
+        """Keeps what `file` will need of an event."""
 
     def cancel(self) -> None:
         """Any thread may cancel the task, whose loop then raises CancelledError."""
         self._cancelled.set()
 
-    def __iter__(self) -> Iterator[TaskProgress | Result]:
+    def __iter__(self) -> Iterator[TaskProgress | Event]:
         return self.events()
 
-    def events(self) -> Generator[TaskProgress | Result, None, None]:
-        """Closing it stops the task."""
+    def events(self) -> Generator[TaskProgress | Event, None, None]:
+        """Runs the task. Closing the generator stops it."""
         thread = threading.Thread(target=self._work, daemon=True)
         thread.start()
         try:
@@ -59,29 +80,47 @@ class Task(ABC, Generic[Result]):
             self.cancel()
             thread.join()
 
-    def finish(self, report: Callable[[TaskProgress], None], keep: Callable[[Result], None] = lambda _: None) -> None:
-        """Runs the task to its end. `report` is given its progress, and `keep` each of its results."""
+    def run(self, report: Callable[[TaskProgress], None], clips: ClipOptions, file: OutputFile | None) -> None:
+        """Runs the task to its end, and writes its clips. The caller saves `file`, whose failure need lose nothing."""
         with contextlib.closing(self.events()) as events:
             for event in events:
                 if isinstance(event, TaskProgress):
                     report(event)
                 else:
-                    keep(event)
-
-    def _asker_when_ready(
-        self, shares_backend: bool, answers: UserCache | None = None, outwaits_failure: bool = False
-    ) -> Asker:
-        """Waits for the model. Its answers are remembered in `answers`, or else in the sender's cache."""
-        backend = self.manager.wait_until_ready(self._cancelled, self._report, outwaits_failure)
-        return Asker(self.manager, backend, self._cancelled, shares_backend, answers or self._cache, self.sender)
+                    self._keep(event, file)
+        self._found.notes = [*map(Note.of, self.manager.notes), *self._found.notes]
+        self._note(*self._cache.notes)
+        self._note(*clips.write(self.manager.loader, self._footage, self._clip_spans(), report))
+        if file:
+            self._note(*file.notes)
 
     def _work(self) -> None:
         try:
-            with Scratch() as folder:
-                self._run(folder)
+            self._run()
             self._events.put(None)
         except BaseException as error:
             self._events.put(error)
+
+    def _open(self, videos: Videos, options: FootageOptions, open_video: Opener) -> list[RecordingPart]:
+        videos = videos.cropped(options.crop)
+        self._footage = footage.open_footage(videos, open_video, options.camera, options.clock, self._events.put)
+        parts, range_notes = self._footage.parts(options.start, options.end)
+        self._note(*self._footage.notes, *range_notes)
+        self._note_on_file(*(note for part in parts for note in describe_source(part.media)))
+        return parts
+
+    def _asker_when_ready(self, answers: UserCache, outwaits_failure: bool = False) -> Asker:
+        """Waits for the model, whose answers are to be remembered in `answers`."""
+        backend = self.manager.wait_until_ready(self._cancelled, self._report, outwaits_failure)
+        return Asker(self.manager, backend, self._cancelled, self._shares_backend, answers, self.sender)
+
+    def _note(self, *notes: str) -> None:
+        with self._lock:
+            self._found.notes = list(dict.fromkeys([*self._found.notes, *map(Note.of, notes)]))
+
+    def _note_on_file(self, *notes: str) -> None:
+        self._file_notes += notes
+        self._note(*footage.limited(self._file_notes))
 
     def _report(self, progress: Progress) -> None:
         """Passes on the progress of a step such as listening, with the time that is left."""

@@ -13,7 +13,7 @@ from models.errors import UserError
 from models.output import sealed
 from models.tasks.scan import formats
 from models.tasks.scan.timeline import Recording, Timeline, Window
-from models.tasks.search import outputs
+from models.tasks.search import searcher
 from models.tasks.search.results import Findings
 from models.utils import scratch
 from tests.support import clips
@@ -62,8 +62,8 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("ending", formats.FORMATS)
 def test_every_edit_in_every_format_is_refused(tmp_path, ending, edit):
-    windows = [Window(0, 2, False, (1,), "a.mp4", "An empty yard.")]
-    timeline = Timeline(2, files=[Recording(file="a.mp4", index=0, start=0, end=2)], windows=windows)
+    windows = [Window(start=0, end=2, still=False, timestamps=(1,), file="a.mp4", text="An empty yard.")]
+    timeline = Timeline(duration=2, files=[Recording(file="a.mp4", index=0, start=0, end=2)], windows=windows)
     for _ in range(2):
         formats.save(timeline, bytes, formats.output_file(path := tmp_path / f"out{ending}", False))
     path.write_text(EDITS[edit](path.read_text()))
@@ -75,12 +75,12 @@ def test_every_edit_in_every_format_is_refused(tmp_path, ending, edit):
 @pytest.mark.parametrize("ending", [".csv", ".json"])
 def test_a_search_replaces_its_own_output_but_not_an_edited_one_and_a_scan_neither(tmp_path, ending):
     for _ in range(2):
-        outputs.save(Findings(), outputs.output_file(path := tmp_path / f"out{ending}", False))
+        searcher.save(Findings(), searcher.output_file(path := tmp_path / f"out{ending}", False))
     with pytest.raises(UserError, match="--overwrite"):
         formats.output_file(path, False)
     path.write_text(path.read_text().replace("[]", "[1]") + "mine" * (ending == ".csv"))
     with pytest.raises(UserError, match="--overwrite"):
-        outputs.output_file(path, False)
+        searcher.output_file(path, False)
 
 
 def test_a_scan_does_not_replace_a_batchs_markdown(tmp_path):

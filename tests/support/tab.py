@@ -7,6 +7,7 @@ import threading
 
 import httpx
 
+from models.media.source import DecodedFrames
 from models.results import Reply
 from tests.support.program import until
 from tests.support.scripted import Scripted
@@ -70,7 +71,7 @@ class Watcher:
         usual = Scripted._answer
 
         def answer(backend, request, sink, cancelled):
-            if not request.attachments or request.attachments[0].path.suffix != ".jpg":
+            if not request.attachments or not isinstance(request.attachments[0], DecodedFrames):
                 return usual(backend, request, sink, cancelled)
             while not cancelled.is_set():
                 if self.allowed.acquire(timeout=0.02):

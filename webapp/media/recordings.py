@@ -1,7 +1,6 @@
 """The stored videos of a message as one recording: their places and their times of day."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from models.errors import UserError
 from models.media.footage import start_time
@@ -65,4 +64,4 @@ def correct_scan(entry: Entry, timeline: Timeline, clock: str) -> Timeline:
     entry.scan.options = entry.scan.options.model_copy(update={"clock": clock})
     files = starting_at(timeline.files, clock)
     others = [note for note in timeline.notes if Note.of(note).code != "clock"]
-    return replace(timeline, files=files, notes=[*clock_notes(files), *others])
+    return timeline.replace(files=files, notes=[*clock_notes(files), *others])

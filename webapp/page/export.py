@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from html import escape
 from typing import Any
 
@@ -66,7 +65,7 @@ def _file_json(file: File) -> dict[str, Any]:
 
 
 def _scan_json(scan: StoredScan, timeline: Timeline) -> dict[str, Any]:
-    return {"state": scan.state, "options": scan.options.model_dump(), **timeline.to_json([])}
+    return {"state": scan.state, "options": scan.options.model_dump(), **timeline.to_json()}
 
 
 def scan_as(
@@ -76,9 +75,9 @@ def scan_as(
     notes = [*timeline.notes]
     if scan.state != "finished":
         notes.append(Note("This scan is not finished.", "scan_unfinished", "missed"))
-    if ending == ".html":
-        return as_html(replace(timeline, notes=notes), thumbnails, t)
-    return FORMATS[ending](replace(timeline, notes=notes if ending == ".json" else [t(note) for note in notes]))
+    worded = notes if ending in (".html", ".json") else [t(note) for note in notes]
+    timeline = timeline.model_copy(update={"notes": worded})
+    return as_html(timeline, thumbnails, t) if ending == ".html" else FORMATS[ending](timeline)
 
 
 def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], labels: Labels) -> str:

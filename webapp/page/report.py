@@ -12,7 +12,7 @@ from models import __version__
 from models.conversation import Spoken
 from models.errors import UserError
 from models.selection import Selection
-from models.tasks.scan.report import Row, ScanReport, as_data_url
+from models.tasks.scan.report import ReportRow, ScanReport, as_data_url
 from models.tasks.scan.timeline import Timeline
 from models.utils.units import format_time
 from webapp.media import previews
@@ -76,8 +76,10 @@ class Report:
                 cell.save(data := io.BytesIO(), "JPEG", quality=85)
                 yield time, as_data_url(data.getvalue())
 
-    def spoken_rows(self, file: File, cues: list[Spoken]) -> list[Row]:
-        return [Row(format_time(cue.start), self._view.labels.clock_at(file, cue.start), cue.text) for cue in cues]
+    def spoken_rows(self, file: File, cues: list[Spoken]) -> list[ReportRow]:
+        return [
+            ReportRow(format_time(cue.start), self._view.labels.clock_at(file, cue.start), cue.text) for cue in cues
+        ]
 
     def scan(self, scan: str, timeline: Timeline) -> ScanReport:
         return ScanReport(timeline, ScanStore(self._folder, scan).picture, self._view.t)

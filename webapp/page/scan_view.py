@@ -62,7 +62,7 @@ class ScanView:
             "versions": {},
         }
         for name in ("files", "matches", "transcript"):
-            items = tuple(getattr(timeline, name))
+            items = tuple(sorted(getattr(timeline, name), key=lambda item: item.start))
             news["versions"][name] = version = str(hash(items))
             if had.versions.get(name) != version:
                 news[name] = [dict(vars(item)) for item in items]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from models.errors import UserError
 from models.notes import Note
 from models.selection import Selection
-from models.tasks.search.results import Result
+from models.tasks.search.results import SearchResult
 from webapp.media.drafts import DraftFile
 from webapp.page.html import Templates
 from webapp.scans.searches import Searches, SearchJob
@@ -49,7 +49,7 @@ class SearchView:
         }
 
     @staticmethod
-    def _result(job: SearchJob, result: Result) -> dict[str, Any]:
+    def _result(job: SearchJob, result: SearchResult) -> dict[str, Any]:
         recording = result.recording
         selection = Selection(track=recording.track)
         file = DraftFile(url=job.files[recording.index].url or "", name=recording.file, selection=selection)

@@ -206,7 +206,7 @@ def scan_clip_routes(chats: Chats) -> fastapi.APIRouter:
             file = chats.state.attachment(owner, conversation, asked.files[recording.index])
             return file.select(crop=asked.options.crop or file.selection.crop)
 
-        spans = [(match.start, match.end) for match in timeline.in_order_of_time(timeline.matches)]
+        spans = [(match.start, match.end) for match in timeline.matches]
         with contextlib.ExitStack() as stack, one_at_a_time.take(cancelled, lambda _: None):
             folder = stack.enter_context(Scratch())
             writer = ClipWriter(chats.state.loader, timeline.files, file_of, cancelled)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from models.index.words import WordIndex
 from models.media.footage.coverage import Gap
 from models.notes import Note
-from models.tasks.scan.coverage_text import MOST_GAPS, describe_coverage, say_gap
+from models.tasks.scan.describer import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
 from models.tasks.scan.timeline import Match, Timeline, Window
 from models.utils.time_of_day import as_iso, later, readable, times_named

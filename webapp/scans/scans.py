@@ -6,15 +6,13 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Container
-from dataclasses import replace
 
 from models.errors import UserError
 from models.notes import Text
 from models.tasks.footage import Videos
 from models.tasks.pace import TaskProgress
-from models.tasks.scan.runner import WindowResult
 from models.tasks.scan.scanner import Scan
-from models.tasks.scan.timeline import Timeline, Window
+from models.tasks.scan.timeline import Timeline, Window, WindowResult
 from models.utils.cache import Cache
 from models.utils.slots import CancelledError
 from webapp.jobs import Job, Jobs
@@ -49,7 +47,7 @@ class ScanJob(Job):
         """A resumed scan shows what it had before, until it has caught up with that."""
         if self._scan is None or len(self._windows) < len(self._earlier.timeline.windows):
             return self._earlier
-        return Snapshot(self._revision, replace(self._scan.timeline, windows=self._windows[:]))
+        return Snapshot(self._revision, self._scan.timeline.model_copy(update={"windows": self._windows[:]}))
 
     def work(self) -> None:
         asked = self._asked

@@ -5,16 +5,13 @@ They are kept out of the database, so that a night's windows do not slow every c
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import TypeAdapter
 
 from models.tasks.scan.timeline import Timeline, Window
 from models.utils.lru import Lru
 from webapp.store.notes import read_notes, write_notes
 
-_TIMELINE = TypeAdapter(Timeline)
 _loaded: Lru[Timeline] = Lru(50_000)  # windows and cues
 
 
@@ -26,7 +23,8 @@ class Snapshot:
     timeline: Timeline
 
     def in_order(self) -> Timeline:
-        return replace(self.timeline, windows=sorted(self.timeline.windows, key=lambda window: window.start))
+        windows = sorted(self.timeline.windows, key=lambda window: window.start)
+        return self.timeline.model_copy(update={"windows": windows})
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class ScanStore:
         (self.folder / self.thumbnail(window)).write_bytes(picture)
 
     def save(self, timeline: Timeline) -> None:
-        fields = asdict(replace(timeline, notes=[])) | {"notes": write_notes(timeline.notes)}
+        fields = timeline.model_dump(exclude={"notes", "gaps"}) | {"notes": write_notes(timeline.notes)}
         unfinished = self._path.with_suffix(".part")
         unfinished.write_bytes(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
         unfinished.replace(self._path)
@@ -71,7 +69,7 @@ class ScanStore:
             revision = f"{status.st_mtime_ns}-{status.st_size}"
             if (timeline := _loaded.get((self._path, revision))) is None:
                 fields = json.loads(self._path.read_bytes())
-                timeline = _TIMELINE.validate_python(fields | {"notes": []})
+                timeline = Timeline.model_validate(fields | {"notes": []})
                 timeline.notes = [*read_notes(fields["notes"])]
                 _loaded.put((self._path, revision), timeline, 100 + len(timeline.windows) + len(timeline.transcript))
         except (FileNotFoundError, ValueError):

@@ -17,9 +17,6 @@ class Gap:
     start: datetime
     end: datetime
 
-    def to_json(self) -> dict[str, str]:
-        return {"camera": self.camera, "clock_start": as_iso(self.start), "clock_end": as_iso(self.end)}
-
 
 class Coverage:
     """When each camera recorded. The lists are in the order of the recordings."""

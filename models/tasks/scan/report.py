@@ -6,7 +6,7 @@ The page's report of a conversation draws its scans with the same macro.
 import base64
 import bisect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,11 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from ... import __version__
-from ...conversation import Cue
 from ...notes import Text
 from ...output import sealed
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
-from .coverage_text import say_times
-from .timeline import Match, Timeline, Window
+from .timeline import Stretch, Timeline, Window, say_times
 
 TEMPLATES = Path(__file__).with_name("templates")
 Thumbnails = Callable[[Window], bytes]  # a window's JPEG, or nothing
@@ -30,7 +28,7 @@ Translate = Callable[..., str]
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     seconds: str
     clock: str
     text: str
@@ -50,41 +48,43 @@ class ScanReport:
     thumbnails: Thumbnails
     t: Translate
 
-    def rows(self) -> list[Row]:
-        """The matches of a search, or else the windows. Each has the thumbnail of the window in its middle."""
-        t, timeline, ends = self.t, self.timeline, [window.end for window in self.timeline.windows]
+    def rows(self) -> list[ReportRow]:
+        """The matches if a thing was looked for, or else the windows."""
+        t = self.t
+        timeline = self.timeline
         if timeline.find:
-            cues = [Cue(one.start, one.end, f"{t('In view')} · {one.score:.0%}") for one in timeline.matches]
-        else:
-            silent = {True: t("No change"), False: t("Something changes")}
-            cues = [Cue(one.start, one.end, one.text or silent[one.still]) for one in timeline.windows]
+            return [self._row(one, f"{t('In view')} · {one.score:.0%}", self._picture(one)) for one in timeline.matches]
+        silent = {True: t("No change"), False: t("Something changes")}
+        windows = timeline.in_order_of_time(timeline.windows)
+        return [self._row(one, one.text or silent[one.still], self._picture(one)) for one in windows]
 
-        def thumbnail(cue: Cue) -> str:
-            at = bisect.bisect(ends, (cue.start + cue.end) / 2)
-            return as_data_url(self.thumbnails(timeline.windows[at])) if at < len(ends) else ""
+    def _picture(self, stretch: Stretch) -> str:
+        """A stretch is shown by the thumbnail of the window in its middle."""
+        windows = self.timeline.windows
+        at = bisect.bisect(windows, (stretch.start + stretch.end) / 2, key=lambda window: window.end)
+        return as_data_url(self.thumbnails(windows[at])) if at < len(windows) else ""
 
-        return [replace(self._row(cue), picture=thumbnail(cue)) for cue in timeline.in_order_of_time(cues)]
+    def transcript_rows(self) -> list[ReportRow]:
+        return [self._row(cue, cue.text) for cue in self.timeline.in_order_of_time(self.timeline.transcript)]
 
-    def transcript_rows(self) -> list[Row]:
-        return [*map(self._row, self.timeline.in_order_of_time(self.timeline.transcript))]
+    def gap_rows(self) -> list[ReportRow]:
+        return [ReportRow(say_times(gap.start, gap.end), "", gap.camera) for gap in self.timeline.coverage.gaps]
 
-    def gap_rows(self) -> list[Row]:
-        return [Row(say_times(gap.start, gap.end), "", gap.camera) for gap in self.timeline.coverage.gaps]
-
-    def _row(self, cue: Cue) -> Row:
-        timeline, place = self.timeline, ""
-        if len(timeline.files) > 1:
-            recording, seconds = timeline.locate(cue.start)
+    def _row(self, stretch: Stretch, text: str, picture: str = "") -> ReportRow:
+        place = ""
+        if len(self.timeline.files) > 1:
+            recording, seconds = self.timeline.locate(stretch.start)
             place = " · ".join(filter(None, [recording.camera, recording.file, format_time(seconds)]))
-        times = f"{format_time(cue.start)}-{format_time(cue.end)}"
-        return Row(times, timeline.clock_span(cue.start, cue.end), cue.text, place)
+        times = f"{format_time(stretch.start)}-{format_time(stretch.end)}"
+        return ReportRow(times, self.timeline.clock_span(stretch.start, stretch.end), text, place, picture)
 
     def bars(self, camera: str) -> list[tuple[str, float, float]]:
         """The kind, the place and the length of each bar in a camera's lane. A short one is widened to be seen."""
-        timeline, coverage = self.timeline, self.timeline.coverage
+        timeline = self.timeline
+        coverage = timeline.coverage
 
-        def of(kind: str, items: Iterable[Window | Match]) -> list[tuple[str, float, float]]:
-            own = (one for one in items if timeline.camera_at(one.start) == camera)
+        def of(kind: str, items: Iterable[Stretch]) -> list[tuple[str, float, float]]:
+            own = (one for one in items if one.camera == camera)
             return [(kind, timeline.place(one.start), max(one.end - one.start, coverage.length / 400)) for one in own]
 
         gaps = (gap for gap in coverage.gaps if gap.camera == camera)
@@ -105,7 +105,7 @@ def _in_english(text: str, **values: object) -> str:
 
 
 def as_html(timeline: Timeline, thumbnails: Thumbnails, t: Any = _in_english) -> str:
-    """It runs no script, and makes no request."""
+    """The page runs no script, and makes no request."""
     loader = jinja2.FileSystemLoader(TEMPLATES)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     summary = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image").render(timeline.summary)

@@ -1,33 +1,27 @@
 """What a scan is asked, and what it finds. Times are seconds from the first frame of the first file."""
 
-from collections.abc import Container, Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Self, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, computed_field, field_serializer, model_validator
 
-from ...conversation import Cue
 from ...errors import UserError
 from ...media.footage.coverage import Coverage
 from ...media.footage.recordings import Recording, check_clock, number_at
-from ...notes import Text
-from ...selection import Crop
-from ...settings import Options, Seconds
-from ...utils.time_of_day import later, readable
+from ...notes import Note, Text
+from ...results import Result, Run
+from ...settings import Seconds
+from ...utils.time_of_day import as_iso, later, readable, wall_time
+from ..options import FootageOptions
 from ..phrases import is_open_question
 
 
-class ScanOptions(Options):
-    model_config = ConfigDict(str_strip_whitespace=True)
-
+class ScanOptions(FootageOptions):
     prompt: str = ""  # what to ask of each window, in place of what happens
     find: str = ""  # a thing to look for, in place of describing
     window: Seconds = Field(30, ge=1)
-    start: float | str | None = None  # as `read_bound` gives it
-    end: float | str | None = None
-    clock: str = ""  # the time of day of the first frame, as it was typed
-    crop: Crop | None = None  # the only part of each frame that is watched
-    camera: tuple[str, ...] = ()  # the only cameras that are watched
 
     def check(self, writes_clips: bool = False) -> None:
         if writes_clips and not self.find:
@@ -40,43 +34,110 @@ class ScanOptions(Options):
                 "the door open?'. Its matches then tell when.[ For any other question, use `{@search}` or `{@ask}`.]"
             )
         if self.find and self.prompt:
-            raise UserError("{@find} asks its own question. Give either {@find} or {@prompt}.")
+            raise UserError("{@find} asks its own question.[ Give either {@find} or {@prompt}.]")
 
 
-@dataclass(frozen=True)
-class Window:
+class Stretch(Result):
+    """A stretch of the timeline. `Timeline.located` fills in its times of day and its camera."""
+
+    model_config = ConfigDict(frozen=True)
+
     start: float
     end: float
+    clock_start: str = ""  # "2026-12-25T08:20:00", "08:20:00", or empty if it is not known
+    clock_end: str = ""
+    camera: str = ""  # empty where there is only one
+
+
+class Window(Stretch):
+    """A stretch that the model was asked about."""
+
     still: bool
     timestamps: tuple[float, ...]  # of the frames that the model is shown
     file: str
-    text: str = ""
+    text: str = ""  # empty if a thing is looked for
+
+
+class Match(Stretch):
+    """A stretch in which the thing is in view."""
+
+    score: float  # from 0.5 to 1
+    file: str = ""  # the one in which it begins
+
+
+class Speech(Stretch):
+    """Words that are spoken."""
+
+    text: str
+
+
+class Gap(Result):
+    """A time between two of a camera's files in which it recorded nothing."""
+
+    camera: str
+    clock_start: str
+    clock_end: str
 
 
 @dataclass(frozen=True)
-class Match:
-    start: float
-    end: float
-    score: float  # from 0.5 to 1
+class WindowResult:
+    """A scan tells of each window as it is finished."""
+
+    window: Window
+    thumbnail: bytes  # a small JPEG
 
 
-Timed = TypeVar("Timed", Window, Match, Cue)
+AnyStretch = TypeVar("AnyStretch", bound=Stretch)
 
 
-@dataclass
-class Timeline:
+class Timeline(Result):
+    """What a scan found."""
+
     duration: float = 0.0  # of all the files, whatever range was scanned
     find: str = ""  # the thing that was looked for, if any
     summary: str = ""
-    notes: list[str] = field(default_factory=list)
-    files: list[Recording] = field(default_factory=list)
-    windows: list[Window] = field(default_factory=list)  # those that are finished, in order
-    matches: list[Match] = field(default_factory=list)
-    transcript: list[Cue] = field(default_factory=list)
-    run: dict[str, Any] = field(default_factory=dict)  # the model and the settings, as in a Reply
-    left_out: list[str] = field(default_factory=list)  # the names of the files that could not be watched
+    notes: list[Note] = Field(default_factory=list)
+    files: list[Recording] = Field(default_factory=list)
+    windows: list[Window] = Field(default_factory=list)  # those that are finished, in order
+    matches: list[Match] = Field(default_factory=list)  # in order of the time of day, where that is known
+    transcript: list[Speech] = Field(default_factory=list)
+    run: Run = Run()
+    left_out: list[str] = Field(default_factory=list)  # the names of the files that could not be watched
     inconclusive: bool = False  # whether there is no match, from a model that cannot show that the thing is absent
-    nearest: list[float] = field(default_factory=list)  # then the times that the index finds likeliest, the best first
+    nearest: list[float] = Field(default_factory=list)  # then the index's likeliest times, the best first
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def gaps(self) -> list[Gap]:
+        gaps = self.coverage.gaps
+        return [Gap(camera=gap.camera, clock_start=as_iso(gap.start), clock_end=as_iso(gap.end)) for gap in gaps]
+
+    @field_serializer("files", when_used="json")
+    def _with_wall_clocks(self, files: list[Recording]) -> list[Recording]:
+        """Near a change of the clocks, a recording's clock has an offset that is only for reckoning."""
+        return [replace(file, clock=later(file.clock, 0)) for file in files]
+
+    @model_validator(mode="after")
+    def _locate_all(self) -> Self:
+        self.windows = [*map(self.located, self.windows)]
+        self.matches = self.in_order_of_time(map(self.located, self.matches))
+        self.transcript = [*map(self.located, self.transcript)]
+        return self
+
+    def replace(self, **changes: Any) -> "Timeline":
+        """Copies the timeline with some fields changed, and locates its stretches anew."""
+        return Timeline(**dict(self) | changes)
+
+    def located(self, stretch: AnyStretch) -> AnyStretch:
+        """Gives a stretch the times of day, the camera and the file that go with its seconds."""
+        if not self.files:
+            return stretch
+        recording, _ = self.locate(stretch.start)
+        first, last = self.clocks(stretch.start, stretch.end)
+        fields = {"clock_start": first, "clock_end": last, "camera": recording.camera}
+        if isinstance(stretch, Match):
+            fields["file"] = recording.file
+        return stretch.model_copy(update=fields)
 
     @property
     def no_match(self) -> Text:
@@ -87,7 +148,7 @@ class Timeline:
 
     @property
     def coverage(self) -> Coverage:
-        """Made anew when `files` is replaced, which is the only way in which it changes."""
+        """The coverage is made anew when `files` is replaced, which is the only way in which it changes."""
         made: Coverage | None = vars(self).get("_coverage")
         if made is None or made.recordings is not self.files:
             made = vars(self)["_coverage"] = Coverage(self.files)
@@ -97,13 +158,11 @@ class Timeline:
         """A moment's place on the clock that all cameras share, in seconds."""
         if not self.files:
             return time
-        return self.coverage.places[number := number_at(self.files, time)] + time - self.files[number].start
+        number = number_at(self.files, time)
+        return self.coverage.places[number] + time - self.files[number].start
 
-    def in_order_of_time(self, items: Iterable[Timed]) -> list[Timed]:
-        return sorted(items, key=lambda one: self.place(one.start))
-
-    def camera_at(self, time: float) -> str:
-        return self.locate(time)[0].camera if self.files else ""
+    def in_order_of_time(self, stretches: Iterable[AnyStretch]) -> list[AnyStretch]:
+        return sorted(stretches, key=lambda one: self.place(one.start))
 
     def locate(self, time: float) -> tuple[Recording, float]:
         """The file that holds a moment, and the moment's time in that file."""
@@ -111,10 +170,11 @@ class Timeline:
         return recording, max(0.0, time - recording.start)
 
     def clocks(self, start: float, end: float) -> tuple[str, str]:
-        """The times of day of a segment, or empty. One that ends with a file ends by that file's clock."""
+        """The times of day of a stretch, or empty. One that ends with a file ends by that file's clock."""
         if not self.files:
             return "", ""
-        first, last = self.locate(start)[0], self.locate(max(start, end - 1e-3))[0]
+        first, _ = self.locate(start)
+        last, _ = self.locate(max(start, end - 1e-3))
         return later(first.clock, start - first.start), later(last.clock, end - last.start)
 
     def clock_span(self, start: float, end: float) -> str:
@@ -122,29 +182,7 @@ class Timeline:
         first, last = self.clocks(start, end)
         return first and f"{readable(first, with_date=self.coverage.needs_dates)}-{readable(last)}"
 
-    def to_json(self, model_notes: list[str]) -> dict[str, Any]:
-        """The fields of `scan --json`."""
-        fields: dict[str, Any] = asdict(self) | {"notes": [*map(str, model_notes + self.notes)]}
-        fields["matches"] = [*map(asdict, self.in_order_of_time(self.matches))]
-        fields["gaps"] = [gap.to_json() for gap in self.coverage.gaps]
-        for file in fields["files"]:
-            file["clock"] = later(file["clock"], 0)
-        for window in fields["windows"]:
-            window["timestamps"] = list(window["timestamps"])
-        for match in fields["matches"]:
-            match["file"] = self.locate(match["start"])[0].file if self.files else ""
-        for one in (*fields["windows"], *fields["matches"], *fields["transcript"]):
-            one["clock_start"], one["clock_end"] = self.clocks(one["start"], one["end"])
-            one["camera"] = self.camera_at(one["start"])
-        return fields
 
-
-def joined(matches: Iterable[Match], breaks: Container[float]) -> list[Match]:
-    """In order. Those that touch become one, with the best of their scores, except across one of the `breaks`."""
-    result: list[Match] = []
-    for match in sorted(matches, key=lambda one: one.start):
-        if result and match.start <= result[-1].end and (match.start not in breaks or match.start == result[-1].start):
-            result[-1] = Match(result[-1].start, max(match.end, result[-1].end), max(match.score, result[-1].score))
-        else:
-            result.append(match)
-    return result
+def say_times(start: datetime, end: datetime) -> str:
+    is_same_day = wall_time(start).date() == wall_time(end).date()
+    return f"{readable(as_iso(start), with_date=True)} to {readable(as_iso(end), with_date=not is_same_day)}"

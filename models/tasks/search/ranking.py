@@ -13,7 +13,7 @@ GROWTH = 16
 
 
 class Span(NamedTuple):
-    """Of one video's moments, those from `start` to `end` seconds."""
+    """The moments of one video that lie from `start` to `end` seconds."""
 
     moments: Moments
     start: float
@@ -33,7 +33,9 @@ def rank(spans: Sequence[Span], query: Array, top: int) -> tuple[list[Peak], int
     within = [_within(span) for span in spans]
     scores = np.concatenate([moments.similarities(query) for moments in within])
     edges = np.cumsum([0, *(len(moments.places) for moments in within)])
-    usual, taken, peaks = float(np.median(scores)), np.zeros(len(scores), bool), list[Peak]()
+    usual = float(np.median(scores))
+    taken = np.zeros(len(scores), bool)
+    peaks: list[Peak] = []
     for best in _best_first(scores, top * CANDIDATES):
         if taken[best]:
             continue
@@ -45,7 +47,8 @@ def rank(spans: Sequence[Span], query: Array, top: int) -> tuple[list[Peak], int
         while last + 1 < edges[number + 1] and not taken[last + 1] and scores[last + 1] >= least:
             last += 1
         taken[first : last + 1] = True
-        places, span = within[number].places[np.array([best, first, last]) - edges[number]], spans[number]
+        places = within[number].places[np.array([best, first, last]) - edges[number]]
+        span = spans[number]
         start, end = max(span.start, float(places["start"][1])), min(span.end, float(places["end"][2]))
         peaks.append(Peak(number, min(max(float(places["time"][0]), start), end), start, end, float(scores[best])))
         if len(peaks) == top:

@@ -1,29 +1,20 @@
 """What a search is asked, and what it finds. Times are seconds from the first frame of a result's own file."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from ...errors import UserError
 from ...media.footage.recordings import Recording, check_clock
-from ...selection import Crop
-from ...settings import Options
-from ...utils.time_of_day import later
+from ...notes import Note
+from ...results import Result
+from ..options import FootageOptions
 
-MOST_RESULTS, LONGEST_TEXT = 1000, 1000
+MOST_RESULTS = 1000
+LONGEST_TEXT = 1000
 
 
-class SearchOptions(Options):
-    model_config = ConfigDict(str_strip_whitespace=True)
-
+class SearchOptions(FootageOptions):
     text: str = ""
     top: int = Field(20, ge=1, le=MOST_RESULTS)
-    start: float | str | None = None  # as `read_bound` gives it
-    end: float | str | None = None
-    clock: str = ""
-    crop: Crop | None = None
-    camera: tuple[str, ...] = ()
 
     def check(self, has_example: bool) -> None:
         if not self.text and not has_example:
@@ -38,33 +29,22 @@ class SearchOptions(Options):
             check_clock(self.clock)
 
 
-@dataclass
-class Result:
-    """Neighbouring moments, of which the one at `time` is the best."""
+class SearchResult(Result):
+    """Neighbouring moments of one file."""
 
-    recording: Recording
-    time: float
+    file: str
+    camera: str  # empty where there is only one
+    time: float  # of the best of the moments, which is the one that the model saw
     start: float
     end: float
-    score: float  # the index's similarity, from 0 to 1
-    confirmed: bool | None = None  # the model's verdict, once it has given one
-
-    def to_json(self) -> dict[str, Any]:
-        recording, times = self.recording, {name: round(getattr(self, name), 3) for name in ("time", "start", "end")}
-        return {
-            "file": recording.file,
-            "camera": recording.camera,
-            **times,
-            "clock": later(recording.clock, self.time),
-            "score": round(self.score, 4),
-            "confirmed": self.confirmed,
-        }
+    clock: str  # the time of day at `time`, or empty if it is not known
+    score: float  # the index's similarity, from 0 to 1. It ranks the results of one search, and is no probability
+    confirmed: bool | None = None  # the model's verdict, or None if it could not look or judge
+    recording: Recording = Field(exclude=True)
 
 
-@dataclass
-class Findings:
-    results: list[Result] = field(default_factory=list)  # the best first
-    notes: list[str] = field(default_factory=list)
+class Findings(Result):
+    """What a search found."""
 
-    def to_json(self) -> dict[str, Any]:
-        return {"results": [result.to_json() for result in self.results], "notes": [*map(str, self.notes)]}
+    results: list[SearchResult] = Field(default_factory=list)  # the best first
+    notes: list[Note] = Field(default_factory=list)

@@ -149,7 +149,8 @@ def test_the_model_is_told_each_videos_name_and_start(night, files, tmp_path):
 
 
 def test_a_scans_files_have_the_time_of_day_beside_the_seconds():
-    timeline = Timeline(138, files=GAPS, windows=[Window(46, 92, False, (50,), "1.mp4", "A van")])
+    van = Window(start=46, end=92, still=False, timestamps=(50,), file="1.mp4", text="A van")
+    timeline = Timeline(duration=138, files=GAPS, windows=[van])
     [window] = json.loads(FORMATS[".json"](timeline))["windows"]
     assert (window["start"], window["clock_end"]) == (46, "2026-12-25T08:21:32")
     [row] = csv.DictReader(io.StringIO(FORMATS[".csv"](timeline)))

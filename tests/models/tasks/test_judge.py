@@ -1,14 +1,18 @@
 """A model's verdict is worth what its trial on known cases showed."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 import shardchat
 from models.conversation import Reply, TokenLogprob
+from models.index import rivals
+from models.index.vectors import PLACE, Moments
 from models.serving.manager import make_backend
 from models.tasks import odds, phrases
-from models.tasks.languages import ENGLISH, language_of
+from models.tasks.phrases import ENGLISH, language_of
 from tests.support import index_model, program
 from tests.support.scripted import InProcess
 from tests.support.watchman import Watchman, has_red
@@ -141,6 +145,58 @@ def test_the_command_says_so_where_neither_the_model_nor_the_index_can_judge(cli
         done = program.run("scan", clip, "--find", "WHO logo", *flags, here=True)
     assert done.stdout.startswith("WHO logo: There is no match, but it may be there")
     assert "cannot judge it" in done.stderr and "The index could not be asked" in done.stderr
+
+
+@pytest.mark.parametrize(("yes", "is_found"), [(0.2, False), (0.225, False), (0.24, True), (0.4, True)])
+def test_a_scan_and_a_search_agree_on_every_frame_around_the_threshold(judged_by, clip, yes, is_found):
+    """The drawings get odds of 0.1 and 0.4, which put the threshold at 0.23."""
+    on_drawings = knows("red blue", 0.1, 0.4)
+
+    def judge(text, pictures):
+        if pictures[0].shape[1] == odds.SIZE[0]:
+            return on_drawings(text, pictures)
+        return yes if has_red(pictures[0]) else 0.1
+
+    model, own = judged_by(judge)
+    matches = model.scan(clip, find="red", **own).matches
+    results = model.search("red", clip, **own).results
+    assert bool(matches) == is_found and len(results) > 1
+    assert [one.confirmed for one in results] == [any(m.start <= one.time < m.end for m in matches) for one in results]
+
+
+@pytest.mark.slow
+def test_the_rivals_are_the_categories_of_coco():
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights as Weights
+
+    assert [name for name in Weights.COCO_V1.meta["categories"][1:] if name != "N/A"] == rivals.NAMES
+
+
+@pytest.mark.parametrize(
+    ("thing", "logits", "agrees"),
+    [
+        ("a pear", {"a pear": 6}, True),
+        ("a pear", {"a pear": 6, "a banana": 8}, False),
+        ("a pear", {"a pear": 6, "a bicycle": 8}, True),
+        ("a pear", {"a pear": 2, "a bicycle": 8}, False),
+        ("an animal", {"an animal": 2, "a zebra": 8}, True),
+        ("a pear", {"a banana": 3, "a dark picture": 5}, True),
+    ],
+    ids=["alone", "one of its kind leads", "beside another", "far behind another", "a general word", "in the dark"],
+)
+def test_the_index_agrees_where_a_thing_holds_its_own_against_its_rivals(thing, logits, agrees):
+    axes = {}
+
+    def embed(texts):
+        """Each text has an axis of its own, and a pear is a little like an apple."""
+        vectors = np.eye(100)[[axes.setdefault(text, len(axes)) for text in texts]]
+        return vectors + 0.01 * embed([rivals.as_caption("an apple")]) if "pear" in texts[0] else vectors
+
+    def moments(vectors):
+        return Moments.of(np.zeros(len(vectors), PLACE), vectors)
+
+    index = SimpleNamespace(embed=embed, embed_known=lambda texts: moments(embed(texts)), scale=100)
+    frame = sum(embed([rivals.as_caption(text)]) * logit / 100 for text, logit in logits.items())
+    assert rivals.Rivals(index, thing, is_unaided=False).agree(moments(frame)).tolist() == [agrees]
 
 
 def alike(_, pictures):

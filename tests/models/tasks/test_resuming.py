@@ -18,7 +18,7 @@ from models.media.loader import MediaLoader
 from models.settings import Settings
 from models.tasks import asker
 from models.tasks.batch.batch import Batch
-from models.tasks.scan.runner import ScanRunner
+from models.tasks.scan.windows import WindowQueue
 from tests.support import camera, clips
 from tests.support.batches import BOTH, rows
 from tests.support.harness import running
@@ -123,9 +123,9 @@ def test_a_video_that_is_replaced_during_its_scan_leaves_no_answer_under_the_old
     video = camera.film(Path("a.mp4"), 4, [], size=(160, 90), clock=0)
     camera.film(Path("red.mp4"), 4, [camera.Event(0, seconds=4)], size=(160, 90), clock=0)
     shutil.copy(video, "kept.mp4")
-    run_scan = ScanRunner.run
+    run_scan = WindowQueue.run
     with monkeypatch.context() as patch:
-        patch.setattr(ScanRunner, "run", lambda *arguments: (replace("red.mp4", video), run_scan(*arguments)))
+        patch.setattr(WindowQueue, "run", lambda *arguments: (replace("red.mp4", video), run_scan(*arguments)))
         assert server.asked_by("scan", video, status=2) == 0
     assert "was changed while it was being read" in server.result.stderr + server.result.stdout
     assert server.asked_by("scan", "kept.mp4") and "Something red" not in server.result.stdout

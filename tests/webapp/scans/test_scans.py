@@ -83,9 +83,14 @@ def test_a_scan_of_a_folder_from_start_to_deletion(serve, script, watcher, night
 
 
 def test_a_long_timeline_is_cut_to_the_lines_that_a_question_needs():
-    windows = [Window(20 * n, 20 * n + 20, n % 2 == 0, (), "a.mp4", "The yard is empty.") for n in range(2000)]
-    windows[1234] = Window(24680, 24700, True, (), "a.mp4", "A fox is in the yard.")
-    timeline = Timeline(duration=40000, summary="Quiet.", windows=windows, matches=[Match(60, 65, 0.9)])
+    def window(number, text):
+        return Window(
+            start=20 * number, end=20 * number + 20, still=number % 2 == 0, timestamps=(), file="a.mp4", text=text
+        )
+
+    windows = [window(number, "The yard is empty.") for number in range(2000)]
+    windows[1234] = window(1234, "A fox is in the yard.")
+    timeline = Timeline(duration=40000, summary="Quiet.", windows=windows, matches=[Match(start=60, end=65, score=0.9)])
     timeline.files = [Recording("a.mp4", 0, 40000, 0)]
     asked = StoredScan(files=[], options=ScanOptions(find="a van"), generation=Generation(), state="finished")
     text, [note] = context.as_context(timeline, asked, "When is the fox there?", 1000)

@@ -17,7 +17,7 @@ from models.output import OutputFile
 from models.tasks.batch.markdown import OPENING
 from models.tasks.scan import formats
 from models.tasks.scan.timeline import Timeline
-from models.tasks.search import outputs
+from models.tasks.search import searcher
 from models.tasks.search.results import Findings
 from models.utils.cache import Cache
 from tests.support.program import run_json
@@ -92,7 +92,7 @@ def test_a_batch_resumes(tmp_path, name):
 @pytest.mark.parametrize("name", ["scan.md", "scan.srt", "scan.vtt", "scan.html", "search.json", "pages.md"])
 def test_a_sealed_output_is_known_until_it_is_edited(name):
     path = Path("outputs", name)
-    make = {"scan": formats.output_file, "search": outputs.output_file}.get(path.stem)
+    make = {"scan": formats.output_file, "search": searcher.output_file}.get(path.stem)
     file = make(path, False) if make else OutputFile(path, OPENING)
     assert file.is_unedited()
     path.write_text(path.read_text().replace("red", "pink"))
@@ -109,6 +109,7 @@ def test_an_output_without_a_checksum_is_kept_once_and_replaced(name):
             assert len(file.notes) == count
             formats.save(Timeline(), bytes, file)
         else:
-            outputs.save(findings := Findings(), outputs.output_file(path, False))
-            assert len(findings.notes) == count
+            file = searcher.output_file(path, False)
+            assert len(file.notes) == count
+            searcher.save(Findings(), file)
     assert [copy.read_bytes() for copy in Path("outputs").glob("*.before-*")] == [before]

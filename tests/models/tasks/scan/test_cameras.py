@@ -11,12 +11,12 @@ import pytest
 
 import shardchat
 from models.conversation import Attachment
+from models.media import frames
 from models.media.footage import cameras
 from models.media.footage.coverage import Coverage
 from models.media.footage.recordings import Recording
 from models.serving.manager import make_backend
 from models.tasks.clips import ClipWriter
-from models.tasks.scan import runner
 from models.tasks.scan.timeline import Timeline
 from models.utils.time_of_day import times_named
 from tests.support import camera, clips, program
@@ -216,7 +216,7 @@ def test_a_scan_goes_by_instants_when_the_clocks_go_back(berlin, films, tmp_path
     assert [one["clock"][11:] for one in found["files"]] == ["02:59:51", "02:59:57", "02:00:03", "02:30:00"]
     assert [(gap["clock_start"][11:], gap["clock_end"][11:]) for gap in found["gaps"]] == [("02:00:09", "02:30:00")]
     assert (ranged["windows"][-1]["end"], moved["files"][2]["clock"][11:], len(moved["gaps"])) == (21, "02:00:02", 1)
-    timeline = Timeline(6, files=[Recording("", 0, 7200, 0, "2026-10-25T02:00:00+02:00")])
+    timeline = Timeline(duration=6, files=[Recording("", 0, 7200, 0, "2026-10-25T02:00:00+02:00")])
     assert places_named(timeline, "Who came at 02:10?") == [600, 4200]
 
 
@@ -317,13 +317,13 @@ def test_only_a_new_file_costs_requests_and_the_summary_knows_what_was_not_seen(
 
 @pytest.mark.slow
 def test_a_file_that_is_deleted_during_a_scan_is_left_out(night, tmp_path, monkeypatch):
-    def after_deleting(loader, media, *arguments, usual=runner.video_frames.pictures):
+    def after_deleting(loader, media, *arguments, usual=frames.pictures):
         if "porch" in media.attachment.name:
             os.remove(media.attachment.path)
         return usual(loader, media, *arguments)
 
     camera.film(night / "porch/20260115_020000.mp4", 3, seed=1)
-    monkeypatch.setattr(runner.video_frames, "pictures", after_deleting)
+    monkeypatch.setattr(frames, "pictures", after_deleting)
     with Watchman() as server:
         found = scan(server, tmp_path, night, *FIND)
     assert found["left_out"] == ["porch/20260115_020000.mp4"] and len(found["matches"]) == 4

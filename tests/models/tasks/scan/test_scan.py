@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import shardchat
 from models.conversation import Reply, TokenLogprob
+from models.media.loader import MediaLoader
 from models.media.windows import Divider
 from models.tasks import odds
+from models.tasks.asker import Asker
 from tests.support import camera, clips
 from tests.support.camera import Event, changes_in
 from tests.support.watchman import Watchman, scan
@@ -51,6 +53,14 @@ def test_a_scan_shows_the_events_and_one_frame_of_each_still_stretch(yard, tmp_p
         assert len(server.asked) == asked
 
 
+def test_a_summary_that_the_model_leaves_empty_is_noted(yard, tmp_path, monkeypatch):
+    usual = Asker.answers
+    monkeypatch.setattr(Asker, "answers", lambda self, asked, _: usual(self, asked, lambda reply: ["", False]))
+    with Watchman() as server:
+        found = scan(server, tmp_path, yard)
+    assert found["summary"] == "" and "There is no summary. The model wrote nothing." in found["notes"]
+
+
 def test_texts_and_a_summary_that_stop_at_the_limit_are_noted(yard, tmp_path):
     with Watchman() as server:
         notes = scan(server, tmp_path, yard, "--to", 12, "--max-new-tokens", 1)["notes"]
@@ -80,17 +90,26 @@ def test_find_gives_the_stretches_whatever_the_bias_of_the_model(yard, tmp_path,
         assert (always.start, always.end) == (9.4, 10.8)
 
 
-@pytest.mark.slow
-def test_what_an_unsure_model_sees_in_one_frame_alone_is_a_note_and_no_match(tmp_path):
-    events = [Event(5.2, seconds=0.15), Event(12.1)]
-    clip = camera.film(tmp_path / "glimpse.mp4", 20, events, dusk=0)
+def test_a_find_that_is_run_again_asks_nothing_and_gives_the_same(yard, tmp_path):
     with Watchman((0.03, 0.37)) as server:
-        found, asked = scan(server, tmp_path, clip, "--find", "a red thing"), len(server.asked)
-        assert [match["start"] for match in found["matches"]] == [pytest.approx(12.1, abs=0.5)]
-        assert [note for note in found["notes"] if note.endswith("not just before or after: 0:05")]
-        assert_covers(found["windows"], 0, 20)
-        again = scan(server, tmp_path, clip, "--find", "a red thing")
-        assert (again["matches"], again["notes"], len(server.asked)) == (found["matches"], found["notes"], asked)
+        found = scan(server, tmp_path, yard, "--find", "a red thing")
+        asked = len(server.asked)
+        again = scan(server, tmp_path, yard, "--find", "a red thing")
+    assert len(found["matches"]) == 2
+    assert (again["matches"], again["notes"], len(server.asked)) == (found["matches"], found["notes"], asked)
+
+
+@pytest.mark.parametrize("find", [(), ("--find", "a red thing")], ids=["describing", "finding"])
+def test_only_the_video_is_hashed_and_probed_and_none_of_its_frames(yard, tmp_path, monkeypatch, find):
+    read = []
+    usual = MediaLoader._read
+    monkeypatch.setattr(
+        MediaLoader, "_read", lambda self, file, *rest: read.append(file.path) or usual(self, file, *rest)
+    )
+    with Watchman() as server:
+        scan(server, tmp_path, yard, *find)
+        assert sum(pictures for _, pictures in server.asked) >= 5
+    assert read == [yard]
 
 
 def test_a_folder_is_one_timeline_and_a_long_one_is_summed_up_in_levels(yard, tmp_path):
@@ -136,10 +155,10 @@ def test_a_mistake_is_named_before_anything_is_asked(yard, tmp_path, monkeypatch
 def test_a_local_model_is_shown_every_chosen_frame(checkpoint, tmp_path, name):
     clip = camera.film(tmp_path / "busy.mp4", 12, [Event(3, 0.1, speed=0.1, seconds=5.5)], dusk=0)
     with shardchat.load(checkpoint(name), gpus="cpu", max_new_tokens=4, data_dir=tmp_path) as model:
-        found = model.scan(clip)
+        found = model.scan(clip, prompt="What is it")
         assert [len(one.timestamps) for one in found.windows] == [1, 3, 1]
         assert all(one.text for one in found.windows)
-        assert found.summary or name == "blip2"  # whose random weights may say nothing
+        assert found.summary and "no summary" not in str(found.notes)
         assert_covers(model.scan(clip, find="a red thing").windows, 0, 12)
 
 
@@ -185,13 +204,12 @@ def test_the_odds_are_those_of_the_first_word():
 
 
 @pytest.mark.parametrize(("no", "yes"), [(-9, 8), (-3.5, -1), (0.3, 4)], ids=["sure", "says no", "says yes"])
-def test_drawings_set_the_bar_for_a_model_with_any_bias(no, yes):
+def test_drawings_set_the_threshold_for_a_model_with_any_bias(no, yes):
     def ask(pairs):
         return [odds.Verdict(yes if drawing == thing else no, None) for drawing, thing in pairs]
 
-    calibration, decoy = odds.calibrate("a cat", ask), odds.Verdict(no, None)
+    calibration = odds.calibrate("a cat", ask)
     absent, doubtful, present = (
-        calibration.margin(odds.Verdict(no + share * (yes - no), None), decoy) for share in (0, 0.4, 0.7)
+        calibration.margin(odds.Verdict(no + share * (yes - no), None)) for share in (0, 0.4, 0.7)
     )
-    assert absent < doubtful < 0 <= calibration.bar(absent, present) < present
-    assert calibration.bar(present, present + 1) == 0  # always in view
+    assert absent < doubtful < 0 < present

@@ -15,7 +15,7 @@ from models.index.vectors import Moments
 from models.media.loader import MediaLoader
 from models.selection import Crop, Selection
 from models.settings import Settings
-from models.tasks.search.upkeep import forget_deleted
+from models.tasks.search.indexed import forget_deleted
 from models.utils.cache import Cache
 from tests.support import clips
 
