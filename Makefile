@@ -39,8 +39,9 @@ lint: .venv/installed-dev node_modules/installed
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/installed  ## write docs/flags.md from the flags themselves
+docs: .venv/installed  ## write docs/flags.md from the flags, and the Python API's stub from the models
 	$(BIN)/python -m cli.reference > docs/flags.md
+	$(BIN)/python -m scripts.stub > shardchat/_types.pyi
 
 locale: .venv/installed  ## collect new labels, notes and errors into webapp/http/locale/zh.po
 	$(BIN)/python -m scripts.translations

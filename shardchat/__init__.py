@@ -7,18 +7,40 @@ docs/python.md is the manual.
 """
 
 import os
+import sys
 
 # Installed, `models/` lies inside this package. In a checkout it lies beside it, and is found the same way.
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(os.path.dirname(__path__[0]))
 
+from . import _types
 from ._chat import Chat, Stream
 from ._model import Model, connect, load, plan, suggest
-from ._scan import Cue, Gap, Match, Timeline, Window
-from ._search import Findings, Result
-from ._types import Box, Logprob, Plan, Reply, Row, Run, Share, Shown, Spoken, Suggestion, Video
+from ._types import (
+    Box,
+    Cue,
+    Findings,
+    Gap,
+    Logprob,
+    Match,
+    Plan,
+    Reply,
+    Result,
+    Row,
+    Run,
+    Share,
+    Shown,
+    Spoken,
+    Suggestion,
+    Timeline,
+    Video,
+    Window,
+)
 from .models import __version__
 from .models.errors import UserError as Error
+
+# Results that earlier releases pickled look for their classes in these modules.
+sys.modules.update({f"{__name__}.{name}": _types for name in ("_results", "_batch", "_scan", "_search")})
 
 __all__ = [
     "Box",

@@ -1,16 +1,16 @@
 """A conversation, and one answer as it is written."""
 
 import contextlib
+import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from ._options import File, attach, given
-from ._progress import showing_the_wait
 from ._types import AskOptions, GenerationOptions, Reply, release
-from .models import conversation
-from .models.conversation import Attachment, Delta, Message, Request
-from .models.errors import UserError
+from .models import results
+from .models.conversation import Attachment, Delta, Event, Message, Progress, Request, question
+from .models.errors import UserError, printable
 from .models.media.footage.time_range import TimeRange
 from .models.protocol.reader import MessageReader
 from .models.protocol.writer import PartKind, write_history
@@ -18,6 +18,7 @@ from .models.selection import Selection
 from .models.serving.manager import Manager
 from .models.serving.prepare import by_opening, prepare, with_times
 from .models.tasks.options import pop_form, pop_selection
+from .models.tasks.pace import StagePaces
 from .models.tasks.sources import Sources
 
 
@@ -88,7 +89,7 @@ class Chat:
         values = given(options, AskOptions.__annotations__)
         chosen, times = pop_selection(values)
         form = pop_form(values)
-        messages = (*self._messages, conversation.question(prompt, [attach(file, self._sources) for file in files]))
+        messages = (*self._messages, question(prompt, [attach(file, self._sources) for file in files]))
         return Stream(self._answer(Request(messages, self._generation.replace(**values), **form), chosen, times))
 
     def _answer(self, request: Request, chosen: Selection, times: TimeRange) -> Generator[str, None, Reply]:
@@ -98,7 +99,7 @@ class Chat:
         prepared = prepare(request, by_opening(manager.loader), chosen, times, reports_times=True)
         answer = manager.submit(prepared.request)
         try:
-            for event in showing_the_wait(answer):
+            for event in _showing_the_wait(answer):
                 if isinstance(event, Delta) and not event.is_reasoning:
                     text += event.text
                     yield event.text
@@ -109,7 +110,7 @@ class Chat:
             raise
         finally:
             answer.cancel()
-        assert isinstance(event, conversation.Reply)
+        assert isinstance(event, results.Reply)
         self._remember(prepared.request, text)
         self._show_notes(event.notes)
         return release(Reply, with_times(event.with_model_notes(manager.notes), prepared.recordings).to_json())
@@ -117,3 +118,32 @@ class Chat:
     def _remember(self, request: Request, text: str) -> None:
         """What a question chose of an earlier turn's files held for that question alone."""
         self._messages += [request.messages[-1], Message("assistant", (text,))]
+
+
+@contextlib.contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Shows progress in a terminal or a notebook, and nothing in a log file."""
+    from tqdm import tqdm
+
+    hidden = False if "ipykernel" in sys.modules else None  # None leaves it to whether standard error is a terminal
+    with tqdm(bar_format="{desc}", leave=False, disable=hidden) as line:
+        shown = ""
+
+        def show(text: str) -> None:
+            nonlocal shown
+            if text != shown:
+                shown = text
+                line.set_description_str(printable(text))
+
+        yield show
+
+
+def _showing_the_wait(answer: Iterable[Event]) -> Iterator[Event]:
+    """Shows an answer's progress until its first word, and passes on the events from there."""
+    events = iter(answer)
+    paces = StagePaces()
+    with status_line() as show:
+        while isinstance(event := next(events), Progress):
+            show(paces.at(event).text)
+    yield event
+    yield from events

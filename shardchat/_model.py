@@ -6,16 +6,23 @@ import sys
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import wait
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 from . import _types
-from ._chat import Chat, Stream
-from ._options import File, Input, batch_inputs, given, read_options
-from ._progress import status_line
-from ._scan import Timeline, timeline_of
-from ._search import Findings, findings_of
-from ._types import AskOptions, GenerationOptions, Options, Plan, Reply, Row, Suggestion, release
+from ._chat import Chat, Stream, status_line
+from ._options import (
+    File,
+    Input,
+    as_path,
+    attach,
+    batch_inputs,
+    given,
+    read_footage_options,
+    read_options,
+    video_paths,
+    with_values,
+)
+from ._types import AskOptions, Findings, GenerationOptions, Options, Plan, Reply, Row, Suggestion, Timeline, release
 from .models.conversation import Request, question
 from .models.environment import read_variables
 from .models.errors import UserError, printable
@@ -25,6 +32,9 @@ from .models.serving.manager import MakeBackend, Manager, make_backend
 from .models.settings import Serving, Settings, StrPath
 from .models.tasks.batch.results import BatchOptions
 from .models.tasks.options import pop_form, pop_selection
+from .models.tasks.scan.timeline import ScanOptions
+from .models.tasks.search.results import SearchOptions
+from .models.tasks.sources import Sources
 from .models.utils import scratch
 
 
@@ -181,8 +191,27 @@ class Model:
             overwrite: Let `output` replace a file that no scan wrote, or that has been edited.
             options: For this scan alone, such as `start="1:00:00"` or `speech="off"`.
         """
-        asked = {"prompt": prompt, "find": find, "window": window, "camera": camera, "clips": clips, "pad": pad}
-        return timeline_of(self._running(), videos, output, overwrite, asked, options)
+        # These are imported late, since they import numpy.
+        from .models.tasks.clips import ClipOptions
+        from .models.tasks.footage import videos_in
+        from .models.tasks.scan.formats import output_file
+        from .models.tasks.scan.scanner import Scan
+
+        manager = self._running()
+        named = {"prompt": prompt, "find": find, "window": window, "camera": camera}
+        own, generation = read_footage_options("scan", named, options)
+        asked = ScanOptions.parse(own)
+        clip_options = ClipOptions.parse(with_values({"clips": clips, "pad": pad}))
+        asked.check(writes_clips=bool(clip_options.clips))
+        files = videos_in(video_paths(videos))
+        file = None if output is None else output_file(as_path(output), overwrite)
+        scan = Scan(manager, files, asked, manager.settings.generation.replace(**generation))
+        with status_line() as show:
+            scan.run(lambda progress: show(progress.text), clip_options.prepared(), file)
+        if file:
+            scan.save(file)
+        self._show_notes(scan.timeline.notes)
+        return release(Timeline, scan.timeline.to_json())
 
     def search(
         self,
@@ -211,8 +240,27 @@ class Model:
             overwrite: Let `output` replace a file that no search wrote.
             options: For this search alone, such as `start="@22:00"`.
         """
-        asked = {"text": text, "top": top, "camera": camera, "clips": clips, "pad": pad}
-        return findings_of(self._running(), videos, like, output, overwrite, asked, options)
+        # These are imported late, since they import numpy.
+        from .models.tasks.clips import ClipOptions
+        from .models.tasks.footage import videos_in
+        from .models.tasks.search.searcher import Search, output_file, save
+
+        manager = self._running()
+        own, generation = read_footage_options("search", {"text": text, "top": top, "camera": camera}, options)
+        asked = SearchOptions.parse(own)
+        clip_options = ClipOptions.parse(with_values({"clips": clips, "pad": pad}))
+        asked.check(has_example=like is not None)
+        files = videos_in(video_paths(videos))
+        file = None if output is None else output_file(as_path(output), overwrite)
+        sources = Sources()  # which keeps a Pillow image's file for as long as the search
+        example = None if like is None else attach(like, sources)
+        search = Search(manager, files, asked, example, manager.settings.generation.replace(**generation))
+        with status_line() as show:
+            search.run(lambda progress: show(progress.text), clip_options.prepared(), file)
+        if file:
+            save(search.findings, file)
+        self._show_notes(search.findings.notes)
+        return release(Findings, search.findings.to_json())
 
     def chat(self, messages: Iterable[Mapping[str, Any]] = (), **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation, or go on from `messages` in OpenAI's form. The options hold for all of it."""
@@ -242,8 +290,6 @@ class Model:
         """
         if not isinstance(prompt, str):
             raise UserError(f"The files come first, then the prompt, which is text, not {type(prompt).__name__}.")
-        if not isinstance(output, str | os.PathLike | None):
-            raise UserError(f"`output` is a path, not {type(output).__name__}.")
         from .models.tasks.batch.batch import Batch  # late, since it imports numpy
         from .models.tasks.batch.question import each_file
 
@@ -253,7 +299,7 @@ class Model:
         each = each_file(*pop_selection(values))
         template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
         self._running().check(template)
-        target = None if output is None else Path(os.path.expanduser(output)).absolute()
+        target = None if output is None else as_path(output)
         own = BatchOptions.parse(
             {"output": target, "overwrite": overwrite, "captions": captions, "each_page": each_page}
         )

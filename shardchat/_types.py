@@ -14,11 +14,14 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from .models import results
+from .models.media.footage import recordings
 from .models.notes import Note
 from .models.results import Record
 from .models.selection import Crop
 from .models.settings import Generation, Serving, Settings, StrPath
 from .models.tasks.options import AnswerOptions, SelectionOptions
+from .models.tasks.scan import timeline
+from .models.tasks.search import results as search
 
 _RECORDS: dict[type, type[Record]] = {}  # for each model, the dict that stands for it
 _PLAIN = {Note: str, Path: StrPath, Crop: Sequence[int]}
@@ -73,6 +76,8 @@ def _record(name: str, model: type, base: type[Record] = Record) -> type[Record]
             annotation = Union[*(one for one in get_args(annotation) if one is not NoneType)]
         if not field.exclude:
             record.__annotations__[field.serialization_alias or key] = annotation
+    for key, computed in declared.__pydantic_decorators__.computed_fields.items():
+        record.__annotations__[key] = _outside(get_type_hints(computed.func)["return"])
     return record
 
 
@@ -101,6 +106,14 @@ Reply = _record("Reply", results.Reply, _Reply)
 Share = _record("Share", results.ShareSummary)
 Plan = _record("Plan", results.PlanSummary)
 Suggestion = _record("Suggestion", results.Suggestion)
+Recording = _record("Recording", recordings.Recording)
+Window = _record("Window", timeline.Window)
+Match = _record("Match", timeline.Match)
+Cue = _record("Cue", timeline.Speech)
+Gap = _record("Gap", timeline.Gap)
+Timeline = _record("Timeline", timeline.Timeline)
+Result = _record("Result", search.SearchResult)
+Findings = _record("Findings", search.Findings)
 
 
 class Row(Reply):

@@ -131,6 +131,94 @@ class Suggestion(Record):
     frames: int
     tokens_per_second: float | None
 
+class Recording(Record):
+    """One file's place on the timeline."""
+
+    file: str
+    start: float
+    end: float
+    index: int
+    clock: str
+    clock_source: Literal["", "name", "metadata", "user", "shifted", "previous"]
+    camera: str
+    track: int | None
+
+class Window(Record):
+    """A stretch that the model was asked about."""
+
+    start: float
+    end: float
+    clock_start: str
+    clock_end: str
+    camera: str
+    still: bool
+    timestamps: list[float]
+    file: str
+    text: str
+
+class Match(Record):
+    """A stretch in which the thing is in view."""
+
+    start: float
+    end: float
+    clock_start: str
+    clock_end: str
+    camera: str
+    score: float
+    file: str
+
+class Cue(Record):
+    """Words that are spoken."""
+
+    start: float
+    end: float
+    clock_start: str
+    clock_end: str
+    camera: str
+    text: str
+
+class Gap(Record):
+    """A time between two of a camera's files in which it recorded nothing."""
+
+    camera: str
+    clock_start: str
+    clock_end: str
+
+class Timeline(Record):
+    """What a scan found."""
+
+    duration: float
+    find: str
+    summary: str
+    notes: list[str]
+    files: list[Recording]
+    windows: list[Window]
+    matches: list[Match]
+    transcript: list[Cue]
+    run: Run
+    left_out: list[str]
+    inconclusive: bool
+    nearest: list[float]
+    gaps: list[Gap]
+
+class Result(Record):
+    """Neighbouring moments of one file."""
+
+    file: str
+    camera: str
+    time: float
+    start: float
+    end: float
+    clock: str
+    score: float
+    confirmed: bool | None
+
+class Findings(Record):
+    """What a search found."""
+
+    results: list[Result]
+    notes: list[str]
+
 class Row(Reply):
     """One item's row: `file`, and either the fields of a Reply or `error`. Printing it prints the text or the error."""
 

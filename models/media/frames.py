@@ -6,7 +6,8 @@ from collections.abc import Generator
 
 from PIL import Image
 
-from ..conversation import Frame, Kind
+from ..conversation import Frame
+from ..results import Kind
 from .loader import MediaLoader
 from .source import DecodedFrames, Media, Source, shrink
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..conversation import Attachment, Cue, Kind, Origin, Shown
+from ..conversation import Attachment, Cue
 from ..errors import UserError
+from ..results import Kind, Origin, Shown
 from ..selection import Crop
 
 SAMPLE_RATE = 16_000  # of sound, as Whisper and the speech detector take it
@@ -203,11 +204,16 @@ class View:
 
     @property
     def shown(self) -> Shown:
-        times = tuple(round(time, 3) for time in self.timestamps)
         source = self.media.source
-        page = source.pages[0].number if source.page_count else None
         return Shown(
-            self.media.index, source.kind, self.width, self.height, times, self.tokens, page, self.media.origin
+            index=self.media.index,
+            kind=source.kind,
+            width=self.width,
+            height=self.height,
+            timestamps=tuple(round(time, 3) for time in self.timestamps),
+            tokens=self.tokens,
+            page=source.pages[0].number if source.page_count else None,
+            origin=self.media.origin,
         )
 
     @property

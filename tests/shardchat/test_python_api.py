@@ -1,9 +1,11 @@
 """The Python API. test_packaging.py runs the README's example from an installed package."""
 
 import asyncio
+import copy
 import gc
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -42,6 +44,38 @@ def test_ask_gives_stocks_answer_with_the_fields_of_ask_json(model, checkpoint, 
     assert set(reply) == set(Reply().to_json()) == set(shardchat.Reply.__annotations__) - {"logprobs", "videos"}
     assert json.loads(json.dumps(reply)) == reply and reply.notes[:-1] == model.plan.notes
     assert model.ask("Hi").completion_tokens == 8, "a question's options hold for that question alone"
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda reply: pickle.loads(pickle.dumps(reply))])
+def test_a_result_and_its_parts_are_dicts_with_attributes_and_stay_so_when_copied(model, files, duplicate):
+    original = model.ask("When?", files["clip"], clock="8:20:00", max_frames=2, max_new_tokens=2, top_logprobs=1)
+    reply = duplicate(original)
+    assert reply == original == json.loads(json.dumps(reply)) and str(reply) == reply["text"]
+    parts = [reply, reply.run, reply.media[0], reply.videos[0], reply.logprobs[0], reply.logprobs[0].top_logprobs[0]]
+    names = ["Reply", "Run", "Shown", "Video", "Logprob", "Logprob"]
+    assert [type(part) for part in parts] == [getattr(shardchat, name) for name in names]
+    assert all(isinstance(part, dict) for part in parts) and {type(note) for note in reply.notes} == {str}
+    assert reply.videos[0].clocks[0] == "08:20:00" and set(parts[-1]) == {"token", "logprob"}
+    assert not hasattr(reply, "fingerprint") and not hasattr(reply.media[0], "origin")
+
+
+def test_a_reply_without_videos_or_logprobs_has_those_attributes_and_not_those_keys(model):
+    reply = model.ask("Hi", max_new_tokens=1)
+    assert (reply.videos, reply.logprobs) == ([], None) and not {"videos", "logprobs"} & set(reply)
+
+
+@pytest.mark.parametrize(("module", "name"), [("_results", "Reply"), ("_batch", "Row"), ("_scan", "Timeline")])
+def test_a_result_that_an_earlier_release_pickled_opens(module, name):
+    stored = f"cshardchat.{module}\n{name}\n)RVnotes\n]s.".encode()
+    assert type(pickle.loads(stored)) is getattr(shardchat, name) and pickle.loads(stored).notes == []
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_verbose_prints_each_note_once(verbose, files, capsys):
+    with StandIn() as server, shardchat.connect(server.url, api_key="secret", verbose=verbose) as model:
+        *_, reply = (model.ask("What?", files["clip"], max_frames=2) for _ in range(2))
+    printed = sorted(line for line in capsys.readouterr().err.splitlines() if line.startswith("Note: "))
+    assert reply.notes and printed == (sorted(f"Note: {note}" for note in reply.notes) if verbose else [])
 
 
 def test_a_time_range(model, files):

@@ -9,8 +9,8 @@ from datetime import datetime
 from PIL import Image
 
 from models import __version__
-from models.conversation import Spoken
 from models.errors import UserError
+from models.results import Spoken
 from models.selection import Selection
 from models.tasks.scan.report import ReportRow, ScanReport, as_data_url
 from models.tasks.scan.timeline import Timeline

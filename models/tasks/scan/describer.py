@@ -7,12 +7,13 @@ from typing import Any
 
 from PIL import Image
 
-from ...conversation import Message, Reply, Request
+from ...conversation import Message, Request
 from ...errors import UserError
 from ...media import frames
 from ...media.footage.coverage import Gap
 from ...media.windows import Sample
 from ...notes import Note, Text
+from ...results import Reply
 from ...settings import Generation
 from ...utils.time_of_day import readable
 from ...utils.units import format_time

@@ -13,11 +13,12 @@ from typing import Any
 
 from PIL import Image
 
-from ...conversation import Cue, Reply, Request
+from ...conversation import Cue, Request
 from ...errors import UserError
 from ...media import frames
 from ...media.windows import Sample, Segment
 from ...notes import Note, Text
+from ...results import Reply
 from ...settings import Generation
 from ..asker import Asker, Question
 from ..footage import RecordingPart

@@ -1,1 +1,0 @@
-from ._options import File, attach  # noqa: F401
