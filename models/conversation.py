@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from . import limits
 from .errors import UserError
 from .notes import Text
-from .results import Box, FinishReason, Kind, Origin, Reply, Shown, Spoken, TokenLogprob, ToolCall  # noqa: F401
+from .results import Reply, TokenLogprob, ToolCall
 from .selection import Selection
 from .settings import Generation
 from .utils.fair_queue import QueueKey

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, GetCoreSchemaHandler, PlainSerializer, PlainValidator, field_serializer
+from pydantic import BaseModel, Field, GetCoreSchemaHandler, field_serializer
 from pydantic_core import core_schema
 
 from .notes import Note, missed_first
@@ -11,16 +11,10 @@ from .selection import Crop
 
 Kind = Literal["image", "video"]
 FinishReason = Literal["stop", "length", "cancelled"]
-AnyNote = Annotated[str, PlainValidator(Note.of), PlainSerializer(str)]  # a plain `str` would lose a note's code
 
 
 class Result(BaseModel):
     """The base of all results. The fields of one are the keys of its JSON, in their order."""
-
-    if not TYPE_CHECKING:
-
-        def __init__(self, *values: Any, **fields: Any) -> None:  # until every caller names its arguments
-            super().__init__(**dict(zip(self.__pydantic_fields__, values, strict=False)), **fields)
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
@@ -171,7 +165,7 @@ class Reply(Result):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0  # of the prompt's tokens, those that were not computed again
-    notes: list[AnyNote] = []  # the automatic choices, and whatever the model was not shown
+    notes: list[Note] = []  # the automatic choices, and whatever the model was not shown
     media: list[Shown] = []
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0
@@ -189,7 +183,7 @@ class Reply(Result):
     tool_calls: list[ToolCall] = internal([])
     marked_text: str = internal("")  # `text` with the special tokens around boxes and their labels, if it had any
 
-    def with_model_notes(self, notes: list[str]) -> Self:
+    def with_model_notes(self, notes: list[Note]) -> Self:
         """Adds the notes about the model and its placement, which follow those on what was missed."""
         return self.model_copy(update={"notes": missed_first(notes + self.notes)})
 
@@ -220,7 +214,7 @@ class PlanSummary(Result):
     graphs: bool | None = optional()  # whether CUDA graphs are planned for
     kernels: bool | None = optional()  # whether the Triton kernels are
     tokens_per_second: float | None  # an estimate for one user, if the cards' speeds are known
-    notes: list[AnyNote]
+    notes: list[Note]
     device_map: dict[str, int | Literal["cpu"]] | None = optional()  # as `from_pretrained` takes it
     cards: list[ShareSummary]
     host: ShareSummary | None  # for whatever runs on the CPU
@@ -251,4 +245,4 @@ class Suggestion(Result):
 
 class Suggestions(Result):
     suggestions: list[Suggestion]  # the best first
-    notes: list[AnyNote]  # where there is no suggestion, the only note says why
+    notes: list[Note]  # where there is no suggestion, the only note says why

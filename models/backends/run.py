@@ -4,7 +4,6 @@ import datetime
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from .. import __version__
 from ..conversation import Event, Request
@@ -40,10 +39,9 @@ def recording(backend: Backend, may_lengthen: bool = True) -> Callable[[Request,
     return submit
 
 
-def describe(backend: Backend, generation: Generation) -> dict[str, Any]:
-    """Each name but the last two is a flag's. What another server does not tell is None."""
+def describe(backend: Backend, generation: Generation) -> Run:
     plan = backend.plan
-    return {
+    fields = {
         "model": backend.model,
         "revision": plan and plan.revision,
         **(backend.settings.model_dump(include={"base_model", "language_model"}, exclude_none=True) if plan else {}),
@@ -56,3 +54,4 @@ def describe(backend: Backend, generation: Generation) -> dict[str, Any]:
         "version": __version__,
         "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
     }
+    return Run(fields)
