@@ -20,6 +20,7 @@ from models.media.source import Media, Source
 from models.media.windows import Sample, Segment
 from models.tasks.footage import RecordingPart
 from models.tasks.judge import Judgement
+from models.tasks.odds import Calibration
 from models.tasks.scan.finder import Finder
 from models.tasks.scan.windows import PendingWindow
 from tests.support import camera
@@ -98,15 +99,20 @@ def _time_finder(count: int) -> float:
     media = Media(0, Attachment(Path(), ""), "", Source(2, 2, "pyav", times, duration=count))
     part = RecordingPart(media, Recording("", 0, count, 0), 0, count)
     judge: Any = SimpleNamespace(
-        generation=None, ask_index=lambda _: lambda _: True, decide=lambda answer, _: Judgement(0.9, answer["word"])
+        generation=None,
+        question="",
+        calibration=Calibration(),
+        ask_index=lambda _: lambda _: True,
+        decide=lambda answer, _: Judgement(0.9, answer["word"]),
     )
 
     def draw() -> None:
         finder = Finder(judge, set())
-        finder.prepare(part)
         for frame in range(count):
             segment = Segment(False, (Sample(frame, frame, frame + 1),))
-            finder.conclude(PendingWindow(part, segment, [], answers={0: {"word": bool(frame % 2)}}))
+            window = PendingWindow(part, segment, [], answers={0: {"word": bool(frame % 2)}})
+            finder.plan(window)
+            finder.conclude(window)
         assert len(finder.matches()) == count // 2
 
     return min(timeit.repeat(draw, number=1, repeat=5))

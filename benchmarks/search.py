@@ -16,13 +16,13 @@ import numpy as np
 import shardchat
 from benchmarks.find import BELT, BOTTLES, CARS, IN_VIEW, PEOPLE
 from benchmarks.result import CannotRunError, Result
+from models.index.ranking import Span, rank
 from models.index.vectors import PLACE, Moments
 from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks.footage import videos_in
 from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import ScanOptions
-from models.tasks.search.ranking import Span, rank
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Ranked, Search
 from tests.support import camera

@@ -88,7 +88,8 @@ class Rivals:
         own = np.maximum(moments.similarities(self._query), scores[:, self._is_covered].max(1, initial=-1.0))
         rivals = scores[:, self._is_rival]
         holds = ((rivals - own[:, None]) * self._scale <= self._allowed_leads).all(1)
+        nothing = moments.similarities(self._nothing).max(1)
         if self._is_unaided:
-            return np.asarray(holds & (own - rivals.mean(1) >= STANDS_OUT * rivals.std(1).clip(1e-9)))
-        makes_out_nothing = moments.similarities(self._nothing).max(1) > scores.max(1)  # so it has no opinion
-        return np.asarray(holds | makes_out_nothing)
+            stands_out = own - rivals.mean(1) >= STANDS_OUT * rivals.std(1).clip(1e-9)
+            return np.asarray(holds & stands_out & (own > nothing))
+        return np.asarray(holds | (nothing > scores.max(1)))  # where it makes out nothing, the model's word stands

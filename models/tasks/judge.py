@@ -17,17 +17,21 @@ from typing import Any
 from ..conversation import Attachment, Frame, Message, Reply, Request
 from ..errors import UserError
 from ..index.index import Index, IndexModelError
+from ..index.ranking import Span, rank
 from ..index.rivals import Rivals, as_caption
-from ..index.vectors import Array, Moments
+from ..index.vectors import Moments
 from ..media.source import DecodedFrames, Media, Source
 from ..notes import Note, Text
 from ..settings import Generation
 from . import odds
 from .asker import Asker
+from .footage import RecordingPart
 from .pace import TaskProgress
 from .phrases import thing_in
 
 WORD_TOKENS = 8  # enough for a yes in bold, and to tell one from an apology
+KEYED_TOKENS = 4  # the limit in the keys of stored answers. They hold only the first word, so a longer one keeps them
+NEAREST = 3
 INDEX_SCORE = 0.6  # of a frame that only the index has judged
 FAULTS: dict[odds.Fault, Note] = {
     "language": Note("This model cannot judge pictures in the language of the question. Ask in English.", "no_judge"),
@@ -62,12 +66,13 @@ class Judge:
         """`find` is a thing or a question. With an `example`, it is a question about that and a second picture."""
         report(TaskProgress(Text("Trying the model on pictures whose answers are known")))
         self._asker = asker
-        self.index = index
+        self._index = index
         self._find = find
         self.question = odds.question(find)
         if generation.thinking == "on":
             generation = generation.replace(thinking="off")
-        self.generation = generation.replace(temperature=0, max_new_tokens=WORD_TOKENS, seed=None)
+        self.generation = generation.replace(temperature=0, max_new_tokens=KEYED_TOKENS, seed=None)
+        self._for_requests = self.generation.replace(max_new_tokens=WORD_TOKENS)
         self._example = [example.attachment] if example else []
         self.key = (self.generation.model_dump(), example and example.pixels_key)  # all else that an answer depends on
         if example:
@@ -94,7 +99,7 @@ class Judge:
 
     def request(self, picture: Attachment, question: str = "") -> Request:
         message = Message("user", (*self._example, picture, question or self.question))
-        return Request((message,), self.generation, logprobs=odds.ALTERNATIVES)
+        return Request((message,), self._for_requests, logprobs=odds.ALTERNATIVES)
 
     @staticmethod
     def read(reply: Reply) -> dict[str, Any]:
@@ -110,8 +115,8 @@ class Judge:
         thing = thing_in(self._find)
         if thing and (self.calibration.is_weak or is_unaided) and not self._index_error:
             try:
-                self._rivals = self._rivals or Rivals(self.index, thing, is_unaided)
-                moments = moments_of(self.index)
+                self._rivals = self._rivals or Rivals(self._index, thing, is_unaided)
+                moments = moments_of(self._index)
                 agrees = self._rivals.agree(moments)
                 starts = moments.places["start"].tolist()
                 return lambda time: bool(agrees[max(0, bisect.bisect(starts, time) - 1)])
@@ -138,14 +143,18 @@ class Judge:
         """Whether a thing is absent if the model has found it in none of the frames so far."""
         return self.calibration.is_sure and not self._unclear
 
-    def nearest(self, rank: Callable[[Array], list[float]]) -> list[float]:
-        """Has `rank` find the times that are nearest to the thing's embedding. There are none if the index fails."""
-        if not self._index_error:
-            try:
-                return rank(self.index.embed([as_caption(thing_in(self._find) or self._find)])[0])
-            except UserError as error:
-                self._index_error = error
-        return []
+    def nearest(self, parts: list[RecordingPart]) -> list[float]:
+        """The times on the timeline that the index finds likeliest, the best first. There are none if it fails."""
+        if self._index_error or not parts:
+            return []
+        try:
+            [query] = self._index.embed([as_caption(thing_in(self._find) or self._find)])
+            spans = [Span(self._index.of_video(part.in_range), part.start, part.end) for part in parts]
+        except UserError as error:
+            self._index_error = error
+            return []
+        peaks, _ = rank(spans, query, NEAREST)
+        return [parts[peak.span].on_timeline(peak.time) for peak in peaks]
 
     def notes(self) -> list[Note]:
         notes = []

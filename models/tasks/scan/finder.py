@@ -3,11 +3,9 @@
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from ...conversation import Reply, Request
-from ...index.vectors import Array
 from ...media import frames
 from ...notes import Note
 from ...utils.units import format_time
@@ -17,7 +15,6 @@ from .timeline import Match, Timeline
 from .windows import PendingWindow, Query, Strategy
 
 NOTED_TIMES = 50
-NEAREST = 3
 
 
 class Detection(NamedTuple):
@@ -38,10 +35,10 @@ class Finder(Strategy):
         self._found: list[Detection] = []
         self._overruled: list[Detection] = []
 
-    def prepare(self, part: RecordingPart) -> None:
-        self._index_agrees[part] = self._judge.ask_index(lambda index: index.of_video(part.in_range))
-
     def plan(self, window: PendingWindow) -> list[Query]:
+        part = window.part
+        if part not in self._index_agrees:
+            self._index_agrees[part] = self._judge.ask_index(lambda index: index.of_video(part.in_range))
         samples = window.segment.samples
         if self._judge.calibration.fault:  # only the window's thumbnail is wanted, which comes with a request
             samples = (samples[len(samples) // 2],)
@@ -75,7 +72,7 @@ class Finder(Strategy):
         judge = self._judge
         if not timeline.matches and not judge.shows_absence:
             timeline.inconclusive = True
-            timeline.nearest = judge.nearest(self._nearest)
+            timeline.nearest = judge.nearest(list(self._index_agrees))
         notes = judge.notes()
         if timeline.inconclusive and not judge.calibration.fault:
             note = Note(
@@ -99,19 +96,6 @@ class Finder(Strategy):
             )
             notes.append(note)
         return notes
-
-    def _nearest(self, query: Array) -> list[float]:
-        """The times on the timeline that fit the words best, the best first. No two are neighbours."""
-        peaks: list[tuple[float, float]] = []
-        for part in self._index_agrees:
-            moments = self._judge.index.of_video(part.in_range)
-            moments = moments[moments.number_at(part.start) : moments.number_at(part.end - 1e-3) + 1]
-            scores = moments.similarities(query)
-            beside = np.pad(scores, 1, constant_values=-np.inf)
-            is_peak = (scores > beside[:-2]) & (scores >= beside[2:])
-            times = moments.places["time"][is_peak].clip(part.start, part.end).tolist()
-            peaks += zip(scores[is_peak].tolist(), map(part.on_timeline, times), strict=True)
-        return [time for _, time in sorted(peaks, reverse=True)[:NEAREST]]
 
 
 def _joined(detections: list[Detection], breaks: Container[float]) -> list[Detection]:

@@ -56,9 +56,6 @@ class Strategy(ABC):
 
     generation: Generation
 
-    def prepare(self, part: RecordingPart) -> None:  # noqa: B027
-        """Is called before the first of a file's windows is planned."""
-
     @abstractmethod
     def plan(self, window: PendingWindow) -> list[Query]: ...
 
@@ -132,10 +129,8 @@ class WindowQueue:
         for part in self._parts:
             try:
                 if part not in self._windows:
-                    windows = self._divide(part)
-                    self._strategy.prepare(part)
-                    self._windows[part] = windows
-                    self._frames += sum(len(window.segment.samples) for window in windows)
+                    self._windows[part] = self._divide(part)
+                    self._frames += sum(len(window.segment.samples) for window in self._windows[part])
                     self._seconds += part.end - part.start
                 if wanted := self._unanswered(part):
                     yield from self._with_frames(part, wanted)

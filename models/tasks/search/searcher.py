@@ -8,6 +8,7 @@ from typing import Any
 from ...conversation import Attachment, Progress, Request, Sender
 from ...errors import UserError
 from ...index.index import IndexModelError
+from ...index.ranking import Peak, Span, rank
 from ...index.rivals import as_caption
 from ...index.vectors import Array, Moments
 from ...media import frames
@@ -26,7 +27,6 @@ from ..pace import Pace
 from ..phrases import is_open_question
 from ..task import Task
 from .indexed import forget_deleted, remembering
-from .ranking import Peak, Span, rank
 from .results import Findings, SearchOptions, SearchResult
 
 SAME_THING = "Does the second image show the same kind of thing as the first?"

@@ -171,6 +171,23 @@ def test_the_rivals_are_the_categories_of_coco():
     assert [name for name in Weights.COCO_V1.meta["categories"][1:] if name != "N/A"] == rivals.NAMES
 
 
+def index_agrees(thing, logits, is_unaided=False):
+    """Judges a frame that is like each text by so many logits."""
+    axes = {}
+
+    def embed(texts):
+        """Each text has an axis of its own, and a pear is a little like an apple."""
+        vectors = np.eye(100)[[axes.setdefault(text, len(axes)) for text in texts]]
+        return vectors + 0.01 * embed([rivals.as_caption("an apple")]) if "pear" in texts[0] else vectors
+
+    def moments(vectors):
+        return Moments.of(np.zeros(len(vectors), PLACE), vectors)
+
+    index = SimpleNamespace(embed=embed, embed_known=lambda texts: moments(embed(texts)), scale=100)
+    frame = sum(embed([rivals.as_caption(text)]) * logit / 100 for text, logit in logits.items())
+    return rivals.Rivals(index, thing, is_unaided).agree(moments(frame))[0]
+
+
 @pytest.mark.parametrize(
     ("thing", "logits", "agrees"),
     [
@@ -184,19 +201,12 @@ def test_the_rivals_are_the_categories_of_coco():
     ids=["alone", "one of its kind leads", "beside another", "far behind another", "a general word", "in the dark"],
 )
 def test_the_index_agrees_where_a_thing_holds_its_own_against_its_rivals(thing, logits, agrees):
-    axes = {}
+    assert index_agrees(thing, logits) == agrees
 
-    def embed(texts):
-        """Each text has an axis of its own, and a pear is a little like an apple."""
-        vectors = np.eye(100)[[axes.setdefault(text, len(axes)) for text in texts]]
-        return vectors + 0.01 * embed([rivals.as_caption("an apple")]) if "pear" in texts[0] else vectors
 
-    def moments(vectors):
-        return Moments.of(np.zeros(len(vectors), PLACE), vectors)
-
-    index = SimpleNamespace(embed=embed, embed_known=lambda texts: moments(embed(texts)), scale=100)
-    frame = sum(embed([rivals.as_caption(text)]) * logit / 100 for text, logit in logits.items())
-    assert rivals.Rivals(index, thing, is_unaided=False).agree(moments(frame)).tolist() == [agrees]
+def test_the_index_alone_finds_nothing_in_an_empty_scene():
+    assert index_agrees("a car", {"a car": 6, "a plain background": 3}, is_unaided=True)
+    assert not index_agrees("a car", {"a car": 3, "a plain background": 6}, is_unaided=True)
 
 
 def alike(_, pictures):

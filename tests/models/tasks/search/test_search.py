@@ -13,9 +13,9 @@ from shardchat.models.media.loader import MediaLoader
 
 import shardchat
 from models.index.embedder import Embedder
+from models.index.ranking import Span, rank
 from models.index.vectors import PLACE, Moments
 from models.serving.manager import make_backend
-from models.tasks.search.ranking import Span, rank
 from models.utils.cache import Cache
 from tests.support import index_model, program
 from tests.support.program import until

@@ -1,11 +1,11 @@
-"""Makes results of the moments' similarities to a query. It is arithmetic, and opens nothing."""
+"""Finds the moments that are most like a query. It is arithmetic, and opens nothing."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...index.vectors import Array, Moments
+from .vectors import Array, Moments
 
 NEAR_SHARE = 0.35  # of a peak's height above the median, by which a neighbour may be lower and still belong to it
 CANDIDATES = 64  # the best moments that are sorted at first, for each result that is wanted
