@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..conversation import Attachment, Frame, Message, Reply, Request
+from ..conversation import Attachment, Frame, Message, Request
 from ..errors import UserError
 from ..index.index import Index, IndexModelError
 from ..index.ranking import Span, rank
@@ -22,6 +22,7 @@ from ..index.rivals import Rivals, as_caption
 from ..index.vectors import Moments
 from ..media.source import DecodedFrames, Media, Source
 from ..notes import Note, Text
+from ..results import Reply
 from ..settings import Generation
 from . import odds
 from .asker import Asker

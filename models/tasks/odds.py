@@ -15,7 +15,7 @@ from typing import Literal
 
 from PIL import Image, ImageDraw
 
-from ..conversation import Reply
+from ..results import Reply
 from .phrases import ENGLISH, is_question, is_undecided, language_of, yes_or_no
 
 ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from ...conversation import Reply, Request
+from ...conversation import Request
 from ...media import frames
 from ...notes import Note
+from ...results import Reply
 from ...utils.units import format_time
 from ..footage import RecordingPart
 from ..judge import Judge

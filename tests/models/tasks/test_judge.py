@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 import shardchat
-from models.conversation import Reply, TokenLogprob
 from models.index import rivals
 from models.index.vectors import PLACE, Moments
+from models.results import Reply, TokenLogprob
 from models.serving.manager import make_backend
 from models.tasks import odds, phrases
 from models.tasks.phrases import ENGLISH, language_of
@@ -35,7 +35,7 @@ def test_only_a_whole_yes_or_no_is_a_verdict(answers, meaning):
 @pytest.mark.parametrize("text", ["对不起，我无法判断", "对于这张图"])
 def test_the_odds_of_a_token_that_begins_another_word_do_not_count(text):
     first = TokenLogprob("对", -0.1, (TokenLogprob("否", -5),))
-    assert odds.Verdict.of(Reply(text, logprobs=[first])) == odds.Verdict(None, None)
+    assert odds.Verdict.of(Reply(text=text, logprobs=[first])) == odds.Verdict(None, None)
 
 
 def test_a_name_that_begins_as_a_question_does_is_a_thing():

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardchat
-from models.conversation import Reply, TokenLogprob
 from models.media.loader import MediaLoader
 from models.media.windows import Divider
+from models.results import Reply, TokenLogprob
 from models.tasks import odds
 from models.tasks.asker import Asker
 from tests.support import camera, clips
@@ -198,9 +198,9 @@ def test_the_odds_are_those_of_the_first_word():
     def token(text, **others):
         return TokenLogprob(text, -0.1, tuple(TokenLogprob(other, value) for other, value in others.items()))
 
-    bold = Reply("**No**", logprobs=[token("**", Yes=-9), token("No", Yes=-3.1, Nothing=-1)])
+    bold = Reply(text="**No**", logprobs=[token("**", Yes=-9), token("No", Yes=-3.1, Nothing=-1)])
     assert odds.Verdict.of(bold) == odds.Verdict(pytest.approx(-3), False)
-    assert odds.Verdict.of(Reply("是的")).word and odds.Verdict.of(Reply("Nothing is")).word is None
+    assert odds.Verdict.of(Reply(text="是的")).word and odds.Verdict.of(Reply(text="Nothing is")).word is None
 
 
 @pytest.mark.parametrize(("no", "yes"), [(-9, 8), (-3.5, -1), (0.3, 4)], ids=["sure", "says no", "says yes"])
