@@ -23,7 +23,7 @@ from models.checkpoints.checkpoint import Checkpoint
 from models.conversation import Attachment
 from models.families import family_of
 from models.media.decode import pixels, video
-from models.media.decode.cutter import Cutter
+from models.media.decode.pixels import Cutter
 from models.media.fit.budget import spread
 from models.media.loader import MediaLoader
 from models.media.source import View

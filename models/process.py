@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import io
+import math
 import operator
 import os
 import pickle
@@ -38,6 +39,7 @@ ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 RESULTS_AHEAD = 2  # of those that the parent has taken. A pipe alone would hold thousands of small ones
 START_SECONDS = 60  # a new process may be slow to start on a busy machine, which is no hang
 POLL_SECONDS = 0.1  # between two checks for a cancellation
+HEARTBEAT_SECONDS = 0.25
 ENDING_SECONDS = 0.2  # within which a call ends once its last result has been taken
 GRACE_SECONDS = 5  # that a helper has to end by itself after its parent has hung up
 IDLE_SHARE = 0.01  # of a core. A process that uses less is waiting for something other than its turn
@@ -378,22 +380,32 @@ class _Server:
 
 
 _server: _Server
+_next_heartbeat = math.inf  # none is ever due outside a helper
 
 
 def serve() -> None:
     """Answers the parent's calls, as the main function of every helper."""
-    global _server
+    global _server, _next_heartbeat
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     # So is a SIGTERM to the whole group. Unlike SIG_IGN, a handler is not passed on to the programs that a helper runs.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.siginterrupt(signal.SIGTERM, False)
     _server = _Server()
+    _next_heartbeat = 0.0
     _server.run(*sys.argv[1:])
 
 
 def report_to_parent(report: object) -> None:
     """Sends a report, from any of a helper's threads. Each one also shows that the helper has not hung."""
     _server.send("report", report)
+
+
+def heartbeat() -> None:
+    """Shows that a long pass with nothing else to send has not hung. It is cheap enough to call for each packet."""
+    global _next_heartbeat
+    if time.monotonic() >= _next_heartbeat:
+        _next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+        report_to_parent(None)
 
 
 def on_hangup(stop: Callable[[], object]) -> None:

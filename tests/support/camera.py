@@ -58,10 +58,10 @@ def film(path, seconds, events=(), size=(320, 180), rate=5, noise=5, clock=0.06,
 
 
 def changes_in(path):
-    source = video.probe(path, 1e6, lambda: None)
+    source = video.probe(path, 1e6)
     frames, size = (
         change.samples(source.times, range(len(source.times))),
         change.small_size(source.width, source.height),
     )
-    blocks = change.find(frames, pixels.read_small(path, source, frames, size, lambda: None))
+    blocks = change.find(frames, pixels.read_small(path, source, frames, size))
     return [source.times[frame] for _, found in blocks for frame in found]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,28 +10,30 @@ import numpy as np
 import psutil
 from PIL import Image, ImageOps
 
-from ...process import report_to_parent
 from ...utils.units import GIB
-from ..source import Excerpt, Page, Source, Subtitles, Tracks
+from ..source import Excerpt, Page, Source
 from . import change, excerpt, pdf, pictures, pixels, sound, subtitles, tracks, video
-from .cutter import Cutter
+from .pixels import Cutter
 
 MEMORY_CAP = 4 * GIB  # beyond what the process starts with: three copies of the largest picture
 
 
 class Decoder:
+    """The tasks that `MediaLoader` may name."""
+
     def __init__(self) -> None:
-        self.last_heartbeat = 0.0
         _cap_memory()
 
-    def alive(self) -> None:
-        """Tells slow from stuck, in a long pass that has nothing else to send."""
-        if time.monotonic() - self.last_heartbeat > 0.25:
-            self.last_heartbeat = time.monotonic()
-            report_to_parent(None)
+    pdf_texts = staticmethod(pdf.texts)
+    origin = staticmethod(video.origin)
+    tracks = staticmethod(tracks.probe)
+    is_audible = staticmethod(sound.is_audible)
+    sound = staticmethod(sound.read)
+    subtitle_track = staticmethod(subtitles.read_track)
+    subtitle_file = staticmethod(subtitles.read_file)
 
     def probe(self, path: Path, longest: float, track: int | None) -> Source:
-        return pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, self.alive, track)
+        return pictures.probe(path) or pdf.probe(path) or video.probe(path, longest, track)
 
     def check_is_media(self, path: Path) -> bool:
         return (pictures.probe(path) or pdf.probe(path) or video.origin(path)) is not None
@@ -44,27 +45,6 @@ class Decoder:
 
     def pdf_pages(self, path: Path, numbers: list[int]) -> tuple[Page, ...]:
         return tuple(pdf.pages(path, numbers))
-
-    def pdf_texts(self, path: Path, numbers: list[int]) -> Iterator[str]:
-        return pdf.texts(path, numbers)
-
-    def origin(self, path: Path) -> float:
-        return video.origin(path)
-
-    def tracks(self, path: Path) -> Tracks:
-        return tracks.probe(path)
-
-    def is_audible(self, path: Path, track: int, start: float, end: float) -> bool:
-        return sound.is_audible(path, start, end, self.alive, track)
-
-    def sound(self, path: Path, track: int, spans: list[tuple[float, float]]) -> Iterator[bytes]:
-        return sound.read(path, spans, self.alive, track)
-
-    def subtitle_track(self, path: Path, track: int) -> Subtitles:
-        return subtitles.read_track(path, track, self.alive)
-
-    def subtitle_file(self, path: Path) -> Subtitles:
-        return subtitles.read_file(path)
 
     def frames(
         self, path: Path, source: Source, frames: list[int], size: tuple[int, int], reader: str
@@ -78,11 +58,11 @@ class Decoder:
         elif reader == "decord" and source.is_srgb and not source.other_tracks and not video.is_interlaced(path):
             found = pixels.read_with_decord(path, source, frames)
         else:
-            return pixels.read(path, cutter, frames, self.alive)
+            return pixels.read(path, cutter, frames)
         return map(cutter.cut, found)
 
     def excerpt(self, path: Path, pieces: list[Excerpt], target: Path) -> Path:
-        """The pieces one after another, all in the size of the first."""
+        """Writes the pieces one after another, all in the size of the first."""
         size, times, at = excerpt.size(pieces[0].source), list[float](), 0.0
         chosen = [excerpt.frames(piece) for piece in pieces]
         for piece, frames in zip(pieces, chosen, strict=True):
@@ -90,7 +70,7 @@ class Decoder:
             at += piece.end - piece.start
         pairs = zip(pieces, chosen, strict=True)
         shown = (one for piece, frames in pairs for one in self.frames(piece.path, piece.source, frames, size, "pyav"))
-        excerpt.write(target, shown, [*times, at], excerpt.read_sound(pieces, self.alive), self.alive)
+        excerpt.write(target, shown, [*times, at], excerpt.read_sound(pieces))
         return target
 
     def pictures(self, paths: list[Path], video: Source, size: tuple[int, int]) -> Iterator[Image.Image]:
@@ -115,7 +95,7 @@ class Decoder:
         if source.reader == "pillow":
             small = (cutter.cut(one, box) for one in pictures.read(path, cutter.original, frames, cutter.whole_size))
             return (np.array(picture.convert("YCbCr").split()) for picture in small)
-        copies = pixels.read_small(path, cutter.original, frames, cutter.whole_size, self.alive)
+        copies = pixels.read_small(path, cutter.original, frames, cutter.whole_size)
         if source.cutout:
             return (np.array([cutter.cut(Image.fromarray(plane), box) for plane in planes]) for planes in copies)
         return copies

@@ -6,7 +6,7 @@ It is encoded anew, since a copy could begin only at a keyframe, and would keep 
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from ... import limits
+from ...process import heartbeat
 from ..selection import ROUNDING, frame_at
 from ..source import CLIP_MARK, Excerpt, Source, Track, UnreadableError, shrink
 from . import sound, tracks
@@ -38,19 +39,19 @@ def size(source: Source) -> tuple[int, int]:
     return max(2, width - width % 2), max(2, height - height % 2)  # H.264 needs even sizes
 
 
-def read_sound(pieces: list[Excerpt], alive: Callable[[], None]) -> np.ndarray | None:
-    """[1, samples of both channels in turn], or None if all the pieces are silent."""
+def read_sound(pieces: list[Excerpt]) -> np.ndarray | None:
+    """Returns [1, samples of both channels in turn], or None if all the pieces are silent."""
     held: list[sound.Block] = []
     written = 0
     for piece in pieces:
         first, last = round(piece.start * RATE), round(piece.end * RATE)
-        held.append((written, np.frombuffer(_samples(piece, first, last, alive), np.int16)))
+        held.append((written, np.frombuffer(_samples(piece, first, last), np.int16)))
         written += CHANNELS * (last - first)
     samples = any(len(one) for _, one in held) and sound.assemble(held, 0, written)
     return np.frombuffer(samples, np.int16)[None] if samples else None
 
 
-def _samples(piece: Excerpt, first: int, last: int, alive: Callable[[], None]) -> bytes:
+def _samples(piece: Excerpt, first: int, last: int) -> bytes:
     """A clip has one track, so those that belong together are mixed."""
     heard: list[Track] = []
     mix = np.zeros(CHANNELS * (last - first), np.int32)
@@ -58,7 +59,7 @@ def _samples(piece: Excerpt, first: int, last: int, alive: Callable[[], None]) -
         if heard and not track.goes_with(heard[0]):
             continue
         try:
-            samples = _track_samples(piece, track, first, last, alive)
+            samples = _track_samples(piece, track, first, last)
         except UnreadableError:
             if not heard:
                 raise
@@ -70,22 +71,16 @@ def _samples(piece: Excerpt, first: int, last: int, alive: Callable[[], None]) -
     return (mix * (LOUDEST / max(LOUDEST, peak))).astype(np.int16).tobytes() if heard else b""
 
 
-def _track_samples(piece: Excerpt, track: Track, first: int, last: int, alive: Callable[[], None]) -> bytes:
+def _track_samples(piece: Excerpt, track: Track, first: int, last: int) -> bytes:
     lead_in = piece.start - sound.LEAD_IN
-    blocks = sound.read_blocks(piece.path, track.number, lambda time: time > lead_in, alive, RATE, "stereo")
+    blocks = sound.read_blocks(piece.path, track.number, lambda time: time > lead_in, RATE, "stereo")
     with contextlib.closing(blocks):
         held = [(CHANNELS * at, samples) for at, samples in itertools.takewhile(lambda block: block[0] < last, blocks)]
     return sound.assemble(held, CHANNELS * first, CHANNELS * last)
 
 
-def write(
-    target: Path,
-    pictures: Iterator[Image.Image],
-    times: list[float],
-    samples: np.ndarray | None,
-    alive: Callable[[], None],
-) -> None:
-    """`times` has each picture's, and then the end."""
+def write(target: Path, pictures: Iterator[Image.Image], times: list[float], samples: np.ndarray | None) -> None:
+    """Writes the MP4. `times` has each picture's time, and then that of the end."""
     stamps = list(itertools.accumulate([0, *(round(time / TICK) for time in times[1:])], lambda a, b: max(a + 1, b)))
     durations = {stamp: following - stamp for stamp, following in itertools.pairwise(stamps)}
     first = next(pictures)
@@ -101,7 +96,7 @@ def write(
 
         written = 0
         for stamp, picture in zip(durations, itertools.chain([first], pictures), strict=True):
-            alive()
+            heartbeat()
             frame = av.VideoFrame.from_image(picture).reformat(
                 format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
             )

@@ -44,8 +44,9 @@ class Group:
 
 
 class Codec:
-    def __init__(self, stream: Any, source: Source, alive: Callable[[], None]) -> None:
-        self._stream, self._source, self._alive = stream, source, alive
+    def __init__(self, stream: Any, source: Source) -> None:
+        self._stream = stream
+        self._source = source
         self._stated, self._coded = stream.sample_aspect_ratio, stream.codec_context.sample_aspect_ratio
         self._can_skip = _can_skip(stream.codec_context)
 
@@ -79,7 +80,6 @@ class Codec:
         """Passes over the packets before the next frame's keyframe. With `wanted`, only what those need is decoded."""
         context, skipped = self._stream.codec_context, False
         for number, packet in packets:
-            self._alive()
             if number < self._source.entries[next_frame()]:
                 skipped = True
                 continue
@@ -106,38 +106,34 @@ class Codec:
         return video.deinterlace(frame) if video.is_interlaced_frame(frame, self._stream) else frame, pixel_aspect
 
 
-def decode(
-    path: Path, source: Source, frames: list[int], convert: Convert[T], size: tuple[int, int], alive: Callable[[], None]
-) -> Iterator[T]:
+def decode(path: Path, source: Source, frames: list[int], convert: Convert[T], size: tuple[int, int]) -> Iterator[T]:
     """Yields what `convert` makes of each of the frames, which is a picture of about `size`. Any thread may call it."""
     done = 0
     if frames and source.reader == "pyav":
         with contextlib.suppress(MissedFrameError):
-            for result in _exactly(path, source, frames, convert, size, alive):
+            for result in _exactly(path, source, frames, convert, size):
                 yield result
                 done += 1
     if done < len(frames):
         with video.open_video(path, source.track) as (container, stream):
-            yield from Codec(stream, source, alive).nearest(_numbered(container, stream, alive), frames[done:], convert)
+            yield from Codec(stream, source).nearest(_numbered(container, stream), frames[done:], convert)
 
 
-def _exactly(
-    path: Path, source: Source, frames: list[int], convert: Convert[T], size: tuple[int, int], alive: Callable[[], None]
-) -> Iterator[T]:
+def _exactly(path: Path, source: Source, frames: list[int], convert: Convert[T], size: tuple[int, int]) -> Iterator[T]:
     by_entry = ((entry, list(own)) for entry, own in itertools.groupby(frames, source.entries.__getitem__))
     groups = [Group(entry, own, set(own)) for entry, own in by_entry]
     count = codec_count(source, groups, size, path.stat().st_size)
     with contextlib.ExitStack() as stack:
         container, stream = stack.enter_context(video.open_video(path, source.track))
-        packets = _numbered(container, stream, alive)
+        packets = _numbered(container, stream)
         if count == 1:
-            yield from Codec(stream, source, alive).exact(packets, frames, convert)
+            yield from Codec(stream, source).exact(packets, frames, convert)
             return
         idle: queue.SimpleQueue[Codec] = queue.SimpleQueue()
         for number in range(count):
             own = stack.enter_context(video.open_video(path, source.track))[1] if number else stream
             own.codec_context.thread_count = math.ceil(min(CORES, MOST_THREADS) / count)
-            idle.put(Codec(own, source, alive))
+            idle.put(Codec(own, source))
 
         def work(group: Group) -> Iterator[T]:
             codec = idle.get()
@@ -158,10 +154,9 @@ def codec_count(source: Source, groups: list[Group], size: tuple[int, int], file
     return max(1, min(CORES, MOST_CODECS, sum(lengths) // max(lengths), int(MEMORY / each)))
 
 
-def _numbered(container: Any, stream: Any, alive: Callable[[], None]) -> Packets:
-    clock = video.clock_of(container, stream)
+def _numbered(container: Any, stream: Any) -> Packets:
+    clock = video.timestamp_repair(container, stream)
     for number, packet in enumerate(video.packets(container, stream)):
-        alive()
         clock.restamp(packet)
         yield number, packet
 
@@ -188,13 +183,13 @@ def _filled(groups: list[Group], packets: Packets, source: Source, stream: Any) 
     raise MissedFrameError
 
 
-def _in_threads(jobs: Iterable[Iterator[T]], count: int) -> Iterator[T]:
-    """Yields each job's results in turn, as they come. Only a few jobs are run ahead, so a pause stops the threads."""
+def _in_threads(iterators: Iterable[Iterator[T]], count: int) -> Iterator[T]:
+    """Yields each iterator's results in turn, as they come. Only a few are run ahead, so a pause stops the threads."""
     started: collections.deque[Iterator[T]] = collections.deque()
     pool = ThreadPoolExecutor(count)
     try:
-        for job in jobs:
-            started.append(_start(pool, job))
+        for results in iterators:
+            started.append(_start(pool, results))
             if len(started) >= GROUPS_AHEAD * count:
                 yield from started.popleft()
         for results in started:
@@ -203,11 +198,11 @@ def _in_threads(jobs: Iterable[Iterator[T]], count: int) -> Iterator[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def _start(pool: ThreadPoolExecutor, job: Iterator[T]) -> Iterator[T]:
+def _start(pool: ThreadPoolExecutor, iterator: Iterator[T]) -> Iterator[T]:
     results: queue.SimpleQueue[T | Future[None]] = queue.SimpleQueue()
 
     def run() -> None:
-        for result in job:
+        for result in iterator:
             results.put(result)
 
     def take() -> Iterator[T]:

@@ -1,7 +1,8 @@
-"""A video's frames as upright pictures of the size that is wanted. Runs in the decoder process."""
+"""Makes upright pictures of the size and the crop that are wanted. Runs in the decoder process."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,38 @@ from PIL import Image, ImageOps
 from ..source import Source, UnreadableError
 from . import groups
 from .colour import Space, to_rgb
-from .cutter import Cutter
 from .metadata import SIDEWAYS
 from .video import side_data, turn_of
 
 SAME_SHAPE = 0.02  # two aspect ratios within this share of each other
 SMALL_FRAME = 640 * 480  # up to so many pixels, a full-size copy costs little, and Pillow resizes it as stock does
+
+
+class Cutter:
+    """Makes pictures of `size` from whole ones.
+
+    A reader may shrink as it decodes, so it is given `whole_size`, at which the crop still has all that it needs.
+    """
+
+    def __init__(self, source: Source, size: tuple[int, int]) -> None:
+        self.original, self.size, self.whole_size = source.original, size, size
+        self.crop, self._frame = (source.cutout.crop, source.cutout.frame) if source.cutout else (None, None)
+        if crop := self.crop:
+            scale = min(1, max(size[0] / crop.width, size[1] / crop.height))
+            self.whole_size = math.ceil(self.original.width * scale), math.ceil(self.original.height * scale)
+
+    def frames(self, wanted: list[int]) -> list[int]:
+        return wanted if self._frame is None else [self._frame]
+
+    def cut(self, whole: Image.Image, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Image.Image:
+        """`whole` is upright, and may have been shrunk or have pixels that are not square."""
+        if not (crop := self.crop):
+            return whole.resize(self.size, resample, reducing_gap=4)
+        left, right = (x * whole.width / self.original.width for x in (crop.x, crop.x + crop.width))
+        top, bottom = (y * whole.height / self.original.height for y in (crop.y, crop.y + crop.height))
+        x, y = math.floor(left), math.floor(top)
+        part = whole.crop((x, y, math.ceil(right), math.ceil(bottom)))  # so that nothing around it blends in
+        return part.resize(self.size, resample, (left - x, top - y, right - x, bottom - y), reducing_gap=4)
 
 
 class Scaler(threading.local):
@@ -46,8 +73,8 @@ class Scaler(threading.local):
         return self.array(frame, size, layout, Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT)
 
 
-def read(path: Path, cutter: Cutter, frames: list[int], alive: Callable[[], None]) -> Iterator[Image.Image]:
-    return groups.decode(path, cutter.original, frames, converter(cutter), cutter.size, alive)
+def read(path: Path, cutter: Cutter, frames: list[int]) -> Iterator[Image.Image]:
+    return groups.decode(path, cutter.original, frames, converter(cutter), cutter.size)
 
 
 def converter(cutter: Cutter) -> groups.Convert[Image.Image]:
@@ -55,10 +82,8 @@ def converter(cutter: Cutter) -> groups.Convert[Image.Image]:
     return lambda frame, pixel_aspect: cutter.cut(_picture(frame, pixel_aspect, cutter, scaler))
 
 
-def read_small(
-    path: Path, source: Source, frames: list[int], size: tuple[int, int], alive: Callable[[], None]
-) -> Iterator[Any]:
-    """Upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
+def read_small(path: Path, source: Source, frames: list[int], size: tuple[int, int]) -> Iterator[Any]:
+    """Yields upright arrays of Y, Cb and Cr, [3, height, width], averaged straight from what the codec gives."""
     scaler = Scaler()
 
     def convert(frame: Any, _: float) -> Any:
@@ -66,11 +91,11 @@ def read_small(
         planes = scaler.array(frame, size[::-1] if turn in SIDEWAYS else size, "yuv444p", Interpolation.AREA)
         return planes if turn is None else np.array([Image.fromarray(plane).transpose(turn) for plane in planes])
 
-    return groups.decode(path, source, frames, convert, size, alive)
+    return groups.decode(path, source, frames, convert, size)
 
 
 def _picture(frame: Any, pixel_aspect: float, cutter: Cutter, scaler: Scaler) -> Image.Image:
-    """Upright and in sRGB. A frame of another shape than the first gets black bars, and is not stretched."""
+    """Turns a frame upright and into sRGB. One of another shape than the first gets black bars."""
     source, turn = cutter.original, turn_of(frame)
     shape, size = frame.width * pixel_aspect / frame.height, cutter.whole_size
     if turn in SIDEWAYS:

@@ -19,9 +19,9 @@ FADE, INVERTED = 0.95, 3  # the difference is heard while it has so many times t
 Block = tuple[int, np.ndarray]  # the number of its first sample, and the samples
 
 
-def is_audible(path: Path, start: float, end: float, alive: Callable[[], None], track: int = 0) -> bool:
-    """It stops at the first sound."""
-    with contextlib.closing(read_blocks(path, track, lambda time: time > start - LEAD_IN, alive)) as blocks:
+def is_audible(path: Path, track: int, start: float, end: float) -> bool:
+    """Whether a range has any sound. Reading stops at the first."""
+    with contextlib.closing(read_blocks(path, track, lambda time: time > start - LEAD_IN)) as blocks:
         for position, samples in blocks:
             if position >= end * SAMPLE_RATE:
                 break
@@ -30,12 +30,12 @@ def is_audible(path: Path, start: float, end: float, alive: Callable[[], None], 
     return False
 
 
-def read(path: Path, spans: list[tuple[float, float]], alive: Callable[[], None], track: int = 0) -> Iterator[bytes]:
+def read(path: Path, track: int, spans: list[tuple[float, float]]) -> Iterator[bytes]:
     """The samples of each span, or none if it is silent. The spans are in order, and may overlap."""
     waiting = deque((round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)) for start, end in spans)
     held: list[Block] = []
     with contextlib.closing(
-        read_blocks(path, track, lambda time: time > waiting[0][0] / SAMPLE_RATE - LEAD_IN, alive)
+        read_blocks(path, track, lambda time: time > waiting[0][0] / SAMPLE_RATE - LEAD_IN)
     ) as blocks:
         for position, samples in blocks:
             while position >= waiting[0][1]:
@@ -76,16 +76,11 @@ class Mixer:
 
 
 def read_blocks(
-    path: Path,
-    track: int,
-    is_wanted: Callable[[float], bool],
-    alive: Callable[[], None],
-    rate: int = SAMPLE_RATE,
-    layout: str = "mono",
+    path: Path, track: int, is_wanted: Callable[[float], bool], rate: int = SAMPLE_RATE, layout: str = "mono"
 ) -> Generator[Block, None, None]:
     """The channels' samples alternate."""
     position, form, tried, mixer = 0, None, 0, Mixer()
-    for time, packet in tracks.timed_packets(path, "audio", track, alive):
+    for time, packet in tracks.timed_packets(path, "audio", track):
         if packet.stream.codec_context is None:
             raise UnreadableError("there is no decoder for its sound")
         if not is_wanted(time):

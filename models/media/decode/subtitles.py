@@ -3,7 +3,7 @@
 import html
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ READING = re.compile(
 ROLL_GAP = 0.05  # seconds; a caption that rolls up follows on within this
 
 
-def read_track(path: Path, track: int, alive: Callable[[], None]) -> Subtitles:
-    return _unless_telemetry(_cues(tracks.timed_packets(path, "subtitles", track, alive)), "")
+def read_track(path: Path, track: int) -> Subtitles:
+    return _unless_telemetry(_cues(tracks.timed_packets(path, "subtitles", track)), "")
 
 
 def read_file(path: Path) -> Subtitles:
@@ -39,9 +39,8 @@ def read_file(path: Path) -> Subtitles:
             "it is {size}, and the limit is {limit}", size=format_size(size), limit=format_size(limits.SUBTITLE_BYTES)
         )
     saved = path.read_bytes()
-    if not (
-        encoding := chardet.detect(saved, max_bytes=limits.SUBTITLE_BYTES, include_encodings=ENCODINGS)["encoding"]
-    ):
+    encoding = chardet.detect(saved, max_bytes=limits.SUBTITLE_BYTES, include_encodings=ENCODINGS)["encoding"]
+    if not encoding:
         raise UnreadableError("it is not text in a known encoding; save it as UTF-8")
     if has_seal(text := saved.decode(encoding, "replace")):
         raise UnreadableError("it holds a scan's descriptions, which are not speech")

@@ -1,7 +1,7 @@
 """A video's sound and subtitle tracks, on the clock of its frames. Runs in the decoder process."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def _preferred(streams: list[Any], of_their_kind: tuple[Any, ...], extra: Dispos
     )
 
 
-def timed_packets(path: Path, kind: str, number: int, alive: Callable[[], None]) -> Iterator[tuple[float, Any]]:
+def timed_packets(path: Path, kind: str, number: int) -> Iterator[tuple[float, Any]]:
     """The packets of one of the `audio` or `subtitles` tracks, each with its time from the first frame.
 
     Where the file's clock breaks, the track breaks a little before or after the frames. Meanwhile it runs straight on.
@@ -67,11 +67,10 @@ def timed_packets(path: Path, kind: str, number: int, alive: Callable[[], None])
     origin = video.origin(path)
     with video.open_video(path) as (container, picture):
         [track] = container.streams.get({kind: number})
-        clock = video.clock_of(container, picture)
+        clock = video.timestamp_repair(container, picture)
         offset = frames_offset = -origin  # from the file's clock to ours
         frames_time, expected = 0.0, None
         for packet in video.packets(container, picture, track):
-            alive()
             stamp = None if packet.pts is None else float(packet.pts * packet.time_base)
             if packet.stream.index == picture.index:
                 if stamp is not None:

@@ -6,9 +6,10 @@ over the packets gives every frame's true time, and groups.py then decodes only 
 
 import bisect
 import contextlib
+import itertools
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -19,6 +20,7 @@ from av.sidedata.sidedata import SideDataContainer
 from PIL import Image
 
 from ... import limits
+from ...process import heartbeat
 from ...utils.units import format_time
 from ..footage import start_time
 from ..source import Source, UnreadableError
@@ -78,41 +80,47 @@ def _video_tracks(container: Any) -> list[Any]:
 
 def packets(container: Any, *streams: Any) -> Iterator[Any]:
     with contextlib.suppress(av.FFmpegError):  # a file that is cut off ends here
-        yield from (packet for packet in container.demux(*streams) if packet.size)
+        for packet in container.demux(*streams):
+            heartbeat()
+            if packet.size:
+                yield packet
 
 
 def decode_packet(stream: Any, packet: Any) -> list[Any]:
+    heartbeat()
     try:
         return list(stream.codec_context.decode(packet))
     except av.FFmpegError:  # one damaged packet is no reason to lose the rest
         return []
 
 
-def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
-    for packet in packets(container, stream):
-        yield from decode_packet(stream, packet)
-    yield from decode_packet(stream, None)
+def _first_frame(container: Any, stream: Any) -> Any:
+    """Returns None if no frame can be decoded."""
+    for packet in itertools.chain(packets(container, stream), [None]):
+        if frames := decode_packet(stream, packet):
+            return frames[0]
+    return None
 
 
-def clock_of(container: Any, stream: Any, rate: float | None = None) -> TimestampRepair:
+def timestamp_repair(container: Any, stream: Any, rate: float | None = None) -> TimestampRepair:
     return TimestampRepair(stream, bool(container.format.flags & av.format.Flags.ts_discont.value), rate)
 
 
 def origin(path: Path) -> float:
     """The first frame's time on the file's own clock, which is the one that a browser plays by."""
     with open_video(path) as (container, stream):
-        first = next(_all_frames(container, stream), None)
+        first = _first_frame(container, stream)
         return float(first.pts * stream.time_base) if first and first.pts else 0.0
 
 
 def is_interlaced(path: Path) -> bool:
     with open_video(path) as (container, stream):
-        first = next(_all_frames(container, stream), None)
+        first = _first_frame(container, stream)
         return first is not None and is_interlaced_frame(first, stream)
 
 
 def is_interlaced_frame(frame: Any, stream: Any) -> bool:
-    """Such a frame's lines show two moments by turns. Some codecs mark each frame, and else the container tells."""
+    """An interlaced frame shows two moments, line by line. Some codecs mark it, and else the container tells."""
     return bool(frame.interlaced_frame or stream.codec_context.field_order > PROGRESSIVE)
 
 
@@ -126,9 +134,9 @@ def deinterlace(frame: Any) -> Any:
     return graph.pull()
 
 
-def probe(path: Path, longest: float, alive: Callable[[], None], track: int | None = None) -> Source:
+def probe(path: Path, longest: float, track: int | None = None) -> Source:
     with open_video(path, track) as (container, stream):
-        if (first := next(_all_frames(container, stream), None)) is None:
+        if (first := _first_frame(container, stream)) is None:
             raise UnreadableError("none of its frames can be decoded")
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
         if turn_of(first) in SIDEWAYS:
@@ -143,12 +151,10 @@ def probe(path: Path, longest: float, alive: Callable[[], None], track: int | No
         created = start_time.in_metadata(container.metadata) or start_time.in_metadata(stream.metadata)
         others = tuple(one.index for one in _video_tracks(container) if one.index != stream.index and _is_footage(one))
     with open_video(path, track) as (container, stream):
-        clock = clock_of(container, stream)
-        times, keys, length, damaged = _scan(
-            container, stream, clock, origin, None if stamped else step, longest, alive
-        )
+        clock = timestamp_repair(container, stream)
+        times, keys, length, damaged = _scan(container, stream, clock, origin, None if stamped else step, longest)
     if is_sparse and times:
-        times = _sparse_times(path, track, len(times), step, alive)
+        times = _sparse_times(path, track, len(times), step)
         _check_length(times[-1], longest)
     if not times:
         raise UnreadableError("none of its frames can be decoded")
@@ -175,13 +181,12 @@ def _check_length(time: float, longest: float) -> None:
         )
 
 
-def _sparse_times(path: Path, track: int | None, count: int, step: float, alive: Callable[[], None]) -> "array[float]":
+def _sparse_times(path: Path, track: int | None, count: int, step: float) -> "array[float]":
     """Frames without a stamp lie evenly between those with one. FFmpeg would put them at the rate in the header."""
     stamps = {}
     with open_video(path, track, fflags="+nofillin") as (container, stream):
-        clock = clock_of(container, stream, 1 / step)
+        clock = timestamp_repair(container, stream, 1 / step)
         for number, packet in enumerate(packets(container, stream)):
-            alive()
             clock.restamp(packet)
             if packet.pts is not None:
                 stamps[number] = float((packet.pts if packet.dts is None else packet.dts) * stream.time_base)
@@ -189,13 +194,7 @@ def _sparse_times(path: Path, track: int | None, count: int, step: float, alive:
 
 
 def _scan(
-    container: Any,
-    stream: Any,
-    clock: TimestampRepair,
-    origin: float,
-    step: float | None,
-    longest: float,
-    alive: Callable[[], None],
+    container: Any, stream: Any, clock: TimestampRepair, origin: float, step: float | None, longest: float
 ) -> tuple["array[float]", list[tuple[float, int]], float, bool]:
     """Finds the frames' times, the keyframes' times and packets, the longest stream's end, and any torn end.
 
@@ -203,7 +202,6 @@ def _scan(
     """
     times, keys, end, number, damaged = array("d"), [], 0.0, -1, False
     for packet in packets(container):
-        alive()
         if packet.pts is not None:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index != stream.index:

@@ -14,7 +14,7 @@ from PIL import Image
 from models.conversation import Attachment
 from models.media import changes
 from models.media.decode import change, groups, pixels, video
-from models.media.decode.cutter import Cutter
+from models.media.decode.pixels import Cutter
 from models.media.loader import MediaLoader
 from models.media.source import View
 from models.settings import Settings
@@ -33,7 +33,7 @@ def opened(path, loader=LOADER):
 
 
 def decoded(path, frames, convert=lambda frame, _: frame.to_ndarray()):
-    return groups.decode(path, video.probe(path, 1e6, lambda: None), frames, convert, (96, 64), lambda: None)
+    return groups.decode(path, video.probe(path, 1e6), frames, convert, (96, 64))
 
 
 def every_frame(path):
@@ -86,11 +86,11 @@ def test_few_groups_are_decoded_ahead_and_no_frame_is_kept(tmp_path, monkeypatch
     next(frames)
     frames.close()
     assert len(converted) <= 9  # three groups
-    cutter = Cutter(video.probe(path, 1e6, lambda: None), (96, 64))
+    cutter = Cutter(video.probe(path, 1e6), (96, 64))
     gc.collect()
     gc.disable()
     try:
-        assert len(list(pixels.read(path, cutter, [*range(0, 300, 4)], lambda: None))) == 75
+        assert len(list(pixels.read(path, cutter, [*range(0, 300, 4)]))) == 75
         assert sum(type(one) is av.VideoFrame for one in gc.get_objects()) < 10
     finally:
         gc.enable()

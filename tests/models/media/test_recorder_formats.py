@@ -94,7 +94,7 @@ def test_a_voice_is_heard_even_if_one_channel_is_inverted(tmp_path, sign):
         frame.sample_rate, frame.pts = 16000, 0
         container.mux([*video.encode(av.VideoFrame(32, 32, "yuv420p")), *video.encode()])
         container.mux([*audio.encode(frame), *audio.encode()])
-    [samples] = sound.read(path, [(0, 1)], lambda: None)
+    [samples] = sound.read(path, 0, [(0, 1)])
     assert np.frombuffer(samples, np.int16).std() == pytest.approx(tone.std(), rel=0.05)
 
 

@@ -220,7 +220,7 @@ def test_the_voice_is_heard_on_whichever_track_has_it(manager, tones, tmp_path, 
 def test_a_clip_has_the_sound_of_a_second_track(manager, tmp_path):
     video = muxed(tmp_path, ["anullsrc", "sine=500"])
     piece = Excerpt(video.path, manager.loader.open(0, video, NEVER).source, 1, 2)
-    assert np.abs(excerpt.read_sound([piece], lambda: None)).max() > 2000
+    assert np.abs(excerpt.read_sound([piece])).max() > 2000
 
 
 @pytest.mark.parametrize("flags", ["-disposition:s:0 forced+default", "-metadata:s:s:0 title=Forced", None])
@@ -256,7 +256,7 @@ def test_sound_is_timed_from_the_first_frame(tmp_path, name, starts):
     samples = np.concatenate([0 * hiss(2), hiss(1), 0 * hiss(1)])
     path, codec = tmp_path / name, "mp2" if name.endswith("ts") else "aac"
     path.write_bytes(b"".join(with_sound(path, samples, codec, start, delay=1).read_bytes() for start in starts))
-    whole, last = (np.frombuffer(one, np.int16) for one in sound.read(path, [(0, 10), (2, 10)], lambda: None))
+    whole, last = (np.frombuffer(one, np.int16) for one in sound.read(path, 0, [(0, 10), (2, 10)]))
     loud = np.abs(whole).reshape(20, -1).mean(axis=1) > 500  # by half seconds
     assert np.flatnonzero(loud).tolist() == [6, 7, 16, 17][: 2 * len(starts)] and (whole[2 * RATE :] == last).all()
 
