@@ -8,7 +8,6 @@ from cli import flags
 from cli.terminal import err, follow_loading, print_json, print_notes, progress_bar
 from models.conversation import Request, question
 from models.errors import UserError, printable
-from models.notes import Note
 from models.serving.manager import Manager
 from models.settings import Settings
 from models.tasks.batch.batch import BackendDownError, Batch
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         printed = _print_new_notes(summary, 0, arguments)
         manager = _load(batch, arguments, stack) if batch.needs_model() else None
         if manager:
-            summary.notes += map(Note.of, manager.notes)
+            summary.notes += manager.notes
         batch.begin(manager)
         printed = _print_new_notes(summary, printed, arguments)
         try:

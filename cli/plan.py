@@ -9,6 +9,7 @@ from cli.terminal import err, out, print_json, print_notes
 from models.errors import UserError
 from models.hardware import gpus
 from models.hardware.cards import Card, label
+from models.notes import Note
 from models.placement.plan import Plan
 from models.process import lasting_imports
 from models.settings import Settings
@@ -53,7 +54,7 @@ def _suggest(settings: Settings, cards: list[Card], as_json: bool) -> int:
             table.add_row(one.model, one.precision, f"{one.context:,}", str(one.frames), speed)
         out.print(table)
         advice = f"Give one to --model, with the same flags: `--model {found.suggestions[0].model}`."
-        print_notes([*found.notes, advice], verbose=True, console=out)
+        print_notes([*found.notes, Note.of(advice)], verbose=True, console=out)
     return 0
 
 
@@ -76,6 +77,6 @@ def show(plan: Plan, verbose: bool) -> None:
     if plan.tokens_per_second:
         out.print(f"About {plan.tokens_per_second:.0f} tokens a second for one user. That is an estimate.")
     reserve = f"Of what is left, {format_size(plan.shares[0].reserve)} on each card is the reserve."
-    print_notes([reserve, *plan.notes], verbose, out)
+    print_notes([Note.of(reserve), *plan.notes], verbose, out)
     for number, command in enumerate(plan.commands * plan.fits, start=1):
         out.print(f"\n# Machine {number}\n{command}" if len(plan.commands) > 1 else f"\n{command}", soft_wrap=True)

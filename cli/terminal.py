@@ -14,7 +14,7 @@ from rich.table import Column
 
 from models import conversation
 from models.errors import printable
-from models.notes import is_routine
+from models.notes import Note, is_routine
 from models.serving.manager import Manager
 from models.tasks.pace import TaskProgress
 
@@ -28,7 +28,7 @@ def print_json(value: dict[str, Any]) -> None:
     print()
 
 
-def print_notes(notes: Iterable[str], verbose: bool, console: Console = err) -> None:
+def print_notes(notes: Iterable[Note], verbose: bool, console: Console = err) -> None:
     for note in notes:
         if verbose or not is_routine(note):
             console.print(printable(f"Note: {note}"), style="dim", soft_wrap=True)

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from . import limits
 from .errors import UserError
-from .notes import Text
+from .notes import Note, Text
 from .results import Reply, TokenLogprob, ToolCall
 from .selection import Selection
 from .settings import Generation
@@ -117,7 +117,7 @@ class Cue:
 @dataclass
 class Transcript:
     cues: list[Cue] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # such as that there was sound which nobody listened to
+    notes: list[Note] = field(default_factory=list)  # such as that there was sound which nobody listened to
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,7 @@ class Request:
     parallel_tool_calls: bool = True
     sender: Sender = field(default=Sender(), compare=False)
     scorer: Scorer | None = field(default=None, compare=False)  # without it, frames are even and pages the first
-    notes: tuple[str, ...] = field(default=(), compare=False)  # on how it was read, for its reply
+    notes: tuple[Note, ...] = field(default=(), compare=False)  # on how it was read, for its reply
     cache_salt: str = ""  # parts the caches of a sender that asks on behalf of several users
     # A chunk of the prompt ends where the last text begins, as a prefetch does, so that having had one changes nothing.
     pauses_at_question: bool = field(default=False, compare=False)

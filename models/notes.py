@@ -139,13 +139,13 @@ def two_sentences(first: str, second: str) -> Text:
     return Text("{first} {second}", first=first, second=second)
 
 
-def is_routine(note: str) -> bool:
-    return Note.of(note).level == "routine"
+def is_routine(note: Note) -> bool:
+    return note.level == "routine"
 
 
-def missed_first(notes: Iterable[str]) -> list[str]:
+def missed_first(notes: Iterable[Note]) -> list[Note]:
     """Gives each note once, beginning with those on what was missed."""
-    return sorted(dict.fromkeys(notes), key=lambda note: Note.of(note).level != "missed")
+    return sorted(dict.fromkeys(notes), key=lambda note: note.level != "missed")
 
 
 def _portable(value: object) -> str | int | float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, GetCoreSchemaHandler, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, field_serializer
 from pydantic_core import core_schema
 
 from .notes import Note, missed_first
@@ -80,8 +80,10 @@ class Origin:
         return self.crop or Crop(0, 0, self.width, self.height)
 
 
-class Shown(Result, frozen=True):
+class Shown(Result):
     """What the model was shown of one file."""
+
+    model_config = ConfigDict(frozen=True)
 
     index: int  # which of the conversation's files, from 0
     kind: Kind
@@ -115,8 +117,10 @@ class Spoken(Result):
     clock_end: str | None = optional()
 
 
-class Box(Result, frozen=True):
+class Box(Result):
     """A box or a point in an answer, in the upright original's pixels."""
+
+    model_config = ConfigDict(frozen=True)
 
     index: int
     label: str

@@ -8,7 +8,7 @@ import openai
 
 from ..conversation import LOW_PRIORITY_HEADER, Request
 from ..errors import UserError
-from ..notes import Note, Text, listed, option_name
+from ..notes import Note, listed, option_name
 from ..protocol.writer import write_answer_form
 from ..results import Reply
 from ..settings import NO_LIMIT
@@ -53,7 +53,7 @@ class Exchange:
             )
         return await self._with_tools(messages, request)
 
-    def _note(self, note: Text) -> None:
+    def _note(self, note: Note) -> None:
         if note not in self.reply.notes:
             self.reply.notes.append(note)
 

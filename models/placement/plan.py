@@ -82,12 +82,6 @@ class Plan:
         return not self.refusal and all(share.fits for share in self.shares)
 
     @property
-    def tightest_room(self) -> int:
-        """What the fullest card has left after weights and KV cache."""
-        used = [share for share in self.shares if share.holds]
-        return min(share.card.free - share.weights - share.kv_cache for share in used)
-
-    @property
     def kernels(self) -> bool:
         """Whether the engine's Triton kernels run."""
         return self.footprint.kernels
@@ -122,7 +116,7 @@ class Plan:
         return all(part.is_vision and self.assignment[part.name] == place for part in inside)
 
     def summary(self) -> PlanSummary:
-        notes = [self.refusal, *self.notes] if self.refusal else self.notes
+        notes = [Note.of(self.refusal), *self.notes] if self.refusal else self.notes
         return PlanSummary(
             fits=self.fits,
             model=self.model,

@@ -13,6 +13,7 @@ from ..index.embedder import Embedder
 from ..media.kinds import by_content
 from ..media.loader import CORES, MediaLoader, Report
 from ..media.source import Media
+from ..notes import Note
 from ..settings import Settings
 from ..speech.transcriber import Transcriber
 from ..utils.cache import Cache, UserCache
@@ -56,7 +57,7 @@ class MediaService:
         Someone is waiting, so `auto` listens only where that is quick.
         """
         cache = self._cache_for(request)
-        notes: list[str] = []
+        notes: list[Note] = []
 
         def prepared(file: Attachment) -> list[Attachment]:
             file = self._probe(file, cancelled, report, request.cache_owner)
@@ -85,7 +86,7 @@ class MediaService:
 
     def score(
         self, request: Request, files: dict[int, Attachment], cancelled: threading.Event, report: Report
-    ) -> tuple[list[Media], list[str]]:
+    ) -> tuple[list[Media], list[Note]]:
         """Gives some of a request's files, by their indices, opened with their scores, and the notes on those."""
         from ..index.scoring import FileScorer, PassTimer  # late, since it imports numpy
 

@@ -15,7 +15,7 @@ from ..media.footage.recordings import Recording, clock_notes, lay_out
 from ..media.footage.time_range import TimeRange, divide, elapsed, is_for_each
 from ..media.kinds import is_surely_still
 from ..media.loader import MediaLoader
-from ..notes import Note, Text
+from ..notes import Note
 from ..results import Reply, Spoken, Video
 from ..selection import Selection
 from ..utils.time_of_day import later, readable
@@ -130,7 +130,7 @@ class _Files:
     def number(self, place: int, index: int) -> int:
         return sum(map(len, self.by_message[:place])) + index
 
-    def choose(self, selection: Selection, times: TimeRange) -> list[Text]:
+    def choose(self, selection: Selection, times: TimeRange) -> list[Note]:
         latest_first = [place for place, files in enumerate(self.by_message) if files][::-1]
         if selection.crop and not latest_first:
             raise UserError("There is no file to crop. Attach one, or leave out the crop.")

@@ -273,7 +273,7 @@ class Supervisor:
             self._first_plan = settings, backend.plan
         lost = _say_degraded(self._first_plan[1], backend.plan)
         backend.notes[:0] = lost
-        alarms = [note for note in backend.plan.notes if Note.of(note).level == "alarm"] if backend.plan else []
+        alarms = [note for note in backend.plan.notes if note.level == "alarm"] if backend.plan else []
         notes = [*lost, *alarms]
         for note in notes:
             log.warning("%s", note)

@@ -93,7 +93,7 @@ class Transcription:
         chosen = self.video.selection
         self.start, self.end = chosen.start or 0.0, math.inf if chosen.end is None else chosen.end
         self.model = self.settings.speech_model or default_model()
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     def run(self, speech: str, hurry: bool) -> Transcript:
         """Forced subtitles are no account of what is said, so they only add to what is heard."""
@@ -229,7 +229,7 @@ class Transcription:
             raise UserError(TOO_LONG)
         return stored | self._listen(track, missing, insist=speech == "on") if missing else stored
 
-    def _say_unheard(self, why: str) -> Text:
+    def _say_unheard(self, why: str) -> Note:
         unheard = Text("'{name}' has sound that nobody listened to.", name=self.video.name)
         return Note(two_sentences(unheard, why), "sound_unheard", "missed")
 

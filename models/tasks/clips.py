@@ -49,7 +49,7 @@ class ClipOptions(Options):
         footage: Footage,
         spans: Sequence[tuple[float, float]],
         report: Callable[[TaskProgress], None],
-    ) -> list[Text]:
+    ) -> list[Note]:
         """Writes a clip of each span, if there is a folder for them, and returns the notes."""
         if not self.clips:
             return []
@@ -76,10 +76,10 @@ class ClipWriter:
 
     def write(
         self, spans: Sequence[tuple[float, float]], folder: Path, report: Callable[[TaskProgress], None]
-    ) -> tuple[list[Path], list[Text]]:
+    ) -> tuple[list[Path], list[Note]]:
         """`spans` are on the recordings' timeline. Returns the clips, and the notes on them."""
         written: list[Path] = []
-        notes: list[Text] = []
+        notes: list[Note] = []
         pace = Pace(Text("Writing the clips"), len(spans))
         for number, (start, end) in enumerate(spans):
             report(pace.at(number))

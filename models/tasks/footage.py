@@ -27,7 +27,7 @@ class Videos:
     """What was asked for. In the place of a file that cannot be had stands the reason."""
 
     files: list[Attachment | UserError]
-    notes: list[Text] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def cropped(self, crop: Crop | None) -> "Videos":
         files = [file.select(crop=crop) if crop and isinstance(file, Attachment) else file for file in self.files]
@@ -55,10 +55,10 @@ class RecordingPart:
 class Footage:
     videos: list[Media]  # in the order of the timeline
     recordings: list[Recording]  # one for each of the videos
-    notes: list[str]
+    notes: list[Note]
     left_out: list[UserError]  # why, for each file that cannot be used
 
-    def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Text]]:
+    def parts(self, start: Bound, end: Bound) -> tuple[list[RecordingPart], list[Note]]:
         """What both a time range and the files' own selections hold, and how the range was read."""
         divided = divide(self.recordings, start, end)
         parts = []
@@ -192,7 +192,7 @@ def _check_cameras(videos: list[Placed], wanted: Sequence[str]) -> None:
             raise UserError("There is no camera '{name}'. The cameras are: {names}.", name=name, names=names[:500])
 
 
-def limited(notes: Sequence[str]) -> list[str]:
+def limited(notes: Sequence[Note]) -> list[Note]:
     """Cuts short a list of notes on single files."""
     if len(notes) <= NOTED_FILES:
         return list(notes)

@@ -11,7 +11,7 @@ import natsort
 
 from ..media.kinds import FileKind, kind_of
 from ..media.source import CLIP_MARK
-from ..notes import Note, Text
+from ..notes import Note
 
 natural_order = natsort.natsort_keygen(alg=natsort.ns.IGNORECASE | natsort.ns.COMPATIBILITYNORMALIZE)  # 2 before 10
 # What Synology, QNAP, Windows, macOS and Linux keep for themselves, besides names that begin with a dot.
@@ -60,7 +60,7 @@ def is_our_clip(path: Path) -> bool:
     return False
 
 
-def say_passed_over(paths: list[Path]) -> list[Text]:
+def say_passed_over(paths: list[Path]) -> list[Note]:
     """The note names one file of each kind first."""
     kinds = {path.suffix.lower(): path for path in reversed(paths)}
     named = list(dict.fromkeys([*reversed(kinds.values()), *paths]))[: max(NAMED_IN_A_NOTE, min(len(kinds), 10))]

@@ -99,7 +99,7 @@ class Judge:
         return [odds.Verdict(kept["odds"], kept["word"]) for kept in self._asker.answers(asked, self.read)]
 
     def request(self, picture: Attachment, question: str = "") -> Request:
-        message = Message("user", (*self._example, picture, question or self.question))
+        message = Message[Attachment]("user", (*self._example, picture, question or self.question))
         return Request((message,), self._for_requests, logprobs=odds.ALTERNATIVES)
 
     @staticmethod

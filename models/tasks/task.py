@@ -47,7 +47,7 @@ class Task(ABC, Generic[Event]):
         self._index = manager.media.index(self._cache, self._cancelled, self._report)
         self._open_video = footage.opener(manager, self._cancelled, self.sender.user)
         self._paces = StagePaces()
-        self._file_notes: list[str] = []
+        self._file_notes: list[Note] = []
         self._lock = threading.Lock()
 
     @abstractmethod
@@ -88,7 +88,7 @@ class Task(ABC, Generic[Event]):
                     report(event)
                 else:
                     self._keep(event, file)
-        self._found.notes = [*map(Note.of, self.manager.notes), *self._found.notes]
+        self._found.notes = [*self.manager.notes, *self._found.notes]
         self._note(*self._cache.notes)
         self._note(*clips.write(self.manager.loader, self._footage, self._clip_spans(), report))
         if file:
@@ -114,11 +114,11 @@ class Task(ABC, Generic[Event]):
         backend = self.manager.wait_until_ready(self._cancelled, self._report, outwaits_failure)
         return Asker(self.manager, backend, self._cancelled, self._shares_backend, answers, self.sender)
 
-    def _note(self, *notes: str) -> None:
+    def _note(self, *notes: Note) -> None:
         with self._lock:
-            self._found.notes = list(dict.fromkeys([*self._found.notes, *map(Note.of, notes)]))
+            self._found.notes = list(dict.fromkeys([*self._found.notes, *notes]))
 
-    def _note_on_file(self, *notes: str) -> None:
+    def _note_on_file(self, *notes: Note) -> None:
         self._file_notes += notes
         self._note(*footage.limited(self._file_notes))
 

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from models.conversation import LOW_PRIORITY_HEADER, Attachment, Delta, Progress, Request
 from models.errors import UserError, unavailable
-from models.notes import Note, Terms, missed_first
+from models.notes import Terms, missed_first
 from models.protocol.reader import refusing_bad_values
 from models.protocol.requests import ChatRequest
 from models.protocol.writer import Json
@@ -240,7 +240,7 @@ def _entry(one: TokenLogprob) -> Json:
 
 def extras(replies: Sequence[Reply], terms: Terms) -> Json:
     """The fields of an answer that OpenAI's protocol does not have."""
-    notes = [Note.of(note) for note in missed_first(note for reply in replies for note in reply.notes)]
+    notes = missed_first(note for reply in replies for note in reply.notes)
     first = replies[0]
     return {
         "notes": [note.worded(terms) for note in notes],

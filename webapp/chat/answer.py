@@ -65,7 +65,7 @@ class AnswerJob(Job):
                 self.progress = paces.at(event)
             else:
                 self.entry.reply = event.model_copy(update={"text": "", "notes": [*self._notes, *event.notes]})
-                self.entry.notes = [*self._notes, *map(Note.of, event.notes)]
+                self.entry.notes = [*self._notes, *event.notes]
             if self.is_abandoned:
                 self.stop()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from models.conversation import Attachment, Message, Request
 from models.errors import UserError
 from models.media.footage.time_range import TimeRange
-from models.notes import Note, Text
+from models.notes import Note
 from models.selection import Selection
 from models.serving.prepare import Contents, Inspect, prepare
 from webapp.media import drafts, recordings
@@ -65,7 +65,7 @@ def apply_range(question: Entry, earlier: Sequence[Entry], typed: RangeFields) -
     prepared = prepare(request, _as_stored(path), Selection(pages=drafts.checked_pages(typed.pages)), typed.times)
     if typed.times:
         question.time_range = (typed.times.start, typed.times.end)
-        question.range_notes = [*map(Note.of, prepared.request.notes)] or None
+        question.range_notes = list(prepared.request.notes) or None
     files = [file for entry in path for file in entry.files]
     focus = []
     for number in prepared.chosen:
@@ -111,7 +111,7 @@ def _is_there(scans: Scans, stored: Conversation, file: File) -> bool:
 
 def messages(
     scans: Scans, stored: Conversation, question: Entry, of_scan: list[File]
-) -> tuple[tuple[Message[Attachment], ...], list[Text]]:
+) -> tuple[tuple[Message[Attachment], ...], list[Note]]:
     """Gives the messages, and the notes that say what the model is not told.
 
     Of a scan the model gets text, and the frames `of_scan`.
@@ -141,7 +141,7 @@ def messages(
 
     request = Request(tuple(Message(one.role, (*attachments(one), text(one))) for one in path))
     prepared = prepare(request, _as_stored(path), reports_times=True).request
-    return prepared.messages, [*map(Note.of, prepared.notes), *notes]
+    return prepared.messages, [*prepared.notes, *notes]
 
 
 def _replaced_by_parts(scans: Scans, stored: Conversation, path: list[Entry]) -> set[str]:

@@ -12,7 +12,6 @@ from models.media.footage.recordings import (
     starting_at,
     starts,
 )
-from models.notes import Note
 from models.tasks.scan.timeline import Timeline
 from models.utils.time_of_day import as_clock
 from webapp.media.drafts import DraftFile
@@ -63,5 +62,5 @@ def correct_scan(entry: Entry, timeline: Timeline, clock: str) -> Timeline:
         raise UserError("The scan is running. Correct its time once it has finished, or stop it first.")
     entry.scan.options = entry.scan.options.model_copy(update={"clock": clock})
     files = starting_at(timeline.files, clock)
-    others = [note for note in timeline.notes if Note.of(note).code != "clock"]
+    others = [note for note in timeline.notes if note.code != "clock"]
     return timeline.replace(files=files, notes=[*clock_notes(files), *others])

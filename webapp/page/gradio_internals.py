@@ -1,6 +1,6 @@
-"""Everything that leans on a part of Gradio which it does not document, and may change in any release.
+"""Everything that relies on a part of Gradio which it does not document, and may change in any release.
 
-tests/test_gradio_internals.py has a test for each piece. This file imports Gradio only when a function needs it.
+test_gradio_internals.py has a test for each piece. This file imports Gradio only when a function needs it.
 """
 
 import json

@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from models.errors import UserError
-from models.notes import Note
 from models.selection import Selection
 from models.tasks.search.results import SearchResult
 from webapp.media.drafts import DraftFile
@@ -45,7 +44,7 @@ class SearchView:
             "running": bool(progress),
             "status": view.error(job.error) if job.error else step,
             "results": [self._result(job, result) for result in findings.results],
-            "notes": view.notes([note for note in findings.notes if Note.of(note).code != "clock"]),
+            "notes": view.notes([note for note in findings.notes if note.code != "clock"]),
         }
 
     @staticmethod

@@ -59,13 +59,14 @@ class Words:
     def added_to(self, request: Request) -> Request:
         if not self._texts:
             return request
-        pending = ([file, text] if text else [file] for file, text in zip(self._files, self._texts, strict=True))
+        pairs = zip(self._files, self._texts, strict=True)
+        pending: Iterator[list[str | Attachment]] = ([file, text] if text else [file] for file, text in pairs)
         return replace(request, messages=tuple(one.convert(lambda _: next(pending)) for one in request.messages))
 
     def account_for(self, reply: Reply) -> None:
         """Lists in the reply the cues that the model was given, and says where any were left out."""
         shown = {one.index for one in reply.media}  # the words of a video that was dropped to make room went with it
-        left_out: list[str] = []
+        left_out: list[Note] = []
         for index, count in enumerate(self._counts):
             file = self._files[index]
             if index in shown:

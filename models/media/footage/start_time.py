@@ -72,7 +72,7 @@ class Reading:
     clock: str = ""  # as `as_clock` writes it
     written: datetime | None = None  # as the path has it, which may be in UTC
     span: tuple[int, int] = (0, 0)  # of the time in the file's own name, once that is `plain`
-    note: str = ""  # which reading was taken, where there are several
+    note: Note | None = None  # which reading was taken, where there are several
     has_end: bool = False  # whether the span goes on to the time of the end
 
 
@@ -89,9 +89,9 @@ def read_names(paths: Sequence[str]) -> list[Reading]:
     readings = []
     for text, match, guess, unix in zip(texts, matches, bare, _unix_times(texts), strict=True):
         if guess and (are_times or (_folders_date(text) and guess.re is BARE[0])):
-            readings.append(_reading(text, guess, None, "" if _folders_date(text) else AS_TIMES))
+            readings.append(_reading(text, guess, None, None if _folders_date(text) else AS_TIMES))
         elif match:
-            readings.append(_reading(text, match, *(order if match.groupdict().get("last_year") else (None, ""))))
+            readings.append(_reading(text, match, *(order if match.groupdict().get("last_year") else (None, None))))
         else:
             readings.append(unix)
     return readings
@@ -159,18 +159,18 @@ def _may_be_date(first: int, second: int, third: int) -> bool:
     return any(1 <= month <= 12 and 1 <= day <= 31 for month, day in orders)
 
 
-def _order_of_dates(matches: list[re.Match[str]]) -> tuple[bool | None, str]:
+def _order_of_dates(matches: list[re.Match[str]]) -> tuple[bool | None, Note | None]:
     """Whether the month comes first in dates that end with the year, or None if only their times are taken."""
     pairs = {(int(match["first"]), int(match["other"]), match["last_year"]) for match in matches}
     is_american = any(match["meridiem"] for match in matches)
     if len(pairs) < 2 and not is_american:
-        return None, ""
+        return None, None
     if any(max(pair[:2]) > 12 for pair in pairs):
-        return all(pair[0] <= 12 for pair in pairs), ""
+        return all(pair[0] <= 12 for pair in pairs), None
     return is_american, MONTH_FIRST if is_american else DAY_FIRST
 
 
-def _reading(path: str, match: re.Match[str], is_month_first: bool | None, note: str) -> Reading:
+def _reading(path: str, match: re.Match[str], is_month_first: bool | None, note: Note | None) -> Reading:
     fields = _fields(match)
     if fields.get("last_year") and is_month_first is not None:
         month, day = (match["first"], match["other"])[:: 1 if is_month_first else -1]

@@ -102,7 +102,7 @@ class Batch(contextlib.ExitStack):
         if not self.has_questions and not ((item := self._store.item(1)).content and item.files):
             raise UserError(item.error)  # no item can be asked, and the list is in no form that a batch reads
         self._has_videos = long_count >= 0.1 * self.summary.files
-        self.notes += map(Note.of, self._inputs.notes)
+        self.notes += self._inputs.notes
 
     def _check_markdown(self) -> None:
         if self._markdown:
@@ -191,7 +191,7 @@ class Batch(contextlib.ExitStack):
                 report(pace.at(done))
                 yield
 
-    def _keep(self, place: int, outcome: Outcome, model_notes: list[str], warn: Callable[[Item, str], None]) -> None:
+    def _keep(self, place: int, outcome: Outcome, model_notes: list[Note], warn: Callable[[Item, str], None]) -> None:
         item = self._store.item(place)
         row = item.head
         files = self._files_when_sent.pop(place, {})
@@ -207,7 +207,7 @@ class Batch(contextlib.ExitStack):
                 warn(item, note)
             row |= outcome.with_model_notes(model_notes).to_json()
             row |= item.grade(row)
-            if any(Note.of(note).code == "pages_left_out" for note in outcome.notes):
+            if any(note.code == "pages_left_out" for note in outcome.notes):
                 row = as_partial(row)
             if self._output:
                 if files != self._resumption.files.of(item):

@@ -1,4 +1,4 @@
-// Sends a question or a scan so that a lost reply does no harm. See webapp/chat/attempts.py.
+// Sends a question or a scan so that a lost reply does no harm. See `Attempt` in webapp/chat/chats.py.
 import { post, tab, Unreachable } from "./server.js";
 
 const MOST_CHECKS = 40; // for a request that is still on its way

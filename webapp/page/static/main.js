@@ -1,4 +1,4 @@
-// Starts the page. What it exports is what chat.py, saved.py and panel.py wire to Gradio's controls.
+// Starts the page. What it exports is what layout.py and panel.py wire to Gradio's controls.
 import { look } from "./chat.js";
 import { place, setUpLive } from "./conversation.js";
 import { $ } from "./dom.js";
