@@ -82,6 +82,12 @@ class Plan:
         return not self.refusal and all(share.fits for share in self.shares)
 
     @property
+    def tightest_room(self) -> int:
+        """What the fullest card has left after weights and KV cache."""
+        used = [share for share in self.shares if share.holds]
+        return min(share.card.free - share.weights - share.kv_cache for share in used)
+
+    @property
     def kernels(self) -> bool:
         """Whether the engine's Triton kernels run."""
         return self.footprint.kernels

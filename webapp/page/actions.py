@@ -1,58 +1,24 @@
 """What a tab can do to a conversation. Each request carries all that it needs, so a restart loses nothing."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field
-
-from models.errors import UserError
-from models.media.footage.recordings import check_clock
-from models.media.footage.time_range import elapsed
-from models.selection import Crop
 from models.settings import Generation
 from models.tasks.scan.formats import ENDINGS
-from models.tasks.scan.timeline import ScanOptions
 from webapp.chat import questions
 from webapp.chat.chats import Attempt, Chats
-from webapp.media import picker, recordings
+from webapp.media import picker
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
-from webapp.page import export, saved_settings, scan_view
+from webapp.page import export, saved_settings
+from webapp.page.action import Action
 from webapp.page.box import BoxView
 from webapp.page.html import Templates
 from webapp.page.layout import EXAMPLES
 from webapp.page.report import Report
-from webapp.scans.scans import scan_in
+from webapp.page.scan_actions import ScanActions
 from webapp.store.conversation import Entry
-
-
-class Action(BaseModel):
-    kind: Literal[
-        "send", "example", "retry", "scan", "has_begun",
-        "edit", "undo", "drop", "segment", "pick", "part", "discard",
-        "show", "clock", "rename", "stop", "delete", "leave", "stop_scan", "resume_scan", "prefer",
-        "export", "download", "browse",
-    ]  # fmt: skip
-    conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
-    key: str = ""  # which a tab gives again when it repeats a question whose reply it did not get
-    box_key: str = Field("", max_length=64)  # of the box that is sent, for which there may be a prefetch
-    target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
-    text: str = ""
-    find: str = ""
-    files: list[DraftFile] = Field([], fail_fast=True)
-    start: str = ""
-    end: str = ""
-    pages: str = ""
-    crop: Crop | None = None  # of a scan
-    clock: str = ""
-    camera: str = ""  # of a scan, parted by commas
-    generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
-
-    @property
-    def range(self) -> RangeFields:
-        return RangeFields(start=self.start, end=self.end, pages=self.pages)
 
 
 @dataclass(frozen=True)
@@ -93,7 +59,7 @@ class Actions:
             case "export":
                 return self._export(*where, target)
             case "download" if action.text in ENDINGS:
-                return self._download(*where, target, action.text)
+                return ScanActions(chats, self.view).download(*where, target, action.text)
             case "browse":
                 return picker.listing(chats.state.media, target)
         return {}
@@ -123,25 +89,7 @@ class Actions:
             case "retry":
                 chats.retry(attempt, action.target, action.range, generation)
             case "scan":
-                self._scan(attempt, action, generation)
-
-    def _scan(self, attempt: Attempt, action: Action, generation: Generation) -> None:
-        """Of the action's files, or of the attached video that it targets. Its text is the prompt."""
-        times, files = action.range.times, recordings.in_order_of_clocks(action.files)
-        if isinstance(times.end, float) and times.end <= (elapsed(times.start) or 0):
-            raise UserError("The time range must end after it starts.")
-        if action.clock.strip():
-            check_clock(action.clock)
-        asked = {"find": action.find, "clock": action.clock, "prompt": action.text, "crop": action.crop}
-        cameras = [name for name in re.split("[,，]", action.camera) if name.strip()]
-        options = ScanOptions.parse(asked | times._asdict() | {"camera": cameras})
-        if options.find and options.prompt:
-            raise UserError("Give either a thing to find or something to ask, not both.")
-        names = [self.view.labels.named(file) for file in files if not file.selection.omitted]
-        if action.target and (video := self.chats.load(attempt.owner, attempt.conversation).files().get(action.target)):
-            names.append(video.name)
-        draft = Draft(text=scan_view.request_text(self.view.t, names, options), files=files)
-        self.chats.scan(attempt, draft, action.target, options, generation)
+                ScanActions(chats, self.view).begin(attempt, action, generation)
 
     def _draft(self, owner: str, action: Action) -> Draft:
         """What an action puts into the message box."""
@@ -167,14 +115,6 @@ class Actions:
         if kind == "json":
             return {"name": f"{name}.json", "text": export.as_json(found, timelines)}
         return {"name": f"{name}.md", "text": export.as_markdown(found, timelines, self.view.labels)}
-
-    def _download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
-        """The scan of one video is named after that video."""
-        found = self.chats.load(owner, conversation)
-        scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
-        thumbnails = self.chats.scans.store(owner, conversation, entry).picture
-        name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
-        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t, thumbnails)}
 
 
 def _with_range(attacher: Attacher, drafted: DraftFile, typed: RangeFields) -> DraftFile:

@@ -18,7 +18,7 @@ from webapp.auth.access import ANONYMOUS
 from webapp.http import logs
 from webapp.http.language import Translator, translator_for
 from webapp.http.responses import error_response
-from webapp.page.html import templates_for
+from webapp.page.html import Templates, templates_for
 from webapp.state import AppState
 
 DAYS = 30
@@ -88,3 +88,18 @@ def _state(t: Translator, answer: Answer) -> str:
     if answer.stage is None:
         return t("Answering")
     return t("Waiting") if answer.stage == "start" else t(Progress(answer.stage, answer.place).text)
+
+
+def script_markup(view: Templates) -> dict[str, str]:
+    """The markup of which the scripts for the queue make copies."""
+    return {
+        "activity": view["people"].activity(DAYS),
+    }
+
+
+def script_words(view: Templates) -> dict[str, str]:
+    t = view.t
+    return {
+        "idle": t("Nothing is running or waiting."),
+        "cancel": t("Cancel"),
+    }

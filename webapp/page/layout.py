@@ -10,14 +10,14 @@ from gradio import media
 from models.conversation import Progress
 from models.notes import Text
 from models.tasks.clips import PAD_SECONDS
-from webapp.page import activity, gradio_internals, markdown
+from webapp.page import activity, gradio_internals, markdown, scan_view
 from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
 from webapp.page.widgets import html, in_browser, part, signal
 from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
-STYLES = ("page.css", "scan.css", "search.css", "boxes.css", "viewer.css", "box.css", "people.css")
+STYLES = ("page.css", "panel.css", "scan.css", "search.css", "boxes.css", "viewer.css", "box.css", "people.css")
 # The questions that an empty page offers, with files that come with Gradio.
 EXAMPLES: list[tuple[Text, str | None]] = [
     (Text("Describe this video."), media.get_video("world.mp4")),
@@ -83,13 +83,10 @@ def _script(view: Templates, generation: list[str]) -> str:
         "sidebars": {"saved": t("Conversations"), "settings": t("Settings")},
         "markup": {
             "decoding": view.progress(Progress("decode")),
-            "saving": view["common"].step(Text("Making the file")),
             "reasoning": view["conversation"].reasoning(""),
-            "findings": view["conversation"].scan_findings(),
-            "result": view["conversation"].search_result(),
-            "lane": view["conversation"].lane(),
             "unreadPreview": view["box"].unread_preview(),
-            "activity": view["people"].activity(activity.DAYS),
+            **scan_view.script_markup(view),
+            **activity.script_markup(view),
         },
         "words": {
             "unreachable": t("The server cannot be reached."),
@@ -97,28 +94,9 @@ def _script(view: Templates, generation: list[str]) -> str:
             "editing": t("Editing: sending adds a new version of that message, and keeps the old one."),
             "setAside": t("Your draft comes back afterwards:"),
             "noClock": t("Its time of day is not known"),
-            "noVideo": t("Attach a video first. A scan watches all of it, however long, and makes a timeline."),
             "playFrom": t("Play from {time}"),
-            "ask": t("Ask"),
-            "askAbout": t("Ask about {time}"),
-            "still": t("No change"),
-            "change": t("Something changes"),
-            "checking": t("Checking…"),
-            "unchecked": t("Not checked"),
-            "confirmed": t("Confirmed"),
-            "rejected": t("Rejected"),
-            "gap": t("Not recorded"),
-            "unwatched": t("Could not be watched"),
-            "match": t("In view"),
-            "unplayable": t("This browser cannot play the file. The model can still see it."),
-            "allFolders": t("All folders"),
-            "nothingHere": t("There are no videos or pictures here."),
-            "selected": t("{count} selected"),
-            "scanSelected": t("Scan"),
-            "scanFolder": t("Scan this folder"),
-            "more": t("{names} and {count} more"),
-            "idle": t("Nothing is running or waiting."),
-            "cancel": t("Cancel"),
+            **scan_view.script_words(view),
+            **activity.script_words(view),
         },
     }
     main = json.dumps(f"{view.root_path}/page/static/main.js")

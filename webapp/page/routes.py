@@ -15,7 +15,8 @@ from webapp.chat.chats import Chats
 from webapp.http import bodies
 from webapp.http.language import LANGUAGES, preferred
 from webapp.http.responses import STATUS
-from webapp.page.actions import Action, Actions
+from webapp.page.action import Action
+from webapp.page.actions import Actions
 from webapp.page.box import BoxPoll, BoxView, PrefetchPoll, PrefetchView
 from webapp.page.conversation_view import ConversationPoll, ConversationView
 from webapp.page.html import Templates, templates_in

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from models.media.footage.coverage import Coverage
 from models.media.footage.recordings import earliest, say_clock
 from models.media.footage.time_range import format_bound
+from models.notes import Text
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.timeline import ScanOptions
 from webapp.http.language import Translator
@@ -57,7 +58,7 @@ class ScanView:
             ],
             "summary": markdown.render(timeline.summary),
             "absent": self.view.t(timeline.no_match),
-            "below": self.view["conversation"].scan_footer(had.scan, timeline, starts, first),
+            "below": self.view["findings"].scan_footer(had.scan, timeline, starts, first),
             "progress": self.view["common"].step(step.text, step.done, step.total) if step else "",
             "versions": {},
         }
@@ -99,3 +100,38 @@ def request_text(t: Translator, names: list[str], options: ScanOptions) -> str:
     if options.find:
         request = t("Scan {files} for: {thing}", files=what, thing=options.find)
     return f"{request}\n{options.prompt}".strip()
+
+
+def script_markup(view: Templates) -> dict[str, str]:
+    """The markup of which the scripts for scans, searches and the viewer make copies."""
+    return {
+        "saving": view["common"].step(Text("Making the file")),
+        "findings": view["findings"].scan_findings(),
+        "result": view["findings"].search_result(),
+        "lane": view["findings"].lane(),
+    }
+
+
+def script_words(view: Templates) -> dict[str, str]:
+    t = view.t
+    return {
+        "noVideo": t("Attach a video first. A scan watches all of it, however long, and makes a timeline."),
+        "ask": t("Ask"),
+        "askAbout": t("Ask about {time}"),
+        "still": t("No change"),
+        "change": t("Something changes"),
+        "checking": t("Checking…"),
+        "unchecked": t("Not checked"),
+        "confirmed": t("Confirmed"),
+        "rejected": t("Rejected"),
+        "gap": t("Not recorded"),
+        "unwatched": t("Could not be watched"),
+        "match": t("In view"),
+        "unplayable": t("This browser cannot play the file. The model can still see it."),
+        "allFolders": t("All folders"),
+        "nothingHere": t("There are no videos or pictures here."),
+        "selected": t("{count} selected"),
+        "scanSelected": t("Scan"),
+        "scanFolder": t("Scan this folder"),
+        "more": t("{names} and {count} more"),
+    }

@@ -39,7 +39,7 @@ def plan(tmp_path_factory):
 def test_room_on_the_tightest_card(plan, size, cards, required):
     found = plan(size, cards)
     assert (found.fits, found.dtype, found.quantize, found.shape.context) == (True, "bfloat16", "none", 32768)
-    assert min(share.card.free - share.weights - share.kv_cache for share in found.shares) >= required * GIB
+    assert found.tightest_room >= required * GIB
     assert all(share.kv_cache for share in found.shares), "every named card has layers"
 
 

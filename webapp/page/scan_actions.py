@@ -1,0 +1,50 @@
+"""Starts a scan from what its dialog holds, and gives a scan as a file."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from models.errors import UserError
+from models.media.footage.recordings import check_clock
+from models.media.footage.time_range import elapsed
+from models.settings import Generation
+from models.tasks.scan.timeline import ScanOptions
+from webapp.chat.chats import Attempt, Chats
+from webapp.media import recordings
+from webapp.media.drafts import Draft
+from webapp.page import export, scan_view
+from webapp.page.action import Action
+from webapp.page.html import Templates
+from webapp.scans.scans import scan_in
+
+
+@dataclass(frozen=True)
+class ScanActions:
+    chats: Chats
+    view: Templates
+
+    def begin(self, attempt: Attempt, action: Action, generation: Generation) -> None:
+        """Scans the action's files, or the attached video that it targets. Its text is the prompt."""
+        times, files = action.range.times, recordings.in_order_of_clocks(action.files)
+        if isinstance(times.end, float) and times.end <= (elapsed(times.start) or 0):
+            raise UserError("The time range must end after it starts.")
+        if action.clock.strip():
+            check_clock(action.clock)
+        asked = {"find": action.find, "clock": action.clock, "prompt": action.text, "crop": action.crop}
+        cameras = [name for name in re.split("[,，]", action.camera) if name.strip()]
+        options = ScanOptions.parse(asked | times._asdict() | {"camera": cameras})
+        if options.find and options.prompt:
+            raise UserError("Give either a thing to find or something to ask, not both.")
+        names = [self.view.labels.named(file) for file in files if not file.selection.omitted]
+        if action.target and (video := self.chats.load(attempt.owner, attempt.conversation).files().get(action.target)):
+            names.append(video.name)
+        draft = Draft(text=scan_view.request_text(self.view.t, names, options), files=files)
+        self.chats.scan(attempt, draft, action.target, options, generation)
+
+    def download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
+        """The scan of one video is named after that video."""
+        found = self.chats.load(owner, conversation)
+        scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
+        thumbnails = self.chats.scans.store(owner, conversation, entry).picture
+        name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
+        return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t, thumbnails)}
