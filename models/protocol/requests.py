@@ -58,7 +58,7 @@ class FunctionTool(Flattened):
     def to_tool(self) -> Tool:
         parameters = self.parameters or ANY_OBJECT | {"properties": {}}
         if parameters.get("type", "object") != "object":
-            raise UserError(f"The parameters of the tool '{self.name}' must have the type object.")
+            raise UserError("The parameters of the tool '{name}' must have the type object.", name=self.name)
         return Tool(self.name, self.description or "", parameters, bool(self.strict))
 
 
@@ -182,7 +182,7 @@ class ChatRequest(RequestSampling):
         """`loaded` names the model that will answer."""
         for name, value in (self.model_extra or {}).items():
             if name in UNSUPPORTED and value not in (None, [], {}, UNSUPPORTED[name]):
-                raise UserError(f"This server does not support {name}. Leave it out.")
+                raise UserError("This server does not support {name}. Leave it out.", name=name)
         notes = self._notes(loaded)
         messages, prefix = self._split_prefix(MessageReader(attach, self).read(self.messages))
         return Request(
@@ -239,7 +239,7 @@ class ChatRequest(RequestSampling):
             required = choice.name
             choice = "required"
         if unknown := [name for name in (*names, required) if name and name not in tools]:
-            raise UserError(f"tool_choice names '{unknown[0]}', which is not among the tools.")
+            raise UserError("tool_choice names '{name}', which is not among the tools.", name=unknown[0])
         allowed = tuple(tool for name, tool in tools.items() if name in names)
         if choice == "required" and not allowed:
             raise UserError("tool_choice is required, and there are no tools.")
@@ -342,4 +342,6 @@ class ResponseRequest(BaseModel):
 
 
 def _stores_nothing(field: str) -> UserError:
-    return UserError(f"This server stores no responses, so it takes no {field}. Send the whole conversation as input.")
+    return UserError(
+        "This server stores no responses, so it takes no {field}. Send the whole conversation as input.", field=field
+    )

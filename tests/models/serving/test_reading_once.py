@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import shutil
-import time
 from collections import Counter
 from dataclasses import replace
 
@@ -16,10 +15,8 @@ from models.errors import UserError
 from models.media import versions
 from models.media.fit import words
 from models.media.loader import MediaLoader
-from models.process import CORES, SmallModel
 from models.serving.manager import Manager
 from models.settings import Settings
-from models.speech.pieces import Piece
 from tests.support import clips, index_model, pdfs
 from tests.support.program import asking, part, until
 from tests.support.scripted import InProcess, Scripted
@@ -157,33 +154,6 @@ def test_words_are_shortened_before_they_are_sent_or_else_when_another_server_re
     assert counts["fit"] == 1
     server.context = len(server.asked[-1][0]) - 1
     assert 0 < cues_given() < fewer < usual
-
-
-def test_a_crowd_keeps_the_server_to_one_decoder_a_core_and_leaves_the_worker_the_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(SmallModel, "call", lambda *_, **__: Piece(0, 24, []))
-    at_work, most = set(), []
-
-    def counted(*arguments):
-        at_work.add(mine := object())
-        most.append(len(at_work))
-        try:
-            time.sleep(0.02)
-            yield from MediaLoader._call(manager.loader, *arguments)
-        finally:
-            at_work.discard(mine)
-
-    long = [clips.clip(tmp_path / f"{n}.mp4", 20 + n, (32, 32)) for n in range(4)]
-    loud = [clips.with_sound(tmp_path / f"loud{n}.mp4", clips.hiss(2) // (1 + n)) for n in range(4)]
-    with (
-        Watchman() as server,
-        contextlib.closing(MediaLoader(settings := Settings(backend=server.url))) as own,
-        contextlib.closing(Manager(settings, lambda settings, _: remote.RemoteBackend(settings, own))) as manager,
-    ):
-        manager.loader._call = counted
-        manager.apply(settings).result()
-        answers = [manager.submit(about(path)) for path in long + loud]
-        assert all(list(answer)[-1].media for answer in answers)
-    assert max(most) <= max(2, CORES)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ NOT_FOR_THE_PAGE = {
     "models/hardware/toolchain.py",
     "models/engine/trials.py",
 }
-FOR_THE_MODEL = "tasks/odds tasks/scan/summary tasks/scan/strategies tasks/scan/coverage_text tasks/batch/pages "
+FOR_THE_MODEL = "tasks/odds tasks/scan/describer backends/parts tasks/batch/question "
 FOR_THE_MODEL += "structured/plain_tools structured/qwen_tools"
 NOT_FOR_THE_PAGE |= {f"models/{name}.py" for name in (*FOR_THE_MODEL.split(), "tasks/batch/markdown")}
 NOT_FOR_THE_PAGE |= {"webapp/store/migrations.py", "webapp/page/guard.py"}
