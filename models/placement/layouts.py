@@ -68,6 +68,8 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
         share = Share(card, card.free - int(usable * card.total), fixed[stage] + held * weights, cache, working)
         fraction = f" (1/{tensor})" if tensor > 1 else ""
         share.holds = [Text("layers {numbers}", numbers=f"{first}-{first + held - 1}{fraction}")]
+        share.layers = list(range(first, first + held))
+        share.has_vision = bool(tower)
         shares.append(share)
     return Layout(shape.context, tensor, stages, shares, shape.batch)
 

@@ -31,6 +31,12 @@ class Share:
     graphs: int = 0
     draft_states: int = 0
     holds: list[str] = field(default_factory=list)  # in words: the vision side, runs of layers, the head
+    layers: list[int] = field(default_factory=list)  # of the language model, by number
+    has_vision: bool = False
+
+    @property
+    def layer_runs(self) -> str:
+        return _runs(self.layers)
 
     @property
     def planned(self) -> int:
@@ -152,14 +158,18 @@ def tally(
     for card in cards:
         parts = [part for part in footprint.parts if assignment[part.name] == card.gpu]
         roles = {part.role for part in parts if not part.name.endswith("rotary_emb")}
+        numbers = [number for number, name in enumerate(layers) if assignment[name] == card.gpu]
+        has_vision = bool(roles & {"vision", "vision_block"})
         holds = [
-            Text("vision") if roles & {"vision", "vision_block"} else "",
+            Text("vision") if has_vision else "",
             Text("embedding") if "embedding" in roles else "",
-            _runs([number for number, name in enumerate(layers) if assignment[name] == card.gpu]),
+            _say_layers(numbers),
             Text("head") if "head" in roles else "",
             Text("draft head") if footprint.draft_head and "norm" in roles else "",
         ]
         share = Share(card, reserve, holds=list(filter(None, holds)) or ([Text("norm")] if parts else []))
+        share.layers = numbers
+        share.has_vision = has_vision
         share.weights = sum(part.weights for part in parts)
         share.kv_cache = sum(part.cache(shape.context) for part in parts)
         share.states = sum(part.cache(0) for part in parts)
@@ -174,6 +184,10 @@ def _runs(numbers: list[int]) -> str:
     firsts = [number for number in numbers if number - 1 not in numbers]
     lasts = [number for number in numbers if number + 1 not in numbers]
     runs = [f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)]
+    return " ".join(runs)
+
+
+def _say_layers(numbers: list[int]) -> str:
     if len(numbers) == 1:
         return Text("layer {number}", number=numbers[0])
-    return Text("layers {numbers}", numbers=" ".join(runs)) if numbers else ""
+    return Text("layers {numbers}", numbers=_runs(numbers)) if numbers else ""

@@ -41,6 +41,11 @@ ONLY_THOUGHT = {  # by finish reason
 Activity = Literal["waiting", "prefill", "decode"]
 
 
+def was_stopped(reply: Reply) -> bool:
+    """Whether someone or something ended a reply short of any limit, though OpenAI's word for it may be "length"."""
+    return reply.finish_reason == "cancelled" or any(note.code in ("cancelled", "looped") for note in reply.notes)
+
+
 class UsageTimer:
     """Shares out time among the requests that are on the cards together."""
 
@@ -52,20 +57,30 @@ class UsageTimer:
 
     def set(self, request: Hashable, activity: Activity) -> None:
         with self._lock:
-            now = time.monotonic()
-            decoding = [one for one, doing in self._active.items() if doing == "decode"]
-            sharing = decoding if decoding and self.prefill_may_wait else list(self._active)
-            for one in sharing:
-                self._seconds[one] += (now - self._since) / len(sharing)
-            self._since, self._active[request] = now, activity
+            self._share_out()
+            self._active[request] = activity
             if activity == "waiting":
                 del self._active[request]
 
+    def seconds(self, request: Hashable) -> float:
+        """Gives a request's share so far."""
+        with self._lock:
+            self._share_out()
+            return self._seconds.get(request, 0.0)
+
     def finish(self, request: Hashable) -> float:
-        """Gives a request's share, in seconds."""
+        """Gives a request's whole share, and forgets the request."""
         self.set(request, "waiting")
         with self._lock:
             return self._seconds.pop(request, 0.0)
+
+    def _share_out(self) -> None:
+        now = time.monotonic()
+        decoding = [one for one, doing in self._active.items() if doing == "decode"]
+        sharing = decoding if decoding and self.prefill_may_wait else list(self._active)
+        for one in sharing:
+            self._seconds[one] += (now - self._since) / len(sharing)
+        self._since = now
 
 
 @dataclass
@@ -91,7 +106,7 @@ class Answer:
         self.outcome: Reply | UserError | None = None
         self.place = 0  # in the queue
         self.spent = Spent()
-        self.card_seconds = 0.0  # its share of the backend's time, once it has ended
+        self._card_seconds = 0.0  # once it has ended
         self._activity: Activity = "waiting"
         self._attempt = 0  # how often it has been taken back from the backend
         self._cancelled_because = ""
@@ -111,6 +126,11 @@ class Answer:
     @property
     def has_begun(self) -> bool:
         return bool(self._first_text_at)
+
+    @property
+    def card_seconds(self) -> float:
+        """The request's share of the backend's time so far."""
+        return self._timer.seconds(self) or self._card_seconds
 
     def hand_to(self, submit: Submit, scorer: Scorer, seconds: float) -> None:
         with self._lock:
@@ -151,7 +171,8 @@ class Answer:
                     self.spent = Spent(event.prompt_tokens, event.completion_tokens, event.cached_tokens)
                 event = self._complete(event)
             if isinstance(event, Reply | UserError):
-                self.card_seconds, self.outcome = self._timer.finish(self), event
+                self._card_seconds = self._timer.finish(self)
+                self.outcome = event
                 self.ended.set()
                 self._on_end(self, event)
             self._events.put(event)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from ..backends.base import CONTEXT_IF_UNKNOWN, Backend
 from ..backends.local import LocalBackend
 from ..conversation import Request
+from ..hardware.utilization import Utilization
 from ..media.loader import MediaLoader
 from ..notes import Note
 from ..settings import Settings
@@ -36,6 +37,7 @@ class Manager(Supervisor):
     ) -> None:
         self.media = MediaService(settings, cache or Cache())
         self.loader, self.cache = self.media.loader, self.media.cache
+        self.utilization = Utilization()
         super().__init__(settings, lambda settings: make_backend(settings, self.loader), self.media)
 
     @property

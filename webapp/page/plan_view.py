@@ -1,12 +1,15 @@
-"""What templates/plan.html needs of a plan: the one in use, and the command that gives it again."""
+"""What templates/plan.html needs of a plan: the one in use, its cards' activity, and the command that gives it again."""
 
 import json
 import shlex
 import statistics
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 
-from models.notes import flag
-from models.placement.plan import Plan
+from models.conversation import Stage
+from models.hardware.cards import Place
+from models.notes import Text, flag
+from models.placement.plan import Plan, Share
 from models.serving.manager import Manager
 from models.settings import Settings
 from webapp.page.html import Templates
@@ -34,12 +37,51 @@ def command_line(plan: Plan, settings: Settings, saved: Mapping[str, object]) ->
     return shlex.join(words)
 
 
+@dataclass(frozen=True)
+class Activity:
+    """What a card is doing for the requests that are running."""
+
+    work: Text  # by the worker's own account
+    percent: int | None  # of the time that the card is busy, where its driver measures that
+
+
+def activities(plan: Plan, manager: Manager) -> dict[Place, Activity]:
+    """Gives the activity of each card that is at work."""
+    stages = {answer.stage for answer in manager.admission.running.copy()}
+    percents = manager.utilization.percents() if stages else {}
+    found = {}
+    for share in plan.shares:
+        gpu = share.card.gpu
+        if work := _work(share, stages):
+            found[gpu] = Activity(work, None if gpu == "cpu" or share.card.mig_id else percents.get(gpu))
+    return found
+
+
+def _work(share: Share, stages: Container[Stage | None]) -> Text | None:
+    if None in stages and share.layers:
+        return Text("Writing")
+    if "encode" in stages and (share.has_vision or share.vision_copy):
+        return Text("Looking")
+    if "prompt" in stages and share.layers:
+        return Text("Reading")
+    return None
+
+
 def in_use(view: Templates, manager: Manager) -> str:
     backend = manager.backend
-    if backend and backend.plan:
-        usage, speeds = {one.card.gpu: one for one in backend.usage}, list(backend.speeds)
-        return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speeds and statistics.median(speeds)))
-    return view.notes(backend.notes if backend else [])
+    if not backend or not backend.plan:
+        return view.notes(backend.notes if backend else [])
+    usage = {one.card.gpu: one for one in backend.usage}
+    speed = statistics.median(list(backend.speeds) or [0])
+    return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speed, activities(backend.plan, manager)))
+
+
+def glance(view: Templates, manager: Manager) -> str:
+    """Draws each card's layers and activity on one line, or nothing where there is no plan."""
+    backend = manager.backend
+    if not backend or not backend.plan:
+        return ""
+    return str(view["plan"].layer_strip(backend.plan, activities(backend.plan, manager)))
 
 
 def exports(view: Templates, plan: Plan, settings: Settings, saved: Mapping[str, object]) -> str:
