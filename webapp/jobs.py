@@ -30,6 +30,9 @@ class Job(ABC):
         self.owner = owner
         self.conversation = conversation
         self.id = job_id
+        self.sender = state.access.sender(owner, job_id)
+        self.asked_at = time.monotonic()
+        self.place = 0  # in the queue of its kind, while it waits there
         self.progress: TaskProgress | None = None
         self.error: Text | None = None  # that ended its work
         self.unsaved: Text | None = None  # why its result is not stored yet
@@ -84,6 +87,7 @@ class Job(ABC):
     def _work_in_turn(self, slots: Slots | None) -> None:
         try:
             with slots.take(self.closed, self._show_place, self.owner) if slots else contextlib.nullcontext():
+                self.place = 0
                 self.work()
         except CancelledError:
             raise
@@ -93,6 +97,7 @@ class Job(ABC):
             self.error = unavailable(error).text
 
     def _show_place(self, place: int) -> None:
+        self.place = place
         self.progress = TaskProgress(Progress("queue", place).text)
 
 

@@ -123,11 +123,11 @@ def test_the_page_folds_reasoning_and_keeps_it(server, script, person):
     expect(stored.locator("div")).to_have_text(f"They said: {said}")
     expect(stored.locator("div")).to_be_hidden()
     with me.page.expect_download() as download:
-        me.button("Export as JSON").click()
+        me.from_menu("Export as JSON")
     exported = json.loads(download.value.path().read_text())["messages"][1]
     assert exported["reasoning"] == f"They said: {said}" and not {"text", "reasoning"} & set(exported["reply"])
     with me.page.expect_download() as download:
-        me.button("Export as Markdown").click()
+        me.from_menu("Export as Markdown")
     assert f"````text\nThey said: {said}\n````" in download.value.path().read_text()
 
     me.page.get_by_role("tab", name="Generation").click()

@@ -45,8 +45,8 @@ class Person:
         self.questions = page.locator("#transcript .entry.user")
         self.live = page.locator("#live .answer")
         self.alert = page.get_by_role("alert")
-        self.thumbnails = page.locator("#box .thumbnail-item")
-        self.chips = page.locator(".chip > button:first-child")
+        self.thumbnails = page.locator("#box .attachments > li")
+        self.chips = page.locator(".chip:not(.reading) > button:first-child")
         self.answers = page.locator("#transcript .entry.assistant")
         if url:
             self.visit(url)
@@ -78,9 +78,26 @@ class Person:
 
     def set_range(self, start, end):
         if not self.page.get_by_label("From", exact=True).is_visible():
-            self.page.get_by_text("Time range", exact=True).click()
-        self.page.get_by_label("From", exact=True).fill(start)
-        self.page.get_by_label("To", exact=True).fill(end)
+            self.button("Time range").click()
+        self.type_over(self.page.get_by_label("From", exact=True), start)
+        self.type_over(self.page.get_by_label("To", exact=True), end)
+
+    def type_over(self, field, text):
+        """Key by key, and wherever the focus then is, so that a field which loses it is found out."""
+        field.click()
+        self.page.keyboard.press("ControlOrMeta+a")
+        self.page.keyboard.press("Backspace")
+        self.page.keyboard.type(text)
+
+    def from_menu(self, name):
+        """Chooses an action for the conversation on show."""
+        self.page.locator("#titles li:has([aria-current=true]) .menu").click()
+        self.page.get_by_role("menuitem", name=name).click()
+
+    def rename(self, title):
+        self.from_menu("Rename")
+        self.page.keyboard.type(title)
+        self.page.keyboard.press("Enter")
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
@@ -93,7 +110,7 @@ class Person:
     def send(self, text, *paths):
         if paths:
             self.attach(*paths)
-        self.box.fill(text)
+        self.type_over(self.box, text) if len(text) < 60 and "\n" not in text else self.box.fill(text)
         self.box.press("Enter")
 
     def ask(self, text, *paths):

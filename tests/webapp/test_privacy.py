@@ -315,7 +315,7 @@ def test_removing_a_file_from_the_box_deletes_its_upload(serve, person, files):
     for left in (2, 1):
         until(lambda left=left: kept() == left)
         expect(me.page.locator("#box .preview")).to_have_count(left)
-        me.page.locator("#box .delete-button").first.click()
+        me.button("Remove file").first.click()
     until(lambda: not list((server.data / "uploads").glob("*/*")))
 
 
@@ -331,8 +331,8 @@ def test_localhost_leads_to_the_same_history_and_brings_its_own(serve, person):
         visitor.visit(server.url.replace("127.0.0.1", "localhost"))
         visitor.requests.clear()
         assert visitor.page.url.rstrip("/") == server.url
-    expect(one.page.locator("#titles [data-event=select]")).to_contain_text(["Under the address", "Under localhost"])
-    expect(other.page.locator("#titles [data-event=select]")).to_have_count(0)
+    expect(one.page.locator("#titles .title")).to_contain_text(["Under the address", "Under localhost"])
+    expect(other.page.locator("#titles .title")).to_have_count(0)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from models.conversation import Request
 from models.errors import UserError
@@ -24,11 +25,12 @@ from models.utils.slots import KeyedLock
 from webapp.auth import user_data
 from webapp.chat import questions
 from webapp.chat.answer import AnswerJob
+from webapp.chat.choosing import Chooser
 from webapp.chat.prefetches import Box, Prefetches
 from webapp.jobs import Jobs
 from webapp.media import drafts, picker, recordings
 from webapp.media.attachments import Attacher
-from webapp.media.drafts import Draft, RangeFields
+from webapp.media.drafts import Draft
 from webapp.scans.scans import Scans
 from webapp.scans.searches import Searches
 from webapp.state import AppState
@@ -64,7 +66,7 @@ class Chats:
         self.searches = Searches(state)
         self.prefetches = Prefetches(self.scans)
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
-        self._shown_until: dict[str, float] = {}  # of any conversation, by the word of its tab
+        self._shown_until: dict[tuple[str, str], float] = {}  # by conversation and tab, on that tab's word
         self._locks = KeyedLock()  # by conversation. It makes an action and the start of its answer one step
 
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
@@ -95,7 +97,8 @@ class Chats:
                 raise UserError("The prompt is empty. Ask something, or attach a file.")
             attacher = Attacher(self.state, attempt.owner, attempt.conversation)
             box = self.box(attempt.owner, attempt.conversation, replaces, draft, generation)
-            question, drafted, subtitles = questions.from_draft(self.scans, attacher, box.stored, box.earlier, draft)
+            made = questions.from_draft(self.scans, box.stored, box.earlier, draft)
+            question = made.entry
 
             def ask(stored: Conversation) -> Entry:
                 if draft.range and stored.head != box.stored.head:  # the range might now be for other files
@@ -104,7 +107,7 @@ class Chats:
                 stored.add(question)
                 return question
 
-            with attacher.keeping(drafted, question.files, subtitles):
+            with attacher.keeping(made.drafted, question.files, made.subtitles):
                 attacher.inherit_subtitles(question.files, [file for entry in box.earlier for file in entry.files])
                 joined = self.prefetches.to_join(prefetch, box)
                 self._answer(attempt, ask, generation, joined, functools.partial(self.prefetches.end, prefetch))
@@ -150,17 +153,13 @@ class Chats:
             self.scans.begin(owner, conversation, attempt.entry, asked)
         self.state.uploads.discard(owner, [file.path for file in draft.files])
 
-    def retry(self, attempt: Attempt, head: str, typed: RangeFields, generation: Generation) -> None:
-        """Another version of the last answer. With a time range or pages, the question gets another version too."""
+    def retry(self, attempt: Attempt, head: str, generation: Generation) -> None:
+        """Adds another version of the last answer, to the very same question."""
 
         def ask(stored: Conversation) -> Entry:
             question = _last_question(stored, head)
             if stored.entry(head).scan:
                 raise stale()
-            if typed:
-                question = question.model_copy(update={"id": new_id()}, deep=True)
-                questions.apply_range(question, stored.path(question.parent), typed)
-                stored.add(question)
             return question
 
         self._answer(attempt, ask, generation)
@@ -177,8 +176,9 @@ class Chats:
         with self._locks.take(conversation):
             copy = self._copy(owner, conversation, attempt.is_new)
             question = ask(copy)
-            frames = questions.scan_frames(self.scans, copy, question)
-            messages, notes = questions.messages(self.scans, copy, question, frames)
+            chooser = Chooser(self.scans, copy, copy.path(question.id))
+            extras = chooser.extras()
+            messages, notes = questions.messages(chooser, extras)
             sender = self.state.access.sender(owner, conversation)
             request = Request(
                 messages, generation, sender=sender, pauses_at_question=bool(question.files or question.focus)
@@ -189,7 +189,7 @@ class Chats:
                     stored.add(question)
                 folder = self.state.folder_of(owner, conversation)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
-            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=frames)
+            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=extras)
             answer = self.state.manager.submit(request, prefetch)
             job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes, afterwards)
             self.answers.start(job)
@@ -293,16 +293,23 @@ class Chats:
         owners = {title.id: old for title in self.state.saved.history.titles(old)}
         user_data.hand_over(self.state.folder, owners, new)
 
-    def keep_open(self, owner: str, conversation: str, seconds: float) -> None:
+    def keep_open(self, owner: str, conversation: str, seconds: float, tab: str = "") -> None:
         """A tab shows this conversation, and will say so again within so long. One that is not saved needs that."""
-        self._shown_until[conversation] = time.monotonic() + seconds
+        self._shown_until[conversation, tab] = time.monotonic() + seconds
         if not self.state.store(owner).lasts:
             self._seen[conversation] = time.monotonic()
             if writing := self.writing(owner, conversation):
-                writing.abandoned_at = time.monotonic() + seconds
+                writing.abandoned_at = self._last_shown(conversation)
 
-    def leave(self, owner: str, conversation: str) -> None:
-        if not self.state.store(owner).lasts:
+    def _last_shown(self, conversation: str) -> float:
+        """Until when some tab counts as showing a conversation."""
+        return max((until for (shown, _), until in [*self._shown_until.items()] if shown == conversation), default=0.0)
+
+    def leave(self, owner: str, conversation: str, tab: str = "") -> None:
+        """A conversation that is not saved goes with the last tab that shows it."""
+        for gone in (tab, ""):
+            self._shown_until.pop((conversation, gone), None)
+        if not self.state.store(owner).lasts and self._last_shown(conversation) < time.monotonic():
             self.delete(owner, conversation)
 
     def sweep(self) -> None:
@@ -327,7 +334,7 @@ class Chats:
         for owner, conversation in store.history.unchanged_since(before):
             # One that is damaged must not shield the rest.
             with self._locks.take(conversation), contextlib.suppress(GoneError, ValueError):
-                is_shown = self._shown_until.get(conversation, 0) > time.monotonic()
+                is_shown = self._last_shown(conversation) > time.monotonic()
                 is_in_use = is_shown or self.writing(owner, conversation) or self.scans.listed(conversation)
                 if not is_in_use and (store.history.updated(owner, conversation) or before) < before:
                     with store.history.change(owner, conversation) as stored:
@@ -343,10 +350,10 @@ class Chats:
         self.answers.close()
 
 
-def _drop_before(times: dict[str, float], moment: float) -> None:
-    for conversation in list(times):
-        if times.get(conversation, moment) < moment:
-            times.pop(conversation, None)
+def _drop_before(times: dict[Any, float], moment: float) -> None:
+    for key in list(times):
+        if times.get(key, moment) < moment:
+            times.pop(key, None)
 
 
 def _question(stored: Conversation, entry_id: str) -> Entry:

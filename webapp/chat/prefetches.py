@@ -140,14 +140,12 @@ class Prefetches:
 
     def _request(self, prefetch: Prefetch, box: Box) -> Request:
         """The request that Send would make, with any question."""
-        stored, uploads = box.stored.model_copy(deep=True), self._state.uploads
+        stored, uploads = box.stored, self._state.uploads
         attacher = Attacher(self._state, prefetch.owner, stored.id)
         draft = box.draft.model_copy(update={"text": ANY_QUESTION})
-        question, drafted, subtitles = questions.from_draft(self._scans, attacher, stored, box.earlier, draft)
-        question.parent = box.earlier[-1].id if box.earlier else ""
-        stored.add(question)
-        paired = attacher.pair_subtitles(question.files, subtitles)
-        for source, file in zip(drafted, question.files, strict=True):
+        question = questions.from_draft(self._scans, stored, box.earlier, draft)
+        paired = attacher.pair_subtitles(question.entry.files, question.subtitles)
+        for source, file in zip(question.drafted, question.entry.files, strict=True):
             if not file.url:
                 content = attacher.content(source)
                 file.draft_path = uploads.offer(prefetch.owner, content, file.name)
@@ -155,6 +153,6 @@ class Prefetches:
                 inherited = sidecars(content)[:1] if file.selection.has_range else []
                 for words in [paired[file.sidecar]] if file.subtitles else inherited:
                     uploads.offer_beside(file.draft_path, ".srt", words)
-        messages, _ = questions.messages(self._scans, stored, question, [])
+        messages, _ = questions.messages(question.chooser, [])
         sender = replace(self._state.access.sender(prefetch.owner, stored.id), draft=prefetch.scope)
         return Request(messages, box.generation, sender=sender, pauses_at_question=True)

@@ -58,6 +58,7 @@ class Attacher:
             selection, pages = media.attachment.selection, media.source.page_count or None
             file = File(id=new_id(), name=source.name, kind=media.source.kind, selection=selection, pages=pages)
             file.url = source.url or None
+            file.draft_path = None if source.url else source.path
             file.select(time=media.origin.time)
             files.append(file)
         recordings.place(files, lay_out([media for media in opened if media.source.kind == "video"]))
@@ -75,6 +76,7 @@ class Attacher:
                 stored.keep(
                     *where, file.id, None if file.url else chosen.path, previews.first(self.state.loader, chosen)
                 )
+                file.draft_path = None
             for name, path in self.pair_subtitles(files, subtitles).items():
                 stored.keep_beside(*where, name, path)
             yield

@@ -18,6 +18,7 @@ class Action(BaseModel):
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     key: str = ""  # which a tab gives again when it repeats a question whose reply it did not get
     box_key: str = Field("", max_length=64)  # of the box that is sent, for which there may be a prefetch
+    tab: str = Field("", max_length=64)  # the one that leaves
     target: str = ""  # a message's or a file's id, an example's number, a format, a setting's name or a folder's URL
     text: str = ""
     find: str = ""

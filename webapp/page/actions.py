@@ -1,9 +1,9 @@
 """What a tab can do to a conversation. Each request carries all that it needs, so a restart loses nothing."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.formats import ENDINGS
 from webapp.chat import questions
@@ -13,12 +13,10 @@ from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.page import export, saved_settings
 from webapp.page.action import Action
-from webapp.page.box import BoxView
+from webapp.page.examples import EXAMPLES
 from webapp.page.html import Templates
-from webapp.page.layout import EXAMPLES
 from webapp.page.report import Report
 from webapp.page.scan_actions import ScanActions
-from webapp.store.conversation import Entry
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Actions:
             case "send" | "example" | "retry" | "scan" | "has_begun":
                 return self._begin_once(owner, action)
             case "edit" | "undo" | "drop" | "segment" | "pick" | "part":
-                return BoxView(chats, self.view).draft(owner, self._draft(owner, action))
+                return _for_the_box(self._draft(owner, action))
             case "show":
                 chats.show(*where, target)
             case "clock":
@@ -49,7 +47,7 @@ class Actions:
             case "discard":
                 uploads.discard(owner, [file.path for file in action.files])
             case "leave":
-                chats.leave(*where)
+                chats.leave(*where, action.tab)
             case "stop_scan":
                 chats.scans.stop(*where, target)
             case "resume_scan":
@@ -83,11 +81,11 @@ class Actions:
                 chats.send(attempt, draft, generation, action.target, action.box_key)
             case "example":
                 text, file = EXAMPLES[int(action.target)]
-                paths = [Path(file)] if file else []
+                paths = [file] if file else []
                 files = [DraftFile(path=state.uploads.offer(attempt.owner, p, p.name), name=p.name) for p in paths]
                 chats.send(attempt, Draft(text=self.view.t(text), files=files), generation)
             case "retry":
-                chats.retry(attempt, action.target, action.range, generation)
+                chats.retry(attempt, action.target, generation)
             case "scan":
                 ScanActions(chats, self.view).begin(attempt, action, generation)
 
@@ -121,7 +119,14 @@ def _with_range(attacher: Attacher, drafted: DraftFile, typed: RangeFields) -> D
     """A file with the range that was marked in the viewer, which may be in times of day."""
     [file] = attacher.describe([drafted], [attacher.open(0, drafted)])
     if typed.times and file.kind == "video":
-        questions.apply_range(
-            Entry(role="user", text="", files=[file]), [], RangeFields(start=typed.start, end=typed.end)
-        )
+        selections, _ = questions.choose_in([file], Selection(), typed.times)
+        file.selection = selections[0]
     return drafted.model_copy(update={"selection": file.selection})
+
+
+def _for_the_box(draft: Draft) -> dict[str, Any]:
+    files = [
+        {"path": file.url or str(file.path), "orig_name": file.name, "selection": asdict(file.selection)}
+        for file in draft.files
+    ]
+    return {"text": draft.text, "files": files, "range": dict(draft.range)}

@@ -1,34 +1,45 @@
-"""The message box as the server sees it: each file's preview, what the typed range chooses, and the prefetch."""
+"""The message box as the server sees it: each file's preview, the chips of what is chosen, and the prefetch."""
 
+import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
-from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 
 from models.errors import UserError
+from models.media.footage.time_range import elapsed
 from models.media.source import Media
 from models.results import Reply
+from models.selection import Selection
 from models.utils.units import format_time
 from webapp.chat import questions
 from webapp.chat.chats import Chats
+from webapp.chat.questions import Question
 from webapp.media import drafts
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft, DraftFile, RangeFields
-from webapp.page import gradio_internals, saved_settings
+from webapp.page import saved_settings
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
-from webapp.store.conversation import Entry, File
+from webapp.store.conversation import File
 
 PREVIEW_EDGE = 320
-NAMES_IN_CHIP = 3
 
 
 class BoxPoll(BaseModel):
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
     replaces: str = ""  # the question that is being edited
+    text: str = ""
     files: list[DraftFile] = Field([], fail_fast=True)
     range: RangeFields = RangeFields()
+
+
+@dataclass(frozen=True)
+class OtherReading:
+    """A range such as 09:01 to 09:03 may count from the first frame, or be in times of day."""
+
+    range: RangeFields  # as it would have to be typed for the reading that is not in force
+    is_clock: bool
 
 
 @dataclass(frozen=True)
@@ -37,51 +48,64 @@ class BoxView:
     view: Templates
 
     def poll(self, owner: str, box: BoxPoll) -> dict[str, Any]:
-        """Reads the box as sending would, so the chips show just what the model would be given.
+        """Makes the question that Send would make, and draws what the model would be given of it.
 
-        Each file's `selection` includes its part of the typed range, and `chip` shows whatever is left of that.
+        Each file's `selection` includes its part of the typed range. `chips` has all that is not in the box.
         """
-        attacher, (drafted, _) = Attacher(self.chats.state, owner), drafts.split_subtitles(box.files)
+        attacher = Attacher(self.chats.state, owner)
+        drafted, _ = drafts.split_subtitles(box.files)
         attacher.check_count(drafted)
         opened: dict[int, Media] = {}
         problems: dict[int, str] = {}
-        for number, file in ((number, file) for number, file in enumerate(box.files) if file in drafted):
+        for number, file in enumerate(box.files):
             try:
-                opened[number] = attacher.open(len(opened), file)
+                if file in drafted:
+                    opened[number] = attacher.open(number, file)
             except UserError as error:
                 problems[number] = error.text
-        question = Entry(
-            role="user", text="", files=attacher.describe([box.files[n] for n in opened], [*opened.values()])
-        )
-        chip = self._apply_range(owner, box, question)
-        files, previews = dict(zip(opened, question.files, strict=True)), []
+        usable = box.model_copy(update={"files": [box.files[number] for number in opened]})
+        try:
+            question = self._question(owner, usable, box.range)
+            chips = self._chips(owner, usable, question)
+        except UserError as error:
+            question = self._question(owner, BoxPoll(files=usable.files), RangeFields())
+            chips = self.view["box"].unusable_range(box.range, error.text)
+        files = dict(zip(opened, question.entry.files, strict=False))
+        previews = []
         for number, one in enumerate(box.files):
-            if number in files:
-                known = self._describe(one, files[number], opened[number])
-            else:
-                known = {"problem": problems.get(number, "")}
+            problem = problems.get(number, "")
+            known = self._describe(one, files[number], opened[number]) if number in files else {"problem": problem}
             html = self.view["box"].preview(one, number, len(box.files), **known)
             selection = asdict(files.get(number, one).selection) | {"clock": one.selection.clock}
-            previews.append({"html": html, "selection": selection, "problem": self.view.t(problems.get(number, ""))})
-        return {"files": previews, "chip": chip}
+            previews.append({"html": html, "selection": selection, "problem": self.view.t(problem)})
+        is_for_others = bool(question.entry.focus) or len(question.drafted) > len(files)
+        return {"files": previews, "chips": chips.strip(), "rangeIsForOthers": is_for_others}
 
-    def _apply_range(self, owner: str, box: BoxPoll, question: Entry) -> str:
-        """Returns the chip for what the range chooses of earlier files, or for why it cannot be used."""
-        if not box.range:
-            return ""
-        try:
-            stored, earlier = self.chats.earlier(owner, box.conversation, box.replaces)
-            draft = questions.with_scanned_files(
-                self.chats.scans, stored, earlier, Draft(files=box.files, range=box.range)
-            )
-            questions.apply_range(question, earlier, draft.range)
-        except UserError as error:
-            typed = " · ".join(filter(None, [f"{box.range.start} – {box.range.end}".strip(" –"), box.range.pages]))
-            return str(self.view["box"].typed_chip(f"{typed}: {self.view.t(error.text)}", True))
-        chosen: list[File | DraftFile] = [*question.focus, *([] if box.files else draft.files)]
-        names = [self.view.labels.named(file) for file in chosen if not file.selection.omitted]
-        text = ", ".join(names[:NAMES_IN_CHIP]) + ("…" if len(names) > NAMES_IN_CHIP else "")
-        return str(self.view["box"].typed_chip(text, False)) if names else ""
+    def _question(self, owner: str, box: BoxPoll, typed: RangeFields) -> Question:
+        stored, earlier = self.chats.earlier(owner, box.conversation, box.replaces)
+        draft = Draft(text=box.text, files=box.files, range=typed)
+        return questions.from_draft(self.chats.scans, stored, earlier, draft)
+
+    def _chips(self, owner: str, box: BoxPoll, question: Question) -> str:
+        entry = question.entry
+        typed = _shown([*entry.focus, *entry.files[len(box.files) :]])
+        named = question.chooser.named()
+        earlier = [file for files in question.chooser.in_force()[:-1] for file in _shown(files) if file not in typed]
+        also = earlier if box.files or typed or named else []
+        return str(self.view["box"].chips(typed, named, also, box.range, self._other_reading(owner, box, question)))
+
+    def _other_reading(self, owner: str, box: BoxPoll, question: Question) -> OtherReading | None:
+        bounds = [text.removeprefix("@") for text in (box.range.start, box.range.end)]
+        if not any(":" in text for text in bounds):
+            return None
+        seconds = [f"{time:.10g}" if (time := elapsed(text)) is not None else text for text in bounds]
+        clocks = [text and f"@{text}" for text in bounds]
+        for (start, end), is_clock in ((clocks, True), (bounds, False), (seconds, False)):
+            other = RangeFields(start=start, end=end, pages=box.range.pages)
+            with contextlib.suppress(UserError):
+                if _choice(self._question(owner, box, other)) != _choice(question):
+                    return OtherReading(other, is_clock)
+        return None
 
     def _describe(self, drafted: DraftFile, file: File, media: Media) -> dict[str, Any]:
         source, selection = media.source, file.selection
@@ -95,23 +119,17 @@ class BoxView:
             crop=selection.crop,
             page=selection.pages,
             time=selection.start if selection.time is None else selection.time,
+            track=selection.track,
         )
         return {"file": file, "size": size, "picture": picture, "page_count": source.page_count}
 
-    def draft(self, owner: str, draft: Draft) -> dict[str, Any]:
-        """Gives a draft in the form in which the scripts put it into the box."""
 
-        def in_the_box(file: DraftFile) -> dict[str, Any]:
-            if file.url:
-                address = frame_address("/page/draft", url=file.url, name=file.name, edge=PREVIEW_EDGE)
-            elif self.chats.state.uploads.owns(owner, file.path):
-                address = gradio_internals.FILE_ROUTE + quote(str(file.path))
-            else:
-                address = f"/files/{file.path.parent.name}/{file.path.name}"
-            data = gradio_internals.file_data(file.url or file.path, file.name, self.view.root_path + address)
-            return data | {"selection": asdict(file.selection)}
+def _shown(files: list[File]) -> list[File]:
+    return [file for file in files if not file.selection.omitted]
 
-        return {"text": draft.text, "files": [in_the_box(file) for file in draft.files], "range": dict(draft.range)}
+
+def _choice(question: Question) -> list[tuple[str, Selection]]:
+    return [(file.name, file.selection) for file in (*question.entry.focus, *question.entry.files)]
 
 
 class PrefetchPoll(BoxPoll):

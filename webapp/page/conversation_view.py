@@ -13,13 +13,16 @@ from models.selection import Selection
 from webapp.chat.answer import AnswerJob
 from webapp.chat.chats import Chats
 from webapp.page import details, plan_view
+from webapp.page.examples import EXAMPLES
 from webapp.page.form import shown
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
 from webapp.page.markdown import IncrementalMarkdown
 from webapp.store.conversation import Conversation, Entry, File
+from webapp.store.history import Title
 
 PICTURE_EDGE = 1400  # at which a page can be read
+SMALL_EDGE = 440
 CHANGING = 2  # the last question and its answer, whose buttons change with the next message
 VISIBLE_SECONDS, HIDDEN_SECONDS = 10, 180  # within which a tab polls again; browsers slow a hidden tab's timers
 TITLES = 50  # that are listed at first, and that Show more adds
@@ -49,9 +52,9 @@ def _messages(view: Templates, stored: Conversation, path: list[Entry], busy: bo
     for entry in stored.entries:
         versions[entry.parent, entry.role].append(entry.id)
 
-    def picture(file: File, chosen: Selection) -> str:
+    def picture(file: File, chosen: Selection, is_small: bool = False) -> str:
         part = {"page": chosen.pages, "time": chosen.time, "crop": chosen.crop, "track": file.selection.track}
-        return frame_address(f"{folder}/{file.id}", **part, edge=PICTURE_EDGE)
+        return frame_address(f"{folder}/{file.id}", **part, edge=SMALL_EDGE if is_small else PICTURE_EDGE)
 
     return [
         view["conversation"].message(
@@ -62,8 +65,9 @@ def _messages(view: Templates, stored: Conversation, path: list[Entry], busy: bo
             is_last=entry is path[-1] and not busy,
             is_editable=entry.role == "user" and entry.id not in scan_requests,
             picture=picture,
+            saw_the_same=number > 1 and details.seen(entry) == details.seen(path[number - 2]),
         )
-        for entry in path
+        for number, entry in enumerate(path)
     ]
 
 
@@ -85,6 +89,7 @@ class ConversationPoll(BaseModel):
     titles: TitlesPoll = TitlesPoll()
     everything: bool = True  # or only the conversation
     hidden: bool = False
+    tab: str = Field("", max_length=64)
 
 
 class ConversationView:
@@ -101,7 +106,7 @@ class ConversationView:
         if updated is None:
             stores = (self.state.saved, self.state.unsaved)
             is_private = had.conversation and any(one.history.holds(had.conversation) for one in stores)
-            news = {"conversation": "", "welcome": parts.welcome(is_private)}
+            news = {"conversation": "", "welcome": parts.welcome(is_private, EXAMPLES)}
             job = None
         elif (updated, job.entry.id if job else "") != (had.updated, had.writing):
             if (stored := history.load(owner, had.conversation)) is None:
@@ -109,12 +114,12 @@ class ConversationView:
             if job and any(entry.id == job.entry.id for entry in stored.entries):
                 job = None
             path = stored.path(job.entry.parent if job else None)
-            news = {"conversation": stored.id, "title": stored.title, "updated": stored.updated, "head": path[-1].id}
+            news = {"conversation": stored.id, "updated": stored.updated, "head": path[-1].id}
             news |= _changes(self.view, stored, path, bool(job), had.prefix)
             if path[-1].error and not (path[-1].text or path[-1].reasoning or path[-1].scan):
                 news["refusal"] = self.view.t(path[-1].error)
         if updated:
-            self.chats.keep_open(owner, had.conversation, HIDDEN_SECONDS if had.hidden else VISIBLE_SECONDS)
+            self.chats.keep_open(owner, had.conversation, HIDDEN_SECONDS if had.hidden else VISIBLE_SECONDS, had.tab)
         if job:
             news["writing"] = self._answer_so_far(job, had if had.writing == job.entry.id else ConversationPoll())
         if had.everything or "entries" in news:
@@ -127,13 +132,18 @@ class ConversationView:
     def _titles(self, owner: str, had: ConversationPoll) -> dict[str, Any]:
         """A change to any conversation moves it to the top, so the latest few tell whether the list has changed."""
         store, wanted = self.state.store(owner), had.titles
-        if not store.lasts:
-            return {}
-        state = (store.history.titles(owner, TITLES), had.conversation, wanted.search, wanted.pages)
+
+        def listed(most: int, search: str = "") -> list[Title]:
+            if store.lasts:
+                return store.history.titles(owner, most, search)
+            # Strangers have the same owner there.
+            return [title for title in store.history.titles(owner) if title.id == had.conversation]
+
+        state = (listed(TITLES), had.conversation, wanted.search, wanted.pages)
         if (version := hashlib.sha256(ascii(state).encode()).hexdigest()[:16]) == wanted.version:
             return {}
         most = wanted.pages * TITLES
-        found = store.history.titles(owner, most + 1, wanted.search)
+        found = listed(most + 1, wanted.search)
         html = self.view["parts"].titles(found[:most], had.conversation, len(found) > most, wanted.search.strip())
         return {"titles": {"version": version, "html": html}}
 

@@ -26,21 +26,28 @@ class ShownPage(NamedTuple):
 
 
 def with_frames(entry: Entry, path: list[Entry], files: list[File]) -> list[File]:
-    """Gives the files that an answer's request had, which after a scan end with some of its frames."""
+    """Gives the files that an answer's request had, which end with any frames or pages that were added."""
     if not entry.frames:
         return files
     earlier = itertools.takewhile(lambda one: one is not entry, path)
     return [*(file for one in earlier for file in one.files), *entry.frames]
 
 
-def frames(entry: Entry, files: list[File]) -> list[File]:
-    """Gives the frames of a scan that the model was shown. `files` are from `with_frames`."""
-    first = len(files) - len(entry.frames)
-    return [files[shown.index] for shown in (entry.reply.media if entry.reply else []) if shown.index >= first]
+def pictures(entry: Entry, files: list[File]) -> list[File]:
+    """Gives the pictures and single frames that the model was shown. `files` are from `with_frames`."""
+    media = entry.reply.media if entry.reply else []
+    return [files[shown.index] for shown in media if not shown.page and files[shown.index].kind == "image"]
+
+
+def seen(entry: Entry) -> list[tuple[object, ...]]:
+    """Gives a value that two answers share if the model was shown the same for both."""
+    media = entry.reply.media if entry.reply else []
+    return [(shown.index, shown.page, shown.timestamps, entry.frames) for shown in media]
 
 
 def strips(entry: Entry, files: list[File]) -> list[tuple[Strip, File]]:
-    return [(strip, file) for strip in entry.strips for file in files if file.id == strip.file]
+    videos = {file.id: file for file in files if file.kind == "video"}
+    return [(strip, videos[strip.file]) for strip in entry.strips if strip.file in videos]
 
 
 def pages(entry: Entry, files: list[File]) -> Iterator[tuple[File, list[ShownPage]]]:

@@ -98,7 +98,8 @@ def as_markdown(conversation: Conversation, timelines: Mapping[str, Timeline], l
             lines = "".join(f"{labels.clock_at(file, cue.start)} {as_text([cue])}".lstrip() for cue in cues)
             blocks.append(_folded(f"{t('What is said')} · {file.name}", lines[:-1]))
         blocks += [_folded(t("What was run"), details.run_as_text(entry.reply.run))] if entry.reply else []
-        blocks += [f"> {t(note)}" for note in (*entry.notes, entry.error) if note]
+        ending = labels.ending(entry.reply) if entry.reply else ""
+        blocks += [f"> {t(note)}" for note in (ending, *entry.notes, entry.error) if note]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

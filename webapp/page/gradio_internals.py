@@ -5,13 +5,11 @@ test_gradio_internals.py has a test for each piece. This file imports Gradio onl
 
 import json
 import logging
-import mimetypes
 import re
 import secrets
 import sys
 import traceback
 from collections.abc import Iterator, MutableMapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,11 +26,7 @@ QUEUE_SECONDS = 0.1  # between looks; only the settings panel uses the queue
 SELECTORS = {
     "toggle": ".toggle-button",
     "openToggle": ".open > .toggle-button",
-    "buttons": "#box .submit-button, #box .stop-button",
     "text": "#box textarea",
-    "files": "#box input[type=file]",
-    "attachments": "#box .thumbnail-wrapper",
-    "removeFile": "#box .delete-button",
 }
 # The rules that name Gradio's classes. page.css has the rest.
 STYLE = """
@@ -41,18 +35,9 @@ footer { display: none !important; }
 .html-container .pending, .html-container.pending { opacity: 1 !important; }
 /* Gradio pads both sides alike, though the sidebars differ in width. On a phone they cover the chat instead. */
 .sidebar-parent:has(#saved.open) { padding-left: clamp(0px, (100vw - 768px) * 999, 250px) !important; }
-.sidebar-parent:has(#settings.open) { padding-right: clamp(0px, (100vw - 768px) * 999, 400px) !important; }
-#box .submit-button, #box .stop-button { padding: 6px 14px; width: auto; border-radius: 16px; white-space: nowrap; }
-#box .submit-button { background: var(--button-primary-background-fill); color: var(--button-primary-text-color); }
-/* Both buttons are always there, since Gradio can apply two quick updates in the wrong order. */
-body.busy #box .submit-button, body:not(.busy) #box .stop-button { display: none; }
-/* static/previews.js puts a preview in the place of each thumbnail, and leaves only the button that removes it. */
-#box .thumbnail-wrapper:has(.preview) .thumbnail-item { position: absolute; top: 4px; right: 4px; box-shadow: none; }
-#box .thumbnail-wrapper:has(.preview) .thumbnail-item { width: 24px; height: 24px; border: none; background: none; }
-#box .thumbnail-wrapper:has(.preview) .thumbnail-item > :not(.delete-button) { display: none; }
-#box .thumbnail-wrapper:has(.preview) .delete-button { opacity: 1; border-radius: 50%; }
-#box .thumbnails { flex-wrap: nowrap; overflow-x: auto; scrollbar-width: thin; }
-#current .row { gap: 6px; }
+.sidebar-parent:has(#settings.open) { padding-right: clamp(0px, (100vw - 768px) * 999, 370px) !important; }
+.sidebar:not(.open) > .sidebar-content { visibility: hidden; transition: visibility 0s 0.3s; }
+#saved .sidebar-content { padding: 12px 10px; }
 #settings .tabitem { padding: 0 0 10px; }
 #settings .tabitem .column:not(#plan) { gap: 6px; }
 #settings .form > .block { padding-block: 6px; }
@@ -70,12 +55,6 @@ def paths_in(event: Any) -> Iterator[str]:
         yield str(event["path"])
     for item in event.values() if isinstance(event, dict) else event if isinstance(event, list) else ():
         yield from paths_in(item)
-
-
-def file_data(path: Path | str, name: str, url: str) -> dict[str, Any]:
-    """A file as the message box holds it in the browser."""
-    kind = mimetypes.guess_type(name)[0] or ""
-    return {"path": str(path), "orig_name": name, "url": url, "mime_type": kind, "meta": {"_type": "gradio.FileData"}}
 
 
 def calm_queue(page: Any) -> None:

@@ -9,8 +9,10 @@ from models.results import Reply
 from models.utils.time_of_day import later, readable
 from models.utils.units import format_time
 from webapp.http.language import Translator
-from webapp.media.drafts import DraftFile
+from webapp.media.drafts import DraftFile, RangeFields
 from webapp.store.conversation import File, Strip
+
+MOST_LISTED = 4
 
 
 def tenths(seconds: float) -> str:
@@ -64,8 +66,27 @@ class Labels:
         """The time of day of a moment in a video, or empty."""
         return readable(later(file.clock, seconds)) if file.clock else ""
 
+    def picture(self, file: File) -> str:
+        """Labels a picture or a frame that the model was shown."""
+        name = file.name if file.selection.time is None else self.frame_time(file)
+        return " · ".join(filter(None, [name, self.parts(file).get("crop")]))
+
+    def listed(self, files: list[File], most: int | None = MOST_LISTED) -> str:
+        """Names the first few files, each with all that is chosen of it."""
+        names = []
+        for file in files[:most]:
+            parts = self.parts(file)
+            names.append(" · ".join(filter(None, [self.named(file), parts.get("time"), parts.get("crop")])))
+        if len(names) == len(files):
+            return ", ".join(names)
+        return self.t("{names} and {count} more", names=", ".join(names), count=len(files) - len(names))
+
+    @staticmethod
+    def bounds(typed: RangeFields) -> str:
+        return f"{typed.start} – {typed.end}".strip(" –")
+
     def frame_time(self, frame: File) -> str:
-        """Labels a scan's frame with its time on the timeline, its time of day and its camera."""
+        """Labels a frame with its time on the timeline, its time of day and its camera."""
         time = frame.selection.time or 0.0
         return " · ".join(filter(None, [tenths(frame.offset + time), self.clock_at(frame, time), frame.camera]))
 
@@ -73,8 +94,8 @@ class Labels:
         """When a video starts and how that is known, or empty."""
         return self.t(say_clock(file.clock, file.clock_source)) if file.clock else ""
 
-    def strip_heading(self, strip: Strip, file: File) -> str:
-        heading, count = f"{self.t('What the model saw')} · {file.name}", len(strip.times)
+    def strip_name(self, strip: Strip, file: File) -> str:
+        heading, count = file.name, len(strip.times)
         if count < strip.total:
             heading += " · " + self.t("{count} of its {total} frames", count=count, total=strip.total)
         return heading
@@ -92,6 +113,4 @@ class Labels:
         if reply.drafted_tokens:
             counts = {"accepted": reply.accepted_tokens, "drafted": reply.drafted_tokens}
             figures.append(t("{accepted:,} of {drafted:,} drafted tokens accepted", **counts))
-        if not reply.completion_tokens:
-            figures = []
-        return " · ".join(filter(None, [self.ending(reply), *figures]))
+        return " · ".join(figures) if reply.completion_tokens else ""

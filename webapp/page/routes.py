@@ -15,6 +15,7 @@ from webapp.chat.chats import Chats
 from webapp.http import bodies
 from webapp.http.language import LANGUAGES, preferred
 from webapp.http.responses import STATUS
+from webapp.page import examples
 from webapp.page.action import Action
 from webapp.page.actions import Actions
 from webapp.page.box import BoxPoll, BoxView, PrefetchPoll, PrefetchView
@@ -60,6 +61,14 @@ def routes(chats: Chats) -> APIRouter:
     add("/act", Action, lambda view: Actions(chats, view).act, run_in_threadpool)
     add("/box", BoxPoll, lambda view: BoxView(chats, view).poll, run_in_threadpool)
     add("/prefetch", PrefetchPoll, lambda view: PrefetchView(chats, view).poll, run_in_threadpool)
+
+    @router.get("/example/{name}.jpg")
+    def example_picture(name: str) -> Response:
+        file = next((one.file for one in examples.EXAMPLES if one.file and one.file.name == name), None)
+        if not file:
+            return Response(status_code=404)
+        return Response(examples.picture(chats.state.loader, file), media_type="image/jpeg")
+
     return router
 
 

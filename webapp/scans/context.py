@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from models.index.words import WordIndex
 from models.media.footage.coverage import Gap
+from models.media.footage.named_times import NamedTime
 from models.notes import Note
 from models.tasks.scan.describer import MOST_GAPS, describe_coverage, say_gap
 from models.tasks.scan.formats import span
@@ -175,22 +176,37 @@ def _most_useful(lines: list[Line], question: str, places: list[float], tokens: 
 
 
 def choose_frames(timeline: Timeline, asked: StoredScan, question: str, count: int) -> list[File]:
-    """Gives frames of the matches, or of the windows that bear on the question. Each gets one before any gets two."""
+    """Gives frames of the matches, or of the windows that bear on the question."""
     times = [time for window in timeline.windows for time in window.timestamps]
     stretches: list[Match | Window] = [*timeline.matches] or [one for one in timeline.windows if one.timestamps]
     lines = [_stretch_line(timeline, one) for one in stretches]
     best = [stretches[number] for number in most_relevant(lines, question, places_named(timeline, question))[:count]]
-    rounds = itertools.zip_longest(*(_middle_first(times, one) for one in best))
-    chosen = list(dict.fromkeys(time for each in rounds for time in each if time is not None))[:count]
+    return _frames(timeline, asked, [[*_middle_first(times, one.start, one.end)] for one in best], count)
+
+
+def frames_at(timeline: Timeline, asked: StoredScan, named: list[NamedTime], count: int) -> list[File]:
+    """Gives the first frame of each stretch that a question names, and then those that the scan took within it."""
+    taken = [time for window in timeline.windows for time in window.timestamps]
+    each = []
+    for recording, start, end in named:
+        first, last = recording.start + start, recording.start + end
+        each.append([first, *(time for time in _middle_first(taken, first, last) if time >= first + 1)])
+    return _frames(timeline, asked, each, count)
+
+
+def _frames(timeline: Timeline, asked: StoredScan, each: list[list[float]], count: int) -> list[File]:
+    """Each list of times gets one frame before any gets two."""
+    in_turns = (time for turn in itertools.zip_longest(*each) for time in turn if time is not None)
+    chosen = list(dict.fromkeys(in_turns))[:count]
     return [_frame(timeline, asked, time) for time in sorted(chosen, key=timeline.place)]
 
 
 def frame_caption(frame: File) -> str:
-    """Gives the text before a frame. Its time is on the scan's timeline, as are those in the scan's text."""
+    """Gives the text before a frame. Its time is on the timeline of its scan or its message."""
     time = frame.selection.time or 0.0
     clock = readable(later(frame.clock, time), with_date=True)
     details = [format_time(frame.offset + time), clock, frame.camera and f"camera {frame.camera}"]
-    return f"\nThe scanned footage at {', '.join(filter(None, details))}:"
+    return f"\nThe footage at {', '.join(filter(None, details))}:"
 
 
 def _stretch_line(timeline: Timeline, one: Match | Window) -> Line:
@@ -199,8 +215,8 @@ def _stretch_line(timeline: Timeline, one: Match | Window) -> Line:
     return Line(at, at + one.end - one.start, f"{span(timeline, one.start, one.end)} {text}", rank)
 
 
-def _middle_first(times: list[float], one: Match | Window) -> Iterator[float]:
-    within = times[bisect.bisect_left(times, one.start) : bisect.bisect_left(times, one.end)]
+def _middle_first(times: list[float], start: float, end: float) -> Iterator[float]:
+    within = times[bisect.bisect_left(times, start) : bisect.bisect_left(times, end)]
     if not within:
         return
     for number in range(2 * MOST_FRAMES):

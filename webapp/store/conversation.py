@@ -114,7 +114,7 @@ class Entry(BaseModel):
     reply: StoredReply | None = None
     notes: StoredNotes = []  # the reply's, with their templates
     strips: list[Strip] = []
-    frames: list[File] = []  # of a scan, which went with the question after all the conversation's own files
+    frames: list[File] = []  # frames or pages that went with the question, after all the conversation's own files
     error: StoredText | None = None  # what ended it
     scan: StoredScan | None = None  # where the answer is a scan; `text` is then its summary
 

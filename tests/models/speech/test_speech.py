@@ -285,7 +285,7 @@ def test_the_page_takes_subtitles_with_a_video_and_shows_the_words(serve, person
     me.page.locator(".spoken li button").last.click()
     me.page.wait_for_function("() => document.querySelector('.files video').currentTime >= 2")
     with me.page.expect_download() as download:
-        me.button("Export as Markdown").click()
+        me.from_menu("Export as Markdown")
     assert "What is said · talk.mp4" in download.value.path().read_text()
     me.button("Undo").click()
     expect(me.thumbnails).to_have_count(2)

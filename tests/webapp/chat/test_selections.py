@@ -162,7 +162,7 @@ def test_a_typed_range_and_pages_are_always_in_view(serve, script, person, files
     me.set_range("2", "4")
     me.button("Time range").click()
     expect(me.chips).to_have_text(["0:02 – 0:04"])
-    me.page.locator(".preview").get_by_label("Pages").fill("5")
+    me.type_over(me.page.locator(".preview").get_by_label("Pages"), "5")
     me.ask("What?")
     assert [one.selection for one in script.requests[-1].attachments] == [Selection(2, 4), Selection(pages="5")]
 
@@ -209,6 +209,11 @@ def test_a_phone_leaves_most_of_its_screen_to_the_conversation_and_a_laptop_show
     expect(phone.chips).to_have_count(1)
     assert phone.page.locator("#scroller").bounding_box()["height"] > 667 * 0.55
     assert phone.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    expect(person(url, viewport={"width": 1280, "height": 800}).page.locator("#plan .legend")).to_be_in_viewport(
-        ratio=1
-    )
+    phone.button("Conversations").click()
+    phone.button("New chat").click()
+    expect(phone.button("New chat")).to_be_hidden()
+    laptop = person(url, viewport={"width": 1280, "height": 800})
+    expect(laptop.button("New chat")).to_be_in_viewport(ratio=1)
+    assert laptop.page.locator("#scroller").bounding_box()["width"] > 1280 * 0.6
+    laptop.button("Settings").click()
+    expect(laptop.page.locator("#plan .legend")).to_be_in_viewport()

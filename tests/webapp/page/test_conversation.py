@@ -50,11 +50,11 @@ def me(tab, server, script, caplog):
     for conversation, owner in server.state.saved.history.owners().items():
         with server.state.saved.history.change(owner, conversation) as stored:
             stored.entries = []
-    tab.page.evaluate("shardchat.open('')")
+    tab.button("New chat").click()
     expect(tab.page.locator(".welcome")).to_be_visible()
     tab.box.fill("")
     while tab.thumbnails.count():
-        tab.page.locator("#box .delete-button").first.dispatch_event("click")
+        tab.button("Remove file").first.dispatch_event("click")
     tab.check()
     assert not [record for record in caplog.get_records("call") if record.exc_info]
 
@@ -72,8 +72,7 @@ def test_retry_and_edit_keep_what_they_replace(me, files):
 
     me.button("Edit").first.click()
     expect(me.box).to_have_value("What is this?")
-    me.page.locator("#box .thumbnail-wrapper").hover()
-    me.page.locator("#box .delete-button").click()
+    me.button("Remove file").click()
     me.send("What is that?", files["other"])
     assert me.answer(1) == "You said: What is that? (other.png)"
     expect(me.questions.locator("figcaption")).to_have_text(["other.png"])
@@ -109,7 +108,7 @@ def test_an_answer_goes_on_while_another_chat_is_open(me, script):
     me.button("New chat").click()
     expect(me.page.locator(".welcome")).to_be_visible()
     assert me.ask("Meanwhile") == "You said: Meanwhile"
-    me.page.locator("#titles button", has_text="slowly").click()
+    me.page.locator("#titles .title", has_text="slowly").click()
     expect(me.live).to_contain_text("You said: slowly and on")
     script.finish.set()
     me.answer(1)
@@ -178,6 +177,8 @@ def test_after_a_broken_file_the_draft_and_send_are_back(me, tmp_path):
     expect(me.box).to_have_value("And this?")
     expect(me.button("Send")).to_be_visible()
     expect(me.button("Stop")).to_be_hidden()
+    me.button("Remove file").click()
+    expect(me.alert).to_have_count(0)
 
 
 def test_text_stays_text(me, tmp_path, files):
@@ -185,7 +186,7 @@ def test_text_stays_text(me, tmp_path, files):
     (named := tmp_path / "<i>x&y.mp4").write_bytes(files["clip"].read_bytes())
     me.ask(markup, named)
     expect(me.questions.locator(".said")).to_have_text(markup)
-    expect(me.page.locator("#titles button")).to_contain_text(["<img"])
+    expect(me.page.locator("#titles .title")).to_contain_text(["<img"])
     me.box.fill(markup)
     me.button("Edit").click()
     expect(me.page.locator("#editing")).to_contain_text(markup)
@@ -207,12 +208,12 @@ def test_a_time_range_holds_for_the_video_under_discussion_once_and_is_shown(me,
     expect(frames.last).to_have_text("0:05.9")
     me.set_range("4", "")
     me.button("Retry").click()
-    expect(frames.first).to_have_text("0:04.0")
-    expect(versions(me.questions)).to_have_text("‹ 2/2 ›")
-    me.set_range("1", "")
-    me.page.get_by_text("Time range", exact=True).click()
+    expect(versions(me.answers)).to_have_text("‹ 2/2 ›")
+    expect(frames.first).to_have_text("0:00.0")
+    expect(start).to_have_value("4")
+    me.button("Time range").click()
     me.button("New chat").click()
-    me.page.get_by_text("Time range", exact=True).click()
+    me.button("Time range").click()
     expect(start).to_have_value("")
 
 
@@ -246,9 +247,7 @@ def test_each_strip_says_whose_it_is_and_a_scan_how_many_pages_it_has(me, files,
     (page := Image.open(files["photo"])).save(tmp_path / "scan.tif", save_all=True, append_images=[page, page])
     me.ask("Compare them.", files["clip"], clips.clip(tmp_path / "other.mp4"), tmp_path / "scan.tif")
     expect(me.questions.locator("figcaption").last).to_have_text("scan.tif · 3 pages")
-    expect(me.page.locator(".saw h4")).to_have_text(
-        [f"What the model saw · {name}" for name in ("clip.mp4", "other.mp4", "scan.tif")]
-    )
+    expect(me.page.locator(".saw > p")).to_have_text(["clip.mp4", "other.mp4", "scan.tif"])
 
 
 def test_a_locked_database_is_named_and_the_question_stays_in_the_box(me, server, monkeypatch):
@@ -275,8 +274,8 @@ def test_deleting_a_conversation_leaves_no_copy_of_its_files(me, server, tmp_pat
     expect(me.questions).to_have_count(0)
     me.ask("Once more")
     assert len(copies()) == 2
-    me.button("Delete").click()
-    expect(me.page.locator("#titles button")).to_have_count(0)
+    me.from_menu("Delete")
+    expect(me.page.locator("#titles .title")).to_have_count(0)
     until(lambda: not copies(), 10)
 
 
@@ -311,31 +310,68 @@ def test_dropping_pasting_and_the_webcam(me, files):
     }"""
     for count, how in enumerate(("drop", "paste"), start=1):
         me.page.evaluate(give, [list(files["photo"].read_bytes()), how])
-        expect(me.page.locator("#box .thumbnail-item")).to_have_count(count)
-    me.page.get_by_text("Webcam", exact=True).click()
+        expect(me.page.locator("#box .attachments > li")).to_have_count(count)
+    me.button("Webcam").click()
     me.page.get_by_text("Click to Access Webcam").click()
     me.page.wait_for_function("() => document.querySelector('#webcam video')?.currentTime > 0.2")
     me.page.evaluate(count_pieces)
     me.button("start recording").click()
     me.page.wait_for_function("() => window.pieces >= 8")  # on a busy machine the recorder lags far behind the preview
     me.page.locator("#webcam button:has([title='stop recording'])").click()
-    expect(me.page.locator("#box .thumbnail-item")).to_have_count(3)
+    expect(me.page.locator("#box .attachments > li")).to_have_count(3)
     me.ask("What are these?")
     expect(me.answers.last).to_contain_text(re.compile(r"Sampled \d+ frames of 'webcam"))
 
 
-def test_a_title_being_typed_outlasts_the_end_of_an_answer(me):
+def test_a_title_being_typed_outlasts_the_end_of_an_answer(me, script):
     title = me.page.get_by_label("Title")
-    expect(title).to_be_hidden()
     me.send("slowly")
     expect(me.page.locator("#live .answer")).to_contain_text(re.compile(r"\S"))
+    me.from_menu("Rename")
     expect(title).to_have_value("slowly")
-    title.fill("Greetings")
+    me.page.keyboard.type("Greetings")
+    script.finish.set()
+    expect(me.answers).to_have_count(1)
+    title.press("Enter")
+    expect(me.page.locator("#titles .title")).to_have_text(["Greetings"])
+    me.rename(" ")
+    expect(title).to_be_hidden()
+    expect(me.page.locator("#titles .title")).to_have_text(["Greetings"])
+
+
+def test_a_double_click_on_send_sends_once_and_stops_nothing(me, script):
+    me.box.fill("slowly")
+    me.button("Send").dblclick(delay=100)
+    expect(me.live).to_contain_text("and on and on and on and on")
     me.button("Stop").click()
     me.answer(1)
-    title.press("Enter")
-    expect(me.page.locator("#titles button")).to_have_text(["Greetings"])
-    me.type_in("Title", " ")
-    expect(title).to_have_value("Greetings")
+    with me.page.expect_download() as saved:
+        me.from_menu("Export as Markdown")
+    assert len(script.requests) == 1 and "> Stopped" in saved.value.path().read_text()
+
+
+def test_back_leads_to_the_conversation_before_and_a_rows_menu_is_for_that_row(me):
+    me.ask("First")
     me.button("New chat").click()
-    expect(title).to_be_hidden()
+    expect(me.page.locator(".welcome")).to_be_visible()
+    me.ask("Second")
+    me.page.go_back()
+    expect(me.questions).to_contain_text(["First"])
+    me.page.go_forward()
+    expect(me.questions).to_contain_text(["Second"])
+    me.button("Actions for First").press("Enter")
+    me.page.keyboard.press("ArrowUp")
+    me.page.keyboard.press("Enter")
+    expect(me.page.locator("#titles .title")).to_have_text(["Second"])
+    expect(me.questions).to_contain_text(["Second"])
+
+
+def test_enter_waits_for_a_file_that_is_still_on_its_way(me, files):
+    held = []
+    me.page.route("**/upload", lambda route: held.append(route))
+    me.page.set_input_files("#box input[type=file]", files["photo"])
+    me.send("What?")
+    expect(me.page.locator(".uploads li")).to_have_text("photo.png")
+    held[0].continue_()
+    assert me.answer(1) == "You said: What? (photo.png)"
+    me.page.unroute("**/upload")

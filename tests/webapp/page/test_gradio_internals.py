@@ -20,15 +20,11 @@ def test_the_page_needs_only_the_listed_routes_and_has_the_markup_that_we_name(s
     me.page.on("response", lambda response: response.status == 404 and turned_away.append(response.url))
     me.visit(serve().url)
     seen = set()
-    classes = {
-        f".{name}" for name in re.findall(r"\.([a-z][\w-]+)", re.sub(r"/\*.*?\*/|\.busy", "", gradio_internals.STYLE))
-    }
+    classes = {f".{name}" for name in re.findall(r"\.([a-z][\w-]+)", re.sub(r"/\*.*?\*/", "", gradio_internals.STYLE))}
     wanted = {part for selector in gradio_internals.SELECTORS.values() for part in selector.split(", ")} | classes
     for step in (
-        lambda: expect(me.page.get_by_text("Time range", exact=True)).to_be_visible(),
-        lambda: me.page.get_by_text("Time range", exact=True).click(),
+        lambda: expect(me.button("Time range")).to_be_visible(),
         lambda: me.attach(files["photo"]),
-        lambda: me.send("slowly") or expect(me.button("Stop")).to_be_visible(),
     ):
         step()
         seen |= {selector for selector in wanted if me.page.locator(selector).count()}
@@ -60,11 +56,6 @@ def test_the_queue_has_the_settings_that_we_calm_it_by():
     gradio_internals.calm_queue(page)
     source = inspect.getsource(type(page._queue))
     assert set(vars(page._queue)) == before and "await asyncio.sleep(self.sleep_when_free)" in source
-
-
-def test_a_file_for_the_box_has_gradios_own_fields():
-    ours = gradio_internals.file_data(Path("/a/b"), "b.png", "/url")
-    assert gr.FileData(**ours).model_dump().items() >= ours.items()
 
 
 def test_a_handlers_request_leads_to_the_asgi_scope():

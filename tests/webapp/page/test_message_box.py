@@ -83,7 +83,7 @@ def test_previews_a_marked_range_and_the_report(serve, person, files, tmp_path):
     expect(page.locator(".segments li").first).to_contain_text("10:30:00")
 
     with page.expect_download() as download:
-        me.button("Export as a report").click()
+        me.from_menu("Export as a report")
     download.value.save_as(saved := tmp_path / "report.html")
     report, requests = me.context.new_page(), []
     report.on("request", lambda request: requests.append(request.url))

@@ -33,7 +33,7 @@ def test_a_video_conversation_with_the_real_engine(served, person, files):
         "() => { const v = document.querySelector('.files video'); return v.played.length && v.played.start(0) > 4 }"
     )
     me.ask("And then?")
-    expect(me.answers.last.locator(".figures")).to_contain_text(
+    expect(me.answers.last.locator(".about")).to_contain_text(
         re.compile(r"first token [\d.]+ s · [\d.]+ tokens/s · \d{2,} of")
     )
     expect(me.page.get_by_label("GPU 7", exact=True)).to_be_checked()
@@ -67,8 +67,8 @@ def test_two_tabs_share_a_conversation_through_a_restart_and_the_closing_of_one(
     other.send("slowly")
     expect(one.live).to_contain_text("You said: slowly (photo.png) and on")
     other.page.close()
-    one.type_in("Title", "Renamed meanwhile")
-    expect(one.page.locator("#titles button")).to_have_text(["Renamed meanwhile"])
+    one.rename("Renamed meanwhile")
+    expect(one.page.locator("#titles .title")).to_have_text(["Renamed meanwhile"])
     script.finish.set()
     one.answer(3)
     expect(one.answers.last).not_to_contain_text("Stopped")
@@ -175,8 +175,8 @@ def test_a_change_of_placement_then_a_crash_and_a_restart(checkpoint, rig, perso
         until(lambda: server.log.count("request outcome") == 2)
         assert me.answer(1) == answer
 
-        me.type_in("Title", "Stripes")
-        expect(me.page.locator("#titles button")).to_have_text(["Stripes"])
+        me.rename("Stripes")
+        expect(me.page.locator("#titles .title")).to_have_text(["Stripes"])
         me.set_generation("Longest answer", 3000)
         me.button("Edit").click()
         expect(me.box).to_have_value("What happens?")
@@ -195,8 +195,8 @@ def test_a_change_of_placement_then_a_crash_and_a_restart(checkpoint, rig, perso
         me.button("Retry").click()
         me.answer(1)
         expect(me.answers.last.locator(".strip button")).to_have_count(12)
-        me.button("Delete").click()
-        expect(me.page.locator("#titles button")).to_have_count(0)
+        me.from_menu("Delete")
+        expect(me.page.locator("#titles .title")).to_have_count(0)
         assert not [path for path in (server.data / "files").rglob("*") if path.is_file()]
         me.page.goto("about:blank")
         me.errors.clear()  # the page lost its server on purpose

@@ -1,4 +1,5 @@
 // Sends a question or a scan so that a lost reply does no harm. See `Attempt` in webapp/chat/chats.py.
+import { randomKey } from "./draft.js";
 import { post, tab, Unreachable } from "./server.js";
 
 const MOST_CHECKS = 40; // for a request that is still on its way
@@ -10,8 +11,6 @@ export const attempt = {
    */
   open: null,
 };
-
-export const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /**
  * Returns the ids of the conversation and of the answer. To send the same again is to repeat the open attempt.

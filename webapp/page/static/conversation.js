@@ -8,7 +8,7 @@ const parts = new Map();
 export const place = (/** @type {string} */ name) => $(`[data-part=${name}]`);
 
 function fillParts() {
-  const isPreviewing = $("#planned .summary, #planned .problem");
+  const isPreviewing = $("#planned .fits");
   for (const [name, html] of parts) fill(place(name), name === "in-use" && isPreviewing ? "" : html);
 }
 onRedraw(fillParts);

@@ -1,28 +1,32 @@
-// The frame of the page: its sidebars, the settings panel's folds and choices, and dropping a file.
+// The frame of the page: its sidebars, and the settings panel's folds and choices.
 import { $, $$, on, onRedraw, signal } from "./dom.js";
 import { gradio, options } from "./options.js";
+import { addTools } from "./tools.js";
 
-const LEAST_WIDTHS = { saved: 1100, settings: 900 }; // of a window in which each sidebar starts open
+const LEAST_WIDTHS = { saved: 1000, settings: 1400 }; // of a window in which each sidebar starts open
 
-for (const [id, width] of Object.entries(LEAST_WIDTHS)) {
-  if (innerWidth >= width) continue;
-  const closing = setInterval(() => {
-    const toggle = $(`#${id}${gradio.openToggle}`);
-    toggle?.click();
-    if (toggle) clearInterval(closing);
-  }, 20);
+/** @param {string} id @param {boolean} isOpen */
+function setSidebar(id, isOpen) {
+  if (Boolean($(`#${id}${gradio.openToggle}`)) !== isOpen) $(`#${id} ${gradio.toggle}`).click();
 }
 
-// Gradio leaves these without a name of their own.
-function nameControls() {
-  for (const [id, label] of Object.entries(options.sidebars))
-    $(`#${id} ${gradio.toggle}`)?.setAttribute("aria-label", label);
-  for (const button of $$(gradio.buttons)) button.setAttribute("aria-label", button.textContent.trim());
-  const box = $(gradio.text);
-  box?.setAttribute("aria-label", box.placeholder);
+/** In a narrow window, the list of conversations gives way once one is chosen. */
+export function makeRoomForChat() {
+  if (innerWidth < LEAST_WIDTHS.saved) setSidebar("saved", false);
 }
-onRedraw(nameControls);
-nameControls();
+
+// Gradio leaves a sidebar's button without a name of its own.
+function setUpSidebars() {
+  for (const [id, label] of Object.entries(options.sidebars)) {
+    const toggle = $(`#${id} ${gradio.toggle}:not([title])`);
+    if (!toggle) continue;
+    toggle.ariaLabel = toggle.title = label;
+    if (innerWidth >= LEAST_WIDTHS[id]) setSidebar(id, true);
+  }
+}
+onRedraw(setUpSidebars);
+setUpSidebars();
+addTools({ openSettings: () => setSidebar("settings", true) });
 
 // A redraw of the panel closes every fold, so those that the reader opened are opened again.
 const opened = new Map();
@@ -37,14 +41,4 @@ on("click", "[data-choose]", (chosen) => {
   for (const button of $$("[data-choose]")) button.ariaCurrent = String(button === chosen);
   signal("chosen", { index: 0, value: chosen.dataset.choose });
   $("#suggested").scrollIntoView({ block: "start" }); // the model's plan is drawn below the list
-});
-
-// A file dropped anywhere goes into the box, instead of replacing the page.
-document.addEventListener("dragover", (event) => event.preventDefault());
-document.addEventListener("drop", (event) => {
-  if (event.defaultPrevented || !event.dataTransfer.files.length) return;
-  event.preventDefault();
-  const input = $(gradio.files);
-  input.files = event.dataTransfer.files;
-  input.dispatchEvent(new Event("change", { bubbles: true }));
 });

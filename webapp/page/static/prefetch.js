@@ -1,8 +1,7 @@
 // Keeps the server told of what the box holds, so that the model reads it ahead. See webapp/chat/prefetches.py.
-import { randomKey } from "./attempts.js";
 import { drawParts } from "./conversation.js";
-import { debounce, on } from "./dom.js";
-import { box, forServer, hasRange, typedRange } from "./draft.js";
+import { debounce } from "./dom.js";
+import { box, forServer, hasRange, randomKey, read } from "./draft.js";
 import { settingsInForce } from "./generation.js";
 import { options } from "./options.js";
 import { post, tab } from "./server.js";
@@ -17,7 +16,7 @@ let isTelling = false;
 let timer;
 
 function content() {
-  const [files, range] = [box.files.map(forServer), typedRange()];
+  const [files, range] = [box.files.map(forServer), read().range];
   if (!files.length && !hasRange(range)) return "";
   const { conversation } = tab.shown;
   return JSON.stringify({ conversation, replaces: box.editing?.id, files, range, generation: settingsInForce() });
@@ -53,7 +52,6 @@ export function takeBoxKey() {
 }
 
 document.addEventListener("shardchat:draft", () => follow(document.activeElement?.matches("input") ? TYPING_MS : 0));
-on("input", "#range input, #tools .tools input", () => follow(TYPING_MS));
 addEventListener("pagehide", () => {
   if (told) navigator.sendBeacon(`${options.root}/page/prefetch`, JSON.stringify({ box_key: boxKey }));
 });

@@ -1,82 +1,109 @@
-// Gives each file in the box a preview, with its selection as chips. The server draws them: see webapp/page/box.py.
+// Shows each file in the box, and the chips of what is chosen. The server draws them: see webapp/page/box.py.
 import { drawParts } from "./conversation.js";
-import { $, $$, debounce, drawn, on, onRedraw, parse } from "./dom.js";
-import { box, forServer, hasRange, NO_RANGE, typedRange, withFields } from "./draft.js";
-import { gradio, markup } from "./options.js";
+import { $, $$, debounce, drawn, make, parse } from "./dom.js";
+import { box, forServer, hasRange, NO_RANGE, read, textField, write } from "./draft.js";
+import { markup } from "./options.js";
 import { post, tab } from "./server.js";
 
 const TYPING_MS = 250;
+const RETRY_MS = 3000;
 
-/** @typedef {{files: {html: string, selection: FileSelection, problem: string}[], chip: string, problem?: string}} Previews */
+/**
+ * @typedef {{html: string, selection: FileSelection, problem: string}} Preview
+ * @typedef {{files: Preview[], chips: string, rangeIsForOthers?: boolean, problem?: string}} Previews
+ */
 
-/** The latest request, and its reply once that has come. @type {{key: string, coming?: Promise<Previews>, reply?: Previews}} */
+/** The latest request. @type {{key: string, coming?: Promise<Previews>}} */
 let latest = { key: "" };
-/** By path, so that a file keeps its preview while the server is asked again. */
-const known = new Map();
 
-/** What the server says of the fields as they are now. */
+/** Asks the server what it makes of the draft as it is now, and draws that. */
 export function previews() {
-  const [files, range] = [box.files, typedRange()];
-  const where = hasRange(range)
-    ? { conversation: tab.shown.conversation, replaces: box.editing?.id, head: tab.shown.head }
-    : {};
-  const asked = { files: files.map(forServer), range, ...where };
-  const key = JSON.stringify(asked);
+  const { text, files, range } = read();
+  const { conversation, updated } = tab.shown;
+  const isNeeded = files.length || hasRange(range) || (text && $("#transcript :is(.files, .scan)"));
+  const asked = { conversation, updated, replaces: box.editing?.id, text, files: files.map(forServer), range };
+  const key = JSON.stringify([isNeeded && asked, files.map((file) => file.key)]);
   if (key === latest.key) return latest.coming;
-  const mine = (latest = { key, coming: null, reply: null });
-  const isEmpty = !files.length && !hasRange(range);
-  if (!files.length) known.clear();
-  mine.coming = (isEmpty ? Promise.resolve({ files: [], chip: "" }) : post("box", asked))
-    .catch((error) => ({ files: [], chip: "", problem: error.message }))
+  const mine = (latest = { key, coming: null });
+  $("#box").ariaBusy = "true";
+  mine.coming = (isNeeded ? post("box", asked) : Promise.resolve({ files: [], chips: "" }))
+    .catch((error) => ({ files: [], chips: "", problem: error.message }))
     .then((reply) => {
-      mine.reply = reply;
-      if (latest !== mine) return reply;
-      reply.files.forEach(({ html }, number) => known.set(files[number].path, html));
-      if (reply.problem) setTimeout(() => latest === mine && (latest = { key: "" }) && drawPreviews(), 3000);
-      drawParts({ "typed-range": reply.chip });
-      drawPreviews();
+      if (latest === mine) draw(files, reply);
       return reply;
     });
   return mine.coming;
 }
 
-function drawPreviews() {
-  previews();
-  $$(gradio.attachments).forEach((holder, number) => {
-    const file = box.files[number];
-    if (!file) return;
-    const html = latest.reply?.files[number]?.html ?? known.get(file.path);
-    const [old, state] = [holder.querySelector(".preview"), html ?? `${file.orig_name} ${latest.reply?.problem}`];
-    if (old && drawn.get(old) === state) return;
-    const made = html ? parse(html) : unread(file);
-    if (!old) holder.prepend(made);
-    drawn.set(old ? update(old, made) : made, state);
+/** @param {BoxFile[]} files @param {Previews} reply */
+function draw(files, reply) {
+  $("#box").ariaBusy = "false";
+  drawParts({ chips: reply.chips });
+  files.forEach((file, number) => {
+    const holder = holderOf(file);
+    if (reply.problem) holder?.querySelector(".unread")?.replaceChildren(reply.problem);
+    else if (holder) update(holder, reply.files[number].html);
+  });
+  if (!reply.problem) return;
+  latest = { key: "" };
+  debounce("previews", RETRY_MS, previews);
+}
+
+const holders = () => $$("#box .attachments > li");
+const holderOf = (/** @type {BoxFile} */ file) => holders().find((holder) => holder.dataset.key === file.key);
+
+/** The place in the box of the file whose preview holds an element. */
+export const numberOf = (element) => holders().findIndex((holder) => holder.contains(element));
+
+/** Gives each file an element of its own, in order. One that is in its place is not touched, so it keeps the focus. */
+function arrange() {
+  const list = $("#box .attachments");
+  for (const holder of holders()) if (!box.files.some((file) => file.key === holder.dataset.key)) holder.remove();
+  box.files.forEach((file, number) => {
+    const holder = holderOf(file) ?? unread(file);
+    if (list.children[number] !== holder) list.insertBefore(holder, list.children[number] ?? null);
   });
 }
 
 function unread(/** @type {BoxFile} */ file) {
-  const made = parse(markup.unreadPreview);
-  made.querySelector(".name").textContent = file.orig_name;
-  if (latest.reply?.problem) made.querySelector(".picture").textContent = made.title = latest.reply.problem;
-  return made;
+  const holder = make("li", {}, parse(markup.unreadPreview));
+  holder.dataset.key = file.key;
+  holder.querySelector(".name").textContent = file.orig_name;
+  return holder;
 }
 
-/** Keeps the focus, and leaves alone a field that is being typed in. Returns the element that is then in the page. */
-function update(old, made) {
+/** Keeps the focus, and leaves alone a field that is being typed in. @param {Element} holder @param {string} html */
+function update(holder, html) {
+  if (drawn.get(holder) === html) return;
+  const old = holder.firstElementChild;
+  const made = parse(html);
   const focused = $$("button, input", old).indexOf(document.activeElement);
-  if (old.contains(document.activeElement) && document.activeElement.matches("input")) {
+  if (focused >= 0 && document.activeElement.matches("input")) {
     old.className = made.className;
-    old.querySelector(".open").replaceWith(made.querySelector(".open"));
-    return old;
+    for (const part of [".open", ".chosen"]) old.querySelector(part).replaceWith(made.querySelector(part));
+    drawn.delete(holder);
+    return;
   }
+  drawn.set(holder, html);
   old.replaceWith(made);
   $$("button, input", made)[focused]?.focus();
-  return made;
 }
 
-onRedraw(drawPreviews);
-document.addEventListener("shardchat:draft", drawPreviews);
-on("input", "#range input, #tools .tools input", () => debounce("previews", TYPING_MS, drawPreviews));
+document.addEventListener("shardchat:draft", () => {
+  const before = holders().map((holder) => holder.dataset.key);
+  arrange();
+  const isTyping =
+    document.activeElement.matches("input, textarea") && `${before}` === `${box.files.map((file) => file.key)}`;
+  $("#box").ariaBusy = "true";
+  debounce("previews", isTyping ? TYPING_MS : 0, refresh);
+});
+
+/** A draft that has come back to what was last asked needs no request. */
+export async function refresh() {
+  const coming = previews();
+  await coming;
+  if (coming === latest.coming) $("#box").ariaBusy = "false";
+}
 
 /**
  * Changes the files in the box. A typed range first becomes their own selections, or else it would override those.
@@ -84,15 +111,11 @@ on("input", "#range input, #tools .tools input", () => debounce("previews", TYPI
  * @param {(files: BoxFile[]) => BoxFile[]} change
  */
 export async function changeFiles(change, dropsRange = false) {
-  const settled = hasRange(typedRange()) ? await previews() : null;
-  await withFields((fields) => {
-    let { files } = fields.box;
-    if (settled?.files.length === files.length && !settled.problem) {
-      files = files.map((file, number) => ({ ...file, selection: settled.files[number].selection }));
-      if (dropsRange || !settled.chip) fields.range = NO_RANGE;
-    }
-    fields.box = { ...fields.box, files: change(files) };
-  });
+  const asked = box.files;
+  const settled = hasRange(read().range) ? await previews() : null;
+  if (!settled || settled.problem || asked !== box.files) return write({ files: change(box.files) });
+  const files = asked.map((file, number) => ({ ...file, selection: settled.files[number].selection }));
+  write({ files: change(files), range: dropsRange || !settled.rangeIsForOthers ? NO_RANGE : undefined });
 }
 
 /** Adds parts of files, unless the box has just those already. @param {BoxFile[]} parts */
@@ -101,13 +124,10 @@ export async function addParts(parts) {
   const isRanged = parts.some(({ selection }) => selection.start || selection.end || selection.pages);
   const isNew = (part, files) => !files.some((file) => identity(file) === identity(part));
   await changeFiles((files) => [...files, ...parts.filter((part) => isNew(part, files))], isRanged);
-  $(gradio.text).focus();
+  textField().focus();
 }
 
 /** @param {BoxFile[]} files @param {number} number @param {FileSelection} changes */
 export function withSelection(files, number, changes) {
   return files.map((file, at) => (at === number ? { ...file, selection: { ...file.selection, ...changes } } : file));
 }
-
-/** The place in the box of the file whose preview holds an element. */
-export const numberOf = (element) => $$(gradio.attachments).findIndex((holder) => holder.contains(element));

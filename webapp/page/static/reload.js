@@ -1,8 +1,6 @@
 // The draft outlasts a reload of the tab, which Gradio may begin by itself after losing the server.
 import { attempt } from "./attempts.js";
-import { $ } from "./dom.js";
-import { box, endEdit, giveBack, setEditing, typedRange, withFields } from "./draft.js";
-import { gradio } from "./options.js";
+import { box, endEdit, giveBack, read, setEditing } from "./draft.js";
 import { tab } from "./server.js";
 
 /** It comes back only for the person who typed it, or for anyone if it was typed on an open server. */
@@ -13,8 +11,7 @@ export function keepDraft() {
     storage.removeItem("shardchatDraft");
     if (kept?.draft && (!kept.typist || kept.typist === tab.visitor)) restore(kept);
     addEventListener("pagehide", () => {
-      const draft = { text: $(gradio.text)?.value, files: box.files, range: typedRange() };
-      const state = { draft, editing: box.editing, open: attempt.open, conversation: tab.shown.conversation };
+      const state = { draft: read(), editing: box.editing, open: attempt.open, conversation: tab.shown.conversation };
       if (!tab.hasSignedOut) storage.setItem("shardchatDraft", JSON.stringify({ ...state, typist: tab.visitor }));
     });
   } catch {
@@ -25,7 +22,7 @@ export function keepDraft() {
 function restore({ draft, editing, open, conversation }) {
   giveBack(draft);
   setEditing(editing);
-  if (conversation !== tab.shown.conversation) withFields(endEdit);
+  if (conversation !== tab.shown.conversation) endEdit();
   if (open && !open.hasFailed) giveBack(open.draft); // it was on its way, and the next look tells whether it arrived
   attempt.open = open && { ...open, hasFailed: true };
 }

@@ -5,7 +5,7 @@ const KEEPALIVE_LENGTH = 2000; // so short a request is sent even if the tab clo
 
 /** What a tab has of a conversation before its first look. @param {string} conversation */
 export function unseen(conversation) {
-  return { conversation, updated: 0, prefix: {}, head: "", title: "", writing: "", settled: 0, thoughts: 0 };
+  return { conversation, updated: 0, prefix: {}, head: "", writing: "", settled: 0, thoughts: 0 };
 }
 
 export const tab = {

@@ -4,7 +4,14 @@ import { make, on, save } from "./dom.js";
 import { lookAgain, request } from "./server.js";
 
 /** @type {Record<string, (button: any) => unknown>} */
-const tools = { close: (button) => button.closest("dialog").close() };
+const tools = {
+  close: (button) => button.closest("dialog").close(),
+  toggleDetails(button) {
+    const details = button.closest(".entry").querySelector(".about");
+    details.hidden = !details.hidden;
+    button.ariaExpanded = String(!details.hidden);
+  },
+};
 
 /** An error that a handler throws is shown under the conversation. @param {typeof tools} handlers */
 export const addTools = (handlers) => void Object.assign(tools, handlers);
@@ -42,7 +49,6 @@ on("click", "button[data-copy]", async (button) => {
     document.execCommand("copy");
     field.remove();
   }
-  const label = (button.dataset.label ??= button.textContent);
-  button.textContent = button.dataset.done;
-  setTimeout(() => (button.textContent = label), 1200);
+  button.classList.add("copied");
+  setTimeout(() => button.classList.remove("copied"), 1200);
 });

@@ -12,11 +12,13 @@ interface FileSelection {
   omitted?: boolean;
 }
 
-/** A file as Gradio's message box holds it. One under --media-dir has a `file:` URL for a path. */
+/** A file as the message box holds it. One under --media-dir has a `file:` URL for a path. */
 interface BoxFile {
   path: string;
   orig_name: string;
   mime_type?: string;
+  /** It tells the file from others in the box, whatever is chosen of it. */
+  key?: string;
   selection?: FileSelection;
 }
 
@@ -48,8 +50,7 @@ interface Edit {
 }
 
 interface Fields {
-  box: { text: string; files: BoxFile[] };
-  title: string;
+  box: Draft;
   range: RangeFields;
   generation: Record<string, unknown>;
 }
@@ -75,19 +76,20 @@ interface Options {
   root: string;
   language: string;
   /** What the scripts need to know of Gradio, from gradio_internals.py. */
-  gradio: Record<"toggle" | "openToggle" | "buttons" | "text" | "files" | "attachments" | "removeFile", string> & {
+  gradio: Record<"toggle" | "openToggle" | "text" | "upload", string> & {
     unchanged: object;
   };
   /** The names of the generation settings, in the order of their controls. */
   generation: string[];
   sidebars: Record<string, string>;
   markup: Record<
-    "decoding" | "saving" | "reasoning" | "findings" | "lane" | "result" | "unreadPreview" | "activity",
+    "decoding" | "saving" | "reasoning" | "findings" | "lane" | "result" | "unreadPreview" | "uploading" | "activity",
     string
   >;
   words: Record<string, string>;
   /** The seconds that a clip has before and after its match. */
   clipPad: number;
+  maxUpload: number;
 }
 
 interface Window {
