@@ -18,7 +18,7 @@ flash: .venv/installed  ## compile flash-attn, which needs nvcc
 test: .venv/installed-dev browser programs
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
-test-all: .venv/installed-dev browser programs  ## the slow tests too, and then the soak
+test-all: .venv/installed-dev browser programs node_modules/installed  ## the slow tests too, and then the soak
 	$(BIN)/pytest -n 2 $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks soak)
 

@@ -28,6 +28,7 @@ from webapp.state import AppState
 
 CARDS = imagined("3x24GiB")
 MODEL = "Qwen/Qwen2-VL-2B-Instruct"
+CONTEXT = 4096
 
 
 def open_gate():
@@ -94,7 +95,7 @@ class Scripted(Backend):
         return cancelled.set
 
     def _answer(self, request, sink, cancelled):
-        model, words = EstimatedFormat(4096), Words()
+        model, words = EstimatedFormat(CONTEXT), Words()
         words.choose(request, model, self.safe_context)
         with_words = words.added_to(request)
         self.script.with_words.append(with_words)

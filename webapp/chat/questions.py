@@ -42,7 +42,7 @@ def from_draft(scans: Scans, stored: Conversation, earlier: Sequence[Entry], dra
     typed = draft.range
     footage = chooser.latest(is_footage)
     documents = chooser.latest(is_document)
-    if documents and not typed.pages and chooser.latest(is_footage, is_document) is not footage:
+    if documents and typed.may_be_pages and chooser.latest(is_footage, is_document) is not footage:
         typed = typed.as_pages()
     if typed.pages:
         _choose(chooser, documents, Selection(pages=drafts.checked_pages(typed.pages)), TimeRange())

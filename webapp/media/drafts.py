@@ -48,6 +48,10 @@ class RangeFields(BaseModel):
     def times(self) -> TimeRange:
         return TimeRange.parse(self.start, self.end)
 
+    @property
+    def may_be_pages(self) -> bool:
+        return not self.pages and (self.start + self.end).isdecimal()
+
     def as_pages(self) -> "RangeFields":
         """Where the question is about a document and no video, From and To are its first and last page."""
         return RangeFields(pages=f"{self.start}-{self.end}" if self.end else self.start)

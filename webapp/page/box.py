@@ -98,13 +98,17 @@ class BoxView:
         bounds = [text.removeprefix("@") for text in (box.range.start, box.range.end)]
         if not any(":" in text for text in bounds):
             return None
-        seconds = [f"{time:.10g}" if (time := elapsed(text)) is not None else text for text in bounds]
-        clocks = [text and f"@{text}" for text in bounds]
-        for (start, end), is_clock in ((clocks, True), (bounds, False), (seconds, False)):
+
+        def chooses_otherwise(start: str, end: str) -> RangeFields | None:
             other = RangeFields(start=start, end=end, pages=box.range.pages)
-            with contextlib.suppress(UserError):
-                if _choice(self._question(owner, box, other)) != _choice(question):
-                    return OtherReading(other, is_clock)
+            return other if _choice(self._question(owner, box, other)) != _choice(question) else None
+
+        with contextlib.suppress(UserError):  # the other reading holds nothing of the footage
+            if as_clock := chooses_otherwise(*(text and f"@{text}" for text in bounds)):
+                return OtherReading(as_clock, is_clock=True)
+            seconds = [text if elapsed(text) is None else str(elapsed(text)) for text in bounds]
+            if counted := chooses_otherwise(*bounds) or chooses_otherwise(*seconds):
+                return OtherReading(counted, is_clock=False)
         return None
 
     def _describe(self, drafted: DraftFile, file: File, media: Media) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from models.selection import Selection
+from models.utils.pages import pages_named
 from tests.support import clips, pdfs
 from tests.support.program import until
 from tests.support.tab import Tab, picked
@@ -27,7 +28,7 @@ def sent(script):
 
 def part_of_the_sent_file(tab, **chosen):
     """As the viewer puts it into the box."""
-    [file] = re.findall(r"/files/\w+/(\w+)\.jpg", tab.look()["entries"][0])
+    file = re.findall(r"/files/\w+/(\w+)\.jpg", tab.look()["entries"][0])[0]
     [boxed] = tab.act("part", files=[tab.file(f"{file}/about").json()["file"]], **chosen)["files"]
     return {"path": boxed["path"], "name": boxed["orig_name"], "selection": boxed["selection"]}
 
@@ -48,6 +49,108 @@ def test_a_range_of_an_earlier_video_stands_for_it_and_keeps_its_clock_and_subti
         assert [file["clock"] for file in tab.exported()[2]["files"]] == ["10:00:00"] * 2
         tab.ask("And all of it?")
         assert sent(script)[0] == ("clip.mp4", None, None)
+
+
+def chips(tab, **draft):
+    return " ".join(html.unescape(re.sub("<.*?>", " ", tab.post("box", **draft).json()["chips"])).split())
+
+
+def recorder_files(folder, count=4):
+    return [clips.clip(folder / f"20261225_0900{6 * n:02}.mp4", 6, (112 + 2 * n, 84)) for n in range(count)]
+
+
+@pytest.mark.parametrize("part_is_sent", [True, False])
+def test_a_typed_range_is_for_all_the_footage_that_a_part_came_from(serve, script, tmp_path, part_is_sent):
+    first, *_, last = paths = recorder_files(tmp_path)
+    with Tab(serve(speech="off")) as tab:
+        tab.ask("What?", files=[tab.upload(path) for path in paths])
+        box = [part_of_the_sent_file(tab, start="1", end="2")]
+        if part_is_sent:
+            tab.ask("Here?", files=box)
+            assert sent(script) == [(first.name, 1, 2)]
+            box = []
+        assert chips(tab, files=box, range={"start": "@9:00:20"}).startswith(f"{last.name} (0:02 – 0:06")
+        tab.ask("And here?", files=box, start="@9:00:20")
+        assert sent(script) == [(last.name, 2, None)]
+        tab.ask("Back again", start="3", end="4")
+        assert sent(script) == [(first.name, 3, 4)]
+
+
+def test_a_part_stands_alone_for_its_file_and_the_strip_shows_just_that(serve, script, files, tmp_path):
+    with Tab(serve()) as tab:
+        tab.ask("What?", files=[tab.upload(files["clip"]), tab.upload(files["photo"])])
+        part = part_of_the_sent_file(tab) | {"selection": {"time": 2, "crop": [0, 0, 56, 42]}}
+        assert chips(tab, files=[part]) == "With, from earlier: photo.png"
+        tab.ask("This?", files=[part])
+        assert [(one.name, one.selection.time) for one in script.requests[-1].attachments[1:]] == [
+            ("photo.png", None),
+            ("clip.mp4", 2),
+        ]
+        answer = tab.look()["entries"][-1]
+        assert len(sent(script)) == 2 and "data-play" not in answer and "0:02.0 · part 0,0,56,42" in answer
+
+
+def test_other_pages_replace_those_that_the_viewer_chose(serve, tmp_path):
+    book = pdfs.pdf(tmp_path / "book.pdf", 9)
+    with Tab(serve(context=32768)) as tab:
+        tab.ask("Read", files=[tab.upload(book)])
+        tab.ask("This?", files=[tab.upload(book, selection={"pages": "3"})])
+        assert [one["page"] for one in tab.ask("And?", pages="7")["reply"]["media"]] == [7]
+
+
+@pytest.mark.parametrize(
+    ("question", "pages"),
+    [
+        ("What is on page 5?", [5]),
+        ("Compare p. 3 with the fifth page", [3, 5]),
+        ("Sum up pages 4–6 and 9.", [4, 5, 6, 9]),
+        ("第五页和最后一页写了什么？", [5, 20]),
+        ("第１２页", [12]),
+        ("Page twenty-one, page 2, 3 times", [2]),
+        ("Is the homepage 5 years old?", []),
+    ],
+)
+def test_the_pages_that_a_question_names(question, pages):
+    assert pages_named(question, 20) == pages
+
+
+def test_a_page_or_a_time_that_the_question_names_is_shown_too(serve, script, files, tmp_path):
+    book = pdfs.pdf(tmp_path / "book.pdf", 9)
+    with Tab(serve(speech="off")) as tab:
+        tab.ask("Read", files=[tab.upload(book, selection={"pages": "3"})])
+        assert chips(tab, text="And page 5?") == "Named in your question: book.pdf (5) With, from earlier: book.pdf (3)"
+        assert chips(tab, text="And page 3?") == ""
+        assert [one["page"] for one in tab.ask("And page 5?")["reply"]["media"]] == [3, 5]
+        assert "Page 5" in tab.look()["entries"][-1]
+        tab.conversation = ""
+        tab.ask("What?", files=[tab.upload(path) for path in recorder_files(tmp_path, 2)], start="1", end="2")
+        for question, time in (("And at 9:00:10?", 4), ("At 0:08?", 2), ("After 5 seconds?", 5), ("At 0:01?", None)):
+            tab.ask(question)
+            assert script.requests[-1].attachments[-1].selection.time == time
+
+
+def test_after_a_scan_a_time_that_is_named_gets_its_own_frames(serve, script, tmp_path):
+    paths = [clips.clip(tmp_path / f"20261225_23{minute}00.mp4", 6, (112, 84 + minute)) for minute in (56, 58)]
+    with Tab(serve(speech="off")) as tab:
+        scan = tab.act("scan", files=[tab.upload(path) for path in paths])["answer"]
+        until(lambda: not tab.post("scan", scan=scan).json()["running"])
+        tab.ask("What was there at 23:58?")
+        assert {one.name for one in script.requests[-1].attachments} == {paths[1].name}
+        tab.ask("And here?", start="1", end="2")
+        tab.ask("And there?", start="7", end="8")
+        assert sent(script) == [(paths[1].name, 1, 2)]
+
+
+def test_a_range_with_two_readings_says_which_it_has_and_offers_the_other(serve, tmp_path):
+    video = clips.clip(tmp_path / "20261225_090000.mp4", times=list(range(600)), size=(32, 32))
+    with Tab(serve()) as tab:
+        box, typed = [tab.upload(video)], {"start": "09:01", "end": "09:03"}
+        for reading, seconds in (("counts from the first frame", (541, 543)), ("is in times of day", (60, 180))) * 2:
+            reply = tab.post("box", files=box, range=typed).json()
+            chosen = reply["files"][0]["selection"]
+            assert reading in reply["chips"] and (chosen["start"], chosen["end"]) == seconds
+            typed = dict(re.findall(r'data-(start|end)="(.*?)"', reply["chips"]))
+        assert chips(tab, files=box, range={"start": "0:10"}) == ""
 
 
 def test_comparing_one_users_files_holds_up_nobody_else(serve, files, monkeypatch):
