@@ -122,7 +122,7 @@ class Person:
         """The text of the last answer, once there are so many and it is finished."""
         expect(self.answers).to_have_count(count)
         expect(self.answers.last.locator("[data-event=retry]")).to_be_visible()
-        return self.answers.last.locator(".actions > [data-copy]").last.get_attribute("data-copy")
+        return self.answers.last.locator(".actions > [data-copy]").first.get_attribute("data-copy")
 
     def choose(self, label, option):
         self.page.get_by_label(label, exact=True).click()

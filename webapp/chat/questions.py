@@ -82,7 +82,8 @@ def _choose(chooser: Chooser, source: Entry | None, selection: Selection, times:
             continue
         in_the_box = [one for one in chooser.attacher.copies_of(file, question.files) if one.kind == file.kind]
         for part in in_the_box:
-            part.select(start=chosen.start, end=chosen.end, pages=chosen.pages, omitted=chosen.omitted)
+            end = chosen.end or part.duration or None  # so that it stays a part, even if all of it is in the range
+            part.select(start=chosen.start, end=end, pages=chosen.pages, omitted=chosen.omitted)
         if not in_the_box:
             question.focus.append(file.model_copy(update={"selection": chosen}))
     return notes

@@ -101,7 +101,9 @@ class BoxView:
 
         def chooses_otherwise(start: str, end: str) -> RangeFields | None:
             other = RangeFields(start=start, end=end, pages=box.range.pages)
-            return other if _choice(self._question(owner, box, other)) != _choice(question) else None
+            choice = _choice(self._question(owner, box, other))
+            cuts_nothing = not any(selection.has_range or selection.omitted for _, selection in choice)
+            return None if choice == _choice(question) or (cuts_nothing and not (start and end)) else other
 
         with contextlib.suppress(UserError):  # the other reading holds nothing of the footage
             if as_clock := chooses_otherwise(*(text and f"@{text}" for text in bounds)):

@@ -124,6 +124,7 @@ class ConversationView:
             news["writing"] = self._answer_so_far(job, had if had.writing == job.entry.id else ConversationPoll())
         if had.everything or "entries" in news:
             news["parts"] = {"status": parts.status(manager), "in-use": plan_view.in_use(self.view, manager)}
+            news["parts"]["glance"] = plan_view.glance(self.view, manager)
             news["loaded"] = manager.ready_at if manager.backend else 0
             news["defaults"] = {name: shown(name, value) for name, value in manager.settings.generation}
             news |= self._titles(owner, had)

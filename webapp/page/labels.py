@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from models.media.footage.recordings import say_clock
 from models.results import Reply
+from models.serving.answer import was_stopped
 from models.utils.time_of_day import later, readable
 from models.utils.units import format_time
 from webapp.http.language import Translator
@@ -101,7 +102,9 @@ class Labels:
         return heading
 
     def ending(self, reply: Reply) -> str:
-        return {"cancelled": self.t("Stopped"), "length": self.t("Reached its limit")}.get(reply.finish_reason, "")
+        if was_stopped(reply):
+            return self.t("Stopped")
+        return self.t("Reached its limit") if reply.finish_reason == "length" else ""
 
     def figures(self, reply: Reply) -> str:
         t = self.t

@@ -125,7 +125,7 @@ def test_a_stale_action_is_refused_or_applied_to_what_is_stored(ann):
     ann.send("Two")
     for stale in (
         lambda: ann.chats.undo(ANN, ann.id, seen),
-        lambda: ann.chats.retry(Attempt(ANN, ann.id), seen, RangeFields(), Generation()),
+        lambda: ann.chats.retry(Attempt(ANN, ann.id), seen, Generation()),
     ):
         with pytest.raises(UserError, match="another tab"):
             stale()
@@ -159,7 +159,9 @@ def test_an_edit_is_stored_before_its_answer_and_a_shutdown_stores_the_text_so_f
 
 def test_undo_removes_one_version_and_only_its_own_files(ann, files):
     ann.send("One", files["clip"])
-    ann.chats.retry(Attempt(ANN, ann.id), ann.stored.head, RangeFields(start="1"), Generation())
+    asked = ann.stored.entries[0].id
+    edited = ann.chats.draft_of(ANN, ann.id, asked).model_copy(update={"range": RangeFields(start="1")})
+    ann.chats.send(Attempt(ANN, ann.id), edited, Generation(), replaces=asked)
     ann.wait()
     draft = ann.chats.undo(ANN, ann.id, ann.stored.head)
     assert (draft.text, draft.range.start, ann.texts[0], len(ann.files)) == ("One", "1", "One", 1)

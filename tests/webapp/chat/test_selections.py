@@ -5,8 +5,6 @@ import html
 import io
 import re
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -154,25 +152,20 @@ def test_a_range_with_two_readings_says_which_it_has_and_offers_the_other(serve,
 
 
 def test_comparing_one_users_files_holds_up_nobody_else(serve, files, monkeypatch):
-    asked, may_go_on = threading.Semaphore(0), threading.Semaphore(0)
-    copies_of = Attacher.copies_of
+    copies_of, answers = Attacher.copies_of, []
 
-    def slowly(*arguments):
-        asked.release()
-        assert may_go_on.acquire(timeout=30)
+    def meanwhile(*arguments):
+        answers.append(other.ask("Hello")["text"])
         return copies_of(*arguments)
 
-    with Tab(server := serve()) as tab, Tab(server, "b") as other, ThreadPoolExecutor(1) as pool:
+    with Tab(server := serve()) as tab, Tab(server, "b") as other:
         tab.ask("What?", files=[tab.upload(files["clip"])])
         [video] = re.findall(r'data-correct="(\w+)"', tab.look()["entries"][0])
         part = part_of_the_sent_file(tab, start="2")
-        monkeypatch.setattr(Attacher, "copies_of", slowly)
-        actions = pool.submit(lambda: [tab.act("clock", target=video, clock="9:00"), tab.ask("Here?", files=[part])])
-        for _ in ("the clock", "the subtitles", "the request"):
-            assert asked.acquire(timeout=30)
-            assert other.ask("Hello")["text"].startswith("You said: Hello")
-            may_go_on.release()
-        assert actions.result()[1]["reply"]["media"]
+        monkeypatch.setattr(Attacher, "copies_of", meanwhile)
+        tab.act("clock", target=video, clock="9:00")
+        assert tab.ask("Here?", files=[part])["reply"]["media"]
+        assert len(answers) >= 3 and all(answer.startswith("You said: Hello") for answer in answers)
 
 
 def test_a_cropped_page_is_shown_and_reported_as_the_model_saw_it(serve, tmp_path):

@@ -130,7 +130,8 @@ class Run:
         self.me.type_over(self.me.box, self.random.choice(["What?", "What?", "And on page 2?", "And at 0:05?"]))
         self.settle()
         if self.page.locator("#box .unusable").count():
-            return self.remove()
+            self.remove()
+            return
         promised = said(self.page.evaluate(READ_THE_BOX))
         got = self.answered(lambda: self.me.box.press("Enter"))
         assert got == promised or not promised, "with no chip, a question is about the conversation as it stands"
