@@ -36,6 +36,11 @@ class Embedder(SmallModel):
     def __init__(self) -> None:
         super().__init__("models.index.embedder", Text("The index model"))
 
+    def keep_loaded(self) -> None:
+        """Starts the idle time anew, if the model is loaded."""
+        if self._idle:
+            self.warm()
+
     def embed(
         self, items: Items, settings: Settings, user: str, cancelled: threading.Event, report: OnReport
     ) -> Embedded:

@@ -1,5 +1,6 @@
 """Finds and opens the videos of a scan or a search, and lays them out as recordings, camera by camera."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,12 @@ from ..notes import Note, Text
 from ..selection import Crop
 from ..serving.manager import Manager
 from .inputs import files_in, is_our_clip, natural_order, say_passed_over
+from .options import FootageOptions
 from .pace import Pace, TaskProgress
 
 Opener = Callable[[int, Attachment], Media]
+OPENED_TO_CHECK = 24  # more files than so many take too long to open while a user waits
+NUMBERED_CAMERA = re.compile(r"(track|camera) \d+", re.I)  # such a name is known only once the files are open
 NOTED_FILES = 20  # the most notes on single files, of which a night may have hundreds
 
 
@@ -143,6 +147,17 @@ def open_footage(
     return Footage(
         [media for media, _ in pairs], [one for _, one in pairs], [*asked.notes, *clock_notes, *notes], left_out
     )
+
+
+def check(asked: Videos, open_video: Opener, options: FootageOptions) -> None:
+    """Refuses a camera, a range or a crop that the footage lacks, as far as that is quick to tell."""
+    if len(asked.files) > OPENED_TO_CHECK:
+        files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
+        if named := [name for name in options.camera if not NUMBERED_CAMERA.search(name)]:
+            _check_cameras(cameras.arrange(files, may_reorder=False)[0], named)
+    elif options.camera or options.start or options.end or options.crop:
+        footage = open_footage(asked.cropped(options.crop), open_video, options.camera, options.clock, lambda _: None)
+        footage.parts(options.start, options.end)
 
 
 def _own_start(media: Media) -> float:

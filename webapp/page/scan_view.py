@@ -11,6 +11,7 @@ from models.media.footage.time_range import format_bound
 from models.notes import Text
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.timeline import ScanOptions
+from models.utils.time_of_day import as_iso, readable
 from webapp.http.language import Translator
 from webapp.page import markdown
 from webapp.page.html import Templates
@@ -18,6 +19,7 @@ from webapp.scans.scans import Scans, scan_in
 from webapp.store.conversation import stale
 
 NAMES_SHOWN = 3
+ICONS = {"folder": "folder", "video": "clip", "image": "frame"}  # by the kind of an item in the picker
 
 
 class ScanPoll(BaseModel):
@@ -67,6 +69,9 @@ class ScanView:
             news["versions"][name] = version = str(hash(items))
             if had.versions.get(name) != version:
                 news[name] = [dict(vars(item)) for item in items]
+        if "matches" in news:
+            pictures = {match.start: store.thumbnail(match) for match in timeline.matches if match.best is not None}
+            news["matches"] = [match | {"picture": pictures.get(match["start"])} for match in news["matches"]]
         if news.get("files") and (stored := history.load(owner, had.conversation)):
             files = scan_in(stored.entry(had.scan)).files
             for recording, place in zip(news["files"], timeline.coverage.places, strict=True):
@@ -78,7 +83,12 @@ class ScanView:
 def _axis(coverage: Coverage) -> dict[str, Any]:
     """The clock that the lanes share. Places on it are seconds."""
     gaps = [
-        {"camera": gap.camera, "start": coverage.place_of(gap.start), "end": coverage.place_of(gap.end)}
+        {
+            "camera": gap.camera,
+            "start": coverage.place_of(gap.start),
+            "end": coverage.place_of(gap.end),
+            "when": " – ".join(readable(as_iso(moment), with_date=True) for moment in (gap.start, gap.end)),
+        }
         for gap in coverage.gaps
     ]
     fields = {"length": coverage.length, "clock": coverage.clock_at(0), "hasDates": coverage.needs_dates}
@@ -108,6 +118,10 @@ def script_markup(view: Templates) -> dict[str, str]:
         "saving": view["common"].step(Text("Making the file")),
         "findings": view["findings"].scan_findings(),
         "result": view["findings"].search_result(),
+        "preparing": view["common"].step(Text("Converting the video for this browser")),
+        "playerBar": view["findings"].player_bar(),
+        "row": view["findings"].row(),
+        **{f"{kind}Icon": view["common"].icon(name) for kind, name in ICONS.items()},
         "lane": view["findings"].lane(),
     }
 
@@ -115,8 +129,9 @@ def script_markup(view: Templates) -> dict[str, str]:
 def script_words(view: Templates) -> dict[str, str]:
     t = view.t
     return {
-        "noVideo": t("Attach a video first. A scan watches all of it, however long, and makes a timeline."),
-        "ask": t("Ask"),
+        "noVideo": t("Attach a video first. A scan watches all of it, and makes a timeline."),
+        "scanLasts": t("It goes on if you close this tab."),
+        "scanEnds": t("Nothing is saved here, so keep this tab open, and download the result."),
         "askAbout": t("Ask about {time}"),
         "still": t("No change"),
         "change": t("Something changes"),
@@ -127,7 +142,6 @@ def script_words(view: Templates) -> dict[str, str]:
         "gap": t("Not recorded"),
         "unwatched": t("Could not be watched"),
         "match": t("In view"),
-        "unplayable": t("This browser cannot play the file. The model can still see it."),
         "allFolders": t("All folders"),
         "nothingHere": t("There are no videos or pictures here."),
         "selected": t("{count} selected"),

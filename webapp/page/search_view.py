@@ -5,12 +5,17 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from models import limits
 from models.errors import UserError
 from models.selection import Selection
+from models.tasks.clips import PAD_SECONDS
 from models.tasks.search.results import SearchResult
+from models.utils.units import format_time
 from webapp.media.drafts import DraftFile
 from webapp.page.html import Templates
 from webapp.scans.searches import Searches, SearchJob
+
+SHORTENED_SECONDS = 60
 
 
 class SearchPoll(BaseModel):
@@ -28,10 +33,10 @@ class SearchView:
 
     def poll(self, owner: str, asked: SearchPoll) -> dict[str, Any]:
         job = self.searches.find(owner, "", asked.search)
-        if job and (asked.stop or asked.files):
+        begun = self.searches.begin(owner, asked.files, asked.text, asked.like) if asked.files else None
+        if job and (asked.stop or begun):  # a search that is refused leaves the one before it running
             job.close()
-        if asked.files:
-            job = self.searches.begin(owner, asked.files, asked.text, asked.like)
+        job = begun or job
         if job is None:
             raise UserError("The search was interrupted. Search again, and it goes on from what it has indexed.")
         job.keep_open()
@@ -47,9 +52,18 @@ class SearchView:
             "notes": view.notes([note for note in findings.notes if note.code != "clock"]),
         }
 
-    @staticmethod
-    def _result(job: SearchJob, result: SearchResult) -> dict[str, Any]:
+    def _result(self, job: SearchJob, result: SearchResult) -> dict[str, Any]:
         recording = result.recording
         selection = Selection(track=recording.track)
         file = DraftFile(url=job.files[recording.index].url or "", name=recording.file, selection=selection)
-        return result.to_json() | {"file": file.model_dump(mode="json")}
+        return result.to_json() | {"file": file.model_dump(mode="json"), "clip": self._clip(result)}
+
+    def _clip(self, result: SearchResult) -> dict[str, str]:
+        """The range that is saved of a result, with a note if that is not all of it."""
+        start, end, note = max(0.0, result.start - PAD_SECONDS), result.end + PAD_SECONDS, ""
+        if end - start > limits.EXCERPT_SECONDS:
+            start = max(start, min(result.time - SHORTENED_SECONDS / 2, end - SHORTENED_SECONDS))
+            end = start + SHORTENED_SECONDS
+            length = format_time(result.end - result.start)
+            note = self.view.t("Of this result's {length}, the clip has the minute with the best frame.", length=length)
+        return {"start": f"{start:.3f}", "end": f"{end:.3f}", "note": note}

@@ -1,4 +1,4 @@
-"""What static/viewer.js asks of a file: what it is, a frame or a page of it, and a clip. Only its owner may ask.
+"""What the viewer and the player ask of a file: what it is, a frame or a page, and a clip. Only its owner may ask.
 
 The file is an attachment, at /files/CONVERSATION/FILE/TASK, or one in the message box, at /page/draft/TASK.
 """
@@ -43,8 +43,9 @@ from webapp.media.drafts import DraftFile
 from webapp.scans.scans import scan_in
 
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
-Task = Literal["about", "original", "frame", "clip"]
+Task = Literal["about", "start", "original", "frame", "piece", "clip"]
 LONGEST_JPEG_EDGE = 65_500
+PIECE_SECONDS = 8  # the browser waits while the first piece is made
 
 
 class Query(BaseModel):
@@ -81,7 +82,8 @@ async def while_wanted(request: fastapi.Request, work: Callable[[threading.Event
 
 
 def routes(chats: Chats) -> fastapi.APIRouter:
-    router, one_clip_at_a_time = fastapi.APIRouter(), Slots(1)
+    router = fastapi.APIRouter()
+    encoders = {"clip": Slots(1), "piece": Slots(2)}  # apart, so that a long download does not hold up playing
 
     def find(owner: str, conversation: str, file: str) -> DraftFile | None:
         stored = chats.state.store(owner).history.load(owner, conversation)
@@ -95,7 +97,7 @@ def routes(chats: Chats) -> fastapi.APIRouter:
 
         def work(cancelled: threading.Event) -> Response:
             content = Attacher(chats.state, owner).content(file)
-            viewed = ViewedFile(chats.state.loader, owner, file, content, query, cancelled, one_clip_at_a_time)
+            viewed = ViewedFile(chats.state.loader, owner, file, content, query, cancelled, encoders)
             response: Response = getattr(viewed, task)()
             return response
 
@@ -125,25 +127,30 @@ class ViewedFile:
     content: Path
     query: Query
     cancelled: threading.Event
-    clips: Slots
+    encoders: dict[str, Slots]
+
+    @property
+    def _track(self) -> int | None:
+        return self.file.selection.track if self.query.track is None else self.query.track
 
     def _open(self) -> Media:
         crop = Crop.parse(self.query.crop) if self.query.crop else None
         pages, clock = drafts.checked_pages(self.query.page) or "1", self.file.selection.clock
-        track = self.file.selection.track if self.query.track is None else self.query.track
-        chosen = Selection(pages=pages, crop=crop, clock=clock, track=track)
+        chosen = Selection(pages=pages, crop=crop, clock=clock, track=self._track)
         return self.loader.open(0, Attachment(self.content, self.file.name, chosen), self.cancelled, user=self.owner)
 
     def about(self) -> Response:
         source = self._open().source
-        return JSONResponse(
-            {
-                "file": self.file.model_dump(mode="json"),
-                "duration": source.duration,
-                "origin": source.origin,
-                "pages": source.page_count,
-            }
-        )
+        file = self.file.model_dump(mode="json")
+        file["selection"]["track"] = self._track
+        return JSONResponse({"file": file, "duration": source.duration, "pages": source.page_count})
+
+    def start(self) -> Response:
+        """Gives what a player needs before it starts. It is quick, however large the file is."""
+        origin = 0.0
+        with contextlib.suppress(UserError):  # as of an animation. If the file is damaged, its first piece says so
+            origin = self.loader.origin(Attachment(self.content, self.file.name))
+        return JSONResponse({"origin": origin, "poster": self.file.selection.start or 0, "track": self._track})
 
     def original(self) -> Response:
         self.loader.check_is_media(Attachment(self.content, self.file.name))
@@ -168,6 +175,15 @@ class ViewedFile:
             headers |= self._named(details, ".jpg")
         return Response(data.getvalue(), media_type="image/jpeg", headers=headers)
 
+    def piece(self) -> Response:
+        """Gives the seconds from `time` on, in a form that any browser plays."""
+        media = self._open()
+        if not (times := media.source.times):
+            raise UserError("'{name}' cannot be used: {cause}.", name=self.file.name, cause=Text("it is not a video"))
+        start = min(max(self.query.time, 0.0), times[-1])
+        end = min(start + PIECE_SECONDS, media.source.duration)
+        return self._encoded("piece", media, start, end)
+
     def clip(self) -> Response:
         media = self._open()
         [part] = divide(lay_out([media]), *TimeRange.parse(self.query.start, self.query.end)).parts
@@ -179,7 +195,10 @@ class ViewedFile:
                 limit=format_time(limits.EXCERPT_SECONDS),
                 length=format_time(math.ceil(end - start)),
             )
-        with contextlib.ExitStack() as stack, self.clips.take(self.cancelled, lambda _: None):
+        return self._encoded("clip", media, start, end)
+
+    def _encoded(self, task: Task, media: Media, start: float, end: float) -> Response:
+        with contextlib.ExitStack() as stack, self.encoders[task].take(self.cancelled, lambda _: None):
             target = stack.enter_context(Scratch()) / "clip.mp4"
             piece = Excerpt(self.content.absolute(), media.source, start, end)
             [target] = self.loader.stream("excerpt", media.attachment, ([piece], target), self.cancelled)
@@ -194,7 +213,7 @@ class ViewedFile:
 
 
 def scan_clip_routes(chats: Chats) -> fastapi.APIRouter:
-    """Gives the route that serves all the matches of a scan as one download."""
+    """Gives the routes that serve all the matches of a scan as one download, and tell whether a scan is kept."""
     router = fastapi.APIRouter()
     one_at_a_time = Slots(1)
 
@@ -223,6 +242,11 @@ def scan_clip_routes(chats: Chats) -> fastapi.APIRouter:
         return FileResponse(
             target, media_type="application/zip", headers=download_headers("clips.zip"), background=removal
         )
+
+    @router.get("/page/lasts")
+    def lasts(request: fastapi.Request) -> bool:
+        """Tells whether this visitor's conversations outlast their tab."""
+        return chats.state.store(request.scope["visitor"].owner).lasts
 
     @router.get("/page/clips/{conversation}/{scan}")
     async def clips(request: fastapi.Request, conversation: Id, scan: Id) -> Response:

@@ -12,7 +12,7 @@ from models.notes import Text
 from models.tasks.footage import Videos
 from models.tasks.pace import TaskProgress
 from models.tasks.scan.scanner import Scan
-from models.tasks.scan.timeline import Timeline, Window, WindowResult
+from models.tasks.scan.timeline import Match, Timeline, Window, WindowResult
 from models.utils.cache import Cache
 from models.utils.slots import CancelledError
 from webapp.jobs import Job, Jobs
@@ -41,13 +41,15 @@ class ScanJob(Job):
         self._revision = new_id()
         self._scan: Scan | None = None
         self._windows: list[Window] = []  # those whose thumbnails are stored, in the order in which they came
+        self._matches: list[Match] = []  # whose thumbnails are stored too
         self._lock = threading.Lock()  # held for each write, so that nothing is written once it is closed
 
     def snapshot(self) -> Snapshot:
         """A resumed scan shows what it had before, until it has caught up with that."""
         if self._scan is None or len(self._windows) < len(self._earlier.timeline.windows):
             return self._earlier
-        return Snapshot(self._revision, self._scan.timeline.model_copy(update={"windows": self._windows[:]}))
+        shown = {"windows": self._windows[:], "matches": self._matches}
+        return Snapshot(self._revision, self._scan.timeline.model_copy(update=shown))
 
     def work(self) -> None:
         asked = self._asked
@@ -70,6 +72,7 @@ class ScanJob(Job):
         for event in scan:
             if isinstance(event, WindowResult):
                 self._write(self._store.keep_thumbnail, event.window, event.thumbnail)
+                self._show_matches(scan)
                 self._windows.append(event.window)
             else:
                 self.progress = event
@@ -77,8 +80,19 @@ class ScanJob(Job):
                 self._write(self._store.save, self.snapshot().in_order())
                 saved_at = time.monotonic()
                 saved = len(self._windows)
+        self._show_matches(scan)
         self._earlier = Snapshot("", Timeline())
         self._write(self._store.save, scan.timeline)
+
+    def _show_matches(self, scan: Scan) -> None:
+        matches = scan.timeline.matches
+        if matches is self._matches:
+            return
+        pictured = {(match.best, match.file) for match in self._matches}
+        for match in matches:
+            if (match.best, match.file) not in pictured:
+                self._write(self._store.keep_thumbnail, match, scan.thumbnail(match))
+        self._matches = matches
 
     def finish(self) -> None:
         if self.error:

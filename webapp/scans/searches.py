@@ -34,6 +34,7 @@ class SearchJob(Job):
 
     def keep_open(self) -> None:
         self.abandoned_at = time.monotonic() + UNWATCHED_SECONDS
+        self.search.expect_another()
 
     def work(self) -> None:
         with contextlib.closing(self.search.events()) as events:

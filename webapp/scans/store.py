@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from models.tasks.scan.timeline import Timeline, Window
+from models.tasks.scan.timeline import Match, Timeline, Window
 from models.utils.lru import Lru
 from webapp.store.notes import read_notes, write_notes
 
@@ -41,23 +41,25 @@ class ScanStore:
         """The folder from which an unfinished scan resumes."""
         return self.folder / f"{self.scan}.answers"
 
-    def thumbnail(self, window: Window) -> str:
-        """Names a window's thumbnail. In a scan of changed files, another window may have the same start."""
-        key = f"{window.start:.3f} {window.end:.3f} {window.file}".encode(errors="replace")
+    def thumbnail(self, stretch: Window | Match) -> str:
+        """Names a thumbnail. In a scan of changed files, another window may have the same start."""
+        times = f"{stretch.start:.3f} {stretch.end:.3f}" if isinstance(stretch, Window) else stretch.best
+        key = f"{times} {stretch.file}".encode(errors="replace")
         return f"{self.scan}.{hashlib.sha256(key).hexdigest()[:12]}.jpg"
 
-    def picture(self, window: Window) -> bytes:
-        """Reads a window's thumbnail, or nothing if it has none."""
+    def picture(self, stretch: Window | Match) -> bytes:
+        """Reads a thumbnail, or nothing if there is none."""
         try:
-            return (self.folder / self.thumbnail(window)).read_bytes()
+            return (self.folder / self.thumbnail(stretch)).read_bytes()
         except FileNotFoundError:
             return b""
 
-    def keep_thumbnail(self, window: Window, picture: bytes) -> None:
-        (self.folder / self.thumbnail(window)).write_bytes(picture)
+    def keep_thumbnail(self, stretch: Window | Match, picture: bytes) -> None:
+        (self.folder / self.thumbnail(stretch)).write_bytes(picture)
 
     def save(self, timeline: Timeline) -> None:
-        fields = timeline.model_dump(exclude={"notes", "gaps"}) | {"notes": write_notes(timeline.notes)}
+        fields = timeline.model_dump(exclude={"notes", "gaps", "matches"})
+        fields |= {"notes": write_notes(timeline.notes), "matches": [dict(match) for match in timeline.matches]}
         unfinished = self._path.with_suffix(".part")
         unfinished.write_bytes(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
         unfinished.replace(self._path)

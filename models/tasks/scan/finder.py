@@ -1,5 +1,6 @@
 """Looks for a thing in each frame of a scan, and joins the frames that have it into matches."""
 
+import math
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -19,11 +20,12 @@ NOTED_TIMES = 50
 
 
 class Detection(NamedTuple):
-    """The stretch of the timeline that a frame stands for, and the frame's score."""
+    """The stretch of the timeline that a frame stands for, and the frame's score and time."""
 
     start: float
     end: float
     score: float
+    time: float
 
 
 class Finder(Strategy):
@@ -58,7 +60,8 @@ class Finder(Strategy):
             judgement = self._judge.decide(window.answers.get(number, {}), index_agrees)
             if judgement is None:
                 continue
-            detection = Detection(part.on_timeline(sample.start), part.on_timeline(sample.end), judgement.score)
+            start, end, time = map(part.on_timeline, (sample.start, sample.end, window.time(sample)))
+            detection = Detection(start, end, judgement.score, time)
             if judgement.is_found:
                 self._found.append(detection)
             elif judgement.is_overruled:
@@ -66,7 +69,8 @@ class Finder(Strategy):
         return ""
 
     def matches(self) -> list[Match]:
-        return [Match(start=one.start, end=one.end, score=one.score) for one in _joined(self._found, self._breaks)]
+        joined = _joined(self._found, self._breaks)
+        return [Match(start=one.start, end=one.end, score=one.score, best=one.time) for one in joined]
 
     def finish(self, timeline: Timeline) -> list[Note]:
         """Records how much it means that there is no match, and where the thing is then likeliest to be."""
@@ -100,15 +104,22 @@ class Finder(Strategy):
 
 
 def _joined(detections: list[Detection], breaks: Container[float]) -> list[Detection]:
-    """Those that touch become one, with the best of their scores, except across one of the `breaks`."""
-    joined: list[Detection] = []
+    """Joins the detections that touch, except across one of the `breaks`."""
+    runs: list[list[Detection]] = []
+    reached = -math.inf
     for one in sorted(detections):
-        last = joined[-1] if joined else None
-        if last and one.start <= last.end and (one.start not in breaks or one.start == last.start):
-            joined[-1] = Detection(last.start, max(one.end, last.end), max(one.score, last.score))
-        else:
-            joined.append(one)
-    return joined
+        if one.start > reached or (one.start in breaks and one.start != runs[-1][0].start):
+            runs.append([])
+        runs[-1].append(one)
+        reached = max(reached, one.end)
+    return [_best(run)._replace(start=run[0].start, end=max(one.end for one in run)) for run in runs]
+
+
+def _best(run: list[Detection]) -> Detection:
+    """Among frames of equal score the middle one is best, since a thing is only coming or going at the ends."""
+    score = max(one.score for one in run)
+    equals = [one for one in run if one.score == score]
+    return equals[len(equals) // 2]
 
 
 def _listed(times: list[float]) -> str:

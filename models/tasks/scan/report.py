@@ -20,10 +20,10 @@ from ...notes import Text
 from ...output import sealed
 from ...utils.time_of_day import readable
 from ...utils.units import format_time
-from .timeline import Stretch, Timeline, Window, say_times
+from .timeline import Match, Stretch, Timeline, Window, say_times
 
 TEMPLATES = Path(__file__).with_name("templates")
-Thumbnails = Callable[[Window], bytes]  # a window's JPEG, or nothing
+Thumbnails = Callable[[Window | Match], bytes]  # its JPEG, or nothing
 Translate = Callable[..., str]
 
 
@@ -58,8 +58,10 @@ class ScanReport:
         windows = timeline.in_order_of_time(timeline.windows)
         return [self._row(one, one.text or silent[one.still], self._picture(one)) for one in windows]
 
-    def _picture(self, stretch: Stretch) -> str:
-        """A stretch is shown by the thumbnail of the window in its middle."""
+    def _picture(self, stretch: Window | Match) -> str:
+        """A match that has no thumbnail of its own is shown by that of the window in its middle."""
+        if own := self.thumbnails(stretch):
+            return as_data_url(own)
         windows = self.timeline.windows
         at = bisect.bisect(windows, (stretch.start + stretch.end) / 2, key=lambda window: window.end)
         return as_data_url(self.thumbnails(windows[at])) if at < len(windows) else ""

@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+import math
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from ...backends.run import describe
@@ -10,6 +12,7 @@ from ...errors import UserError
 from ...media import frames
 from ...media.changes import find_changes
 from ...media.footage import recordings
+from ...media.selection import frame_at
 from ...media.windows import STEP_SECONDS, Divider
 from ...notes import Note, Text
 from ...output import OutputFile
@@ -25,7 +28,7 @@ from ..task import Task
 from . import formats
 from .describer import Describer, limited
 from .finder import Finder
-from .timeline import ScanOptions, Speech, Timeline, Window, WindowResult
+from .timeline import Match, ScanOptions, Speech, Timeline, Window, WindowResult
 from .windows import PendingWindow, Strategy, WindowQueue
 
 FRAMES, FRAMES_ON_CPU = 20, 8  # in a window, unless --max-frames says otherwise; 20 cover 30 seconds
@@ -60,7 +63,20 @@ class Scan(Task[WindowResult]):
         self._thumbnails: dict[Window, bytes] = {}
 
     def save(self, file: OutputFile) -> None:
-        formats.save(self.timeline, lambda window: self._thumbnails.get(window, b""), file)
+        formats.save(self.timeline, self.thumbnail, file)
+
+    def thumbnail(self, stretch: Window | Match) -> bytes:
+        """Gives a JPEG of a window that was kept, or of a match's best frame. It is empty if there is none."""
+        if isinstance(stretch, Window):
+            return self._thumbnails.get(stretch, b"")
+        recording, time = self.timeline.locate(stretch.best or stretch.start)
+        video = self._footage.videos[self._footage.recordings.index(recording)]
+        frame, pixels = frame_at(video.source, time), math.prod(frames.THUMBNAIL)
+        try:
+            [picture] = frames.pictures(self.manager.loader, video, [frame], pixels, threading.Event())
+        except UserError:  # the recorder has deleted the file
+            return b""
+        return frames.thumbnail(picture)
 
     def _keep(self, event: WindowResult, file: OutputFile | None) -> None:
         if file and file.path.suffix.lower() == ".html":

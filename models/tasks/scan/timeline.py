@@ -11,7 +11,7 @@ from ...errors import UserError
 from ...media.footage.coverage import Coverage
 from ...media.footage.recordings import Recording, check_clock, number_at
 from ...notes import Note, Text
-from ...results import Result, Run
+from ...results import Result, Run, internal
 from ...settings import Seconds
 from ...utils.time_of_day import as_iso, later, readable, wall_time
 from ..options import FootageOptions
@@ -63,6 +63,7 @@ class Match(Stretch):
 
     score: float  # from 0.5 to 1
     file: str = ""  # the one in which it begins
+    best: float | None = internal(None)  # the time of its best frame, which earlier releases did not store
 
 
 class Speech(Stretch):

@@ -82,6 +82,10 @@ class Search(Task[Ranked]):
         self._options = options
         self._example = self._open_example(example) if example else None
 
+    def expect_another(self) -> None:
+        """Keeps the index model loaded for a while longer, since whoever studies the results will search again."""
+        self._index.embedder.keep_loaded()
+
     def _open_example(self, file: Attachment) -> Media:
         media = self.manager.loader.open(0, file, self._cancelled, user=self.sender.user)
         if media.source.kind != "image" or len(media.source.pages) > 1:

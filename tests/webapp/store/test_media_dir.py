@@ -99,7 +99,7 @@ def test_a_picked_file_is_used_in_place_for_as_long_as_it_is_there(serve, script
         video, strip = re.search(r'id="video-(\w+)"', shown)[1], re.search(r"url\(.*?/([\w.]+)\)", shown)[1]
         part = tab.file(video, range="bytes=4-11")
         assert (part.status_code, part.content) == (206, clip.read_bytes()[4:12])
-        assert tab.file(strip).status_code == 200 and tab.file(f"{video}.origin").json() == 0
+        assert tab.file(strip).status_code == 200 and tab.file(f"{video}/start").json()["origin"] == 0
         stranger.conversation = tab.conversation
         assert stranger.file(video).status_code == 404
 
@@ -129,7 +129,9 @@ def test_a_restart_without_the_flag_closes_the_folder(serve, script, media):
         first.ask("What?", files=picked(clip))
         video = re.search(r'id="video-(\w+)"', first.look()["entries"][0])[1]
     with Tab(serve(), conversation=first.conversation) as tab:
-        assert [tab.file(video + ending).status_code for ending in ("", ".origin", ".mp4")] == [404] * 3
+        assert tab.file(video).status_code == 404
+        for task in ("start", "original", "piece"):
+            assert "is not under a --media-dir folder" in tab.file(f"{video}/{task}").json()["error"]["message"]
         for kind, fields in {"send": {"text": "And?"}, "browse": {"target": media.as_uri()}}.items():
             assert "is not under a --media-dir folder" in tab.refused(kind, **fields)
         assert "is not under a --media-dir folder" in tab.refused("scan", files=picked(clip))

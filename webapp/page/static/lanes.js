@@ -4,12 +4,16 @@ import { markup, words } from "./options.js";
 import { formatTime, indexAt, timeOfDay } from "./times.js";
 
 const NUDGE = 0.001; // seconds, by which a moment between two files belongs to the later one
+const AIM = 1 / 150; // of a lane's length, by which a click may miss a recording
 
 export class Lanes {
   /** @type {Map<string, any>} */
   lanes = new Map();
 
-  /** @param {any} element @param {any} scale @param {Findings} found @param {(time: number) => void} onClick */
+  /**
+   * @param {any} element @param {any} scale @param {Findings} found
+   * @param {{time: (time: number) => void, gap: (gap: any) => void}} onClick
+   */
   constructor(element, scale, found, onClick) {
     this.element = element;
     this.scale = scale;
@@ -84,23 +88,29 @@ export class Lanes {
       const { left, width } = bars.getBoundingClientRect();
       return (this.found.axis.length * (clientX - left)) / width;
     };
-    bars.onclick = (click) => this.onClick(this.nearestTime(camera, placeAt(click)));
+    bars.onclick = (click) => this.click(camera, placeAt(click));
     bars.onmousemove = (move) => (bars.title = this.describe(camera, placeAt(move)));
     return lane;
   }
 
-  /** The time on the timeline at which a camera recorded nearest to a place. */
-  nearestTime(/** @type {string} */ camera, /** @type {number} */ place) {
+  /** Plays what a camera recorded at a place. Where it recorded nothing, nothing else is played instead. */
+  click(/** @type {string} */ camera, /** @type {number} */ place) {
     const distance = (file) => Math.max(file.place - place, place - (file.place + file.end - file.start), 0);
     const own = this.found.files.filter((file) => file.camera === camera);
     const file = own.reduce((best, one) => (distance(one) < distance(best) ? one : best));
-    return distance(file) ? file.start : file.start + place - file.place;
+    const gap = this.gapAt(camera, place);
+    if (!distance(file)) this.onClick.time(file.start + place - file.place);
+    else if (distance(file) < AIM * this.found.axis.length) this.onClick.time(file.start);
+    else if (gap) this.onClick.gap(gap);
+  }
+
+  gapAt(/** @type {string} */ camera, /** @type {number} */ place) {
+    return this.found.axis.gaps.find((one) => one.camera === camera && one.start < place && place < one.end);
   }
 
   describe(/** @type {string} */ camera, /** @type {number} */ place) {
-    const { gaps } = this.found.axis;
-    const gap = gaps.find((one) => one.camera === camera && one.start < place && place < one.end);
-    if (gap) return `${words.gap}: ${this.timeOfDay(gap.start)} – ${this.timeOfDay(gap.end)}`;
+    const gap = this.gapAt(camera, place);
+    if (gap) return `${words.gap}: ${gap.when}`;
     return this.timeOfDay(place, true) || formatTime(place);
   }
 

@@ -1,7 +1,7 @@
 // The dialog that picks files and folders under --media-dir. A long folder is drawn as it is scrolled.
-import { $, make, sayInDialog } from "./dom.js";
+import { $, make, parse, sayInDialog } from "./dom.js";
 import { joined, withFields } from "./draft.js";
-import { gradio, phrase, words } from "./options.js";
+import { gradio, markup, phrase, words } from "./options.js";
 import { request } from "./server.js";
 import { addTools } from "./tools.js";
 
@@ -30,12 +30,13 @@ async function browse(target) {
   }
   picker.hasRoots ||= !picker.trail.length; // with one media folder, there is nothing above it
   const steps = [...(picker.hasRoots ? [{ name: words.allFolders, url: "" }] : []), ...picker.trail];
-  inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => folderButton(name, url)));
+  inPicker(".trail").replaceChildren(...steps.map(({ name, url }) => folderButton(url, name)));
   inPicker("[name=filter]").value = "";
   filterItems();
+  if (!$("#picker").contains(document.activeElement)) inPicker(".trail").lastChild?.focus(); // its button has gone
 }
 
-const folderButton = (name, url) => make("button", { onclick: () => browse(url) }, name);
+const folderButton = (url, ...content) => make("button", { onclick: () => browse(url) }, ...content);
 
 function filterItems() {
   const wanted = inPicker("[name=filter]").value.trim().toLowerCase();
@@ -62,8 +63,9 @@ function itemRow(item, number) {
     pick(picker.matching.slice(Math.min(from, number), Math.max(from, number) + 1), box.checked);
     picker.lastClicked = number;
   };
-  if (item.kind === "folder") return make("li", {}, box, folderButton(`${item.name}/`, item.url));
-  return make("li", {}, make("label", {}, box, make("span", {}, item.name), make("small", {}, item.size)));
+  const named = [parse(markup[`${item.kind}Icon`]), make("span", {}, item.name, item.kind === "folder" ? "/" : "")];
+  if (item.kind === "folder") return make("li", {}, box, folderButton(item.url, ...named));
+  return make("li", {}, make("label", {}, box, ...named, make("small", {}, item.size)));
 }
 
 function pick(items, isPicked) {

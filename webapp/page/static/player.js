@@ -1,82 +1,227 @@
-// Plays a video from one of the times that the model was shown.
-import { $, on } from "./dom.js";
-import { words } from "./options.js";
+// Plays a video from any moment. Where the browser cannot, the server converts it, a few seconds at a time.
+import { $, $$, on, parse, sayIn } from "./dom.js";
+import { markup } from "./options.js";
+import { fetchOrExplain } from "./server.js";
+import { formatTime } from "./times.js";
 
-/** @typedef {HTMLVideoElement & {origin?: number, request?: object}} Video */
+const NUDGE = 0.001; // seconds. Times are rounded, and must not fall on the frame before
+const LEAST_PIECE = 0.1; // seconds
+/** @type {WeakMap<HTMLVideoElement, Player>} */
+const players = new WeakMap();
 
-const CLIP_SECONDS = 20;
+/** @typedef {(task: string, values?: object) => string} Address Takes one of viewer_routes.py's tasks. */
 
-export const isCopy = (/** @type {Video} */ video) => video.src.endsWith(".mp4");
-
-/** The server makes a playable copy of an animation or a short clip. Returns whether the video had not tried it yet. */
-function useCopy(/** @type {Video} */ video) {
-  if (isCopy(video)) return false;
-  video.src += ".mp4";
-  return true;
+/** @param {string} base @param {object} named The values that every task is given. @returns {Address} */
+export function addressOf(base, named = {}) {
+  return (task, values = {}) => {
+    const given = Object.entries({ ...named, ...values }).filter(([, value]) => value);
+    return `${base}/${task}?${new URLSearchParams(given)}`;
+  };
 }
 
-async function metadataOf(/** @type {Video} */ video) {
-  while (!video.readyState && !(video.error && isCopy(video))) await new Promise((resolve) => setTimeout(resolve, 50));
-}
+export class Player {
+  /** @type {Address} */
+  address = null;
+  duration = 0;
+  /** The file's time when the element's is 0. Ours count from the first frame, and a browser's may start later. */
+  offset = 0;
+  inPieces = false;
+  /** Whether the poster is still on show. */
+  isUntouched = true;
+  aborter = new AbortController();
+  /** @type {{time: number, blob: Promise<Blob>}} */
+  next = null;
+  onEnd = () => {};
 
-const firstByte = (/** @type {string} */ address) => fetch(address, { headers: { range: "bytes=0-0" } });
-
-/**
- * Our times count from the first frame, while a browser plays by the file's own timestamps, which may start later.
- * @param {Video} video @param {number} seconds
- */
-export async function play(video, seconds, reveal = true) {
-  if (reveal) video.scrollIntoView({ block: "nearest", behavior: "smooth" });
-  video.origin = 0;
-  video.closest("figure").classList.remove("cut");
-  let time = seconds + 0.001; // times are rounded, and must not fall on the frame before
-  const mine = (video.request = {});
-  await metadataOf(video);
-  if (!isCopy(video)) {
-    const origin = await fetch(`${video.src}.origin`).then(
-      (reply) => (reply.ok ? reply.json() : 0),
-      () => 0,
-    );
-    // Chromium takes some MP4s that start late for shorter than they are.
-    if (origin + time > video.duration && origin > 1 && (await firstByte(`${video.src}.mp4`)).ok) {
-      useCopy(video);
-      await metadataOf(video);
-    } else time += video.origin = origin;
+  /** @param {HTMLVideoElement} video @param {Element} outcome Where it says that it waits, or why it cannot play. */
+  constructor(video, outcome) {
+    this.video = video;
+    this.outcome = outcome;
+    players.set(video, this);
   }
-  if (video.request !== mine) return; // another moment was chosen meanwhile
-  video.closest("figure").classList.toggle("failed", Boolean(video.error));
-  video.currentTime = time;
-  video.play().catch(() => {});
+
+  /** @param {Address} address @param {number} duration */
+  open(address, duration, src = address("original")) {
+    this.pause();
+    Object.assign(this, { address, duration, offset: 0, inPieces: false, facts: null });
+    this.video.classList.remove("in-pieces");
+    if (src) this.load(src);
+  }
+
+  load(/** @type {string} */ src) {
+    URL.revokeObjectURL(this.video.src);
+    this.video.src = src;
+  }
+
+  /** @returns {Promise<{origin: number, poster: number, track: number}>} */
+  async start() {
+    const { address } = this;
+    const facts = this.facts ?? (await (await fetchOrExplain(address("start"))).json());
+    if (address !== this.address) return facts;
+    if (!this.inPieces) this.offset = -facts.origin;
+    return (this.facts = facts);
+  }
+
+  get time() {
+    return Math.min(Math.max(0, this.offset + this.video.currentTime), this.duration);
+  }
+
+  /** The time of the frame that is on show. */
+  async shown() {
+    const { poster } = await this.start();
+    return this.isUntouched ? poster : this.time;
+  }
+
+  /** Also gives up whatever it was waiting for. */
+  pause() {
+    this.aborter.abort();
+    this.aborter = new AbortController();
+    this.next = null;
+    this.video.pause();
+    sayIn(this.outcome, "");
+  }
+
+  /** Plays from a time, and resolves once it has begun or has said why not. @param {number} time */
+  async play(time, goesOn = true) {
+    const { video, next } = this;
+    if (next?.time !== time) this.pause();
+    const { signal } = this.aborter;
+    this.isUntouched = false;
+    this.isStarting = signal;
+    pauseAllBut(video);
+    try {
+      const isReached = await this.reaches(time, signal);
+      signal.throwIfAborted();
+      if (isReached) this.seek(time);
+      else await this.loadPiece(time, signal);
+      if (goesOn) video.play().catch(() => {});
+    } catch (error) {
+      if (!signal.aborted) sayIn(this.outcome, error.message);
+    }
+    if (this.isStarting === signal) this.isStarting = null;
+  }
+
+  /** Whether the browser can show a moment of the file itself. It plays only a file's first track. */
+  async reaches(/** @type {number} */ time, /** @type {AbortSignal} */ signal) {
+    const { video } = this;
+    const { origin, track } = await this.start();
+    const isLoading = () => !(this.inPieces || video.readyState || video.error || signal.aborted);
+    while (isLoading()) await new Promise((resolve) => setTimeout(resolve, 50));
+    if (this.inPieces || video.error || !video.videoWidth || track !== null) return false;
+    return video.seekable.length > 0 && origin + time <= video.seekable.end(0) + LEAST_PIECE;
+  }
+
+  /** Shows a moment, if that is quick. */
+  seek(/** @type {number} */ time) {
+    if (!this.inPieces && this.video.readyState) this.video.currentTime = time - this.offset + NUDGE;
+  }
+
+  async fetchPiece(/** @type {number} */ time) {
+    return (await fetchOrExplain(this.address("piece", { time }), this.aborter.signal)).blob();
+  }
+
+  async loadPiece(/** @type {number} */ time, /** @type {AbortSignal} */ signal) {
+    const waiting = parse(markup.preparing);
+    const timer = setTimeout(() => signal.aborted || this.outcome.replaceChildren(waiting), 200);
+    try {
+      const blob = await (this.next?.time === time ? this.next.blob : this.fetchPiece(time));
+      signal.throwIfAborted();
+      this.video.removeAttribute("poster"); // or it would flash between the pieces
+      this.usePiece(time, URL.createObjectURL(blob), "auto");
+    } finally {
+      clearTimeout(timer);
+      waiting.remove();
+    }
+  }
+
+  /** @param {number} time @param {string} src @param {"auto" | "none"} preload */
+  usePiece(time, src, preload) {
+    Object.assign(this, { offset: time, inPieces: true, next: null });
+    this.video.classList.add("in-pieces");
+    this.video.preload = preload;
+    this.load(src);
+  }
+
+  /** The time at which the next piece begins, or null if there is none. */
+  get following() {
+    const end = this.offset + this.video.duration;
+    return this.inPieces && end < this.duration - LEAST_PIECE ? end : null;
+  }
+
+  /** Takes over from a browser that has failed. Nothing is converted until the video is played. */
+  async fallBack() {
+    const { address, video } = this;
+    if (this.isStarting) return;
+    try {
+      if (this.inPieces) return void (await this.fetchPiece(this.offset)); // for the server's reason
+      const time = await this.shown();
+      if (this.isStarting || this.inPieces || address !== this.address) return;
+      if (!this.isUntouched && !video.paused) await this.play(time);
+      else this.usePiece(time, address("piece", { time }), "none");
+    } catch (error) {
+      if (address === this.address) sayIn(this.outcome, error.message);
+    }
+  }
+
+  events = {
+    error: () => this.fallBack(),
+    // A browser that lacks a picture's codec may play the sound alone, with no error.
+    loadedmetadata: () => this.video.videoWidth || this.fallBack(),
+    seeking: () => (this.isUntouched = false),
+    play: async () => {
+      if (!this.isUntouched) return;
+      this.isUntouched = false;
+      const facts = await this.start().catch(() => null);
+      if (!this.inPieces && (facts?.poster || facts?.track)) this.play(facts.poster, !this.video.paused);
+    },
+    playing: () => {
+      const time = this.following;
+      if (time === null || this.next) return;
+      this.next = { time, blob: this.fetchPiece(time) };
+      this.next.blob.catch(() => {}); // the error is shown if the piece is wanted
+    },
+    ended: () => (this.following === null ? this.onEnd() : this.play(this.following)),
+  };
 }
 
-/**
- * Plays a stretch that the server cuts out and encodes, for what a browser cannot play as it is.
- * @param {Video} video @param {string} address Of a clip, with a query. @param {number} seconds
- */
-export function playClip(video, address, seconds, length = CLIP_SECONDS) {
-  video.request = {};
-  video.origin = -seconds;
-  video.closest("figure").classList.remove("failed");
-  video.closest("figure").classList.add("cut");
-  video.src = `${address}&start=${seconds.toFixed(3)}&end=${(seconds + length).toFixed(3)}&as=.mp4`;
-  video.play().catch(() => {});
+/** Pauses every other video, except for the webcam's picture. @param {EventTarget} [playing] */
+export function pauseAllBut(playing) {
+  for (const video of $$("video")) if (video !== playing && !video.srcObject) (players.get(video) ?? video).pause();
 }
 
-/** A file under --media-dir may have moved, which the server says in words. */
-async function explain(/** @type {Video} */ video) {
-  const reply = await firstByte(video.src).catch(() => null);
-  const error = reply?.status === 404 ? (await reply.json()).error : null;
-  const [figure, hasMoved] = [video.closest("figure"), error?.code === "moved"];
-  figure.querySelector(".unplayable").textContent = hasMoved ? error.message : words.unplayable;
-  if (hasMoved) figure.classList.add("failed");
+/** The player of a video in a conversation or a scan. @param {HTMLVideoElement} video */
+export function playerOf(video) {
+  if (players.has(video)) return players.get(video);
+  const bar = parse(markup.playerBar);
+  const [slider, label] = bar.querySelector(".seek").children;
+  const player = new Player(video, bar.querySelector(".outcome"));
+  video.after(bar);
+  if (video.src) Object.assign(player, { address: addressOf(video.src), duration: Number(video.dataset.duration) });
+  const draw = (time) => {
+    Object.assign(slider, { max: player.duration, value: time, ariaValueText: formatTime(time) });
+    label.textContent = `${formatTime(time)} / ${formatTime(player.duration)}`;
+  };
+  for (const name of ["loadstart", "timeupdate"])
+    video.addEventListener(name, () => player.isStarting || slider.matches(":active") || draw(player.time));
+  slider.oninput = () => draw(slider.valueAsNumber);
+  slider.onchange = () => player.play(slider.valueAsNumber);
+  return player;
 }
 
-document.addEventListener(
-  "error",
-  ({ target }) => {
-    if (target instanceof HTMLVideoElement && target.matches(".files video, .player video") && !useCopy(target))
-      explain(target);
-  },
-  true,
-);
+/** Brings a video into view, and plays it. @param {HTMLVideoElement} video @param {number} time */
+export function play(video, time) {
+  video.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  playerOf(video).play(time);
+}
+
+// These events do not bubble.
+for (const name of ["error", "loadedmetadata", "seeking", "play", "playing", "ended"]) {
+  const handle = ({ target }) => {
+    if (!(target instanceof HTMLVideoElement) || target.srcObject) return;
+    if (name === "play" && !target.paused) pauseAllBut(target);
+    const player = target.matches(".files video") ? playerOf(target) : players.get(target);
+    player?.events[name]();
+  };
+  document.addEventListener(name, handle, true);
+}
 on("click", "button[data-play]", ({ dataset }) => play($(`#${dataset.play}`), Number(dataset.time)));

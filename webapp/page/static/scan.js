@@ -11,6 +11,7 @@ import { scroll } from "./scroll.js";
 import { fetchOrExplain, lookAgain, request, tab } from "./server.js";
 import { scanViews } from "./timeline.js";
 import { act, addTools } from "./tools.js";
+import { showConversation } from "./viewer.js";
 
 const NAMES_SHOWN = 3;
 
@@ -34,8 +35,15 @@ export function openScanDialog(names, what, { start = "", end = "" } = {}, typed
     const { prompt: text, ...given } = Object.fromEntries(new FormData(form));
     startScan(dialog, { ...what, ...given, text }, typed);
   };
+  form.oninput = () => dialog.querySelector(".main").disabled || sayInDialog(dialog, "");
   sayInDialog(dialog, "");
   dialog.showModal();
+  sayWhetherItLasts(form.querySelector(".lasts"));
+}
+
+async function sayWhetherItLasts(/** @type {Element} */ hint) {
+  const reply = await fetchOrExplain(`${options.root}/page/lasts`).catch(() => null);
+  if (reply) hint.textContent = (await reply.json()) ? words.scanLasts : words.scanEnds;
 }
 
 /** @param {any} dialog @param {object} fields @param {Draft} typed */
@@ -47,7 +55,7 @@ async function startScan(dialog, fields, typed) {
     const begun = await begin("scan", fields, await withFields(({ generation }) => ownSettings(generation)), typed);
     takeOut(typed);
     if (tab.shown === begunIn) tab.shown.conversation = begun.conversation;
-    dialog.close();
+    showConversation();
     showProblem("");
     scroll.isFollowing = true;
     lookAgain();
@@ -73,7 +81,6 @@ async function scanWhatIsThere() {
 
 function scanPicked() {
   const files = pickedToScan().map(({ url, name }) => ({ url, name }));
-  $("#picker").close();
   openScanDialog(
     files.map(({ name }) => name),
     { files },

@@ -1,57 +1,104 @@
 // The dialog that searches the files picked under --media-dir. Results come at once, and their verdicts later.
 import { $, fill, make, parse, sayInDialog } from "./dom.js";
-import { markup, options, phrase, words } from "./options.js";
+import { markup, phrase, words } from "./options.js";
 import { pickedToScan } from "./picker.js";
 import { listNames } from "./scan.js";
-import { post } from "./server.js";
+import { post, Unreachable } from "./server.js";
 import { formatTime, timeOfDay } from "./times.js";
 import { addTools } from "./tools.js";
 import { askAboutPart, draftAddress, playMoment, saveFrom } from "./viewer.js";
 
 const LOOK_MS = 400;
+const STUDYING_MS = 20_000; // between looks at a search that has ended, which keep the index model loaded
 const THUMBNAIL_EDGE = 480;
-const state = { files: [], search: "", looks: 0 };
+const state = { files: [], search: "", running: false, like: null, seen: null, timer: 0, requests: Promise.resolve() };
 const inSearch = (/** @type {string} */ selector) => $(`#search-dialog ${selector}`);
+const say = (/** @type {string} */ message) => sayInDialog($("#search-dialog"), message);
 
 function openSearch() {
   const files = pickedToScan().map(({ url, name }) => ({ url, name }));
-  if (JSON.stringify(files) !== JSON.stringify(state.files)) clear();
+  if (JSON.stringify(files) !== JSON.stringify(state.files)) forget();
   state.files = files;
   inSearch(".chosen").textContent = listNames(files.map(({ name }) => name));
   inSearch("form").onsubmit = (event) => {
     event.preventDefault();
-    look({ files, text: inSearch("[name=text]").value });
+    const text = inSearch("[name=text]").value;
+    begin(text, text.trim() ? null : state.like);
   };
-  $("#search-dialog").onclose = stop;
+  inSearch("[name=text]").oninput = () => say("");
   $("#picker").close();
-  $("#search-dialog").showModal();
+  showSearch();
   inSearch("[name=text]").select();
 }
 
-function clear() {
-  for (const part of [".status", ".remarks"]) fill(inSearch(part), "");
-  inSearch("ol").replaceChildren();
+/** A dialog that is only put aside, for a question or a scan, goes on searching and leaves a way back. */
+function showSearch() {
+  const dialog = $("#search-dialog");
+  dialog.returnValue = "";
+  dialog.onclose = () => {
+    $("#last-search").hidden = dialog.returnValue !== "aside";
+    if (dialog.returnValue !== "aside") stop();
+  };
+  dialog.showModal();
+  look();
 }
 
-const stop = () => void (inSearch("[data-tool=stopSearch]").hidden || look({ stop: true }));
+function forget() {
+  stop();
+  inTurn(async () => show({ search: "", running: false, status: "", results: [], notes: "" }, null));
+}
 
-async function look(/** @type {object} */ asked = {}) {
-  const mine = ++state.looks;
-  sayInDialog($("#search-dialog"), "");
-  try {
-    const seen = await post("search", { search: state.search, ...asked });
-    if (mine !== state.looks) return;
-    if (seen.search !== state.search) clear();
-    state.search = seen.search;
-    draw(seen);
-    if (seen.running) setTimeout(() => mine === state.looks && look(), LOOK_MS);
-  } catch (error) {
-    fill(inSearch(".status"), "");
-    sayInDialog($("#search-dialog"), error.message);
+/** One request at a time, so that each knows which search the one before it has left. @param {() => Promise<void>} request */
+function inTurn(request) {
+  state.requests = state.requests.then(async () => {
+    clearTimeout(state.timer);
+    await request().catch((error) => say(error.message));
+    if (state.running) state.timer = setTimeout(look, LOOK_MS);
+    else if (state.search && $("#search-dialog").open) state.timer = setTimeout(look, STUDYING_MS);
+  });
+  return state.requests;
+}
+
+/** A search that is refused leaves the one before it as it was. @param {string} text @param {any} like */
+function begin(text, like) {
+  return inTurn(async () => {
+    say("");
+    show(await post("search", { search: state.search, files: state.files, text, like: like?.file }), like);
+  });
+}
+
+const stop = () => look({ stop: true });
+
+function look(asked = {}) {
+  return inTurn(async () => {
+    if (!state.search || (document.hidden && !state.running)) return;
+    try {
+      draw(await post("search", { search: state.search, ...asked }));
+    } catch (error) {
+      if (!state.running) return;
+      if (error instanceof Unreachable) return fill(inSearch(".status"), make("p", {}, error.message).outerHTML);
+      draw({ ...state.seen, running: false, status: "" });
+      throw error;
+    }
+  });
+}
+
+/** Shows a new search, with the frame that it looks for if there is one. */
+function show(seen, like) {
+  Object.assign(state, { search: seen.search, like });
+  inSearch(".example").hidden = !like;
+  if (like) {
+    inSearch(".example img").src = like.picture;
+    inSearch(".example small").textContent = like.label;
+    Object.assign(inSearch("[name=text]"), { value: "" }).focus();
   }
+  inSearch("ol").replaceChildren();
+  draw(seen);
 }
 
-function draw({ running, status, results, notes }) {
+function draw(seen) {
+  const { running, status, results, notes } = seen;
+  Object.assign(state, { seen, running });
   const list = inSearch("ol");
   fill(inSearch(".status"), status);
   fill(inSearch(".remarks"), notes);
@@ -64,35 +111,33 @@ function draw({ running, status, results, notes }) {
   });
 }
 
-function card({ file, camera, time, start, end, clock }) {
+function card({ file, camera, time, start, end, clock, clip }) {
   const [made, address] = [parse(markup.result), draftAddress(file)];
-  const range = { start: start.toFixed(3), end: end.toFixed(3) };
-  const when = [timeOfDay(clock, 0, true) || `${formatTime(start)} – ${formatTime(end)}`, camera];
-  made.querySelector("img").src = address("frame", { time, edge: THUMBNAIL_EDGE });
-  made.querySelector(".caption").append(make("b", {}, when.filter(Boolean).join(" · ")), make("small", {}, file.name));
+  const when = timeOfDay(clock, 0, true) || `${formatTime(start)} – ${formatTime(end)}`;
+  const label = [when, camera].filter(Boolean).join(" · ");
+  const picture = address("frame", { time, edge: THUMBNAIL_EDGE });
+  made.querySelector("img").src = picture;
+  made.querySelector(".caption").append(make("b", {}, label), make("small", {}, file.name));
   made.querySelector(".play").title = phrase("playFrom", { time: formatTime(start) });
   const actions = {
-    play: () => playMoment(address, { start, end, track: file.selection.track }),
-    like() {
-      inSearch("[name=text]").value = "";
-      return look({ files: state.files, like: { ...file, selection: { ...file.selection, time } } });
-    },
-    ask: () => askAboutPart(file, range),
-    clip() {
-      const padded = {
-        start: Math.max(0, start - options.clipPad).toFixed(3),
-        end: (end + options.clipPad).toFixed(3),
-      };
-      return saveFrom(address("clip", padded));
+    play: () => void playMoment(address, { start, end }),
+    like: () => begin("", { file: { ...file, selection: { ...file.selection, time } }, picture, label }),
+    ask: () => askAboutPart(file, { start: start.toFixed(3), end: end.toFixed(3) }),
+    async clip() {
+      inSearch(".outcome").replaceChildren(parse(markup.saving));
+      await saveFrom(address("clip", { start: clip.start, end: clip.end }));
+      inSearch(".outcome").replaceChildren(make("p", { className: "hint", role: "status" }, clip.note));
     },
   };
-  for (const [name, action] of Object.entries(actions))
-    made.querySelector(`.${name}`).onclick = async ({ currentTarget: button }) => {
-      button.disabled = true;
-      await Promise.resolve(action()).catch((error) => sayInDialog($("#search-dialog"), error.message));
-      button.disabled = false;
-    };
+  // A button that is `disabled` would lose the focus.
+  made.onclick = async ({ target }) => {
+    const button = target.closest("[data-do]");
+    if (!button || button.ariaDisabled) return;
+    button.ariaDisabled = "true";
+    await Promise.resolve(actions[button.dataset.do]()).catch((error) => say(error.message));
+    button.ariaDisabled = null;
+  };
   return made;
 }
 
-addTools({ searchPicked: openSearch, stopSearch: stop });
+addTools({ searchPicked: openSearch, showSearch, stopSearch: stop });

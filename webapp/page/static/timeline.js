@@ -2,7 +2,7 @@
 import { $$, fill, make, parse } from "./dom.js";
 import { Lanes } from "./lanes.js";
 import { markup, phrase, words } from "./options.js";
-import { play, playClip } from "./player.js";
+import { addressOf, playerOf } from "./player.js";
 import { addParts } from "./previews.js";
 import { scroll } from "./scroll.js";
 import { lookAgain, post } from "./server.js";
@@ -27,17 +27,18 @@ export function drawScans(/** @type {string} */ conversation) {
 }
 
 // Plays a timeline's files as one recording, as far as they follow on.
-class Player {
+class ScanPlayer {
   /** @param {any} element @param {string} folder @param {Findings} found @param {(time: number) => void} onTime */
   constructor(element, folder, found, onTime) {
     this.element = element;
     this.folder = folder;
     this.found = found;
     this.video = element.querySelector("video");
-    this.video.ontimeupdate = () => onTime(this.file.start + this.video.currentTime - (this.video.origin ?? 0));
-    this.video.onended = () => {
+    this.player = playerOf(this.video);
+    this.video.ontimeupdate = () => onTime(this.file.start + this.player.time);
+    this.player.onEnd = () => {
       const goesOn = this.file.end < found.files.at(-1).end && !found.axis.breaks.includes(this.file.end);
-      if (goesOn && this.file.track === null) this.playFrom(this.file.end, false);
+      if (goesOn) this.playFrom(this.file.end, false);
     };
   }
 
@@ -45,15 +46,20 @@ class Player {
     const { files } = this.found;
     const file = files[indexAt(files, time + 0.001)] ?? files.at(-1);
     if (!file) return;
-    const [isOther, seconds] = [file.start !== this.file?.start || this.video.error, Math.max(0, time - file.start)];
+    if (file.start !== this.file?.start)
+      this.player.open(addressOf(`${this.folder}/${file.id}`, { track: file.track }), file.end - file.start);
     this.file = file;
     this.video.ariaLabel = [file.camera, file.file].filter(Boolean).join(" · ");
-    this.element.querySelector("figcaption").textContent = this.video.ariaLabel;
+    this.element.querySelector("figcaption span").textContent = this.video.ariaLabel;
     this.element.hidden = false;
-    // A browser plays only a file's first track.
-    if (file.track !== null) return playClip(this.video, `${this.folder}/${file.id}/clip?track=${file.track}`, seconds);
-    if (isOther) this.video.src = `${this.folder}/${file.id}`;
-    play(this.video, seconds, reveal);
+    if (reveal) this.element.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    this.player.play(Math.max(0, time - file.start));
+  }
+
+  /** Puts the player away, so that it is not taken to show another time. */
+  hide() {
+    this.player.pause();
+    this.element.hidden = true;
   }
 }
 
@@ -69,8 +75,10 @@ class ScanView {
   constructor(conversation, { dataset }) {
     this.where = { conversation, scan: dataset.scan };
     this.element = parse(markup.findings);
-    this.player = new Player(this.part(".player"), dataset.folder, this.found, (at) => this.lanes.drawPlayhead(at));
-    this.lanes = new Lanes(this.part(".overview"), this.part(".scale"), this.found, (time) => this.goTo(time));
+    const drawPlayhead = (time) => this.lanes.drawPlayhead(time);
+    this.player = new ScanPlayer(this.part(".player"), dataset.folder, this.found, drawPlayhead);
+    const onClick = { time: (time) => this.goTo(time), gap: (gap) => this.showGap(gap) };
+    this.lanes = new Lanes(this.part(".overview"), this.part(".scale"), this.found, onClick);
     this.tabs = Object.fromEntries($$("[data-list]", this.element).map((tab) => [tab.dataset.list, tab]));
     this.lists = Object.fromEntries(Object.keys(this.tabs).map((name) => [name, this.part(`ol.${name}`)]));
     for (const [name, list] of Object.entries(this.lists)) {
@@ -80,7 +88,7 @@ class ScanView {
         this.drawTabs();
       };
     }
-    this.element.onclick = ({ target }) => this.clickRow(target.closest("li > button"));
+    this.element.onclick = ({ target }) => this.clickRow(target.closest(".segments button"));
     this.drawTabs();
   }
 
@@ -99,7 +107,7 @@ class ScanView {
   close() {
     this.looks++;
     clearTimeout(this.timer);
-    this.player.video.pause();
+    this.player.hide();
   }
 
   async look() {
@@ -136,6 +144,7 @@ class ScanView {
       this.insertByTime(lists.timeline, one.row);
       found.windows.splice(at, 0, one);
     }
+    if (found.axis && (isAfresh || seen.files)) this.drawGaps();
     if (seen.transcript || seen.files)
       lists.transcript.replaceChildren(...found.transcript.map((cue) => this.row(cue, cue.text)));
     if (isAfresh || seen.windows.length || seen.matches || seen.files) {
@@ -167,27 +176,49 @@ class ScanView {
     const from = first && timeOfDay(first.clock, segment.start - first.start, axis.hasDates);
     const ofDay = from && `${from} – ${timeOfDay(last.clock, segment.end - last.start)}`;
     const when = ofDay && axis.hasDates ? ofDay : [time, ofDay].filter(Boolean).join(" · ");
-    const title = make("b", {}, [when, first?.camera].filter(Boolean).join(" · "));
-    const heading = make("small", {}, title, files.length > 1 ? ` ${first.file}` : "");
-    const playing = make("button", {
-      className: "play",
-      title: phrase("playFrom", { time: formatTime(segment.start) }),
-    });
-    const src = `${this.section.dataset.folder}/${picture}`;
-    if (picture) playing.append(make("img", { loading: "lazy", alt: "", src }));
-    playing.append(make("span", {}, heading, make("span", { dir: "auto" }, text)));
-    const asking = make("button", { className: "ask", ariaLabel: phrase("askAbout", { time }) }, words.ask);
-    const place = this.lanes.placeOf(segment.start);
-    return make("li", { segment, place, className: segment.still ? "still" : "" }, playing, asking);
+    const row = Object.assign(parse(markup.row), { segment, place: this.lanes.placeOf(segment.start) });
+    row.classList.toggle("still", Boolean(segment.still));
+    row.querySelector("b").textContent = [when, first?.camera].filter(Boolean).join(" · ");
+    if (files.length > 1) row.querySelector("small").append(first.file);
+    row.querySelector(".text").textContent = text;
+    if (picture) row.querySelector("img").src = `${this.section.dataset.folder}/${picture}`;
+    else row.querySelector("img").remove();
+    row.querySelector(".play").title = phrase("playFrom", { time: ofDay ? from : formatTime(segment.start) });
+    row.querySelector(".ask").ariaLabel = phrase("askAbout", { time });
+    return row;
   }
 
-  // A match has the thumbnail of the window in its middle. Rows that have not changed keep their elements.
+  drawGaps() {
+    const list = this.lists.timeline;
+    for (const old of $$(".gap", list)) old.remove();
+    for (const gap of this.found.axis.gaps) {
+      const when = make("small", {}, make("b", {}, [gap.when, gap.camera].filter(Boolean).join(" · ")));
+      gap.row = make("li", { className: "gap", segment: gap, place: gap.start }, make("span", {}, when, words.gap));
+      this.insertByTime(list, gap.row);
+    }
+  }
+
+  showGap({ row }) {
+    this.player.hide();
+    this.chosen = "timeline";
+    this.drawTabs();
+    this.mark(row);
+    this.lists.timeline.scrollTop = row.offsetTop;
+  }
+
+  mark(/** @type {Element} */ current) {
+    scroll.isFollowing = false;
+    this.element.querySelector("[aria-current]")?.removeAttribute("aria-current");
+    if (current) current.ariaCurrent = "true";
+  }
+
+  // Rows that have not changed keep their elements. Earlier releases stored no match's own thumbnail.
   drawMatches() {
     const { matches, windows } = this.found;
     const list = this.lists.matches;
     const byTime = matches.toSorted((one, other) => this.lanes.placeOf(one.start) - this.lanes.placeOf(other.start));
     byTime.forEach((match, number) => {
-      const picture = windows[indexAt(windows, (match.start + match.end) / 2)]?.picture;
+      const picture = match.picture ?? windows[indexAt(windows, (match.start + match.end) / 2)]?.picture;
       const [old, key] = [list.children[number], JSON.stringify([match, picture])];
       if (old?.key === key) return;
       const row = this.row(match, `${words.match} · ${Math.round(100 * match.score)}%`, picture);
@@ -204,7 +235,7 @@ class ScanView {
     const filled = Object.keys(this.lists).filter((name) => this.lists[name].firstChild);
     const open = filled.includes(this.chosen) ? this.chosen : filled[0];
     for (const [name, tab] of Object.entries(this.tabs)) {
-      const label = `${tab.dataset.label} ${this.lists[name].childElementCount}`;
+      const label = `${tab.dataset.label} ${this.found[name === "timeline" ? "windows" : name].length}`;
       if (tab.textContent !== label) tab.textContent = label;
       Object.assign(tab, { hidden: !filled.includes(name), ariaPressed: String(name === open) });
       this.lists[name].hidden = name !== open;
@@ -214,12 +245,11 @@ class ScanView {
 
   clickRow(button) {
     if (!button) return;
-    const { segment } = button.parentElement;
+    const { segment } = button.closest("li");
     scroll.isFollowing = false;
     if (button.matches(".ask")) return void this.askAbout(segment);
     this.chosen ??= Object.keys(this.lists).find((name) => !this.lists[name].hidden);
-    this.element.querySelector("[aria-current]")?.removeAttribute("aria-current");
-    button.ariaCurrent = "true";
+    this.mark(button);
     this.player.playFrom(segment.start);
   }
 
@@ -231,10 +261,12 @@ class ScanView {
 
   /** Plays from a time on the timeline, and scrolls the open list to it. */
   goTo(/** @type {number} */ time) {
-    const [list, place] = [Object.values(this.lists).find((one) => !one.hidden), this.lanes.placeOf(time)];
-    const row = list && [...list.children].find((one) => one.place + one.segment.end - one.segment.start > place);
+    const list = Object.values(this.lists).find((one) => !one.hidden);
+    const rows = list ? $$("li:not(.gap)", list) : [];
+    const holding = rows.find(({ segment }) => segment.start <= time && time < segment.end);
+    const row = holding ?? rows.find(({ place }) => place > this.lanes.placeOf(time));
     if (row) list.scrollTop = row.offsetTop;
-    scroll.isFollowing = false;
+    this.mark(holding?.querySelector(".play"));
     this.player.playFrom(time);
   }
 }

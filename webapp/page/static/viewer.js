@@ -1,9 +1,9 @@
 // The viewer: a picture, a page or a video's frame at full size, in which to choose a part to ask about, scan or save.
 // While a video is paused, the picture is the server's own frame. So it is just what the model would get, in any codec.
-import { $, make, on, parse, save, sayInDialog } from "./dom.js";
+import { $, $$, make, on, parse, save, sayInDialog } from "./dom.js";
 import { box, forServer } from "./draft.js";
 import { gradio, markup, options } from "./options.js";
-import { isCopy } from "./player.js";
+import { addressOf, pauseAllBut, Player, playerOf } from "./player.js";
 import { addParts, changeFiles } from "./previews.js";
 import { openScanDialog } from "./scan.js";
 import { fetchOrExplain, request } from "./server.js";
@@ -15,23 +15,18 @@ const LEAST_DRAG = 6; // CSS pixels; less is a click
 /** @type {Viewer} */
 let viewer = null;
 
-// An address takes one of viewer_routes.py's tasks, and its values.
-function addressOf(base, named = {}) {
-  return (task, values = {}) => {
-    const given = Object.entries({ ...named, ...values }).filter(([, value]) => value);
-    return `${base}/${task}?${new URLSearchParams(given)}`;
-  };
-}
+/** @typedef {import("./player.js").Address} Address */
 
 /**
- * @param {ReturnType<typeof addressOf>} address
+ * @param {Address} address
  * @param {FileSelection} chosen What it shows and has marked at first.
  * @param {BoxFile} inBox The file of the message box that it shows, if it is one.
  */
 function openViewer(address, chosen, inBox = null) {
   viewer?.close();
+  pauseAllBut();
   viewer = new Viewer(address, inBox);
-  viewer.attempt(() => viewer.open(chosen));
+  return viewer.attempt(() => viewer.open(chosen));
 }
 
 /** Of a file in the message box, or under --media-dir. @param {DraftFile} file */
@@ -43,15 +38,19 @@ export function viewFileInBox(number, selection) {
   openViewer(draftAddress({ ...forServer(box.files[number]), selection }), selection, box.files[number]);
 }
 
-/** Opens a video with a range marked, and plays it. @param {ReturnType<typeof addressOf>} address @param {FileSelection} range */
-export function playMoment(address, range) {
-  openViewer(address, range);
+/** Opens a video with a range marked, and plays it. @param {Address} address @param {FileSelection} range */
+export async function playMoment(address, range) {
+  const opening = openViewer(address, range);
   const opened = viewer;
-  const begin = async () => {
-    await opened.fetching;
-    if (viewer === opened && opened.video.videoWidth && !range.track) opened.play();
-  };
-  opened.video.addEventListener("loadedmetadata", begin, { once: true });
+  await opening;
+  await opened.fetching;
+  if (viewer === opened && opened.size) opened.play();
+}
+
+/** Closes the dialogs that would hide the conversation. A search goes on meanwhile. */
+export function showConversation() {
+  viewer?.close();
+  for (const dialog of $$("#tools dialog[open]")) dialog.close("aside");
 }
 
 /** Downloads a file under the name that the server gives it. @param {string} address @param {AbortSignal} [signal] */
@@ -71,8 +70,7 @@ export async function askAboutPart(file, range = {}, inBox = null) {
   );
   if (number < 0) await addParts([part]);
   else await changeFiles((files) => files.with(number, part));
-  viewer?.close();
-  $("#search-dialog")?.close();
+  showConversation();
   $(gradio.text).focus();
 }
 
@@ -87,13 +85,14 @@ class Viewer {
   picture = this.dialog.querySelector(".picture");
   still = make("img", { alt: "", draggable: false });
   video = make("video", { playsInline: true, preload: "metadata" });
+  player = new Player(this.video, this.dialog.querySelector(".outcome"));
   aborter = new AbortController();
   position = 0; // seconds from the first frame, or a page's number
   size = null; // of the original
   /** @type {{time?: number, step?: number, page?: number}} */
   wanted = null; // the frame or the page that is still to be fetched
 
-  /** @param {ReturnType<typeof addressOf>} address @param {BoxFile} inBox */
+  /** @param {Address} address @param {BoxFile} inBox */
   constructor(address, inBox) {
     this.address = address;
     this.inBox = inBox;
@@ -118,6 +117,7 @@ class Viewer {
     dialog.className = "loading";
     dialog.querySelector("h2").textContent = "";
     dialog.showModal();
+    this.dialog.querySelector(".stage").focus();
     this.on(dialog, "close", () => dialog.open || this.close());
     this.about = await (await fetchOrExplain(this.address("about"), this.aborter.signal)).json();
     const { file, duration, pages } = this.about;
@@ -128,6 +128,7 @@ class Viewer {
     this.picture.prepend(...(duration ? [this.video] : []), this.still);
     if (duration) this.setUpVideo();
     this.on(dialog, "click", ({ target }) => this.press(target.closest("[data-do]")));
+    this.on(dialog, "keydown", (event) => this.pressKey(event));
     this.on(fields.position, "input", () => this.go(Number(fields.position.value)));
     this.on(fields.crop, "input", () => this.drawCrop());
     this.on(this.picture, "pointerdown", (event) => this.drag(event));
@@ -138,21 +139,37 @@ class Viewer {
   }
 
   setUpVideo() {
-    const { video, dialog } = this;
-    video.src = this.address("original");
-    this.on(video, "loadedmetadata", () => dialog.classList.toggle("playable", video.videoWidth > 0));
-    this.on(video, "seeked", () => this.wanted && dialog.classList.add("live"));
-    this.on(video, "timeupdate", () => video.paused || this.drawPosition(this.playedTo));
-    this.on(video, "play", () => dialog.classList.add("live", "playing"));
-    this.on(video, "ended", () => this.pause());
+    const { video, dialog, player } = this;
+    player.open(this.address, this.about.duration);
+    player.onEnd = () => this.pause();
+    player.start().catch(() => {}); // playing says why
+    this.on(video, "seeked", () => this.wanted && player.facts?.track === null && dialog.classList.add("live"));
+    this.on(video, "timeupdate", () => video.paused || this.drawPosition(player.time));
+    this.on(video, "playing", () => dialog.classList.add("live"));
+  }
+
+  get isPlaying() {
+    return this.dialog.classList.contains("playing");
   }
 
   get playedTo() {
-    return Math.max(0, this.video.currentTime - this.about.origin);
+    return this.isPlaying && !this.player.isStarting ? this.player.time : this.position;
+  }
+
+  /** The arrows step, and the space bar plays, wherever those keys have no other use. @param {any} event */
+  pressKey(event) {
+    const action = { ArrowLeft: "back", ArrowRight: "forward", " ": "play" }[event.key];
+    const isTaken = event.target.matches(action === "play" ? "input:not([type=range]), button" : "input");
+    if (!action || isTaken || event.altKey || event.ctrlKey || event.metaKey) return;
+    const button = this.dialog.querySelector(`[data-do=${action}]`);
+    event.preventDefault();
+    if (button.offsetParent) this.press(button);
   }
 
   close() {
     this.aborter.abort();
+    this.player.pause();
+    URL.revokeObjectURL(this.video.src);
     this.video.removeAttribute("src");
     this.video.load();
     URL.revokeObjectURL(this.still.src);
@@ -172,15 +189,15 @@ class Viewer {
   }
 
   pause() {
-    if (this.dialog.classList.contains("playing")) this.go(this.playedTo);
+    if (this.isPlaying) this.go(this.playedTo);
   }
 
   play() {
-    if (this.dialog.classList.contains("playing")) return this.pause();
+    if (this.isPlaying) return this.pause();
     const isAtEnd = this.position > this.about.duration - 0.2;
-    this.video.currentTime = this.about.origin + (isAtEnd ? 0 : this.position + 0.001);
     this.wanted = null;
-    this.video.play().catch(() => {});
+    this.dialog.classList.add("playing");
+    this.player.play(isAtEnd ? 0 : this.position);
   }
 
   back = () => this.step(-1);
@@ -193,10 +210,10 @@ class Viewer {
 
   go(position, step = 0) {
     const isVideo = Boolean(this.about.duration);
-    this.video.pause();
+    this.player.pause();
     this.dialog.classList.remove("playing");
     this.drawPosition(isVideo ? position : Math.round(position));
-    if (this.video.readyState && !step) this.video.currentTime = this.about.origin + position + 0.001;
+    if (!step) this.player.seek(position);
     this.wanted = isVideo ? { time: position, step } : { page: this.position };
     this.fetching ??= this.attempt(() => this.fetchStill()).finally(() => (this.fetching = null));
   }
@@ -213,6 +230,7 @@ class Viewer {
       this.picture.style.setProperty("--shape", width / height);
       this.dialog.querySelector("h2").replaceChildren(this.about.file.name, make("small", {}, `${width}×${height}`));
       this.dialog.classList.remove("loading");
+      this.still.alt = this.about.file.name;
       this.drawCrop();
       if (wanted !== this.wanted) continue;
       if (this.about.duration) this.drawPosition(Number(reply.headers.get("x-time")));
@@ -281,7 +299,7 @@ class Viewer {
 
   async mark(field) {
     await this.fetching;
-    field.value = exactTime(this.video.paused ? this.position : this.playedTo);
+    field.value = exactTime(this.playedTo);
   }
 
   // The file with the box that is drawn, once the server has found that it lies within the picture.
@@ -304,7 +322,6 @@ class Viewer {
   async scan() {
     const { selection } = await this.part();
     const [{ crop }, file] = [selection, partOf(this.about.file, {})];
-    this.close();
     const names = [crop ? `${file.name} [${crop}]` : file.name];
     openScanDialog(names, { files: [file], crop }, this.range, { files: this.inBox ? [this.inBox] : [] });
   }
@@ -320,20 +337,19 @@ class Viewer {
   }
 }
 
-// The attachment in the player beside a button, and the time that it is paused at.
-async function inPlayer(button) {
-  const video = button.closest("figure").querySelector("video");
-  video.pause();
-  const address = addressOf(video.src.replace(/\.mp4$/, ""));
-  const about = await (await fetchOrExplain(address("about"), null)).json();
-  const origin = isCopy(video) ? 0 : about.origin; // the server's copy starts at 0
-  const time = Math.min(Math.max(0, video.currentTime - origin), about.duration);
-  return { address, file: about.file, time };
+/** The attachment in the player beside a button, and what is on show of it: its poster has its crop. */
+async function inPlayer(/** @type {Element} */ button) {
+  const player = playerOf(button.closest("figure").querySelector("video"));
+  player.pause();
+  const { address } = player;
+  const { file } = await (await fetchOrExplain(address("about"))).json();
+  const crop = player.isUntouched ? file.selection.crop : undefined;
+  return { address, file, shown: { time: await player.shown(), crop } };
 }
 
 addTools({
-  lookCloser: (button) => inPlayer(button).then(({ address, time }) => openViewer(address, { time })),
-  askAboutFrame: (button) => inPlayer(button).then(({ file, time }) => askAboutPart(partOf(file, { time }))),
+  lookCloser: (button) => inPlayer(button).then(({ address, shown }) => openViewer(address, shown)),
+  askAboutFrame: (button) => inPlayer(button).then(({ file, shown }) => askAboutPart(partOf(file, shown))),
 });
 
 on("click", "[data-viewer]", ({ dataset }, click) => {

@@ -178,16 +178,15 @@ def test_the_page_searches_plays_and_asks_and_each_user_has_their_own(recorder, 
         expect(first).to_contain_text("Confirmed", timeout=90_000)
         expect(first).to_contain_text("2026-12-25 08:20:0")
         until(lambda: first.locator("img").evaluate("image => image.naturalWidth"))
-        page.screenshot(path=tmp_path / "search.png")
         first.locator(".play").click()
         until(lambda: page.locator("#viewer video").evaluate("video => !video.paused && video.currentTime > 9"))
         page.keyboard.press("Escape")
         with page.expect_download() as download:
-            first.get_by_text("Save a clip").click()
+            first.get_by_label("Save a clip").click()
         assert download.value.suggested_filename.endswith(".mp4")
-        page.locator("#search-dialog ol li", has_text="porch").first.get_by_text("More like this").click()
+        page.locator("#search-dialog ol li", has_text="porch").first.get_by_label("More like this").click()
         expect(first).to_contain_text("porch")
-        first.get_by_text("Ask", exact=True).click()
+        first.get_by_label("Ask", exact=True).click()
         expect(page.locator(".preview .chip")).to_be_visible()
 
         with Tab(server, "b") as tab, Tab(server, "c") as stranger:
