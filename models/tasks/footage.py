@@ -22,7 +22,7 @@ from .pace import Pace, TaskProgress
 
 Opener = Callable[[int, Attachment], Media]
 OPENED_TO_CHECK = 24  # more files than so many take too long to open while a user waits
-NUMBERED_CAMERA = re.compile(r"(track|camera) \d+", re.I)  # such a name is known only once the files are open
+NUMBERED_CAMERA = re.compile(r"(^|[ _/])\d\d?$")  # as a track is, or a camera that only its overlaps tell apart
 NOTED_FILES = 20  # the most notes on single files, of which a night may have hundreds
 
 

@@ -136,7 +136,7 @@ class Judge:
             self._unclear += 1
             return None
         self._had_no_odds |= verdict.odds is None
-        score = round(1 / (1 + math.exp(-margin)), 3)
+        score = 1 / (1 + math.exp(-margin))
         return Judgement(score, is_found=margin > 0 and index_agrees, is_overruled=margin > 0 and not index_agrees)
 
     @property

@@ -7,6 +7,7 @@ from starlette.responses import FileResponse, Response
 
 from models.conversation import Attachment
 from models.errors import UserError
+from webapp.http.language import translator_for
 from webapp.http.responses import download_headers, error_response
 from webapp.state import AppState
 
@@ -35,8 +36,8 @@ def routes(state: AppState) -> fastapi.APIRouter:
         owner = request.scope["visitor"].owner
         try:
             found = respond(owner, conversation, name)
-        except UserError:  # it has moved, or is no picture or video
-            found = None
+        except UserError as error:  # it has moved, or is no picture or video
+            return error_response(404, translator_for(request.headers)(error.text), "not_found")
         return found or error_response(404, "There is no such file.", "not_found")
 
     return router

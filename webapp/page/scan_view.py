@@ -142,6 +142,7 @@ def script_words(view: Templates) -> dict[str, str]:
         "gap": t("Not recorded"),
         "unwatched": t("Could not be watched"),
         "match": t("In view"),
+        "unplayable": t("This browser cannot play the file. The model can still see it."),
         "allFolders": t("All folders"),
         "nothingHere": t("There are no videos or pictures here."),
         "selected": t("{count} selected"),

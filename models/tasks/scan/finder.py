@@ -70,7 +70,7 @@ class Finder(Strategy):
 
     def matches(self) -> list[Match]:
         joined = _joined(self._found, self._breaks)
-        return [Match(start=one.start, end=one.end, score=one.score, best=one.time) for one in joined]
+        return [Match(start=one.start, end=one.end, score=round(one.score, 3), best=one.time) for one in joined]
 
     def finish(self, timeline: Timeline) -> list[Note]:
         """Records how much it means that there is no match, and where the thing is then likeliest to be."""

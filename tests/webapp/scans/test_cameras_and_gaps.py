@@ -51,7 +51,7 @@ def test_each_match_has_the_thumbnail_of_its_best_frame(tmp_path):
     camera.film(media / "a.mp4", 12, events, size=(160, 90), clock=0, dusk=0)
 
     def red_at(pixels):
-        return (pixels[..., 0] - pixels[..., 1:].max(2) > 70).nonzero()[1].mean() / pixels.shape[1]
+        return np.median((pixels[..., 0] - pixels[..., 1:].max(2) > 70).nonzero()[1]) / pixels.shape[1]
 
     def judge(text, pictures):
         return 0.9 + red_at(pictures[0]) / 11 if has_red(pictures[0]) else 0.01
@@ -121,6 +121,9 @@ def test_gaps_have_rows_and_only_what_was_recorded_plays(serve, person, recorder
     me.answers.last.locator("a.time").click()
     expect(page.locator(".player figcaption")).to_contain_text("yard")
     expect(page.locator(".player .seek")).to_contain_text("0:38 / 0:4")
-    page.locator(".lane .bars").first.click()
+    lane = page.locator(".lane .bars").first
+    yard = page.locator(".lane .recorded").last
+    assert yard.bounding_box()["width"] > lane.bounding_box()["width"] / 3, "the gap leaves the rest no room"
+    lane.click()
     expect(gap).to_have_attribute("aria-current", "true")
     expect(page.locator(".player")).to_be_hidden()

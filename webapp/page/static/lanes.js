@@ -4,9 +4,52 @@ import { markup, words } from "./options.js";
 import { formatTime, indexAt, timeOfDay } from "./times.js";
 
 const NUDGE = 0.001; // seconds, by which a moment between two files belongs to the later one
+const LEAST = 1 / 400; // of a lane's length, so that a short match in a long night can be seen
 const AIM = 1 / 150; // of a lane's length, by which a click may miss a recording
+const WIDEST_GAP = 0.12; // of the time that was recorded
+
+/** Shortens the long times in which no camera recorded, or else three days of them would leave the rest no room. */
+class Ruler {
+  /** Each stretch that is drawn evenly, in order: its places, and `at`, where it begins in the drawing. */
+  stretches = [];
+
+  /** @param {Findings["files"]} files */
+  constructor(files) {
+    const recorded = [];
+    for (const { place, start, end } of files.toSorted((one, other) => one.place - other.place)) {
+      const last = recorded.at(-1);
+      if (last && place <= last.end) last.end = Math.max(last.end, place + end - start);
+      else recorded.push({ start: place, end: place + end - start });
+    }
+    const widest = WIDEST_GAP * recorded.reduce((sum, { start, end }) => sum + end - start, 0);
+    this.width = 0;
+    for (const { start, end } of recorded) {
+      const reached = this.stretches.at(-1)?.end ?? 0;
+      if (start > reached) this.add(reached, start, Math.min(start - reached, widest));
+      this.add(start, end, end - start);
+    }
+  }
+
+  add(/** @type {number} */ start, /** @type {number} */ end, /** @type {number} */ width) {
+    this.stretches.push({ start, end, at: this.width, scale: width / (end - start) });
+    this.width += width;
+  }
+
+  /** Where a place is drawn, from 0 to 1. */
+  shareOf(/** @type {number} */ place) {
+    const stretch = this.stretches[indexAt(this.stretches, place)];
+    return stretch ? (stretch.at + (place - stretch.start) * stretch.scale) / this.width : 1;
+  }
+
+  placeAt(/** @type {number} */ share) {
+    const drawn = Math.max(0, share) * this.width;
+    const { start, at, scale } = this.stretches.findLast((one) => one.at <= drawn);
+    return start + (drawn - at) / scale;
+  }
+}
 
 export class Lanes {
+  ruler = new Ruler([]);
   /** @type {Map<string, any>} */
   lanes = new Map();
 
@@ -48,7 +91,7 @@ export class Lanes {
       this.lanes = new Map(axis.cameras.map((camera) => [camera, this.makeLane(camera)]));
       this.element.replaceChildren(...this.lanes.values());
     }
-    const least = axis.length / 400; // so that a short match in a long night can be seen
+    this.ruler = new Ruler(files);
     const kinds = [
       { name: "recorded", segments: files, top: 0 },
       { name: "still", segments: windows, top: 2.4 },
@@ -58,11 +101,11 @@ export class Lanes {
     for (const { name, segments, top } of kinds) {
       const paths = new Map(axis.cameras.map((camera) => [camera, []]));
       for (const { start, end } of segments) {
-        const width = Math.max(end - start, name === "match" || axis.gaps.length ? least : 0);
-        paths.get(this.fileAt(start)?.camera)?.push(`M${this.placeOf(start)} ${top}h${width}V3h${-width}z`);
+        const left = this.ruler.shareOf(this.placeOf(start));
+        const width = Math.max((end - start) / this.ruler.width, name === "match" || axis.gaps.length ? LEAST : 0);
+        paths.get(this.fileAt(start)?.camera)?.push(`M${left} ${top}h${width}V3h${-width}z`);
       }
       for (const [camera, lane] of this.lanes) {
-        lane.querySelector("svg").setAttribute("viewBox", `0 0 ${axis.length || 1} 3`);
         lane.querySelector(`.${name}`).setAttribute("d", paths.get(camera).join(""));
       }
     }
@@ -76,7 +119,7 @@ export class Lanes {
       [formatTime(place), this.timeOfDay(place)].filter(Boolean).join(" · ");
     const middle = gaps.length
       ? make("span", { className: "unrecorded" }, words.gap)
-      : make("span", {}, label(length / 2));
+      : make("span", {}, label(this.ruler.placeAt(0.5)));
     this.scale.replaceChildren(make("span", {}, label(0)), middle, make("span", {}, label(length)));
   }
 
@@ -86,7 +129,7 @@ export class Lanes {
     const bars = lane.querySelector(".bars");
     const placeAt = ({ clientX }) => {
       const { left, width } = bars.getBoundingClientRect();
-      return (this.found.axis.length * (clientX - left)) / width;
+      return this.ruler.placeAt((clientX - left) / width);
     };
     bars.onclick = (click) => this.click(camera, placeAt(click));
     bars.onmousemove = (move) => (bars.title = this.describe(camera, placeAt(move)));
@@ -99,8 +142,9 @@ export class Lanes {
     const own = this.found.files.filter((file) => file.camera === camera);
     const file = own.reduce((best, one) => (distance(one) < distance(best) ? one : best));
     const gap = this.gapAt(camera, place);
+    const edge = place < file.place ? file.place : file.place + file.end - file.start;
     if (!distance(file)) this.onClick.time(file.start + place - file.place);
-    else if (distance(file) < AIM * this.found.axis.length) this.onClick.time(file.start);
+    else if (Math.abs(this.ruler.shareOf(place) - this.ruler.shareOf(edge)) < AIM) this.onClick.time(file.start);
     else if (gap) this.onClick.gap(gap);
   }
 
@@ -118,7 +162,7 @@ export class Lanes {
     for (const [camera, lane] of this.lanes) {
       const head = lane.querySelector("i");
       head.hidden = camera !== this.fileAt(time).camera;
-      head.style.left = `${Math.min(100, (100 * this.placeOf(time)) / this.found.axis.length)}%`;
+      head.style.left = `${100 * this.ruler.shareOf(this.placeOf(time))}%`;
     }
   }
 }

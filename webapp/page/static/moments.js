@@ -46,9 +46,10 @@ function camerasIn(/** @type {string} */ text, /** @type {Recording[]} */ files)
     `((?:${CAMERA}) ?)?(?<![a-z\\d:])(${patterns.join("|")})(?![a-z\\d]|:\\d)( ?(?:${CAMERA}))?`,
     "gi",
   );
-  return [...text.matchAll(named)].map(({ index, 1: before, 2: value, 3: after }) => {
+  const mentions = [...text.matchAll(named)].map(({ index, 1: before, 2: value, 3: after }) => {
     return { index, value, isPlain: Boolean(before || after) };
   });
+  return mentions.filter(({ value, isPlain }) => isPlain || !/^(\d+|[a-z])$/i.test(value)); // "2 cars", "a car"
 }
 
 /** Each value is a month and a day, as in 12-25. @returns {Mention[]} */

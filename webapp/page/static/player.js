@@ -1,6 +1,6 @@
 // Plays a video from any moment. Where the browser cannot, the server converts it, a few seconds at a time.
 import { $, $$, on, parse, sayIn } from "./dom.js";
-import { markup } from "./options.js";
+import { markup, words } from "./options.js";
 import { fetchOrExplain } from "./server.js";
 import { formatTime } from "./times.js";
 
@@ -28,7 +28,10 @@ export class Player {
   inPieces = false;
   /** Whether the poster is still on show. */
   isUntouched = true;
+  hasEnded = false;
   aborter = new AbortController();
+  /** The signal of the `play` that is under way. @type {AbortSignal} */
+  starting = null;
   /** @type {{time: number, blob: Promise<Blob>}} */
   next = null;
   onEnd = () => {};
@@ -86,19 +89,18 @@ export class Player {
     const { video, next } = this;
     if (next?.time !== time) this.pause();
     const { signal } = this.aborter;
-    this.isUntouched = false;
-    this.isStarting = signal;
+    Object.assign(this, { isUntouched: false, hasEnded: false, starting: signal });
     pauseAllBut(video);
     try {
       const isReached = await this.reaches(time, signal);
       signal.throwIfAborted();
       if (isReached) this.seek(time);
       else await this.loadPiece(time, signal);
-      if (goesOn) video.play().catch(() => {});
+      if (goesOn && video.isConnected) video.play().catch(() => {});
     } catch (error) {
       if (!signal.aborted) sayIn(this.outcome, error.message);
     }
-    if (this.isStarting === signal) this.isStarting = null;
+    if (this.starting === signal) this.starting = null;
   }
 
   /** Whether the browser can show a moment of the file itself. It plays only a file's first track. */
@@ -150,16 +152,19 @@ export class Player {
 
   /** Takes over from a browser that has failed. Nothing is converted until the video is played. */
   async fallBack() {
-    const { address, video } = this;
-    if (this.isStarting) return;
+    const { address, video, aborter } = this;
+    if (this.starting) return;
     try {
-      if (this.inPieces) return void (await this.fetchPiece(this.offset)); // for the server's reason
+      if (this.inPieces) {
+        await this.fetchPiece(this.offset); // throws the server's reason, if it has one
+        throw new Error(words.unplayable);
+      }
       const time = await this.shown();
-      if (this.isStarting || this.inPieces || address !== this.address) return;
+      if (this.starting || this.inPieces || address !== this.address) return;
       if (!this.isUntouched && !video.paused) await this.play(time);
       else this.usePiece(time, address("piece", { time }), "none");
     } catch (error) {
-      if (address === this.address) sayIn(this.outcome, error.message);
+      if (!aborter.signal.aborted) sayIn(this.outcome, error.message);
     }
   }
 
@@ -169,6 +174,7 @@ export class Player {
     loadedmetadata: () => this.video.videoWidth || this.fallBack(),
     seeking: () => (this.isUntouched = false),
     play: async () => {
+      if (this.hasEnded && this.inPieces && this.offset) return this.play(0); // and not only its last piece again
       if (!this.isUntouched) return;
       this.isUntouched = false;
       const facts = await this.start().catch(() => null);
@@ -180,7 +186,10 @@ export class Player {
       this.next = { time, blob: this.fetchPiece(time) };
       this.next.blob.catch(() => {}); // the error is shown if the piece is wanted
     },
-    ended: () => (this.following === null ? this.onEnd() : this.play(this.following)),
+    ended: () => {
+      this.hasEnded = this.following === null;
+      return this.hasEnded ? this.onEnd() : this.play(this.following);
+    },
   };
 }
 
@@ -202,7 +211,7 @@ export function playerOf(video) {
     label.textContent = `${formatTime(time)} / ${formatTime(player.duration)}`;
   };
   for (const name of ["loadstart", "timeupdate"])
-    video.addEventListener(name, () => player.isStarting || slider.matches(":active") || draw(player.time));
+    video.addEventListener(name, () => player.starting || slider.matches(":active") || draw(player.time));
   slider.oninput = () => draw(slider.valueAsNumber);
   slider.onchange = () => player.play(slider.valueAsNumber);
   return player;

@@ -149,7 +149,7 @@ class ScanView {
       lists.transcript.replaceChildren(...found.transcript.map((cue) => this.row(cue, cue.text)));
     if (isAfresh || seen.windows.length || seen.matches || seen.files) {
       this.drawMatches();
-      if (found.axis) this.lanes.draw();
+      if (found.files.length) this.lanes.draw();
     }
     this.part(".absent").textContent = seen.absent;
     this.part(".absent").hidden = !(this.finds && this.section.dataset.state === "finished" && !found.matches.length);

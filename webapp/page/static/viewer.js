@@ -153,7 +153,7 @@ class Viewer {
   }
 
   get playedTo() {
-    return this.isPlaying && !this.player.isStarting ? this.player.time : this.position;
+    return this.isPlaying && !this.player.starting ? this.player.time : this.position;
   }
 
   /** The arrows step, and the space bar plays, wherever those keys have no other use. @param {any} event */
