@@ -41,6 +41,8 @@ def page_app(state: AppState, language: str) -> FastAPI:
         theme=gr.themes.Default(
             primary_hue="indigo", font=FONTS, font_mono=["ui-monospace", "Consolas", "monospace"]
         ).set(
+            button_primary_background_fill="*primary_600",
+            button_primary_background_fill_hover="*primary_700",
             block_info_text_color="var(--muted)",
             block_info_text_color_dark="var(--muted)",
             input_placeholder_color="*neutral_500",

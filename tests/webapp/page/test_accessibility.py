@@ -42,7 +42,7 @@ def test_axe_finds_nothing_serious(serve, person, files, tmp_path, scheme):
     for name in ("Actions for What?", "Crop or save", "Server files", "Queue and usage"):
         me.button(name).first.click()
         check()
-    assert sorted(set(found)) == []
+    assert not found, "\n".join(set(found))
 
 
 def test_a_conversation_by_keyboard_alone(serve, person, files):
