@@ -64,7 +64,7 @@ def _write(data: Path, target: Path, overwrite: bool) -> None:
 
 
 def _is_a_backup(path: Path, databases: set[str]) -> bool:
-    """By its first members, since reading a compressed archive through takes long."""
+    """Judges an archive by its first members, since reading a compressed archive through takes long."""
     with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(path) as tar:
         names = [member.name for member in itertools.islice(tar, MEMBERS_CHECKED)]
         return bool(names) and all(name in databases or MEMBER.fullmatch(name) for name in names)

@@ -296,7 +296,7 @@ def given(namespace: argparse.Namespace, options: type[Options]) -> dict[str, An
 
 
 def own(namespace: argparse.Namespace, options: type[Chosen]) -> Chosen:
-    """From the flags that only this command has."""
+    """Reads the flags that only this command has."""
     return options.parse(
         {name: value for name in options.model_fields if (value := getattr(namespace, name)) is not None}
     )

@@ -64,7 +64,7 @@ def _unknown(path: Path, key: str, value: object, names: list[str]) -> UserError
 
 
 def _as_a_flag(name: str, value: Any, metavar: str, folder: Path) -> Any:
-    """As the command line would give it: a switch, a text, or a list of texts."""
+    """Gives a value as the command line would: a switch, a text, or a list of texts."""
 
     def text(one: Any) -> Any:
         if isinstance(one, list | dict) or (isinstance(one, bool) and metavar):

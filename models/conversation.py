@@ -101,7 +101,7 @@ class Attachment:
     is_optional: bool = False  # nobody attached it, so the request goes on without it if it cannot be shown
 
     def select(self, **changes: Any) -> "Attachment":
-        """With some fields of its selection changed."""
+        """Gives a copy with some fields of the selection changed."""
         return replace(self, selection=replace(self.selection, **changes))
 
 
@@ -154,7 +154,7 @@ class Message(Generic[Attached]):
         return [part for part in self.parts if not isinstance(part, str)]
 
     def convert(self, change: Callable[[Attached], Iterable[str | Converted]]) -> "Message[Converted]":
-        """With each attachment replaced by what `change` makes of it: nothing, one thing, or several."""
+        """Replaces each attachment by what `change` makes of it: nothing, one thing, or several."""
         parts: list[str | Converted] = []
         for part in self.parts:
             parts += [part] if isinstance(part, str) else change(part)
@@ -265,7 +265,7 @@ class Request:
         return list(self.messages)
 
     def with_one_system(self, role: Role = "system") -> "Request":
-        """With the text of all its system messages at the start: in one such message, or in the user's first."""
+        """Moves the text of all system messages to the start: into one such message, or into the user's first."""
         messages = self.with_system()
         if not (texts := ["\n".join(map(str, one.parts)) for one in messages if one.role == "system"]):
             return self

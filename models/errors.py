@@ -75,5 +75,5 @@ def gist(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a model's text or a file's name could command the terminal."""
+    """Removes the control characters by which a model's text or a file's name could command the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

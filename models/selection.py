@@ -20,7 +20,7 @@ class Crop(NamedTuple):
 
     @classmethod
     def parse(cls, given: object) -> "Crop":
-        """From `X,Y,W,H`, or from four numbers."""
+        """Reads `X,Y,W,H`, or four numbers."""
         text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
         numbers = [re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", number) for number in re.split("[,，]", text)]
         if len(numbers) != 4 or not all(numbers):

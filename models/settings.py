@@ -69,7 +69,7 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_device_map(values: dict[str, Any]) -> dict[str, Any]:
-    """With the text of the map that `device_map` names, a file or a dict, and the placement that it implies."""
+    """Adds the text of the map that `device_map` names, a file or a dict, and the placement that it implies."""
     if (source := values.get("device_map")) is None:
         return values
     if (placement := values.get("placement", "manual")) != "manual":
@@ -186,7 +186,7 @@ class Generation(Options):
     )
 
     def within(self, ceiling: "Generation") -> Self:
-        """With nothing that costs time set above the ceiling's."""
+        """Lowers each setting that costs time to the ceiling's."""
         names = ("max_new_tokens", "max_frames", "fps", "max_pixels")
         tops = {name: top for name in names if (top := getattr(ceiling, name))}
         capped: dict[str, Any] = {name: min(getattr(self, name) or top, top) for name, top in tops.items()}

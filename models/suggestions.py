@@ -85,7 +85,7 @@ def suggest(settings: Settings, cards: list[Card]) -> Suggestions:
 
 
 def _frames(family: Family, plan: Plan, settings: Settings) -> int:
-    """By the family's own rule, with room for the times that some models write between the frames."""
+    """Counts frames by the family's own rule, with room for the times that some models write between the frames."""
     media, room = Media(0, Attachment(Path(), ""), "", LONG_VIDEO), int(plan.shape.context * FIRST_SHARE)
 
     bounds = Bounds(room, plan.shape.picture, settings.max_pixels)

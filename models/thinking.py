@@ -25,7 +25,7 @@ class Thinking:
 
     @classmethod
     def by_name(cls, name: str) -> "Thinking":
-        """For a model whose chat template is out of reach."""
+        """Goes by the name of a model whose chat template is out of reach."""
         name = name.rstrip("/").rpartition("/")[2].lower()
         if not re.search(r"qwen-?3", name) or "instruct" in name:
             return cls()

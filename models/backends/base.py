@@ -51,12 +51,12 @@ class Backend(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Of what is loaded, whatever was asked for. All answers that are stored for reuse are keyed by it."""
+        """Identifies what is loaded, whatever was asked for. All answers that are stored for reuse are keyed by it."""
         return self.plan.fingerprint if self.plan else self.model
 
     @property
     def context(self) -> int | None:
-        """In tokens, where it is known."""
+        """The context in tokens, where it is known."""
         return self.plan.shape.context if self.plan else None
 
     @property
@@ -75,7 +75,7 @@ class Backend(ABC):
 
     @property
     def cards(self) -> list[Card]:
-        """Its cards, as they would be without it."""
+        """The cards, with this model's memory counted as free."""
         return [usage.card for usage in self.usage]
 
     @abstractmethod

@@ -50,7 +50,9 @@ def times_named(text: str) -> list[datetime]:
         is_a_time = match["lead"] or match["mark"] or match["meridiem"] or match["o_clock"]
         if is_a_time and (moment := from_fields(match.groupdict())):
             is_open = not (match["meridiem"] or match["period"] or match["hour"][0] == "0") and moment.hour <= 12
-            found += [moment, *[moment + DAY / 2] * is_open]
+            found.append(moment)
+            if is_open:
+                found.append(moment + DAY / 2)
     return found
 
 

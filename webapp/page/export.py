@@ -52,7 +52,7 @@ def _reply_json(reply: Reply, placed: Mapping[int, Recording]) -> dict[str, Any]
 
 
 def _file_json(file: File) -> dict[str, Any]:
-    """Its selection stands beside its other fields, and what does not apply to it is left out."""
+    """A file's selection stands beside its other fields, and what does not apply to it is left out."""
     chosen = file.selection
     fields = file.model_dump(mode="json", exclude={"id", "url", "duration", "selection"}, exclude_defaults=True)
     selected: dict[str, Any] = {"start": chosen.start, "end": chosen.end, "time": chosen.time, "crop": chosen.crop}

@@ -55,7 +55,7 @@ def _plain(text: str) -> str:
 
 
 def _squeezed(text: str) -> str:
-    """Without spaces, except between two digits, and without a final full stop."""
+    """Removes spaces, except between two digits, and a final full stop."""
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(re.sub(r"[.。]\Z", "", text.casefold()).split()))
 
 

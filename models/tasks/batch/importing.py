@@ -21,7 +21,7 @@ JSON_COLUMNS = {*COLUMNS, "logprobs", "partial"} - {*TEXT_COLUMNS}
 
 
 class ForeignFileError(Exception):
-    """Its Text says why a file is not a batch's output."""
+    """A file is not a batch's output, for the reason that the error's Text gives."""
 
 
 class Import:
