@@ -45,7 +45,7 @@ from webapp.scans.scans import scan_in
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
 Task = Literal["about", "start", "original", "frame", "piece", "clip"]
 LONGEST_JPEG_EDGE = 65_500
-PIECE_SECONDS = 8  # the browser waits while the first piece is made
+PIECE_SECONDS = 6  # the browser waits while the first piece is made
 
 
 class Query(BaseModel):
