@@ -24,7 +24,8 @@ from webapp.auth.sessions import Sessions, read_sessions, session_id
 from webapp.http import logs
 from webapp.http.middleware import SENDER, new_request_id
 
-COOKIE, SESSION_COOKIE = "shardchat_browser", "shardchat_session"
+COOKIE = "shardchat_browser"  # which the servers of one host share, since each keeps the value that it finds
+SESSION_COOKIE = "shardchat_session"  # how the name of each server's own begins. Earlier releases gave it no ending
 BROWSER = "browser:"  # how the owner begins that a cookie stands for
 NOBODY = "nobody"  # a client that keeps no cookie; nothing is saved for it
 ANONYMOUS = "(anonymous)"  # no account's name has brackets
@@ -85,11 +86,26 @@ class Access:
         if not self.is_closed:
             return self._visitor(request, request_id, Login(ANONYMOUS, "", ""))
         name, secret = _credential(request.headers.get("authorization", ""))
-        if SESSION_COOKIE in request.cookies and (name is not None or not secret):
-            login = await self._resume(request.cookies[SESSION_COOKIE], roster)
-        else:
+        is_bearer, login = name is None and bool(secret), None
+        for token in [] if is_bearer else self.session_tokens(request):
+            login = login or await self._resume(token, roster)
+        if login is None and (is_bearer or not self.uses_form(request)):
             login = await self.log_in(request, request_id, name, secret)
         return self._visitor(request, request_id, login) if login else None
+
+    def session_cookie(self, request: HTTPConnection) -> str:
+        """Names the cookie by the address in the browser, which sends a host's cookies to all its ports and paths."""
+        return f"{SESSION_COOKIE}_{_tag(request.headers.get('host', '') + self.serving.root_path)[:8]}"
+
+    def session_tokens(self, request: HTTPConnection) -> list[str]:
+        """The tokens that may be this server's. One under another name is from before its address changed."""
+        if own := request.cookies.get(self.session_cookie(request)):
+            return [own]
+        return [token for name, token in request.cookies.items() if name.startswith(SESSION_COOKIE)]
+
+    def uses_form(self, request: HTTPConnection) -> bool:
+        """Whether the browser has signed in or out here, after which only a session counts."""
+        return self.session_cookie(request) in request.cookies or SESSION_COOKIE in request.cookies
 
     async def log_in(self, request: HTTPConnection, request_id: str, name: str | None, secret: str) -> Login | None:
         """A key serves as a bearer token, which has no `name`, or as the password of any name."""

@@ -11,7 +11,6 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from models.conversation import Sender
 from models.errors import UserError
 from models.notes import Text
-from webapp.auth.access import SESSION_COOKIE
 from webapp.auth.middleware import TAB_HEADER
 from webapp.auth.sessions import SESSION_SECONDS
 from webapp.http import logs
@@ -29,7 +28,7 @@ log = logging.getLogger("shardchat")
 
 def turn_away(state: AppState, request: Request) -> Response:
     """Answers a request that has no right credential, or that comes from the tab of someone who has signed out."""
-    uses_form = SESSION_COOKIE in request.cookies or TAB_HEADER in request.headers
+    uses_form = state.access.uses_form(request) or TAB_HEADER in request.headers
     if request.scope["path"] == "/" and "text/html" in request.headers.get("accept", ""):
         response = _form(request, state)
     else:
@@ -60,7 +59,7 @@ def routes(state: AppState) -> APIRouter:
         except UserError as error:
             return _form(request, state, error.text, STATUS.get(error.code, 400))
         log.info("signed in %s", logs.about(Sender(login.name, "", request_id)))
-        return _with_session(RedirectResponse(f"{state.serving.root_path}/", 303), request, token)
+        return _with_session(RedirectResponse(f"{state.serving.root_path}/", 303), state, request, token)
 
     @router.get("/sign-in")
     async def back_to_the_page() -> Response:
@@ -73,12 +72,12 @@ def routes(state: AppState) -> APIRouter:
         with contextlib.suppress(UserError):
             visitor = await access.identify(request, request.scope["request_id"])
         try:
-            if visitor and (token := request.cookies.get(SESSION_COOKIE)):
+            for token in access.session_tokens(request) if visitor else []:
                 await asyncio.to_thread(access.sessions.end, token)
         except UserError as error:
             return refusal(error)
         log.info("signed out %s", logs.about(visitor.sender if visitor else Sender()))
-        return _with_session(JSONResponse({}), request, SIGNED_OUT)
+        return _with_session(JSONResponse({}), state, request, SIGNED_OUT)
 
     @router.get("/forget")
     async def forget(request: Request) -> Response:
@@ -88,10 +87,11 @@ def routes(state: AppState) -> APIRouter:
     return router
 
 
-def _with_session(response: Response, request: Request, token: str) -> Response:
+def _with_session(response: Response, state: AppState, request: Request, token: str) -> Response:
     """The cookie outlasts its session, so that the browser is shown the form again."""
     is_secure = request.headers.get("x-forwarded-proto") == "https"
-    response.set_cookie(SESSION_COOKIE, token, max_age=12 * SESSION_SECONDS, secure=is_secure, httponly=True)
+    name = state.access.session_cookie(request)
+    response.set_cookie(name, token, max_age=12 * SESSION_SECONDS, secure=is_secure, httponly=True)
     return response
 
 
