@@ -165,7 +165,8 @@ def _usage(arguments: argparse.Namespace, folder: Path) -> None:
             Column(name, justify="right") for name in ("Requests", "Prompt tokens", "Answer tokens", "Card seconds")
         ]
         table = Table(Column("Day", no_wrap=True), Column("User", overflow="fold"), *figures, box=None, pad_edge=False)
-        for row in rows:
+        users, everyone = usage.totals(rows)
+        for row in (*rows, *users, everyone):
             counts = [f"{count:,}" for count in (row.requests, row.prompt_tokens, row.completion_tokens)]
-            table.add_row(row.day, printable(row.user), *counts, f"{row.seconds:,.1f}")
+            table.add_row(row.day or "Total", printable(row.user) or "(everyone)", *counts, f"{row.seconds:,.1f}")
         out.print(table)

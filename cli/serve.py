@@ -9,6 +9,8 @@ import time
 
 from cli import flags
 from cli.terminal import err, follow_loading, print_notes
+from models.checkpoints import disk
+from models.checkpoints.hub import NotFetchedError
 from models.errors import CardMaskError, UserError, gist
 from models.settings import Serving, Settings
 from webapp import server
@@ -69,7 +71,10 @@ def _recover(state: AppState, error: UserError, wanted: Settings, settings: Sett
             return saved_settings.note(state, saved_settings.passed_over(wanted, other, first))
     if error is not first:
         saved_settings.note(state, saved_settings.passed_over(wanted, state.manager.settings, first))
-    if not settings.loads_like(Settings()) or isinstance(error, CardMaskError):
+    lacks_default = settings.model is None and isinstance(error, NotFetchedError)
+    if lacks_default and (at_hand := disk.models(settings.model_dir)):
+        saved_settings.note(state, saved_settings.offer(at_hand))
+    elif not settings.without("model_dir").loads_like(Settings()) or isinstance(error, CardMaskError):
         raise error
     return err.print(f"No model is loaded: {error}")
 

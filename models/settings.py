@@ -16,7 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from . import limits
 from .environment import read_variables
 from .errors import UserError
-from .notes import Text, option_name
+from .notes import Note, Text, option_name
 from .utils.cache import DAY, KEPT_SECONDS, Cache
 from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
@@ -48,6 +48,7 @@ Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
 NO_LIMIT = 2**31 - 1  # as `max_new_tokens`: only the context ends the answer
+COSTLY = ("max_new_tokens", "max_frames", "fps", "max_pixels")  # the numbers that --lock-settings holds down
 CACHE = "cache"  # in the data folder
 COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's code run
 
@@ -72,7 +73,7 @@ def with_device_map(values: dict[str, Any]) -> dict[str, Any]:
     """Adds the text of the map that `device_map` names, a file or a dict, and the placement that it implies."""
     if (source := values.get("device_map")) is None:
         return values
-    if (placement := values.get("placement", "manual")) != "manual":
+    if (placement := values.get("placement", "manual")) not in ("manual", "auto"):
         raise UserError(
             "{@device_map} implies {@placement:manual}, not {placement}. Give only one.", placement=placement
         )
@@ -103,9 +104,9 @@ def _reason(problem: Mapping[str, Any]) -> object:
     match problem["type"]:
         case "value_error":
             return details["error"]
-        case "int_parsing":
+        case "int_parsing" | "int_from_float":
             return Text("Input should be a valid integer")
-        case "float_parsing":
+        case "float_parsing" | "finite_number":
             return Text("Input should be a valid number")
         case "greater_than":
             return Text("Input should be greater than {gt:g}", **details)
@@ -148,6 +149,10 @@ class Options(BaseModel):
     def replace(self, **changes: Any) -> Self:
         return self.parse({name: getattr(self, name) for name in self.model_fields_set} | changes)
 
+    def without(self, *names: str) -> Self:
+        """The same options, with these as if they had never been given."""
+        return self.parse({name: getattr(self, name) for name in self.model_fields_set - set(names)})
+
 
 class Generation(Options):
     """What may differ from one request to the next, without loading anything."""
@@ -187,12 +192,24 @@ class Generation(Options):
 
     def within(self, ceiling: "Generation") -> Self:
         """Lowers each setting that costs time to the ceiling's."""
-        names = ("max_new_tokens", "max_frames", "fps", "max_pixels")
-        tops = {name: top for name in names if (top := getattr(ceiling, name))}
+        tops = {name: top for name in COSTLY if (top := getattr(ceiling, name))}
         capped: dict[str, Any] = {name: min(getattr(self, name) or top, top) for name, top in tops.items()}
         capped["speech"] = min(self.speech, ceiling.speech, key=("off", "subtitles", "auto", "on").index)
         capped["sampling"] = min(self.sampling, ceiling.sampling, key=("even", "auto", "question").index)
         return self.replace(**{name: value for name, value in capped.items() if value != getattr(self, name)})
+
+    def say_lowered(self, asked: Mapping[str, Any]) -> list[Note]:
+        """Names each value that was `asked` for and that these options, which `within` gave, do not have."""
+        return [
+            Note(
+                "This server limits {option} to {limit}.",
+                "over_limit",
+                option=option_name(name),
+                limit=getattr(self, name),
+            )
+            for name, value in asked.items()
+            if value is not None and value != getattr(self, name)
+        ]
 
 
 class Settings(Generation):

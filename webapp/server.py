@@ -107,7 +107,7 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     app.include_router(viewer_routes.routes(chats))
     app.include_router(viewer_routes.scan_clip_routes(chats))
     app.include_router(sign_in.routes(state))
-    app.include_router(activity.routes(state))
+    app.include_router(activity.routes(chats))
     app.include_router(Monitor(state.manager, state.usage).routes())
     app.mount("/page/static", StaticFiles(directory=STATIC))
     for status in (404, 405):

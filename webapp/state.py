@@ -1,7 +1,9 @@
 """What the page and the API share."""
 
+import asyncio
 import logging
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 from models.conversation import Attachment
@@ -31,10 +33,19 @@ from webapp.store.media_dirs import MediaDirs
 log = logging.getLogger("shardchat")
 
 
+@dataclass(frozen=True)
+class ApplyOutcome:
+    """What came of an operator's change of the settings."""
+
+    is_applied: bool
+    problem: str = ""
+
+
 class AppState:
     def __init__(self, settings: Settings, serving: Serving, make_backend: MakeBackend = make_backend) -> None:
         self.serving = serving
         self.applying = threading.Lock()  # so that a change of settings starts from what the one before it left
+        self.latest_applies: dict[str, asyncio.Future[ApplyOutcome]] = {}  # by the panel's tab
         self.start_notes: list[Text] = []  # for operators: which saved settings are not in force, and why
         self.media = MediaDirs(serving.media_dir)
         try:
@@ -64,8 +75,8 @@ class AppState:
                     self.saved.attachments.root,
                     len(strays),
                 )
-        self.usage = usage.Recorder(self.access.sessions.database)
         self.manager = Manager(settings, make_backend, serving.open_cache())
+        self.usage = usage.Recorder(self.access.sessions.database, lambda: self.manager.admission.answers)
         self.manager.admission.refusal_of = self.access.refusal_of
         self.manager.admission.is_locked = serving.lock_settings
         self.loader = self.manager.loader
@@ -113,9 +124,11 @@ class AppState:
 
     def generation(self, **changes: object) -> Generation:
         """The configured values, with one request's changes."""
-        configured = self.manager.settings.generation
-        wanted = configured.replace(**changes)
-        return wanted.within(configured) if self.serving.lock_settings else wanted
+        return self.allowed(self.manager.settings.generation.replace(**changes))
+
+    def allowed(self, wanted: Generation) -> Generation:
+        """As much of what is wanted as --lock-settings allows."""
+        return wanted.within(self.manager.settings.generation) if self.serving.lock_settings else wanted
 
     def close(self) -> None:
         self.manager.close()

@@ -33,6 +33,10 @@ SPARE_BYTES = 64 * MIB
 SEE_MANUAL = Text("To use a mirror (HF_ENDPOINT) or to work offline, see docs/offline.md.")
 
 
+class NotFetchedError(UserError):
+    """A model is not on this machine, and the hub did not give it."""
+
+
 def progress_bar(stage: Stage, report: Callable[[Progress], None], unit: str = "it") -> type:
     """A tqdm that reports instead of drawing, for the libraries that take one. Bars in other units are ignored."""
 
@@ -81,13 +85,15 @@ def complete(repository: str, snapshot: Path, needs: Needs, report: Report) -> P
     except UserError:
         raise
     except Exception as error:
-        raise UserError(
-            "{model} is not whole on this machine: it lacks {file}. Downloading it failed ({cause}). "
-            "Try again to resume; a gated model needs `hf auth login`. {manual}",
-            model=repository,
-            file=(manifest.lacking(snapshot, needs) or lacking)[0],
-            cause=gist(error),
-            manual=SEE_MANUAL,
+        raise NotFetchedError(
+            Text(
+                "{model} is not whole on this machine: it lacks {file}. Downloading it failed ({cause}). "
+                "Try again to resume; a gated model needs `hf auth login`. {manual}",
+                model=repository,
+                file=(manifest.lacking(snapshot, needs) or lacking)[0],
+                cause=gist(error),
+                manual=SEE_MANUAL,
+            )
         ) from None
     return snapshot
 
@@ -183,16 +189,20 @@ def _not_found(repository: str, revision: str | None, error: Exception) -> UserE
     if isinstance(error, HFValidationError):
         return UserError("The model '{model}' is neither a folder nor a hub id such as owner/name.", model=repository)
     if isinstance(error, RepositoryNotFoundError):
-        return UserError(
-            "The model '{model}' is not a folder, and the hub did not give it ({cause}). "
-            "Check the name and the network; a gated model needs `hf auth login`.",
+        return NotFetchedError(
+            Text(
+                "The model '{model}' is not a folder, and the hub did not give it ({cause}). "
+                "Check the name and the network; a gated model needs `hf auth login`.",
+                model=model,
+                cause=gist(error),
+            )
+        )
+    return NotFetchedError(
+        Text(
+            "The model '{model}' is not a folder, is not whole in the cache, and the hub did not give it ({cause}). "
+            "Check the name and the network. {manual}",
             model=model,
             cause=gist(error),
+            manual=SEE_MANUAL,
         )
-    return UserError(
-        "The model '{model}' is not a folder, is not whole in the cache, and the hub did not give it ({cause}). "
-        "Check the name and the network. {manual}",
-        model=model,
-        cause=gist(error),
-        manual=SEE_MANUAL,
     )

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -161,10 +162,10 @@ class Endpoint(Response, ABC):
         options = asked.generation_options()
         if (asked.n or 1) > 1 and not self.state.manager.settings.temperature:  # greedy choices would all be alike
             options.setdefault("temperature", 1.0)
-        request = asked.to_request(sources.attach, self.state.generation(**options), self.state.manager.model)
+        configured = self.state.manager.settings.generation
+        request = asked.to_request(sources.attach, configured.replace(**options), self.state.manager.model)
         if self.state.serving.lock_settings:
-            cap = functools.partial(_within, ceiling=self.state.manager.settings.generation)
-            request = replace(request, messages=tuple(message.convert(cap) for message in request.messages))
+            request = _held_to(configured, request, options)
         return asked, request
 
     async def _with_files_ready(self, request: Request, sources: Sources) -> Request:
@@ -202,11 +203,27 @@ class Endpoint(Response, ABC):
         await send({"type": "http.response.body", "body": "".join(f"{event}\n\n" for event in last).encode()})
 
 
+def _held_to(ceiling: Generation, request: Request, options: Collection[str]) -> Request:
+    """Lowers a request to what --lock-settings allows, with a note on each option that it had set higher."""
+    allowed = request.generation.within(ceiling)
+    notes = allowed.say_lowered(request.generation.model_dump(include=set(options)))
+    for file in request.attachments:
+        tops = _tops(ceiling).items()
+        notes += ceiling.say_lowered(
+            {name: asked for name, top in tops if (asked := getattr(file.sampling, name) or 0) > top}
+        )
+    messages = tuple(message.convert(functools.partial(_within, ceiling=ceiling)) for message in request.messages)
+    return replace(request, generation=allowed, messages=messages, notes=(*request.notes, *dict.fromkeys(notes)))
+
+
+def _tops(ceiling: Generation) -> dict[str, Any]:
+    return {name: top for name in ("fps", "max_frames", "max_pixels") if (top := getattr(ceiling, name))}
+
+
 def _within(file: Attachment, ceiling: Generation) -> list[Attachment]:
     """Keeps a part's own options within the settings that --lock-settings holds."""
     asked = file.sampling
-    tops = {name: top for name in ("fps", "max_frames", "max_pixels") if (top := getattr(ceiling, name))}
-    capped = {name: min(getattr(asked, name) or top, top) for name, top in tops.items()}
+    capped = {name: min(getattr(asked, name) or top, top) for name, top in _tops(ceiling).items()}
     return [replace(file, sampling=replace(asked, **capped, min_frames=None if ceiling.fps else asked.min_frames))]
 
 

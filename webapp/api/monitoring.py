@@ -14,7 +14,6 @@ from models.errors import UserError
 from models.results import Reply
 from models.serving.answer import Answer
 from models.serving.manager import Manager
-from webapp.auth.access import ANONYMOUS
 from webapp.auth.usage import Recorder
 from webapp.http import logs
 from webapp.http.responses import in_api
@@ -50,9 +49,7 @@ class Monitor:
             self.first_token.observe(outcome.first_token_seconds)
             line += f" first_token_seconds={outcome.first_token_seconds:.2f}"
         log.info("%s card_seconds=%.2f %s", line, answer.card_seconds, logs.about(sender))
-        if spent.prompt_tokens or spent.completion_tokens or answer.card_seconds:
-            user = sender.name or ANONYMOUS
-            self.usage.record(user, spent.prompt_tokens, spent.completion_tokens, answer.card_seconds)
+        self.usage.record(answer)
 
     def collect(self) -> Iterator[Metric]:
         manager, backend = self.manager, self.manager.backend

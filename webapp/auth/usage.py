@@ -2,13 +2,23 @@
 
 import logging
 import threading
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 from datetime import date
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from models.errors import UserError
+from models.utils.lru import Lru
+from webapp.auth.access import ANONYMOUS
 from webapp.auth.database import Database
 
+if TYPE_CHECKING:
+    from models.serving.answer import Answer
+
 WRITE_AGAIN_SECONDS = 2
+COUNT_SECONDS = 1  # between two counts of what is running, which is the most that a kill can lose
+REMEMBERED_REQUESTS = 10_000
 ADD = """
     INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (user, day) DO UPDATE SET
     requests = requests + excluded.requests, prompt_tokens = prompt_tokens + excluded.prompt_tokens,
@@ -26,6 +36,12 @@ class DailyUsage:
     completion_tokens: int = 0
     seconds: float = 0.0
 
+    def add(self, other: "DailyUsage") -> None:
+        self.requests += other.requests
+        self.prompt_tokens += other.prompt_tokens
+        self.completion_tokens += other.completion_tokens
+        self.seconds += other.seconds
+
 
 def rows(database: Database, since: str = "") -> list[DailyUsage]:
     """Gives the usage since a day, the latest day first."""
@@ -37,16 +53,43 @@ def rows(database: Database, since: str = "") -> list[DailyUsage]:
         return [DailyUsage(*row) for row in db.execute(query, [since])]
 
 
+def totals(days: Iterable[DailyUsage]) -> tuple[list[DailyUsage], DailyUsage]:
+    """Adds up the days for each user, the busiest first, and for everyone."""
+    users: dict[str, DailyUsage] = {}
+    everyone = DailyUsage("", "")
+    for row in days:
+        users.setdefault(row.user, DailyUsage(row.user, "")).add(row)
+        everyone.add(row)
+    return sorted(users.values(), key=lambda one: -one.seconds), everyone
+
+
 class Recorder:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, unfinished: Callable[[], Iterable["Answer"]]) -> None:
         self.database = database
+        self._unfinished = unfinished
+        self._counted: WeakKeyDictionary[Answer, tuple[int, int, float]] = WeakKeyDictionary()
+        self._counted_requests = Lru[bool](REMEMBERED_REQUESTS)
         self._unwritten: dict[tuple[str, str], DailyUsage] = {}
         self._changed, self._closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
-    def record(self, user: str, prompt_tokens: int, completion_tokens: int, seconds: float) -> None:
-        self._add(DailyUsage(user, date.today().isoformat(), 1, prompt_tokens, completion_tokens, seconds))
+    def record(self, answer: "Answer") -> None:
+        """Adds what an answer has spent since it was last recorded.
+
+        All the answers that one HTTP request or one scan asks for are one request, and a prefetch is none.
+        """
+        sender = answer.request.sender
+        with self._changed:
+            spent = (answer.spent.prompt_tokens, answer.spent.completion_tokens, answer.card_seconds)
+            before = self._counted.get(answer, (0, 0, 0.0))
+            if spent == before:
+                return
+            self._counted[answer] = spent
+            is_new = not answer.request.is_prefetch and not self._counted_requests.get(sender.request_id)
+            self._counted_requests.put(sender.request_id, True)
+            more = (spent[0] - before[0], spent[1] - before[1], spent[2] - before[2])
+            self._add(DailyUsage(sender.name or ANONYMOUS, date.today().isoformat(), int(is_new), *more))
 
     def close(self) -> None:
         with self._changed:
@@ -56,11 +99,7 @@ class Recorder:
 
     def _add(self, row: DailyUsage) -> None:
         with self._changed:
-            total = self._unwritten.setdefault((row.user, row.day), DailyUsage(row.user, row.day))
-            total.requests += row.requests
-            total.prompt_tokens += row.prompt_tokens
-            total.completion_tokens += row.completion_tokens
-            total.seconds += row.seconds
+            self._unwritten.setdefault((row.user, row.day), DailyUsage(row.user, row.day)).add(row)
             self._changed.notify()
 
     def _keep_writing(self) -> None:
@@ -69,7 +108,9 @@ class Recorder:
             with self._changed:
                 if has_failed:
                     self._changed.wait_for(lambda: self._closed, WRITE_AGAIN_SECONDS)
-                self._changed.wait_for(lambda: self._unwritten or self._closed)
+                self._changed.wait_for(lambda: self._unwritten or self._closed, COUNT_SECONDS)
+                for answer in self._unfinished():
+                    self.record(answer)
                 taken, self._unwritten, is_last = list(self._unwritten.values()), {}, self._closed
             try:
                 if taken:

@@ -3,30 +3,49 @@
 import asyncio
 import logging
 import time
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from models.conversation import Progress
+from models.conversation import Progress, Sender
 from models.errors import UserError
 from models.notes import Text
 from models.serving.answer import Answer
 from models.utils.units import format_time
 from webapp.auth import usage
 from webapp.auth.access import ANONYMOUS
+from webapp.chat.chats import Chats
 from webapp.http import logs
 from webapp.http.language import Translator, translator_for
 from webapp.http.responses import error_response
+from webapp.jobs import Job
 from webapp.page.html import Templates, templates_for
-from webapp.state import AppState
+from webapp.scans.scans import ScanJob
 
 DAYS = 30
+CANCELLED = Text("An operator cancelled this request.")
 log = logging.getLogger("shardchat")
 
 
-def routes(state: AppState) -> APIRouter:
-    router = APIRouter(prefix="/page")
+@dataclass
+class Work:
+    """A row of the queue: one HTTP request, scan or search, with the answers that it has asked for just now."""
+
+    sender: Sender
+    asked_at: float
+    job: Job | None = None
+    answers: list[Answer] = field(default_factory=list)
+
+    @property
+    def place(self) -> int:
+        """The place in a queue, or 0 while it runs."""
+        return min((answer.place for answer in self.answers), default=self.job.place if self.job else 0)
+
+
+def routes(chats: Chats) -> APIRouter:
+    router, state = APIRouter(prefix="/page"), chats.state
 
     def not_allowed(t: Translator) -> Response:
         return error_response(403, t("Only an operator may see or cancel others' requests."), "forbidden")
@@ -45,49 +64,81 @@ def routes(state: AppState) -> APIRouter:
             return not_allowed(view.t)
         since = (date.today() - timedelta(DAYS - 1)).isoformat()
         try:
-            used = view["people"].usage(await asyncio.to_thread(usage.rows, state.usage.database, since))
+            days = await asyncio.to_thread(usage.rows, state.usage.database, since)
+            used = view["people"].usage(days, *usage.totals(days))
         except UserError as error:
             used = view.error(error.text)
-        return JSONResponse({"requests": _requests(view.t, state.manager.admission.answers), "usage": used})
+        return JSONResponse({"requests": [_row(view.t, work) for work in _queue(chats)], "usage": used})
 
     @router.post("/cancel/{request_id}")
     async def cancel(request: Request, request_id: str) -> Response:
         visitor = request.scope["visitor"]
         if not visitor.oversees:
             return not_allowed(translator_for(request.headers))
-        answers = [one for one in state.manager.admission.answers if one.request.sender.request_id == request_id]
-        for answer in answers:
-            answer.cancel(Text("An operator cancelled this request."))
-        if answers:
-            log.info("cancelled %s by=%s", logs.about(answers[0].request.sender), logs.quoted(visitor.sender.name))
+        for work in _queue(chats):
+            if work.sender.request_id == request_id:
+                try:
+                    await asyncio.to_thread(_cancel, chats, work)
+                except UserError as error:
+                    return error_response(503, translator_for(request.headers)(error.text), error.code)
+                log.info("cancelled %s by=%s", logs.about(work.sender), logs.quoted(visitor.sender.name))
         return JSONResponse({})
 
     return router
 
 
-def _requests(t: Translator, answers: list[Answer]) -> list[dict[str, object]]:
-    """Gives a row for each HTTP request or scan, which may have several answers. The running ones come first."""
-    groups: dict[str, list[Answer]] = {}
-    for answer in sorted(answers, key=lambda one: (one.place, one.asked_at)):
-        groups.setdefault(answer.request.sender.request_id, []).append(answer)
-    rows: list[dict[str, object]] = []
-    for request_id, group in groups.items():
-        first, seconds = group[0], time.monotonic() - min(one.asked_at for one in group)
-        kind = t("Scan or batch") if first.request.low_priority else t("Question")
-        cells = [
-            first.request.sender.name,
-            kind + (f" ×{len(group)}" if len(group) > 1 else ""),
-            _state(t, first),
-            format_time(seconds),
-        ]
-        rows.append({"id": request_id, "cells": cells})
-    return rows
+def _queue(chats: Chats) -> list[Work]:
+    """Lists all that is running or waiting, the running first. A scan is there also between two of its requests."""
+    jobs = [job for job in (*chats.scans.listed(), *chats.searches.listed()) if not job.ended.is_set()]
+    rows = {job.sender.request_id: Work(job.sender, job.asked_at, job) for job in jobs}
+    scans = {job.id: job.sender.request_id for job in jobs}
+    for answer in sorted(chats.state.manager.admission.answers, key=lambda one: one.asked_at):
+        sender = answer.request.sender
+        request_id = scans.get(sender.scope, sender.request_id)
+        rows.setdefault(request_id, Work(sender, answer.asked_at)).answers.append(answer)
+    return sorted(rows.values(), key=lambda work: (work.place, work.asked_at))
 
 
-def _state(t: Translator, answer: Answer) -> str:
-    if answer.stage is None:
+def _cancel(chats: Chats, work: Work) -> None:
+    """Ends the work, and tells its owner why."""
+    job = work.job
+    if job is None:
+        for answer in work.answers:
+            answer.cancel(CANCELLED)
+    elif isinstance(job, ScanJob):
+        owner = chats.state.owner_now(job.owner, job.conversation)
+        chats.scans.stop(owner, job.conversation, job.id)
+        with chats.state.store(owner).history.change(owner, job.conversation) as stored:
+            entry = stored.entry(job.id)
+            if entry.scan and entry.scan.state == "stopped":
+                entry.error = CANCELLED
+    else:
+        job.error = CANCELLED
+        job.close()
+
+
+def _row(t: Translator, work: Work) -> dict[str, object]:
+    cells = [work.sender.name, _kind(t, work), _state(t, work), format_time(time.monotonic() - work.asked_at)]
+    return {"id": work.sender.request_id, "cells": cells}
+
+
+def _kind(t: Translator, work: Work) -> str:
+    if work.job:
+        return t("Scan") if isinstance(work.job, ScanJob) else t("Search")
+    kind = t("Scan or batch") if work.answers[0].request.low_priority else t("Question")
+    return f"{kind} ×{len(work.answers)}" if len(work.answers) > 1 else kind
+
+
+def _state(t: Translator, work: Work) -> str:
+    """Says how far the work is. A job's own progress may name a file, so that is not shown."""
+    if work.place:
+        return t(Progress("queue", work.place).text)
+    if work.job:
+        return t("Running")
+    stage = min(work.answers, key=lambda one: one.place).stage
+    if stage is None:
         return t("Answering")
-    return t("Waiting") if answer.stage == "start" else t(Progress(answer.stage, answer.place).text)
+    return t("Waiting") if stage == "start" else t(Progress(stage).text)
 
 
 def script_markup(view: Templates) -> dict[str, str]:
@@ -102,4 +153,5 @@ def script_words(view: Templates) -> dict[str, str]:
     return {
         "idle": t("Nothing is running or waiting."),
         "cancel": t("Cancel"),
+        "notChanged": t("The setting stays as it was."),
     }

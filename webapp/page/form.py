@@ -11,24 +11,13 @@ from models.checkpoints import disk
 from models.checkpoints.catalogue import MODELS
 from models.hardware import gpus
 from models.hardware.cards import MOST_CARDS
-from models.settings import Settings
+from models.settings import COSTLY, Settings
 from webapp.http.language import CHOICES, Translator
 from webapp.page import saved_settings
 from webapp.page.widgets import Changes
 from webapp.state import AppState
 
-AUTOMATIC_IF_EMPTY = (
-    "context",
-    "repetition_penalty",
-    "max_frames",
-    "fps",
-    "max_pixels",
-    "seed",
-    "language_model",
-    "model",
-    "revision",
-    "base_model",
-)
+AUTOMATIC_IF_EMPTY = ("context", "language_model", "model", "revision", "base_model")
 _installed = functools.cache(gpus.installed)  # asking takes a process
 
 
@@ -61,20 +50,30 @@ class Form:
         labelled = [(self.t("{model} (on disk)", model=name), name) for name in present]
         return labelled + [(name, name) for name in MODELS if name not in present]
 
+    def model_choice(self, label: str, value: str | None = None, info: str | None = None) -> gr.Dropdown:
+        """Offers the listed models, and takes any other name as it is typed. static/panel.js sees to that."""
+        return gr.Dropdown(
+            list(MODELS), value=value, label=label, info=info, allow_custom_value=True, elem_classes="any-name"
+        )
+
     def choice(self, name: str, label: str) -> gr.Dropdown:
         field = Settings.model_fields[name]
         choices = [(self.t(CHOICES.get(value, value)), value) for value in typing.get_args(field.annotation)]
         return gr.Dropdown(choices, value=field.default, label=label, filterable=False, min_width=130)
 
-    def number(self, label: str) -> gr.Textbox:
+    def _limit(self, name: str) -> str | None:
+        """Says how high --lock-settings lets a setting go."""
+        limit = getattr(self.state.manager.settings, name)
+        is_held = self.state.serving.lock_settings and name in COSTLY and limit
+        return self.t("At most {limit:,}", limit=limit) if is_held else None
+
+    def number(self, label: str, info: str | None = None) -> gr.Textbox:
         """Text, since an empty gr.Number reads as 0."""
-        return gr.Textbox(label=label, placeholder=self.t("Automatic"), max_lines=1, min_width=130)
+        return gr.Textbox(label=label, info=info, placeholder=self.t("Automatic"), max_lines=1, min_width=130)
 
     def build_loading(self) -> None:
         t, controls = self.t, self.loading
-        controls["model"] = gr.Dropdown(
-            list(MODELS), value=None, label=t("Model"), info=t("Or type any hub id or folder."), allow_custom_value=True
-        )
+        controls["model"] = self.model_choice(t("Model"), info=t("Or type any hub id or folder."))
         self.typed_for = gr.Textbox(visible=False)  # the model to which the revision and the base model belong
         with gr.Column(visible=not self.state.manager.settings.is_remote):
             self._build_placement()
@@ -120,7 +119,6 @@ class Form:
 
     def build_asking(self) -> None:
         t, controls = self.t, self.asking
-        gr.Markdown(t("These are your own. They apply from your next message on, and are remembered."))
         controls["system"] = gr.Textbox(label=t("System prompt"), lines=2)
         controls["thinking"] = gr.Checkbox(
             label=t("Thinking"), info=t("The model reasons first, if it can. That counts towards the longest answer.")
@@ -144,8 +142,8 @@ class Form:
             info=t("In a long video, Automatic spends the frames where the picture changes."),
             filterable=False,
         )
-        controls["temperature"] = gr.Slider(0, 2, step=0.05, label=t("Temperature"))
-        controls["top_p"] = gr.Slider(0.01, 1, value=1, step=0.01, label=t("Top-p"))
+        controls["temperature"] = gr.Slider(0, 2, step=0.05, label=t("Temperature"), buttons=[])
+        controls["top_p"] = gr.Slider(0.01, 1, value=1, step=0.01, label=t("Top-p"), buttons=[])
         labels = {
             "max_new_tokens": t("Longest answer"),
             "repetition_penalty": t("Repetition penalty"),
@@ -155,26 +153,26 @@ class Form:
             "seed": t("Seed"),
         }
         with gr.Row():
-            controls |= {name: self.number(label) for name, label in labels.items()}
-        for control in controls.values():  # until they are filled in, as above
-            control.interactive = False
+            controls |= {name: self.number(label, self._limit(name)) for name, label in labels.items()}
+        for name, control in controls.items():
+            control.interactive = False  # until they are filled in, as above
+            control.elem_id = f"own-{name}"
 
-    def _read(self, controls: dict[str, Any], values: Changes) -> dict[str, Any]:
-        read = {name: values[control] for name, control in controls.items()}
+    def _read_loading(self, values: Changes) -> dict[str, Any]:
+        read = {name: values[control] for name, control in self.loading.items()}
         for name, value in read.items():
-            if isinstance(value, str) and name not in ("system", "device_map"):
+            if isinstance(value, str) and name != "device_map":
                 read[name] = value.strip() or None
         return {name: value for name, value in read.items() if value is not None or name in AUTOMATIC_IF_EMPTY}
 
     def defaults(self, values: Changes) -> Settings:
         """The settings in force, with the generation settings that one user has typed."""
-        current = self.state.manager.settings
-        typed = current.replace(**self._read(self.asking, values)).model_dump(include=set(self.asking))
-        return current.replace(**{name: value for name, value in typed.items() if value != getattr(current, name)})
+        typed = {name: values[control] for name, control in self.asking.items()}
+        return saved_settings.as_typed(self.state.manager.settings, typed)
 
     def settings(self, values: Changes) -> Settings:
         """The settings in force, with the model and its placement as they are typed."""
-        current, read = self.state.manager.settings, self._read(self.loading, values)
+        current, read = self.state.manager.settings, self._read_loading(values)
         ticked = read.pop("gpus", [])
         if sorted(ticked) != sorted(self._gpus(current)):
             read["gpus"] = ",".join(map(str, sorted(ticked))) or "cpu"
@@ -192,8 +190,7 @@ class Form:
         named = gpus.select(settings.gpus)
         return selectable_gpus() if named is None else named
 
-    def fill_asking(self, owner: str) -> Changes:
-        own = saved_settings.preferences(self.state, owner)
+    def fill_asking(self, own: dict[str, Any]) -> Changes:
         values = {name: shown(name, own.get(name, getattr(self.state.manager.settings, name))) for name in self.asking}
         return {self.asking[name]: gr.update(value=value, interactive=True) for name, value in values.items()}
 

@@ -10,10 +10,9 @@ from typing import Any
 import gradio as gr
 
 from models.checkpoints.catalogue import MODELS
-from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.hardware.cards import Card, imagined
-from models.notes import Text, two_sentences
+from models.notes import Note, Text, two_sentences
 from models.placement.plan import Plan
 from models.settings import Settings
 from webapp.http import logs
@@ -21,9 +20,13 @@ from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
 from webapp.page.html import Templates
 from webapp.page.widgets import QUIET, Changes, html, in_browser, part, settled, signal, visitor
-from webapp.state import AppState
+from webapp.state import ApplyOutcome, AppState
 
 NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
+MODEL_TAB, GENERATION_TAB = "model", "generation"
+# The browser decides, since someone may begin to change the controls while the server is being asked.
+REFILL = f"""(updates, touched, model) => JSON.parse(updates).map((update, number) =>
+    !touched || (number === 0 && !model) ? update : {json.dumps(gr.skip())})"""
 LATEST = {"trigger_mode": "always_last", **QUIET}
 log = logging.getLogger("shardchat")
 
@@ -34,35 +37,39 @@ class Panel:
         self.plans, self.form = view["plan"], Form(state, t)
         # These two are in the browser, so that they travel with the values that they speak of.
         self.filled, self.touched = gr.Checkbox(visible=False), gr.Checkbox(visible=False)
+        self.refill = gr.Textbox(visible=False)  # what the Model tab's controls are to show after a load, as JSON
         with gr.Tabs():
             with gr.Tab(t("Model")):
                 self.form.build_loading()
                 self.apply_button = gr.Button(t("Apply"), variant="primary", size="md", interactive=False)
                 self.outcome, self.notes = html("outcome"), html("panel-notes")
                 with gr.Column(elem_id="plan"):
-                    part("in-use", view)  # which is empty while there is a preview
                     self.planned = html("planned")
+                    part("in-use", view)  # which is empty while there is a preview that fits
                 self.form.build_loading_details()
                 self.more = html("more")
             with gr.Tab(t("Generation"), render_children=True):
+                self.own_notes = html("own-notes", view["plan"].own_notes([]))
                 self.form.build_asking()
+                html("own-tools", view["plan"].own_tools(Settings().model_dump(include={"temperature", "top_p"})))
                 self.share_button = gr.Button(t("Make these the defaults for everyone"), size="md", visible=False)
                 self.shared = html("shared")
             with gr.Tab(t("What if")) as self.what_if_tab:
-                gr.Markdown(t("Would it fit on cards that you do not own? Nothing is loaded."))
+                html(
+                    "what-if-hint", self.plans.hint(t("Would it fit on cards that you do not own? Nothing is loaded."))
+                )
                 self.what_if = [
-                    gr.Dropdown(
-                        list(MODELS), value=next(iter(MODELS)), label=t("Model to try"), allow_custom_value=True
-                    ),
+                    self.form.model_choice(t("Model to try"), next(iter(MODELS))),
                     gr.Textbox(
                         "2x8GiB",
                         label=t("Free memory on each card"),
                         info=t("Or their names: 2x3090,3060 · 4x23GiB · 23GiB@936"),
                         max_lines=1,
                     ),
-                    self.form.choice("quantize", t("Quantization to try")),
-                    self.form.number(t("Context to try")),
                 ]
+                with gr.Row():
+                    self.what_if.append(self.form.choice("quantize", t("Quantization to try")))
+                    self.what_if.append(self.form.number(t("Context to try")))
                 self.suggest_button = gr.Button(t("What should I run? Suggest models"), size="md")
                 self.suggested = html("suggested")
                 self.what_if_plan = html("what-if")
@@ -72,7 +79,8 @@ class Panel:
         self._wire_generation(page)
         model = self.what_if[0]
         changes = [control.change for control in self.what_if]
-        gr.on([*changes, model.key_up], None, None, self.what_if_plan, js="() => ''")
+        model.key_up(None, None, self.what_if_plan, js="() => ''")
+        gr.on(changes, None, None, self.what_if_plan, js=f"() => {json.dumps(self.plans.planning())}")
         imagining = settled("imagine", [self.what_if_tab.select, model.blur, *changes])
         imagining(self.imagine, self.what_if, self.what_if_plan, **LATEST)
         suggesting = self.suggest_button.click(self.suggest, self.what_if[1:], self.suggested, **LATEST)
@@ -86,8 +94,12 @@ class Panel:
         typed, drawn = {*fields, self.filled}, [self.planned, self.more]
         filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes, self.what_if[0]], **QUIET)
         filling.success(None, None, self.filled, js="() => true")
-        following = loaded(self.follow_model, {*typed, self.touched}, [*fields, self.notes], **LATEST)
+        filling.success(self.resume_apply, None, [self.outcome, self.apply_button], **QUIET)
+        following = loaded(self.follow_model, None, [self.refill, self.notes], **LATEST)
+        following.success(None, [self.refill, self.touched, self.form.loading["model"]], fields, js=REFILL)
         changes = [cause.change for cause in (*controls, self.filled)]
+        outdate = f"(preview) => [preview && {json.dumps(self.plans.planning())}, '']"
+        gr.on(changes, None, self.planned, drawn, js=outdate)
         settled("preview", [following.then, *changes])(self.preview, typed, drawn, **LATEST)
         edits = [*(control.input for control in controls), self.form.loading["model"].key_up]
         gr.on(edits, None, None, [self.touched, self.outcome], js="() => [true, '']")
@@ -99,11 +111,12 @@ class Panel:
 
     def _wire_generation(self, page: gr.Blocks) -> None:
         controls = self.form.generation_controls
-        filling = page.load(self.fill_generation, outputs=[*controls, self.share_button], **QUIET)
+        filling = page.load(self.fill_generation, outputs=[*controls, self.share_button, self.own_notes], **QUIET)
+        filling.success(self.resume_share, None, [self.shared, self.share_button], **QUIET)
         in_browser(filling.success, "generationFilled(...values)", controls)
         for name, control in self.form.asking.items():
             in_browser(control.change, f"prefer('{name}', ...values)", [control])
-        gr.on([control.change for control in controls], None, None, self.shared, js="() => ''")
+        gr.on([control.input for control in controls], None, None, self.shared, js="() => ''")
         self.share_button.click(self.share, set(controls), [self.shared, self.share_button], **QUIET)
 
     def fill(self, request: gr.Request) -> Changes:
@@ -119,15 +132,18 @@ class Panel:
 
     def fill_generation(self, request: gr.Request) -> Changes:
         who = visitor(request)
-        return self.form.fill_asking(who.owner) | {self.share_button: gr.update(visible=who.is_operator)}
+        own, passed_over = saved_settings.preferences(self.state, who.owner)
+        return self.form.fill_asking(own) | {
+            self.share_button: gr.update(visible=who.is_operator),
+            self.own_notes: self.plans.own_notes(passed_over),
+        }
 
-    def follow_model(self, values: Changes, request: gr.Request) -> Changes:
+    def follow_model(self, request: gr.Request) -> Changes:
         """After a load the controls show what was loaded, unless someone is in the middle of changing them."""
-        allowed, model = visitor(request).is_operator, self.form.loading["model"]
-        changes = {self.notes: self._notes(allowed)}
-        if not values[self.touched]:
-            return changes | self.form.fill_loading(allowed)
-        return changes if values[model] or not self.manager.model else changes | {model: self.manager.model}
+        allowed = visitor(request).is_operator
+        updates = self.form.fill_loading(allowed)
+        in_order = [updates[field] for field in (*self.form.loading.values(), self.form.typed_for)]
+        return {self.refill: json.dumps(in_order), self.notes: self._notes(allowed)}
 
     def show_editor(self, placement: str, text: str) -> Any:
         """The editor starts from the map in use."""
@@ -138,61 +154,95 @@ class Panel:
 
     def preview(self, values: Changes, request: gr.Request) -> Iterator[Changes]:
         """The bars first. What lies under them takes another plan."""
-        current, backend = self.manager.settings, self.manager.backend
+        current, backend, who = self.manager.settings, self.manager.backend, visitor(request)
         try:
-            settings = self.form.settings(values) if values[self.filled] and visitor(request).is_operator else current
+            settings = self.form.settings(values) if values[self.filled] and who.is_operator else current
             if settings.loads_like(current) or settings.is_remote:
                 plan = backend and backend.plan
                 yield {self.planned: ""}
             else:
+                yield {self.planned: self.plans.planning(), self.more: ""}
                 plan = _make_plan(settings, self.manager.cards(settings))
-                yield {self.planned: self.plans.drawing(plan, self.view.t("After Apply"))}
-            yield {self.more: self._more(settings, plan) if plan else ""}
+                if settings.draft != current.draft:
+                    plan.notes.append(
+                        Note(
+                            "{drafter} drafts only for the present model, and is left out.",
+                            "draft_unused",
+                            drafter=current.draft,
+                        )
+                    )
+                heading = self.view.t("After Apply") if plan.fits else self.view.t("It does not fit")
+                yield {self.planned: self.plans.drawing(plan, heading)}
+            yield {self.more: self._more(settings, plan, with_exports=who.oversees) if plan else ""}
         except Exception as error:
             yield {self.planned: self._problem(error), self.more: ""}
 
-    def _more(self, settings: Settings, plan: Plan) -> str:
+    def _more(self, settings: Settings, plan: Plan, with_exports: bool = True) -> str:
+        """Compares a plan with stock's. The server's own command names its folders, so only operators are given it."""
         comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
         if cards and settings.placement != "accelerate" and not plan.commands:
             same = {"model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
             with contextlib.suppress(UserError):  # stock may have no map at all
                 stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
                 comparison = self.plans.comparison(plan, stock)
-        exports = plan_view.exports(self.view, plan, settings, saved_settings.applied(self.state)) if plan.fits else ""
-        return f"{comparison}{exports}"
+        if not (plan.fits and with_exports):
+            return comparison
+        return f"{comparison}{plan_view.exports(self.view, plan, settings, saved_settings.applied(self.state))}"
 
     async def apply(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
-        names = ["backend", *self.form.loading]
-        async for outcome, applied in self._put_in_force(lambda: self.form.settings(values), names, request):
-            changes = {self.outcome: outcome, self.apply_button: gr.update(interactive=applied is not None)}
-            yield changes | ({self.touched: False, self.notes: ""} if applied else {})
+        if not visitor(request).is_operator:
+            yield {self.outcome: self.view.error(NOT_ALLOWED)}
+            return
+        change = self._begin(MODEL_TAB, lambda: self.form.settings(values), ["backend", *self.form.loading], request)
+        async for changes in self._follow(change, self.outcome, self.apply_button):
+            yield changes
+        if change.result().is_applied:
+            yield {self.touched: False, self.notes: ""}
 
     async def share(self, values: Changes, request: gr.Request) -> AsyncIterator[Changes]:
-        async for outcome, applied in self._put_in_force(lambda: self.form.defaults(values), self.form.asking, request):
-            if applied:
-                with contextlib.suppress(UserError):  # then they stay that user's own too
-                    await asyncio.to_thread(saved_settings.follow_defaults, self.state, visitor(request).owner)
-            yield {self.shared: outcome, self.share_button: gr.update(interactive=applied is not None)}
-
-    async def _put_in_force(
-        self, read: Callable[[], Settings], names: Collection[str], request: gr.Request
-    ) -> AsyncIterator[tuple[str, bool | None]]:
-        """Gives what to show, and with the last of that whether it worked. The settings in `names` are saved."""
         if not visitor(request).is_operator:
-            yield self.view.error(NOT_ALLOWED), None
+            yield {self.shared: self.view.error(NOT_ALLOWED)}
             return
-        log.info("applying settings %s", logs.about(visitor(request).sender))
-        try:
-            yield self.view.progress(Progress("start")), None
-            task = asyncio.ensure_future(asyncio.to_thread(self._load_and_save, read, names))  # outlasts the tab
-            while not (await asyncio.wait([task], timeout=0.25))[0]:
-                yield self.view.progress(self.manager.progress), None
-            unsaved = task.result()
-        except Exception as error:
-            kept: list[str] = [Text("The previous model is still in use.")] if self.manager.backend else []
-            yield f"{self._problem(error)}{self.view.notes(kept)}", False
+        change = self._begin(GENERATION_TAB, lambda: self.form.defaults(values), self.form.asking, request)
+        async for changes in self._follow(change, self.shared, self.share_button):
+            yield changes
+
+    async def resume_apply(self, request: gr.Request) -> AsyncIterator[Changes]:
+        async for changes in self._resume(MODEL_TAB, self.outcome, self.apply_button, request):
+            yield changes
+
+    async def resume_share(self, request: gr.Request) -> AsyncIterator[Changes]:
+        async for changes in self._resume(GENERATION_TAB, self.shared, self.share_button, request):
+            yield changes
+
+    async def _resume(self, tab: str, place: gr.HTML, button: gr.Button, request: gr.Request) -> AsyncIterator[Changes]:
+        """Shows an operator who opens the page the latest change, if that is under way or went wrong."""
+        change = self.state.latest_applies.get(tab)
+        if change and visitor(request).is_operator and (not change.done() or change.result().problem):
+            async for changes in self._follow(change, place, button):
+                yield changes
         else:
-            yield self.view.error(unsaved) if unsaved else self.view["common"].done(Text("Applied.")), True
+            yield {place: gr.skip()}
+
+    def _begin(
+        self, tab: str, read: Callable[[], Settings], names: Collection[str], request: gr.Request
+    ) -> asyncio.Future[ApplyOutcome]:
+        """Starts a change, which outlasts the page that asked for it. The settings in `names` are saved."""
+        who = visitor(request)
+        log.info("applying settings %s", logs.about(who.sender))
+        change = asyncio.ensure_future(asyncio.to_thread(self._put_in_force, tab, read, names, who.owner))
+        self.state.latest_applies[tab] = change
+        return change
+
+    async def _follow(
+        self, change: asyncio.Future[ApplyOutcome], place: gr.HTML, button: gr.Button
+    ) -> AsyncIterator[Changes]:
+        while not change.done():
+            yield {place: self.view.progress(self.manager.progress), button: gr.update(interactive=False)}
+            await asyncio.wait([change], timeout=0.25)
+        problem = change.result().problem
+        said = self.view.error(problem) if problem else self.view["common"].done(Text("Applied."))
+        yield {place: said, button: gr.update(interactive=True)}
 
     def _checked(self, settings: Settings) -> Settings:
         """What the planner can refuse is refused before the present model is unloaded."""
@@ -202,31 +252,54 @@ class Panel:
                 raise UserError(plan.refusal)
         return settings
 
-    def _load_and_save(self, read: Callable[[], Settings], names: Collection[str]) -> str:
-        """Returns why the settings are not saved, if they are in force but not saved."""
-        with self.state.applying:
-            self.manager.apply(settings := self._checked(read())).result()
-        if "model" in names:
+    def _put_in_force(self, tab: str, read: Callable[[], Settings], names: Collection[str], owner: str) -> ApplyOutcome:
+        settings = None
+        try:
+            with self.state.applying:
+                settings = read()
+                self.manager.apply(self._checked(settings)).result()
+        except Exception as error:
+            return ApplyOutcome(False, self._say_not_applied(settings, _cause(error), tab))
+        if tab == MODEL_TAB:
             self.state.start_notes.clear()
         try:
             saved_settings.save_applied(self.state, settings, names)
+            if tab == GENERATION_TAB:
+                saved_settings.follow_defaults(self.state, owner)
         except UserError as error:
-            return two_sentences(Text("It is applied, but a restart will undo it."), error.text)
-        return ""
+            return ApplyOutcome(True, two_sentences(Text("It is applied, but a restart will undo it."), error.text))
+        return ApplyOutcome(True)
 
-    def imagine(self, model: str, cards: str, quantize: str, context: str, request: gr.Request) -> str:
-        t = self.view.t
+    def _say_not_applied(self, settings: Settings | None, cause: Text, tab: str) -> Text:
+        if settings and settings.model not in (None, self.manager.model):
+            said = Text("The change to {model} was not applied. {cause}", model=settings.model, cause=cause)
+        else:
+            said = Text("The change was not applied. {cause}", cause=cause)
+        if tab == MODEL_TAB and self.manager.backend:
+            return two_sentences(said, Text("The previous model is still in use."))
+        return said
+
+    def imagine(self, model: str, cards: str, quantize: str, context: str, request: gr.Request) -> Iterator[str]:
+        t, who = self.view.t, visitor(request)
+        yield self.plans.planning()
         try:
-            if model not in (*MODELS, self.manager.model) and not visitor(request).is_operator:
+            model = (model or "").strip()
+            if model not in (*MODELS, self.manager.model) and not who.is_operator:
                 raise UserError("Choose a model from the list. Only an operator may name another.")
-            current = self.manager.settings
-            kept = {"model_dir", *(saved_settings.OF_ONE_MODEL if model == self.manager.model else ())}
-            settings = _to_try(quantize, context).replace(model=model, **current.model_dump(include=kept))
+            own = self._own_settings(model, who.oversees)
+            settings = _to_try(quantize, context).replace(model=model, **own)
             plan = _make_plan(settings, imagined(cards or ""))
-            heading = t("It fits") if plan.fits else t("It does not fit")
-            return f"{self.plans.drawing(plan, heading)}{self._more(settings, plan)}"
+            drawing = self.plans.drawing(plan, t("It fits") if plan.fits else t("It does not fit"))
+            yield f"{drawing}{self._more(settings, plan, with_exports=who.oversees or model in MODELS)}"
         except Exception as error:
-            return self._problem(error)
+            yield self._problem(error)
+
+    def _own_settings(self, model: str, oversees: bool) -> dict[str, Any]:
+        """The server's settings that a model to try needs. A listed one needs no folder, so it plans anywhere."""
+        names: set[str] = set() if model in MODELS else {"model_dir"}
+        if model == self.manager.model and (oversees or model not in MODELS):
+            names.update(saved_settings.OF_ONE_MODEL)
+        return self.manager.settings.model_dump(include=names)
 
     def suggest(self, cards: str, quantize: str, context: str) -> Iterator[str]:
         yield self.view["common"].step(Text("Planning each listed model"))
@@ -238,9 +311,13 @@ class Panel:
             yield self._problem(error)
 
     def _problem(self, error: Exception) -> str:
-        if not isinstance(error, UserError):
-            log.error("The settings panel met an error", exc_info=error)
-        return self.view.error(unavailable(error).text)
+        return self.view.error(_cause(error))
+
+
+def _cause(error: Exception) -> Text:
+    if not isinstance(error, UserError):
+        log.error("The settings panel met an error", exc_info=error)
+    return unavailable(error).text
 
 
 def _to_try(quantize: str, context: str) -> Settings:

@@ -1,4 +1,4 @@
-"""What templates/plan.html needs of a plan: the one in use, its cards' activity, and the command that gives it again."""
+"""What templates/plan.html needs of a plan: the one in use, its cards' activity, and the command for it."""
 
 import json
 import shlex
@@ -87,4 +87,7 @@ def glance(view: Templates, manager: Manager) -> str:
 def exports(view: Templates, plan: Plan, settings: Settings, saved: Mapping[str, object]) -> str:
     commands = [command_line(plan, settings, saved), *plan.public_commands]
     device_map = "" if plan.commands else json.dumps(plan.device_map, indent=1)
-    return str(view["plan"].exports(plan, commands, device_map, bool(settings.vllm_args)))
+    with_map = ""
+    if device_map and settings.placement != "manual":
+        with_map = command_line(plan, settings.replace(placement="manual", device_map=device_map), saved)
+    return str(view["plan"].exports(plan, commands, device_map, with_map, bool(settings.vllm_args)))

@@ -1,8 +1,8 @@
 """Settings that outlast a restart: those that an operator applied for everyone, and each user's own."""
 
 import logging
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 from models.errors import UserError
 from models.notes import Text, flag, listed, option_name
@@ -11,6 +11,7 @@ from webapp.auth.access import NOBODY
 from webapp.state import AppState
 from webapp.store.history import preferences_row
 
+Chosen = TypeVar("Chosen", bound=Generation)
 APPLIED = "applied"
 OF_ONE_MODEL = ("revision", "base_model", "language_model", "draft")  # settings that mean nothing to another model
 # When the saved settings no longer load, each of these groups is left out in turn, until the rest load.
@@ -72,6 +73,10 @@ def passed_over(wanted: Settings, loaded: Settings, error: UserError) -> Text:
     )
 
 
+def offer(models: list[str]) -> Text:
+    return Text("These models need no download. Choose one in the settings: {models}.", models=listed(models))
+
+
 def note(state: AppState, text: Text) -> None:
     log.warning("%s", text)
     state.start_notes.append(text)
@@ -93,19 +98,29 @@ def applied(state: AppState) -> dict[str, Any]:
     return state.saved.history.settings(APPLIED)
 
 
-def preferences(state: AppState, owner: str) -> dict[str, Any]:
-    """The generation settings in which a user departs from the defaults, as they were typed."""
-    return state.saved.history.settings(preferences_row(owner))
+def preferences(state: AppState, owner: str) -> tuple[dict[str, Any], list[Text]]:
+    """The generation settings in which a user departs from the defaults, as they were typed.
+
+    One that the server does not take, as when its limits have been lowered since, is left out with a note.
+    """
+    usable, notes = {}, []
+    for name, typed in state.saved.history.settings(preferences_row(owner)).items():
+        try:
+            generation(state, {name: typed})
+        except UserError as error:
+            notes.append(Text("A setting that you had saved is passed over. {cause}", cause=error))
+        else:
+            usable[name] = typed
+    return usable, notes
 
 
 def prefer(state: AppState, owner: str, name: str, typed: Any) -> None:
-    """A setting that is emptied, or put back to the default, follows the default again."""
-    if name == "thinking":  # a checkbox's value is stored as the flag's
-        typed = generation(state, {name: typed}).thinking
+    """Saves a setting, unless a question would refuse it. One that is put back to the default follows the default."""
+    value = getattr(generation(state, {name: typed}), name)
     if owner != NOBODY:
         with state.saved.history.change_settings(preferences_row(owner)) as saved:
-            saved[name], default = typed, getattr(state.manager.settings, name)
-            if not _is_set(name, typed) or typed in (default, str(default)):
+            saved[name] = typed if isinstance(typed, str) else value
+            if value == getattr(state.manager.settings, name):
                 del saved[name]
 
 
@@ -115,16 +130,29 @@ def follow_defaults(state: AppState, owner: str) -> None:
         saved.clear()
 
 
-def generation(state: AppState, typed: dict[str, Any]) -> Generation:
-    """A control that shows the default has not been set, so a model that thinks still gets its own values."""
-    wanted = state.generation(**{name: value for name, value in typed.items() if _is_set(name, value)})
-    configured = state.manager.settings
-    return state.generation(**{name: value for name, value in wanted if value != getattr(configured, name)})
+def as_typed(options: Chosen, typed: Mapping[str, Any]) -> Chosen:
+    """Reads the controls of the Generation tab. One that is emptied is automatic, whatever the default is.
+
+    One that shows the default has not been set, so a model that thinks still gets its own values.
+    """
+    filled = {name: value for name, value in typed.items() if _is_set(name, value)}
+    read = options.replace(**filled)
+    changed = {name: getattr(read, name) for name in filled if getattr(read, name) != getattr(options, name)}
+    return options.without(*(typed.keys() - filled.keys())).replace(**changed)
+
+
+def generation(state: AppState, typed: Mapping[str, Any]) -> Generation:
+    """Gives what was typed, or refuses it. Only an automatic value is lowered to the server's limit."""
+    wanted = as_typed(state.manager.settings.generation, typed)
+    allowed = state.allowed(wanted)
+    if lowered := allowed.say_lowered({name: getattr(wanted, name) for name in typed if _is_set(name, typed[name])}):
+        raise UserError(lowered[0])
+    return allowed
 
 
 def generation_of(state: AppState, owner: str, typed: dict[str, Any] | None) -> Generation:
     """The settings for a question. A tab whose panel is not filled in yet gives None, and gets the saved ones."""
-    return generation(state, preferences(state, owner) if typed is None else typed)
+    return generation(state, preferences(state, owner)[0] if typed is None else typed)
 
 
 def _is_set(name: str, typed: Any) -> bool:

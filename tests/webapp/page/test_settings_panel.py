@@ -3,14 +3,16 @@
 import json
 import shlex
 import time
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
+from models.errors import UserError
 from models.planning import make_plan
 from models.settings import Settings
 from tests.support.program import asking, run_json
-from tests.support.scripted import CARDS
+from tests.support.scripted import CARDS, open_gate
 from webapp.page import panel, saved_settings
 
 QWEN_7B, QWEN_72B = "Qwen/Qwen2-VL-7B-Instruct", "Qwen/Qwen2-VL-72B-Instruct"
@@ -102,12 +104,12 @@ def test_the_model_tab_shows_what_is_true(serve, script, person, monkeypatch):
 def test_previews_run_one_at_a_time_so_that_an_older_one_is_never_drawn_last(serve, script, person, monkeypatch):
     running, most, draw = [], [], panel.Panel._more
 
-    def slowly(*arguments):
+    def slowly(*arguments, **keywords):
         running.append(arguments)
         most.append(len(running))
         time.sleep(1)
         running.pop()
-        return draw(*arguments)
+        return draw(*arguments, **keywords)
 
     monkeypatch.setattr(panel.Panel, "_more", slowly)
     script.may_load.clear()
@@ -131,7 +133,7 @@ def test_what_if_follows_its_inputs_and_no_export_shows_vllms_own_flags(serve, p
     for number, words in enumerate(("--backend vllm", "--tensor-parallel-size 2")):
         button = me.page.locator("#more [data-copy]").nth(number)
         button.click()
-        expect(button).to_have_text("Copied")
+        expect(button).to_have_class("copied")
         assert words in me.page.evaluate("navigator.clipboard.readText()")
     expect(me.page.locator("#more")).to_contain_text("Add your own --vllm-args")
     assert "hush" not in me.page.content()
@@ -174,3 +176,101 @@ def test_a_revision_and_a_base_model_do_not_stick_to_the_next_model(serve, scrip
     me.button("Apply").click()
     expect(me.page.locator("#outcome")).to_have_text("Applied.")
     assert (server.state.manager.settings.revision, server.state.manager.settings.base_model) == ("v2", None)
+
+
+def retype(field, text):
+    field.click()
+    field.press("Control+a")
+    field.press("Backspace")
+    field.press_sequentially(text, delay=60)
+
+
+@pytest.mark.slow
+def test_a_model_is_taken_as_typed_and_its_preview_and_its_failure_name_it(serve, script, person, monkeypatch):
+    may_plan = open_gate()
+
+    def plan_as_7b(settings, cards):
+        may_plan.wait(30)
+        return replace(make_plan(settings.replace(model=QWEN_7B), cards)[1], model=settings.model)
+
+    monkeypatch.setattr(panel, "_make_plan", plan_as_7b)
+    script.unloadable["Qwen/Qwen2-VL-7B"] = UserError("It has no weights.")
+    me = person(serve().url)
+    model, preview = me.page.get_by_label("Model", exact=True).first, me.page.locator("#planned")
+    expect(me.button("Apply")).to_be_enabled()
+    retype(model, "Qwen2-VL-7")
+    for key in ("ArrowDown", "Enter"):
+        model.press(key)
+    expect(preview.locator(".model")).to_have_text("Qwen2-VL-7B-Instruct")
+    may_plan.clear()
+    retype(model, "Qwen/Qwen2-VL-7B")
+    model.press("Enter")
+    expect(preview).to_have_text("Planning")
+    may_plan.set()
+    expect(preview.locator(".model")).to_have_text("Qwen2-VL-7B")
+
+    script.may_load.clear()
+    me.button("Apply").click()
+    expect(me.page.locator("#outcome")).to_contain_text("Loading")
+    me.page.reload()
+    expect(me.page.locator("#outcome")).to_contain_text("Loading")
+    script.may_load.set()
+    for _ in range(2):
+        expect(me.page.locator("#outcome")).to_contain_text("Qwen/Qwen2-VL-7B was not applied. It has no weights.")
+        me.page.reload()
+    me.button("Apply").click()
+    expect(me.page.locator("#outcome")).to_have_text("Applied.")
+
+
+@pytest.mark.slow
+def test_a_refused_preview_leaves_the_running_plan_on_show(serve, person):
+    me = person(serve().url)
+    me.choose("Placement", "Single card")
+    me.choose("Model", QWEN_72B)
+    expect(me.page.locator("#planned")).to_contain_text("It does not fit")
+    expect(me.page.locator("#in-use .model")).to_have_text("Qwen2-VL-2B-Instruct")
+
+
+@pytest.mark.slow
+def test_a_refused_setting_says_why_and_goes_back_to_what_is_used(serve, script, person):
+    me = person(serve(lock_settings=True, max_new_tokens=256, temperature=0.5, top_p=0.9).url)
+    me.page.get_by_role("tab", name="Generation").click()
+    longest = me.page.get_by_label("Longest answer")
+    temperature, top_p = (me.page.locator(f"#own-{name} input[type=number]") for name in ("temperature", "top_p"))
+    retype(longest, "5000")
+    expect(me.alert).to_contain_text("limits “Longest answer” to 256")
+    retype(temperature, "5")
+    expect(me.page.locator("#own-temperature .problem")).to_contain_text("“Temperature”")
+    retype(top_p, "")
+    me.box.click()
+    for field, value in ((longest, "256"), (temperature, "0.5"), (top_p, "1")):
+        expect(field).to_have_value(value)
+    me.ask("Hi")
+    used = script.requests[-1].generation
+    assert (used.max_new_tokens, used.temperature, used.top_p) == (256, 0.5, 1)
+    me.button("Reset to the defaults").click()
+    expect(top_p).to_have_value("0.9")
+    expect(me.alert).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_an_operator_can_empty_a_default(serve, person):
+    me = person((server := serve(max_new_tokens=77)).url)
+    me.page.get_by_role("tab", name="Generation").click()
+    retype(me.page.get_by_label("Longest answer"), "")
+    me.button("Make these the defaults for everyone").click()
+    expect(me.page.locator("#shared")).to_have_text("Applied.")
+    assert not server.state.manager.settings.is_given("max_new_tokens")
+
+
+@pytest.mark.slow
+def test_neither_what_if_nor_a_visitor_gets_the_servers_folders(serve, person, tmp_path):
+    (folder := tmp_path / "private-models").mkdir()
+    server = serve(model_dir=folder)
+    visitor = person(server.url, extra_http_headers={"x-forwarded-for": "192.0.2.7"})
+    expect(visitor.page.locator("#more")).to_contain_text("Compare with")
+    for one in (visitor, person(server.url)):
+        one.page.get_by_role("tab", name="What if").click()
+        expect(one.page.locator("#what-if")).to_contain_text("shardchat --model")
+        assert folder.name not in one.page.locator("#what-if").inner_html()
+    assert folder.name not in visitor.page.content()

@@ -1,25 +1,89 @@
 // The user's own generation settings, which follow the operator's defaults wherever they have not been changed.
 import { showProblem } from "./conversation.js";
+import { $, debounce, make, on } from "./dom.js";
 import { withFields } from "./draft.js";
-import { options } from "./options.js";
-import { request } from "./server.js";
+import { options, words } from "./options.js";
+import "./panel.js";
+import { request, Unreachable } from "./server.js";
+import { addTools } from "./tools.js";
 
-let preferences = null; // as the server has them, once the panel is filled in
+const TYPING_MS = 400; // a number that is half typed may be refused, so that is said only after a pause
+
+let preferences = null; // as the controls hold them, once the panel is filled in
+let settled = {}; // what each control held when it was last left, to which a refused value goes back
 let defaults = null; // the operator's, as the controls hold them
 let saving = Promise.resolve(); // changes are saved one after another, so that the last one stands
+const refusals = new Map(); // why the server did not take each setting's latest value
 
 export function generationFilled(...values) {
   preferences = Object.fromEntries(options.generation.map((name, number) => [name, values[number]]));
+  settled = { ...preferences };
 }
 
 /** @param {string} name @param {unknown} value */
 export function prefer(name, value) {
   if (!preferences || preferences[name] === value) return;
   preferences[name] = value;
-  saving = saving
-    .then(() => preferences[name] === value && request("prefer", { target: name, generation: { [name]: value } }))
-    .catch((error) => showProblem(error.message));
+  inTurn(async () => {
+    if (preferences[name] !== value) return;
+    await saveOrRefuse(name, value);
+    await settle(name);
+  });
 }
+
+function inTurn(/** @type {() => Promise<void>} */ work) {
+  saving = saving.then(work).catch((error) => showProblem(error.message));
+}
+
+const save = (name, value) => request("prefer", { target: name, generation: { [name]: value } });
+
+/** A refusal also takes back what was saved on the way to the value, such as the 50 of 5000. */
+async function saveOrRefuse(/** @type {string} */ name, /** @type {unknown} */ value) {
+  try {
+    await save(name, value);
+    refusals.delete(name);
+  } catch (error) {
+    if (error instanceof Unreachable) throw error;
+    await save(name, settled[name]); // which fails too if the fault is the server's, and then the value stays
+    refusals.set(name, error.message);
+  }
+  debounce("refusals", TYPING_MS, drawRefusals);
+}
+
+/** Puts each refusal under its control. */
+function drawRefusals() {
+  for (const name of options.generation) {
+    const said = refusals.has(name) ? `${refusals.get(name)} ${words.notChanged}` : "";
+    const [control, shown] = [$(`#own-${name}`), $(`#own-${name} > .problem`)];
+    if (shown?.textContent === said) continue;
+    shown?.remove();
+    if (said) control.append(make("p", { className: "problem", role: "alert" }, said));
+  }
+}
+
+/** A control that has been left shows the value that is in force. */
+async function settle(/** @type {string} */ name) {
+  if ($(`#own-${name} :focus`)) return;
+  if (refusals.has(name)) await withFields(({ generation }) => (generation[name] = preferences[name] = settled[name]));
+  else if (preferences[name] !== null) settled[name] = preferences[name];
+  else await withFields(({ generation }) => (generation[name] = automatic()[name]));
+}
+
+const automatic = () => JSON.parse($("[data-automatic]").dataset.automatic);
+
+on("focusout", "[id^=own-]", (control) => {
+  const name = control.id.replace("own-", "");
+  if (preferences && name in preferences) inTurn(() => settle(name));
+});
+
+function resetGeneration() {
+  refusals.clear();
+  drawRefusals();
+  withFields(({ generation }) => {
+    for (const name of options.generation) generation[name] = defaults[name];
+  });
+}
+addTools({ resetGeneration });
 
 /** A control that holds the old default takes the new one. @param {Fields["generation"]} latest */
 export function followDefaults(latest) {
@@ -28,7 +92,7 @@ export function followDefaults(latest) {
   if (!options.generation.some(differs)) return;
   withFields(({ generation }) => {
     for (const name of options.generation.filter(differs))
-      if (generation[name] === defaults[name]) generation[name] = preferences[name] = latest[name];
+      if (generation[name] === defaults[name]) generation[name] = preferences[name] = settled[name] = latest[name];
     defaults = latest;
   });
 }

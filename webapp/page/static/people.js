@@ -1,6 +1,6 @@
 // Who is signed in, and the operator's view of the queue and of usage.
 import { drawParts } from "./conversation.js";
-import { $, fill, make, parse } from "./dom.js";
+import { $, fill, make, parse, sayInDialog } from "./dom.js";
 import { markup, options, words } from "./options.js";
 import { post, startAfresh, tab } from "./server.js";
 import { addTools } from "./tools.js";
@@ -47,8 +47,9 @@ function drawRequests(body, requests) {
   requests.forEach(({ id, cells }, number) => {
     let row = rows.get(id);
     if (!row) {
-      const onclick = () => post(`cancel/${id}`, {}).catch(() => {});
-      const cancel = make("td", {}, make("button", { onclick }, words.cancel));
+      const onclick = () => post(`cancel/${id}`, {}).catch((error) => sayInDialog($("#activity"), error.message));
+      const ariaLabel = `${words.cancel}: ${cells[0]}, ${cells[1]}`;
+      const cancel = make("td", {}, make("button", { onclick, ariaLabel }, words.cancel));
       row = make("tr", { title: id }, ...cells.map(() => make("td")), cancel);
       row.dataset.id = id;
     }
@@ -61,16 +62,21 @@ async function showActivity() {
   const dialog = parse(markup.activity);
   const [requests, usage, note] = ["tbody", ".usage", ".note"].map((selector) => dialog.querySelector(selector));
   dialog.onclose = () => dialog.remove();
+  dialog.onclick = ({ clientX: x, clientY: y, target }) => {
+    const { left, right, top, bottom } = dialog.getBoundingClientRect();
+    if (target === dialog && (x < left || x > right || y < top || y > bottom)) dialog.close();
+  };
   $("#chat").append(dialog);
   dialog.showModal();
+  const say = (text) => note.textContent !== text && note.replaceChildren(text); // a screen reader tells each change
   while (dialog.open) {
     try {
       const seen = await post("activity", {});
       drawRequests(requests, seen.requests);
       fill(usage, seen.usage);
-      note.textContent = seen.requests.length ? "" : words.idle;
+      say(seen.requests.length ? "" : words.idle);
     } catch (error) {
-      note.textContent = error.message;
+      say(error.message);
     }
     await new Promise((resolve) => setTimeout(resolve, ACTIVITY_MS));
   }
