@@ -88,7 +88,7 @@ class Form:
                     ("base_model", t("Base model"), t("Automatic")),
                 ):
                     controls[name] = gr.Textbox(label=label, placeholder=hint, max_lines=1, min_width=130)
-            with gr.Accordion(t("Precision, attention and context"), open=False):
+            with gr.Accordion(t("Precision, attention and context"), open=False, elem_id="loading-details"):
                 with gr.Row():
                     controls["dtype"] = self.choice("dtype", t("Precision"))
                     controls["attention"] = self.choice("attention", t("Attention"))

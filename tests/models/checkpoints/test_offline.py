@@ -20,7 +20,7 @@ from models.serving.manager import make_backend
 from tests.support.comparing import assert_answers_as
 from tests.support.harness import user
 from tests.support.hub import Hub, commit_of
-from tests.support.program import refused, run, run_json, until
+from tests.support.program import Server, refused, run, run_json, until
 from tests.support.scripted import asked, reply_of
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -240,3 +240,16 @@ def test_vllm_is_given_the_folder_and_no_way_to_the_hub(line, checkpoint, tmp_pa
     started = (tmp_path / "started").read_text()
     assert started.startswith(f"1 serve {pulled['folder']} ") and "--served-model-name owner/model" in started
     assert line.calls == []
+
+
+@pytest.mark.slow
+def test_a_server_with_only_a_folder_of_models_stays_up_and_offers_them(person, checkpoint, tmp_path):
+    shutil.copytree(checkpoint("qwen2-4"), tmp_path / "models" / "my-finetune")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    with Server(tmp_path, "--model-dir", tmp_path / "models", "--gpus", "cpu", env=offline, wait=False) as server:
+        until(lambda: "No model is loaded" in server.log)
+        me = person(server.url)
+        expect(me.page.locator("#panel-notes")).to_contain_text("Choose one in the settings: my-finetune.")
+        me.choose("Model", "my-finetune (on disk)")
+        me.button("Apply").click()
+        expect(me.page.locator("#outcome")).to_have_text("Applied.")
