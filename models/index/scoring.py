@@ -14,7 +14,7 @@ from ..media.selection import span
 from ..media.source import Media
 from ..media.windows import bursts
 from ..notes import Note
-from ..utils.pages import chosen_pages, format_pages
+from ..utils.pages import chosen_pages, format_pages, pages_named
 from . import words
 from .index import Index, IndexModelError
 
@@ -109,9 +109,8 @@ class FileScorer:
         if 2 * sum(bool(text.strip()) for text in texts.values()) > len(numbers):
             best = words.best_pages(texts, self._questions)
         else:
-            best = [*filter(set(numbers).__contains__, words.pages_named(self._questions[0]))] or self._by_looks(
-                media, numbers
-            )
+            named = pages_named(self._questions[0], media.source.page_count)
+            best = [number for number in named if number in numbers] or self._by_looks(media, numbers)
         return Scores(pages=tuple(dict.fromkeys([*best, *numbers]))[: limits.PAGES_SHOWN] if best else ())
 
     def _texts(self, media: Media, numbers: list[int]) -> dict[int, str]:

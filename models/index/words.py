@@ -1,14 +1,14 @@
 """Ranks texts by the words that they share with a question: a document's pages, or the lines of a scan."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 import regex
 
+from ..utils.pages import pages_named
+
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 IS_UNSPACED = regex.compile(UNSPACED)
 WORDS = regex.compile(rf"{UNSPACED}+|[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]+", regex.V1)
-NAMED_PAGE = re.compile(r"\b(?:page|p\.)\s*(\d{1,6})\b|第\s*(\d{1,6})\s*页", re.I)
 # These say what to do with a document, and nothing of where in it to look.
 INSTRUCTIONS = (
     "according describe document explain file give page pages pdf please say says summarise summarize summary tell "
@@ -50,11 +50,7 @@ def best_pages(texts: dict[int, str], questions: Sequence[str]) -> list[int]:
         scores = dict(zip(texts, index.scores(question), strict=True))
         best = sorted((number for number in texts if scores[number] > 0), key=lambda number: -scores[number])
         beside = [number + step for number in best[:WITH_NEIGHBOURS] for step in (1, -1)]
-        ranked = [*pages_named(question), *best[: 2 * WITH_NEIGHBOURS], *beside, *best]
+        ranked = [*pages_named(question, max(texts, default=0)), *best[: 2 * WITH_NEIGHBOURS], *beside, *best]
         if found := [number for number in ranked if number in texts]:
             return found
     return []
-
-
-def pages_named(question: str) -> list[int]:
-    return [int(found[1] or found[2]) for found in NAMED_PAGE.finditer(question)]

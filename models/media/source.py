@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from .. import limits
 from ..conversation import Attachment, Cue
 from ..errors import UserError
 from ..results import Kind, Origin, Shown
@@ -107,6 +108,7 @@ class Excerpt:
     source: Source
     start: float
     end: float
+    pixels: int = limits.EXCERPT_PIXELS  # the most that a frame of it has
 
 
 @dataclass(frozen=True)

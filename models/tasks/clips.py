@@ -97,7 +97,10 @@ class ClipWriter:
                 )
             try:
                 opened = [(self._open(one), first, last) for one, first, last in self._pieces(start, end)]
-                pieces = [Excerpt(media.attachment.path.absolute(), media.source, *times) for media, *times in opened]
+                pieces = [
+                    Excerpt(media.attachment.path.absolute(), media.source, first, last)
+                    for media, first, last in opened
+                ]
                 with writing(target), replacing(target) as file:
                     [_] = self.loader.stream(
                         "excerpt", opened[0][0].attachment, (pieces, Path(file.name)), self.cancelled

@@ -27,10 +27,10 @@ PREVIEW_EDGE = 320
 
 
 class BoxPoll(BaseModel):
-    conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
+    conversation: str = Field(default="", pattern=r"^[0-9a-f]{0,32}$")
     replaces: str = ""  # the question that is being edited
     text: str = ""
-    files: list[DraftFile] = Field([], fail_fast=True)
+    files: list[DraftFile] = Field(default=[], fail_fast=True)
     range: RangeFields = RangeFields()
 
 
@@ -77,7 +77,10 @@ class BoxView:
             known = self._describe(one, files[number], opened[number]) if number in files else {"problem": problem}
             html = self.view["box"].preview(one, number, len(box.files), **known)
             selection = asdict(files.get(number, one).selection) | {"clock": one.selection.clock}
-            previews.append({"html": html, "selection": selection, "problem": self.view.t(problem)})
+            is_still = number in files and (files[number].kind != "video" or one.selection.time is not None)
+            previews.append(
+                {"html": html, "selection": selection, "problem": self.view.t(problem), "isStill": is_still}
+            )
         is_for_others = bool(question.entry.focus) or len(question.drafted) > len(files)
         return {"files": previews, "chips": chips.strip(), "rangeIsForOthers": is_for_others}
 

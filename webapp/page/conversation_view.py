@@ -89,7 +89,7 @@ class ConversationPoll(BaseModel):
     titles: TitlesPoll = TitlesPoll()
     everything: bool = True  # or only the conversation
     hidden: bool = False
-    tab: str = Field("", max_length=64)
+    tab: str = Field(default="", max_length=64)
 
 
 class ConversationView:

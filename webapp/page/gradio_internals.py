@@ -26,7 +26,6 @@ QUEUE_SECONDS = 0.1  # between looks; only the settings panel uses the queue
 SELECTORS = {
     "toggle": ".toggle-button",
     "openToggle": ".open > .toggle-button",
-    "text": "#box textarea",
 }
 # The rules that name Gradio's classes. page.css has the rest.
 STYLE = """

@@ -6,7 +6,6 @@ import gradio as gr
 from fastapi import FastAPI
 
 from models.conversation import Progress
-from models.tasks.clips import PAD_SECONDS
 from models.utils.units import format_size
 from webapp.page import activity, gradio_internals, markdown, scan_view
 from webapp.page.html import STATIC, Templates, templates_in
@@ -29,7 +28,7 @@ def page_app(state: AppState, language: str) -> FastAPI:
         with gr.Column(elem_id="chat"):
             _chat(view, bool(state.media.roots))
         generation = panel.form.generation_controls
-        in_browser(signal("fields"), "changeFields(...values)", generation, generation)
+        in_browser(signal("fields"), "changeControls(...values)", generation, generation)
         panel.wire(page)
     gradio_internals.leave_out_space_header(page)
     app: FastAPI = gr.mount_gradio_app(
@@ -73,7 +72,6 @@ def _script(view: Templates, generation: list[str], max_upload: int) -> str:
         "language": t.language,
         "gradio": gradio_internals.SELECTORS | {"unchanged": gr.skip(), "upload": gradio_internals.UPLOAD_ROUTE},
         "generation": generation,
-        "clipPad": PAD_SECONDS,
         "maxUpload": max_upload,
         "sidebars": {"saved": t("Conversations"), "settings": t("Settings")},
         "markup": {

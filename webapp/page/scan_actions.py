@@ -63,9 +63,11 @@ class ScanActions:
             footage.check(footage.Videos(files), footage.opener(state.manager, threading.Event(), owner), options)
 
     def download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
-        """The scan of one video is named after that video."""
+        """The scan of one video is named after that video. A table or subtitles have no other place for a mark."""
         found = self.chats.load(owner, conversation)
         scan, timeline = scan_in(found.entry(entry)), self.chats.scans.snapshot(owner, conversation, entry).in_order()
         thumbnails = self.chats.scans.store(owner, conversation, entry).picture
         name = Path(scan.files[0].name).stem if len(scan.files) == 1 else found.title
+        if scan.state != "finished":
+            name = self.view.t("{name} (unfinished)", name=name)
         return {"name": name + ending, "text": export.scan_as(ending, scan, timeline, self.view.t, thumbnails)}

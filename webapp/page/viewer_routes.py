@@ -45,7 +45,9 @@ from webapp.scans.scans import scan_in
 Id = Annotated[str, fastapi.Path(pattern=r"^[0-9a-f]+$")]
 Task = Literal["about", "start", "original", "frame", "piece", "clip"]
 LONGEST_JPEG_EDGE = 65_500
-PIECE_SECONDS = 6  # the browser waits while the first piece is made
+# The browser waits while the first piece is made, so pieces are short and small.
+PIECE_SECONDS = 6
+PIECE_PIXELS = 1280 * 720
 
 
 class Query(BaseModel):
@@ -182,7 +184,7 @@ class ViewedFile:
             raise UserError("'{name}' cannot be used: {cause}.", name=self.file.name, cause=Text("it is not a video"))
         start = min(max(self.query.time, 0.0), times[-1])
         end = min(start + PIECE_SECONDS, media.source.duration)
-        return self._encoded("piece", media, start, end)
+        return self._encoded("piece", media, start, end, PIECE_PIXELS)
 
     def clip(self) -> Response:
         media = self._open()
@@ -195,12 +197,12 @@ class ViewedFile:
                 limit=format_time(limits.EXCERPT_SECONDS),
                 length=format_time(math.ceil(end - start)),
             )
-        return self._encoded("clip", media, start, end)
+        return self._encoded("clip", media, start, end, limits.EXCERPT_PIXELS)
 
-    def _encoded(self, task: Task, media: Media, start: float, end: float) -> Response:
+    def _encoded(self, task: Task, media: Media, start: float, end: float, pixels: int) -> Response:
         with contextlib.ExitStack() as stack, self.encoders[task].take(self.cancelled, lambda _: None):
             target = stack.enter_context(Scratch()) / "clip.mp4"
-            piece = Excerpt(self.content.absolute(), media.source, start, end)
+            piece = Excerpt(self.content.absolute(), media.source, start, end, pixels)
             [target] = self.loader.stream("excerpt", media.attachment, ([piece], target), self.cancelled)
             headers = self._named([f"{time_in_name(start)}-{time_in_name(end)}"], ".mp4")
             removal = BackgroundTask(stack.pop_all().close)

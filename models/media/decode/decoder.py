@@ -63,7 +63,7 @@ class Decoder:
 
     def excerpt(self, path: Path, pieces: list[Excerpt], target: Path) -> Path:
         """Writes the pieces one after another, all in the size of the first."""
-        size, times, at = excerpt.size(pieces[0].source), list[float](), 0.0
+        size, times, at = excerpt.size(pieces[0]), list[float](), 0.0
         chosen = [excerpt.frames(piece) for piece in pieces]
         for piece, frames in zip(pieces, chosen, strict=True):
             times += [at + max(0.0, piece.source.times[frame] - piece.start) for frame in frames]

@@ -15,10 +15,9 @@ import av
 import numpy as np
 from PIL import Image
 
-from ... import limits
 from ...process import heartbeat
 from ..selection import ROUNDING, frame_at
-from ..source import CLIP_MARK, Excerpt, Source, Track, UnreadableError, shrink
+from ..source import CLIP_MARK, Excerpt, Track, UnreadableError, shrink
 from . import sound, tracks
 
 RATE, CHANNELS = 48_000, 2
@@ -34,8 +33,8 @@ def frames(piece: Excerpt) -> list[int]:
     return list(range(first, max(first + 1, bisect.bisect_left(piece.source.times, piece.end - ROUNDING))))
 
 
-def size(source: Source) -> tuple[int, int]:
-    width, height = shrink(source.width, source.height, limits.EXCERPT_PIXELS, LONGEST_EDGE)
+def size(piece: Excerpt) -> tuple[int, int]:
+    width, height = shrink(piece.source.width, piece.source.height, piece.pixels, LONGEST_EDGE)
     return max(2, width - width % 2), max(2, height - height % 2)  # H.264 needs even sizes
 
 

@@ -3,7 +3,7 @@ import { begin, foundLate } from "./attempts.js";
 import { drawEntries, drawParts, drawWelcome, drawWriting, showProblem } from "./conversation.js";
 import { $, make, on, signal } from "./dom.js";
 import * as draft from "./draft.js";
-import { followDefaults, ownSettings } from "./generation.js";
+import { followDefaults, settingsTyped } from "./generation.js";
 import { markup, options } from "./options.js";
 import { makeRoomForChat } from "./layout.js";
 import { drawAccount } from "./people.js";
@@ -135,13 +135,7 @@ async function ask(kind, fields, typed = {}) {
   scroll.isFollowing = true;
   if (typed.files?.length) drawWriting({ below: markup.decoding, tail: "", blocks: [], thoughts: [] }, true);
   try {
-    const begun = await begin(
-      kind,
-      fields,
-      await draft.withFields(({ generation }) => ownSettings(generation)),
-      typed,
-      boxKey,
-    );
+    const begun = await begin(kind, fields, await settingsTyped(), typed, boxKey);
     if (mine.edit) draft.giveBack(mine.edit.aside);
     if (mine.isStopped) request("stop", begun).catch(() => {});
     if (tab.shown === begunIn) [mine.answer, tab.shown.conversation] = [begun.answer, begun.conversation];

@@ -1,7 +1,7 @@
 // What is typed: the question, its files, and From, To and Pages. Every change raises `shardchat:draft`.
 import { drawParts } from "./conversation.js";
-import { $, make, on, signal } from "./dom.js";
-import { gradio, options, words } from "./options.js";
+import { $, make, on } from "./dom.js";
+import { words } from "./options.js";
 
 /** @type {RangeFields} */
 export const NO_RANGE = { start: "", end: "", pages: "" };
@@ -43,7 +43,7 @@ export function forServer({ path, orig_name: name, selection }) {
 export const heldFiles = () => [...box.files, ...(box.editing?.aside.files ?? [])];
 
 /** @param {...Draft} drafts @returns {Draft} */
-export function joined(...drafts) {
+function joined(...drafts) {
   const texts = drafts.map((draft) => draft.text).filter((text) => text?.trim());
   return { text: texts.join("\n\n"), files: drafts.flatMap((draft) => draft.files ?? []) };
 }
@@ -91,26 +91,4 @@ export function endEdit() {
   const added = now.files.filter((file) => !original.files.some(({ path }) => path === file.path));
   setEditing(null);
   write({ ...joined(aside, { text: now.text === original.text ? "" : now.text, files: added }), range: aside.range });
-}
-
-const waitingForFields = [];
-
-/** @template Result @param {(fields: Fields) => Result} change @returns {Promise<Result>} */
-export function withFields(change) {
-  return new Promise((resolve) => {
-    waitingForFields.push((fields) => resolve(change(fields)));
-    signal("fields");
-  });
-}
-
-/** Gradio calls it with its controls' values, and puts back what it returns. */
-export function changeFields(...generation) {
-  const typed = Object.fromEntries(options.generation.map((name, number) => [name, generation[number]]));
-  const fields = { box: read(), range: read().range, generation: { ...typed } };
-  const before = fields.box;
-  for (const change of waitingForFields.splice(0)) change(fields);
-  if (fields.box !== before) write(fields.box);
-  return Object.keys(typed).map((name) =>
-    fields.generation[name] === typed[name] ? gradio.unchanged : fields.generation[name],
-  );
 }

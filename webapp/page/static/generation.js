@@ -1,8 +1,7 @@
 // The user's own generation settings, which follow the operator's defaults wherever they have not been changed.
 import { showProblem } from "./conversation.js";
-import { $, debounce, make, on } from "./dom.js";
-import { withFields } from "./draft.js";
-import { options, words } from "./options.js";
+import { $, debounce, make, on, signal } from "./dom.js";
+import { gradio, options, words } from "./options.js";
 import "./panel.js";
 import { request, Unreachable } from "./server.js";
 import { addTools } from "./tools.js";
@@ -14,9 +13,27 @@ let settled = {}; // what each control held when it was last left, to which a re
 let defaults = null; // the operator's, as the controls hold them
 let saving = Promise.resolve(); // changes are saved one after another, so that the last one stands
 const refusals = new Map(); // why the server did not take each setting's latest value
+const waitingForControls = [];
+
+/** Runs `change` on the values of the controls, which Gradio owns, and gives its result. */
+function withControls(/** @type {(generation: Generation) => any} */ change) {
+  return new Promise((resolve) => {
+    waitingForControls.push((generation) => resolve(change(generation)));
+    signal("fields");
+  });
+}
+
+/** Gradio calls it with its controls' values, and puts back what it returns. */
+export function changeControls(...values) {
+  const generation = named(values);
+  for (const change of waitingForControls.splice(0)) change(generation);
+  return options.generation.map((name, at) => (generation[name] === values[at] ? gradio.unchanged : generation[name]));
+}
+
+const named = (values) => Object.fromEntries(options.generation.map((name, number) => [name, values[number]]));
 
 export function generationFilled(...values) {
-  preferences = Object.fromEntries(options.generation.map((name, number) => [name, values[number]]));
+  preferences = named(values);
   settled = { ...preferences };
 }
 
@@ -64,9 +81,9 @@ function drawRefusals() {
 /** A control that has been left shows the value that is in force. */
 async function settle(/** @type {string} */ name) {
   if ($(`#own-${name} :focus`)) return;
-  if (refusals.has(name)) await withFields(({ generation }) => (generation[name] = preferences[name] = settled[name]));
+  if (refusals.has(name)) await withControls((generation) => (generation[name] = preferences[name] = settled[name]));
   else if (preferences[name] !== null) settled[name] = preferences[name];
-  else await withFields(({ generation }) => (generation[name] = automatic()[name]));
+  else await withControls((generation) => (generation[name] = automatic()[name]));
 }
 
 const automatic = () => JSON.parse($("[data-automatic]").dataset.automatic);
@@ -79,18 +96,18 @@ on("focusout", "[id^=own-]", (control) => {
 function resetGeneration() {
   refusals.clear();
   drawRefusals();
-  withFields(({ generation }) => {
+  withControls((generation) => {
     for (const name of options.generation) generation[name] = defaults[name];
   });
 }
 addTools({ resetGeneration });
 
-/** A control that holds the old default takes the new one. @param {Fields["generation"]} latest */
+/** A control that holds the old default takes the new one. @param {Generation} latest */
 export function followDefaults(latest) {
   const differs = (name) => latest[name] !== defaults[name];
   if (!defaults || !preferences) defaults = latest;
   if (!options.generation.some(differs)) return;
-  withFields(({ generation }) => {
+  withControls((generation) => {
     for (const name of options.generation.filter(differs))
       if (generation[name] === defaults[name]) generation[name] = preferences[name] = settled[name] = latest[name];
     defaults = latest;
@@ -99,12 +116,15 @@ export function followDefaults(latest) {
 
 /**
  * Only what departs from the defaults is sent, so the rest follows them even before this tab has heard of a change.
- * @param {Fields["generation"]} generation
+ * @param {Generation} generation
  */
-export function ownSettings(generation) {
+function ownSettings(generation) {
   const own = Object.entries(generation).filter(([name, value]) => value !== defaults?.[name]);
   return preferences && Object.fromEntries(own);
 }
+
+/** The user's own settings as the controls hold them now. */
+export const settingsTyped = () => withControls(ownSettings);
 
 /** The user's own settings as they were last changed, for the moments when there is no time to ask Gradio. */
 export const settingsInForce = () => preferences && ownSettings(preferences);

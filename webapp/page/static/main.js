@@ -9,8 +9,7 @@ import "./search.js";
 import { startFollowing } from "./scroll.js";
 
 export { signalWhenSettled } from "./dom.js";
-export { changeFields } from "./draft.js";
-export { generationFilled, prefer } from "./generation.js";
+export { changeControls, generationFilled, prefer } from "./generation.js";
 export { attachRecording } from "./uploads.js";
 
 function start() {

@@ -1,7 +1,7 @@
 // The dialog that picks files and folders under --media-dir. A long folder is drawn as it is scrolled.
 import { $, make, parse, sayInDialog } from "./dom.js";
-import { joined, withFields } from "./draft.js";
-import { gradio, markup, phrase, words } from "./options.js";
+import { box, textField, write } from "./draft.js";
+import { markup, phrase, words } from "./options.js";
 import { request } from "./server.js";
 import { addTools } from "./tools.js";
 
@@ -57,15 +57,15 @@ function drawMoreItems() {
 
 // With Shift, a click takes everything from the click before it.
 function itemRow(item, number) {
-  const box = make("input", { type: "checkbox", item, ariaLabel: item.name, checked: picker.picked.has(item) });
-  box.onclick = ({ shiftKey }) => {
+  const tick = make("input", { type: "checkbox", item, ariaLabel: item.name, checked: picker.picked.has(item) });
+  tick.onclick = ({ shiftKey }) => {
     const from = shiftKey && picker.lastClicked >= 0 ? picker.lastClicked : number;
-    pick(picker.matching.slice(Math.min(from, number), Math.max(from, number) + 1), box.checked);
+    pick(picker.matching.slice(Math.min(from, number), Math.max(from, number) + 1), tick.checked);
     picker.lastClicked = number;
   };
   const named = [parse(markup[`${item.kind}Icon`]), make("span", {}, item.name, item.kind === "folder" ? "/" : "")];
-  if (item.kind === "folder") return make("li", {}, box, folderButton(item.url, ...named));
-  return make("li", {}, make("label", {}, box, ...named, make("small", {}, item.size)));
+  if (item.kind === "folder") return make("li", {}, tick, folderButton(item.url, ...named));
+  return make("li", {}, make("label", {}, tick, ...named, make("small", {}, item.size)));
 }
 
 function pick(items, isPicked) {
@@ -79,7 +79,7 @@ export const pickedToScan = () =>
 
 function drawPicked() {
   const { picked, matching } = picker;
-  for (const box of inPicker("ul").querySelectorAll("input")) box.checked = picked.has(box.item);
+  for (const tick of inPicker("ul").querySelectorAll("input")) tick.checked = picked.has(tick.item);
   inPicker("[name=all]").checked = matching.length > 0 && matching.every((item) => picked.has(item));
   inPicker(".count").textContent = picked.size ? phrase("selected", { count: picked.size }) : "";
   inPicker("[data-tool=attachPicked]").disabled = !picked.size || pickedItems().some(({ kind }) => kind === "folder");
@@ -92,8 +92,8 @@ async function attachPicked() {
   try {
     const { files } = await request("pick", { files: pickedItems().map(({ url, name }) => ({ url, name })) });
     $("#picker").close();
-    await withFields((fields) => (fields.box = joined(fields.box, { files })));
-    $(gradio.text).focus();
+    write({ files: [...box.files, ...files] });
+    textField().focus();
   } catch (error) {
     sayInDialog($("#picker"), error.message);
   }

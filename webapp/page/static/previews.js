@@ -9,7 +9,7 @@ const TYPING_MS = 250;
 const RETRY_MS = 3000;
 
 /**
- * @typedef {{html: string, selection: FileSelection, problem: string}} Preview
+ * @typedef {{html: string, selection: FileSelection, problem: string, isStill: boolean}} Preview
  * @typedef {{files: Preview[], chips: string, rangeIsForOthers?: boolean, problem?: string}} Previews
  */
 

@@ -3,14 +3,16 @@ import { begin } from "./attempts.js";
 import { openClockDialog } from "./clock.js";
 import { showProblem } from "./conversation.js";
 import { $, $$, on, parse, save, sayInDialog } from "./dom.js";
-import { forServer, takeOut, withFields } from "./draft.js";
-import { ownSettings } from "./generation.js";
+import { forServer, read, takeOut } from "./draft.js";
+import { settingsTyped } from "./generation.js";
 import { markup, options, phrase, words } from "./options.js";
 import { openPicker, pickedToScan } from "./picker.js";
+import { previews } from "./previews.js";
 import { scroll } from "./scroll.js";
 import { fetchOrExplain, lookAgain, request, tab } from "./server.js";
 import { scanViews } from "./timeline.js";
 import { act, addTools } from "./tools.js";
+import { uploadsDone } from "./uploads.js";
 import { showConversation } from "./viewer.js";
 
 const NAMES_SHOWN = 3;
@@ -52,7 +54,7 @@ async function startScan(dialog, fields, typed) {
   button.disabled = true;
   dialog.querySelector(".outcome").innerHTML = markup.decoding;
   try {
-    const begun = await begin("scan", fields, await withFields(({ generation }) => ownSettings(generation)), typed);
+    const begun = await begin("scan", fields, await settingsTyped(), typed);
     takeOut(typed);
     if (tab.shown === begunIn) tab.shown.conversation = begun.conversation;
     showConversation();
@@ -69,9 +71,11 @@ const scanAttached = ({ dataset }) => openScanDialog([dataset.name], { target: d
 
 /** The videos in the box, or else the latest in the conversation, or else whatever is picked on the server. */
 async function scanWhatIsThere() {
-  const { box, range } = await withFields((fields) => fields);
-  const isStill = (file) => /^image\/(?!gif)|pdf$/.test(file.mime_type) || typeof file.selection?.time === "number";
-  const [files, latest] = [box.files.filter((file) => !isStill(file)), $$("[data-tool=scanAttached]").at(-1)];
+  await uploadsDone();
+  const { files: held, range } = read();
+  const known = await previews();
+  const files = held.filter((_, number) => !known.files[number]?.isStill);
+  const latest = $$("[data-tool=scanAttached]").at(-1);
   const names = files.map((file) => file.orig_name);
   if (files.length) openScanDialog(names, { files: files.map(forServer) }, range, { files, range });
   else if (latest) scanAttached(latest);

@@ -16,7 +16,6 @@ interface FileSelection {
 interface BoxFile {
   path: string;
   orig_name: string;
-  mime_type?: string;
   /** It tells the file from others in the box, whatever is chosen of it. */
   key?: string;
   selection?: FileSelection;
@@ -49,11 +48,8 @@ interface Edit {
   aside: Draft;
 }
 
-interface Fields {
-  box: Draft;
-  range: RangeFields;
-  generation: Record<string, unknown>;
-}
+/** The generation settings by name, as their controls hold them. */
+type Generation = Record<string, unknown>;
 
 /** A part of a scan's timeline, in seconds. */
 interface Segment {
@@ -76,19 +72,14 @@ interface Options {
   root: string;
   language: string;
   /** What the scripts need to know of Gradio, from gradio_internals.py. */
-  gradio: Record<"toggle" | "openToggle" | "text" | "upload", string> & {
+  gradio: Record<"toggle" | "openToggle" | "upload", string> & {
     unchanged: object;
   };
   /** The names of the generation settings, in the order of their controls. */
   generation: string[];
   sidebars: Record<string, string>;
-  markup: Record<
-    "decoding" | "saving" | "reasoning" | "findings" | "lane" | "result" | "unreadPreview" | "uploading" | "activity",
-    string
-  >;
+  markup: Record<string, string>;
   words: Record<string, string>;
-  /** The seconds that a clip has before and after its match. */
-  clipPad: number;
   maxUpload: number;
 }
 

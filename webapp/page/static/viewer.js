@@ -1,8 +1,8 @@
 // The viewer: a picture, a page or a video's frame at full size, in which to choose a part to ask about, scan or save.
 // While a video is paused, the picture is the server's own frame. So it is just what the model would get, in any codec.
 import { $, $$, make, on, parse, save, sayInDialog } from "./dom.js";
-import { box, forServer } from "./draft.js";
-import { gradio, markup, options } from "./options.js";
+import { box, forServer, textField } from "./draft.js";
+import { markup, options } from "./options.js";
 import { addressOf, pauseAllBut, Player, playerOf } from "./player.js";
 import { addParts, changeFiles } from "./previews.js";
 import { openScanDialog } from "./scan.js";
@@ -71,7 +71,7 @@ export async function askAboutPart(file, range = {}, inBox = null) {
   if (number < 0) await addParts([part]);
   else await changeFiles((files) => files.with(number, part));
   showConversation();
-  $(gradio.text).focus();
+  textField().focus();
 }
 
 /** A file as `about` gives it, with another selection. Its clock stays. @param {DraftFile} file @returns {DraftFile} */
