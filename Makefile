@@ -39,9 +39,10 @@ lint: .venv/installed-dev node_modules/installed
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/installed  ## write docs/flags.md from the flags, and the Python API's stub from the models
+docs: .venv/installed  ## write docs/flags.md from the flags, the Python API's stub, and the listed models' measurements
 	$(BIN)/python -m cli.reference > docs/flags.md
 	$(BIN)/python -m scripts.stub > shardchat/_types.pyi
+	$(BIN)/python -m scripts.measure_listed
 
 locale: .venv/installed  ## collect new labels, notes and errors into webapp/http/locale/zh.po
 	$(BIN)/python -m scripts.translations

@@ -1,6 +1,7 @@
 """How far quantization moves SmolLM2-135M's real weights from float32: the mean KL divergence of the next token."""
 
 import argparse
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 import transformers
 
 from benchmarks.result import Result
-from models.checkpoints.formats import INT8_ROWS
+from models.checkpoints.formats import INT4_GROUPS, INT8_ROWS
 from models.engine.loading import packing
+from models.engine.loading.rounding import rounded
 from models.engine.packed import PackedLinear
 from models.families.base import ModelInput
 from models.families.weights import SavedMatrix
@@ -28,14 +30,18 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     exact = stock(ids).logits[0].log_softmax(1)
 
+    def between(other: torch.Tensor) -> float:
+        return float((exact.exp() * (exact - other)).sum(1).mean())
+
     def divergence(engine: Any) -> float:
-        return float((exact.exp() * (exact - _logits(engine, ids).log_softmax(1))).sum(1).mean())
+        return between(_logits(engine, ids).log_softmax(1))
 
     Rig(folder / "rig", "24GiB").attach()
     found = {}
     for dtype, quantize in (("bfloat16", "none"), ("bfloat16", "8bit"), ("float16", "8bit"), ("bfloat16", "4bit")):
         with running(SMOLLM, dtype=dtype, quantize=quantize, graphs="off") as engine:
             found[dtype, quantize] = divergence(engine)
+    in_groups = _with_groups(stock, ids).log_softmax(1)
     head = {"lm_head.weight": SavedMatrix(tuple((weight := stock.lm_head.weight.data).shape), [], [weight])}
     engine.runner.model.lm_head = PackedLinear(weight.shape[1], len(weight), None)
     formats, devices = dict.fromkeys(head, INT8_ROWS), dict.fromkeys(head, engine.runner.head)
@@ -51,7 +57,22 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
             for (dtype, quantize), value in found.items()
         ),
         Result("KL divergence in 4 bits with an 8-bit head", found["bfloat16", "4bit"], divergence(engine), most=1.02),
+        Result(
+            "KL divergence in the experts' groups of 4 bits, against NF4",
+            found["bfloat16", "4bit"],
+            between(in_groups),
+            most=1,
+        ),
     ]
+
+
+def _with_groups(stock: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Gives the logits in bfloat16, with every layer's matrices rounded as a mixture's are."""
+    model = copy.deepcopy(stock).to(torch.bfloat16)
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(rounded(layer.weight, INT4_GROUPS).unpack(torch.bfloat16))
+    return model(ids).logits[0].float()
 
 
 def _logits(engine: Any, ids: torch.Tensor) -> torch.Tensor:

@@ -64,6 +64,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         "a W4A16 checkpoint": (_w4a16, "none", dense, 12, 0.45),
         "experts": (_mixture, "none", mixture, 22, 1.3),
         "experts in 8 bits": (_mixture, "8bit", mixture, 22, 0.8),
+        "experts in 4 bits": (_mixture, "4bit", mixture, 12, 0.35),
     }
     results = []
     for name, (build, quantize, weights, most_kernels, most_bytes) in cases.items():

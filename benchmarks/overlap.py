@@ -33,12 +33,12 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     with running(model) as engine:
         for name, (question, _) in cases.items():
             start = clock(machine)
-            shown[name], ours[name] = engine.ask(question, tokens=1).media, _overlap(machine, start)
+            shown[name], ours[name] = engine.ask(question, tokens=1).media, overlap_since(machine, start)
     machine = Rig(folder / "rig", "4x24GiB", triton=True).attach()
     with running(model, quantize="8bit", max_batch=1, graphs="off") as engine:
         start, (question, least) = clock(machine), cases["an 8,000-token prompt"]
         engine.ask(question, tokens=1)
-        in_8_bits = Result("Overlap, simulated, that prompt in 8 bits", 1, _overlap(machine, start), least=least)
+        in_8_bits = Result("Overlap, simulated, that prompt in 8 bits", 1, overlap_since(machine, start), least=least)
 
     processor = transformers.AutoProcessor.from_pretrained(model)
     spread = transformers.AutoModelForImageTextToText.from_pretrained(model, device_map="auto", use_kernels=False)
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     for name, (question, least) in cases.items():
         inputs, start = stock.template_inputs(spread, processor, [question], shown[name]), clock(machine)
         spread.generate(**inputs.to(spread.device), max_new_tokens=1, do_sample=False)
-        results.append(Result(f"Overlap, simulated, {name}", _overlap(machine, start), ours[name], least=least))
+        results.append(Result(f"Overlap, simulated, {name}", overlap_since(machine, start), ours[name], least=least))
     return [*results, in_8_bits, *deep(folder)]
 
 
@@ -69,7 +69,7 @@ def _deep_overlap(model: Path, cards: int, variables: dict[str, str]) -> float:
             engine.engine.shape = replace(engine.engine.shape, chunk=DEEP_CHUNK)
             start = clock(machine)
             engine.ask(user("7" * (DEEP_CHUNKS * DEEP_CHUNK - 40)), tokens=1)
-            return _overlap(machine, start)
+            return overlap_since(machine, start)
 
 
 def clock(machine: Any) -> tuple[float, float]:
@@ -79,6 +79,6 @@ def clock(machine: Any) -> tuple[float, float]:
     return sum(card.work_seconds for card in machine.cards), machine.report()["elapsed_seconds"]
 
 
-def _overlap(machine: Any, since: tuple[float, float]) -> float:
+def overlap_since(machine: Any, since: tuple[float, float]) -> float:
     work, elapsed = clock(machine)
     return (work - since[0]) / (elapsed - since[1])

@@ -17,7 +17,7 @@ from models.errors import UserError
 from models.media.footage.time_range import Bound, TimeRange, read_bound
 from models.notes import flag
 from models.selection import Crop, Selection
-from models.settings import Options, Serving, Settings, layered, with_device_map
+from models.settings import Options, Scenario, Serving, Settings, layered, with_device_map
 from models.structured.schema import read_schema
 from models.utils.cache import Cache
 from models.utils.pages import parse_pages
@@ -138,7 +138,9 @@ def build_parser() -> Parser:
         metavar="LIST",
         help="Plan for cards by name, 2x3090,3060, or by what is free on each and its GB/s: 23GiB@936,2x8GiB.",
     )
-    _add_switch(sub["plan"], "--suggest", "List the best of the listed models that fit.")
+    for name, field in Scenario.model_fields.items():
+        sub["plan"].add_argument(flag(name), metavar=field.title, help=describe(name, field))
+    _add_switch(sub["plan"], "--suggest", "Name the best listed models for the cards, each with its command.")
     sub["doctor"].add_argument(
         "--report", metavar="FILE", help="Also measure the model, and write a report in Markdown."
     )

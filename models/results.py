@@ -218,10 +218,11 @@ class PlanSummary(Result):
     graphs: bool | None = optional()  # whether CUDA graphs are planned for
     kernels: bool | None = optional()  # whether the Triton kernels are
     tokens_per_second: float | None  # an estimate for one user, if the cards' speeds are known
+    first_token_seconds: float | None  # likewise, for a question about the video that `video` describes
     notes: list[Note]
     device_map: dict[str, int | Literal["cpu"]] | None = optional()  # as `from_pretrained` takes it
     cards: list[ShareSummary]
-    host: ShareSummary | None  # for whatever runs on the CPU
+    host: ShareSummary | None  # for whatever runs on the CPU, and for offloaded experts
     vision_copies: list[dict[str, Any]]
     drafter: "PlanSummary | None" = optional()  # if `draft` names a smaller model
     tensor_parallel: int | None = optional()  # this and the rest are for vLLM
@@ -235,12 +236,19 @@ class Suggestion(Result):
     """A listed model that fits, as in `plan --suggest --json`."""
 
     model: str
+    best_at: list[Literal["quality", "speed", "length"]]  # empty for a further choice
+    command: str  # that serves it in this way
     parameters: int
     dtype: str
     quantize: str
+    offload: str
+    draft: str
     context: int
+    longest_context: int  # that would fit
     frames: int  # about how many frames of a long 720p video the context holds
     tokens_per_second: float | None  # an estimate for one user, if the cards' speeds are known
+    tokens_per_second_with_drafts: float | None  # if it has a draft head, by the gains that are published for those
+    first_token_seconds: float | None
 
     @property
     def precision(self) -> str:

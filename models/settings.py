@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from . import limits
 from .environment import read_variables
 from .errors import UserError
-from .notes import Note, Text, option_name
+from .notes import Note, Text, flag, option_name
 from .utils.cache import DAY, KEPT_SECONDS, Cache
 from .utils.units import GIB, LONGEST_TIME, MIB, parse_size, parse_time, ungroup
 
@@ -47,14 +47,16 @@ SWITCH = accepts(bool, _read_switch)
 Count = Annotated[int, BeforeValidator(lambda v: ungroup(v) if isinstance(v, str) else v), Field(le=2**64)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantize = Literal["none", "8bit", "4bit"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = typing.get_args(Effort)
 NO_LIMIT = 2**31 - 1  # as `max_new_tokens`: only the context ends the answer
 COSTLY = ("max_new_tokens", "max_frames", "fps", "max_pixels")  # the numbers that --lock-settings holds down
 CACHE = "cache"  # in the data folder
 COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's code run
 
 
-def option(default: Any, metavar: str, description: str, **bounds: Any) -> Any:
-    return Field(default, title=metavar, description=description, **bounds)
+def option(default: Any, metavar: str, description: str, **details: Any) -> Any:
+    return Field(default, title=metavar, description=description, **details)
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,6 +165,12 @@ class Generation(Options):
         "",
         "Whether the model reasons before it answers, if it can. A Thinking model does so in a chat by default.",
     )
+    reasoning_effort: Literal["auto", Effort] = option(
+        "auto",
+        "",
+        "How long a model that has levels, as Qwen3.8 does, reasons when it thinks. auto is the model's own level.",
+        exclude_if=lambda level: level == "auto",  # the keys of stored answers are made of the other options alone
+    )
     temperature: float = option(0.0, "T", "0 is greedy. A model that thinks has its own default.", ge=0, le=2)
     top_p: float = option(1.0, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
     top_k: int = option(50, "K", "Sample from the K likeliest tokens; 0 is all of them.", ge=0)
@@ -245,6 +253,9 @@ class Settings(Generation):
     )
     device_map: str | None = option(None, "FILE", "A map as JSON or a Python dict; implies --placement manual.")
     quantize: Literal["auto", Quantize] = option("auto", "", "auto is the least quantization that fits.")
+    offload: Literal["none", "experts"] = option(
+        "none", "", "experts keeps in host memory those of a mixture's experts that the cards cannot hold."
+    )
     dtype: Literal["auto", Dtype] = option("auto", "", "auto is bfloat16 where the hardware has it natively.")
     attention: Literal["auto", "flash", "sdpa"] = option("auto", "", "auto is flash-attn where it works, else SDPA.")
     context: Count | None = option(
@@ -356,6 +367,22 @@ class Settings(Generation):
         named = Path(self.vllm or "vllm").expanduser()
         return str(named / "bin/vllm" if self.vllm and named.is_dir() else named)
 
+    def as_flags(self, names: Iterable[str]) -> list[str]:
+        """Writes these settings as the words of a command line. A device map is taken to lie in device_map.json."""
+        words = []
+        for name in names:
+            value = getattr(self, name)
+            if Settings.model_fields[name].title == "SIZE" and value is not None:
+                value = f"{value >> 20}MiB" if value % MIB == 0 else f"{value}B"
+            text = "device_map.json" if name == "device_map" else "" if value is None else str(value)
+            if value is True:
+                words.append(flag(name))
+            elif text.startswith("-"):
+                words.append(f"{flag(name)}={text}")
+            else:
+                words += [flag(name), text]
+        return words
+
     def loads_like(self, other: "Settings") -> bool:
         """Whether going from one to the other needs no loading. The plan follows `max_pixels`."""
         free = set(Generation.model_fields) - {"max_pixels"}
@@ -367,6 +394,17 @@ class Settings(Generation):
 
 
 SET_AT_LOADING = Settings.model_fields.keys() - Generation.model_fields.keys()
+
+
+class Scenario(Options):
+    """What a plan assumes, besides the cards."""
+
+    host_memory: Size | None = option(
+        None, "SIZE", "With --cards: the host memory that is free. Default: this machine's."
+    )
+    video: Seconds = option(
+        240, "LENGTH", "The 1080p video for which the first token is estimated, such as 4:00.", gt=0
+    )
 
 
 class Serving(Options):

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .conversation import Request
+from .settings import EFFORTS, Effort
 
 # From the cards of Qwen3-VL and Qwen3.5, which warn that greedy reasoning goes in loops.
 QWEN_ADVICE = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "max_new_tokens": 32_768}
+QWEN_LEVELS: tuple[Effort, ...] = ("low", "medium", "xhigh")  # its template refuses any other
 Mode = Literal["never", "switch", "always"]
 
 
@@ -15,6 +17,7 @@ Mode = Literal["never", "switch", "always"]
 class Thinking:
     mode: Mode = "never"
     advice: dict[str, Any] = field(default_factory=QWEN_ADVICE.copy)
+    levels: tuple[Effort, ...] = ()  # of effort, that its chat template takes
 
     @classmethod
     def of(cls, mode: Mode, generation_config: Any) -> "Thinking":
@@ -29,7 +32,12 @@ class Thinking:
         name = name.rstrip("/").rpartition("/")[2].lower()
         if not re.search(r"qwen-?3", name) or "instruct" in name:
             return cls()
-        return cls("always" if "thinking" in name else "switch")
+        return cls("always" if "thinking" in name else "switch", levels=QWEN_LEVELS if "qwen3.8" in name else ())
+
+    def nearest(self, effort: Effort) -> Effort | None:
+        """Gives the lowest of its levels that is at least so high, or else its highest."""
+        enough = (level for level in self.levels if EFFORTS.index(level) >= EFFORTS.index(effort))
+        return next(enough, self.levels[-1] if self.levels else None)
 
     def happens_for(self, request: Request) -> bool:
         is_wanted = self.mode == "always" or (self.mode == "switch" and request.generation.thinking == "on")
@@ -43,3 +51,11 @@ class Thinking:
         if not may_lengthen:
             unset.pop("max_new_tokens", None)
         return replace(request, generation=request.generation.replace(**unset))
+
+
+def levels_in(template: str) -> tuple[Effort, ...]:
+    """Finds the levels of effort that a chat template names. One that only passes the word on takes the usual three."""
+    if "reasoning_effort" not in template:
+        return ()
+    named = tuple(level for level in EFFORTS if re.search(f"[\"']{level}[\"']", template))
+    return named if len(named) > 1 else ("low", "medium", "high")

@@ -8,6 +8,7 @@ Each runs in float32 on two simulated cards with broken peer copies. The exit st
 import argparse
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from tests.support.harness import running, said, user
 from tests.support.miniatures import miniature
 from tests.support.stock_chat import stock_answer
 
-TOKENS, SIZE = 4, (112, 84)
+TOKENS, SIZE, CHUNK = 4, (112, 84), 100
 
 
 def compare(kind: str, root: Path) -> tuple[str, str]:
@@ -50,7 +51,8 @@ def compare(kind: str, root: Path) -> tuple[str, str]:
     try:
         with running(folder) as model:
             probes = machine.peer_copies
-            agrees(question, said(agrees(question)), user("And then?"))
+            model.plan.shape = replace(model.plan.shape, chunk=min(model.plan.shape.chunk, CHUNK))
+            reused = agrees(question, said(agrees(question)), user("And then?")).cached_tokens
             if model.engine.family.takes_video:
                 seen = "with video"
                 agrees(user(root / "clip.mp4", "Describe the video."))
@@ -61,7 +63,9 @@ def compare(kind: str, root: Path) -> tuple[str, str]:
         return "refused", f"{seen} {refusal}"
     except Exception as error:
         return "DIFFERS", f"{seen} {gist(error)}"
-    return "matches", seen
+    if not model.engine.family.chunked:
+        return "matches, read whole", f"{seen} {''.join(note for note in model.plan.notes if note.code == 'no_chunks')}"
+    return "matches in chunks and from the cache" if reused else "matches in chunks", seen
 
 
 def main() -> int:

@@ -29,7 +29,7 @@ from .models.errors import UserError, printable
 from .models.hardware import gpus
 from .models.hardware.cards import Card
 from .models.serving.manager import MakeBackend, Manager, make_backend
-from .models.settings import Serving, Settings, StrPath
+from .models.settings import Scenario, Serving, Settings, StrPath
 from .models.tasks.batch.results import BatchOptions
 from .models.tasks.options import pop_form, pop_selection
 from .models.tasks.scan.timeline import ScanOptions
@@ -38,31 +38,49 @@ from .models.tasks.sources import Sources
 from .models.utils import scratch
 
 
-def plan(model: StrPath | None = None, cards: str | None = None, **options: Unpack[Options]) -> Plan:
-    """Work out where a model would go, from its config alone. The first call imports torch.
+def plan(
+    model: StrPath | None = None,
+    cards: str | None = None,
+    *,
+    host_memory: int | str | None = None,
+    video: float | str | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Work out where a model would go, from its config alone. For a model that is not listed, that imports torch.
 
     Args:
         model: A hub id or a folder. The default is the one that `load` would choose.
         cards: What is free on cards that you need not have, as in "24GiB,2x8GiB". The default is this machine's.
+        host_memory: The host memory that is free beside those cards, as in "64GiB".
+        video: The length of the 1080p video for which the first token is estimated. The default is "4:00".
         options: Any flag of `shardchat plan`, such as `quantize="8bit"`.
 
     A model that does not fit is no error: `fits` is then false, and the first note says what would fit.
     """
     settings, _ = read_options(model, options)
-    found = _cards(settings, cards)
-    from .models.planning import make_plan
+    from .models.planning import preview
 
-    _, made = make_plan(settings, found)
+    made = preview(settings, _cards(settings, cards), _scenario(host_memory=host_memory, video=video))
     return release(Plan, made.summary().to_json())
 
 
-def suggest(cards: str | None = None, **options: Unpack[Options]) -> list[Suggestion]:
+def suggest(
+    cards: str | None = None,
+    *,
+    host_memory: int | str | None = None,
+    video: float | str | None = None,
+    **options: Unpack[Options],
+) -> list[Suggestion]:
     """List the best of the listed models that fit, the best first. The arguments are as for `plan`."""
     settings, _ = read_options(None, options)
-    found = _cards(settings, cards)
     from .models import suggestions
 
-    return [release(Suggestion, one.to_json()) for one in suggestions.suggest(settings, found).suggestions]
+    found = suggestions.suggest(settings, _cards(settings, cards), _scenario(host_memory=host_memory, video=video))
+    return [release(Suggestion, one.to_json()) for one in found.suggestions]
+
+
+def _scenario(**given: object) -> Scenario:
+    return Scenario.parse(Scenario.from_environment() | with_values(given))
 
 
 def _cards(settings: Settings, cards: str | None) -> list[Card]:

@@ -38,6 +38,7 @@ class Backend(ABC):
         self.plan: Plan | None = None
         self.usage: list[Usage] = []
         self.speeds: deque[float] = deque(maxlen=9)  # the tokens a second of the latest answers
+        self.video_wait: tuple[float, int] | None = None  # the latest first token about an unread video, and its frames
         self.failure = ""  # why it is beyond use, once it is
 
     @property

@@ -32,6 +32,7 @@ class Exchange:
         self.server, self.dialect, self.name, self.model = server, server.dialect, name, model
         self.request, self.reply = request, reply
         self.extras: dict[str, Any] = {}  # fields that the backend adds to the request
+        self._levels = thinking
         self._thinks_unasked = thinking.mode == "always" and request.forbids_thinking and not request.prefix
 
     async def open(self, messages: list[Any]) -> Any:
@@ -93,6 +94,8 @@ class Exchange:
         switch: dict[str, Any] = {SWITCH: {"enable_thinking": thinks}}
         if self.dialect.takes_effort:  # such a server thinks by default, and refuses any effort to a model that cannot
             switch = {} if thinks else {"reasoning_effort": "none"}
+        if thinks and (effort := request.generation.reasoning_effort) != "auto":
+            switch["reasoning_effort"] = effort if self.server.is_shardchat else self._levels.nearest(effort) or effort
         if self.dialect is not dialects.UNKNOWN or request.generation.is_given("thinking"):
             try:
                 return await self._within_context(messages, request, switch)

@@ -8,6 +8,7 @@ from ..checkpoints.fingerprint import files_fingerprint
 from ..conversation import Progress
 from ..hardware import gpus
 from ..hardware.cards import Card
+from ..planning import make_plan, preview
 from ..settings import Settings
 
 
@@ -16,9 +17,7 @@ def fetch_model(
 ) -> None:
     """Returns once all the model's files are on this machine, or raises UserError."""
     if not (model := settings.model):
-        from ..planning import make_plan  # imports torch
-
-        model = make_plan(settings, cards(settings))[1].model
+        model = preview(settings, cards(settings)).model
     checkpoint = Checkpoint.find(model, settings.revision, settings.base_model, settings.model_dir)
     named = settings.language_model
     language_model = Checkpoint.find(named, model_dir=settings.model_dir) if named else None
@@ -31,8 +30,6 @@ def fetch_model(
 
 def planned_fingerprint(settings: Settings) -> str:
     """The fingerprint that a model on this machine would have now, found without loading anything."""
-    from ..planning import make_plan
-
     family, plan = make_plan(settings, gpus.survey(settings), to_load=True)
     plan.files = files_fingerprint(family.checkpoint, family.language_model)
     return plan.fingerprint if plan.fits else ""

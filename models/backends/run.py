@@ -2,11 +2,12 @@
 
 import datetime
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from .. import __version__
-from ..conversation import Event, Request
+from ..conversation import Delta, Event, Request
 from ..results import Reply, Run
 from ..settings import Generation
 from .base import Backend, Sink
@@ -26,8 +27,22 @@ def recording(backend: Backend, may_lengthen: bool = True) -> Callable[[Request,
         run = describe(backend, request.generation) | {"system": first.text if first.role == "system" else ""}
         fingerprint = backend.fingerprint
 
+        asked_at = time.monotonic()
+        first_text_at = 0.0
+
         def put(event: Event) -> None:
+            nonlocal first_text_at
+            if isinstance(event, Delta):
+                first_text_at = first_text_at or time.monotonic()
             if isinstance(event, Reply):
+                frames = sum(len(shown.timestamps) for shown in event.media)
+                if (
+                    first_text_at
+                    and frames > 1
+                    and 2 * event.cached_tokens < event.prompt_tokens
+                    and not request.low_priority
+                ):
+                    backend.video_wait = first_text_at - asked_at, frames
                 event.run = Run(run | event.run)  # another ShardChat knows better what it ran
                 event.fingerprint = event.fingerprint or fingerprint
                 if event.tokens_per_second:

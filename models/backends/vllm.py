@@ -120,7 +120,8 @@ class VllmBackend(RemoteBackend):
         self.plan, self.notes, self._ready = plan, plan.notes, True
         self.takes_tools = bool(re.search("--tool.call.parser", " ".join(plan.arguments(port))))
         self.server.forces_calls = self.takes_tools
-        self.format = EstimatedFormat(plan.shape.context, family.sees, family.name, dialects.VLLM)
+        sees = "everything" if family.sees == "all at once" else family.sees
+        self.format = EstimatedFormat(plan.shape.context, sees, family.name, dialects.VLLM)
         self.spawn(self.watch())
 
     def _report_unless_closed(self, report: Callable[[Progress], None], progress: Progress) -> None:

@@ -19,6 +19,11 @@ COMPRESSED_FORMATS = (
 PACKED_SUFFIXES = (".weight.absmax", ".SCB", ".qweight")  # of a tensor that only a quantized layer has
 ITEM_SIZES = {"int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SMALLEST_GROUP = 8
+ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
+
+
+def aligned(size: int) -> int:
+    return math.ceil(size / ALLOCATION) * ALLOCATION
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Format:
     kind: Kind
     group: int = 0  # the columns of a block, or 0 for whole rows
     block_rows: int = 1
-    scale_dtype: str = "float32"
+    scale_dtype: str = "float32"  # or the type of a plain matrix
     has_zeros: bool = False
     is_reordered: bool = False  # its columns are sorted by group, so the inputs must be sorted alike
 
@@ -47,6 +52,8 @@ class Format:
 
     def tensors(self, rows: int, columns: int) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and the type of each tensor of a matrix."""
+        if self.kind == "plain":
+            return {"values": ((rows, columns), self.scale_dtype)}
         grid = (rows // self.block_rows, math.ceil(columns / (self.group or columns)))
         width = math.ceil(columns / 2) if self.kind == "int4" else columns
         return {
@@ -61,6 +68,8 @@ class Format:
 
 
 PLAIN, INT8_ROWS = Format("plain"), Format("int8")
+# What --quantize 4bit makes of a mixture of experts. docs/benchmarks.md compares it with other groups.
+INT4_GROUPS = Format("int4", 32, scale_dtype="float16", has_zeros=True)
 
 
 def method_of(config: dict[str, Any]) -> str:

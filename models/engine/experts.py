@@ -9,11 +9,14 @@ from transformers.integrations.moe import batched_mm_experts_forward, grouped_mm
 
 from ..families.experts import MixtureOfExperts
 from .attention import is_decoding
+from .offloading import OffloadedExperts
 from .packed import PackedExperts
 
 
 def experts_in(model: Any) -> list[Any]:
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+    """Lists the modules of experts that lie where their layers do."""
+    found = (module for name, module in model.named_modules() if name.endswith(".experts"))
+    return [module for module in found if not isinstance(module, OffloadedExperts)]
 
 
 def install(family: MixtureOfExperts, model: Any, dtype: torch.dtype) -> None:

@@ -1,8 +1,9 @@
 """The decode step as CUDA graphs, captured from the untouched model.
 
 A graph cannot span cards, and fixes every length. So the step is captured piecewise: a graph ends wherever the
-data changes cards, and wherever a sequence's cache is used other than by a kernel. Those parts run eagerly
-between the replays. A batch is padded to the next captured size, and all the graphs of a card share one memory pool.
+data changes cards, and wherever a sequence's cache is used other than by a kernel, and at offloaded
+experts. Those parts run eagerly between the replays. A batch is padded to the next captured size, and all the graphs of
+a card share one memory pool.
 
 Groups of requests that overlap across the cards replay the same graphs. That is safe because a card runs its pieces in
 the order of their steps, and does not begin one until the output of the one before has been copied away.
@@ -73,7 +74,7 @@ class DecodeGraphs:
         self.verifying_steps: dict[int, CapturedStep] = {}
 
     def capture(self, size: int, forward: Forward, batched: "BatchedAttention | None") -> None:
-        self.transfers.recorder = capture = _Capture(self, size, batched)
+        self.transfers.recorder = capture = Capture(self, size, batched)
         try:
             capture.begin(self.inputs.device)
             capture.step.hidden = forward(self.inputs[:size], capture)
@@ -98,7 +99,7 @@ class DecodeGraphs:
         return step.hidden[:rows]
 
 
-class _Capture:
+class Capture:
     """Cuts one forward pass into pieces as it runs."""
 
     def __init__(self, graphs: DecodeGraphs, rows: int, batched: "BatchedAttention | None") -> None:
@@ -127,12 +128,12 @@ class _Capture:
             return self.batched.attention(module, query, key, value, scale)
         (rows, heads, _, size), buffers = query.shape, self.graphs.buffers[self.device]
         torch.cat([query, key, value], dim=1, out=buffers.inputs[:rows])
-        self._run_eagerly(functools.partial(buffers.attend, module, scale))
+        self.run_eagerly(functools.partial(buffers.attend, module, scale))
         return buffers.output[:rows].view(rows, 1, heads, size)
 
     def load_state(self, layer: int) -> State:
         buffers = self.graphs.states[self.device]
-        self._run_eagerly(lambda batch: batch.load_state(layer, out=buffers))
+        self.run_eagerly(lambda batch: batch.load_state(layer, out=buffers))
         return buffers[0][: self.rows], buffers[1][: self.rows]
 
     def store_state(self, layer: int, state: State) -> None:
@@ -140,9 +141,9 @@ class _Capture:
         buffers[1][: self.rows].copy_(state[1])
         if is_verifying():  # else the convolution's inputs were changed where they lie
             buffers[0][: self.rows].copy_(state[0])
-        self._run_eagerly(lambda batch: batch.store_state(layer, buffers))
+        self.run_eagerly(lambda batch: batch.store_state(layer, buffers))
 
-    def _run_eagerly(self, piece: Callable[[DecodeBatch], object]) -> None:
+    def run_eagerly(self, piece: Callable[[DecodeBatch], object]) -> None:
         self.end()
         self.step.pieces.append(piece)
         self.begin(self.device)

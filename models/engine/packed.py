@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..checkpoints.formats import INT8_ROWS, PLAIN, Format
+from ..checkpoints.formats import INT8_ROWS, PLAIN, Format, aligned
 
 SLICES = 16  # a matrix is unpacked in so many runs of rows, so that the float32 copies stay small
 MOST_ROWS_IN_INTEGERS = 64
@@ -33,6 +33,17 @@ class Matrix:
             for name, (shape, dtype) in format.tensors(rows, columns).items()
         }
         return cls(format, columns, **tensors)
+
+    @classmethod
+    def within(cls, memory: Tensor, format: Format, rows: int, columns: int) -> tuple["Matrix", Tensor]:
+        """Lays a matrix out at the start of some bytes, and gives the bytes that are left."""
+        tensors = {}
+        for (name, (shape, dtype)), size in zip(
+            format.tensors(rows, columns).items(), format.sizes(rows, columns), strict=True
+        ):
+            tensors[name] = memory[:size].view(getattr(torch, dtype)).view(shape)
+            memory = memory[aligned(size) :]
+        return cls(format, columns, **tensors), memory
 
     @classmethod
     def plain(cls, weight: Tensor) -> "Matrix":
@@ -75,7 +86,8 @@ class Matrix:
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         """The plain weights, with their columns in the stored order."""
-        assert self.scales is not None
+        if self.scales is None:
+            return self.values
         weights = torch.empty(self.rows, self.columns, dtype=dtype, device=self.values.device)
         if self.format == INT8_ROWS and weights.is_cuda:  # one kernel, which converts as it reads
             return torch.mul(self.values, self.scales, out=weights)

@@ -21,13 +21,14 @@ from ..media.loader import MediaLoader
 from ..notes import Note
 from ..placement.drafter import DraftedPlan
 from ..placement.plan import Plan
-from ..planning import find_drafter, make_plan
+from ..planning import find_drafter, make_plan, remarks
 from ..settings import Settings
 from . import kernels, memory
 from .drafts.model import SmallModel
 from .engine import Engine
 from .fluency import check_fluency
 from .generic.engine import GenericEngine
+from .generic.proof import prove
 from .generic.runner import GenericRunner
 from .kernels import KernelError, on_trial
 from .loading import loader
@@ -62,7 +63,7 @@ def _load_drafter(runner: ModelRunner, settings: Settings, cards: list[Card], re
     """A drafter that does not load costs only its drafts."""
     if not isinstance(plan := runner.plan, DraftedPlan):
         return None
-    family = find_drafter(settings, to_load=True)
+    family = find_drafter(settings, to_load=True).family
     try:
         drafter = _make_runner(family, plan.drafter, settings, cards, report)
     except (UserError, KernelError) as error:
@@ -92,9 +93,14 @@ def _make_runner(
         check_fluency(runner)  # on the plain path, to which the kernels are then held
         if plan.on_cpu and settings.kernels == "auto":
             _speed_up_cpu(loaded)
+        if plan.offloaded_bytes and settings.kernels == "auto" and family.layer_style:
+            _speed_up_offloaded(loaded)
         if has_kernels:
             _install_kernels(runner, report)
-        runner.prove() if isinstance(runner, GenericRunner) else warm_up(runner, report)
+        if isinstance(runner, GenericRunner):
+            prove(runner)
+        else:
+            warm_up(runner, report)
     except torch.OutOfMemoryError as error:
         raise memory.out_of_memory(error, devices) from None
     return runner
@@ -110,7 +116,7 @@ def _plan(settings: Settings, cards: list[Card], report: Report) -> tuple[Family
     if not plan.fits:
         raise UserError(plan.refusal)
     if isinstance(plan, DraftedPlan):  # its tokenizer is compared before any weights are downloaded
-        drafter = find_drafter(settings, to_load=True)
+        drafter = find_drafter(settings, to_load=True).family
         for one in (family, drafter):
             one.text_checkpoint.fetch_files(report)
         check_same_tokenizer(family, drafter)
@@ -134,6 +140,16 @@ def _speed_up_cpu(loaded: loader.Loaded) -> None:
     decoder = [find(name) for name in family.stacks]
     packable = [find(family.vision_blocks)] if family.batched and family.vision_blocks else []
     loaded.plan.notes += speed_up(towers, getattr(torch, loaded.plan.dtype), decoder, packable)
+
+
+def _speed_up_offloaded(loaded: loader.Loaded) -> None:
+    try:
+        with on_trial():
+            from .kernels.cpu.install import install_for_offloaded
+
+            install_for_offloaded(loaded)
+    except KernelError as error:
+        loaded.plan.notes.append(remarks.no_kernels(error.args[0], on_cpu=True))
 
 
 def _install_kernels(runner: ModelRunner | GenericRunner, report: Report) -> None:

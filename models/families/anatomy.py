@@ -14,9 +14,9 @@ from ..checkpoints.formats import config_for_layer
 from ..checkpoints.processor_files import template_of
 from ..errors import UserError, gist
 from ..media.fit.fitter import Sees
-from ..notes import Note, Text
-from ..placement.footprint import PartRole, Working
-from ..thinking import Thinking
+from ..notes import Text
+from ..placement.footprint import PartRole, VideoCost, Working
+from ..thinking import Mode, Thinking, levels_in
 from .adapted import match_adapter
 from .draft_head import DraftHead
 from .names import Names, is_within
@@ -56,6 +56,7 @@ class Anatomy:
     knows_qwen_tools: ClassVar[bool] = False  # it was trained on Qwen2.5's format, which its template leaves out
     pixels_per_token = 0  # where a picture's tokens follow its size
     least_picture = 0  # where they do not: how many it has
+    patches_per_token: float = 1  # that go through the tower's blocks
     feature_depth = 1  # the features of a token are this many embeddings wide
 
     def __init__(self, checkpoint: Checkpoint, language_model: Checkpoint | None = None) -> None:
@@ -86,12 +87,8 @@ class Anatomy:
         """How the model thinks, as far as that can be told without loading its template."""
         if not (template := self.published_template):
             return Thinking.by_name(self.name)
-        return Thinking("switch" if "enable_thinking" in template else "always" if "<think>" in template else "never")
-
-    @property
-    def notes(self) -> list[Note]:
-        """What the plan should say of this model."""
-        return []
+        mode: Mode = "switch" if "enable_thinking" in template else "always" if "<think>" in template else "never"
+        return Thinking(mode, levels=levels_in(template))
 
     @classmethod
     def accepts(cls, config: dict[str, Any]) -> bool:
@@ -238,6 +235,26 @@ class Anatomy:
         return LayerStyle() if self.batched and has_plain_silu else None
 
     @property
+    def chunked(self) -> bool:
+        """Whether a prompt goes through in chunks."""
+        return self.causal
+
+    @property
+    def shares_prefill(self) -> bool:
+        """An encoder would attend across prompts, and a dynamic rotary embedding would go by the longest of them."""
+        return self.causal and not self.uncapturable
+
+    @property
+    def most_drafted(self) -> int:
+        """The most drafted tokens that one step can verify. With them, a step's rows are a power of two."""
+        return 7 if self.batched and self.shares_prefill else 0
+
+    @property
+    def video_cost(self) -> VideoCost:
+        """By default a model is shown one frame, or none if it has no tower."""
+        return VideoCost(1, 1, self.least_picture, self.least_picture) if self.least_picture else VideoCost()
+
+    @property
     def heads(self) -> int:
         return int(self.text.num_attention_heads)
 
@@ -262,6 +279,18 @@ class Anatomy:
     def kv_per_token(self, layer: str) -> int:
         return 2 * self.kv_heads * self.head_size
 
+    def window_size(self, layer: str) -> int:
+        """The numbers that a layer with a sliding window keeps for each sequence."""
+        return 0
+
+    def attention_cost(self, layer: str) -> tuple[int, int]:
+        """A layer's operations for each key that a token attends to, and its window, or 0 if it has none."""
+        return 4 * self.heads * self.head_size if self.kv_per_token(layer) else 0, 0
+
+    def is_in_tower_blocks(self, part: str) -> bool:
+        """Whether every patch goes through a part of the vision side."""
+        return self.role(part) == "vision_block"
+
     def recurrent_state(self, layer: str, item: int) -> int:
         """The bytes that a layer keeps for each sequence, whatever its length."""
         return 0
@@ -280,6 +309,9 @@ class Anatomy:
     def sees_the_prompt(self, part: str) -> bool:
         """Whether a prompt's chunks go through this part, and not only an answer's tokens."""
         return True
+
+    def tower_working(self, item: int, fixed: int) -> Working:
+        return Working(fixed, per_picture_token=self.vision_bytes(item))
 
     def vision_bytes(self, item: int) -> int:
         """The vision side's working memory for each token that comes out of it."""

@@ -19,8 +19,9 @@ from ..errors import UserError, gist
 from ..media.fit.budget import Bounds
 from ..media.source import Media, View
 from ..notes import Note
+from ..settings import Effort
 from ..structured.qwen_tools import with_qwen_tools
-from ..thinking import Mode
+from ..thinking import Mode, Thinking, levels_in
 from .anatomy import Anatomy
 from .pretrained import load_whole
 from .templates import BREAK, SystemPlaces, ToolSupport, Turn, first_left_out, plain_json, system_places, turn
@@ -50,6 +51,7 @@ class Family(Anatomy):
     tokens_between_frames = 0.0  # about how many its markup adds for each frame of a video, as for their times
     tells_times = True
     thinking = False
+    effort: Effort | None = None  # among the template's levels
     closes_thinking = False  # where the template opens a think block whatever it is told
     prefix = ""  # how the answer begins
     tools: list[Turn] | None = None
@@ -104,6 +106,8 @@ class Family(Anatomy):
         """The family, with its chat template set as one request asks."""
         family = copy.copy(self)
         family.thinking = request.generation.thinking == "on" and not request.prefix
+        if family.thinking and (effort := request.generation.reasoning_effort) != "auto":
+            family.effort = Thinking(levels=levels_in(self.template_text)).nearest(effort)
         family.closes_thinking = request.forbids_thinking
         family.prefix = self.as_plain_text(request.prefix_words)
         if request.tools and self.tool_support.lists_tools:
@@ -153,17 +157,21 @@ class Family(Anatomy):
             return [Note("The answer's beginning was given, so the model did not think first.", "thinking_skipped")]
         if generation.thinking == "on" and self.thinking_mode == "never":
             return [Note("This model has no switch for thinking, so that setting does nothing.", "no_thinking_switch")]
+        if self.thinking and generation.reasoning_effort not in ("auto", self.effort):
+            if not self.effort:
+                return [
+                    Note("This model has no levels of effort, so it thinks as it always does.", "effort", "routine")
+                ]
+            return [
+                Note(
+                    "This model has no effort '{asked}', so it was given '{level}'.",
+                    "effort",
+                    "routine",
+                    asked=generation.reasoning_effort,
+                    level=self.effort,
+                )
+            ]
         return []
-
-    @property
-    def shares_prefill(self) -> bool:
-        """An encoder would attend across prompts, and a dynamic rotary embedding would go by the longest of them."""
-        return self.causal and not self.uncapturable
-
-    @property
-    def most_drafted(self) -> int:
-        """The most drafted tokens that one step can verify. With them, a step's rows are a power of two."""
-        return 7 if self.batched and self.shares_prefill else 0
 
     @property
     def frame_group(self) -> int:
@@ -222,7 +230,13 @@ class Family(Anatomy):
         return self.knows_qwen_tools and "tools" not in self.template_text
 
     def _render(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": self.thinking, "tools": tools}
+        options: dict[str, Any] = {
+            "add_generation_prompt": add_generation_prompt,
+            "enable_thinking": self.thinking,
+            "tools": tools,
+        }
+        if self.effort:
+            options["reasoning_effort"] = self.effort
         try:
             return str(self.processor.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, ValueError, TypeError) as error:

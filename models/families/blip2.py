@@ -27,6 +27,8 @@ class Blip2(Family):
         super().__init__(*checkpoints)
         self.decoder = "language_model.model.decoder" if self.text.model_type == "opt" else "language_model.model"
         self.least_picture = self.config.num_query_tokens
+        vision_config = self.config.vision_config
+        self.patches_per_token = (vision_config.image_size // vision_config.patch_size) ** 2 / self.least_picture
 
     def vision_bytes(self, item: int) -> int:
         vision_config, former = self.config.vision_config, self.config.qformer_config

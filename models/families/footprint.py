@@ -9,16 +9,26 @@ import torch
 from torch import nn
 
 from ..checkpoints.adapter import Lora
-from ..checkpoints.formats import COMPRESSED_METHODS, INT8_ROWS, method_of, weight_schemes
-from ..placement.footprint import SPANS, Cuts, Footprint, Part, PartRole, TokenCost, Working, most_splits
+from ..checkpoints.formats import ALLOCATION, COMPRESSED_METHODS, INT8_ROWS, aligned, method_of, weight_schemes
+from ..placement.footprint import (
+    SPANS,
+    Cuts,
+    Experts,
+    Footprint,
+    Part,
+    PartRole,
+    PromptCost,
+    TokenCost,
+    Working,
+    most_splits,
+)
 from ..settings import Dtype
 from .anatomy import Anatomy
 from .draft_head import BACKLOG
 from .generic_anatomy import EXPERTS_PER_TOKEN, first_of
 from .names import is_experts, is_within
-from .storage import Storage, has_experts, quantizations, storage_in_vllm, storage_of
+from .storage import Storage, has_experts, offloadable, quantizations, storage_in_vllm, storage_of
 
-ALLOCATION = 512  # PyTorch rounds every allocation on a card up to this
 PORTABLE_BYTES = 6.5  # what gptqmodel's PyTorch kernels take for each 4-bit weight of the matrix that they unpack
 AROUND_THE_LAYERS = 20  # the kernels of a token's embedding, rotary tables, last norm, head and sampler
 DRAFT_HEAD_KERNELS = 60  # for each drafted token, with its share of what is done once for a draft
@@ -30,16 +40,22 @@ def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False
     """`kernels` says whether the engine's Triton kernels will run."""
     storage = storage_in_vllm(family) if for_vllm else storage_of(family, "none", kernels)
     others = [] if for_vllm else quantizations(family, kernels)
+    weights = dict(family.skeleton.named_parameters())
     return Footprint(
         family.name,
         dtype,
         _parts(family, dtype, storage, kernels, for_vllm),
         width=family.text.hidden_size,
         limit=family.limit,
-        chunked=family.causal,
+        chunked=family.chunked,
         pixels_per_token=family.pixels_per_token,
         least_picture=family.least_picture,
         takes_video=family.sees == "everything",
+        video=family.video_cost,
+        parameters=sum(weight.numel() for weight in weights.values()),
+        active_parameters=sum(int(one.numel() * _share_used(family, name, one)) for name, one in weights.items()),
+        supports_flash=family.supports_flash,
+        unpacked=storage.unpacked,
         quantized={one: _parts(family, dtype, storage_of(family, one, kernels), kernels) for one in others},
         quantized_by=family.text_checkpoint.stored_as if storage.packing or storage.formats else "",
         packed_bits=max((4 if one.kind == "int4" else 8 for one in storage.formats.values()), default=0),
@@ -47,6 +63,7 @@ def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False
         uncapturable=family.uncapturable,
         has_experts=has_experts(family),
         batched=family.batched,
+        drafts=0 if for_vllm else family.most_drafted,
         draft_head=_draft_head(family, dtype) if family.has_draft_head and not for_vllm else None,
         renames=family.renames,
         cuts=_cuts(family) if "run" in family.vllm_can else None,
@@ -60,10 +77,13 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
     adapter, untied, is_fused = family.adapter, _untied(family), kernels and bool(family.layer_style)
     owners: dict[int, str] = {}
     parts: list[Part] = []
+    stacks = {} if for_vllm else offloadable(family, storage)
     for name, piece in sorted(_pieces(family, model, ""), key=lambda piece: family.rank(piece[0])):
         role = family.role(name)
         joined = 0  # the bytes of the mixer's input matrices, which a prompt unpacks as one
-        tensors, tied_to, unpacked, read = {}, family.together.get(name), 0, 0
+        tensors, tied_to, unpacked = {}, family.together.get(name), 0
+        reads: dict[str, TokenCost] = {}
+        operations = chosen_bytes = unpacking_moves = 0
         for full_name, tensor, module in _tensors(name, piece):
             if is_shared := owners.setdefault(id(tensor), name) != name:
                 tied_to = owners[id(tensor)]
@@ -75,30 +95,57 @@ def _parts(family: Anatomy, dtype: Dtype, storage: Storage, kernels: bool, for_v
                 tensors[full_name] = 0
             elif sizes:
                 lora = adapter.loras.get(full_name.removesuffix(".weight"))
-                tensors[full_name] = sum(map(_allocated, sizes + _lora_sizes(lora, item)))
+                tensors[full_name] = sum(map(aligned, sizes + _lora_sizes(lora, item)))
                 unpacked = max(unpacked, int(math.prod(tensor.shape[-2:]) * unpacking))
                 joined += tensor.numel() * item if family.layer_style and full_name.endswith(JOINED_INPUTS) else 0
             else:
                 count = adapter.replaced.get(full_name, tensor).numel()
-                tensors[full_name] = _allocated(count * _item_size(model, full_name, tensor, dtype))
+                tensors[full_name] = aligned(count * _item_size(model, full_name, tensor, dtype))
             stored = sum(sizes) or tensor.numel() * item
-            read += _bytes_for_a_token(family, full_name, tensor, stored, bool(sizes) and is_ours, item, kernels)
+            is_unpacked = bool(sizes) and is_ours and not kernels
+            reads[full_name] = _read_for_a_token(family, full_name, tensor, stored, item, is_unpacked, kernels)
+            share = _share_used(family, full_name, tensor)
+            operations += int(2 * tensor.numel() * share) if tensor.dim() > 1 else 0
+            chosen_bytes += int(stored * share) if full_name in stacks else 0
+            if sizes and not (kernels and is_experts(full_name, tensor)):
+                unpacking_moves += 2 * item * tensor.numel()
+        read = sum(reads.values(), TokenCost())
         if role == "layer":
             unpacked = max(unpacked, joined // 2)  # a layer counts two of them
-        if role == "head" and storage.packing and storage.formats:  # it is quantized in slices, and never unpacked
+        if role == "head" and storage.is_rounded:  # it is quantized in slices, and never unpacked
             unpacked //= 8
         working, captured = _working(family, role, name, item, unpacked), None
+        if for_vllm and not family.batched:  # it builds no masks, and takes a few pictures at a time
+            working = replace(working, per_context_pair=0, per_picture_token=working.per_picture_token // 2)
         if role == "layer" and kernels and family.batched:
             working = _with_kernels(family, working, piece, is_split=bool(unpacked) and is_ours)
             captured = replace(working, fixed=working.fixed - 2 * unpacked * is_ours)
             captured = replace(captured, per_state=0, per_decode_step=0) if is_fused else captured
         kv = family.kv_per_token(name) * item if role == "layer" else 0
         state = family.recurrent_state(name, item) if role == "layer" else 0
-        token = TokenCost(read, AROUND_THE_LAYERS) if role == "head" else TokenCost()
+        token = read + TokenCost(kernels=AROUND_THE_LAYERS) if role == "head" else TokenCost()
         if name.startswith(f"{family.stacks[-1]}."):  # an earlier stack is an encoder, which has no part in decoding
-            token = _layer_cost(piece, read, is_fused, bool(storage.packing.get("load_in_4bit")))
-        parts.append(Part(name, role, sum(tensors.values()), kv, working, tensors, tied_to, state, captured, token))
+            token = read + _layer_kernels(piece, is_fused, bool(storage.packing.get("load_in_4bit")))
+        weights = sum(tensors.values())
+        prompt = _prompt_cost(family, role, name, operations, weights + unpacking_moves)
+        experts = None
+        if own := [stack for stack in stacks if stack in tensors]:
+            experts = Experts(
+                sum(tensors[one] for one in own), sum((reads[one] for one in own), TokenCost()), chosen_bytes
+            )
+        window = (
+            family.window_size(name) * item * (2 if family.chunked and not for_vllm else 1) if role == "layer" else 0
+        )
+        part = Part(name, role, weights, kv, working, tensors, tied_to, state, captured, token, prompt, experts)
+        parts.append(replace(part, window=window))
     return tuple(parts)
+
+
+def _prompt_cost(family: Anatomy, role: PartRole, name: str, operations: int, moved: int) -> PromptCost:
+    """`operations` are those of one row through the part's matrices."""
+    if role in ("vision", "vision_block"):
+        return PromptCost(int(operations * family.patches_per_token) if family.is_in_tower_blocks(name) else 0)
+    return PromptCost(operations, *family.attention_cost(name), moved) if role == "layer" else PromptCost()
 
 
 def _draft_head(family: Anatomy, dtype: Dtype) -> Part:
@@ -106,16 +153,14 @@ def _draft_head(family: Anatomy, dtype: Dtype) -> Part:
     item, width = getattr(torch, dtype).itemsize, family.text.hidden_size
     tensors = family.new_draft_head(family.text).state_dict()
     sizes = {name: tensor.numel() * item for name, tensor in tensors.items()}
-    read = sum(
-        _bytes_for_a_token(family, name, tensors[name], size, False, item, False) for name, size in sizes.items()
-    )
+    read = sum(_read_for_a_token(family, name, tensors[name], sizes[name], item, False, False).bytes for name in sizes)
     kv = 2 * family.kv_heads * family.head_size * item
     token = 10 * width * item + 4 * kv  # with the embeddings of the chunks that are on their way to it
     layer = _working(family, "layer", f"{family.stacks[-1]}.0", item, 0)
     return Part(
         "mtp",
         "layer",
-        sum(map(_allocated, sizes.values())) + 2 * ALLOCATION,
+        sum(map(aligned, sizes.values())) + 2 * ALLOCATION,
         kv,
         Working(layer.fixed + layer.per_decode_step + layer.per_sequence + BACKLOG * token, per_chunk_token=token),
         tied_to=f"{family.decoder}.{family.norms[-1]}",
@@ -124,24 +169,32 @@ def _draft_head(family: Anatomy, dtype: Dtype) -> Part:
     )
 
 
-def _bytes_for_a_token(
-    family: Anatomy, name: str, tensor: torch.Tensor, stored: int, is_packed: bool, item: int, kernels: bool
-) -> int:
-    """Counts the bytes that a token moves. Unpacking, or copying experts, adds a write and another read."""
-    moved = stored + (2 * item * tensor.numel() if is_packed and not kernels else 0)
+def _share_used(family: Anatomy, name: str, tensor: torch.Tensor) -> float:
+    """How much of a tensor one token uses, which is all unless it is a stack of experts."""
     if not is_experts(name, tensor):
-        return moved
-    chosen = first_of(family.text, *EXPERTS_PER_TOKEN, default=len(tensor))
-    return int((moved + (0 if kernels else 2 * stored)) * chosen / len(tensor))
+        return 1
+    return first_of(family.text, *EXPERTS_PER_TOKEN, default=len(tensor)) / len(tensor)
 
 
-def _layer_cost(layer: Any, read: int, is_fused: bool, is_nf4: bool) -> TokenCost:
+def _read_for_a_token(
+    family: Anatomy, name: str, tensor: torch.Tensor, stored: int, item: int, is_unpacked: bool, kernels: bool
+) -> TokenCost:
+    """Counts the bytes that a token moves. Unpacking, or copying experts, adds a write and another read."""
+    moved = stored + (2 * item * tensor.numel() if is_unpacked else 0)
+    if is_experts(name, tensor) and not kernels:
+        moved += 2 * stored
+    moved = int(moved * _share_used(family, name, tensor))
+    bits = 16 if is_unpacked else 8 * stored / max(1, tensor.numel())
+    return TokenCost(moved, in_8_bits=moved if 8 <= bits < 16 else 0, in_4_bits=moved if bits < 8 else 0)
+
+
+def _layer_kernels(layer: Any, is_fused: bool, is_nf4: bool) -> TokenCost:
     """The counts of kernels are those of the benchmarks."""
     is_mixture = any(is_experts(*named) for named in layer.named_parameters())
     is_recurrent = any(isinstance(module, nn.Conv1d) for module in layer.modules())
     kernels = 10 + 2 * is_mixture if is_fused else 39 + 27 * is_mixture + 31 * is_recurrent
     products = sum(isinstance(module, nn.Linear) for module in layer.modules()) - 2 * is_fused  # Q, K and V are joined
-    return TokenCost(read, kernels, products * is_nf4)
+    return TokenCost(0, kernels, products if is_nf4 else 0)
 
 
 def _with_kernels(family: Anatomy, working: Working, layer: Any, is_split: bool) -> Working:
@@ -171,11 +224,11 @@ def _cuts(family: Anatomy) -> Cuts:
     text, stored = family.text, family.checkpoint.quantization_config
     schemes = weight_schemes(stored) if family.checkpoint.stored_as in COMPRESSED_METHODS else [stored]
     group = max([1, *(one.get("group_size") or (one.get("block_structure") or [1])[-1] for one in schemes)])
-    queries = text.num_attention_heads * family.head_size
+    queries = family.heads * family.head_size
     sizes = (family.feed_forward_width // group, queries // group, -(-text.vocab_size // 64) * 64)
     thinking, has_states = family.published_thinking, "linear_attention" in (getattr(text, "layer_types", None) or ())
     return Cuts(
-        text.num_attention_heads,
+        family.heads,
         family.kv_heads,
         sizes,
         family.tower_cuts,
@@ -261,16 +314,12 @@ def _item_size(model: Any, name: str, tensor: torch.Tensor, dtype: Dtype) -> int
     return 4 if kept else int(getattr(torch, dtype).itemsize)
 
 
-def _allocated(size: int) -> int:
-    return math.ceil(size / ALLOCATION) * ALLOCATION
-
-
 def _working(family: Anatomy, role: PartRole, name: str, item: int, unpacked: int) -> Working:
     """`unpacked` is the part's largest quantized matrix at full size: loading and a prompt both unpack it."""
     small = 16 * ALLOCATION  # the scalars and indices that any step makes
     width = family.text.hidden_size
     if role in ("vision", "vision_block"):
-        return Working(small + 2 * unpacked, per_picture_token=family.vision_bytes(item))
+        return family.tower_working(item, small + 2 * unpacked)
     if role == "layer":
         return family.layer_working(name, item, small + 2 * unpacked)
     if role == "head":

@@ -24,11 +24,11 @@ from ..notes import Note, Text
 from ..results import Kind
 from ..utils.lru import Lru
 from .base import BREAK, Batch, Family
-from .generic_anatomy import PATCHES_PER_TOKEN, GenericAnatomy, first_of
+from .generic_anatomy import FPS, PATCHES_PER_TOKEN, USUAL_FRAMES, GenericAnatomy, first_of
 
-FPS, USUAL_FRAMES = 1.0, 32
 EDGES = {"image": (4096, 56), "video": (1280, 224)}  # the most and the least that a longer edge is scaled to
 TRIAL_SIDE, TRIAL_TEXT = 224, "What is this?"
+COLOURS = ("red", "navy", "yellow", "green")
 TILING = ("do_image_splitting", "crop_to_patches")  # the processors' names for one switch
 TIME_TOKENS = 4  # spare for each frame: a later time may take more tokens to write than the one that was measured
 
@@ -120,9 +120,10 @@ class Generic(GenericAnatomy, Family):
         return {token for token in found if isinstance(token, int)}
 
     def blank(self, kind: Kind, width: int, height: int, count: int) -> list[Message[Clip]]:
-        """A question about grey frames."""
+        """A question about frames that each have one colour."""
         timing = VideoMetadata(count, FPS, width, height, count / FPS, frames_indices=list(range(count)))
-        clip = Clip([Image.new("RGB", (width, height), "grey")] * count, timing if kind == "video" else None)
+        frames = [Image.new("RGB", (width, height), COLOURS[number % len(COLOURS)]) for number in range(count)]
+        clip = Clip(frames, timing if kind == "video" else None)
         return [Message("user", (clip, TRIAL_TEXT))]
 
     def untiled(self) -> Self | None:
@@ -143,7 +144,7 @@ class Generic(GenericAnatomy, Family):
         inputs, _ = self.inputs(self.blank(kind, width, height, count))
         ids = inputs["input_ids"][0].tolist()
         values = sum(tensor.numel() for tensor in _tensors(list(inputs.values())) if tensor.is_floating_point())
-        around = len(self._text_ids([Message("user", (TRIAL_TEXT,))]))
+        around = len(self.text_ids([Message("user", (TRIAL_TEXT,))]))
         features = sum(token in self.feature_ids for token in ids)
         self._sizes.put(key, size := Size(features, len(ids) - around, math.ceil(values / self.patch_values)))
         return size
@@ -190,7 +191,7 @@ class Generic(GenericAnatomy, Family):
     def tokens(self, messages: list[Message[View]]) -> tuple[list[int], list[bool]]:
         """Gives as many tokens as the prompt will have. The real ones come from `inputs`, which needs the frames."""
         media = sum(self._size_of(view).tokens for message in messages for view in message.attachments)
-        ids = self._text_ids([message.convert(lambda _: ()) for message in messages]) + [0] * media
+        ids = self.text_ids([message.convert(lambda _: ()) for message in messages]) + [0] * media
         return ids, [False] * len(ids)
 
     # The model's inputs.
@@ -219,15 +220,23 @@ class Generic(GenericAnatomy, Family):
         has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         return text, {"add_special_tokens": False} if has_start else {}
 
-    def _text_ids(self, messages: list[Message[Clip]]) -> list[int]:
+    def text_ids(self, messages: list[Message[Clip]]) -> list[int]:
         text, options = self._prompt(messages)
         gap = self.tokenizer.convert_tokens_to_ids(BREAK)
         return [token for token in self.tokenizer(text, verbose=False, **options)["input_ids"] if token != gap]
 
+    def unexpanded_ids(self, messages: list[Message[View]]) -> list[int]:
+        """The prompt's tokens with one mark for each picture or video, which takes no frames to find."""
+
+        def without_frames(view: View) -> list[Clip]:
+            return [self.clip(view, [Image.Image()] * (view.length or 1))]
+
+        return self.text_ids([message.convert(without_frames) for message in messages])
+
     def inputs(self, messages: list[Message[Clip]]) -> tuple[Batch, dict[str, list[int]]]:
         """What `generate` takes. Also each picture's and each video's feature tokens, if the processor tells them."""
         if self.sees == "nothing":
-            ids = torch.tensor([self._text_ids(messages)])
+            ids = torch.tensor([self.text_ids(messages)])
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, {}
         clips = [clip for message in messages for clip in message.attachments]
         text, for_tokenizer = self._prompt(messages)

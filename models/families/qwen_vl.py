@@ -16,7 +16,10 @@ from transformers import vision_utils
 from ..errors import UserError
 from ..media.fit import budget
 from ..media.source import Media, View
+from ..placement.footprint import VideoCost
 from .base import Batch, Family, Put, batch_groups, in_batches
+
+NARROWEST_FRAME = 15 * 8  # the tokens of a 16:9 frame that is within qwen.VIDEO_MIN_TOKEN_NUM
 
 
 class Qwen2VL(Family):
@@ -42,6 +45,7 @@ class Qwen2VL(Family):
         )  # of the square that makes one token
         self.pair = self.vision_config.temporal_patch_size
         self.pixels_per_token = self.side**2
+        self.patches_per_token = self.vision_config.spatial_merge_size**2
         self.least_pixels = qwen.IMAGE_MIN_TOKEN_NUM * self.side**2  # of a picture, until the processor tells
 
     def open(self, folders: list[Path], trust_remote_code: bool) -> None:
@@ -77,6 +81,11 @@ class Qwen2VL(Family):
     @property
     def frame_group(self) -> int:
         return int(self.pair)
+
+    @property
+    def video_cost(self) -> VideoCost:
+        most, least = (tokens / self.pair for tokens in (qwen.VIDEO_MAX_TOKEN_NUM, NARROWEST_FRAME))
+        return VideoCost(qwen.FPS, qwen.FPS_MAX_FRAMES, most, least, self.tokens_between_frames)
 
     def view(self, media: Media, bounds: budget.Bounds) -> View:
         most = min(bounds.tokens, bounds.picture_tokens, (bounds.pixels or 10**12) // self.pixels_per_token)

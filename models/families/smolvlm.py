@@ -13,6 +13,7 @@ from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_stri
 
 from ..media.fit import budget
 from ..media.source import Media, View, shrink
+from ..placement.footprint import VideoCost
 from .base import Batch, Family, Put, batch_groups, in_batches
 
 FPS, MOST_FRAMES = 1.0, 64  # as it was trained
@@ -31,11 +32,16 @@ class SmolVLM(Family):
         self.vision_config = self.config.vision_config
         self.side = self.vision_config.image_size
         self.least_picture = (self.side // self.vision_config.patch_size // self.config.scale_factor) ** 2
+        self.patches_per_token = self.config.scale_factor**2
 
     def vision_bytes(self, item: int) -> int:
         width, inner = self.vision_config.hidden_size, self.vision_config.intermediate_size
         patch = (3 * self.vision_config.patch_size**2 + 2 * width + max(3 * width + 2 * inner, 7 * width)) * item + 32
         return int(self.config.scale_factor**2 * patch + self.text.hidden_size * item)
+
+    @property
+    def video_cost(self) -> VideoCost:
+        return VideoCost(FPS, MOST_FRAMES, self.least_picture, self.least_picture, self.tokens_between_frames)
 
     def view(self, media: Media, bounds: budget.Bounds) -> View:
         source, squares = media.source, max(1, bounds.tokens // self.least_picture)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from ..checkpoints.checkpoint import KERNEL_PACKAGES
 from ..checkpoints.formats import (
     COMPRESSED_METHODS,
+    INT4_GROUPS,
     INT8_ROWS,
+    PLAIN,
     Format,
     declared_format,
     unknown_variant,
@@ -34,6 +36,7 @@ class Storage:
     formats: dict[str, Format] = field(default_factory=dict)  # the matrices that the engine reads from the files itself
     schemes: dict[str, dict[str, Any]] = field(default_factory=dict)  # `packing` as it holds for single modules
     unpacked: int = 0  # how many of the files' quantized matrices are unpacked as they load
+    is_rounded: bool = False  # whether the matrices are brought into those formats as they load
 
 
 def storage_of(family: Anatomy, quantize: Quantize, kernels: bool) -> Storage:
@@ -45,12 +48,15 @@ def storage_of(family: Anatomy, quantize: Quantize, kernels: bool) -> Storage:
     if quantize == "none":
         kept = _keepable(family, stored) if kernels else {}
         return Storage(formats=kept, unpacked=len(stored) - len(kept))
-    if isinstance(family, MixtureOfExperts):  # transformers would have bitsandbytes quantize all but the experts
-        matrices = dict.fromkeys(_matrices(family, family.unquantized), INT8_ROWS)
-        return Storage(formats=_keepable(family, matrices), unpacked=len(stored))
     # Beside 4-bit layers a plain head would be a quarter of a token's bytes, and 8 bits add little to their error.
     head = {f"{family.head}.weight": INT8_ROWS} if quantize == "4bit" and kernels and family.batched else {}
-    return Storage(PACKINGS[quantize], family.unquantized, _keepable(family, head), unpacked=len(stored))
+    if isinstance(family, MixtureOfExperts):  # transformers would have bitsandbytes quantize all but the experts
+        matrices = dict.fromkeys(
+            _matrices(family, family.unquantized), INT8_ROWS if quantize == "8bit" else INT4_GROUPS
+        )
+        return Storage(formats=_keepable(family, matrices | head), unpacked=len(stored), is_rounded=True)
+    formats = _keepable(family, head)
+    return Storage(PACKINGS[quantize], family.unquantized, formats, unpacked=len(stored), is_rounded=True)
 
 
 def storage_in_vllm(family: Anatomy) -> Storage:
@@ -66,7 +72,7 @@ def quantizations(family: Anatomy, kernels: bool) -> list[Quantize]:
     """The values of --quantize, besides none, that the model can take."""
     if is_left_to_a_library(family, kernels):
         return []
-    return ["8bit"] if isinstance(family, MixtureOfExperts) else [] if has_experts(family) else [*PACKINGS]
+    return [] if has_experts(family) and not isinstance(family, MixtureOfExperts) else [*PACKINGS]
 
 
 def is_left_to_a_library(family: Anatomy, kernels: bool) -> bool:
@@ -84,6 +90,14 @@ def is_left_to_a_library(family: Anatomy, kernels: bool) -> bool:
 
 def has_experts(family: Anatomy) -> bool:
     return any(is_experts(name, weight) for name, weight in family.skeleton.named_parameters())
+
+
+def offloadable(family: Anatomy, storage: Storage) -> dict[str, Format]:
+    """Gives the format of each stack of experts that the engine could keep in host memory."""
+    if storage.packing:
+        return {}
+    stacks = [name for name, weight in _matrices(family, []).items() if is_experts(name, weight)]
+    return _keepable(family, {name: storage.formats.get(name, PLAIN) for name in stacks})
 
 
 def _matrices(family: Anatomy, skipped: list[str]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """A card, real or imagined."""
 
+import contextlib
 import re
 import unicodedata
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from . import catalogue
 
 Place = int | Literal["cpu"]
 MOST_CARDS = 64
+AMPERE = 80  # its compute capability
 ALIKE = 0.9  # a card with this share of another's bandwidth counts as being as fast
 LONGEST_LIST = 2000  # characters
 NUMERALS = "一二三四五六七八九"
@@ -22,9 +24,11 @@ COUNTS = (
 )
 IN_WORDS = rf"[{NUMERALS}]?十[{NUMERALS}]?|(?!quadro)(?:{'|'.join(COUNTS)})"
 MEASURE_WORD = "(?:[张張块塊个個片路]卡?|卡)"
-SEPARATOR = re.compile(r"[,;+、和与加]|\band\b")
+UNIT = r"[kmgt]?i?b\b|[gmt]\b"
+SEPARATOR = re.compile(r"[,;+&、和与加\n]|\band\b")
+LONGEST_GROUP = 10  # words
 GROUP = re.compile(
-    rf"(?:(?P<count>\d{{1,3}}(?=\s*(?:[x×*]|{MEASURE_WORD}))|{IN_WORDS})\s*(?:[x×*]|{MEASURE_WORD})?\s*)?"
+    rf"(?:(?P<count>\d{{1,3}}(?=\s*(?:[x×*]|{MEASURE_WORD})|\s+(?!{UNIT}|@))|{IN_WORDS})\s*(?:[x×*]|{MEASURE_WORD})?\s*)?"
     r"(?P<card>[^@*×]*?)"
     rf"(?:\s*(?<![rg]t)[x×*]\s*(?P<times>\d{{1,2}}){MEASURE_WORD}?"
     rf"|\s*(?P<pieces>(?<![a-z\d])\d{{1,2}}|{IN_WORDS})\s*{MEASURE_WORD})?"
@@ -44,6 +48,8 @@ class Card:
     mig_id: str = ""  # how CUDA_VISIBLE_DEVICES names it, where that has MIG instances; `gpu` is then its place there
     kernel_fault: str = ""  # why the engine's Triton kernels cannot run on it, as far as that is known
     bandwidth: float | None = None  # of its memory in GB/s, if that is known
+    teraflops: float | None = None  # of its products in 16 bits, likewise
+    capability: int = 0  # 86 for compute capability 8.6, likewise
 
 
 @dataclass(frozen=True)
@@ -91,21 +97,43 @@ def imagined(text: str) -> list[Card]:
         raise unreadable
     cards: list[Card] = []
     for typed in SEPARATOR.split(unicodedata.normalize("NFKC", text)):
-        group = GROUP.fullmatch(typed.strip())
-        if not group or not re.search(r"\d|titan", group["card"].lower()):
-            raise unreadable
-        counts = [_count(count) for count in group.group("count", "times", "pieces") if count] or [1]
-        if len(counts) > 1:
-            raise unreadable
-        card = _imagined_card(group["card"])
-        if group["bandwidth"]:
-            if not (bandwidth := float(group["bandwidth"])):
-                raise UserError("A card's bandwidth is in GB/s, and above 0, as in 23GiB@936.")
-            card = replace(card, bandwidth=bandwidth)
-        cards += [card] * min(counts[0], MOST_CARDS + 1)
+        cards += _parted_by_spaces(typed.split(), unreadable) or _group(typed.strip(), unreadable)
     if not 0 < len(cards) <= MOST_CARDS:
         raise UserError("Name between 1 and {most} cards.", most=MOST_CARDS)
     return [replace(card, gpu=gpu) for gpu, card in enumerate(cards)]
+
+
+def _group(typed: str, unreadable: UserError) -> list[Card]:
+    """Reads one kind of card, with its count."""
+    group = GROUP.fullmatch(typed)
+    if not group or not re.search(r"\d|titan", group["card"].lower()):
+        raise unreadable
+    counts = [_count(count) for count in group.group("count", "times", "pieces") if count] or [1]
+    if len(counts) > 1:
+        raise unreadable
+    card = _imagined_card(group["card"])
+    if group["bandwidth"]:
+        if not (bandwidth := float(group["bandwidth"])):
+            raise UserError("A card's bandwidth is in GB/s, and above 0, as in 23GiB@936.")
+        card = replace(card, bandwidth=bandwidth)
+    return [card] * min(counts[0], MOST_CARDS + 1)
+
+
+def _parted_by_spaces(words: list[str], unreadable: UserError) -> list[Card]:
+    """Reads words as one group after another, each as long as can be. Gives none unless every word has its place.
+
+    Names and bare sizes do not mix here, since the 12GB of `3090 12GB` is no second card.
+    """
+    cards: list[Card] = []
+    while words:
+        for end in range(min(len(words), LONGEST_GROUP), 0, -1):
+            with contextlib.suppress(UserError):
+                cards += _group(" ".join(words[:end]), unreadable)
+                words = words[end:]
+                break
+        else:
+            return []
+    return cards if len({bool(card.name) for card in cards}) == 1 else []
 
 
 def _count(text: str) -> int:
@@ -121,9 +149,18 @@ def _imagined_card(text: str) -> Card:
         return Card(0, size := parse_size(text), size)
     except ValueError:
         model = catalogue.find(text)
-    fault = "" if model.is_ampere_or_newer else Text("the {name} is older than Ampere", name=model.name)
-    free, is_new = catalogue.usually_free(model.total), model.is_ampere_or_newer
-    return Card(0, free, model.total, model.name, native_bfloat16=is_new, kernel_fault=fault, bandwidth=model.bandwidth)
+    is_new = model.capability >= AMPERE
+    return Card(
+        0,
+        catalogue.usually_free(model.total),
+        model.total,
+        model.name,
+        native_bfloat16=is_new,
+        kernel_fault="" if is_new else Text("the {name} is older than Ampere", name=model.name),
+        bandwidth=model.bandwidth,
+        teraflops=model.teraflops,
+        capability=model.capability,
+    )
 
 
 def hints(cards: list[Card]) -> list[Note]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..errors import CardMaskError, UserError, gist
-from . import driver, remedies, toolchain
+from . import catalogue, driver, remedies, toolchain
 from . import gpus as selection
 from .allocator import release_cached_memory
 from .cards import Card
@@ -93,7 +93,9 @@ def _open_card(index: int, gpus: list[int]) -> Card:
     fault = hindrance.cause if (hindrance := toolchain.hindrance(gpu, properties.major)) else ""
     bandwidth = round(2 * properties.memory_clock_rate * properties.memory_bus_width / 8e6, 1)  # two transfers a cycle
     card = Card(gpu, free, total, properties.name, native_bfloat16=properties.major >= 8, kernel_fault=fault)
-    return replace(card, bandwidth=bandwidth or None)
+    teraflops = next((model.teraflops for model in catalogue.sold_as(properties.name)), None)
+    capability = 10 * properties.major + properties.minor
+    return replace(card, bandwidth=bandwidth or None, teraflops=teraflops, capability=capability)
 
 
 def _try_kernel(index: int) -> None:

@@ -1,5 +1,6 @@
 """A model as the planner sees it: a row of uncuttable parts, each with its cost in bytes."""
 
+import operator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -9,6 +10,10 @@ PartRole = Literal["vision", "vision_block", "embedding", "layer", "norm", "head
 GRAPH_SCALARS = 32 * 1024  # the small tensors that graphs keep, each rounded up by the allocator
 SPANS = 64  # the most that batched attention cuts one row's keys into. A batch has so many, and one more for each row
 MOST_SPLITS, SHORTEST_SPLIT, MOST_PARTIAL_SUMS = 8, 512, 65536
+# Up to so many tokens, the CPU runs offloaded experts sooner than all of those could be sent to the card.
+ROWS_ON_THE_HOST = 32
+MOST_CHOSEN = 32  # experts for one token
+FEWEST_GENERIC_TOKENS = 256  # in a chunk of a model with no family, each of which costs the host hundreds of launches
 
 
 def most_splits(columns: int, outputs: int) -> int:
@@ -43,20 +48,25 @@ class Working:
     per_decode_step: int = 0
     per_drafted_token: int = 0  # of a step that verifies a draft, beyond what any row takes
     per_picture_token: int = 0
+    per_sliced_token: int = 0  # the same, for work that is done on a slice of the pictures at a time
+    slice_tokens: int = 0
+    least_chunk: int = 0  # where a chunk must hold a whole picture
     per_context_token: int = 0
-    per_context_pair: int = 0  # for a bias between every two positions
+    per_context_pair: int = 0  # for a mask or a bias between each token of a chunk and each of the context
 
     def decoding(self, shape: Shape) -> int:
         row = self.per_sequence + self.per_state
         return self.per_decode_step + max(row * shape.batch, row + (row + self.per_drafted_token) * shape.drafts)
 
     def at(self, shape: Shape) -> int:
+        chunk = max(shape.chunk, min(self.least_chunk, shape.context))
         return (
             self.fixed
-            + max(self.per_chunk_token * shape.chunk, self.decoding(shape))
+            + max(self.per_chunk_token * chunk, self.decoding(shape))
             + self.per_picture_token * shape.picture
+            + self.per_sliced_token * min(self.slice_tokens, shape.picture)
             + self.per_context_token * shape.context
-            + self.per_context_pair * shape.context**2
+            + self.per_context_pair * chunk * shape.context
         )
 
 
@@ -67,6 +77,52 @@ class TokenCost:
     bytes: int = 0  # that are read and written
     kernels: int = 0
     nf4_products: int = 0  # bitsandbytes' 4-bit products, which take longer than their bytes would
+    in_8_bits: int = 0  # the bytes, among all, that a kernel reads as 8-bit weights
+    in_4_bits: int = 0
+
+    def __add__(self, other: "TokenCost") -> "TokenCost":
+        return TokenCost(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __sub__(self, other: "TokenCost") -> "TokenCost":
+        return TokenCost(*map(operator.sub, vars(self).values(), vars(other).values()))
+
+
+@dataclass(frozen=True)
+class PromptCost:
+    """What reading a prompt takes of a part."""
+
+    per_token: int = 0  # operations. The tower's are for each token that comes out of it
+    per_key: int = 0  # operations for each earlier token that a token attends to
+    window: int = 0  # the most of those, if there is a limit
+    per_chunk: int = 0  # the bytes that are read and written for the weights
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's experts, where they could lie in host memory."""
+
+    weights: int
+    token: TokenCost  # their part in the layer's cost
+    chosen_bytes: int  # of those that one token goes to, as they are stored
+
+
+@dataclass(frozen=True)
+class VideoCost:
+    """About how a model samples a video. It gives up the frames' size first, and then frames."""
+
+    fps: float = 0
+    most_frames: int = 0
+    most_tokens: float = 0  # of a frame
+    least_tokens: float = 0
+    markup: float = 0  # the tokens between two frames
+
+    def sample(self, seconds: float, room: int) -> tuple[int, int]:
+        """Gives the frames and the tokens of a video, where so many tokens have room."""
+        if not self.most_frames:
+            return 0, 0
+        fitting = room / (self.least_tokens + self.markup)
+        frames = max(1, int(min(seconds * self.fps, self.most_frames, fitting)))
+        return frames, int(min(room, frames * (self.most_tokens + self.markup)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +137,22 @@ class Part:
     state: int = 0  # of a recurrent layer, for each sequence
     captured: Working | None = None  # what a decode step needs, where the kernels make that less than `working`
     token: TokenCost = field(default_factory=TokenCost)
+    prompt: PromptCost = field(default_factory=PromptCost)
+    experts: Experts | None = None  # those that it has on its card
+    offloaded: Experts | None = None  # those that it has in host memory
+    window: int = 0  # what a sliding window keeps, with its snapshot if one is taken
+
+    def without_experts(self) -> "Part":
+        """The part with its experts in host memory."""
+        assert self.experts
+        return replace(
+            self,
+            weights=self.weights - self.experts.weights,
+            working=replace(self.working, per_decode_step=0),
+            token=self.token - self.experts.token,
+            experts=None,
+            offloaded=self.experts,
+        )
 
     @property
     def is_vision(self) -> bool:
@@ -88,7 +160,7 @@ class Part:
 
     def cache(self, context: int) -> int:
         """What one sequence keeps here. A recurrent state is kept twice: as it is now, and as a snapshot."""
-        return self.kv_per_token * context + 2 * self.state
+        return self.kv_per_token * context + self.window + 2 * self.state
 
     def draft_states(self, shape: Shape) -> int:
         """The recurrent states that are set aside at load, one for each drafted token of a step."""
@@ -150,7 +222,12 @@ class Footprint:
     chunked: bool = True  # an encoder reads its whole prompt at once
     pixels_per_token: int = 0  # where a picture's tokens follow its size
     least_picture: int = 0  # where they do not: the tokens of one picture
-    takes_video: bool = False
+    takes_video: bool = False  # in pieces, which copies of the tower can share
+    video: VideoCost = field(default_factory=VideoCost)
+    parameters: int = 0
+    active_parameters: int = 0  # of those, the ones that a token uses
+    supports_flash: bool = True
+    unpacked: int = 0  # how many of the checkpoint's quantized matrices are unpacked as they load
     quantized: dict[Quantize, tuple[Part, ...]] = field(default_factory=dict)  # the parts, if quantized at loading
     quantized_by: str = ""  # the method, if the checkpoint comes quantized and stays so
     packed_bits: int = 0  # of its widest matrices, if the engine's kernels read them as the checkpoint stores them
@@ -162,6 +239,8 @@ class Footprint:
     draft_head: Part | None = None  # the checkpoint's own, if that is to draft
     renames: dict[str, str] = field(default_factory=dict)  # module names in older releases of transformers
     cuts: Cuts | None = None  # None if vLLM cannot run it
+    staged_layers: int = 0  # how many layers' offloaded experts a card has room for, while it reads a prompt
+    chunk_factor: int = 1  # by which its chunks are longer than usual
 
     @property
     def quantizations(self) -> tuple[Quantize, ...]:
@@ -186,6 +265,27 @@ class Footprint:
         )
         return replace(self, drafts=drafts, parts=tuple(joined if part is norm else part for part in self.parts))
 
+    @property
+    def layers_with_experts(self) -> int:
+        return sum(bool(part.experts) for part in self.parts)
+
+    def offloading(self, count: int, staged_layers: int, chunk_factor: int) -> "Footprint":
+        """The model with so many layers' experts in host memory.
+
+        Those layers are spread evenly, so that every card has its share, and copies hide behind the other layers.
+        """
+        able = [part.name for part in self.parts if part.experts]
+        chosen = {able[number * len(able) // count] for number in range(count)}
+        parts = tuple(part.without_experts() if part.name in chosen else part for part in self.parts)
+        return replace(self, parts=parts, staged_layers=min(staged_layers, count), chunk_factor=chunk_factor)
+
+    def staging_memory(self, shape: Shape) -> int:
+        """What a card with offloaded experts keeps for them: room for some layers, and the rows that go to the CPU."""
+        if not self.staged_layers:
+            return 0
+        largest = max(part.offloaded.weights for part in self.parts if part.offloaded)
+        return self.staged_layers * largest + max(shape.rows, ROWS_ON_THE_HOST) * (self.width + MOST_CHOSEN) * 8
+
     def graph_memory(self, shape: Shape) -> int:
         """What CUDA graphs keep on a card: one layer's working memory, and as much for their inputs and outputs."""
         layers = (part.captured or part.working for part in self.parts if part.role == "layer")
@@ -208,6 +308,7 @@ class Footprint:
             picture = max(picture, min(chunk, 8 * picture))  # small frames still go through several at a time
         else:
             picture = min(context // 2, chunk * (2 if self.width >= 1024 else 1))
+        chunk = min(context, chunk * self.chunk_factor if self.batched else max(chunk, FEWEST_GENERIC_TOKENS))
         return Shape(context, chunk if self.chunked else context, picture, batch if self.batched else 1, self.drafts)
 
 

@@ -51,7 +51,7 @@ def lay_out(footprint: Footprint, shape: Shape, cuts: Cuts, cards: list[Card], t
     head = sum(part.weights or embedding * (count > 1) for part in parts if part.role == "head")
     tower = footprint.vision_weights // (tensor if cuts.cuts_tower(tensor) else 1)
     weights = max(part.weights for part in layers) // tensor
-    kv_cache = [part.kv_per_token * shape.context // min(tensor, cuts.kv_heads) for part in layers]
+    kv_cache = [(part.kv_per_token * shape.context + part.window) // min(tensor, cuts.kv_heads) for part in layers]
     states = [part.state * shape.batch // tensor for part in layers]
     working = max(part.working.at(shape) for part in parts)
     fixed = [tower + (embedding * (stage == 0) + head * (stage == count - 1)) // tensor for stage in range(count)]

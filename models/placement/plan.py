@@ -18,7 +18,7 @@ DeviceMap = dict[str, Place]  # as transformers takes it: a name may be that of 
 class Share:
     """One card's part in a plan.
 
-    `kv_cache` includes `states`, and `working` includes `vision_copy`, `graphs` and `draft_states`.
+    `kv_cache` includes `states`, and `working` includes `vision_copy`, `graphs`, `draft_states` and `staging`.
     """
 
     card: Card
@@ -30,6 +30,7 @@ class Share:
     vision_copy: int = 0
     graphs: int = 0
     draft_states: int = 0
+    staging: int = 0  # for offloaded experts
     holds: list[str] = field(default_factory=list)  # in words: the vision side, runs of layers, the head
     layers: list[int] = field(default_factory=list)  # of the language model, by number
     has_vision: bool = False
@@ -45,7 +46,7 @@ class Share:
     @property
     def set_aside(self) -> int:
         """The working memory that is taken at load, and kept."""
-        return self.vision_copy + self.graphs + self.draft_states
+        return self.vision_copy + self.graphs + self.draft_states + self.staging
 
     @property
     def room(self) -> int:
@@ -77,6 +78,9 @@ class Plan:
     files: str = ""  # the fingerprint of the model's files, once they are at hand
     thinking: Thinking = field(default_factory=Thinking)  # known once the chat template is at hand
     tokens_per_second: float | None = None  # an estimate for one user, where the cards' speeds are known
+    first_token_seconds: float | None = None  # likewise, for a video of `video_seconds`
+    video_seconds: float = 0
+    longest_context: int = 0  # that fits with the same precision
 
     @property
     def fingerprint(self) -> str:
@@ -90,8 +94,12 @@ class Plan:
     @property
     def tightest_room(self) -> int:
         """What the fullest card has left after weights and KV cache."""
-        used = [share for share in self.shares if share.holds]
+        used = [share for share in self.shares if share.card.gpu in self.assignment.values()] or self.shares
         return min(share.card.free - share.weights - share.kv_cache for share in used)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(part.offloaded.weights for part in self.footprint.parts if part.offloaded)
 
     @property
     def kernels(self) -> bool:
@@ -141,6 +149,7 @@ class Plan:
             graphs=self.graphs,
             kernels=self.kernels,
             tokens_per_second=self.tokens_per_second,
+            first_token_seconds=self.first_token_seconds,
             notes=notes,
             device_map=self.device_map,
             cards=[share.summary() for share in self.shares if share.card.gpu != "cpu"],
@@ -175,9 +184,17 @@ def tally(
         share.states = sum(part.cache(0) for part in parts)
         share.graphs = graphs if any(not part.is_vision for part in parts) else 0
         share.draft_states = sum(part.draft_states(shape) for part in parts)
+        share.staging = footprint.staging_memory(shape) if any(part.offloaded for part in parts) else 0
         share.working = share.set_aside + max((part.peak(shape) for part in parts), default=0)
         shares.append(share)
     return shares
+
+
+def host_share(footprint: Footprint, host: Card, reserve: int) -> Share:
+    """What the offloaded experts take of the host."""
+    offloaded = [part.offloaded.weights for part in footprint.parts if part.offloaded]
+    holds: list[str] = [Text("the experts of {count} layers", count=len(offloaded))]
+    return Share(host, reserve, weights=sum(offloaded), holds=holds)
 
 
 def _runs(numbers: list[int]) -> str:

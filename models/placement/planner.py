@@ -13,7 +13,7 @@ from ..hardware.cards import Card, fastest, label, roomiest
 from ..notes import Note, Text, listed, option_name, two_sentences
 from ..settings import Quantize, Settings
 from ..utils.units import format_size
-from . import manual, speed
+from . import manual, offload
 from .footprint import Footprint, Shape
 from .plan import Assignment, DeviceMap, Plan, Share, tally
 from .split import split, split_by_speed
@@ -42,27 +42,26 @@ def usable(free: int, settings: Settings) -> int:
 def plan_for_engine(
     footprint: Footprint, cards: list[Card], host: Card, settings: Settings, maps: Mapping[Quantize, DeviceMap]
 ) -> Plan:
-    """`maps` is empty, or has a map made elsewhere for each quantization. Only such a map can name the `host`."""
+    """`maps` is empty, or has a map made elsewhere for each quantization. Only that can give the `host` whole parts."""
     if settings.quantize not in ("auto", *footprint.quantizations):
         raise UserError(
             "{@quantize:{quantize}} cannot shrink {name}: most of its weights are experts. {remedy}",
             quantize=settings.quantize,
             name=footprint.name,
-            remedy=Text("Use [{@quantize:8bit}, or ]a checkpoint that was saved in 4 bits.")
-            if footprint.quantized
-            else Text("Choose a dense model[, or leave out {@quantize}]."),
+            remedy=Text("Choose a dense model[, or leave out {@quantize}]."),
         )
     places = [card.gpu for card in cards]
     given = {quantize: manual.correct(one, footprint.at(quantize), places) for quantize, one in maps.items()}
-    planner = Planner(footprint, cards, settings, given)
+    planner = Planner(footprint, cards, host, settings, given)
     first = "none" if settings.quantize == "auto" else settings.quantize
     if given and "cpu" in given[first][0].values() and places != ["cpu"]:
         if first != "none":
             raise UserError("bitsandbytes cannot split a model between GPUs and the CPU.[ Use {@placement:balanced}.]")
         planner = replace(planner, cards=[*cards, host], footprint=footprint.at("none"))
     plan = planner.plan()
-    plan.tokens_per_second = speed.tokens_per_second(plan) if plan.fits else None
-    spill = 0 if plan.on_cpu else sum(share.weights for share in plan.shares if share.card.gpu == "cpu")
+    spill = (
+        0 if plan.on_cpu else sum(part.weights for part in plan.footprint.parts if plan.assignment[part.name] == "cpu")
+    )
     if spill and settings.placement == "accelerate":
         plan.notes.append(
             Note('Stock device_map="auto" sends {size} of the weights to the CPU.', "on_cpu", size=format_size(spill))
@@ -74,6 +73,7 @@ def plan_for_engine(
 class Planner:
     footprint: Footprint
     cards: list[Card]
+    host: Card
     settings: Settings
     given: Mapping[Quantize, tuple[Assignment, list[Note]]]  # the corrected maps, each with its notes
 
@@ -89,10 +89,25 @@ class Planner:
                 plan = self._with_drafts(plan)
                 self._add_vision_copies(plan)
                 plan.notes += self._explain(plan, wanted)
+                plan.longest_context = self._longest_context(plan)
                 return plan
         plan = self._place(choices[0], wanted)
         plan.refusal = two_sentences(self._shortfall(plan), self._remedy(wanted))
+        if advice := self._advise_offloading(wanted):
+            plan.refusal = Text("{refusal}{advice}", refusal=plan.refusal, advice=advice)
         return plan
+
+    def _longest_context(self, plan: Plan) -> int:
+        """How far --context could be raised."""
+        context = plan.shape.context
+        if context < LONGEST_DEFAULT or context == self.footprint.limit:
+            return context
+        longest = longest_fitting(lambda at: self._place(plan.quantize, at, plan.graphs), self.footprint.limit, context)
+        return longest.shape.context if longest else context
+
+    @property
+    def _can_offload(self) -> bool:
+        return bool(self.footprint.layers_with_experts) and all(card.gpu != "cpu" for card in self.cards)
 
     @property
     def _automatic(self) -> tuple[Quantize, ...]:
@@ -104,7 +119,8 @@ class Planner:
     @property
     def _is_8_bit_slow(self) -> bool:
         """Without its kernel, a card unpacks every matrix for every token. bitsandbytes has a 4-bit kernel."""
-        return not self.footprint.kernels and self.cards[0].gpu != "cpu" and "4bit" in self.footprint.quantized
+        has_4_bit_kernel = "4bit" in self.footprint.quantized and not self.footprint.has_experts
+        return not self.footprint.kernels and self.cards[0].gpu != "cpu" and has_4_bit_kernel
 
     def _longest(self, quantize: Quantize, wanted: int, floor: int) -> Plan | None:
         """Plans the longest context, with CUDA graphs unless they are impossible or would cost too much of it."""
@@ -129,14 +145,18 @@ class Planner:
         return plain
 
     def _with_drafts(self, plain: Plan) -> Plan:
-        """Adds as much drafting as fits beside a plan's precision, context and graphs, on the cards that it uses."""
+        """Adds as much drafting as fits beside a plan's precision, context and graphs, on the cards that it uses.
+
+        With offloaded experts a draft would save nothing, since the CPU would read each of its tokens' own.
+        """
         most = self.footprint.drafts
         has_head = bool(self.footprint.draft_head) and self.settings.draft == "auto"
-        if not most:
+        if not most or plain.offloaded_bytes:
             return plain
         lengths = [most >> halvings for halvings in range(most.bit_length())]  # so that the rows stay a power of two
         options = itertools.product([True, False] if has_head else [False], lengths)
-        plans = (self._place(plain.quantize, plain.shape.context, plain.graphs, *option) for option in options)
+        footprints = (self.footprint.at(plain.quantize).drafting(drafts, head) for head, drafts in options)
+        plans = (self._lay_out(one, plain.quantize, plain.shape.context, plain.graphs) for one in footprints)
         places = set(plain.assignment.values())
         is_bound = self.settings.placement == "fewest" or self._slow_cards  # else every card is welcome
         plan = next(
@@ -166,12 +186,20 @@ class Planner:
             )
         return plan
 
-    def _place(
-        self, quantize: Quantize, context: int, graphs: bool = False, draft_head: bool = False, drafts: int = 0
-    ) -> Plan:
-        footprint, reserve = self.footprint.at(quantize).drafting(drafts, draft_head), self.settings.reserve
+    def _place(self, quantize: Quantize, context: int, graphs: bool = False) -> Plan:
+        """Plans without drafts. If the settings allow it, the experts that do not fit go to the host."""
+        footprint = self.footprint.at(quantize).drafting(0, False)
+        lay_out = functools.partial(self._lay_out, quantize=quantize, context=context, graphs=graphs)
+        plan = lay_out(footprint)
+        if plan.fits or self.settings.offload == "none" or not self._can_offload:
+            return plan
+        return offload.as_few_as_fit(footprint, lay_out, self.host)
+
+    def _lay_out(self, footprint: Footprint, quantize: Quantize, context: int, graphs: bool) -> Plan:
+        reserve = self.settings.reserve
         shape = footprint.shape(context, self.settings.max_pixels, self.settings.max_batch)
         for_graphs = footprint.graph_memory(shape) if graphs else 0
+        set_aside = reserve + for_graphs + footprint.staging_memory(shape)
 
         def plan_for(assignment: Assignment, notes: list[Note]) -> Plan:
             cards = [card for card in self.cards if card.gpu != "cpu" or "cpu" in assignment.values()]
@@ -191,15 +219,14 @@ class Planner:
         if self.given:
             return plan_for(*self.given[quantize])
         if self._slow_cards:
-            if (
-                plan := plan_for(split(footprint, shape, fastest(self._cards_with_room), reserve + for_graphs), [])
-            ).fits:
+            plan = plan_for(split(footprint, shape, fastest(self._cards_with_room), set_aside), [])
+            if plan.fits:
                 return plan
             able = [card for card in self._cards_with_room if card not in self._slow_cards or self._can_run(card)]
-            if assignment := split_by_speed(footprint, shape, able, reserve + for_graphs):
+            if assignment := split_by_speed(footprint, shape, able, set_aside):
                 return plan_for(assignment, [])
         for cards in self._card_sets():
-            if (plan := plan_for(split(footprint, shape, cards, reserve + for_graphs), [])).fits:
+            if (plan := plan_for(split(footprint, shape, cards, set_aside), [])).fits:
                 break
         return plan
 
@@ -230,7 +257,8 @@ class Planner:
         size, work = plan.footprint.vision_weights, max(part.peak(plan.shape) for part in vision)
         for index, share in enumerate(plan.shares):
             grown = replace(share, vision_copy=size, working=size + max(share.working, work + share.set_aside))
-            if (share.holds or self._can_help(share.card)) and share.card.gpu not in homes and grown.room >= size // 2:
+            is_in_use = share.card.gpu in plan.assignment.values()
+            if (is_in_use or self._can_help(share.card)) and share.card.gpu not in homes and grown.room >= size // 2:
                 plan.shares[index] = replace(grown, holds=share.holds or [Text("vision")])
 
     def _can_help(self, card: Card) -> bool:
@@ -279,7 +307,11 @@ class Planner:
             )
         if not plan.on_cpu and "cpu" in plan.assignment.values():
             notes.append(Note("Part of the model runs on the CPU, as the map asks, which is slow.", "on_cpu"))
-        if plan.footprint.vision_weights and plan.footprint.batched:
+        if plan.offloaded_bytes:
+            notes.append(offload.say_offloaded(plan))
+        elif self.settings.offload != "none" and not self._can_offload:
+            notes.append(offload.say_unused(self.footprint))
+        if plan.footprint.vision_weights and (plan.footprint.chunked or plan.footprint.batched):
             size = format_size(feature_cache_bytes(plan.footprint, plan.shape))
             notes.append(
                 Note(
@@ -303,7 +335,22 @@ class Planner:
             **values,
         )
 
+    def _advise_offloading(self, wanted: int) -> Text | None:
+        if self.settings.offload != "none" or not self._can_offload:
+            return None
+        planner = replace(self, settings=self.settings.replace(offload="experts"))
+        choices = self._automatic if self.settings.quantize == "auto" else (self.settings.quantize,)
+        floor = self.settings.context or min(wanted, SHORTEST)
+        plans = filter(None, (planner._longest(quantize, wanted, floor) for quantize in choices))
+        if plan := next(plans, None):
+            return offload.advise(plan)
+        return offload.advise_more_memory(planner._place(choices[-1], floor))
+
     def _shortfall(self, plan: Plan) -> str:
+        if plan.offloaded_bytes:
+            return say_overfull(
+                self.footprint.name, plan.shape.context, [share for share in plan.shares if share.holds]
+            )
         used = [share for share in plan.shares if share.holds]
         offered = used if self.settings.placement == "single" else plan.shares
         free = sum(share.card.free for share in offered)
@@ -343,6 +390,8 @@ class Planner:
             context=floor,
             size=format_size(_need(least)),
         )
+        if least.offloaded_bytes:
+            return Text("{remedy} Choose a smaller model, or free some memory.", remedy=remedy)
         if (largest := max(balanced.cards, key=lambda card: card.free)).gpu != "cpu":
             fewest = math.ceil(_need(least) / max(largest.free, 1))
             for count in range(max(1, fewest - len(self.cards)), min(2 * fewest, 64) + 1):
@@ -391,7 +440,7 @@ def say_overfull(name: str, context: int, shares: list[Share]) -> str:
         "{name} does not fit at {context:,} tokens: {card} would need {size} and has {free} free.",
         name=name,
         context=context,
-        card=label(worst.card.gpu),
+        card=Text("the host") if worst.card.gpu == "cpu" and len(shares) > 1 else label(worst.card.gpu),
         size=format_size(worst.planned + worst.reserve),
         free=format_size(worst.card.free),
     )

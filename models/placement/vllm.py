@@ -130,6 +130,8 @@ def _checked_cuts(footprint: Footprint, settings: Settings) -> Cuts:
         raise UserError("vLLM cannot run {model}.[ Use {@backend:local}.]", model=footprint.name)
     if settings.quantize not in ("auto", "none") or footprint.quantized_by == "bitsandbytes":
         raise UserError("vLLM does not come with bitsandbytes.[ Use an AWQ or GPTQ checkpoint, or {@backend:local}.]")
+    if settings.offload != "none":
+        raise UserError("Only {@backend:local} offloads experts.[ Use that, or leave out {@offload}.]")
     if settings.placement not in ("auto", "balanced", "single"):
         raise UserError(
             "{@placement:{placement}} does not apply to vLLM.[ Choose the cards with {@gpus}.]",

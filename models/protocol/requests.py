@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, St
 from ..conversation import Attachment, Message, Request, Schema, Tool
 from ..errors import UserError, say_other_model
 from ..notes import Note
-from ..settings import NO_LIMIT, Generation
+from ..settings import EFFORTS, NO_LIMIT, Generation
 from ..structured.schema import ANY_OBJECT, check_schema, check_tools
 from .reader import MOST_TOOLS, Attach, MessageReader, ToolName, Turn, say_unread, unread_fields
 from .sampling import RequestSampling, as_list
@@ -103,6 +103,7 @@ class TemplateOptions(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
 
 
 class ChatRequest(RequestSampling):
@@ -154,10 +155,15 @@ class ChatRequest(RequestSampling):
         return bool(self.functions) and not self.tools
 
     @property
+    def effort(self) -> str | None:
+        in_template = self.chat_template_kwargs.reasoning_effort if self.chat_template_kwargs else None
+        return self.reasoning_effort or in_template
+
+    @property
     def thinking(self) -> bool | None:
         """Whether to think, as clients of vLLM, of Qwen's own service and of OpenAI say it, in that order."""
         in_template = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
-        by_effort = self.reasoning_effort != "none" if self.reasoning_effort else None
+        by_effort = self.effort != "none" if self.effort else None
         return next((said for said in (in_template, self.enable_thinking, by_effort) if said is not None), None)
 
     @property
@@ -175,6 +181,7 @@ class ChatRequest(RequestSampling):
             "top_k": self.top_k and max(self.top_k, 0),  # vLLM's clients say -1 for all
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
             "thinking": self.thinking,
+            "reasoning_effort": self.effort if self.effort in EFFORTS else None,
         }
         return {name: value for name, value in values.items() if value is not None}
 

@@ -19,11 +19,13 @@ def words(**marks):
     return tokenizer(specials, eos_token="<|im_end|>", pad_token="<pad>", extra_special_tokens=marks)
 
 
-def gemma4(folder):
+def gemma4(folder, layers=8, **sizes):
     """With all that can go wrong across cards: windows, two-way attention in a picture, shared keys, layers' inputs."""
     marks = {f"{name}_token": f"<|{name}|>" for name in ("image", "video", "audio", "boi", "eoi", "boa", "eoa")}
-    text = decoder(head_dim=16, global_head_dim=32, sliding_window=24, use_bidirectional_attention="vision")
-    text |= {"layer_types": ["sliding_attention", "full_attention"] * 4, "num_kv_shared_layers": 4}
+    text = decoder(
+        layers, head_dim=16, global_head_dim=32, sliding_window=24, use_bidirectional_attention="vision", **sizes
+    )
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * (layers // 2), "num_kv_shared_layers": 4}
     text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
     vision = tower(num_hidden_layers=1, num_key_value_heads=2, head_dim=16, patch_size=4, position_embedding_size=256)
     ids = {f"{name}_id": number for number, name in enumerate(marks, start=3) if name != "eoa_token"}
@@ -39,10 +41,10 @@ def gemma4(folder):
     return save(folder, tf.Gemma4ForConditionalGeneration, config, processor)
 
 
-def llava_onevision(folder):
+def llava_onevision(folder, **sizes):
     size, grids = {"height": 56, "width": 56}, [[56, 56], [56, 112], [112, 56], [112, 112], [224, 224]]
     config = tf.LlavaOnevisionConfig(
-        text_config=decoder(model_type="qwen2"),
+        text_config=decoder(model_type="qwen2", **sizes),
         vision_config=tower(model_type="siglip_vision_model", image_size=56, patch_size=14, vision_use_head=False),
         image_token_index=3,
         video_token_index=4,

@@ -26,7 +26,7 @@ MOST_FOR_A_USER = 2  # boxes that are read ahead. A newer one takes the place of
 MOST_REMEMBERED = 32  # of a user's boxes, so that one that has lost its place does not take another's back
 QUIET_SECONDS = 150  # after which a tab counts as closed. A browser lets a hidden one speak once a minute
 ANY_QUESTION = "What"
-SHAPING_THE_PROMPT = {"system", "thinking", "max_frames", "fps", "max_pixels", "sampling", "speech"}
+SHAPING_THE_PROMPT = {"system", "thinking", "reasoning_effort", "max_frames", "fps", "max_pixels", "sampling", "speech"}
 CHARACTERS_FOR_A_TOKEN = 2  # on the low side
 SHORT_SHARE = 16  # a question of less than the context over this leaves the frames as they were
 

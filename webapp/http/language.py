@@ -28,7 +28,9 @@ LABELS = {
     "max_frames": Text("Most frames"),
     "max_new_tokens": Text("Longest answer"),
     "max_pixels": Text("Most pixels"),
+    "host_memory": Text("Free host memory"),
     "model": Text("Model"),
+    "offload": Text("Offload"),
     "pages": Text("Pages"),
     "placement": Text("Placement"),
     "quantize": Text("Quantization"),
@@ -48,6 +50,7 @@ LABELS = {
 CHOICES = {
     "auto": Text("Automatic"),
     "none": Text("None"),
+    "experts": Text("Experts"),
     "balanced": Text("Balanced"),
     "fewest": Text("Fewest cards"),
     "single": Text("Single card"),

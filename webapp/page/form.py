@@ -92,7 +92,9 @@ class Form:
                 with gr.Row():
                     controls["dtype"] = self.choice("dtype", t("Precision"))
                     controls["attention"] = self.choice("attention", t("Attention"))
-                controls["context"] = self.number(t("Context, in tokens"))
+                with gr.Row():
+                    controls["context"] = self.number(t("Context, in tokens"))
+                    controls["offload"] = self.choice("offload", t("Offload"))
                 controls["language_model"] = gr.Textbox(label=t("Separate language model (Ziya)"), max_lines=1)
         for control in controls.values():  # until they are filled in, which would undo an early change
             control.interactive = False

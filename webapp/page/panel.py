@@ -14,7 +14,9 @@ from models.errors import UserError, unavailable
 from models.hardware.cards import Card, imagined
 from models.notes import Note, Text, two_sentences
 from models.placement.plan import Plan
-from models.settings import Settings
+from models.planning import USUAL, preview
+from models.settings import Scenario, Settings
+from models.suggestions import suggest
 from webapp.http import logs
 from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
@@ -58,41 +60,45 @@ class Panel:
                 html(
                     "what-if-hint", self.plans.hint(t("Would it fit on cards that you do not own? Nothing is loaded."))
                 )
-                self.what_if = [
-                    self.form.model_choice(t("Model to try"), next(iter(MODELS))),
-                    gr.Textbox(
-                        "2x8GiB",
-                        label=t("Free memory on each card"),
-                        info=t("Or their names: 2x3090,3060 · 4x23GiB · 23GiB@936"),
-                        max_lines=1,
-                    ),
-                ]
-                with gr.Row():
-                    self.what_if.append(self.form.choice("quantize", t("Quantization to try")))
-                    self.what_if.append(self.form.number(t("Context to try")))
+                self._build_what_if()
                 self.suggest_button = gr.Button(t("What should I run? Suggest models"), size="md")
                 self.suggested = html("suggested")
                 self.what_if_plan = html("what-if")
 
+    def _build_what_if(self) -> None:
+        form, t = self.form, self.view.t
+        model = form.model_choice(t("Model to try"), next(iter(MODELS)))
+        names = t("Or their names: 2x3090,3060 · 4x23GiB · 23GiB@936")
+        cards = gr.Textbox("2x8GiB", label=t("Free memory on each card"), info=names, max_lines=1)
+        with gr.Row():
+            quantize = form.choice("quantize", t("Quantization to try"))
+            context = form.number(t("Context to try"))
+        with gr.Row():
+            offload = form.choice("offload", t("Offloading to try"))
+            host_memory = form.number(t("Free host memory"))
+        self.way_to_try = [model, quantize, offload, context]  # which a suggestion fills in
+        self.machine_to_try = [cards, host_memory]
+
     def wire(self, page: gr.Blocks) -> None:
         self._wire_model(page)
         self._wire_generation(page)
-        model = self.what_if[0]
-        changes = [control.change for control in self.what_if]
+        model, controls = self.way_to_try[0], [*self.way_to_try, *self.machine_to_try]
+        changes = [control.change for control in controls]
         model.key_up(None, None, self.what_if_plan, js="() => ''")
         gr.on(changes, None, None, self.what_if_plan, js=f"() => {json.dumps(self.plans.planning())}")
         imagining = settled("imagine", [self.what_if_tab.select, model.blur, *changes])
-        imagining(self.imagine, self.what_if, self.what_if_plan, **LATEST)
-        suggesting = self.suggest_button.click(self.suggest, self.what_if[1:], self.suggested, **LATEST)
-        gr.on(changes[1:], None, None, self.suggested, js="() => ''", cancels=[suggesting])
-        signal("chosen", "select")(_chosen, None, model, **QUIET)
+        imagining(self.imagine, controls, self.what_if_plan, **LATEST)
+        suggesting = self.suggest_button.click(self.suggest, self.machine_to_try, self.suggested, **LATEST)
+        other_machine = [control.change for control in self.machine_to_try]
+        gr.on(other_machine, None, None, self.suggested, js="() => ''", cancels=[suggesting])
+        signal("chosen", "select")(_chosen, None, self.way_to_try, **QUIET)
 
     def _wire_model(self, page: gr.Blocks) -> None:
         controls, loaded = list(self.form.loading.values()), signal("loaded")
         fields = [*controls, self.form.typed_for]
         self.form.wire()
         typed, drawn = {*fields, self.filled}, [self.planned, self.more]
-        filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes, self.what_if[0]], **QUIET)
+        filling = page.load(self.fill, outputs=[*fields, self.apply_button, self.notes, self.way_to_try[0]], **QUIET)
         filling.success(None, None, self.filled, js="() => true")
         filling.success(self.resume_apply, None, [self.outcome, self.apply_button], **QUIET)
         following = loaded(self.follow_model, None, [self.refill, self.notes], **LATEST)
@@ -124,7 +130,7 @@ class Panel:
         return self.form.fill_loading(allowed) | {
             self.apply_button: gr.update(interactive=allowed),
             self.notes: self._notes(allowed),
-            self.what_if[0]: gr.update(choices=self.form.models(allowed)),
+            self.way_to_try[0]: gr.update(choices=self.form.models(allowed)),
         }
 
     def _notes(self, is_operator: bool) -> str:
@@ -162,7 +168,7 @@ class Panel:
                 yield {self.planned: ""}
             else:
                 yield {self.planned: self.plans.planning(), self.more: ""}
-                plan = _make_plan(settings, self.manager.cards(settings))
+                plan = self._plan(settings, self.manager.cards(settings))
                 if settings.draft != current.draft:
                     plan.notes.append(
                         Note(
@@ -181,9 +187,9 @@ class Panel:
         """Compares a plan with stock's. The server's own command names its folders, so only operators are given it."""
         comparison, cards = "", [share.card for share in plan.shares if share.card.gpu != "cpu"]
         if cards and settings.placement != "accelerate" and not plan.commands:
-            same = {"model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
+            same = {"offload": "none", "model": plan.model, "quantize": plan.quantize, "context": plan.shape.context}
             with contextlib.suppress(UserError):  # stock may have no map at all
-                stock = _make_plan(settings.replace(placement="accelerate", **same), cards)
+                stock = self._plan(settings.replace(placement="accelerate", **same), cards)
                 comparison = self.plans.comparison(plan, stock)
         if not (plan.fits and with_exports):
             return comparison
@@ -247,7 +253,7 @@ class Panel:
     def _checked(self, settings: Settings) -> Settings:
         """What the planner can refuse is refused before the present model is unloaded."""
         if not settings.loads_like(self.manager.settings) and not settings.is_remote:
-            plan = _make_plan(settings, self.manager.cards(settings))
+            plan = self._plan(settings, self.manager.cards(settings))
             if not plan.fits:
                 raise UserError(plan.refusal)
         return settings
@@ -279,7 +285,9 @@ class Panel:
             return two_sentences(said, Text("The previous model is still in use."))
         return said
 
-    def imagine(self, model: str, cards: str, quantize: str, context: str, request: gr.Request) -> Iterator[str]:
+    def imagine(
+        self, model: str, quantize: str, offload: str, context: str, cards: str, host_memory: str, request: gr.Request
+    ) -> Iterator[str]:
         t, who = self.view.t, visitor(request)
         yield self.plans.planning()
         try:
@@ -287,9 +295,11 @@ class Panel:
             if model not in (*MODELS, self.manager.model) and not who.is_operator:
                 raise UserError("Choose a model from the list. Only an operator may name another.")
             own = self._own_settings(model, who.oversees)
-            settings = _to_try(quantize, context).replace(model=model, **own)
-            plan = _make_plan(settings, imagined(cards or ""))
+            typed = {"model": model, "quantize": quantize, "offload": offload, "context": (context or "").strip()}
+            settings = Settings.parse(typed | own)
+            plan = self._plan(settings, imagined(cards or ""), _scenario(host_memory))
             drawing = self.plans.drawing(plan, t("It fits") if plan.fits else t("It does not fit"))
+            yield drawing  # since the comparison with stock has to import torch
             yield f"{drawing}{self._more(settings, plan, with_exports=who.oversees or model in MODELS)}"
         except Exception as error:
             yield self._problem(error)
@@ -301,14 +311,16 @@ class Panel:
             names.update(saved_settings.OF_ONE_MODEL)
         return self.manager.settings.model_dump(include=names)
 
-    def suggest(self, cards: str, quantize: str, context: str) -> Iterator[str]:
+    def suggest(self, cards: str, host_memory: str) -> Iterator[str]:
         yield self.view["common"].step(Text("Planning each listed model"))
-        from models.suggestions import suggest  # imports torch, as below
-
         try:
-            yield self.plans.suggestions(suggest(_to_try(quantize, context), imagined(cards or "")))
+            yield self.plans.suggestions(suggest(Settings(), imagined(cards or ""), _scenario(host_memory)))
         except Exception as error:
             yield self._problem(error)
+
+    def _plan(self, settings: Settings, cards: list[Card], scenario: Scenario = USUAL) -> Plan:
+        in_use = self.manager.backend and self.manager.backend.plan
+        return preview(settings, cards, scenario, releases=in_use.offloaded_bytes if in_use else 0)
 
     def _problem(self, error: Exception) -> str:
         return self.view.error(_cause(error))
@@ -320,15 +332,10 @@ def _cause(error: Exception) -> Text:
     return unavailable(error).text
 
 
-def _to_try(quantize: str, context: str) -> Settings:
-    return Settings.parse({"quantize": quantize, "context": (context or "").strip() or None})
+def _scenario(host_memory: str) -> Scenario:
+    return Scenario.parse({"host_memory": (host_memory or "").strip() or None})
 
 
-def _chosen(choice: gr.SelectData) -> str:
-    return str(choice.value)
-
-
-def _make_plan(settings: Settings, cards: list[Card]) -> Plan:
-    from models.planning import make_plan  # imports torch, which the page need not wait for
-
-    return make_plan(settings, cards)[1]
+def _chosen(choice: gr.SelectData) -> list[str]:
+    """Gives the model, the quantization, the offloading and the context of a suggestion."""
+    return [*map(str, json.loads(choice.value))]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from models.conversation import Stage
 from models.hardware.cards import Place
-from models.notes import Text, flag
+from models.notes import Text
 from models.placement.plan import Plan, Share
 from models.serving.manager import Manager
 from models.settings import Settings
@@ -21,20 +21,16 @@ GIVEN = ("max_batch", "max_upload", "max_new_tokens")  # these mean more when th
 
 def command_line(plan: Plan, settings: Settings, saved: Mapping[str, object]) -> str:
     """Gives this plan again. So it spells out what was chosen, and what the `saved` settings would else override."""
-    words, chosen = ["shardchat"], {"dtype": plan.dtype, "quantize": plan.quantize, "context": plan.shape.context}
-    settings = settings.replace(model=plan.model, **chosen)
-    for name, field in Settings.model_fields.items():
+    settings = settings.replace(model=plan.model, dtype=plan.dtype, quantize=plan.quantize, context=plan.shape.context)
+
+    def is_needed(name: str) -> bool:
         value = getattr(settings, name)
-        is_needed = name in PLACING or saved.get(name, value) != value or (name in GIVEN and settings.is_given(name))
-        if (value == field.default and not is_needed) or name in SECRET or (name == "device_map" and not value):
-            continue
-        if field.title == "SIZE":
-            value = f"{value >> 20}MiB" if value % 2**20 == 0 else f"{value}B"
-        text = "device_map.json" if name == "device_map" else "" if value is None else str(value)
-        words += (
-            [flag(name)] if value is True else [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
-        )
-    return shlex.join(words)
+        if name in SECRET or (name == "device_map" and not value):
+            return False
+        is_spelled_out = name in PLACING or (name in GIVEN and settings.is_given(name))
+        return is_spelled_out or value != Settings.model_fields[name].default or saved.get(name, value) != value
+
+    return shlex.join(["shardchat", *settings.as_flags(filter(is_needed, Settings.model_fields))])
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,8 @@ def in_use(view: Templates, manager: Manager) -> str:
         return view.notes(backend.notes if backend else [])
     usage = {one.card.gpu: one for one in backend.usage}
     speed = statistics.median(list(backend.speeds) or [0])
-    return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speed, activities(backend.plan, manager)))
+    doing = activities(backend.plan, manager)
+    return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speed, doing, backend.video_wait))
 
 
 def glance(view: Templates, manager: Manager) -> str:

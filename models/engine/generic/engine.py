@@ -5,27 +5,30 @@ import functools
 import threading
 import time
 import traceback
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...conversation import Message, Progress, Request
 from ...errors import UserError, queue_full
-from ...families.base import Batch
 from ...families.generic import Clip, Generic
 from ...hardware.allocator import release_cached_memory
 from ...media.fit.fitter import Prompt, Room, too_long
 from ...media.loader import MediaLoader
 from ...media.source import Media, View
+from ...placement.planner import feature_cache_bytes
 from ...results import FinishReason, Reply
 from ...settings import Settings
 from ...utils.fair_queue import FairQueue
+from ...utils.lru import Lru
 from ...utils.slots import CancelledError
 from .. import memory
 from ..base import BaseEngine, BaseSequence, Emit
 from ..output.logprobs import choose
+from .proof import FOLLOW_UP, opening_of
+from .reuse import Prepared
 from .runner import GenericRunner
 
 
@@ -39,6 +42,10 @@ class StoppedError(Exception):
 @dataclass(eq=False)
 class GenericSequence(BaseSequence):
     fitted: tuple[Request, Generic, Prompt] | None = None  # once its files have been fitted
+    cached_tokens: int = 0
+
+    def is_among(self, scopes: Container[str]) -> bool:
+        return self.request.sender.is_among(scopes)
 
 
 class GenericEngine(BaseEngine):
@@ -50,7 +57,9 @@ class GenericEngine(BaseEngine):
         self.fitting: list[GenericSequence] = []  # those that wait for their files to be opened or scored
         self.waiting = FairQueue[GenericSequence]()
         self.running: list[GenericSequence] = []  # at most one
+        self.prepared = Lru[Prepared](feature_cache_bytes(self.plan.footprint, self.plan.shape))  # by their media
         self._changed, self._closed = threading.Condition(), False
+        self._forgotten: list[Container[str]] = []  # the scopes whose caches the engine's thread is yet to drop
 
     # Called from any thread.
 
@@ -73,7 +82,7 @@ class GenericEngine(BaseEngine):
                     self._retire(sequence, Reply(finish_reason="cancelled"))
 
     def _fit_and_enqueue(self, sequence: GenericSequence) -> None:
-        """A prefetch ends once it is fitted, since there is no cache to fill."""
+        """A prefetch ends once it is fitted, since the one cache belongs to the latest question."""
         ending: Reply | UserError | None = Reply() if sequence.request.is_prefetch else None
         try:
             sequence.fitted = self._fit(sequence)
@@ -101,7 +110,12 @@ class GenericEngine(BaseEngine):
         """No prefetch waits here."""
 
     def forget(self, scopes: Container[str]) -> None:
-        """This engine caches nothing."""
+        """Ends these conversations' or users' requests, and drops what is cached for them."""
+        with self._changed:
+            for sequence in [one for one in (*self.running, *self.waiting, *self.fitting) if one.is_among(scopes)]:
+                self.cancel(sequence.number)
+            self._forgotten.append(scopes)
+            self._changed.notify()
 
     def close(self) -> None:
         with self._changed:
@@ -131,13 +145,18 @@ class GenericEngine(BaseEngine):
         """Serves requests until `close` is called. Raises after a CUDA fault."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.running or self._closed)
+                self._changed.wait_for(lambda: self.running or self._closed or self._forgotten)
                 if self._closed:
                     return
+                while self._forgotten:
+                    self._drop_caches(self._forgotten.pop())
+                if not self.running:
+                    continue
                 [sequence] = self.running
             ending: Reply | UserError
             try:
                 ending = sequence.completion.finish(self._answer(sequence))
+                ending.cached_tokens = sequence.cached_tokens
             except Exception as error:
                 if memory.is_fault(error):
                     raise
@@ -145,20 +164,41 @@ class GenericEngine(BaseEngine):
             self.busy_since = None
             self._retire(sequence, ending)
 
+    def _drop_caches(self, scopes: Container[str]) -> None:
+        self.prepared.discard(lambda prompt: prompt.sender.is_among(scopes))
+        if self.runner.kept and self.runner.kept.prompt.sender.is_among(scopes):
+            self.runner.kept = None
+
     def _answer(self, sequence: GenericSequence) -> FinishReason:
         self.runner.on_block = functools.partial(self._check_in, sequence)
         try:
-            inputs = self._prepare(sequence)
+            prompt = self._prepare(sequence)
             self._check_in(sequence)
-            self.emit(sequence.number, Progress("prompt", 0, len(sequence.prompt.ids)))
             forced = list(sequence.completion.forced_ids)
             tokens = len(forced) + sequence.completion.most_tokens
-            self.runner.generate(inputs, tokens, functools.partial(self._choose, sequence, forced))
+            self._generate(sequence, prompt, tokens, functools.partial(self._choose, sequence, forced))
         except CancelledError:
             return "cancelled"
         except StoppedError as stopped:
             return stopped.reason
         return "stop"  # by a rule of the checkpoint's generation config
+
+    def _generate(
+        self, sequence: GenericSequence, prompt: Prepared, tokens: int, choose: Callable[[Tensor], int]
+    ) -> None:
+        def report(done: int) -> None:
+            self.emit(sequence.number, Progress("prompt", done, len(sequence.prompt.ids)))
+
+        report(0)
+        if not self.family.chunked:
+            self.runner.generate(prompt.inputs, tokens, choose)
+            return
+        prompt = self.runner.with_features(prompt)
+        if prompt.features:
+            self.prepared.put((prompt.owner, prompt.views), prompt, prompt.features.bytes)
+        prefill = self.runner.prefill_for(prompt, self.plan.shape.chunk, report)
+        sequence.cached_tokens = prefill.start
+        self.runner.generate_in_chunks(prefill, tokens, choose)
 
     def _fit(self, sequence: GenericSequence) -> tuple[Request, Generic, Prompt]:
         return self.fit_request(sequence, self.room(self.plan.shape.context, self.plan.shape.picture))
@@ -173,24 +213,37 @@ class GenericEngine(BaseEngine):
                 raise
             return super().fit_messages(untiled, messages, request, room)
 
-    def _prepare(self, sequence: GenericSequence) -> Batch:
-        request, family, fitted = sequence.fitted or self._fit(sequence)
-        shape, report = self.plan.shape, functools.partial(self.emit, sequence.number)
+    def _process(self, sequence: GenericSequence, family: Generic, fitted: Prompt) -> Prepared:
+        """Has the processor make the inputs, unless it has done so for the same media before."""
+        request, report = sequence.request, functools.partial(self.emit, sequence.number)
 
         def read(view: View) -> list[Clip]:
             with contextlib.closing(self.loader.frames(view, sequence.cancelled, report)) as frames:
                 return [family.clip(view, list(frames))]
 
-        inputs, counts = family.inputs([message.convert(read) for message in fitted.messages])
-        if len(ids := inputs["input_ids"][0].tolist()) >= shape.context:
+        if not family.chunked:
+            return Prepared(*family.inputs([message.convert(read) for message in fitted.messages]))
+        unexpanded = family.unexpanded_ids(fitted.messages)
+        opening = opening_of(unexpanded, family.unexpanded_ids([*fitted.messages, *FOLLOW_UP]))
+        views = tuple(f"{view.key} {family.tiles}" for view in fitted.views)
+        earlier = self.prepared.get((request.cache_owner, views))
+        if not (prompt := earlier and earlier.with_text(family, unexpanded, opening)):
+            inputs, counts = family.inputs([message.convert(read) for message in fitted.messages])
+            prompt = Prepared(inputs, counts, unexpanded, views, opening)
+        return replace(prompt, sender=request.sender, owner=request.cache_owner)
+
+    def _prepare(self, sequence: GenericSequence) -> Prepared:
+        request, family, fitted = sequence.fitted or self._fit(sequence)
+        shape, prompt = self.plan.shape, self._process(sequence, family, fitted)
+        if len(ids := prompt.ids) >= shape.context:
             raise too_long(len(ids), self.room(shape.context, shape.picture))
-        shown = iter(family.as_shown(fitted.views, ids, counts))
+        shown = iter(family.as_shown(fitted.views, ids, prompt.counts))
         notes = fitted.notes + family.media_notes(fitted.messages[-1].attachments) + family.request_notes(request)
         sequence.prompt = Prompt(
             [message.convert(lambda _: [next(shown)]) for message in fitted.messages], ids, [], notes
         )
         sequence.completion.begin(family, sequence.prompt)
-        return inputs
+        return prompt
 
     def _check_in(self, sequence: GenericSequence) -> None:
         self.busy_since = time.monotonic()
@@ -209,6 +262,7 @@ class GenericEngine(BaseEngine):
     def explain(self, error: Exception) -> UserError:
         traceback.clear_frames(error.__traceback__)  # they hold the request's tensors
         if isinstance(error, torch.OutOfMemoryError):
+            self.runner.kept = None
             release_cached_memory()
             return memory.out_of_memory(error, self.devices)
         return super().explain(error)

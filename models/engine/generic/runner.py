@@ -2,29 +2,28 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from ...conversation import Message
-from ...errors import UserError, gist
 from ...families.base import Batch
-from ...families.generic import TRIAL_SIDE, TRIAL_TEXT, Clip, Generic
-from ...notes import Text
-from .. import memory
+from ...families.generic import Generic
+from ...families.generic_anatomy import SLICE_PATCHES
 from ..loading.loader import Loaded
 from ..transfer import activate, put
+from .chunks import ChunkedPrefill
 from .device_guard import DeviceGuard
+from .features import Features, in_slices, is_pixels
+from .reuse import Kept, Prepared
 
 SUPPRESSED = -1e30  # in place of the minus infinity by which a generation config bans a token
 # Whatever the checkpoint asks for, `generate` takes the one token that is left to it, and compiles nothing.
 PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 PLAIN |= {"return_dict_in_generate": False, "disable_compile": True}
-log = logging.getLogger(__name__)
 
 
 class GenericRunner:
@@ -34,6 +33,9 @@ class GenericRunner:
         self.plan.attention = family.text_attention
         self.model.generation_config.cache_implementation = None  # the plan counts a cache that grows
         self.on_block: Callable[[], None] = lambda: None  # before each block of the tower or the language model
+        layers = [part.name for part in self.plan.footprint.parts if part.role == "layer"]
+        self.last_card = loaded.device_of(layers[-1])
+        self.kept: Kept | None = None
         places = set(self.plan.assignment.values())
         self.guard = DeviceGuard(loaded.transfers, "cpu" in places) if len(places) > 1 else contextlib.nullcontext()
         for blocks in (module for module in self.model.modules() if isinstance(module, nn.ModuleList)):
@@ -51,6 +53,38 @@ class GenericRunner:
                     layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
 
     @torch.no_grad()
+    def with_features(self, prompt: Prepared, slice_patches: int = SLICE_PATCHES) -> Prepared:
+        """Runs the tower, unless the prompt has its features already."""
+        if prompt.features or not any(map(is_pixels, prompt.inputs)):
+            return prompt
+        activate(self.entry)
+        with self.guard, in_slices(self.family.tower_blocks(self.model), slice_patches):
+            features = Features.make(self.model, self._placed(prompt.inputs), prompt.ids)
+        inputs = {name: value for name, value in prompt.inputs.items() if not is_pixels(name)}
+        return replace(prompt, inputs=inputs, features=features)
+
+    def prefill_for(
+        self, prompt: Prepared, size: int, report: Callable[[int], None] = lambda _: None
+    ) -> ChunkedPrefill:
+        """Takes over as much of the kept cache as a prompt can use. `report` gets the tokens that have been read."""
+        kept, self.kept = self.kept, None
+        feature_ids = self.family.feature_ids
+        whole = feature_ids if self.family.keeps_pictures_whole else set()
+        prefill = ChunkedPrefill(self.model, prompt, size, whole, self.last_card, report)
+        if kept and (length := kept.usable_for(prompt, feature_ids)):
+            prefill.start, prefill.cache = length, kept.rewind(length)
+        return prefill
+
+    def generate_in_chunks(self, prefill: ChunkedPrefill, tokens: int, choose: Callable[[Tensor], int]) -> list[int]:
+        """The cache is kept however the answer ends, if the prompt was read to its end."""
+        self.model._prefill = prefill
+        try:
+            return self.generate(prefill.prompt.inputs, tokens, choose)
+        finally:
+            del self.model._prefill
+            self.kept, prefill.kept, prefill.cache = prefill.kept, None, None
+
+    @torch.no_grad()
     def generate(self, inputs: Batch, tokens: int, choose: Callable[[Tensor], int]) -> list[int]:
         """`choose` is given each token's logits, [1, vocabulary]. It may end the answer by raising."""
 
@@ -61,46 +95,16 @@ class GenericRunner:
             return only
 
         activate(self.entry)
-        placed = {name: self._place(value) for name, value in inputs.items()}
+        placed = self._placed(inputs)
         processors = transformers.LogitsProcessorList([leave_one])
         with self.guard:
             output = self.model.generate(**placed, **PLAIN, max_new_tokens=tokens, logits_processor=processors)
         return output[0].tolist()
 
+    def _placed(self, inputs: Batch) -> Batch:
+        return {name: self._place(value) for name, value in inputs.items()}
+
     def _place(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return put(value.to(getattr(torch, self.plan.dtype)) if value.is_floating_point() else value, self.entry)
         return [self._place(item) for item in value] if isinstance(value, list) else value
-
-    def prove(self) -> None:
-        """Refuses a model that fails on its processor's inputs. If it fails only on video, it gets that as pictures."""
-        family = self.family
-        if family.sees == "nothing":
-            self._try([Message("user", (TRIAL_TEXT,))])
-            return
-        self._try(family.blank("image", TRIAL_SIDE, TRIAL_SIDE, 1))
-        if family.takes_video:
-            try:
-                self._try(family.blank("video", TRIAL_SIDE, TRIAL_SIDE, 2 * family.frame_group))
-            except UserError as error:
-                log.warning("Videos will be shown as pictures: %s", error)
-                family.takes_video = False
-
-    def _try(self, question: list[Message[Clip]]) -> None:
-        family, chosen = self.family.untiled() or self.family, []
-
-        def choose(scores: Tensor) -> int:
-            chosen.append(int(scores.argmax()))
-            return chosen[-1]
-
-        inputs, _ = family.inputs(question)
-        if inputs["input_ids"].shape[1] + 2 > self.plan.shape.context:  # the plan has no room for it
-            return
-        try:
-            output = self.generate(inputs, 2, choose)
-        except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or memory.is_fault(error):
-                raise
-            raise family.cannot_run(gist(error)) from error
-        if not chosen or output[-len(chosen) :] != chosen:
-            raise family.cannot_run(Text("it does not write one token after another"))

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ..offloading import OffloadedExperts
 from . import chunked_delta, delta, experts, sums
 from .projections import Projection
 
@@ -29,4 +30,6 @@ class CardKernels:
         return experts.route(linear(normed, gate.weight), gate.top_k)
 
     def run_experts(self, module: Any, normed: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if isinstance(module, OffloadedExperts):
+            return module(normed, chosen, weights)[:, None]
         return experts.decode(module, normed, chosen, weights)

@@ -13,6 +13,7 @@ from ..graphs import draft_sizes
 from ..joining import is_bare, spare_rooms
 from ..kv_cache import Layout
 from ..loading.loader import Loaded
+from ..offloading import OffloadedExperts, offloaded_in
 from ..packed import Matrix, PackedLinear
 from . import chunked_delta, experts, products, trials
 from .attention import BatchedAttention
@@ -46,6 +47,9 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
         pending.append(functools.partial(trials.try_product, layer, dtype, products.SHORT_CHUNK))
     for mixture, module in _one_of_each(mixtures, lambda pair: _kind(pair[0])):
         pending.append(functools.partial(trials.try_experts, module, mixture.gate.top_k, dtype))
+    offloaded = offloaded_in(loaded.model) if fused else []
+    for module in _one_of_each(offloaded, lambda module: (module.staging, _kind(module))):
+        pending.append(functools.partial(_try_offloaded, module, family.text.num_experts_per_tok, dtype))
     if batched:
         for index in _one_of_each(batched.layout.devices, batched.layout.devices.get):
             room = spare_rooms(loaded)[batched.layout.devices[index]]
@@ -75,9 +79,15 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
         _set_forward(mixer.module, mixer.prefill)
     for _, module in mixtures:
         _set_forward(module, experts.forward, module.forward, module)
+    for module in offloaded:
+        module.on_card = experts.prefill
     for one in fused:
         _set_forward(one.layer, one)
     return batched
+
+
+def _try_offloaded(module: OffloadedExperts, slots: int, dtype: torch.dtype) -> None:
+    trials.try_experts(module.staging.take(module), slots, dtype)
 
 
 def _is_bare_and_packed(layer: Any) -> bool:

@@ -8,7 +8,7 @@ import logging
 import operator
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ from ...placement.plan import Plan
 from ...settings import Settings
 from ...thinking import Thinking
 from ...utils.scratch import Scratch
-from .. import attention
+from .. import attention, offloading
 from ..transfer import CPU, Transfers, broken_route
 from . import leftovers, packing, patches, quantizers
 from .adapters import apply_adapter
@@ -107,6 +107,7 @@ def load(
     if plan.on_cpu:
         speed_up_linear_layers(model)
     loaded = Loaded(family, plan, model, devices, transfers, [])
+    offloading.connect(model, plan, devices, transfers)
     with torch.no_grad():
         if family.windowed_tower:
             model.config.vision_config._attn_implementation = attention.NAMES[plan.attention] + attention.WINDOWED
@@ -144,6 +145,8 @@ def load_weights(
     if not family.weights:  # they were looked for before the download
         del family.weights
     storage = storage_of(family, plan.quantize, plan.kernels)  # the files tell more than the config did
+    offloaded = offloading.stacks_of(family, plan, storage)
+    storage = replace(storage, formats=storage.formats | offloaded)
     options |= quantizers.options(family, plan, storage.packing | backend, storage.skipped)
     if modules := sorted({name.rpartition(".")[0].removeprefix(family.text_prefix) for name in storage.formats}):
         options["quantization_config"] = packing.leave_empty(modules, options.get("quantization_config"))
@@ -164,6 +167,7 @@ def load_weights(
             places = {
                 name: devices[plan.assignment[part.name]] for part in plan.footprint.parts for name in part.tensors
             }
+            offloading.make_room(model, family.weights.matrices, offloaded)
             packing.fill(model, family.weights.matrices, storage.formats, places, plan.quantize != "none", report)
         notes = leftovers.account_for(model, family, family.checkpoint.fetch_files(report))
         if not as_stock:

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...checkpoints.formats import INT8_ROWS, Format
+from ...checkpoints.formats import Format
 from ...checkpoints.matrices import StoredMatrix
 from ...conversation import Progress
 from ...families.weights import Piece, SavedMatrix
 from ..packed import Matrix, PackedExperts, PackedLinear
 from ..transfer import activate
-from .quantizers import import_bitsandbytes
+from .rounding import int8_rows, pack_nibbles, rounded
 
 METHOD, BESIDE_4_BITS = "shardchat", "shardchat_beside_4_bits"
 
@@ -63,29 +63,25 @@ def fill(
     quantizes: bool,
     report: Callable[[Progress], None],
 ) -> None:
-    """Reads the packed matrices. With `quantizes` they are rounded to 8 bits, and else kept as they are stored."""
+    """Reads the packed matrices. With `quantizes` they are rounded, and else kept as they are stored.
+
+    A module that has a matrix already, as offloaded experts do, gets it filled where it lies.
+    """
     for done, (name, format) in enumerate(formats.items(), start=1):
         (path, _, own), saved, device = name.rpartition("."), matrices[name], devices[name]
-        matrix = Matrix.empty(format, math.prod(saved.shape[:-1]), saved.shape[-1], device)
-        pieces = saved.pieces
+        module, field = model.get_submodule(path), "matrix" if own == "weight" else own
+        if not hasattr(module, field):
+            setattr(module, field, Matrix.empty(format, math.prod(saved.shape[:-1]), saved.shape[-1], device))
+        matrix, pieces = getattr(module, field), saved.pieces
         if quantizes and len(pieces) == 1:  # a head may be gigabytes
             pieces = list(pieces[0][...].split([part.rows for part in matrix.slices()]))
+        activate(device)
         for rows, piece in zip(matrix.split([piece.shape[0] for piece in pieces]), pieces, strict=True):
-            rows.copy_(_quantized(piece, device) if quantizes else _repacked(piece, device))
-        setattr(model.get_submodule(path), "matrix" if own == "weight" else own, matrix)
+            if format.kind == "plain":
+                rows.values.copy_(piece[...])
+            else:
+                rows.copy_(rounded(piece[...].to(device), format) if quantizes else _repacked(piece, device))
         report(Progress("load", done, len(formats)))
-
-
-def _quantized(piece: Piece, device: torch.device) -> Matrix:
-    activate(device)
-    weights = piece[...].to(torch.float16).to(device).contiguous()
-    values, largest, _ = import_bitsandbytes().functional.int8_vectorwise_quant(weights)
-    return _int8_rows(values, largest)
-
-
-def _int8_rows(values: Tensor, largest: Tensor) -> Matrix:
-    """bitsandbytes keeps each row's largest magnitude, for which 127 stands."""
-    return Matrix(INT8_ROWS, values.shape[1], values, largest.float().div_(127)[:, None])
 
 
 def _repacked(piece: Piece, device: torch.device) -> Matrix:
@@ -94,8 +90,7 @@ def _repacked(piece: Piece, device: torch.device) -> Matrix:
     if piece.order is not None:
         values = values.index_select(1, piece.order.to(device))
     if format.kind == "int4":
-        values = nn.functional.pad(values, (0, 1)) if columns % 2 else values
-        values = (values[:, 1::2] + 8).bitwise_left_shift_(4).bitwise_or_(values[:, ::2] + 8)
+        values = pack_nibbles(values)
     blocks = torch.arange(0, rows, format.block_rows) // piece.block[0]
     scales, zeros = (None if grid is None else grid[blocks] for grid in (piece.scale_grid(), piece.zero_points()))
     return Matrix(format, columns, values.view(torch.int8), scales, zeros, piece.order)
@@ -106,4 +101,4 @@ def adopt_8_bit_layers(model: Any) -> None:
     for name, layer in list(model.named_modules()):
         if type(layer).__name__ == "Linear8bitLt" and layer.weight.dtype == torch.int8:
             model.set_submodule(name, packed := _like(layer))
-            packed.matrix = _int8_rows(layer.weight.data, layer.weight.SCB.data)
+            packed.matrix = int8_rows(layer.weight.data, layer.weight.SCB.data)

@@ -18,7 +18,7 @@ from ...errors import UserError
 from ...protocol.reader import PLACEHOLDER, MessageReader, has_even_frames, refusing_bad_values, with_options
 from ...protocol.requests import ResponseRequest
 from ...protocol.sampling import RequestSampling
-from ...settings import Generation, Settings
+from ...settings import EFFORTS, Generation, Settings
 from ..options import FORM, SELECTION
 from ..sources import Sources
 from .item import Item, digest
@@ -204,6 +204,8 @@ def _from_openai(body: Mapping[str, Any]) -> dict[str, Any]:
             options |= _schema_of(value.get("format", value))
         elif key == "reasoning_effort":
             options["thinking"] = value != "none"
+            if value in EFFORTS:
+                options[key] = value
         elif key == "instructions":
             options["system"] = value
         elif canonical(key) in OPTIONS:

@@ -207,7 +207,8 @@ def test_the_plan_of_gemma_4_31b(tmp_path):
     assert plan.fits and (plan.shape.context, plan.shape.batch, plan.graphs) == (32768, 1, False)
     assert sum(share.weights for share in plan.shares) == pytest.approx(2 * 31_273_086_512, rel=0.001)
     windows, full = 50 * 1024 * 16 * 256, 10 * 32768 * 4 * 512
-    assert sum(share.kv_cache for share in plan.shares) == 2 * 2 * (windows + full)
+    assert sum(share.kv_cache for share in plan.shares) == 2 * 2 * (2 * windows + full), "with a snapshot"
+    assert max(share.working for share in plan.shares) < 3 * 2**30
 
 
 @pytest.mark.parametrize("kind", ["bert", "whisper", "vit", "its_own_code"])

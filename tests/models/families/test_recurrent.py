@@ -2,7 +2,6 @@
 
 import pytest
 
-from models.errors import UserError
 from models.hardware.cards import imagined
 from models.planning import make_plan
 from models.settings import Settings
@@ -69,15 +68,13 @@ def test_the_plan_has_keys_only_where_there_are_any_and_the_state(model, paramet
     assert share.kv_cache - share.states == layers_with_kv * 32_768 * 2 * 4 * 256 * 2
 
 
-def test_experts_fit_two_cards_in_8_bits_and_are_refused_4():
+def test_experts_fit_two_cards_in_8_bits_and_one_in_4():
     model = "Qwen/Qwen3-VL-30B-A3B-Instruct"
     plan = make_plan(Settings(model=model), imagined("2x23.2GiB"))[1]
     assert plan.fits and plan.graphs and (plan.quantize, plan.shape.context) == ("8bit", 32768)
     assert sum(share.weights for share in plan.shares) == pytest.approx(31_070_754_032, rel=0.05)
-    with pytest.raises(
-        UserError, match=r"--quantize 4bit cannot shrink Qwen3-VL-30B-A3B-Instruct: .* experts. Use --quantize 8bit"
-    ):
-        make_plan(Settings(model=model, quantize="4bit"), imagined("2x24GiB"))
+    plan = make_plan(Settings(model=model), imagined("4090"))[1]
+    assert plan.fits and plan.graphs and (plan.quantize, plan.shape.context) == ("4bit", 32768)
 
 
 @pytest.mark.slow

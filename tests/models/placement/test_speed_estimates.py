@@ -1,15 +1,19 @@
 """Planning by speed: cards by name, where the layers go, and the estimate."""
 
+import itertools
 import json
 from dataclasses import replace
 
 import pytest
 
+from models.checkpoints.catalogue import MODELS
 from models.errors import UserError
 from models.hardware.cards import imagined
-from models.planning import make_plan
+from models.hardware.catalogue import CARDS
+from models.hardware.host import Host
+from models.placement.speed import sampled
+from models.planning import Planning, make_plan
 from models.settings import Settings
-from models.suggestions import merit
 from models.utils.units import GIB
 from tests.support.program import run, run_json
 
@@ -37,6 +41,13 @@ def layers(found):
             [2039, 1935, 3350, 600, 900],
         ),
         ("２x23GiB@936,8GiB,3090 @ 1000 GB/s", [936, 936, None, 1000]),
+        ("3090 3060", [936, 360]),
+        ("2x3090;3060", [936, 936, 360]),
+        ("2 RTX 3090", [936] * 2),
+        ("RTX 4090 48GB", [1008]),
+        ("2 3090 4060 Ti 16 GB RTX 3060 x 2", [936, 936, 288, 360, 360]),
+        ("2 x 3090 2 x 3060 & A100 80GB\nT4", [936, 936, 360, 360, 2039, 320]),
+        ("24 GB 2 8GiB@360", [None, 360, 360]),
         ("双3090", [936] * 2),
         ("四卡4090", [1008] * 4),
         ("双卡4090，4块 3090", [1008] * 2 + [936] * 4),
@@ -57,6 +68,8 @@ def test_cards_are_named_as_people_name_them(typed, bandwidths):
         ("4060 Ti", "'RTX 4060 Ti 8GB', 'RTX 4060 Ti 16GB'"),
         ("3090 12GB", "'RTX 3090 24GB'"),
         ("RTX 3091", "nearest names are RTX 3090"),
+        ("3090 3091", "Put commas between cards"),
+        ("3090 2", "Put commas between cards"),
         ("lots", "is not a list of cards"),
         ("24GiB@", "is not a list of cards"),
         ("24GiB@0", "above 0"),
@@ -165,6 +178,40 @@ def test_the_command_gives_the_estimate_and_a_hint_for_a_cards_nominal_size():
     assert "tokens a second for one user. That is an estimate" in run("plan", "--cards", "3090", here=True).stdout
 
 
-def test_a_model_that_would_write_slowly_gives_way_to_a_smaller_one():
-    assert merit(72e9, None) == merit(72e9, 40) > merit(30e9, 150) > merit(72e9, 8)
-    assert merit(30e9, 150) > merit(7e9, 300)
+def test_four_bits_reach_less_of_the_bandwidth_on_a_data_centre_card():
+    def gain(card):
+        return plan(card, "Qwen/Qwen2.5-VL-32B-Instruct-AWQ").tokens_per_second / imagined(card)[0].bandwidth
+
+    assert gain("4090 48GB") > gain("3090") > gain("A800 80GB") > gain("H100")
+
+
+def test_the_first_token_follows_the_video_the_cores_and_the_cards():
+    def wait(cards, model=QWEN_7B, cores=8, seconds=240):
+        planning = Planning(Host(64 * GIB, 64 * GIB, cores), seconds, quick=True)
+        return planning.plan(Settings(model=model), imagined(cards))[1].first_token_seconds
+
+    assert 6 <= wait("4x3090") <= 11 and 20 <= wait("4x3090", "Qwen/Qwen2-VL-72B-Instruct") <= 32
+    assert wait("4x3090", seconds=10) < wait("4x3090", cores=64) < wait("4x3090") < wait("4x3090", cores=2)
+    assert wait("4090", cores=64) < wait("3090", cores=64) > 2 * wait("4x3090", cores=64) and wait("23GiB") is None
+
+
+def test_every_listed_model_and_card_is_within_the_physical_bounds():
+    """No token is quicker than reading its weights, and no prompt than its products at the cards' peak."""
+    planning, checked = Planning(Host(GIB, GIB, cores=1000), 240, quick=True), 0
+    names = [f"{card.name} {card.gigabytes}GB" for card in CARDS]
+    for model, name in [*zip(itertools.cycle(MODELS), names), *zip(MODELS, itertools.cycle(["H200"]))]:
+        cards = imagined(f"4x{name}")
+        if not cards[0].native_bfloat16 and "quantization_config" in MODELS[model]:
+            model = QWEN_7B
+        found = planning.plan(Settings(model=model), cards)[1]
+        if not found.fits:
+            continue
+        layers = [part for part in found.footprint.parts if part.role == "layer"]
+        used = found.footprint.active_parameters / found.footprint.parameters
+        outside = sum(part.weights for part in found.footprint.parts if part.role != "layer") // 2
+        decoding = sum(part.weights for part in layers if part.token.bytes) * (used / 2 if used < 1 else 1)
+        assert 0.5 < found.tokens_per_second <= cards[0].bandwidth * 1e9 / decoding, (model, name)
+        products = 2 * (found.footprint.active_parameters - outside) * sampled(found, 240)[1]
+        assert products / (4 * cards[0].teraflops * 1e12) <= found.first_token_seconds < 600, (model, name)
+        checked += 1
+    assert checked > len(CARDS)

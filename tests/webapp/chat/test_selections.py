@@ -267,7 +267,7 @@ def test_a_typed_range_and_pages_are_always_in_view(serve, script, person, files
     me.set_range("0:05", "")
     me.page.get_by_label("Pages").fill("7")
     me.visit(me.page.url)
-    expect(me.chips).to_have_text(["clip.mp4 (0:05 – 0:06), book.pdf (7)"])
+    expect(me.chips).to_have_text(["book.pdf (7), clip.mp4 (0:05 – 0:06)"])
     me.ask("And?")
     assert [one.selection for one in script.requests[-1].attachments] == [Selection(5), Selection(pages="7")]
     expect(me.chips).to_have_count(0)

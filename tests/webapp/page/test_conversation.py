@@ -285,7 +285,7 @@ def test_an_example_and_both_exports(me):
     exports = []
     for name in ("Export as JSON", "Export as Markdown"):
         with me.page.expect_download() as saved:
-            me.button(name).click()
+            me.from_menu(name)
         exports.append(saved.value.path().read_text())
     assert [message["role"] for message in json.loads(exports[0])["messages"]] == ["user", "assistant"]
     assert exports[1].startswith("# What animal is this?\n\n## You\n\n- `cheetah1.jpg`\n\nWhat animal is this?")

@@ -58,4 +58,4 @@ def test_conversations_have_dates_and_are_found_by_their_answers(serve, person):
     rows = me.page.locator("#titles li")
     expect(rows.locator("time")).to_have_text([re.compile(r"\w+ \d+, \d{4}")] * 2)
     me.page.get_by_label("Search conversations").fill("said apples")
-    expect(rows.locator("button")).to_have_text(["Apples"])
+    expect(rows.locator("button:not(.menu)")).to_have_text(["Apples"])

@@ -90,7 +90,7 @@ def test_the_model_tab_shows_what_is_true(serve, script, person, monkeypatch):
     me.fill("Context, in tokens", "16,384")
     expect(plan).to_contain_text("16,384 tokens")
     with monkeypatch.context() as broken:
-        broken.setattr(panel, "_make_plan", lambda *_: 1 / 0)
+        broken.setattr(panel, "preview", lambda *_, **__: 1 / 0)
         apply.click()
         expect(outcome).to_contain_text("Something went wrong in the server (ZeroDivisionError)")
     apply.click()
@@ -157,7 +157,7 @@ def test_what_if_follows_its_inputs_and_no_export_shows_vllms_own_flags(serve, p
 
 @pytest.mark.slow
 def test_a_revision_and_a_base_model_do_not_stick_to_the_next_model(serve, script, person, monkeypatch):
-    monkeypatch.setattr(panel, "_make_plan", lambda *_: make_plan(Settings(model=QWEN_7B), CARDS)[1])
+    monkeypatch.setattr(panel, "preview", lambda *_, **__: make_plan(Settings(model=QWEN_7B), CARDS)[1])
     script.planned = False
     server = serve(model=QWEN_72B, revision="v1", gpus="cpu")
     me = person(server.url)
@@ -189,11 +189,11 @@ def retype(field, text):
 def test_a_model_is_taken_as_typed_and_its_preview_and_its_failure_name_it(serve, script, person, monkeypatch):
     may_plan = open_gate()
 
-    def plan_as_7b(settings, cards):
+    def plan_as_7b(settings, cards, *_, **__):
         may_plan.wait(30)
         return replace(make_plan(settings.replace(model=QWEN_7B), cards)[1], model=settings.model)
 
-    monkeypatch.setattr(panel, "_make_plan", plan_as_7b)
+    monkeypatch.setattr(panel, "preview", plan_as_7b)
     script.unloadable["Qwen/Qwen2-VL-7B"] = UserError("It has no weights.")
     me = person(serve().url)
     model, preview = me.page.get_by_label("Model", exact=True).first, me.page.locator("#planned")

@@ -216,12 +216,14 @@ def test_a_question_after_a_scan_sees_its_frames_and_times_are_links(serve, scri
     page.locator("[data-tool=scanPicked]").click()
     page.get_by_role("button", name="Start the scan").click()
     expect(page.locator(".scan h4")).to_have_text("Finished")
-    one.ask("Was it at 0:14, at `0:15` or at 9:59?")
+    one.ask("What happened?")
     frames = script.requests[-1].attachments
     assert len(frames) == 8 and {file.path.name for file in frames if 4 <= file.selection.time < 6} == {
         file.name for file in night.iterdir()
     }
     expect(page.locator(".saw img")).to_have_count(8)
+    one.ask("Was it at 0:14, at `0:15` or at 9:59?")
+    assert len(script.requests[-1].attachments) == 2, "the times that it names, of which one is past the end"
     expect(page.locator(".entry").last.locator("a.time")).to_have_text(["0:14"])
     page.locator(".entry").last.locator("a.time").click()
     expect(page.locator(".player figcaption")).to_contain_text("2 <i>.mp4")

@@ -118,7 +118,8 @@ def test_a_picked_file_is_used_in_place_for_as_long_as_it_is_there(serve, script
             "end": "3",
             "pages": "",
         }
-        assert tab.http.get(returned["files"][1]["url"]).headers["content-type"] == "image/jpeg"
+        frame = tab.http.get("/page/draft/frame", params={"url": returned["files"][1]["path"], "edge": 64})
+        assert frame.headers["content-type"] == "image/jpeg"
         assert tree(media).keys() == before.keys()
 
 

@@ -1,44 +1,46 @@
 """A mixture's experts on the CPU's products. Each chosen expert is read once, for all the tokens that chose it."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....notes import Text
+from ...noise import FOR_A_LAYER, TOLERANCES, noise
 from ...packed import Matrix, PackedExperts
+from ...transfer import CPU
+from .. import trials
 from . import products
 from .operands import Operand
+from .program import Program
 
 
 class Experts:
-    """Stands in for the `forward` of a module of experts."""
+    """Stands in for `plain`, which is how a module of experts runs without the kernels."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.plain = module.forward
+    def __init__(self, module: Any, plain: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        self.count = module.num_experts
+        self.plain = plain
         self.is_packed = isinstance(module, PackedExperts)
-        stacks = [one if self.is_packed else Matrix.plain(one) for one in (module.gate_up_proj, module.down_proj)]
-        self.whole = [Operand.of(stack) for stack in stacks]
+        self.stacks = [one if self.is_packed else Matrix.plain(one) for one in (module.gate_up_proj, module.down_proj)]
+        self.operands = [Operand.of(stack) for stack in self.stacks]
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        gate_up, down = self.whole
+        gate_up, down = self.operands
         if not (gate_up and down) or (len(hidden) > products.MOST_ROWS and not self.is_packed):
             return self.plain(hidden, chosen, weights)
-        places = defaultdict(list)
-        for place, expert in enumerate(chosen.flatten().tolist()):
-            places[expert].append(place)
-        outputs = hidden.new_empty(chosen.numel(), hidden.shape[1])
-        for expert, own in places.items():
-            pairs = torch.tensor(own)
-            gate, up = products.linear(hidden[pairs // chosen.shape[1]], self._one(gate_up, expert)).chunk(2, 1)
-            outputs[pairs] = products.linear(self.module.act_fn(gate) * up, self._one(down, expert))
-        return outputs.view(*chosen.shape, -1).mul_(weights[..., None]).sum(1)
+        experts, pairs = chosen.flatten().sort(stable=True)
+        ends = {expert: place for place, expert in enumerate(experts.tolist(), start=1)}
+        program, inputs = Program(len(pairs), hidden.dtype), hidden.float()[pairs // chosen.shape[1]]
+        outputs = products.add_experts(program, inputs, gate_up, down, self.count, list(ends.items()))
+        program.run(len(pairs))
+        by_token = inputs.index_copy_(0, pairs, outputs).to(hidden.dtype).view(*chosen.shape, -1)
+        return by_token.mul_(weights[..., None]).sum(1)
 
-    def _one(self, stack: Operand, expert: int) -> Operand:
-        count = self.module.num_experts
-        tensors = {"values": stack.values, "scales": stack.scales, "zeros": stack.zeros}
-        own: dict[str, Any] = {
-            name: one.unflatten(0, (count, -1))[expert] for name, one in tensors.items() if one is not None
-        }
-        return stack._replace(rows=stack.rows // count, **own)
+    def prove(self, dtype: torch.dtype) -> None:
+        chosen = torch.tensor([[0, self.count - 1], [self.count - 1, self.count // 2]])
+        hidden = noise(2, self.stacks[0].columns, dtype=dtype, device=CPU)
+        arguments = hidden, chosen, torch.tensor([[0.7, 0.3]] * 2, dtype=dtype)
+        tolerance = FOR_A_LAYER * TOLERANCES[dtype]
+        trials.compare(Text("the experts' kernel"), self(*arguments), self.plain(*arguments), tolerance)

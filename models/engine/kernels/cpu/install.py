@@ -14,7 +14,8 @@ from ...experts import experts_in
 from ...graphs import draft_sizes
 from ...kv_cache import Layout
 from ...loading.loader import Loaded
-from ...noise import FOR_A_LAYER, TOLERANCES, noise
+from ...noise import TOLERANCES, noise
+from ...offloading import offloaded_in
 from ...packed import PackedLinear
 from ...transfer import CPU
 from .. import trials
@@ -40,19 +41,19 @@ def install(loaded: Loaded, layout: Layout | None, report: Callable[[Progress], 
         narrow(loaded.model, decoding)
     packed = [layer for layer in loaded.model.modules() if isinstance(layer, PackedLinear)]
     operands = {layer: operand for layer in (*decoding, *packed) if (operand := Operand.of_layer(layer))}
-    mixtures = [Experts(module) for module in experts_in(loaded.model)] if family.layer_style else []
+    mixtures = {one: Experts(one, one.forward) for one in experts_in(loaded.model)} if family.layer_style else {}
     batched = CpuAttention(layout, family.heads, rows) if layout else None
     fused = _fuse(loaded, batched) if batched else []
 
     largest_first = sorted(operands, key=lambda layer: -operands[layer].rows * operands[layer].columns)
     for layer in {operands[layer].encoding: layer for layer in largest_first}.values():
         _try_product(layer, operands[layer], dtype)
-    for experts in mixtures[:1]:
-        _try_experts(experts, family.text.hidden_size, dtype)
+    for experts in list(mixtures.values())[:1]:
+        experts.prove(dtype)
     for layer, operand in operands.items():
         _use_products(layer, operand, dtype)
-    for experts in mixtures:
-        experts.module.forward = experts
+    for module, experts in mixtures.items():
+        module.forward = experts
     if batched:
         for trial in _cache_trials(loaded, batched, fused):
             with torch.inference_mode():
@@ -102,12 +103,14 @@ def _try_product(layer: Any, operand: Operand, dtype: torch.dtype) -> None:
         trials.compare(Text("a matrix product"), got, expected[:rows], TOLERANCES[dtype])
 
 
-def _try_experts(experts: Experts, width: int, dtype: torch.dtype) -> None:
-    count = experts.module.num_experts
-    chosen = torch.tensor([[0, count - 1], [count - 1, count // 2]])
-    arguments = noise(2, width, dtype=dtype, device=CPU), chosen, torch.tensor([[0.7, 0.3]] * 2, dtype=dtype)
-    tolerance = FOR_A_LAYER * TOLERANCES[dtype]
-    trials.compare(Text("the experts' kernel"), experts(*arguments), experts.plain(*arguments), tolerance)
+@torch.no_grad()
+def install_for_offloaded(loaded: Loaded) -> None:
+    """Has the kernels run the experts that lie in host memory. If a trial fails, nothing has changed."""
+    mixtures = {module: Experts(module, module.on_host) for module in offloaded_in(loaded.model)}
+    for experts in {tuple(stack.format for stack in one.stacks): one for one in mixtures.values()}.values():
+        experts.prove(getattr(torch, loaded.plan.dtype))
+    for module, experts in mixtures.items():
+        module.on_host = experts
 
 
 def _cache_trials(loaded: Loaded, batched: Any, fused: list[FusedLayer]) -> Iterator[Callable[[], None]]:

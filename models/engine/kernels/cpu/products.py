@@ -29,10 +29,12 @@ class _Weights:
         words = arguments(address, MATRIX_WORDS)
         self.values, self.scales, self.zeros, self.lines, self.columns, self.group, self.block_rows = words
         self.encoding = encoding
+        self.first_line: Value | int = 0  # of those that are meant, in a stack of matrices
         self.line_bytes = self.columns // STRIDE * encoding.stride_bytes
         self.groups = (self.columns + self.group - 1) // self.group
 
     def first_scale(self, line: Value) -> Value:
+        line = line + self.first_line
         place = Variable(line)
         with k.when(self.block_rows > 1):  # a division takes as long as a short line
             place.set(line // self.block_rows)
@@ -47,7 +49,7 @@ class _Weights:
 
     def turns(self, lines: list[Value]) -> Iterator[tuple[Value, list[Callable[[int], Value]]]]:
         """Gives each turn's number, and for each line the function that reads a vector of that turn's weights."""
-        starts = [self.values + line * self.line_bytes for line in lines]
+        starts = [self.values + (line + self.first_line) * self.line_bytes for line in lines]
         if self.encoding.is_scaled_last:
             for turn in k.loop(0, self.columns // STRIDE):
                 yield turn, [functools.partial(self._read, start, turn, None) for start in starts]
@@ -96,7 +98,7 @@ def _tile(weights: _Weights, inputs: Value, outputs: Value, block: Value, offset
     chains = range(weights.encoding.chains)
     sums = [[[Variable(k.floats(0, lanes())) for _ in chains] for _ in range(rows)] for _ in lines]
     size = len(lines) * weights.encoding.stride_bytes
-    ahead = weights.values + (lines[0] + LINES) * weights.line_bytes + AHEAD
+    ahead = weights.values + (lines[0] + weights.first_line + LINES) * weights.line_bytes + AHEAD
     for turn, readers in weights.turns(lines):
         k.prefetch(ahead + turn * size, size)
         for column in range(0, STRIDE, lanes()):
@@ -121,8 +123,27 @@ def _share(lines: Value, part: Value, parts: Value) -> tuple[Value, Value]:
 
 def _multiply(given: Value, part: Value, parts: Value, rows: Value, encoding: Encoding, precision: str) -> None:
     weights = _Weights(given, encoding)
-    inputs, outputs, bias, gates, residual = arguments(given + 8 * MATRIX_WORDS, 5)
-    start, end = _share(weights.lines, part, parts)
+    _multiply_rows(
+        weights, _share(weights.lines, part, parts), rows, precision, *arguments(given + 8 * MATRIX_WORDS, 5)
+    )
+
+
+def _multiply_runs(given: Value, part: Value, parts: Value, _: Value, encoding: Encoding, precision: str) -> None:
+    """Multiplies each run of rows by its own matrix of a stack. A run is its matrix's first line, and its end."""
+    weights = _Weights(given, encoding)
+    inputs, outputs, gates, runs, count, offset = arguments(given + 8 * MATRIX_WORDS, 6)
+    share, first, none = _share(weights.lines, part, parts), Variable(k.constant(0)), k.constant(0)
+    for run in k.loop(0, count):
+        weights.first_line, end = k.integer(runs + run * 16) + offset, k.integer(runs + run * 16, 1)
+        place = first.get() * weights.lines * 4
+        own = inputs + first.get() * weights.columns * 4, outputs + place, none, k.where(gates > 0, gates + place, none)
+        _multiply_rows(weights, share, end - first.get(), precision, *own, none)
+        first.set(end)
+
+
+def _multiply_rows(weights: _Weights, share: tuple[Value, Value], rows: Value, precision: str, *places: Value) -> None:
+    (start, end), encoding = share, weights.encoding
+    inputs, outputs, bias, gates, residual = places
     for block in k.loop(start, end, LINES):
         for row in k.loop(0, rows, ROWS):
             sources, targets = inputs + row * weights.columns * 4, outputs + row * weights.lines * 4
@@ -189,14 +210,35 @@ def add_product(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Adds a product to a program. Its result is multiplied by SiLU of the `gates`, and added to the `residual`."""
-    reordering = matrix.order is not None, matrix.encoding.has_nibbles
-    ordered, outputs = program.buffer(matrix.columns), program.buffer(matrix.rows)
-    if any(reordering):
-        program.add(compiled(_reorder, *reordering), inputs, ordered, matrix.order, matrix.columns)
-        inputs = ordered
+    inputs, outputs = _in_order(program, inputs, matrix), program.buffer(matrix.rows)
     kernel = compiled(_multiply, matrix.encoding, program.precision)
     program.add(kernel, *_words(matrix), inputs, outputs, None if bias is None else bias.float(), gates, residual)
     return outputs
+
+
+def add_experts(
+    program: Program, inputs: Tensor, gate_up: Operand, down: Operand, count: int, runs: list[tuple[int, int]]
+) -> Tensor:
+    """Adds the feed-forward of stacks of `count` experts. `runs` has each used expert, and where its rows end."""
+
+    def product(inputs: Tensor, stack: Operand, lines: int, offset: int = 0, gates: Tensor | None = None) -> Tensor:
+        table = torch.tensor([(expert * (stack.rows // count), end) for expert, end in runs])
+        kernel, outputs = compiled(_multiply_runs, stack.encoding, program.precision), program.buffer(lines)
+        program.add(kernel, *_words(stack._replace(rows=lines)), inputs, outputs, gates, table, len(runs), offset)
+        return outputs
+
+    inputs, inner = _in_order(program, inputs, gate_up), down.columns
+    activated = product(inputs, gate_up, inner, inner, gates=product(inputs, gate_up, inner))
+    return product(_in_order(program, activated, down), down, gate_up.columns)
+
+
+def _in_order(program: Program, inputs: Tensor, matrix: Operand) -> Tensor:
+    reordering = matrix.order is not None, matrix.encoding.has_nibbles
+    ordered = program.buffer(matrix.columns)
+    if not any(reordering):
+        return inputs
+    program.add(compiled(_reorder, *reordering), inputs, ordered, matrix.order, matrix.columns)
+    return ordered
 
 
 def multiply(inputs: Tensor, matrix: Operand, bias: Tensor | None = None) -> Tensor:
