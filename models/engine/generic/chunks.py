@@ -89,7 +89,7 @@ class ChunkedPrefill:
         own.pop("mm_encoder_outputs", None)
         inputs = self.model.prepare_inputs_for_generation(input_ids[:, start:end], is_first_iteration=True, **own)
         features = self.prompt.features
-        if features and (found := features.between(self.prompt.ids, start, end, input_ids.device)):
+        if features and (found := features.between(start, end, input_ids.device)):
             inputs["mm_encoder_outputs"] = found
         return dict(inputs)
 

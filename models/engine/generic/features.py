@@ -1,5 +1,6 @@
 """Makes a prompt's features ahead of it, with the model's own code, and hands each chunk its part of them."""
 
+import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from ...families.base import Batch
 from ..transfer import put
 
 KEPT = ("pooler_output", "deepstack_features")  # all that a model reads of an encoder's output
+VIDEO_TYPE = 2  # among `mm_token_type_ids`
 
 
 def is_pixels(name: str) -> bool:
@@ -23,41 +25,54 @@ def is_pixels(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Features:
-    """For pictures and for videos, by the token that they replace: the encoder's output, with a row for each token."""
+    """For pictures and for videos: their tokens' places in the prompt, and the encoder's output with a row for each."""
 
-    outputs: dict[int, tuple[str, Any]]
+    outputs: dict[str, tuple[list[int], Any]]
 
     @classmethod
-    def make(cls, model: Any, inputs: Batch, ids: list[int]) -> "Features":
+    def make(cls, model: Any, inputs: Batch) -> "Features":
         """`inputs` are on the first card. The result is on the host, without the tower's hidden states."""
         outputs = {}
         encoded = model._prepare_multimodal_encoder_kwargs_for_generation(dict(inputs))["mm_encoder_outputs"]
         for modality, output in encoded.items():
-            token = getattr(model.config, f"{modality}_token_id")
+            places = _places(model.config, inputs, modality)
             on_host = type(output)(**{name: _to_host(output[name]) for name in KEPT if name in output})
-            outputs[token] = modality, _slice_mm_encoder_output(on_host, torch.arange(ids.count(token)))
+            rows = sum(leaf.shape[:-1].numel() for leaf in tree_leaves(on_host.pooler_output))
+            if rows != len(places):
+                raise ValueError(f"{rows} features were made for {len(places)} tokens")
+            outputs[modality] = places, _slice_mm_encoder_output(on_host, torch.arange(rows))
         return cls(outputs)
 
     @property
     def bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in tree_leaves(self.outputs) if isinstance(leaf, Tensor))
+        return sum(leaf.nbytes for _, output in self.outputs.values() for leaf in tree_leaves(output))
 
-    def between(self, ids: list[int], start: int, end: int, device: torch.device) -> dict[str, Any]:
+    def between(self, start: int, end: int, device: torch.device) -> dict[str, Any]:
         """Gives a chunk's `mm_encoder_outputs`."""
         found = {}
-        for token, (modality, output) in self.outputs.items():
-            if count := ids[start:end].count(token):
-                cut = functools.partial(_rows, ids[:start].count(token), count, device)
-                found[modality] = tree_map_only(Tensor, cut, output)
+        for modality, (places, output) in self.outputs.items():
+            first, last = bisect.bisect_left(places, start), bisect.bisect_left(places, end)
+            if first < last:
+                found[modality] = tree_map_only(Tensor, functools.partial(_rows, first, last, device), output)
         return found
+
+
+def _places(config: Any, inputs: Batch, modality: str) -> list[int]:
+    """Some models write a video's frames with the token of pictures, and tell the two apart by the tokens' types."""
+    is_feature = inputs["input_ids"] == getattr(config, f"{modality}_token_id")
+    types = inputs.get("mm_token_type_ids")
+    if types is not None and not (inputs["input_ids"] == (getattr(config, "video_token_id", None) or -1)).any():
+        is_feature = (inputs["input_ids"] == config.image_token_id) & ((types == VIDEO_TYPE) == (modality == "video"))
+    places: list[int] = is_feature[0].cpu().nonzero()[:, 0].tolist()
+    return places
 
 
 def _to_host(tensors: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, tensors)
 
 
-def _rows(first: int, count: int, device: torch.device, features: Tensor) -> Tensor:
-    return put(features[..., first : first + count, :].clone(), device)
+def _rows(first: int, last: int, device: torch.device, features: Tensor) -> Tensor:
+    return put(features[..., first:last, :].clone(), device)
 
 
 @contextlib.contextmanager

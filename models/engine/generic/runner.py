@@ -59,7 +59,7 @@ class GenericRunner:
             return prompt
         activate(self.entry)
         with self.guard, in_slices(self.family.tower_blocks(self.model), slice_patches):
-            features = Features.make(self.model, self._placed(prompt.inputs), prompt.ids)
+            features = Features.make(self.model, self._placed(prompt.inputs))
         inputs = {name: value for name, value in prompt.inputs.items() if not is_pixels(name)}
         return replace(prompt, inputs=inputs, features=features)
 

@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import torch
 
 COUNTERS = ("races", "early_frees", "early_unmaps", "out_of_memory", "peer_copies", "host_syncs")
-COUNTERS += ("launches", "graph_kernels", "bytes_moved")
+COUNTERS += ("launches", "graph_kernels", "bytes_moved", "bytes_from_host")
 BANDWIDTH = 768  # GB/s, of a card that is given none. On such a card a kernel takes the CPU time that it took here
 LAUNCH_QUEUE = 1024  # the kernels that a card holds before the host has to wait
 LOOKUPS = {"embedding", "index_select", "gather", "__getitem__"}  # these read no more than they write
