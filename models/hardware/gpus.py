@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import psutil
+
 from ..conversation import Progress
 from ..errors import CardMaskError, InconclusiveError, UserError
 from ..notes import Text
 from ..process import DiedError, FailedError, Helper, HungError, report_to_parent
 from ..settings import Settings
 from .cards import Card, imagined
-from .host import host_card
 
 SURVEY, CHECKUP, SURVEY_SECONDS = "models.hardware.survey", "models.engine.checkup", 180
 TRIAL_SECONDS = 600  # between two reports of progress
@@ -21,6 +22,15 @@ KILL_SIGNAL = 9
 LAUNCH_QUEUES = "CUDA_SCALE_LAUNCH_QUEUES"
 JETSON_FILES = ("/etc/nv_tegra_release", "/dev/nvmap")  # a container has only the second
 log = logging.getLogger("shardchat")
+
+
+def host_card() -> Card:
+    """The host as the one device that runs the model."""
+    import torch  # late, since the web process imports this module
+
+    memory, features = psutil.virtual_memory(), torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return Card("cpu", memory.available, memory.total, native_bfloat16=native)
 
 
 def environment(gpus: list[int]) -> dict[str, str]:

@@ -44,15 +44,6 @@ class Host:
         return USUAL_BANDWIDTH if self.is_imagined else _measured_bandwidth(self.cores)
 
 
-def host_card() -> Card:
-    """The host as the one device that runs the model."""
-    import torch  # late, since the web process imports this module
-
-    memory, features = psutil.virtual_memory(), torch.cpu.get_capabilities()
-    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return Card("cpu", memory.available, memory.total, native_bfloat16=native)
-
-
 def _physical_cores() -> int:
     return min(CORES, psutil.cpu_count(logical=False) or CORES)
 

@@ -12,7 +12,6 @@ from . import catalogue, driver, remedies, toolchain
 from . import gpus as selection
 from .allocator import release_cached_memory
 from .cards import Card
-from .host import host_card
 
 NO_KERNELS = re.compile(r"no kernel image|invalid device function|PTX")
 
@@ -38,7 +37,7 @@ def open_cards(gpus: list[int] | None) -> list[Card]:
     cards = [_open_card(index, gpus) for index in range(len(gpus))]
     if ids := selection.mig_ids():
         cards = [replace(card, mig_id=mig_id) for card, mig_id in zip(cards, ids, strict=False)]
-    return cards or [host_card()]
+    return cards or [selection.host_card()]
 
 
 def _refuse_unseen_cards(gpus: list[int] | None) -> None:

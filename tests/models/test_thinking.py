@@ -12,11 +12,12 @@ from models.conversation import Request
 from models.serving.manager import Manager
 from models.settings import Settings
 from tests.support import checkpoints
-from tests.support.harness import user
+from tests.support.harness import running, user
 from tests.support.program import asking, run, run_json
 from tests.support.stand_in import StandIn
 
 KEY = ["--backend-key", "secret"]
+EFFORT_MARKS = {"low": 1, "medium": 2, "xhigh": 3}
 ON = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -92,6 +93,26 @@ def test_the_switch_goes_to_servers_that_take_it():
         assert len(strict.streams) == 1
         reply = run_json("ask", "Hi", "--backend", strict.url, *KEY, "--thinking", "on", here=True)
         assert reply["text"] == "Two words" and "no switch for thinking" in reply["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("low", "low"), ("minimal", "low"), ("high", "xhigh"), ("medium", "medium"), ("auto", "xhigh")]
+)
+def test_a_template_gets_the_nearest_effort_that_it_takes(asked, given, with_levels):
+    reply = with_levels.ask(user("Hi"), tokens=1, thinking="on", reasoning_effort=asked)
+    plain = with_levels.ask(user("Hi"), tokens=1).prompt_tokens
+    assert reply.prompt_tokens - plain == EFFORT_MARKS[given]
+    assert any(note.code == "effort" for note in reply.notes) == (asked not in (given, "auto"))
+
+
+@pytest.fixture(scope="module")
+def with_levels(checkpoint, tmp_path_factory):
+    """Its template lengthens the prompt by a number of tokens that tells the level, and fails on any other level."""
+    folder = shutil.copytree(checkpoint("qwen2"), tmp_path_factory.mktemp("levels") / "model")
+    marks = f"{{{{ '<|im_start|>' * {EFFORT_MARKS}[reasoning_effort | default('xhigh')] if enable_thinking else '' }}}}"
+    (folder / "chat_template.jinja").write_text(marks + checkpoints.CHATML)
+    with running(folder, gpus="cpu", kernels="off") as model:
+        yield model
 
 
 @pytest.mark.slow

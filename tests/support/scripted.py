@@ -13,7 +13,6 @@ from models.conversation import Delta, Progress, Request
 from models.errors import UserError
 from models.hardware import gpus
 from models.hardware.cards import Usage, imagined
-from models.hardware.host import host_card
 from models.media.fit.fitter import fit, open_files
 from models.media.fit.words import Words
 from models.planning import make_plan
@@ -76,7 +75,7 @@ class Scripted(Backend):
             raise error
         self.model = self.model or MODEL
         if self.script.planned:
-            cards = [CARDS[gpu] for gpu in gpus.select(self.settings.gpus)] or [host_card()]
+            cards = [CARDS[gpu] for gpu in gpus.select(self.settings.gpus)] or [gpus.host_card()]
             self.plan = make_plan(self.settings.replace(model=self.model), cards)[1]
             self.notes, self.usage = self.plan.notes, [Usage(card, 1 << 30) for card in cards]
         report(Progress("load", 2, 2))

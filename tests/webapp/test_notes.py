@@ -73,7 +73,7 @@ def test_the_page_does_not_advise_the_context_to_one_who_may_not_change_it(serve
 def test_the_page_names_labels_and_folds_by_level_after_storing(server, clip, language, label):
     with Tab(server, language=language) as tab:
         tab.ask("What?", files=[tab.upload(clip)])
-        shown, folded = tab.look()["entries"][-1].split('<details class="routine">')
+        shown, folded = tab.look()["entries"][-1].split('<div class="routine">')
     notes = shown[shown.index('<ul class="notes">') :]
     assert label in notes and "--" not in notes
     assert "clip.mp4" not in notes and "clip.mp4" in folded

@@ -34,7 +34,7 @@ def ask_like_stock(model, folder, *messages):
     [
         ("qwen3-moe", 1, 3, False, {}),
         pytest.param("qwen3-moe", 2, 2, False, {"kernels": "off", "graphs": "off"}, marks=slow),
-        pytest.param("qwen3.5-moe", 2, 1, False, {}, marks=slow),
+        pytest.param("qwen3.5-moe", 2, 2, False, {}, marks=slow),
         pytest.param("qwen3-moe", 1, 6.5, False, {}, marks=slow),
         pytest.param("qwen3-moe", 1, 2, True, {}, marks=slow),
     ],
