@@ -108,6 +108,7 @@ class Plan(Record):
     graphs: bool
     kernels: bool
     tokens_per_second: float | None
+    first_token_seconds: float | None
     notes: list[str]
     device_map: dict[str, Literal["cpu"] | int]
     cards: list[Share]
@@ -124,12 +125,19 @@ class Suggestion(Record):
     """A listed model that fits, as in `plan --suggest --json`."""
 
     model: str
+    best_at: list[Literal["quality", "speed", "length"]]
+    command: str
     parameters: int
     dtype: str
     quantize: str
+    offload: str
+    draft: str
     context: int
+    longest_context: int
     frames: int
     tokens_per_second: float | None
+    tokens_per_second_with_drafts: float | None
+    first_token_seconds: float | None
 
 class Recording(Record):
     """One file's place on the timeline."""
@@ -233,6 +241,7 @@ class Row(Reply):
 class GenerationOptions(TypedDict, total=False):
     system: str | None
     thinking: Literal["off", "on"] | bool | None
+    reasoning_effort: Literal["auto", "minimal", "low", "medium", "high", "xhigh", "max"] | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -272,6 +281,7 @@ class Options(GenerationOptions, total=False):
     placement: Literal["auto", "balanced", "fewest", "single", "manual", "accelerate"] | None
     device_map: PathLike[str] | dict[str, Any] | str | None
     quantize: Literal["auto", "none", "8bit", "4bit"] | None
+    offload: Literal["none", "experts"] | None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None
     attention: Literal["auto", "flash", "sdpa"] | None
     context: int | None

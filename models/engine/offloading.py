@@ -105,8 +105,8 @@ class Staging:
     def take(self, layer: OffloadedExperts) -> PackedExperts:
         """Gives a layer's experts on the card. They are sent now if they were not sent ahead, as for a first chunk."""
         if not self._slot_of(layer):
-            for slot, ahead in zip(self.slots, self._from(layer), strict=False):
-                self._send(ahead, slot)
+            for room, ahead in zip(self.slots, self._from(layer), strict=False):
+                self._send(ahead, room)
         slot = self._slot_of(layer)
         assert slot
         torch.cuda.current_stream(self.device).wait_event(slot.arrived)

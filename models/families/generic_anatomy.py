@@ -273,6 +273,7 @@ class GenericAnatomy(Anatomy):
         experts = first_of(config, *EXPERTS_PER_TOKEN)
         expert_width = first_of(config, "moe_intermediate_size", "expert_intermediate_size", default=widest)
         feed_forward = widest * 4 * item + experts * (4 * expert_width * item + 3 * width * 4)
+        fixed += experts * 3 * expert_width * width * item  # one token's experts are copied
         recurrence = 16 * widest * 4 * hasattr(cache, "conv_states")
         logits = 0 if self.skeleton._supports_logits_to_keep() else 2 * self.text.vocab_size * item
         token = held + max(attention, feed_forward + 2 * width * item, 4 * width * 4, recurrence, logits)

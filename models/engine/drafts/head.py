@@ -125,10 +125,8 @@ def _cost(plan: Plan) -> float:
     drafting = [head, *(part for part in parts if part.role == "head")]
     if plan.on_cpu:
         return sum(part.token.bytes for part in drafting) / sum(part.token.bytes for part in parts)
-    bandwidths = {share.card.gpu: share.card.bandwidth for share in plan.shares}
-    reading = sum(
-        speed.seconds(part.token, bandwidths[plan.assignment[part.tied_to or part.name]]) for part in drafting
-    )
+    cards = {share.card.gpu: share.card for share in plan.shares}
+    reading = sum(speed.seconds(part.token, cards[plan.assignment[part.tied_to or part.name]]) for part in drafting)
     launching = 0 if plan.graphs else speed.LAUNCH_SECONDS * sum(part.token.kernels for part in parts)
     step = max(sum(speed.seconds_by_card(plan).values()), launching)
     return max(reading, speed.LAUNCH_SECONDS * head.token.kernels) / step

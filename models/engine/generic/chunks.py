@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -78,7 +77,7 @@ class ChunkedPrefill:
             if len(under_way) >= CHUNKS_UNDER_WAY and (oldest := under_way.popleft()):
                 oldest.synchronize()
             start = end
-        with _without_copies():
+        with _without_copies_of_keys():
             outputs = self.model(**inputs, return_dict=True)
         self.kept = kept
         return outputs
@@ -99,18 +98,17 @@ class ChunkedPrefill:
             raise _BeforeTheHeadError
 
         hook = self.model.get_output_embeddings().register_forward_pre_hook(leave, prepend=True)
-        with hook, _without_copies(), contextlib.suppress(_BeforeTheHeadError):
+        with hook, _without_copies_of_keys(), contextlib.suppress(_BeforeTheHeadError):
             self.model(**inputs, return_dict=True)
 
 
 @contextlib.contextmanager
-def _without_copies() -> Iterator[None]:
-    """Left to itself, transformers copies the keys for each head, and an expert for each token of a short chunk."""
-    ALL_ATTENTION_FUNCTIONS["sdpa"], ALL_EXPERTS_FUNCTIONS["auto"] = _attend, grouped_mm_experts_forward
+def _without_copies_of_keys() -> Iterator[None]:
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend
     try:
         yield
     finally:
-        del ALL_ATTENTION_FUNCTIONS["sdpa"], ALL_EXPERTS_FUNCTIONS["auto"]
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def _attend(

@@ -115,14 +115,15 @@ def _chunks_differ(
     finally:
         runner.kept = None
     tolerance = TOLERANCES[runner.plan.dtype]
-    is_same = all(agrees(*_centred(one, other), tolerance) for one, other in zip(got, expected, strict=False))
+    is_same = all(_agree(one, other, tolerance) for one, other in zip(got, expected, strict=False))
     return "" if is_same else Text("it gave another result than the plain path")
 
 
-def _centred(got: Tensor, expected: Tensor) -> list[Tensor]:
+def _agree(got: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Leaves out the tokens that a generation config bans, and the offset that no choice depends on."""
     allowed = expected[0] > -1e20
-    return [one[:, allowed] - one[:, allowed].mean() for one in (got, expected)]
+    got, expected = (one[:, allowed] - one[:, allowed].mean() for one in (got, expected))
+    return agrees(got, expected, tolerance)
 
 
 def _raise_if_the_cards_failed(error: Exception) -> None:

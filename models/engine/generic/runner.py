@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.integrations import moe
 
 from ...families.base import Batch
 from ...families.generic import Generic
@@ -97,7 +98,7 @@ class GenericRunner:
         activate(self.entry)
         placed = self._placed(inputs)
         processors = transformers.LogitsProcessorList([leave_one])
-        with self.guard:
+        with self.guard, _without_copies_of_experts():
             output = self.model.generate(**placed, **PLAIN, max_new_tokens=tokens, logits_processor=processors)
         return output[0].tolist()
 
@@ -108,3 +109,18 @@ class GenericRunner:
         if isinstance(value, Tensor):
             return put(value.to(getattr(torch, self.plan.dtype)) if value.is_floating_point() else value, self.entry)
         return [self._place(item) for item in value] if isinstance(value, list) else value
+
+
+@contextlib.contextmanager
+def _without_copies_of_experts() -> Iterator[None]:
+    """For a short prompt, transformers would copy an expert for each token. The plan has room for one token's."""
+
+    def run(experts: nn.Module, hidden: Tensor, *routes: Any, **named: Any) -> Tensor:
+        forward = moe.auto_experts_forward if len(hidden) == 1 else moe.grouped_mm_experts_forward
+        return forward(experts, hidden, *routes, **named)
+
+    moe.ALL_EXPERTS_FUNCTIONS["auto"] = run
+    try:
+        yield
+    finally:
+        del moe.ALL_EXPERTS_FUNCTIONS["auto"]
