@@ -95,7 +95,9 @@ class Exchange:
         if self.dialect.takes_effort:  # such a server thinks by default, and refuses any effort to a model that cannot
             switch = {} if thinks else {"reasoning_effort": "none"}
         if thinks and (effort := request.generation.reasoning_effort) != "auto":
-            switch["reasoning_effort"] = effort if self.server.is_shardchat else self._levels.nearest(effort) or effort
+            level = None if self.server.is_shardchat else self._levels.nearest(effort)
+            if level or not self.dialect.takes_effort:
+                switch["reasoning_effort"] = level or effort
         if self.dialect is not dialects.UNKNOWN or request.generation.is_given("thinking"):
             try:
                 return await self._within_context(messages, request, switch)

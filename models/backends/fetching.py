@@ -8,7 +8,6 @@ from ..checkpoints.fingerprint import files_fingerprint
 from ..conversation import Progress
 from ..hardware import gpus
 from ..hardware.cards import Card
-from ..planning import make_plan, preview
 from ..settings import Settings
 
 
@@ -16,6 +15,8 @@ def fetch_model(
     settings: Settings, cards: Callable[[Settings], list[Card]], report: Callable[[Progress], None]
 ) -> None:
     """Returns once all the model's files are on this machine, or raises UserError."""
+    from ..planning import preview  # late, since importing shardchat must not import numpy
+
     if not (model := settings.model):
         model = preview(settings, cards(settings)).model
     checkpoint = Checkpoint.find(model, settings.revision, settings.base_model, settings.model_dir)
@@ -30,6 +31,8 @@ def fetch_model(
 
 def planned_fingerprint(settings: Settings) -> str:
     """The fingerprint that a model on this machine would have now, found without loading anything."""
+    from ..planning import make_plan
+
     family, plan = make_plan(settings, gpus.survey(settings), to_load=True)
     plan.files = files_fingerprint(family.checkpoint, family.language_model)
     return plan.fingerprint if plan.fits else ""

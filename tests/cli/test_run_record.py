@@ -58,7 +58,7 @@ def test_the_api_and_a_peer_give_the_servers_own_record(serve):
     made = server.chat(asking("Hi")).model_extra["run"]
     with shardchat.connect(server.url) as model:
         assert model.ask("Hi").run.system == made["system"] == "<b>Be brief.</b>"
-    assert made["model"] == MODEL and "<b>" not in templates_in("en", "")["conversation"].footer([], made)
+    assert made["model"] == MODEL and "<b>" not in templates_in("en", "")["common"].footer([], made)
 
 
 @pytest.mark.slow

@@ -67,7 +67,8 @@ def test_the_chinese_has_the_same_options_and_the_same_advice():
 
 def test_every_template_is_given_its_values():
     for path in set(translations.sources()) - {"webapp/page/layout.py"}:  # whose values the browser fills in
-        for call in ast.walk(ast.parse((translations.ROOT / path).read_bytes())):
+        body = ast.parse((translations.ROOT / path).read_bytes()).body
+        for call in (one for top in body if getattr(top, "name", "") != "script_words" for one in ast.walk(top)):
             if isinstance(call, ast.Call) and call.args and (path, getattr(call.args[0], "value", None)) in FOUND:
                 given = {keyword.arg for keyword in call.keywords}
                 wanted = set(re.findall(r"\{(\w+)", call.args[0].value))

@@ -74,7 +74,7 @@ def test_the_page_names_labels_and_folds_by_level_after_storing(server, clip, la
     with Tab(server, language=language) as tab:
         tab.ask("What?", files=[tab.upload(clip)])
         shown, folded = tab.look()["entries"][-1].split('<div class="routine">')
-    notes = shown[shown.index('<ul class="notes">') :]
+    notes = shown[shown.index('<ul class="notes">') :].partition("</ul>")[0]
     assert label in notes and "--" not in notes
     assert "clip.mp4" not in notes and "clip.mp4" in folded
 

@@ -25,7 +25,7 @@ from .runner import GenericRunner
 TOKENS, CHUNKS = 2, 3
 TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}  # of the logits' spread, after all the layers
 SHORTEST, FOR_TWO_PICTURES = 256, 4096  # contexts
-FOLLOW_UP: list[Message[Any]] = [Message("assistant", ("It is a test.",)), Message("user", ("Why?",))]
+FOLLOW_UP: list[Message[Any]] = [Message("assistant", ("A test",)), Message("user", ("Why?",))]
 Conversation = list[Message[Clip]]
 log = logging.getLogger(__name__)
 

@@ -377,7 +377,7 @@ def test_a_question_about_files_reaches_the_model_alike(ways, case):
 
 
 def test_a_range_and_pages_are_for_the_latest_files_that_they_suit(ways):
-    turns = [["a.mp4"], ["book.pdf", "b.mp4", "a.mp4"], ["0.png"]]
+    turns = [["20261225_082000.mp4"], ["book.pdf", "b.mp4", "a.mp4"], ["0.png"]]
     turns = [[ways.folder / "media" / name for name in names] for names in turns]
     options = {"start": "4", "end": "6", "pages": "3"}
 
