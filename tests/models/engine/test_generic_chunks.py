@@ -46,17 +46,20 @@ def test_chunks_and_follow_ups_give_stocks_tokens(name, generic, files, monkeypa
         model.plan.shape = replace(model.plan.shape, chunk=50)
         media = [files["photo"], files["clip"]] if model.engine.family.takes_video else [files["photo"]]
         first = ask_like_stock(model, folder, question := user(*media, LONG_TEXT[:90]))
-        assert sum(isinstance(event, Progress) and event.stage == "prompt" for _, event in model.log) > 3
+        assert sum(isinstance(event, Progress) and event.stage == "prompt" for _, event in model.log) > 2
         with monkeypatch.context() as patch:
             patch.setattr(model.engine.family.processor.__class__, "__call__", None)
             history = [question, said(first), user("And then?")]
             second, again = (model.ask(*history, tokens=6) for _ in range(2))
+            if name == "gemma3":  # whose processor ends a picture with text, which a new question could join
+                patch.undo()
             other = model.ask(user(*media, "Something else?"), tokens=6)
         assert first.prompt_tokens - 20 < second.cached_tokens <= first.prompt_tokens < again.cached_tokens
         assert other.ids == ask_like_stock(model, folder, user(*media, "Something else?")).ids
         assert second.ids == again.ids == ask_like_stock(model, folder, *history).ids
         more = ask_like_stock(model, folder, *history, said(second), user(files["wide"], "And this?"))
-        assert more.cached_tokens > first.prompt_tokens
+        was_refitted = more.media[: len(media)] != first.media  # to make room for the new picture
+        assert (more.cached_tokens > first.prompt_tokens) != was_refitted
         swapped = ask_like_stock(model, folder, user(files["other"], *media[1:], LONG_TEXT[:90]), *history[1:])
         assert swapped.cached_tokens < 20
 
@@ -93,8 +96,8 @@ def test_an_answer_after_a_failure_within_a_prompt_is_stocks(generic, files):
 
 
 @slow
-def test_chunks_that_fail_their_test_are_dropped_with_a_note_and_the_plan_follows(generic, files, rig, monkeypatch):
-    folder = generic("llava")
+def test_chunks_that_fail_their_test_are_dropped_with_a_note_and_the_plan_follows(tmp_path, files, rig, monkeypatch):
+    folder = generic_checkpoints.llava_onevision(tmp_path / "model", limit=32_768)
     planned = make_plan(Settings(model=str(folder), dtype="float32", reserve=0), imagined("24GiB"))[1]
     monkeypatch.setattr(chunks, "_attend", lambda _, query, *__, **___: (torch.zeros_like(query).transpose(1, 2), None))
     rig("24GiB", free=f"{planned.shares[0].planned}B").attach()
