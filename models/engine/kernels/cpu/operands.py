@@ -21,6 +21,7 @@ class Encoding(NamedTuple):
     scales: str = ""  # a type of floats, or "nested"
     has_zeros: bool = False
     has_groups: bool = False
+    has_small_groups: bool = False  # of one turn each
 
     @property
     def has_nibbles(self) -> bool:
@@ -73,7 +74,8 @@ class Operand(NamedTuple):
         if matrix.scales is None:
             encoding = Encoding(_name(matrix.values.dtype))
         else:
-            encoding = Encoding(format.kind, _name(matrix.scales.dtype), matrix.zeros is not None, bool(format.group))
+            groups = bool(format.group), format.group == STRIDE
+            encoding = Encoding(format.kind, _name(matrix.scales.dtype), matrix.zeros is not None, *groups)
         fields: dict[str, Any] = {"group": format.group, "block_rows": format.block_rows, **matrix.tensors}
         return cls(encoding, matrix.rows, matrix.columns, **fields)
 

@@ -1,7 +1,7 @@
 """Products of a few rows with a plain or packed matrix, whose weights become float32 in registers."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .program import Program, arguments
 LINES, ROWS = 4, 4  # of the matrix and of the inputs, in a tile
 AHEAD = 2048  # bytes beyond the next tile's place, at which the weights are prefetched
 MATRIX_WORDS = 7
+GROUPS_AT_ONCE = 64  # of a line, whose scales are made ready together
 MOST_PLAIN_ROWS = 32  # with more, the library's product is quicker for a matrix that it can read
 MOST_ROWS = 64  # with more, unpacking the matrix for the library's product is quicker
 
@@ -40,11 +41,11 @@ class _Weights:
             place.set(line // self.block_rows)
         return place.get() * self.groups
 
-    def scale(self, place: Value) -> Value:
+    def scale(self, place: Value, width: int = 1) -> Value:
         if self.encoding.scales == "nested":
             level = k.load(self.zeros, k.load_raw(self.scales, place, 1, "int8").cast("zext", k.LONG) + SCALE_LEVELS)
             return level * k.load(self.zeros, (place >> 8) + FIRST_BLOCK_SCALE) + k.load(self.zeros, OFFSET)
-        scale = k.load(self.scales, place, 1, self.encoding.scales) if self.encoding.scales else k.floats(1)
+        scale = k.load(self.scales, place, width, self.encoding.scales) if self.encoding.scales else k.floats(1, width)
         return scale * 256 if self.encoding.values == "fp8" else scale
 
     def turns(self, lines: list[Value]) -> Iterator[tuple[Value, list[Callable[[int], Value]]]]:
@@ -55,17 +56,31 @@ class _Weights:
                 yield turn, [functools.partial(self._read, start, turn, None) for start in starts]
             return
         firsts = [self.first_scale(line) for line in lines]
-        for group in k.loop(0, self.groups):
-            factors = [self._factors(first + group) for first in firsts]
-            column = group * self.group
-            for turn in k.loop(column // STRIDE, k.least(column + self.group, self.columns) // STRIDE):
-                pairs = zip(starts, factors, strict=True)
-                yield turn, [functools.partial(self._read, start, turn, own) for start, own in pairs]
+        tables = [k.local_floats(2 * GROUPS_AT_ONCE) for _ in lines]
+        for start in k.loop(0, self.groups, GROUPS_AT_ONCE):
+            count = k.least(self.groups - start, GROUPS_AT_ONCE)
+            for first, table in zip(firsts, tables, strict=True):
+                self._tabulate(first + start, count, table)
+            for place in k.loop(0, count):
+                factors = [(k.load(table, place), k.load(table, place + GROUPS_AT_ONCE)) for table in tables]
+                for turn in self._turns_of(start + place):
+                    pairs = zip(starts, factors, strict=True)
+                    yield turn, [functools.partial(self._read, address, turn, own) for address, own in pairs]
 
-    def _factors(self, place: Value) -> tuple[Value, Value]:
-        zero = k.load(self.zeros, place, 1, "int8") if self.encoding.has_zeros else k.floats(0)
-        scale = self.scale(place)
-        return scale, (zero + (8 if self.encoding.values == "int4" else 0)) * scale * -1
+    def _turns_of(self, group: Value) -> Iterable[Value]:
+        if self.encoding.has_small_groups:
+            return [group]
+        column = group * self.group
+        return k.loop(column // STRIDE, k.least(column + self.group, self.columns) // STRIDE)
+
+    def _tabulate(self, first: Value, count: Value, table: Value) -> None:
+        """Stores some groups' scales, and then their offsets. One by one, they would take as long as the product."""
+        singly = ((place, 1) for place in k.loop(0, count))
+        for place, width in singly if self.encoding.scales == "nested" else k.strips(0, count, lanes()):
+            zero = k.load(self.zeros, first + place, width, "int8") if self.encoding.has_zeros else k.floats(0)
+            scale = self.scale(first + place, width)
+            k.store(scale, table, place)
+            k.store(scale * (zero + (8 if self.encoding.values == "int4" else 0)) * -1, table, place + GROUPS_AT_ONCE)
 
     def _read(self, start: Value, turn: Value, factors: tuple[Value, Value] | None, column: int) -> Value:
         """Reads a vector of weights. In 4 bits, a turn's even columns come first, and then its odd ones."""
