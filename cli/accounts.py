@@ -164,9 +164,13 @@ def _usage(arguments: argparse.Namespace, folder: Path) -> None:
         figures = [
             Column(name, justify="right") for name in ("Requests", "Prompt tokens", "Answer tokens", "Card seconds")
         ]
+        has_models = len({row.model for row in rows}) > 1
+        if has_models:
+            figures.append(Column("Model", overflow="fold"))
         table = Table(Column("Day", no_wrap=True), Column("User", overflow="fold"), *figures, box=None, pad_edge=False)
         users, everyone = usage.totals(rows)
         for row in (*rows, *users, everyone):
             counts = [f"{count:,}" for count in (row.requests, row.prompt_tokens, row.completion_tokens)]
-            table.add_row(row.day or "Total", printable(row.user) or "(everyone)", *counts, f"{row.seconds:,.1f}")
+            cells = [row.day or "Total", printable(row.user) or "(everyone)", *counts, f"{row.seconds:,.1f}"]
+            table.add_row(*cells, *([printable(row.model)] if has_models else []))
         out.print(table)

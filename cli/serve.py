@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     _stop_on_sigterm()
     with _listen(serving) as listener, contextlib.closing(AppState(settings, serving)) as state:
         wanted = saved_settings.at_start(state, settings, flags.given(arguments, Settings))
+        state.models.offer(saved_settings.extra_models(state))
         loading = state.manager.apply(wanted)
         with contextlib.suppress(KeyboardInterrupt), server.running(state, listener) as thread:
             _announce(serving, listener.getsockname()[1], state.access.is_closed)

@@ -13,6 +13,7 @@ from .errors import UserError, gist
 from .notes import flag
 from .settings import COMMAND_LINE_ONLY, Serving, Settings
 
+EXTRA_MODEL = "extra_model"
 PATHS = ("FILE", "FOLDER")
 FIELDS = Settings.model_fields | Serving.model_fields
 
@@ -28,7 +29,8 @@ def read_config(named: str | os.PathLike[str] | None, others: Mapping[str, str] 
     metavars = {**(others or {}), **{name: field.title or "" for name, field in FIELDS.items()}}
     values: dict[str, Any] = {}
     for key, value in _parse(path).items():
-        if (name := key.replace("-", "_")) not in metavars or isinstance(value, dict):
+        name = key.replace("-", "_")
+        if name not in metavars or (isinstance(value, dict) and name != EXTRA_MODEL):
             raise _unknown(path, key, value, list(metavars))
         if name in values:
             raise UserError("{file} gives {flag} twice.", file=path, flag=flag(name))
@@ -36,12 +38,13 @@ def read_config(named: str | os.PathLike[str] | None, others: Mapping[str, str] 
             values[name] = _as_a_flag(name, value, metavars[name], path.parent)
         except UserError as error:
             raise UserError("In {file}: {problem}", file=path, problem=error.text) from None
-        if name in COMMAND_LINE_ONLY and value is not False and not named:
+        own_flags = [extra["flags"] for extra in values[name]] if name == EXTRA_MODEL else [{name: value}]
+        if not named and (switches := [one for one in COMMAND_LINE_ONLY if any(own.get(one) for own in own_flags)]):
             raise UserError(
                 "{file} sets {flag}, which no variable may switch on. Name the file with {@config}, and not with "
                 "SHARDCHAT_CONFIG.",
                 file=path,
-                flag=flag(name),
+                flag=flag(switches[0]),
             )
     return values
 
@@ -75,6 +78,8 @@ def _as_a_flag(name: str, value: Any, metavar: str, folder: Path) -> Any:
         may_be_a_path = (metavar == "ID" or name == "vllm") and (os.path.exists(beside) or str(one).startswith("."))
         return str(beside) if one != "" and (metavar in PATHS or may_be_a_path) else str(one)
 
+    if name == EXTRA_MODEL:
+        return [_extra_model(one, folder) for one in (value if isinstance(value, list) else [value])]
     if name not in FIELDS:
         return [*map(text, value)] if isinstance(value, list) else text(value)
     if typing.get_origin(FIELDS[name].annotation) is tuple:
@@ -84,3 +89,19 @@ def _as_a_flag(name: str, value: Any, metavar: str, folder: Path) -> Any:
     if name != "operator":  # which depends on --auth, and that may come from elsewhere
         (Settings if name in Settings.model_fields else Serving).parse({name: value})
     return value
+
+
+def _extra_model(given: Any, folder: Path) -> dict[str, Any]:
+    """Reads a model's name, or a table with its `model` and its own flags."""
+    flags = {}
+    for key, value in (given if isinstance(given, dict) else {"model": given}).items():
+        if (name := key.replace("-", "_")) not in Settings.model_fields:
+            raise UserError(
+                "{table} has the key '{key}', which is no flag of a model. Write each as {table}, with a key 'model'.",
+                table="[[extra-model]]",
+                key=key,
+            )
+        flags[name] = _as_a_flag(name, value, FIELDS[name].title or "", folder)
+    if not flags.get("model"):
+        raise UserError("Each {table} needs a key 'model'.", table="[[extra-model]]")
+    return {"model": flags.pop("model"), "flags": flags}

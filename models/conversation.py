@@ -17,6 +17,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 Stage = Literal[
     "start",
     "absent",
+    "turn",
     "download",
     "load",
     "kernels",
@@ -38,6 +39,7 @@ LOW_PRIORITY_HEADER = "x-shardchat-bulk"  # tells another ShardChat that a reque
 STAGES = {
     "start": Text("Preparing to load the model"),
     "absent": Text("Waiting for a model, since none could be loaded"),
+    "turn": Text("Waiting for another model to make room"),
     "download": Text("Downloading the model"),
     "load": Text("Loading the model"),
     "kernels": Text("Compiling and testing the kernels"),

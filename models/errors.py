@@ -7,7 +7,16 @@ from typing import Literal
 
 from .notes import Note, Text
 
-Code = Literal["invalid_request", "context_length_exceeded", "too_large", "forbidden", "busy", "unavailable"]
+Code = Literal[
+    "invalid_request",
+    "context_length_exceeded",
+    "too_large",
+    "forbidden",
+    "busy",
+    "unavailable",
+    "model_not_found",
+    "not_found",
+]
 
 
 class UserError(Exception):

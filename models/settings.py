@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from . import limits
 from .environment import read_variables
@@ -174,6 +174,14 @@ class Generation(Options):
     temperature: float = option(0.0, "T", "0 is greedy. A model that thinks has its own default.", ge=0, le=2)
     top_p: float = option(1.0, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
     top_k: int = option(50, "K", "Sample from the K likeliest tokens; 0 is all of them.", ge=0)
+    min_p: float = option(
+        0.0,
+        "P",
+        "Sample from the tokens that are at least P times as likely as the likeliest.",
+        ge=0,
+        le=1,
+        exclude_if=lambda share: not share,  # as for the effort
+    )
     repetition_penalty: float | None = option(None, "X", "Default: the model's own.", gt=0, le=10)
     presence_penalty: float = option(0.0, "X", "Lowers the score of each token that the answer has.", ge=-2, le=2)
     frequency_penalty: float = option(0.0, "X", "Lowers a token's score each time that the answer has it.", ge=-2, le=2)
@@ -396,6 +404,39 @@ class Settings(Generation):
 SET_AT_LOADING = Settings.model_fields.keys() - Generation.model_fields.keys()
 
 
+OF_ONE_MODEL = ("revision", "base_model", "language_model", "draft")  # settings that mean nothing to another model
+OF_THE_SERVER = ("speech_model", "index_model", "video_reader", "max_upload", "max_duration", "max_attachments")
+
+
+class ExtraModel(BaseModel):
+    """A model that is on offer besides --model."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model: str = Field(min_length=1)
+    flags: dict[str, Any] = {}  # its own, from a table in the file of --config
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_a_name(cls, given: Any) -> Any:
+        return {"model": given.strip()} if isinstance(given, str) else given
+
+    def settings(self, shared: Settings) -> Settings:
+        """Gives the server's settings, without those that are about its --model, and with this one's own."""
+        if of_the_server := [name for name in OF_THE_SERVER if name in self.flags]:
+            raise UserError(
+                "{flag} is the whole server's, so {model} cannot have its own.",
+                flag=flag(of_the_server[0]),
+                model=self.model,
+            )
+        dropped = [name for name in OF_ONE_MODEL if name != "draft" or shared.draft_model]
+        if shared.placement == "manual":
+            dropped += ["placement", "device_map"]
+        if "backend" in self.flags:  # a key must not go to another server
+            dropped.append("backend_key")
+        return shared.without(*dropped).replace(**with_device_map(self.flags), model=self.model)
+
+
 class Scenario(Options):
     """What a plan assumes, besides the cards."""
 
@@ -416,6 +457,9 @@ class Serving(Options):
         user_data_path("shardchat"),
         "FOLDER",
         "Conversations, uploads, settings, transcripts and finished parts of scans. Default: your user data folder.",
+    )
+    extra_model: tuple[ExtraModel, ...] = option(
+        (), "ID", "Another model that a request or a conversation may name. It loads when asked for. Repeat for more."
     )
     media_dir: tuple[Path, ...] = option(
         (),

@@ -7,14 +7,16 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from models.conversation import Progress
 from models.errors import UserError, unavailable
 from models.notes import Text
 from models.tasks.pace import TaskProgress
+from models.tasks.task import Task
 from models.utils.slots import CancelledError, Slots
 from webapp.state import AppState
+from webapp.store.conversation import new_id
 from webapp.store.history import GoneError
 
 SAVE_AGAIN_SECONDS = 2  # between tries to store a result, while the database is locked or the disk is full
@@ -79,7 +81,7 @@ class Job(ABC):
                 self._work_in_turn(slots)
                 self.finish()
         except GoneError:  # whoever deleted the conversation could not know what has been written since
-            self.state.manager.forget({self.id})
+            self.state.models.forget({self.id})
             self.state.remove_derived(self.owner, self.conversation)
         finally:
             self.release()
@@ -101,6 +103,29 @@ class Job(ABC):
         self.progress = TaskProgress(Progress("queue", place).text)
 
 
+class TaskJob(Job):
+    """Runs a scan or a search that is stored nowhere, and ends once nobody watches it."""
+
+    def __init__(self, state: AppState, owner: str, task: Task[Any]) -> None:
+        super().__init__(state, owner, "", new_id())
+        self.task = task
+        self.progress = TaskProgress(Text("Opening the files"))
+        self.is_whole = False
+
+    def work(self) -> None:
+        with contextlib.closing(self.task.events()) as events:
+            for event in events:
+                if isinstance(event, TaskProgress):
+                    self.progress = event
+                if self.is_abandoned:
+                    return
+        self.is_whole = True
+
+    def close(self) -> None:
+        super().close()
+        self.task.cancel()
+
+
 J = TypeVar("J", bound=Job)
 
 
@@ -108,13 +133,14 @@ class Jobs(Generic[J]):
     """The jobs of one kind. Each is listed until it ends, or with `keeps_ended` until it is dropped."""
 
     def __init__(self, at_once: int | None = None, keeps_ended: bool = False) -> None:
-        self._slots = Slots(at_once) if at_once else None
+        self.slots = Slots(at_once) if at_once else None
         self._keeps_ended = keeps_ended
         self._listed: dict[J, None] = {}  # the oldest first
 
-    def start(self, job: J) -> None:
+    def start(self, job: J, slots: Slots | None = None) -> None:
+        """With `slots`, the job takes its turn among those of another kind."""
         self._listed[job] = None
-        threading.Thread(target=self._run, args=(job,), daemon=True).start()
+        threading.Thread(target=self._run, args=(job, slots or self.slots), daemon=True).start()
 
     def listed(self, conversation: str | None = None) -> list[J]:
         return [job for job in list(self._listed) if conversation in (None, job.conversation)]
@@ -134,9 +160,9 @@ class Jobs(Generic[J]):
         for job in self.listed():
             job.close()
 
-    def _run(self, job: J) -> None:
+    def _run(self, job: J, slots: Slots | None) -> None:
         try:
-            job.run(self._slots)
+            job.run(slots)
         finally:
             if not self._keeps_ended:
                 self._listed.pop(job, None)

@@ -26,7 +26,7 @@ from webapp.auth.middleware import AuthMiddleware, LoopbackRedirect
 from webapp.chat.chats import Chats
 from webapp.http.language import LANGUAGES, preferred
 from webapp.http.middleware import HttpMiddleware
-from webapp.http.responses import error_response
+from webapp.http.responses import no_such_route
 from webapp.media import routes
 from webapp.page import activity, gradio_internals, sign_in
 from webapp.page.guard import OWN_ROUTES, GradioGuard
@@ -51,7 +51,7 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
     journal.recover(state.saved)
     chats.scans.resume_interrupted()
     config = uvicorn.Config(
-        build(state, chats),
+        build(state, chats, listener.getsockname()[:2]),
         log_level="warning",
         proxy_headers=False,
         http=_dropping_idle_readers(state.manager.settings.hang_timeout),
@@ -70,9 +70,9 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
         yield thread
     except Terminated:
         seconds = state.serving.stop_timeout
-        log.info("Stopping. %d requests have %g seconds to finish.", state.manager.requests, seconds)
+        log.info("Stopping. %d requests have %g seconds to finish.", len(state.models.answers), seconds)
         chats.scans.close()  # first, or they would fail on the refusals instead of resuming at the next start
-        state.manager.admission.drain(seconds)
+        state.models.drain(seconds)
     finally:
         web.should_exit = True
         thread.join(5)
@@ -80,7 +80,7 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
         errors.removeFilter(matters)
 
 
-def build(state: AppState, chats: Chats) -> ASGIApp:
+def build(state: AppState, chats: Chats, address: tuple[str, int]) -> ASGIApp:
     # Gradio reads these as it is imported, or as an app is made.
     os.environ.update(GRADIO_TEMP_DIR=str(state.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
@@ -88,7 +88,7 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
         from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
-    pages = {language: page_app(state, language) for language in LANGUAGES}
+    pages = {language: page_app(chats, language, address) for language in LANGUAGES}
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -108,10 +108,10 @@ def build(state: AppState, chats: Chats) -> ASGIApp:
     app.include_router(viewer_routes.scan_clip_routes(chats))
     app.include_router(sign_in.routes(state))
     app.include_router(activity.routes(chats))
-    app.include_router(Monitor(state.manager, state.usage).routes())
+    app.include_router(Monitor(state).routes())
     app.mount("/page/static", StaticFiles(directory=STATIC))
     for status in (404, 405):
-        app.add_exception_handler(status, lambda _, error: error_response(error.status_code, error.detail, "not_found"))
+        app.add_exception_handler(status, lambda _, error: no_such_route(error.status_code))
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         """There is a whole page for each language, so that nothing on it is left in the other."""
@@ -147,12 +147,12 @@ async def _follow_accounts(state: AppState) -> None:
     while True:
         await asyncio.sleep(ACCOUNT_SECONDS)
         await access.roster.get()
-        for answer in state.manager.admission.answers:
+        for answer in state.models.answers:
             if refusal := access.refusal_of(answer.request.sender):
                 answer.cancel(refusal)
         if removed := access.removed - forgotten:
             forgotten |= removed
-            await asyncio.to_thread(state.manager.forget, removed)
+            await asyncio.to_thread(state.models.forget, removed)
 
 
 def _dropping_idle_readers(seconds: float) -> type[asyncio.Protocol]:

@@ -3,13 +3,17 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from models.conversation import Attachment
 from models.errors import UserError
 from models.notes import Text
+from models.results import Reply
+from models.serving.answer import Answer
 from models.serving.manager import MakeBackend, Manager, make_backend
+from models.serving.pool import Pool
 from models.settings import Generation, Serving, Settings
 from models.utils.scratch import Scratch
 from webapp.auth import database, usage
@@ -75,12 +79,21 @@ class AppState:
                     self.saved.attachments.root,
                     len(strays),
                 )
-        self.manager = Manager(settings, make_backend, serving.open_cache())
-        self.usage = usage.Recorder(self.access.sessions.database, lambda: self.manager.admission.answers)
-        self.manager.admission.refusal_of = self.access.refusal_of
-        self.manager.admission.is_locked = serving.lock_settings
+        self.observers: list[Callable[[Manager, Answer, Reply | UserError], None]] = []  # of every model's answers
+        self.models = Pool(settings, make_backend, serving.open_cache(), self._prepare)
+        self.manager = self.models.default
+        self.usage = usage.Recorder(self.access.sessions.database, lambda: self.models.answers)
         self.loader = self.manager.loader
         self.loader.fixed_folders = [self.folder / name for name in FILE_FOLDERS]
+
+    def _prepare(self, manager: Manager) -> None:
+        def tell(answer: Answer, outcome: Reply | UserError) -> None:
+            for observer in self.observers:
+                observer(manager, answer, outcome)
+
+        manager.admission.refusal_of = self.access.refusal_of
+        manager.admission.is_locked = self.serving.lock_settings
+        manager.admission.observers.append(tell)
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
@@ -119,7 +132,7 @@ class AppState:
     def remove_derived(self, owner: str, conversation: str) -> None:
         """Removes a deleted conversation's files, and all that is cached for it and for its scans."""
         attachments = self.store(owner).attachments
-        self.manager.forget({conversation, *attachments.scopes(conversation=conversation)})
+        self.models.forget({conversation, *attachments.scopes(conversation=conversation)})
         attachments.remove_all(conversation)
 
     def generation(self, **changes: object) -> Generation:
@@ -131,7 +144,7 @@ class AppState:
         return wanted.within(self.manager.settings.generation) if self.serving.lock_settings else wanted
 
     def close(self) -> None:
-        self.manager.close()
+        self.models.close()
         self.usage.close()
         if self._scratch:
             self._scratch.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..conversation import Event, Progress, Request
 from ..grounding.conventions import ModelIdentity
-from ..hardware.cards import Card, Usage
+from ..hardware.cards import Card, Place, Usage
 from ..notes import Note
 from ..placement.plan import Plan
 from ..settings import Settings
@@ -39,6 +39,7 @@ class Backend(ABC):
         self.usage: list[Usage] = []
         self.speeds: deque[float] = deque(maxlen=9)  # the tokens a second of the latest answers
         self.video_wait: tuple[float, int] | None = None  # the latest first token about an unread video, and its frames
+        self.allowance: dict[Place, int] = {}  # the most that counts as free, on the cards that other models share
         self.failure = ""  # why it is beyond use, once it is
 
     @property
@@ -89,6 +90,10 @@ class Backend(ABC):
 
         A request counts as waiting until its first event, and from a Progress of the stage "queue" until the next.
         """
+
+    def allow(self, allowance: dict[Place, int]) -> None:
+        """Sets the allowance of a model that is loaded. Its spare caches shrink or grow to that."""
+        self.allowance = allowance
 
     def promote(self, draft: str) -> None:  # noqa: B027 - another server is sent no prefetch
         """The prefetch for this draft stops giving way, since its question is waiting for it."""

@@ -24,6 +24,8 @@ NO_THOUGHT = "<think>\n\n</think>\n\n"
 UNWANTED_THOUGHT_TOKENS = 4096  # added to the limit where nothing can keep a model from thinking
 FULL_WITHIN = 8  # tokens. A prompt that is this near the context's end has been cut to it
 
+BEYOND_OPENAI = ("top_k", "min_p", "repetition_penalty")
+
 
 class Exchange:
     def __init__(
@@ -43,7 +45,7 @@ class Exchange:
         if start:
             messages = [*messages, {"role": "assistant", "content": start}]
             self.extras = self.extras | CONTINUE
-        unsent = [option_name(name) for name in ("top_k", "repetition_penalty") if request.generation.is_given(name)]
+        unsent = [option_name(name) for name in BEYOND_OPENAI if request.generation.is_given(name)]
         if unsent and not self.dialect.takes_top_k:
             self._note(
                 Note(
@@ -168,7 +170,7 @@ class Exchange:
         }
         if request.logprobs is not None:
             options |= {"logprobs": True, "top_logprobs": request.logprobs}
-        extras = params.model_dump(include={"top_k", "repetition_penalty"}, exclude_none=True)
+        extras = params.model_dump(include=set(BEYOND_OPENAI), exclude_none=True)
         extras = extras if self.dialect.takes_top_k else {}
         if server.is_shardchat and params.thinking == "on":  # it knows what its model's makers advise
             advised = {"max_tokens": "max_new_tokens", "temperature": "temperature", "top_p": "top_p"}

@@ -11,6 +11,7 @@ from ..conversation import Event, Progress, Request, Scorer
 from ..engine.worker import Heartbeat, ScorerCall
 from ..errors import UserError, say_stopped, unavailable
 from ..hardware import gpus
+from ..hardware.cards import Place
 from ..notes import Note, Text
 from ..placement.plan import Plan
 from ..process import DiedError, FailedError, Helper, HelperError, HungError
@@ -89,6 +90,7 @@ class LocalBackend(Backend):
             settings,
             chosen,
             kernel_fault,
+            self.allowance,
             timeout=settings.hang_timeout * LOADING_TIMEOUT,
             on_report=on_report,
         )
@@ -149,6 +151,11 @@ class LocalBackend(Backend):
         if self.failure:
             self._give_up(self.failure)
         return lambda: self._tell_engine("cancel", number)
+
+    def allow(self, allowance: dict[Place, int]) -> None:
+        if allowance != self.allowance:
+            super().allow(allowance)
+            self._tell_engine("allow", allowance)
 
     def promote(self, draft: str) -> None:
         self._tell_engine("promote", draft)

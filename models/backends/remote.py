@@ -34,7 +34,7 @@ from .deltas import NEVER_THINKS, THINKS, DeltaReader, UnopenedBlock, named_as
 from .estimate import EstimatedFormat, say_if_cut
 from .exchange import Exchange, check_answer_form
 from .parts import as_any_server_takes, as_parts
-from .server import Server, explain
+from .server import Server, explain, is_shardchat
 
 PARTS_KEPT = 16 * MIB  # of frames as they are sent. That is a few videos
 DOUBT_SECONDS = 1.0  # for which an unknown model's first answer is held, in case it is reasoning
@@ -100,7 +100,7 @@ class RemoteBackend(Backend):
                 problem=self.explain(error),
                 backend=self.settings.backend,
             ) from None
-        if not self.model and len(listed) != 1:
+        if not self.model and len(listed) != 1 and not is_shardchat(listed):
             raise UserError(
                 "{name} offers {count} models.[ Choose with {@model}: {models}.]",
                 name=self.name,

@@ -24,6 +24,11 @@ OLLAMA_CONTEXT = 4096  # its least default
 TOO_LONG = re.compile(r"context.(length|size|window)|max(imum)?.model.len|too long", re.IGNORECASE)
 
 
+def is_shardchat(listed: dict[str, openai.types.Model]) -> bool:
+    """Another ShardChat lists its default model first."""
+    return any(getattr(card, "owned_by", "") == "shardchat" for card in listed.values())
+
+
 class Server:
     def __init__(self, url: str, key: str | None, seconds: float, **transport: Any) -> None:
         """Only the connection has a timeout: a long video may rightly take minutes, and --time-limit bounds those."""
@@ -68,9 +73,10 @@ class Server:
 
     async def follow(self, listed: dict[str, openai.types.Model], named: str | None, is_new: bool) -> None:
         """A server that lists one model may answer with it under any name, and may change it while it runs."""
-        only = next(iter(listed.values())) if len(listed) == 1 else None
+        only = next(iter(listed.values())) if len(listed) == 1 or (is_shardchat(listed) and not named) else None
         model = named or (only.id if only else self.model)
-        card = listed.get(model) or listed.get(f"{model}:latest") or only
+        by_ending = next((one for one in listed.values() if one.id.endswith(f"/{model}")), None)
+        card = listed.get(model) or listed.get(f"{model}:latest") or by_ending or only
         is_new = is_new or getattr(card, "id", None) != getattr(self.card, "id", None)
         self.model, self.card = model, card
         if dialect := dialects.BY_OWNER.get(getattr(card, "owned_by", "")):

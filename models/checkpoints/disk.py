@@ -111,6 +111,10 @@ def models(model_dir: str | None) -> list[str]:
     return list(names.values())
 
 
+def names_in(model_dir: str | None) -> list[str]:
+    return [name for name, _ in _in_model_dir(model_dir)]
+
+
 def name_of(folder: Path) -> str:
     """The model's own name, also where its folder is named for a commit."""
     if (folder := folder.resolve()).parent.name == "snapshots" and "--" in folder.parent.parent.name:

@@ -23,6 +23,7 @@ import torch
 from ..conversation import Progress, Request
 from ..errors import queue_full
 from ..hardware.allocator import release_cached_memory
+from ..hardware.cards import Place
 from ..media.loader import MediaLoader
 from ..notes import Note
 from ..placement.planner import feature_cache_bytes
@@ -96,6 +97,10 @@ class Engine(BaseEngine):
         if sequence := self.sequences.get(number):
             sequence.cancelled.set()
             self.inbox.put(functools.partial(self._finish, sequence, "cancelled"))
+
+    def allow(self, allowance: dict[Place, int]) -> None:
+        """Sets the most that counts as free on the cards that other models share."""
+        self.inbox.put(functools.partial(self.spare.allow, allowance))
 
     def promote(self, draft: str) -> None:
         """The prefetch for this draft, whether it has come yet or not, now runs as any request does."""

@@ -20,7 +20,8 @@ def usage(cards: list[Card], devices: Devices) -> list[Usage]:
     found = []
     for card in cards:
         if (device := devices[card.gpu]).type == "cuda":
-            found.append(Usage(replace(card, free=free_without_us(device)), torch.cuda.memory_allocated(device)))
+            sizes = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+            found.append(Usage(replace(card, free=free_without_us(device)), *sizes))
     return found
 
 

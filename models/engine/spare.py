@@ -5,6 +5,7 @@ import time
 import psutil
 
 from ..hardware.allocator import release_cached_memory
+from ..hardware.cards import Place
 from ..placement.plan import Plan
 from ..placement.planner import usable
 from ..settings import Settings
@@ -20,6 +21,7 @@ class SpareMemory:
     def __init__(self, cache: PrefixCache, plan: Plan, devices: Devices, settings: Settings) -> None:
         self.cache, self.plan, self.devices, self.settings = cache, plan, devices, settings
         self.planned = planned_capacity(plan)
+        self._allowance: dict[Place, int] = {}
         self._measured_at = 0.0
         self._ceiling: Capacity | None = None
 
@@ -31,9 +33,16 @@ class SpareMemory:
         """Fit the cache's capacity to what is free now."""
         if at_once or time.monotonic() - self._measured_at >= MEASURE_SECONDS:
             self._measured_at = time.monotonic()
-            capacity = cache_capacity(self.plan, self.devices, self.settings, self.cache.held)
+            capacity = cache_capacity(self.plan, self.devices, self.settings, self.cache.held, self._allowance)
             if self.cache.resize(Capacity(*map(min, capacity, self._ceiling or capacity))) and not self.plan.on_cpu:
                 release_cached_memory()
+
+    def allow(self, allowance: dict[Place, int]) -> None:
+        """Another model is to have the rest, so it gets that now, and need not first run short."""
+        self._allowance = allowance
+        self.follow(at_once=True)
+        if not self.plan.on_cpu:
+            release_cached_memory()
 
     def back_off(self) -> None:
         """An allocation failed, whatever the cards report. Hold a quarter less than now, until `reset`."""
@@ -49,13 +58,16 @@ def planned_capacity(plan: Plan) -> Capacity:
     return Capacity(plan.shape.context, 1) if has_states else Capacity(plan.shape.context)
 
 
-def cache_capacity(plan: Plan, devices: Devices, settings: Settings, held: Capacity) -> Capacity:
+def cache_capacity(
+    plan: Plan, devices: Devices, settings: Settings, held: Capacity, allowance: dict[Place, int]
+) -> Capacity:
     """What caches may hold now: what is planned, and what is spare on the tightest card. States get half of that."""
     planned, tokens, sequences = planned_capacity(plan), [], []
     for share in (share for share in plan.shares if share.kv_cache):
         per_token, device = (share.kv_cache - share.states) // planned.tokens, devices[share.card.gpu]
         if device.type == "cuda":
             free = usable(free_without_us(device), settings)
+            free = min(free, allowance.get(share.card.gpu, free))
             spare = (free - share.reserve - share.planned) * SPARE_ON_A_CARD
         else:
             free = psutil.virtual_memory().available + held.tokens * per_token + held.sequences * share.states

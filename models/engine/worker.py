@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..conversation import Attachment, Request
 from ..errors import UserError
-from ..hardware.cards import Card, Usage
+from ..hardware.cards import Card, Place, Usage
 from ..media.loader import MediaLoader
 from ..media.source import Media
 from ..placement.plan import Plan
@@ -48,7 +48,7 @@ class Worker:
         self._asking_since: float | None = None  # when the driver was asked for the usage, until it answers
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def load(self, settings: Settings, gpus: list[int] | None, kernel_fault: str) -> Plan:
+    def load(self, settings: Settings, gpus: list[int] | None, kernel_fault: str, allowance: dict[Place, int]) -> Plan:
         """`kernel_fault` says what became of an earlier worker that tried the kernels."""
         loader = MediaLoader(settings)
         loader.warm()
@@ -57,9 +57,12 @@ class Worker:
             from .startup import start_engine
 
         cards = [replace(card, kernel_fault=kernel_fault or card.kernel_fault) for card in open_cards(gpus)]
+        allowed = [replace(card, free=min(card.free, allowance.get(card.gpu, card.free))) for card in cards]
         engine = self.engine = start_engine(
-            settings, cards, loader, lambda *event: report_to_parent(event), report_to_parent
+            settings, allowed, loader, lambda *event: report_to_parent(event), report_to_parent
         )
+        if allowance:
+            engine.allow(allowance)
         fault = engine.plan.shares[0].card.kernel_fault  # so that the page's plans follow what the trials found
         cards = [replace(card, kernel_fault=card.kernel_fault or fault) for card in cards]
         threading.Thread(target=self._watch_cards, args=(cards, engine), daemon=True).start()

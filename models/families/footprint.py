@@ -50,7 +50,7 @@ def measure(family: Anatomy, dtype: Dtype, kernels: bool, for_vllm: bool = False
         chunked=family.chunked,
         pixels_per_token=family.pixels_per_token,
         least_picture=family.least_picture,
-        takes_video=family.sees == "everything",
+        sees=family.sees,
         video=family.video_cost,
         parameters=sum(weight.numel() for weight in weights.values()),
         active_parameters=sum(int(one.numel() * _share_used(family, name, one)) for name, one in weights.items()),

@@ -58,6 +58,7 @@ class Usage:
 
     card: Card  # whose `free` is what would be free without that model
     ours: int
+    held: int = 0  # by its allocator, which keeps more than its tensors take
 
 
 def label(place: Place) -> str:

@@ -222,7 +222,7 @@ class Footprint:
     chunked: bool = True  # an encoder reads its whole prompt at once
     pixels_per_token: int = 0  # where a picture's tokens follow its size
     least_picture: int = 0  # where they do not: the tokens of one picture
-    takes_video: bool = False  # in pieces, which copies of the tower can share
+    sees: str = "nothing"  # as its family does
     video: VideoCost = field(default_factory=VideoCost)
     parameters: int = 0
     active_parameters: int = 0  # of those, the ones that a token uses
@@ -241,6 +241,11 @@ class Footprint:
     cuts: Cuts | None = None  # None if vLLM cannot run it
     staged_layers: int = 0  # how many layers' offloaded experts a card has room for, while it reads a prompt
     chunk_factor: int = 1  # by which its chunks are longer than usual
+
+    @property
+    def takes_video(self) -> bool:
+        """Whether it takes a video in pieces, which copies of the tower can share."""
+        return self.sees == "everything"
 
     @property
     def quantizations(self) -> tuple[Quantize, ...]:

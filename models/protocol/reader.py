@@ -50,6 +50,7 @@ MEDIA_KEYS = ("image_url", "video_url", "file_url", "image", "video", "file", "f
 SOURCE_KEYS = ("file_data", "url", "bytes", "path")  # within the value of one of those
 FOR_VIDEOS = ("start", "end", "fps", "min_frames", "max_frames", "num_frames", "total_pixels")
 FRAMES_HEADER = re.compile(r"data:video/(?:jpe?g|png|webp);")  # of a URL whose frames are parted by commas
+FILE_ID_SCHEME = "file_id"  # of the URL by which a server that stores files is given a part's id
 LIST_FPS = 2.0  # of frames whose rate is not given, as Qwen takes them
 PLACEHOLDER = Path()  # the path of a part that only marks the place for a file
 LONGEST_NAME = 200
@@ -142,10 +143,15 @@ def _may_be_part(given: object) -> bool:
 
 
 def _json_object(arguments: object) -> str:
+    """A model's call may have been cut off, and a client sends it back with every later request. So it is mended."""
     text = _as_text(arguments).strip() or "{}"
-    if not isinstance(pydantic_core.from_json(text), dict):
-        raise ValueError("it must be a JSON object")
-    return text
+    with contextlib.suppress(ValueError):
+        if isinstance(pydantic_core.from_json(text), dict):
+            return text
+    with contextlib.suppress(ValueError):
+        if isinstance(begun := pydantic_core.from_json(text, allow_partial="trailing-strings"), dict):
+            return _as_text(begun)
+    return _as_text({"arguments": text})
 
 
 class CalledFunction(BaseModel):
@@ -223,8 +229,18 @@ def refusing_bad_values(*within: str) -> Iterator[None]:
 class MessageReader:
     """Reads the messages of one request, in order."""
 
-    def __init__(self, attach: Attach, sampling: RequestSampling | None = None, placeholders: bool = False) -> None:
-        """`placeholders` lets a part lack its file. It then becomes an attachment that is named for its type."""
+    def __init__(
+        self,
+        attach: Attach,
+        sampling: RequestSampling | None = None,
+        placeholders: bool = False,
+        has_files: bool = False,
+    ) -> None:
+        """`placeholders` lets a part lack its file. It then becomes an attachment that is named for its type.
+
+        `has_files` is for a server that stores files under ids.
+        """
+        self._has_files = has_files
         self._attach = attach
         self._sampling = sampling or RequestSampling()
         self._placeholders = placeholders
@@ -251,6 +267,8 @@ class MessageReader:
         self._files += 1
         given_name = part.filename.strip()[:LONGEST_NAME]
         name = given_name or default_name(self._files)
+        if part.file_id and part.url is None and self._has_files:
+            part = part.model_copy(update={"url": f"{FILE_ID_SCHEME}:{part.file_id}"})
         _check(part, role, name)
         if part.url is not None:
             file = self._attach(part.url, name)

@@ -4,7 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    FailFast,
+    Field,
+    StringConstraints,
+    Tag,
+    model_validator,
+)
 
 from ..conversation import Attachment, Message, Request, Schema, Tool
 from ..errors import UserError, say_other_model
@@ -22,7 +32,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
     **dict.fromkeys(("grammar", "json_schema", "chat_template", "prompt_logprobs", "truncate_prompt_tokens")),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words")),
-    **dict.fromkeys(("min_p", "top_a", "min_tokens", "mirostat", "dry_multiplier", "xtc_probability"), 0),
+    **dict.fromkeys(("top_a", "min_tokens", "mirostat", "dry_multiplier", "xtc_probability"), 0),
     **dict.fromkeys(("typical_p", "tfs_z", "best_of", "length_penalty"), 1),
     **dict.fromkeys(("use_beam_search", "ignore_eos", "include_stop_str_in_output", "add_special_tokens"), False),
     "skip_special_tokens": True,
@@ -60,6 +70,23 @@ class FunctionTool(Flattened):
         if parameters.get("type", "object") != "object":
             raise UserError("The parameters of the tool '{name}' must have the type object.", name=self.name)
         return Tool(self.name, self.description or "", parameters, bool(self.strict))
+
+
+class OtherTool(Flattened):
+    """A tool that is no function, such as `web_search`, which OpenAI's own servers run."""
+
+    type: str = Field(max_length=100)
+    name: str = Field("", max_length=200)
+
+
+def _kind_of_tool(given: Any) -> str:
+    kind = given.get("type", "function") if isinstance(given, dict) else getattr(given, "type", "function")
+    return "function" if kind == "function" else "other"
+
+
+OfferedTool = Annotated[
+    Annotated[FunctionTool, Tag("function")] | Annotated[OtherTool, Tag("other")], Discriminator(_kind_of_tool)
+]
 
 
 class AllowedTools(Flattened):
@@ -120,6 +147,7 @@ class ChatRequest(RequestSampling):
     max_completion_tokens: Longest | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     repetition_penalty: float | None = Field(None, gt=0, le=10)
     repeat_penalty: float | None = Field(None, gt=0, le=10)  # llama.cpp's name for it
@@ -138,7 +166,7 @@ class ChatRequest(RequestSampling):
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)
+    tools: list[OfferedTool] | None = Field(None, max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | AllowedTools | FunctionTool | None = None
     functions: list[FunctionTool] | None = Field(None, max_length=MOST_TOOLS)  # the older form of the two above
     function_call: Literal["none", "auto"] | FunctionTool | None = None
@@ -178,6 +206,7 @@ class ChatRequest(RequestSampling):
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "temperature": 0 if self.top_p == 0 else self.temperature,
             "top_p": self.top_p or None,
+            "min_p": self.min_p,
             "top_k": self.top_k and max(self.top_k, 0),  # vLLM's clients say -1 for all
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
             "thinking": self.thinking,
@@ -185,13 +214,13 @@ class ChatRequest(RequestSampling):
         }
         return {name: value for name, value in values.items() if value is not None}
 
-    def to_request(self, attach: Attach, generation: Generation, loaded: str) -> Request:
-        """`loaded` names the model that will answer."""
+    def to_request(self, attach: Attach, generation: Generation, loaded: str, has_files: bool = False) -> Request:
+        """`loaded` names the model that will answer. A server that `has_files` takes their ids."""
         for name, value in (self.model_extra or {}).items():
             if name in UNSUPPORTED and value not in (None, [], {}, UNSUPPORTED[name]):
                 raise UserError("This server does not support {name}. Leave it out.", name=name)
         notes = self._notes(loaded)
-        messages, prefix = self._split_prefix(MessageReader(attach, self).read(self.messages))
+        messages, prefix = self._split_prefix(MessageReader(attach, self, has_files=has_files).read(self.messages))
         return Request(
             messages,
             generation,
@@ -212,6 +241,14 @@ class ChatRequest(RequestSampling):
         if self.chat_template_kwargs:
             unread += unread_fields(self.chat_template_kwargs.model_extra or {}, (), "chat_template_kwargs")
         notes = say_unread(unread)
+        if others := [f"{one.type} {one.name}".strip() for one in self.tools or () if isinstance(one, OtherTool)]:
+            notes.append(
+                Note(
+                    "The model can call only functions here, so these tools were left out: {names}.",
+                    "tools_left_out",
+                    names=", ".join(others)[:300],
+                )
+            )
         named = str(self.model or "").strip().lower()
         if REAL_MODEL.search(named) and not f"/{loaded.lower().rstrip('/')}".endswith(f"/{named.strip('/')}"):
             notes.insert(0, say_other_model(str(self.model), loaded))
@@ -230,7 +267,7 @@ class ChatRequest(RequestSampling):
         return tuple(earlier), last.text
 
     def _tool_options(self) -> dict[str, Any]:
-        offered = [*(self.tools or ()), *(self.functions or ())]
+        offered = [tool for tool in (*(self.tools or ()), *(self.functions or ())) if isinstance(tool, FunctionTool)]
         choice = self.tool_choice or self.function_call or "auto"
         if choice == "none":
             return {}

@@ -98,13 +98,13 @@ class Admission:
                 answer.put(UserError(SHUTTING_DOWN, "unavailable"))
 
     @contextlib.contextmanager
-    def admitting(self) -> Iterator[Callable[[Request], Answer]]:
-        """Gives a `submit` for work that has begun. `drain` waits for that work, and does not refuse its requests."""
+    def admitting(self) -> Iterator[Callable[["Admission", Request], Answer]]:
+        """Gives any model's `submit` for work that has begun. `drain` waits for that work, and lets it ask."""
         ticket = object()
         if not self.draining:
             self._admitted.append(ticket)
         try:
-            yield lambda request: self.submit(request, ticket in self._admitted)
+            yield lambda admission, request: admission.submit(request, ticket in self._admitted)
         finally:
             with contextlib.suppress(ValueError):
                 self._admitted.remove(ticket)

@@ -1,11 +1,15 @@
 """The one way to a model, for the page, the API, the commands and Python."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable, Collection
 
 from ..backends.base import CONTEXT_IF_UNKNOWN, Backend
 from ..backends.local import LocalBackend
 from ..conversation import Request
+from ..errors import UserError
+from ..hardware.cards import imagined
 from ..hardware.utilization import Utilization
 from ..media.loader import MediaLoader
 from ..notes import Note
@@ -13,7 +17,7 @@ from ..settings import Settings
 from ..utils.cache import Cache
 from .answer import Answer
 from .media import MediaService
-from .supervisor import Supervisor
+from .supervisor import Room, Supervisor
 
 MakeBackend = Callable[[Settings, MediaLoader], Backend]
 log = logging.getLogger("shardchat")
@@ -29,16 +33,33 @@ def make_backend(settings: Settings, loader: MediaLoader) -> Backend:
     return (VllmBackend if settings.backend == "vllm" else RemoteBackend)(settings, loader)
 
 
+@functools.lru_cache
+def _sees(settings: Settings) -> str:
+    from ..planning import preview  # late, since importing shardchat must not import numpy
+
+    with contextlib.suppress(UserError):  # loading it will say what is wrong
+        if settings.model:
+            return preview(settings.without("context", "device_map", "placement"), imagined("80GiB")).footprint.sees
+    return ""
+
+
 class Manager(Supervisor):
     """A supervised backend, together with this process's media services."""
 
     def __init__(
-        self, settings: Settings, make_backend: MakeBackend = make_backend, cache: Cache | None = None
+        self,
+        settings: Settings,
+        make_backend: MakeBackend = make_backend,
+        cache: Cache | None = None,
+        media: MediaService | None = None,
+        room: Room | None = None,
     ) -> None:
-        self.media = MediaService(settings, cache or Cache())
+        """A model that is served beside another takes that one's `media`, and shares its `room`."""
+        self._owns_media = media is None
+        self.media = media or MediaService(settings, cache or Cache())
         self.loader, self.cache = self.media.loader, self.media.cache
         self.utilization = Utilization()
-        super().__init__(settings, lambda settings: make_backend(settings, self.loader), self.media)
+        super().__init__(settings, lambda settings: make_backend(settings, self.loader), self.media, room or Room())
 
     @property
     def notes(self) -> list[Note]:
@@ -51,6 +72,13 @@ class Manager(Supervisor):
         """The context in tokens, or a cautious guess where it is not known."""
         backend = self.backend
         return backend.safe_context if backend else self.settings.context or CONTEXT_IF_UNKNOWN
+
+    @property
+    def sees(self) -> str:
+        """What the model can be shown, also before it is loaded. It is empty where that is not known."""
+        if plan := self._last and self._last.plan:
+            return plan.footprint.sees
+        return "" if self.settings.is_remote else _sees(self.settings)
 
     @property
     def requests(self) -> int:
@@ -76,4 +104,5 @@ class Manager(Supervisor):
 
     def close(self) -> None:
         super().close()
-        self.media.close()
+        if self._owns_media:
+            self.media.close()

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..backends.base import Backend
@@ -14,7 +15,7 @@ from ..backends.fetching import fetch_model
 from ..conversation import Progress
 from ..errors import UserError, gist, unavailable
 from ..hardware import gpus
-from ..hardware.cards import Card
+from ..hardware.cards import Card, Place
 from ..notes import Note
 from ..placement.plan import Plan
 from ..results import Reply
@@ -25,6 +26,7 @@ from .answer import Answer
 from .media import MediaService
 
 State = Literal["loading", "ready", "switching", "restarting", "unresponsive", "unloaded", "failed"]
+Report = Callable[[Progress], None]
 IDLE_TICK = 1.0
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # between restarts, doubling
 STEADY_SECONDS = 60  # up this long, or having answered, a backend starts its pauses afresh
@@ -33,17 +35,43 @@ log = logging.getLogger("shardchat")
 BITS = {"4bit": 4, "8bit": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 
 
+@dataclass(frozen=True)
+class Placed:
+    """How a model is to be loaded, so that it leaves room for others."""
+
+    settings: Settings
+    allowance: dict[Place, int] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+
+class Room:
+    """The cards, for a model that has them to itself."""
+
+    @contextlib.contextmanager
+    def room_for(self, newcomer: "Supervisor", settings: Settings, report: Report) -> Iterator[Placed]:
+        yield Placed(settings)
+
+    def share_out_again(self) -> None:
+        """Is called once a model has left."""
+
+
 class Supervisor:
     """One thread of its own does all loading and unloading. Requests that come meanwhile wait in `admission`."""
 
-    def __init__(self, settings: Settings, make_backend: Callable[[Settings], Backend], media: MediaService) -> None:
-        self._make_backend = make_backend
+    def __init__(
+        self, settings: Settings, make_backend: Callable[[Settings], Backend], media: MediaService, room: Room
+    ) -> None:
+        self._make_backend, self._room = make_backend, room
         self._orders: queue.SimpleQueue[tuple[Settings, Future[None]] | None] = queue.SimpleQueue()  # None wakes
         self.admission = Admission(settings, media, wake=lambda: self._orders.put(None))
         self.admission.observers.append(self._note_outcome)
         self.backend: Backend | None = None  # only while it is ready
         self.progress, self.error, self.restarts = Progress("start"), "", 0
-        self.ready_at = time.monotonic()
+        self.occupant: Backend | None = None  # until it has given its memory back
+        self.ready_at, self.load_seconds, self.loads = time.monotonic(), 0.0, 0
+        self.caps_context = False  # whether --context was meant for another model, and is lowered to this one's limit
+        self._giving_way: Backend | None = None
+        self._is_retiring = False
         self._state: State = "loading"
         self._starting: Backend | None = None
         self._last: Backend | None = None  # the latest that loaded
@@ -81,6 +109,27 @@ class Supervisor:
         is_resting = self.state in ("unloaded", "switching", "loading") and bool(self._last) and not self.error
         return (self.state == "ready" or is_resting) and not self.admission.draining
 
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.admission.answers else time.monotonic() - max(self.admission.last_used, self.ready_at)
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    def load_on_demand(self, caps_context: bool) -> None:
+        """Takes the place of `apply`, for a model that is loaded when it is first asked for."""
+        self._state, self.caps_context = "unloaded", caps_context
+
+    def make_way(self, backend: Backend) -> None:
+        """Has this backend unloaded, once its running answers have finished."""
+        self._giving_way = backend
+        self._orders.put(None)
+
+    def retire(self) -> None:
+        """Closes it once it has no requests."""
+        self._is_retiring = True
+
     def apply(self, settings: Settings) -> Future[None]:
         """Fetch the files, let running answers finish, then load. If that fails, the previous model comes back."""
         if not self._last:  # until something has loaded, these are the settings to show
@@ -92,9 +141,7 @@ class Supervisor:
             self._orders.put((settings, done))
         return done
 
-    def wait_until_ready(
-        self, cancelled: threading.Event, report: Callable[[Progress], None], is_patient: bool = False
-    ) -> Backend:
+    def wait_until_ready(self, cancelled: threading.Event, report: Report, is_patient: bool = False) -> Backend:
         """Has a model that was idle loaded again. Raises CancelledError once `cancelled` is set.
 
         One who `is_patient` also waits after a load has failed, for another server to come up or another model.
@@ -182,8 +229,9 @@ class Supervisor:
             return
         (admission := self.admission).tick()
         backend, minutes = self.backend, self.settings.idle_unload
-        idle_seconds = 0 if admission.answers else time.monotonic() - max(admission.last_used, self.ready_at)
-        if backend and backend.failure:
+        if self._is_retiring and not admission.answers:
+            self._closed.set()
+        elif backend and backend.failure:
             self._state, self.error = "restarting", backend.failure
             self.restarts += 1
             log.warning("%s", backend.failure)
@@ -201,7 +249,7 @@ class Supervisor:
         elif self._state == "unloaded" and (admission.waiting or self._is_wanted):
             self._try_load("loading", "unloaded")
             self._is_wanted = False
-        elif backend and minutes and idle_seconds > minutes * 60:
+        elif backend and (backend is self._giving_way or (minutes and self.idle_seconds > minutes * 60)):
             self._unload()
 
     def _back_off(self) -> None:
@@ -228,7 +276,7 @@ class Supervisor:
     def _unload(self) -> None:
         """Unloads once running answers have finished. A request that comes later has the model loaded again."""
         if self.backend:
-            self.admission.hold(self.progress)
+            self.admission.hold(Progress("turn") if self.backend is self._giving_way else self.progress)
             self._state = "switching"
             while self.admission.running and not self._closed.wait(TICK):
                 self.admission.tick()
@@ -238,20 +286,38 @@ class Supervisor:
 
     def _try_load(self, meanwhile: State, on_failure: State) -> bool:
         try:
-            self._load(self.settings, meanwhile)
+            self._load(self.settings, meanwhile, is_asked_for=meanwhile == "loading")
         except UserError as error:
             self._give_up(error, on_failure)
+        except CancelledError:
+            self._state = "unloaded"
         return self.backend is not None
 
-    def _load(self, settings: Settings, meanwhile: State) -> None:
-        self._report(Progress("start"))
-        self._state, backend, began = meanwhile, None, time.monotonic()
-        log.info("Loading %s", settings.model or "the default model")
-        try:
-            self._starting = backend = self._make_backend(settings)
+    def _load(self, settings: Settings, meanwhile: State, is_asked_for: bool = False) -> None:
+        """A load that `is_asked_for` by requests alone stops waiting for room once they have gone."""
+
+        def report_waiting(progress: Progress) -> None:
             if self._closed.is_set():
                 raise UserError(SHUTTING_DOWN, "unavailable")
-            backend.start(self._report)
+            if is_asked_for and progress.stage == "turn" and not (self.admission.waiting or self._is_wanted):
+                raise CancelledError
+            if progress != self.progress:
+                self._report(progress)
+
+        self._report(Progress("start"))
+        self._state, backend = meanwhile, None
+        try:
+            with self._room.room_for(self, settings, report_waiting) as placed:
+                began = time.monotonic()
+                log.info("Loading %s", settings.model or "the default model")
+                self._starting = backend = self._make_backend(placed.settings)
+                backend.allowance = placed.allowance
+                report_waiting(Progress("start"))
+                backend.start(self._report)
+                backend.notes[:0] = placed.notes
+                self.ready_at, self.occupant = time.monotonic(), backend
+        except CancelledError:
+            raise
         except Exception as error:
             _close(backend)
             if isinstance(error, UserError):
@@ -261,8 +327,9 @@ class Supervisor:
             raise UserError("The model did not load: {cause}.", "unavailable", cause=gist(error)) from error
         finally:
             self._starting, self.progress = None, Progress("start")  # else the next load would open at 100%
-        self.ready_at, notes = time.monotonic(), self._degradations(settings, backend)
-        log.info("Loaded %s in %.1f seconds", backend.model, self.ready_at - began)
+        self.load_seconds, notes = self.ready_at - began, self._degradations(settings, backend)
+        self.loads += 1
+        log.info("Loaded %s in %.1f seconds", backend.model, self.load_seconds)
         self.admission.settings, self._last, self.backend, self.error = settings, backend, backend, ""
         self._state = "ready"
         self.admission.open(backend, notes)
@@ -291,6 +358,8 @@ class Supervisor:
         self.admission.hold(self.progress)
         backend, self.backend = self.backend, None
         _close(backend)
+        self.occupant = None
+        self._room.share_out_again()
 
 
 def _close(backend: Backend | None) -> None:

@@ -30,6 +30,10 @@ MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 CONTEXT = 4096
 
 
+def cards_of(settings):
+    return [CARDS[gpu] for gpu in gpus.select(settings.gpus)] or [gpus.host_card()]
+
+
 def open_gate():
     (gate := threading.Event()).set()
     return gate
@@ -75,7 +79,7 @@ class Scripted(Backend):
             raise error
         self.model = self.model or MODEL
         if self.script.planned:
-            cards = [CARDS[gpu] for gpu in gpus.select(self.settings.gpus)] or [gpus.host_card()]
+            cards = cards_of(self.settings)
             self.plan = make_plan(self.settings.replace(model=self.model), cards)[1]
             self.notes, self.usage = self.plan.notes, [Usage(card, 1 << 30) for card in cards]
         report(Progress("load", 2, 2))
@@ -165,6 +169,7 @@ class InProcess(Client, contextlib.ExitStack):
         listener = self.enter_context(socket.create_server(("127.0.0.1", port)))
         self.state = AppState(settings, Serving.parse({"data_dir": data, **serving}), make_backend)
         self.callback(self.state.close)
+        self.state.models.offer(saved_settings.extra_models(self.state))
         self.state.manager.apply(saved_settings.at_start(self.state, settings, flags))
         self.enter_context(server.running(self.state, listener))
         self.connect(f"http://127.0.0.1:{listener.getsockname()[1]}")

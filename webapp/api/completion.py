@@ -104,7 +104,7 @@ class Completion(Endpoint):
         return ChatRequest.model_validate_json(body)
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        model = {"model": self.state.manager.model, "system_fingerprint": self.state.manager.fingerprint}
+        model = {"model": self.manager.model, "system_fingerprint": self.manager.fingerprint}
         return {**self.head, "object": kind, **model, "choices": choices, **more}
 
     async def whole(self, asked: ChatRequest, choices: Choices) -> Json:

@@ -27,6 +27,7 @@ from models.serving.answer import Answer
 from models.serving.manager import Manager
 from models.serving.prepare import by_opening, prepare
 from models.settings import Generation
+from webapp.api.files import StoredFiles
 from webapp.api.sources import Sources
 from webapp.api.spool import Spool
 from webapp.http import bodies
@@ -108,6 +109,7 @@ class Endpoint(Response, ABC):
     def __init__(self, state: AppState) -> None:
         super().__init__()
         self.state = state
+        self.manager = state.manager  # until the request has named another
 
     @abstractmethod
     def read(self, body: bytes) -> ChatRequest:
@@ -125,13 +127,12 @@ class Endpoint(Response, ABC):
         """The events that end a stream which has begun."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        manager = self.state.manager
-        settings = manager.settings
+        settings = self.state.manager.settings
         spool = Spool(self.state.uploads.folder, settings.max_upload, settings.max_attachments)
-        with manager.admission.admitting() as submit, contextlib.closing(spool):
+        with self.state.manager.admission.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
-                sources = Sources(self.state, spool)
+                sources = Sources(self.state, spool, StoredFiles(self.state, scope["visitor"]))
                 asked, request = await asyncio.to_thread(self._parse, body, sources)
                 is_bulk = LOW_PRIORITY_HEADER in Headers(scope=scope)
                 request = replace(request, sender=scope["visitor"].sender, low_priority=is_bulk)
@@ -141,7 +142,7 @@ class Endpoint(Response, ABC):
                 return await refusal(error, self.terms)(scope, receive, send)
             except ClientDisconnect:
                 return None
-            choices = Choices(manager, submit, request, asked.n or 1)
+            choices = Choices(self.manager, functools.partial(submit, self.manager.admission), request, asked.n or 1)
             hangup = asyncio.ensure_future(receive())  # all that can still come is a disconnect
             hangup.add_done_callback(lambda _: choices.cancel())
             try:
@@ -160,17 +161,18 @@ class Endpoint(Response, ABC):
         with refusing_bad_values():
             asked = self.read(body)
         options = asked.generation_options()
-        if (asked.n or 1) > 1 and not self.state.manager.settings.temperature:  # greedy choices would all be alike
+        offer = self.state.models.find(str(asked.model or ""))
+        self.manager, configured = offer.manager, self.state.models.generation(offer)
+        if (asked.n or 1) > 1 and not configured.temperature:  # greedy choices would all be alike
             options.setdefault("temperature", 1.0)
-        configured = self.state.manager.settings.generation
-        request = asked.to_request(sources.attach, configured.replace(**options), self.state.manager.model)
+        request = asked.to_request(sources.attach, configured.replace(**options), self.manager.model, has_files=True)
         if self.state.serving.lock_settings:
             request = _held_to(configured, request, options)
         return asked, request
 
     async def _with_files_ready(self, request: Request, sources: Sources) -> Request:
         """Opening files may wait for a decoder, so it has a thread of its own, behind which no other request waits."""
-        manager = self.state.manager
+        manager = self.manager
         manager.check(request)  # so that nothing is fetched or opened for a request that would be refused
         await sources.fetch(manager.settings)
         cancelled = threading.Event()

@@ -120,7 +120,7 @@ class Responses(Endpoint):
     def _response(self, status: str, **more: Any) -> Json:
         output = [item.to_json() for item in self._items.values()]
         empty = dict.fromkeys(("error", "incomplete_details", "usage"))
-        return self._head | {"model": self.state.manager.model, "status": status, "output": output} | empty | more
+        return self._head | {"model": self.manager.model, "status": status, "output": output} | empty | more
 
     async def _events(self, asked: ChatRequest, choices: Choices) -> AsyncGenerator[Json, None]:
         openings = ["response.created", "response.in_progress"]

@@ -1,6 +1,7 @@
 """Turns what a request gives for its media into files.
 
-That is data which was spooled, a `file://` URL under a --media-dir, or a URL on a --media-host and on no other host.
+That is data which was spooled, a stored file, a `file://` URL under a --media-dir, or a URL on a --media-host and on no
+other host.
 """
 
 import asyncio
@@ -14,9 +15,10 @@ from models import __version__, limits
 from models.conversation import Attachment
 from models.errors import Code, UserError, gist
 from models.notes import Text
-from models.protocol.reader import video_of
+from models.protocol.reader import FILE_ID_SCHEME, video_of
 from models.settings import Settings, split_host
 from models.utils.units import format_size
+from webapp.api.files import StoredFiles
 from webapp.api.spool import Spool, too_many_frames
 from webapp.state import AppState
 from webapp.store.media_dirs import path_of
@@ -37,7 +39,8 @@ class Download:
 class Sources:
     """The files of one request. One that is to be fetched has its path at once, and its content after `fetch`."""
 
-    def __init__(self, state: AppState, spool: Spool) -> None:
+    def __init__(self, state: AppState, spool: Spool, stored: StoredFiles) -> None:
+        self._stored = stored
         self._serving = state.serving
         self._folders = state.media
         self._spool = spool
@@ -61,6 +64,8 @@ class Sources:
         if path := self._spool.files.get(url):
             return Attachment(path, name)
         scheme = url.partition(":")[0].lower()
+        if scheme == FILE_ID_SCHEME:
+            return self._stored.attachment(url.partition(":")[2])
         if scheme == "file" and self._serving.media_dir:
             if (path := path_of(url)) is None or not self._folders.allows(real := Path(os.path.realpath(path))):
                 raise UserError("'{name}' is not under a --media-dir folder of this server.", name=name)
@@ -74,8 +79,8 @@ class Sources:
                 name=name,
             )
         raise UserError(
-            "Send {name} as a base64 data: URL. This server opens no paths and fetches no URLs, "
-            "since it has no --media-dir or --media-host.",
+            "Send {name} as a base64 data: URL, or upload it to /v1/files. This server opens no paths and fetches no "
+            "URLs, since it has no --media-dir or --media-host.",
             name=name,
         )
 

@@ -124,7 +124,7 @@ class Access:
         finally:
             if login is None:
                 who = logs.about(Sender(name or "", "", request_id))
-                log.warning("login failed %s address=%s", who, logs.quoted(_address(request)))
+                log.warning("login failed %s address=%s", who, logs.quoted(address_of(request)))
         return login
 
     async def _by_key(self, secret: str, roster: Roster, source: str, is_bearer: bool) -> Login | None:
@@ -167,7 +167,7 @@ class Access:
         is_key = any(key.hash == login.credential for key in self.roster.value.keys.values())
         is_account = login.owner and login not in self._users
         credential = ("key " if is_key else "password ") + _tag(login.credential) if is_account else ""
-        sender = Sender(login.name, owner or f"{login.name} {_address(request)}", request_id, credential=credential)
+        sender = Sender(login.name, owner or f"{login.name} {address_of(request)}", request_id, credential=credential)
         return Visitor(owner or NOBODY, sender, entitled and not serving.lock_settings, entitled)
 
     def _is_operator(self, request: HTTPConnection, login: Login) -> bool:
@@ -221,7 +221,7 @@ def browser_owner(request: HTTPConnection) -> str:
     return BROWSER + cookie if re.fullmatch("[0-9a-f]{32}", cookie) else ""
 
 
-def _address(request: HTTPConnection) -> str:
+def address_of(request: HTTPConnection) -> str:
     """Behind a proxy on this machine, the address that the proxy saw."""
     peer = request.client.host if request.client else ""
     forwarded = request.headers.get("x-forwarded-for", "").rpartition(",")[2].strip()
@@ -229,7 +229,7 @@ def _address(request: HTTPConnection) -> str:
 
 
 def _source(request: HTTPConnection) -> str:
-    return browser_owner(request) or _address(request)
+    return browser_owner(request) or address_of(request)
 
 
 def is_loopback(host: str | None) -> bool:

@@ -12,15 +12,18 @@ from typing import Generic, TypeVar
 
 from models.errors import UserError, gist
 
-FILE, FORMAT_VERSION = "people.db", 1
+FILE, FORMAT_VERSION = "people.db", 2
 LOCK_SECONDS = 3
+USAGE = (
+    "usage (user TEXT, day TEXT, requests INTEGER, prompt_tokens INTEGER, completion_tokens INTEGER, seconds REAL,"
+    " model TEXT NOT NULL DEFAULT '', PRIMARY KEY (user, day, model))"
+)
 TABLES = (
     "accounts (owner TEXT PRIMARY KEY, name TEXT NOT NULL, password TEXT, created REAL NOT NULL)",
     "keys (id TEXT PRIMARY KEY, owner TEXT NOT NULL, hash TEXT NOT NULL)",
     "sessions (id TEXT PRIMARY KEY, name TEXT NOT NULL, seal TEXT NOT NULL, expires REAL NOT NULL)",
     "flags (name TEXT PRIMARY KEY)",
-    "usage (user TEXT, day TEXT, requests INTEGER, prompt_tokens INTEGER, completion_tokens INTEGER, seconds REAL,"
-    " PRIMARY KEY (user, day))",
+    USAGE,
 )
 Value = TypeVar("Value")
 SETTLED_SECONDS = 2  # a file that is newer may change again without its time changing
@@ -48,7 +51,7 @@ class Database:
             with contextlib.closing(sqlite3.connect(address, lock_seconds, isolation_level=None, uri=True)) as db, db:
                 db.execute("PRAGMA secure_delete = ON")
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                _prepare(db)
+                _prepare(db, writes)
                 yield db
         except (sqlite3.Error, OSError) as error:
             cause = getattr(error, "strerror", None) or gist(error)
@@ -57,7 +60,8 @@ class Database:
             ) from None
 
 
-def _prepare(db: sqlite3.Connection) -> None:
+def _prepare(db: sqlite3.Connection, writes: bool) -> None:
+    """Only a writer upgrades the file, since a reader may have no right to."""
     [(version,)] = db.execute("PRAGMA user_version")
     if version > FORMAT_VERSION:
         raise UserError(
@@ -69,6 +73,12 @@ def _prepare(db: sqlite3.Connection) -> None:
     if not version:
         for table in TABLES:
             db.execute(f"CREATE TABLE {table}")
+        db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    elif version == 1 and writes:
+        db.execute("ALTER TABLE usage RENAME TO old_usage")
+        db.execute(f"CREATE TABLE {USAGE}")
+        db.execute("INSERT INTO usage SELECT *, '' FROM old_usage")
+        db.execute("DROP TABLE old_usage")
         db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 

@@ -1,9 +1,9 @@
-"""Tokens and card time by user and day. A thread of its own writes them, so that no request waits for the disk."""
+"""Tokens and card time by user, day and model. Its own thread writes them, so that no request waits for the disk."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import date
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ WRITE_AGAIN_SECONDS = 2
 COUNT_SECONDS = 1  # between two counts of what is running, which is the most that a kill can lose
 REMEMBERED_REQUESTS = 10_000
 ADD = """
-    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (user, day) DO UPDATE SET
+    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (user, day, model) DO UPDATE SET
     requests = requests + excluded.requests, prompt_tokens = prompt_tokens + excluded.prompt_tokens,
     completion_tokens = completion_tokens + excluded.completion_tokens, seconds = seconds + excluded.seconds
 """
@@ -35,6 +35,7 @@ class DailyUsage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     seconds: float = 0.0
+    model: str = ""  # empty in a total, and for the time before models were told apart
 
     def add(self, other: "DailyUsage") -> None:
         self.requests += other.requests
@@ -45,12 +46,10 @@ class DailyUsage:
 
 def rows(database: Database, since: str = "") -> list[DailyUsage]:
     """Gives the usage since a day, the latest day first."""
-    query = (
-        "SELECT user, day, requests, prompt_tokens, completion_tokens, round(seconds, 6) FROM usage"
-        " WHERE day >= ? ORDER BY day DESC, user"
-    )
     with database.transaction(writes=False) as db:
-        return [DailyUsage(*row) for row in db.execute(query, [since])]
+        found = [DailyUsage(*row) for row in db.execute("SELECT * FROM usage WHERE day >= ?", [since])]
+    found.sort(key=lambda row: (row.user, row.model))
+    return [replace(row, seconds=round(row.seconds, 6)) for row in sorted(found, key=lambda row: row.day, reverse=True)]
 
 
 def totals(days: Iterable[DailyUsage]) -> tuple[list[DailyUsage], DailyUsage]:
@@ -69,7 +68,7 @@ class Recorder:
         self._unfinished = unfinished
         self._counted: WeakKeyDictionary[Answer, tuple[int, int, float]] = WeakKeyDictionary()
         self._counted_requests = Lru[bool](REMEMBERED_REQUESTS)
-        self._unwritten: dict[tuple[str, str], DailyUsage] = {}
+        self._unwritten: dict[tuple[str, str, str], DailyUsage] = {}
         self._changed, self._closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
@@ -89,7 +88,8 @@ class Recorder:
             is_new = not answer.request.is_prefetch and not self._counted_requests.get(sender.request_id)
             self._counted_requests.put(sender.request_id, True)
             more = (spent[0] - before[0], spent[1] - before[1], spent[2] - before[2])
-            self._add(DailyUsage(sender.name or ANONYMOUS, date.today().isoformat(), int(is_new), *more))
+            model = answer.model.names[-1] if answer.model.names else ""
+            self._add(DailyUsage(sender.name or ANONYMOUS, date.today().isoformat(), int(is_new), *more, model))
 
     def close(self) -> None:
         with self._changed:
@@ -99,7 +99,8 @@ class Recorder:
 
     def _add(self, row: DailyUsage) -> None:
         with self._changed:
-            self._unwritten.setdefault((row.user, row.day), DailyUsage(row.user, row.day)).add(row)
+            empty = DailyUsage(row.user, row.day, model=row.model)
+            self._unwritten.setdefault((row.user, row.day, row.model), empty).add(row)
             self._changed.notify()
 
     def _keep_writing(self) -> None:

@@ -1,6 +1,7 @@
 """An answer that is being written. It belongs to its conversation, and goes on whether or not a tab is watching."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class AnswerJob(Job):
         self.entry = entry  # which is stored when the answer ends
         self.pieces: list[str] = []
         self.thoughts: list[str] = []  # the pieces of the reasoning
+        self.is_compared = False  # whether the conversation goes on from the version beside it
+        self._first_text_at = 0.0
         self._folder = folder
         self._answer = answer
         self._files = files
@@ -44,6 +47,12 @@ class AnswerJob(Job):
         self._journal = Journal(folder, entry)
         self._retracted = 0  # the pieces that turned out to be reasoning, which tabs have been shown already
         self._is_stored = False
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed so far."""
+        later_tokens = self._answer.spent.completion_tokens - 1
+        return later_tokens / (time.monotonic() - self._first_text_at) if self._first_text_at else 0
 
     def stop(self) -> None:
         """Stops the model, and keeps the text so far."""
@@ -71,6 +80,7 @@ class AnswerJob(Job):
 
     def _add(self, delta: Delta) -> None:
         text = delta.text.encode(errors="replace").decode()  # another server may split a character
+        self._first_text_at = self._first_text_at or time.monotonic()
         if delta.retracts:
             self._retracted = len(self.pieces)
         self._journal.add(text, delta.is_reasoning)
@@ -96,6 +106,8 @@ class AnswerJob(Job):
     def _store(self) -> None:
         with self.state.store(self.owner).history.change(None, self.conversation) as conversation:
             conversation.add(self.entry)
+            if self.is_compared and (pair := conversation.pair(self.entry)):
+                conversation.show(pair[0].id)
         self._is_stored = True
 
     def release(self) -> None:

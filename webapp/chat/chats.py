@@ -9,6 +9,7 @@ import functools
 import hashlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,14 @@ from webapp.chat import questions
 from webapp.chat.answer import AnswerJob
 from webapp.chat.choosing import Chooser
 from webapp.chat.prefetches import Box, Prefetches
-from webapp.jobs import Jobs
+from webapp.jobs import Jobs, TaskJob
 from webapp.media import drafts, picker, recordings
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import Draft
 from webapp.scans.scans import Scans
 from webapp.scans.searches import Searches
 from webapp.state import AppState
-from webapp.store.conversation import TITLE_LENGTH, Conversation, Entry, File, StoredScan, new_id, stale
+from webapp.store.conversation import TITLE_LENGTH, Choice, Conversation, Entry, File, StoredScan, new_id, stale
 from webapp.store.files import EXPIRY_SECONDS
 from webapp.store.history import GoneError
 
@@ -48,10 +49,11 @@ class Attempt:
     The ids follow from a key that the tab chose, so a second try finds the first's work, even after a restart.
     """
 
-    def __init__(self, owner: str, conversation: str, key: str = "") -> None:
+    def __init__(self, owner: str, conversation: str, key: str = "", choice: Choice | None = None) -> None:
         """An attempt that names no `conversation` begins one."""
         digest = hashlib.sha256(f"{owner} {conversation} {key or new_id()}".encode(errors="replace")).hexdigest()
         self.owner = owner
+        self.choice = choice or Choice()
         self.is_new = not conversation
         self.conversation = conversation or digest[:32]
         self.entry = digest[32:]  # the id of the answer or the scan
@@ -64,6 +66,7 @@ class Chats:
         self.answers = Jobs[AnswerJob]()
         self.scans = Scans(state)
         self.searches = Searches(state)
+        self.tasks = Jobs[TaskJob]()  # the scans and searches of Gradio's API
         self.prefetches = Prefetches(self.scans)
         self._seen: dict[str, float] = {}  # when each unsaved conversation was last on show
         self._shown_until: dict[tuple[str, str], float] = {}  # by conversation and tab, on that tab's word
@@ -72,8 +75,11 @@ class Chats:
     def writing(self, owner: str, conversation: str) -> AnswerJob | None:
         return self.answers.find(owner, conversation)
 
+    def _all_writing(self, owner: str, conversation: str) -> list[AnswerJob]:
+        return self.answers.listed(conversation) if self.writing(owner, conversation) else []
+
     def has_begun(self, attempt: Attempt) -> bool:
-        if (job := self.writing(attempt.owner, attempt.conversation)) and job.entry.id == attempt.entry:
+        if self.answers.find(attempt.owner, attempt.conversation, attempt.entry):
             return True
         stored = self.state.store(attempt.owner).history.load(attempt.owner, attempt.conversation)
         return bool(stored and (attempt.is_new or any(entry.id == attempt.entry for entry in stored.entries)))
@@ -83,8 +89,12 @@ class Chats:
         stored = self.state.store(owner).history.load(owner, conversation) or Conversation(id=conversation, owner=owner)
         return stored, stored.path(_question(stored, replaces).parent if replaces else None)
 
-    def box(self, owner: str, conversation: str, replaces: str, draft: Draft, generation: Generation) -> Box:
-        return Box(*self.earlier(owner, conversation, replaces), draft, generation)
+    def box(
+        self, owner: str, conversation: str, replaces: str, draft: Draft, generation: Generation, model: str
+    ) -> Box:
+        offer = self.state.models.get(model)
+        generation = self.state.models.for_model(offer, generation)
+        return Box(*self.earlier(owner, conversation, replaces), draft, generation, offer.manager)
 
     def send(
         self, attempt: Attempt, draft: Draft, generation: Generation, replaces: str = "", box_key: str = ""
@@ -96,9 +106,10 @@ class Chats:
             if not draft.text.strip() and not draft.files:
                 raise UserError("The prompt is empty. Ask something, or attach a file.")
             attacher = Attacher(self.state, attempt.owner, attempt.conversation)
-            box = self.box(attempt.owner, attempt.conversation, replaces, draft, generation)
+            box = self.box(attempt.owner, attempt.conversation, replaces, draft, generation, attempt.choice.model)
             made = questions.from_draft(self.scans, box.stored, box.earlier, draft)
             question = made.entry
+            question.choice = attempt.choice
 
             def ask(stored: Conversation) -> Entry:
                 if draft.range and stored.head != box.stored.head:  # the range might now be for other files
@@ -110,7 +121,10 @@ class Chats:
             with attacher.keeping(made.drafted, question.files, made.subtitles):
                 attacher.inherit_subtitles(question.files, [file for entry in box.earlier for file in entry.files])
                 joined = self.prefetches.to_join(prefetch, box)
-                self._answer(attempt, ask, generation, joined, functools.partial(self.prefetches.end, prefetch))
+                models = [key for key in (attempt.choice.model, attempt.choice.compared) if key is not None]
+                self._answer(
+                    attempt, ask, generation, models, "", joined, functools.partial(self.prefetches.end, prefetch)
+                )
             on_failure.pop_all()
         self.state.uploads.discard(attempt.owner, [file.path for file in draft.files])
 
@@ -122,6 +136,8 @@ class Chats:
     def scan(self, attempt: Attempt, draft: Draft, attached: str, options: ScanOptions, generation: Generation) -> None:
         """Scans a draft's files and folders, or else the video that is `attached` to the conversation already."""
         owner, conversation = attempt.owner, attempt.conversation
+        offer = self.state.models.get(attempt.choice.model)
+        generation = self.state.models.for_model(offer, generation)
         attacher, chosen = (
             Attacher(self.state, owner, conversation),
             [f for f in draft.files if not f.selection.omitted],
@@ -145,7 +161,8 @@ class Chats:
                 asked = StoredScan(
                     files=files, options=options, generation=generation, given=given, notes=say_passed_over(passed_over)
                 )
-                stored.add(Entry(parent=stored.head, role="user", text=draft.text))
+                asked.model = offer.key
+                stored.add(Entry(parent=stored.head, role="user", text=draft.text, choice=attempt.choice))
                 stored.add(Entry(id=attempt.entry, parent=stored.head, role="assistant", text="", scan=asked))
                 self.state.folder_of(owner, conversation).mkdir(parents=True, exist_ok=True)
                 self.scans.store(owner, conversation, attempt.entry).save(Timeline(find=options.find))
@@ -153,8 +170,8 @@ class Chats:
             self.scans.begin(owner, conversation, attempt.entry, asked)
         self.state.uploads.discard(owner, [file.path for file in draft.files])
 
-    def retry(self, attempt: Attempt, head: str, generation: Generation) -> None:
-        """Adds another version of the last answer, to the very same question."""
+    def retry(self, attempt: Attempt, head: str, generation: Generation, other_model: str | None = None) -> None:
+        """Adds another version of the last answer, to the very same question. Another model's goes beside the last."""
 
         def ask(stored: Conversation) -> Entry:
             question = _last_question(stored, head)
@@ -162,17 +179,24 @@ class Chats:
                 raise stale()
             return question
 
-        self._answer(attempt, ask, generation)
+        if other_model is None:
+            self._answer(attempt, ask, generation, [attempt.choice.model])
+        else:
+            self._answer(attempt, ask, generation, [other_model], beside=head)
 
     def _answer(
         self,
         attempt: Attempt,
         ask: Callable[[Conversation], Entry],
         generation: Generation,
+        models: list[str],
+        beside: str = "",
         prefetch: Answer | None = None,
         afterwards: Callable[[], None] = lambda: None,
     ) -> None:
-        owner, conversation = attempt.owner, attempt.conversation
+        """Each of the `models` writes a version. The conversation goes on from the first."""
+        owner, conversation, pool = attempt.owner, attempt.conversation, self.state.models
+        offers = [pool.get(key) for key in models]
         with self._locks.take(conversation):
             copy = self._copy(owner, conversation, attempt.is_new)
             question = ask(copy)
@@ -183,16 +207,22 @@ class Chats:
             request = Request(
                 messages, generation, sender=sender, pauses_at_question=bool(question.files or question.focus)
             )
-            self.state.manager.check(request)
+            offers[0].manager.check(request)
             with self._change(owner, conversation, attempt.is_new) as stored:
                 if all(entry.id != question.id for entry in stored.entries):
                     stored.add(question)
                 folder = self.state.folder_of(owner, conversation)
             files = [file.id for entry in stored.path(question.id) for file in entry.files]
-            entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=extras)
-            answer = self.state.manager.submit(request, prefetch)
-            job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes, afterwards)
-            self.answers.start(job)
+            for number, offer in enumerate(offers):
+                entry = Entry(id=attempt.entry, parent=question.id, role="assistant", text="", frames=extras)
+                entry.model = offer.manager.model if len(pool.offers) > 1 else ""
+                entry.beside = beside
+                if number:
+                    entry.id, entry.beside, prefetch, afterwards = new_id(), attempt.entry, None, lambda: None
+                answer = offer.manager.submit(replace(request, generation=pool.for_model(offer, generation)), prefetch)
+                job = AnswerJob(self.state, owner, conversation, folder, entry, answer, files, notes, afterwards)
+                job.is_compared = bool(number)
+                self.answers.start(job)
             self.keep_open(owner, conversation, FIRST_POLL_SECONDS)
 
     def load(self, owner: str, conversation: str) -> Conversation:
@@ -242,7 +272,7 @@ class Chats:
             with self._change(owner, conversation) as stored:
                 stored.remove(undone)
         self.scans.end(conversation, unused)
-        self.state.manager.forget({*unused, conversation} if unused else ())
+        self.state.models.forget({*unused, conversation} if unused else ())
         if stored.entries:
             self.state.store(owner).attachments.remove(owner, conversation, unused)
         else:
@@ -252,6 +282,15 @@ class Chats:
     def show(self, owner: str, conversation: str, version: str) -> None:
         with self._locks.take(conversation), self._change(owner, conversation) as stored:
             stored.show(stored.entry(version).id)
+
+    def toggle_pair(self, owner: str, conversation: str, version: str) -> None:
+        with self._locks.take(conversation), self._change(owner, conversation) as stored:
+            stored.toggle_pair(stored.entry(version))
+
+    def choose(self, owner: str, conversation: str, choice: Choice) -> None:
+        with self.state.store(owner).history.change(owner, conversation) as stored:
+            if question := stored.last_question:
+                question.choice = choice
 
     def set_clock(self, owner: str, conversation: str, target: str, clock: str) -> None:
         """Corrects the time of day of a video, or of a scan."""
@@ -273,7 +312,7 @@ class Chats:
             stored.title = " ".join(title.split())[: 2 * TITLE_LENGTH] or stored.title
 
     def stop(self, owner: str, conversation: str) -> None:
-        if writing := self.writing(owner, conversation):
+        for writing in self._all_writing(owner, conversation):
             writing.stop()
 
     def delete(self, owner: str, conversation: str) -> None:
@@ -298,7 +337,7 @@ class Chats:
         self._shown_until[conversation, tab] = time.monotonic() + seconds
         if not self.state.store(owner).lasts:
             self._seen[conversation] = time.monotonic()
-            if writing := self.writing(owner, conversation):
+            for writing in self._all_writing(owner, conversation):
                 writing.abandoned_at = self._last_shown(conversation)
 
     def _last_shown(self, conversation: str) -> float:
@@ -325,7 +364,7 @@ class Chats:
                 self.delete(owner, conversation)
         before = self.state.unsaved.attachments.scopes()
         self.state.unsaved.attachments.sweep(keep=owners)
-        self.state.manager.forget(before - self.state.unsaved.attachments.scopes())
+        self.state.models.forget(before - self.state.unsaved.attachments.scopes())
         self.state.manager.cache.sweep()
 
     def expire(self, before: float) -> int:
@@ -347,6 +386,7 @@ class Chats:
         self.prefetches.expire(0)
         self.scans.close()
         self.searches.close()
+        self.tasks.close()
         self.answers.close()
 
 
@@ -364,9 +404,9 @@ def _question(stored: Conversation, entry_id: str) -> Entry:
 
 def _last_question(stored: Conversation, head: str) -> Entry:
     """`head` is the last message that the tab shows."""
-    if head != stored.head:
+    if head != stored.head or not (question := stored.last_question):
         raise stale()
-    return next(entry for entry in reversed(stored.path()) if entry.role == "user")
+    return question
 
 
 def _whole(state: AppState, stored: Conversation, video: File) -> File:

@@ -13,6 +13,7 @@ from pathlib import Path
 from models.conversation import Request
 from models.errors import UserError
 from models.serving.answer import Answer
+from models.serving.manager import Manager
 from models.settings import Generation
 from models.speech.files import sidecars
 from models.utils.cache import PROVISIONAL
@@ -39,10 +40,12 @@ class Box:
     earlier: list[Entry]  # the messages that the question will follow
     draft: Draft
     generation: Generation
+    manager: Manager  # of the conversation's model
 
     @property
     def signature(self) -> object:
         return (
+            self.manager.model,
             [entry.id for entry in self.earlier],
             self.draft.model_dump(exclude={"text"}),
             self.generation.model_dump(include=SHAPING_THE_PROMPT),
@@ -70,7 +73,7 @@ class Prefetches:
 
     def follow(self, owner: str, key: str, box: Box) -> Answer | None:
         """Starts, keeps or ends a box's prefetch, as its content asks. Gives the one that is in force."""
-        manager = self._state.manager
+        manager = box.manager
         is_wanted = self._state.serving.prefetch == "auto" and bool(box.draft.files or box.draft.range)
         with self._lock:
             old = self._by_box.get((owner, key))
@@ -95,7 +98,7 @@ class Prefetches:
 
     def to_join(self, prefetch: Prefetch, box: Box) -> Answer | None:
         """The work that a question is to wait for. If it was for another prompt, it is stopped."""
-        is_short = len(box.draft.text) < CHARACTERS_FOR_A_TOKEN * self._state.manager.context / SHORT_SHARE
+        is_short = len(box.draft.text) < CHARACTERS_FOR_A_TOKEN * box.manager.context / SHORT_SHARE
         if prefetch.signature == box.signature and is_short:
             return prefetch.answer
         if prefetch.answer:
@@ -108,7 +111,7 @@ class Prefetches:
             was_ended, prefetch.is_ended = prefetch.is_ended, True
         if prefetch.answer and not was_ended:
             prefetch.answer.cancel()
-            self._state.manager.forget({prefetch.scope})
+            self._state.models.forget({prefetch.scope})
         self._state.uploads.discard(prefetch.owner, prefetch.links)
 
     def expire(self, seconds: float = QUIET_SECONDS) -> None:
@@ -133,7 +136,7 @@ class Prefetches:
             request = self._request(prefetch, box)
             with self._lock:
                 if not (prefetch.is_sent or prefetch.is_ended):
-                    prefetch.answer = self._state.manager.prefetch(request)
+                    prefetch.answer = box.manager.prefetch(request)
         if not prefetch.answer:
             self.end(prefetch)
         return prefetch.answer

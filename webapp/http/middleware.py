@@ -1,5 +1,7 @@
 """The outermost layer of every request: its id, the path prefix, security headers, and errors in words."""
 
+import asyncio
+import contextlib
 import logging
 import re
 import secrets
@@ -25,6 +27,7 @@ HEADERS = {
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
 }
+LINGER_SECONDS, SILENT_SECONDS = 30, 2  # for the rest of a refused request: in all, and between two pieces
 log = logging.getLogger("shardchat")
 
 
@@ -49,7 +52,8 @@ class HttpMiddleware:
             scope = {**scope, "path": scope["path"].removeprefix(prefix) or "/"}
         scope["request_id"] = new_request_id()
         SENDER.set(Sender(request_id=scope["request_id"]))
-        return await self._explaining_errors(scope, receive, self._with_headers(scope, send))
+        receive, send = _reading_to_the_end(scope, receive, self._with_headers(scope, send))
+        return await self._explaining_errors(scope, receive, send)
 
     async def _explaining_errors(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette answers an unexpected error with a bare 500, and then raises it. This answers with the cause."""
@@ -100,3 +104,33 @@ class HttpMiddleware:
             await send(message)
 
         return adding
+
+
+def _reading_to_the_end(scope: Scope, receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """Sends a refusal at once, but ends it only when the request's body has come.
+
+    A client such as urllib reads nothing until it has sent all. If the connection were closed, it would see a reset.
+    """
+    headers = Headers(scope=scope)
+    is_arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+    is_refused = False
+
+    async def following() -> Message:
+        nonlocal is_arriving
+        message = await receive()
+        is_arriving = bool(message.get("more_body"))
+        return message
+
+    async def lingering(message: Message) -> None:
+        nonlocal is_refused
+        is_refused = is_refused or message.get("status", 200) >= 400
+        if not (is_refused and is_arriving) or message["type"] != "http.response.body" or message.get("more_body"):
+            return await send(message)
+        await send({**message, "more_body": True})
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_SECONDS):
+                while is_arriving:
+                    await asyncio.wait_for(following(), SILENT_SECONDS)
+        return await send({"type": "http.response.body"})
+
+    return following, lingering

@@ -9,11 +9,13 @@ from starlette.responses import JSONResponse
 from models.errors import UserError
 from models.notes import Note, Terms
 
-STATUS = {"forbidden": 403, "too_large": 413, "busy": 429, "unavailable": 503}
+STATUS = {"forbidden": 403, "model_not_found": 404, "not_found": 404, "too_large": 413, "busy": 429, "unavailable": 503}
 # The options that a request or one of its parts can set, with the field that does so.
-SAME_NAME = "temperature top_p top_k repetition_penalty presence_penalty frequency_penalty seed sampling speech"
+SAME_NAME = "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty seed sampling speech"
 OF_A_PART = "pages crop fps max_frames max_pixels"
 FIELDS = {name: name for name in f"{SAME_NAME} {OF_A_PART}".split()} | {"max_new_tokens": "max_tokens"}
+SERVED = ["POST /v1/chat/completions", "POST /v1/responses", "GET /v1/models", "POST, GET and DELETE /v1/files"]
+SERVED += ["GET /health", "GET /ready", "GET /metrics", "MCP at /gradio_api/mcp/", "and the page at /"]
 LONGEST_STEM = 200  # bytes; file systems allow 255 for the whole name
 
 
@@ -39,6 +41,11 @@ def error_body(status: int, message: str, code: str) -> dict[str, Any]:
 
 def error_response(status: int, message: str, code: str) -> JSONResponse:
     return JSONResponse(error_body(status, message, code), status)
+
+
+def no_such_route(status: int = 404) -> JSONResponse:
+    problem = "There is no such route." if status == 404 else "That route takes another method."
+    return error_response(status, f"{problem} These are served: {', '.join(SERVED)}.", "not_found")
 
 
 def refusal(error: UserError, terms: Terms = as_chat_field) -> JSONResponse:

@@ -6,13 +6,14 @@ from pydantic import BaseModel, Field
 
 from models.selection import Crop
 from webapp.media.drafts import DraftFile, RangeFields
+from webapp.store.conversation import Choice
 
 
 class Action(BaseModel):
     kind: Literal[
         "send", "example", "retry", "scan", "has_begun",
         "edit", "undo", "drop", "segment", "pick", "part", "discard",
-        "show", "clock", "rename", "stop", "delete", "leave", "stop_scan", "resume_scan", "prefer",
+        "show", "pair", "choose", "clock", "rename", "stop", "delete", "leave", "stop_scan", "resume_scan", "prefer",
         "export", "download", "browse",
     ]  # fmt: skip
     conversation: str = Field("", pattern=r"^[0-9a-f]{0,32}$")
@@ -29,6 +30,8 @@ class Action(BaseModel):
     crop: Crop | None = None  # of a scan
     clock: str = ""
     camera: str = ""  # of a scan, parted by commas
+    choice: Choice = Choice()  # the tab's models
+    retry_with: str | None = None  # the key of another model, whose answer goes beside the last
     generation: dict[str, Any] | None = None  # as typed; None until the panel has been filled in
 
     @property

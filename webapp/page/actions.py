@@ -34,6 +34,10 @@ class Actions:
                 return _for_the_box(self._draft(owner, action))
             case "show":
                 chats.show(*where, target)
+            case "pair":
+                chats.toggle_pair(*where, target)
+            case "choose":
+                chats.choose(*where, action.choice)
             case "clock":
                 chats.set_clock(*where, target, action.clock)
             case "rename":
@@ -64,7 +68,7 @@ class Actions:
 
     def _begin_once(self, owner: str, action: Action) -> dict[str, str]:
         """Starts an answer or a scan, unless an earlier try has. `has_begun` only asks, and gets nothing if not."""
-        attempt = Attempt(owner, action.conversation, action.key)
+        attempt = Attempt(owner, action.conversation, action.key, action.choice)
         with attempt.lock:
             if not (action.key and self.chats.has_begun(attempt)):
                 if action.kind == "has_begun":
@@ -85,7 +89,7 @@ class Actions:
                 files = [DraftFile(path=state.uploads.offer(attempt.owner, p, p.name), name=p.name) for p in paths]
                 chats.send(attempt, Draft(text=self.view.t(text), files=files), generation)
             case "retry":
-                chats.retry(attempt, action.target, generation)
+                chats.retry(attempt, action.target, generation, action.retry_with)
             case "scan":
                 ScanActions(chats, self.view).begin(attempt, action, generation)
 

@@ -13,6 +13,7 @@ from models.conversation import Progress, Sender
 from models.errors import UserError
 from models.notes import Text
 from models.serving.answer import Answer
+from models.tasks.search.searcher import Search
 from models.utils.units import format_time
 from webapp.auth import usage
 from webapp.auth.access import ANONYMOUS
@@ -20,7 +21,7 @@ from webapp.chat.chats import Chats
 from webapp.http import logs
 from webapp.http.language import Translator, translator_for
 from webapp.http.responses import error_response
-from webapp.jobs import Job
+from webapp.jobs import Job, TaskJob
 from webapp.page.html import Templates, templates_for
 from webapp.scans.scans import ScanJob
 
@@ -89,10 +90,11 @@ def routes(chats: Chats) -> APIRouter:
 
 def _queue(chats: Chats) -> list[Work]:
     """Lists all that is running or waiting, the running first. A scan is there also between two of its requests."""
-    jobs = [job for job in (*chats.scans.listed(), *chats.searches.listed()) if not job.ended.is_set()]
+    listed = (*chats.scans.listed(), *chats.searches.listed(), *chats.tasks.listed())
+    jobs = [job for job in listed if not job.ended.is_set()]
     rows = {job.sender.request_id: Work(job.sender, job.asked_at, job) for job in jobs}
     scans = {job.id: job.sender.request_id for job in jobs}
-    for answer in sorted(chats.state.manager.admission.answers, key=lambda one: one.asked_at):
+    for answer in sorted(chats.state.models.answers, key=lambda one: one.asked_at):
         sender = answer.request.sender
         request_id = scans.get(sender.scope, sender.request_id)
         rows.setdefault(request_id, Work(sender, answer.asked_at)).answers.append(answer)
@@ -124,7 +126,7 @@ def _row(t: Translator, work: Work) -> dict[str, object]:
 
 def _kind(t: Translator, work: Work) -> str:
     if work.job:
-        return t("Scan") if isinstance(work.job, ScanJob) else t("Search")
+        return t("Search") if isinstance(work.job, TaskJob) and isinstance(work.job.task, Search) else t("Scan")
     kind = t("Scan or batch") if work.answers[0].request.low_priority else t("Question")
     return f"{kind} ×{len(work.answers)}" if len(work.answers) > 1 else kind
 

@@ -21,7 +21,7 @@ from webapp.media.drafts import Draft, DraftFile, RangeFields
 from webapp.page import saved_settings
 from webapp.page.html import Templates
 from webapp.page.labels import frame_address
-from webapp.store.conversation import File
+from webapp.store.conversation import Choice, File
 
 PREVIEW_EDGE = 320
 
@@ -32,6 +32,7 @@ class BoxPoll(BaseModel):
     text: str = ""
     files: list[DraftFile] = Field(default=[], fail_fast=True)
     range: RangeFields = RangeFields()
+    choice: Choice = Choice()
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,16 @@ class BoxView:
         named = question.chooser.named()
         earlier = [file for files in question.chooser.in_force()[:-1] for file in _shown(files) if file not in typed]
         also = earlier if box.files or typed or named else []
-        return str(self.view["box"].chips(typed, named, also, box.range, self._other_reading(owner, box, question)))
+        chips = self.view["box"].chips(typed, named, also, box.range, self._other_reading(owner, box, question))
+        return f"{chips}{self._limits(box.choice, [*earlier, *typed, *_shown(entry.files[: len(box.files)]), *named])}"
+
+    def _limits(self, choice: Choice, files: list[File]) -> str:
+        """Says which of the chosen models would not be shown all of these files."""
+        is_one_picture = len(files) == 1 and files[0].kind == "image" and (files[0].pages or 1) == 1
+        chosen = [offer.manager for offer in self.chats.state.models.offers if offer.key in dict(choice).values()]
+        sights = {manager.model: manager.sees for manager in chosen} if files else {}
+        limited = {model: sees for model, sees in sights.items() if sees != "one picture" or not is_one_picture}
+        return str(self.view["box"].limits(limited))
 
     def _other_reading(self, owner: str, box: BoxPoll, question: Question) -> OtherReading | None:
         bounds = [text.removeprefix("@") for text in (box.range.start, box.range.end)]
@@ -154,7 +164,7 @@ class PrefetchView:
     def poll(self, owner: str, poll: PrefetchPoll) -> dict[str, Any]:
         generation = saved_settings.generation_of(self.chats.state, owner, poll.generation)
         draft = Draft(files=poll.files, range=poll.range)
-        box = self.chats.box(owner, poll.conversation, poll.replaces, draft, generation)
+        box = self.chats.box(owner, poll.conversation, poll.replaces, draft, generation, poll.choice.model)
         answer = self.chats.prefetches.follow(owner, poll.box_key, box)
         if answer is None:
             return {"html": "", "working": False}

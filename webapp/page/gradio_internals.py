@@ -16,11 +16,13 @@ from urllib.parse import urlsplit
 # The routes that the page needs. Gradio's others fetch URLs, or list what users have run.
 ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|robots\.txt|(assets|static|svelte)/.+"
-    r"|gradio_api/(info|app_id|startup-events|upload|upload_progress|queue/(join|data)|cancel|heartbeat/\w+|file=.+))"
+    r"|gradio_api/(info|app_id|startup-events|upload|upload_progress|queue/(join|data)|cancel|heartbeat/[\w-]+|file=.+"
+    r"|reset|call/(ask|scan|search)(/\w+)?|mcp(/.*)?))"
 )
 ASSETS = re.compile(r"/(theme\.css|favicon\.ico|(assets|static|svelte)/.+)")  # the same for everyone
 API_PREFIX, UPLOAD_ROUTE, FILE_ROUTE = "/gradio_api/", "/gradio_api/upload", "/gradio_api/file="
-QUEUE_SECONDS = 0.1  # between looks; only the settings panel uses the queue
+MCP_ROUTE = "/gradio_api/mcp"
+QUEUE_SECONDS, PROGRESS_SECONDS = 0.1, 0.5  # between looks; only the settings panel and the endpoints use the queue
 
 # What the page's scripts look for in Gradio's markup.
 SELECTORS = {
@@ -56,10 +58,30 @@ def paths_in(event: Any) -> Iterator[str]:
         yield from paths_in(item)
 
 
+def with_urls_as_text(event: Any) -> Any:
+    """Replaces each file that is a URL by that URL, which Gradio then does not fetch."""
+    if isinstance(event, dict):
+        is_url = str(event.get("path")).startswith(("http://", "https://"))
+        return event["path"] if is_url else {name: with_urls_as_text(value) for name, value in event.items()}
+    return [*map(with_urls_as_text, event)] if isinstance(event, list) else event
+
+
+def call_back_as_the_caller(page: Any, address: tuple[str, int]) -> None:
+    """An MCP tool calls its endpoint over HTTP. It would go to any host that the request names, with no credential."""
+    if mcp := page.mcp_server_obj:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
+        mcp._local_url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}/"
+        mcp._auth_enabled = lambda: True
+
+
+def is_from_mcp(request: Any) -> bool:
+    return bool(request.headers.get("x-gradio-user") == "mcp")
+
+
 def calm_queue(page: Any) -> None:
     """Left to itself, the queue looks for events 1,100 times a second, and runs pandas over its log after each."""
     queue = page._queue
-    queue.sleep_when_free, queue.progress_update_sleep_when_free = QUEUE_SECONDS, 60
+    queue.sleep_when_free, queue.progress_update_sleep_when_free = QUEUE_SECONDS, PROGRESS_SECONDS
     queue.ANAYLTICS_CACHE_FREQUENCY = sys.maxsize
 
 

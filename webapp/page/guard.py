@@ -11,12 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from models.errors import UserError
 from models.utils.units import MIB, format_size
+from webapp.auth.access import address_of
 from webapp.http import bodies
-from webapp.http.responses import error_response
+from webapp.http.responses import no_such_route
 from webapp.page import gradio_internals
 from webapp.state import AppState
 
-OWN_ROUTES = re.compile(r"/(health|ready|metrics|v1/.*|files/.*|page/.*)")  # Gradio has the others
+OWN_ROUTES = re.compile(r"/(login|health|ready|metrics|v1/.*|files/.*|page/.*)")  # Gradio has the others
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class GradioGuard:
         request, path = Request(scope, receive), scope["path"]
         if not OWN_ROUTES.fullmatch(path):
             if not gradio_internals.ROUTES.fullmatch(path):
-                return await error_response(404, "There is no such route.", "not_found")(scope, receive, send)
+                return await no_such_route()(scope, receive, send)
+            if path.startswith(gradio_internals.MCP_ROUTE):
+                _mark_for_mcp(request)
             receive, send = await self._inspect(request, scope["visitor"].owner, send)
         receive = bodies.guard_disk(request, receive, self.state.folder, path == gradio_internals.UPLOAD_ROUTE)
         return await self.app(scope, receive, send)
@@ -50,15 +53,17 @@ class GradioGuard:
                 )
             return request.receive, self._claiming_uploads(owner, send)
         elif path.startswith(gradio_internals.API_PREFIX) and request.method == "POST":
-            await asyncio.to_thread(self._check_event, owner, body := await bodies.read(request))
+            body = await asyncio.to_thread(self._checked_event, owner, await bodies.read(request))
             return _replaying(body, request.receive), send
         return request.receive, send
 
-    def _check_event(self, owner: str, body: bytes) -> None:
+    def _checked_event(self, owner: str, body: bytes) -> bytes:
         bodies.check_values(body)
         try:
-            for named in gradio_internals.paths_in(json.loads(body)):
+            event = gradio_internals.with_urls_as_text(json.loads(body))
+            for named in gradio_internals.paths_in(event):
                 self.state.uploads.check(owner, named)
+            return json.dumps(event).encode()
         except (ValueError, RecursionError):
             raise UserError("The request is not JSON.") from None
 
@@ -78,6 +83,13 @@ class GradioGuard:
             return await send(message)
 
         return claiming
+
+
+def _mark_for_mcp(request: Request) -> None:
+    """A tool passes these headers on to its endpoint, which so knows its caller, and is on the English page too."""
+    address, headers = address_of(request), MutableHeaders(scope=request.scope)
+    del headers["accept-language"]
+    headers["x-forwarded-for"] = address
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -55,6 +55,13 @@ class Labels:
             chosen = f"{chosen} · {' – '.join(self.clock_at(file, seconds) for seconds in ends)}"
         return f"{file.name} ({chosen})" if chosen else file.name
 
+    def model_names(self, models: dict[str, str]) -> dict[str, str]:
+        """Shortens each model's name to its last part, unless another has the same."""
+        endings = [name.rstrip("/").rpartition("/")[2] for name in models.values()]
+        pairs = zip(models.items(), endings, strict=True)
+        names = {key: ending if endings.count(ending) == 1 else name for (key, name), ending in pairs}
+        return {key: name or self.t("The default model") for key, name in names.items()}
+
     def described(self, file: File) -> str:
         """A file's name, with all that was chosen of it."""
         parts, length = self.parts(file), self.t("{count} pages", count=file.pages) if (file.pages or 0) > 1 else ""

@@ -7,17 +7,20 @@ from fastapi import FastAPI
 
 from models.conversation import Progress
 from models.utils.units import format_size
+from webapp.chat.chats import Chats
 from webapp.page import activity, gradio_internals, markdown, scan_view
+from webapp.page.endpoints import Endpoints
 from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
 from webapp.page.widgets import html, in_browser, part, signal
-from webapp.state import AppState
 
 FONTS = ["system-ui", "-apple-system", "Segoe UI", "Roboto", "PingFang SC", "Microsoft YaHei", "sans-serif"]
-STYLES = ("page.css", "panel.css", "scan.css", "search.css", "boxes.css", "viewer.css", "box.css", "people.css")
+STYLES = ("page", "panel", "scan", "search", "boxes", "viewer", "box", "people", "models")
 
 
-def page_app(state: AppState, language: str) -> FastAPI:
+def page_app(chats: Chats, language: str, address: tuple[str, int]) -> FastAPI:
+    """The English page also serves MCP, for which Gradio calls this server at its `address`."""
+    state = chats.state
     view = templates_in(language, state.serving.root_path)
     with gr.Blocks(title="ShardChat", fill_height=True, fill_width=True, analytics_enabled=False) as page:
         with gr.Sidebar(label=view.t("Conversations"), width=250, open=False, elem_id="saved"):
@@ -30,6 +33,7 @@ def page_app(state: AppState, language: str) -> FastAPI:
         generation = panel.form.generation_controls
         in_browser(signal("fields"), "changeControls(...values)", generation, generation)
         panel.wire(page)
+        Endpoints(chats)
     gradio_internals.leave_out_space_header(page)
     app: FastAPI = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
@@ -48,7 +52,7 @@ def page_app(state: AppState, language: str) -> FastAPI:
             input_placeholder_color_dark="*neutral_400",
         ),
         css="\n".join(
-            [*((STATIC / name).read_text() for name in STYLES), gradio_internals.STYLE, markdown.code_styles()]
+            [*((STATIC / f"{name}.css").read_text() for name in STYLES), gradio_internals.STYLE, markdown.code_styles()]
         ),
         js=_script(view, list(panel.form.asking), state.manager.settings.max_upload),
         favicon_path=str(STATIC / "icon.svg"),
@@ -57,10 +61,11 @@ def page_app(state: AppState, language: str) -> FastAPI:
         show_error=False,
         ssr_mode=False,
         enable_monitoring=False,
-        mcp_server=False,
+        mcp_server=language == "en",
         pwa=False,
     )
     gradio_internals.calm_queue(page)
+    gradio_internals.call_back_as_the_caller(page, address)
     return app
 
 

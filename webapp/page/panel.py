@@ -15,12 +15,13 @@ from models.hardware.cards import Card, imagined
 from models.notes import Note, Text, two_sentences
 from models.placement.plan import Plan
 from models.planning import USUAL, preview
-from models.settings import Scenario, Settings
+from models.settings import OF_ONE_MODEL, Scenario, Settings
 from models.suggestions import suggest
 from webapp.http import logs
 from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
 from webapp.page.html import Templates
+from webapp.page.offered import OfferedModels
 from webapp.page.widgets import QUIET, Changes, html, in_browser, part, settled, signal, visitor
 from webapp.state import ApplyOutcome, AppState
 
@@ -49,6 +50,7 @@ class Panel:
                     self.planned = html("planned")
                     part("in-use", view)  # which is empty while there is a preview that fits
                 self.form.build_loading_details()
+                self.offered = OfferedModels(state, view, self.form)
                 self.more = html("more")
             with gr.Tab(t("Generation"), render_children=True):
                 self.own_notes = html("own-notes", view["plan"].own_notes([]))
@@ -82,6 +84,7 @@ class Panel:
     def wire(self, page: gr.Blocks) -> None:
         self._wire_model(page)
         self._wire_generation(page)
+        self.offered.wire(page)
         model, controls = self.way_to_try[0], [*self.way_to_try, *self.machine_to_try]
         changes = [control.change for control in controls]
         model.key_up(None, None, self.what_if_plan, js="() => ''")
@@ -168,7 +171,7 @@ class Panel:
                 yield {self.planned: ""}
             else:
                 yield {self.planned: self.plans.planning(), self.more: ""}
-                plan = self._plan(settings, self.manager.cards(settings))
+                plan = self._plan(settings, self.state.models.cards(settings))
                 if settings.draft != current.draft:
                     plan.notes.append(
                         Note(
@@ -253,7 +256,7 @@ class Panel:
     def _checked(self, settings: Settings) -> Settings:
         """What the planner can refuse is refused before the present model is unloaded."""
         if not settings.loads_like(self.manager.settings) and not settings.is_remote:
-            plan = self._plan(settings, self.manager.cards(settings))
+            plan = self._plan(settings, self.state.models.cards(settings))
             if not plan.fits:
                 raise UserError(plan.refusal)
         return settings
@@ -308,7 +311,7 @@ class Panel:
         """The server's settings that a model to try needs. A listed one needs no folder, so it plans anywhere."""
         names: set[str] = set() if model in MODELS else {"model_dir"}
         if model == self.manager.model and (oversees or model not in MODELS):
-            names.update(saved_settings.OF_ONE_MODEL)
+            names.update(OF_ONE_MODEL)
         return self.manager.settings.model_dump(include=names)
 
     def suggest(self, cards: str, host_memory: str) -> Iterator[str]:

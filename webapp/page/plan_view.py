@@ -3,11 +3,11 @@
 import json
 import shlex
 import statistics
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from models.conversation import Stage
-from models.hardware.cards import Place
+from models.hardware.cards import Card, Place
 from models.notes import Text
 from models.placement.plan import Plan, Share
 from models.serving.manager import Manager
@@ -63,14 +63,24 @@ def _work(share: Share, stages: Container[Stage | None]) -> Text | None:
     return None
 
 
-def in_use(view: Templates, manager: Manager) -> str:
-    backend = manager.backend
-    if not backend or not backend.plan:
-        return view.notes(backend.notes if backend else [])
-    usage = {one.card.gpu: one for one in backend.usage}
-    speed = statistics.median(list(backend.speeds) or [0])
-    doing = activities(backend.plan, manager)
-    return str(view["plan"].drawing(backend.plan, view.t("In use"), usage, speed, doing, backend.video_wait))
+def in_use(view: Templates, managers: Sequence[Manager]) -> str:
+    """Draws each loaded model's plan. Several are first drawn together on the cards, each in its colour."""
+    drawings, together = [], dict[Place, list[tuple[int, Plan, Share]]]()
+    cards: dict[Place, Card] = {}
+    for number, manager in enumerate(managers):
+        if not (backend := manager.backend) or not (plan := backend.plan):
+            drawings.append(view.notes(backend.notes if backend and not number else []))
+            continue
+        usage = {one.card.gpu: one for one in backend.usage}
+        speed = statistics.median(list(backend.speeds) or [0])
+        shown = usage, speed, activities(plan, manager), backend.video_wait, number if len(managers) > 1 else None
+        drawings.append(view["plan"].drawing(plan, view.t("In use"), *shown))
+        for share in (share for share in plan.shares if share.planned):
+            together.setdefault(share.card.gpu, []).append((number, plan, share))
+            cards[share.card.gpu] = share.card
+    if len({number for shares in together.values() for number, _, _ in shares}) > 1:
+        drawings.insert(0, view["plan"].together([(cards[gpu], together[gpu]) for gpu in sorted(cards, key=str)]))
+    return "".join(drawings)
 
 
 def glance(view: Templates, manager: Manager) -> str:

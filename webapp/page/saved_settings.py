@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 
 from models.errors import UserError
 from models.notes import Text, flag, listed, option_name
-from models.settings import Generation, Settings
+from models.settings import OF_ONE_MODEL, ExtraModel, Generation, Settings
 from webapp.auth.access import NOBODY
 from webapp.state import AppState
 from webapp.store.history import preferences_row
 
 Chosen = TypeVar("Chosen", bound=Generation)
-APPLIED = "applied"
-OF_ONE_MODEL = ("revision", "base_model", "language_model", "draft")  # settings that mean nothing to another model
+APPLIED, EXTRA_MODELS = "applied", "extra models"
 # When the saved settings no longer load, each of these groups is left out in turn, until the rest load.
 MAP, MODEL = {"placement", "device_map"}, {"model", *OF_ONE_MODEL}
 LAYOUT = {*MAP, "gpus", "quantize", "dtype", "attention", "context"}
@@ -51,6 +50,22 @@ def at_start(state: AppState, settings: Settings, given: Collection[str]) -> Set
             )
     changed = {name: value for name, value in saved.items() if name not in given and value != getattr(settings, name)}
     return settings.replace(**changed)
+
+
+def extra_models(state: AppState) -> list[ExtraModel]:
+    """Gives the models that flags put on offer, and those that an operator has added in the page."""
+    added = [] if state.serving.lock_settings else state.saved.history.settings(EXTRA_MODELS).get("added", [])
+    flagged = {extra.model for extra in state.serving.extra_model}
+    return [*state.serving.extra_model, *(ExtraModel(model=name) for name in added if name not in flagged)]
+
+
+def offer_models(state: AppState, names: Collection[str]) -> None:
+    """Puts these on offer. One that a flag names keeps its own flags, and is back after a restart if it is left out."""
+    flagged = {extra.model: extra for extra in state.serving.extra_model}
+    state.models.check([ExtraModel(model=name) for name in names if name not in flagged])
+    state.models.offer([flagged.get(name) or ExtraModel(model=name) for name in names])
+    with state.saved.history.change_settings(EXTRA_MODELS) as saved:
+        saved["added"] = [name for name in names if name not in flagged]
 
 
 def fallbacks(wanted: Settings, settings: Settings) -> Iterator[Settings]:

@@ -19,7 +19,8 @@ from webapp.http.responses import STATUS, error_response, refusal
 from webapp.page.html import templates_for
 from webapp.state import AppState
 
-OPEN_ROUTES = ("/page/sign-in", "/page/sign-out", "/page/forget")
+CLIENT_ROUTE = "/login"  # at which gradio_client signs in
+OPEN_ROUTES = (CLIENT_ROUTE, "/page/sign-in", "/page/sign-out", "/page/forget")
 CHALLENGE = {"www-authenticate": 'Basic realm="ShardChat", charset="UTF-8"'}
 SIGNED_OUT = "out"  # the cookie's value
 LONGEST_FORM = 16384
@@ -43,14 +44,15 @@ def turn_away(state: AppState, request: Request) -> Response:
 
 
 def routes(state: AppState) -> APIRouter:
-    router, access = APIRouter(prefix="/page"), state.access
+    router, access = APIRouter(), state.access
 
-    @router.post("/sign-in")
+    @router.post("/page/sign-in")
+    @router.post(CLIENT_ROUTE)
     async def sign_in(request: Request) -> Response:
         if int(request.headers.get("content-length", LONGEST_FORM)) >= LONGEST_FORM:
             return _form(request, state, Text("The name or the password is wrong."), 413)
         typed = dict(parse_qsl((await request.body()).decode(errors="replace")))
-        name, request_id = typed.get("name", "").strip(), request.scope["request_id"]
+        name, request_id = typed.get("name", typed.get("username", "")).strip(), request.scope["request_id"]
         try:
             await access.roster.get()
             if (login := await access.log_in(request, request_id, name, typed.get("password", ""))) is None:
@@ -59,13 +61,16 @@ def routes(state: AppState) -> APIRouter:
         except UserError as error:
             return _form(request, state, error.text, STATUS.get(error.code, 400))
         log.info("signed in %s", logs.about(Sender(login.name, "", request_id)))
-        return _with_session(RedirectResponse(f"{state.serving.root_path}/", 303), state, request, token)
+        onward = RedirectResponse(f"{state.serving.root_path}/", 303)
+        return _with_session(
+            JSONResponse({}) if request.scope["path"] == CLIENT_ROUTE else onward, state, request, token
+        )
 
-    @router.get("/sign-in")
+    @router.get("/page/sign-in")
     async def back_to_the_page() -> Response:
         return RedirectResponse(f"{state.serving.root_path}/", 303)
 
-    @router.post("/sign-out")
+    @router.post("/page/sign-out")
     async def sign_out(request: Request) -> Response:
         """Signing out needs no credential, since the password may have been changed meanwhile."""
         visitor = None
@@ -79,7 +84,7 @@ def routes(state: AppState) -> APIRouter:
         log.info("signed out %s", logs.about(visitor.sender if visitor else Sender()))
         return _with_session(JSONResponse({}), state, request, SIGNED_OUT)
 
-    @router.get("/forget")
+    @router.get("/page/forget")
     async def forget(request: Request) -> Response:
         """Takes any name and password, so that the page can have the browser remember those in place of the user's."""
         return Response() if "authorization" in request.headers else Response(status_code=401, headers=CHALLENGE)

@@ -56,7 +56,7 @@ class ScanJob(Job):
         owner = self.state.owner_now(self.owner, self.conversation)
         files = [self.state.attachment_or_error(owner, self.conversation, file) for file in asked.files]
         scan = self._scan = Scan(
-            self.state.manager,
+            self.state.models.get(asked.model).manager,
             Videos(files, list(asked.notes)),
             asked.options,
             asked.asked_generation,

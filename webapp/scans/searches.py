@@ -1,52 +1,36 @@
 """The searches that tabs are watching. A search is kept nowhere: its index is, so asking again is quick."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from models.errors import UserError
-from models.notes import Text
 from models.tasks.footage import Videos
 from models.tasks.inputs import say_passed_over
-from models.tasks.pace import TaskProgress
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Search
-from webapp.jobs import Job, Jobs
+from webapp.jobs import Jobs, TaskJob
 from webapp.media import picker
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import DraftFile
 from webapp.state import AppState
-from webapp.store.conversation import File, new_id
+from webapp.store.conversation import File
 
 AT_ONCE = 2
 KEPT_FOR_EACH = 4  # searches that one owner may have
 UNWATCHED_SECONDS = 150  # a hidden tab's timers may fire only once a minute
 
 
-class SearchJob(Job):
+class SearchJob(TaskJob):
     def __init__(self, state: AppState, owner: str, files: list[File], search: Search) -> None:
-        super().__init__(state, owner, "", new_id())
+        super().__init__(state, owner, search)
         self.files = files
         self.search = search
-        self.progress = TaskProgress(Text("Opening the files"))
         self.keep_open()
 
     def keep_open(self) -> None:
         self.abandoned_at = time.monotonic() + UNWATCHED_SECONDS
         self.search.expect_another()
-
-    def work(self) -> None:
-        with contextlib.closing(self.search.events()) as events:
-            for event in events:
-                if isinstance(event, TaskProgress):
-                    self.progress = event
-                if self.is_abandoned:
-                    break
-
-    def close(self) -> None:
-        super().close()
-        self.search.cancel()
 
 
 class Searches(Jobs[SearchJob]):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PlainSerializer
 from models.errors import UserError
 from models.media.footage.recordings import ClockSource
 from models.media.footage.time_range import Bound
-from models.results import Kind, Reply
+from models.results import Kind, Reply, optional
 from models.selection import Selection
 from models.settings import Generation
 from models.tasks.scan.timeline import ScanOptions
@@ -81,6 +81,13 @@ class Strip(BaseModel):
     total: int
 
 
+class Choice(BaseModel):
+    """A conversation's models, each by the key of its offer."""
+
+    model: str = Field("", max_length=4096)
+    compared: str | None = Field(None, max_length=4096)  # another that answers each question beside it
+
+
 class StoredScan(BaseModel):
     """What a scan was asked, and how it stands. What it has found is in files of its own: see scans/store.py."""
 
@@ -90,6 +97,7 @@ class StoredScan(BaseModel):
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     given: list[str] = []  # the settings of `generation` that the user set, even if to their defaults
     notes: StoredNotes = []  # on what the chosen folders hold besides the files
+    model: str = optional("")  # the key of its offer
 
     @property
     def asked_generation(self) -> Generation:
@@ -108,6 +116,7 @@ class Entry(BaseModel):
     focus: list[File] = []  # earlier videos or documents, with the selection that holds for this question alone
     time_range: tuple[Bound, Bound] | None = None  # as it was typed
     range_notes: StoredNotes | None = None  # how that was read, and what it misses
+    choice: Choice = optional(Choice())  # which holds from this question on
 
     # An answer's.
     reasoning: str = ""  # shown and exported, but never sent to a model
@@ -117,6 +126,8 @@ class Entry(BaseModel):
     frames: list[File] = []  # frames or pages that went with the question, after all the conversation's own files
     error: StoredText | None = None  # what ended it
     scan: StoredScan | None = None  # where the answer is a scan; `text` is then its summary
+    model: str = optional("")  # its name, if several were on offer
+    beside: str = optional("")  # another version, to the right of which this one is shown
 
 
 class Conversation(BaseModel):
@@ -140,6 +151,29 @@ class Conversation(BaseModel):
             path.append(entry)
             entry = by_id.get(entry.parent)
         return path[::-1]
+
+    @property
+    def last_question(self) -> Entry | None:
+        return next((entry for entry in reversed(self.path()) if entry.role == "user"), None)
+
+    def pair(self, entry: Entry) -> tuple[Entry, Entry] | None:
+        """Gives the two versions that are shown side by side, if this is one of them."""
+        for other in reversed(self.entries):
+            if other.id == entry.beside:
+                return other, entry
+            if other.beside == entry.id:
+                return entry, other
+        return None
+
+    def toggle_pair(self, entry: Entry) -> None:
+        """Shows a version beside its neighbour, or alone again."""
+        versions = [one for one in self.entries if (one.parent, one.role) == (entry.parent, "assistant")]
+        was_paired = self.pair(entry)
+        for version in versions:
+            version.beside = ""
+        if not was_paired and entry in versions and len(versions) > 1:
+            place = max(versions.index(entry), 1)
+            versions[place].beside = versions[place - 1].id
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)

@@ -52,8 +52,11 @@ class Uploads:
         self.folder = folder
         self._claimed: Lru[Path] = Lru(1000)
 
+    def folder_for(self, owner: str, origin: str, token: str) -> Path:
+        return self.folder / f"{_hashed(owner)}-{origin}-{token}"
+
     def _place(self, owner: str, name: str, conversation: str = "") -> Path:
-        return self.folder / f"{_hashed(owner)}-{conversation}-{secrets.token_hex(16)}" / Path(name).name
+        return self.folder_for(owner, conversation, secrets.token_hex(16)) / Path(name).name
 
     def claim(self, owner: str, path: str) -> str:
         """Moves a file from where Gradio put it, a place that it shares with every upload of the same content."""

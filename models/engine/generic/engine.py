@@ -15,6 +15,7 @@ from ...conversation import Message, Progress, Request
 from ...errors import UserError, queue_full
 from ...families.generic import Clip, Generic
 from ...hardware.allocator import release_cached_memory
+from ...hardware.cards import Place
 from ...media.fit.fitter import Prompt, Room, too_long
 from ...media.loader import MediaLoader
 from ...media.source import Media, View
@@ -105,6 +106,9 @@ class GenericEngine(BaseEngine):
         else:
             self.waiting.append(sequence)
             self._admit()
+
+    def allow(self, allowance: dict[Place, int]) -> None:
+        """It keeps no more caches than its plan counts."""
 
     def promote(self, draft: str) -> None:
         """No prefetch waits here."""

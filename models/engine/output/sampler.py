@@ -122,13 +122,19 @@ def _mask(scores: Tensor, states: list[SamplingState]) -> None:
 
 
 def _draw(scores: Tensor, states: list[SamplingState], width: int) -> Tensor:
-    """Top-k, then top-p, then the token in whose share of the remaining probability the random number falls."""
-    table = [(s.params.temperature, min(s.params.top_k or width, width), s.params.top_p, s.uniform()) for s in states]
-    temperature, top_k, top_p, uniform = put(torch.tensor(table), scores.device).split(1, dim=1)
+    """Top-k, top-p and min-p, and then the token in whose share of the remaining odds the random number falls."""
+    table = [
+        (s.params.temperature, min(s.params.top_k or width, width), s.params.top_p, s.params.min_p, s.uniform())
+        for s in states
+    ]
+    temperature, top_k, top_p, min_p, uniform = put(torch.tensor(table), scores.device).split(1, dim=1)
     scores, candidates = scores.topk(width)  # [rows, width], the likeliest first
     beyond_top_k = torch.arange(width, device=scores.device) >= top_k
     odds = (scores / temperature).masked_fill_(beyond_top_k, -torch.inf).softmax(1)
-    total = odds.masked_fill_(odds.cumsum(1) - odds > top_p, 0).cumsum(1)
+    unlikely = odds.cumsum(1) - odds > top_p
+    if any(state.params.min_p for state in states):
+        unlikely |= odds < min_p * odds[:, :1]
+    total = odds.masked_fill_(unlikely, 0).cumsum(1)
     passed = (total < uniform * total[:, -1:]).logical_and_(
         odds.roll(-1, 1) > 0
     )  # rounding must not reach a masked token

@@ -27,7 +27,7 @@ from .store import StoredRow
 
 # These may change between runs, with a note: that is how a user gets failed rows to succeed.
 ADJUSTABLE = {
-    *("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed"),
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed"),
     *("thinking", "reasoning_effort", "max_new_tokens", "max_frames", "fps", "max_pixels", "sampling", "speech"),
 }
 FLAG_NAMES = {"start": "from", "end": "to"}

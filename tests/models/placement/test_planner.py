@@ -142,7 +142,14 @@ def footprints(draw):
         Part("norm", "norm", 1024),
         Part("head", "head", 0, tied_to="embed") if tied else Part("head", "head", draw(sizes)),
     ]
-    return Footprint("model", "bfloat16", tuple(parts), width=1024, limit=32768, takes_video=draw(st.booleans()))
+    return Footprint(
+        "model",
+        "bfloat16",
+        tuple(parts),
+        width=1024,
+        limit=32768,
+        sees=draw(st.sampled_from(["nothing", "everything"])),
+    )
 
 
 def plan_for(footprint, free, **options):

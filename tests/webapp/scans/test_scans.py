@@ -221,7 +221,7 @@ def test_a_question_after_a_scan_sees_its_frames_and_times_are_links(serve, scri
     assert len(frames) == 8 and {file.path.name for file in frames if 4 <= file.selection.time < 6} == {
         file.name for file in night.iterdir()
     }
-    expect(page.locator(".saw img")).to_have_count(8)
+    expect(page.locator(".seen img")).to_have_count(8)
     one.ask("Was it at 0:14, at `0:15` or at 9:59?")
     assert len(script.requests[-1].attachments) == 2, "the times that it names, of which one is past the end"
     expect(page.locator(".entry").last.locator("a.time")).to_have_text(["0:14"])

@@ -23,7 +23,7 @@ export async function begin(kind, fields, generation, draft, boxKey) {
   attempt.open = { content, key, conversation, draft, checks: 0 };
   const mine = attempt.open;
   try {
-    return await post("act", { kind, conversation, ...fields, generation, key, box_key: boxKey });
+    return await post("act", { kind, conversation, choice: tab.choice, ...fields, generation, key, box_key: boxKey });
   } catch (error) {
     const begun = error instanceof Unreachable && (await hasBegun(mine).catch(() => null));
     if (begun) return begun;

@@ -8,6 +8,7 @@ import { markup, options } from "./options.js";
 import { makeRoomForChat } from "./layout.js";
 import { drawAccount } from "./people.js";
 import { linkTimes } from "./links.js";
+import { setChoice } from "./models.js";
 import { takeBoxKey } from "./prefetch.js";
 import { refresh } from "./previews.js";
 import { keepDraft } from "./reload.js";
@@ -25,7 +26,7 @@ const TAB = draft.randomKey();
 
 /**
  * The question that this tab sent, until its answer has ended.
- * @type {{edit: Edit, isRetry: boolean, answer?: string, isStopped?: boolean}}
+ * @type {{edit: Edit, isRetry: boolean, isCompared: boolean, answer?: string, isStopped?: boolean}}
  */
 let asking = null;
 let loaded = null; // tells one load of a model from the next
@@ -40,13 +41,13 @@ export async function look(everything = true) {
   try {
     if (tab.visitor === null) await greet();
     await takeOutWhatArrived();
-    const { conversation, updated, prefix, writing, settled, thoughts } = tab.shown;
-    const had = { conversation, updated, prefix, writing, settled, thoughts, titles };
+    const { conversation, updated, prefix, offered, writing, settled, thoughts } = tab.shown;
+    const had = { conversation, updated, prefix, offered, writing, settled, thoughts, titles, choice: tab.choice };
     const seen = await post("look", { ...had, tab: TAB, everything, hidden: document.hidden });
     if (mine !== looks) return;
     if (wasCutOff) showProblem("");
     wasCutOff = false;
-    if (seen.refusal && seen.head === asking?.answer) return takeBack(seen.refusal);
+    if (seen.refusal && seen.head === asking?.answer && !asking.isCompared) return takeBack(seen.refusal);
     draw(seen);
   } catch (error) {
     if (mine !== looks) return;
@@ -85,8 +86,8 @@ async function takeOutWhatArrived() {
 function draw(seen) {
   const { shown } = tab;
   if ("conversation" in seen) {
-    const { conversation, updated = 0, prefix = {}, head = "" } = seen;
-    Object.assign(shown, { conversation, updated, prefix, head });
+    const { conversation, updated = 0, prefix = {}, head = "", offered = "" } = seen;
+    Object.assign(shown, { conversation, updated, prefix, head, offered });
     if (conversation) drawEntries(conversation, seen.first, seen.entries);
     else drawWelcome(seen.welcome);
     drawScans(conversation);
@@ -101,6 +102,7 @@ function draw(seen) {
   if (asking?.answer && asking.answer !== shown.writing) asking = null;
   if (seen.writing || !asking) drawWriting(seen.writing, isNew);
   markBusy();
+  if (seen.choice) setChoice(seen.choice);
   if (seen.titles) drawTitles(seen.titles);
   if (!seen.parts) return;
   drawParts(seen.parts);
@@ -126,7 +128,9 @@ function markBusy() {
  * @param {string} kind @param {object} fields @param {Draft} typed
  */
 async function ask(kind, fields, typed = {}) {
-  asking = { edit: kind === "send" ? draft.box.editing : null, isRetry: kind === "retry" };
+  const isRetry = kind === "retry";
+  const isCompared = !isRetry && tab.choice.compared !== null; // then one model's refusal leaves the other's answer
+  asking = { edit: kind === "send" ? draft.box.editing : null, isRetry, isCompared };
   const [mine, begunIn] = [asking, tab.shown];
   const boxKey = kind === "send" ? takeBoxKey() : undefined;
   if (mine.edit) draft.setEditing(null);
@@ -231,8 +235,13 @@ const EVENTS = {
   edit: (target) => intoTheBox("edit", target),
   undo: (target) => intoTheBox("undo", target),
   show: (target) => act("show", { target }),
+  pair: (target) => act("pair", { target }),
 };
 on("click", "button[data-event]", ({ dataset }) => EVENTS[dataset.event](dataset.value));
+on("change", "select[data-retry]", (field) => {
+  if (field.selectedIndex && !isBusy()) ask("retry", { target: field.dataset.retry, retry_with: field.value });
+  field.selectedIndex = 0;
+});
 
 // The second click of a double click would land on whatever took the button's place, as Stop does Send's.
 document.addEventListener(

@@ -58,15 +58,17 @@ let tailLength = 0; // the nodes of the block that is still being written
 
 /**
  * The answer that is being written: finished blocks are added once, and only the last is replaced.
- * @param {{below: string, tail: string, blocks: string[], thoughts: string[]} | null} writing
+ * @param {{below: string, tail: string, blocks: string[], thoughts: string[]} & SideBySide | null} writing
  */
 export function drawWriting(writing, isNew = false) {
   const holder = $("#live .writing-place");
   if (!holder) return;
-  $("#live .below").classList.toggle("entry", Boolean(writing?.below));
-  fill($("#live .below"), writing?.below ?? "");
+  const below = writing?.beside ? "" : (writing?.below ?? "");
+  $("#live .below").classList.toggle("entry", Boolean(below));
+  fill($("#live .below"), below);
+  holder.classList.toggle("paired", Boolean(writing?.beside));
   if (!writing || isNew) holder.replaceChildren();
-  const hasNews = writing?.tail || writing?.blocks.length || writing?.thoughts.length;
+  const hasNews = writing?.tail || writing?.blocks.length || writing?.thoughts.length || writing?.beside;
   if (!writing || (writing.below && !hasNews && !holder.firstChild)) return;
   if (!holder.firstChild) {
     const text = make("div", { className: "answer", dir: "auto" });
@@ -74,6 +76,7 @@ export function drawWriting(writing, isNew = false) {
     tailLength = 0;
   }
   const answer = holder.querySelector(".answer");
+  if (writing.by) drawSideBySide(holder, writing);
   if (writing.thoughts.length) {
     if (!holder.querySelector(".reasoning")) answer.before(parse(markup.reasoning));
     holder.querySelector(".reasoning > div").append(writing.thoughts.join(""));
@@ -85,6 +88,23 @@ export function drawWriting(writing, isNew = false) {
   tailLength = tail.childNodes.length;
   answer.append(tail);
   drawn.set(answer, writing.tail);
+}
+
+/**
+ * Names the model that is writing, and puts any other version next to its answer.
+ * @param {Element} holder @param {{below: string} & SideBySide} writing
+ */
+function drawSideBySide(holder, { by, beside, isFirst, below }) {
+  const own = holder.firstElementChild;
+  if (!own.querySelector(".by")) {
+    own.prepend(make("p", { className: "by" }));
+    own.append(make("div"));
+  }
+  fill(own.firstElementChild, by);
+  if (!beside) return;
+  fill(own.lastElementChild, below);
+  if (!own.nextSibling) own.after(make("article", { className: `entry assistant${isFirst ? "" : " first"}` }));
+  fill(own.nextElementSibling, beside);
 }
 
 /** Under the conversation. An empty message clears it. */

@@ -19,7 +19,8 @@ function content() {
   const [files, range] = [box.files.map(forServer), read().range];
   if (!files.length && !hasRange(range)) return "";
   const { conversation } = tab.shown;
-  return JSON.stringify({ conversation, replaces: box.editing?.id, files, range, generation: settingsInForce() });
+  const settings = { generation: settingsInForce(), choice: tab.choice };
+  return JSON.stringify({ conversation, replaces: box.editing?.id, files, range, ...settings });
 }
 
 /** One request is under way at a time, so that the server never ends on an older state of the box. */

@@ -21,7 +21,8 @@ export function previews() {
   const { text, files, range } = read();
   const { conversation, updated } = tab.shown;
   const isNeeded = files.length || hasRange(range) || (text && $("#transcript :is(.files, .scan)"));
-  const asked = { conversation, updated, replaces: box.editing?.id, text, files: files.map(forServer), range };
+  const draft = { replaces: box.editing?.id, text, files: files.map(forServer), range };
+  const asked = { conversation, updated, choice: tab.choice, ...draft };
   const key = JSON.stringify([isNeeded && asked, files.map((file) => file.key)]);
   if (key === latest.key) return latest.coming;
   const mine = (latest = { key, coming: null });

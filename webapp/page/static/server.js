@@ -5,7 +5,7 @@ const KEEPALIVE_LENGTH = 2000; // so short a request is sent even if the tab clo
 
 /** What a tab has of a conversation before its first look. @param {string} conversation */
 export function unseen(conversation) {
-  return { conversation, updated: 0, prefix: {}, head: "", writing: "", settled: 0, thoughts: 0 };
+  return { conversation, updated: 0, prefix: {}, head: "", offered: "", writing: "", settled: 0, thoughts: 0 };
 }
 
 export const tab = {
@@ -13,6 +13,8 @@ export const tab = {
   /** The tag of whoever opened this tab. @type {string} */
   visitor: null,
   hasSignedOut: false,
+  /** The conversation's models. A new conversation begins with those of the one before. @type {Choice} */
+  choice: { model: "", compared: null },
 };
 
 /** No reply came, so the server may or may not have done what was asked. */
@@ -49,7 +51,8 @@ export async function fetchOrExplain(address, signal) {
 }
 
 /** An action on the conversation that is on show. @param {string} kind @param {object} [fields] */
-export const request = (kind, fields) => post("act", { kind, conversation: tab.shown.conversation, ...fields });
+export const request = (kind, fields) =>
+  post("act", { kind, conversation: tab.shown.conversation, choice: tab.choice, ...fields });
 
 /** Nothing stays on show once its owner is no longer signed in. The page then loads for whoever is, or asks who. */
 export function startAfresh() {

@@ -87,3 +87,16 @@ interface Window {
   shardchatOptions: Options;
   shardchatSignals?: Record<string, (data?: object) => void>;
 }
+
+/** A conversation's models, by their keys. See `Choice` in webapp/store/conversation.py. */
+interface Choice {
+  model: string;
+  compared: string | null;
+}
+
+/** What an answer that is being written has, where several models are on offer. */
+interface SideBySide {
+  by?: string;
+  beside?: string;
+  isFirst?: boolean;
+}
