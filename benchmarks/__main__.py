@@ -40,6 +40,7 @@ NAMES = (
     "strain",
     "page",
     "soak",
+    "models",
     "offline",
     "gpu",
     "tiles",

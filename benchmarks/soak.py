@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,10 @@ CLEAR = re.compile(r"GPU \d ran out of memory|The model stopped|The model did no
 
 
 class Soak:
-    def __init__(self, server: Server, cards: Rig, planned: list[dict[str, int]], folder: Path) -> None:
-        self.planned = planned
+    def __init__(
+        self, server: Server, cards: Rig, planned: list[dict[str, int]], folder: Path, models: Sequence[str] = ("any",)
+    ) -> None:
+        self.planned, self.models = planned, models
         self.server, self.cards, self.outcomes = server, cards, Counter[str]()
         self.folder, self.seeds = folder, itertools.count(100)
         self.deadline, self.lock = time.monotonic() + LONGEST_SECONDS, threading.Lock()
@@ -38,7 +41,7 @@ class Soak:
             [asking("What happens?", part(clips.clip(folder / "a.mp4", 3 + 4 * n), "video"))] for n in range(3)
         ]
         self.good += [[*q, {"role": "assistant", "content": server.text(*q)}, asking("Why?")] for q in self.good[3:]]
-        self.expected = [server.text(*messages) for messages in self.good]
+        self.expected = {model: [server.text(*messages, model=model) for messages in self.good] for model in models}
         (folder / "junk").write_bytes(b"junk" * 500)
         self.bad = [("cannot be used", asking("?", part(folder / "junk"))), ("tokens long", asking("7" * 5000))]
 
@@ -54,19 +57,21 @@ class Soak:
 
     def _ask(self, dice: random.Random) -> str:
         kind, choice = dice.random(), dice.randrange(len(self.good))
+        model = dice.choice(self.models)
         if kind < 0.1:
             said, message = dice.choice(self.bad)
             try:
-                self.server.chat(message)
+                self.server.chat(message, model=model)
             except openai.BadRequestError as error:
                 return "refused" if said in error.message else f"WRONG: {error.message}"
             return "WRONG: a bad request was answered"
-        with self.server.chat(*self.good[choice], stream=True, max_tokens=500 if kind < 0.25 else 8) as stream:
+        tokens = 500 if kind < 0.25 else 8
+        with self.server.chat(*self.good[choice], model=model, stream=True, max_tokens=tokens) as stream:
             if kind < 0.25:
                 next(stream)
                 return "cancelled"
             chunks: list[Any] = list(stream)
-        if "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == self.expected[choice]:
+        if "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == self.expected[model][choice]:
             return "right answer"
         return "answered with less" if "with less" in " ".join(chunks[-1].notes) else "WRONG: another answer"
 
@@ -81,10 +86,24 @@ class Soak:
             self._after(self.outcomes.total() + 3)
             self.cards.leave_free(number % 4, 24 << 30)
             self._after((number + 1) * stretch)
-            self.server.wait_for("ready")
-            worker = self.server.worker()
+            until(lambda: self.server.metric("shardchat_model_ready") == len(self.models), 240)
+            workers, restarts = self.server.children("models.engine.worker"), self._restarts()
+            worker = workers[number % len(workers)]
             (self.cards.fault, worker.kill, worker.suspend)[number % 3]()
-            until(lambda count=number: self.server.health()["restarts"] > count)
+            until(lambda count=restarts: self._restarts() > count)
+
+    def _restarts(self) -> float:
+        return float(self.server.metric("shardchat_restarts_total"))
+
+    def run(self) -> int:
+        """Gives the number of requests that ended rightly."""
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            requests = clients.map(self.request, range(REQUESTS))
+            self.make_trouble()
+            list(requests)
+        until(lambda: not self.server.metric("shardchat_open_requests"))
+        print("Soak outcomes:", dict(self.outcomes))
+        return sum(count for outcome, count in self.outcomes.items() if not outcome.startswith("WRONG"))
 
     def fresh(self) -> list[Any]:
         """Questions about pictures that no cache has seen."""
@@ -110,14 +129,8 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
     with Server(folder, "--model", model, *EXACT, "--hang-timeout", 5, env=cards.env) as server:
         soak = Soak(server, cards, run_json("plan", "--model", model, *EXACT, "--cards", "4x24GiB")["cards"], folder)
         before = soak.levels()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            requests = clients.map(soak.request, range(REQUESTS))
-            soak.make_trouble()
-            list(requests)
-        until(lambda: server.health()["requests"] == 0)
+        sound = soak.run()
         after, restarts = soak.levels(), server.health()["restarts"]
-    print("Soak outcomes:", dict(soak.outcomes))
-    sound = sum(count for outcome, count in soak.outcomes.items() if not outcome.startswith("WRONG"))
     reports = cards.reports()
     careful = sum(not report["early_unmaps"] for report in reports)
     return [

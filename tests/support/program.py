@@ -102,8 +102,8 @@ class Client:
     def wait_for(self, state):
         until(lambda: self.health()["state"] == state, 240)
 
-    def chat(self, *messages, max_tokens=8, **options):
-        return self.client.chat.completions.create(model="any", messages=messages, max_tokens=max_tokens, **options)
+    def chat(self, *messages, max_tokens=8, model="any", **options):
+        return self.client.chat.completions.create(model=model, messages=messages, max_tokens=max_tokens, **options)
 
     def text(self, *messages, **options):
         return self.chat(*messages, **options).choices[0].message.content

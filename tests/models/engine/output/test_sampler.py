@@ -31,6 +31,15 @@ def test_tokens_are_drawn_with_the_odds_that_transformers_gives(temperature, top
     assert max(abs(drawn[token] / 1500 - float(odds[token])) for token in range(300)) < 0.03
 
 
+@pytest.mark.parametrize("min_p", [0.05, 0.5, 1.0])
+def test_min_p_leaves_the_tokens_that_transformers_leaves(min_p):
+    odds = tf.MinPLogitsWarper(min_p)(None, LOGITS.clone()).softmax(1)[0]
+    states = [state(seed, temperature=1, top_k=0, min_p=min_p) for seed in range(1500)]
+    drawn = Counter(sample(LOGITS.repeat(1500, 1), states).tolist())
+    assert all(odds[token] > 0 for token in drawn)
+    assert max(abs(drawn[token] / 1500 - float(odds[token])) for token in range(300)) < 0.03
+
+
 def test_a_row_that_is_not_finite_is_marked_and_harms_no_other():
     logits = LOGITS.repeat(4, 1)
     logits[0, 5], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
