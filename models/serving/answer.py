@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -258,7 +258,7 @@ class Answer:
         finally:
             self.cancel()
 
-    async def __aiter__(self) -> AsyncIterator[Progress | Delta | Reply]:
+    async def __aiter__(self) -> AsyncGenerator[Progress | Delta | Reply, None]:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.call_soon_threadsafe(arrived.set)
         try:

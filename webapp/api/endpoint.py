@@ -27,11 +27,11 @@ from models.serving.answer import Answer
 from models.serving.manager import Manager
 from models.serving.prepare import by_opening, prepare
 from models.settings import Generation
-from webapp.api.files import StoredFiles
-from webapp.api.sources import Sources
-from webapp.api.spool import Spool
 from webapp.http import bodies
 from webapp.http.responses import as_chat_field, refusal
+from webapp.media.sources import Sources
+from webapp.media.spool import Spool
+from webapp.media.stored_files import StoredFiles
 from webapp.state import AppState
 
 

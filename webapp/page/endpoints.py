@@ -33,14 +33,14 @@ from models.tasks.scan.scanner import Scan
 from models.tasks.scan.timeline import ScanOptions
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Search
-from webapp.api.files import FILE_ID, StoredFiles
-from webapp.api.sources import Sources
-from webapp.api.spool import Spool
 from webapp.chat.chats import Chats
 from webapp.http.middleware import SENDER
 from webapp.jobs import TaskJob
 from webapp.media import picker
 from webapp.media.drafts import DraftFile
+from webapp.media.sources import Sources
+from webapp.media.spool import Spool
+from webapp.media.stored_files import FILE_ID, StoredFiles
 from webapp.page import gradio_internals
 from webapp.page.widgets import visitor
 
@@ -176,7 +176,7 @@ class Endpoints:
         model: str = "",
         start: str = "",
         end: str = "",
-    ) -> AsyncIterator[dict]:  # type: ignore[type-arg]
+    ) -> AsyncIterator[dict]:
         """Watches footage of any length, and gives a timeline of what happens, or the times when a thing is in view.
 
         Args:
@@ -197,7 +197,7 @@ class Endpoints:
 
     async def search(
         self, request: gr.Request, text: str, files: list[str], top: int = 20, model: str = ""
-    ) -> AsyncIterator[dict]:  # type: ignore[type-arg]
+    ) -> AsyncIterator[dict]:
         """Ranks the moments of any amount of footage by how well they match some words. It is quick the second time.
 
         Args:

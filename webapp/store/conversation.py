@@ -84,8 +84,8 @@ class Strip(BaseModel):
 class Choice(BaseModel):
     """A conversation's models, each by the key of its offer."""
 
-    model: str = Field("", max_length=4096)
-    compared: str | None = Field(None, max_length=4096)  # another that answers each question beside it
+    model: str = Field(default="", max_length=4096)
+    compared: str | None = Field(default=None, max_length=4096)  # another that answers each question beside it
 
 
 class StoredScan(BaseModel):

@@ -58,8 +58,16 @@ def test_an_idle_model_leaves_before_a_busy_one_and_only_the_first_in_line_moves
 
 @pytest.mark.parametrize(
     ("idle_seconds", "loaded", "load", "waited", "leaves"),
-    [(0, 600, 8, 15, False), (0, 600, 8, 16, True), (0.5, 600, 8, 0, False), (1, 1, 8, 0, True), (0, 3, 8, 99, False)]
-    + [(0, 600, 0.1, 9, False), (0, 600, 0.1, 10, True), (0, 600, 300, 120, True)],
+    [
+        (0, 600, 8, 15, False),
+        (0, 600, 8, 16, True),
+        (0.5, 600, 8, 0, False),
+        (1, 1, 8, 0, True),
+        (0, 3, 8, 99, False),
+        (0, 600, 0.1, 9, False),
+        (0, 600, 0.1, 10, True),
+        (0, 600, 300, 120, True),
+    ],
 )
 def test_a_busy_model_keeps_its_turn(idle_seconds, loaded, load, waited, leaves):
     resident = Resident({0: 20}, idle_seconds, loaded, load)

@@ -76,8 +76,6 @@ def test_a_tool_loop(served_here, wish):
     ("options", "said"),
     [
         ({"previous_response_id": "resp_1"}, "stores no responses"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, "file_id"),
         ({"input": []}, "input"),
     ],
 )

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.errors import UserError
-from webapp.api.spool import Spool
+from webapp.media.spool import Spool
 
 CONTENT = st.binary(min_size=6, max_size=3000)
 LOOK_ALIKES = st.sampled_from(["data:image/png;base64,AAAA", '"url": "data:image/png;base64,AAAA"', "url", "\\", "猫"])

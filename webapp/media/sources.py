@@ -18,8 +18,8 @@ from models.notes import Text
 from models.protocol.reader import FILE_ID_SCHEME, video_of
 from models.settings import Settings, split_host
 from models.utils.units import format_size
-from webapp.api.files import StoredFiles
-from webapp.api.spool import Spool, too_many_frames
+from webapp.media.spool import Spool, too_many_frames
+from webapp.media.stored_files import StoredFiles
 from webapp.state import AppState
 from webapp.store.media_dirs import path_of
 
