@@ -27,7 +27,7 @@ class Worker:
             report_to_parent(self.heartbeat)
             time.sleep(0.05)
 
-    def load(self, settings, gpus, kernel_fault):
+    def load(self, settings, gpus, kernel_fault, allowance):
         trouble, _, stages = str(settings.model).partition(" in ")
         for stage, is_tried in (("kernels", not kernel_fault), ("capture", settings.graphs == "auto")):
             if is_tried and stage in stages:

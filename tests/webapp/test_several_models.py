@@ -1,7 +1,9 @@
 """Several models on one server: how they are named, how they share the cards, and the page."""
 
+import contextlib
 import re
 import sqlite3
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from models.settings import Serving, Settings
 from tests.simulator import Rig
 from tests.support import clips, scripted
 from tests.support.program import EXACT, Server, asking, part, run_json, until
+from tests.support.released import DATA
 from tests.support.scripted import MODEL
 from tests.support.tab import Tab
 from webapp.auth import usage
@@ -141,19 +144,25 @@ def test_a_model_has_its_own_flags_in_the_config(several, script, tmp_path):
             read_config(path)
 
 
-def test_usage_of_format_1_is_read_and_then_upgraded(tmp_path):
-    with sqlite3.connect(tmp_path / "people.db") as db:
-        db.execute(
-            "CREATE TABLE usage (user TEXT, day TEXT, requests INTEGER, prompt_tokens INTEGER, completion_tokens"
-            " INTEGER, seconds REAL, PRIMARY KEY (user, day))"
-        )
-        db.execute("INSERT INTO usage VALUES ('ann', '2026-12-30', 1, 2, 3, 4.5)")
-        db.execute("PRAGMA user_version = 1")
-    database, old = Database(tmp_path), usage.DailyUsage("ann", "2026-12-30", 1, 2, 3, 4.5)
-    assert usage.rows(database) == [old]
+@pytest.mark.parametrize(
+    ("archive", "name"), [("format2/backup.tar.gz", "people.db"), ("format3.tar.xz", "data/people.db")]
+)
+def test_the_people_of_a_release_are_read_and_then_upgraded(tmp_path, archive, name):
+    def tables():
+        with contextlib.closing(sqlite3.connect(database.path)) as db:
+            names = ("accounts", "keys", "sessions", "flags", "usage")
+            return {table: db.execute(f"SELECT * FROM {table}").fetchall() for table in names}
+
+    with tarfile.open(DATA / archive) as tar:
+        tar.extract(name, tmp_path, filter="data")
+    database = Database((tmp_path / name).parent)
+    released = tables()
+    old = {usage.DailyUsage(*row[:-1], round(row[-1], 6)) for row in released["usage"]}
+    assert old and set(usage.rows(database)) == old
+    added = (*released["usage"][0], "new")
     with database.transaction() as db:
-        db.execute(usage.ADD, ["ann", "2026-12-30", 1, 1, 1, 1.0, "new"])
-    assert usage.rows(database) == [old, usage.DailyUsage("ann", "2026-12-30", 1, 1, 1, 1.0, "new")]
+        db.execute(usage.ADD, added)
+    assert tables() == released | {"usage": [*((*row, "") for row in released["usage"]), added]}
 
 
 def test_a_conversation_keeps_its_model_and_says_when_that_is_gone(several, script, files):
