@@ -157,8 +157,8 @@ def test_the_people_of_a_release_are_read_and_then_upgraded(tmp_path, archive, n
         tar.extract(name, tmp_path, filter="data")
     database = Database((tmp_path / name).parent)
     released = tables()
-    old = {usage.DailyUsage(*row[:-1], round(row[-1], 6)) for row in released["usage"]}
-    assert old and set(usage.rows(database)) == old
+    old, read = [usage.DailyUsage(*row[:-1], round(row[-1], 6)) for row in released["usage"]], usage.rows(database)
+    assert len(read) == len(old) > 0 and all(row in read for row in old)
     added = (*released["usage"][0], "new")
     with database.transaction() as db:
         db.execute(usage.ADD, added)

@@ -144,7 +144,7 @@ def test_the_apis_file_part(server, book, head):
     file = {"filename": "报告.pdf", "file_data": head + base64.b64encode(book.read_bytes()).decode(), "pages": "5-6"}
     reply = server.chat(asking("Read it.", {"type": "file", "file": file}))
     assert [shown["page"] for shown in reply.media] == [5, 6] and "5-6 of 900 of '报告.pdf'" in reply.notes[0]
-    with pytest.raises(openai.BadRequestError, match="file_id"):
+    with pytest.raises(openai.NotFoundError, match="no file 'file-1'"):
         server.chat(asking("Read it.", {"type": "file", "file": {"file_id": "file-1"}}))
 
 
