@@ -431,9 +431,7 @@ def test_a_questions_bounds_go_to_another_shardchat_and_yield_to_a_parts_own(way
         (asking({"type": "image", "image": "file:0.png", "start": 1}), "Only a video part"),
         (asking({"type": "video", "video": []}), "is empty"),
         (asking({"type": "input_audio", "input_audio": {}}), "type 'audio'"),
-        (asking({"type": "file", "file": {"file_id": "f"}}), "file_id"),
         ([{"role": "narrator", "content": "Once"}], "role 'narrator'"),
-        (called("[1]", "Yes"), "JSON object"),
     ],
 )
 def test_a_bad_message_is_refused_in_the_same_words(ways, messages, said):

@@ -95,7 +95,8 @@ def test_no_request_can_name_a_file_or_a_url(server, script, files):
         with pytest.raises(openai.BadRequestError, match="base64 data: URL"):
             server.chat(asking("?", {"type": "image_url", "image_url": {"url": url}}))
         assert server.http.get(f"/gradio_api/file={url}").status_code == 403
-        event = {"data": [{"text": "?", "files": [{"path": url, "meta": {"_type": "gradio.FileData"}}]}], "fn_index": 0}
+    for path in (str(files["photo"]), files["photo"].as_uri()):  # a URL is tried in test_endpoints.py
+        event = {"data": [{"files": [{"path": path, "meta": {"_type": "gradio.FileData"}}]}], "fn_index": 0}
         assert server.http.post("/gradio_api/queue/join", json=event).status_code == 403
     assert server.http.get(f"/gradio_api/proxy={server.url}/health").status_code == 404
     assert script.requests == []

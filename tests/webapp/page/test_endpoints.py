@@ -92,6 +92,19 @@ def test_only_a_media_host_is_fetched(is_allowed, serve, script, connect, host):
 
 
 @pytest.mark.slow
+def test_no_event_of_the_page_fetches_a_url(serve, host):
+    server, file = serve(), {"path": f"http://{host.name}/clip.mp4", "meta": {"_type": "gradio.FileData"}}
+    events = [one for one in server.http.get("/config").json()["dependencies"] if one["backend_fn"] and one["inputs"]]
+    for one in events:
+        session = {"session_hash": f"s{one['id']}"}
+        event = {"data": [file] * len(one["inputs"]), "fn_index": one["id"], **session}
+        assert server.http.post("/gradio_api/queue/join", json=event).status_code == 200
+        with server.http.stream("GET", "/gradio_api/queue/data", params=session) as stream:
+            assert any("process_completed" in line for line in stream.iter_lines())
+    assert len(events) > 3 and host.requests == 0
+
+
+@pytest.mark.slow
 def test_a_scan_shows_progress_is_in_the_queue_and_gives_its_timeline(server, connect, media, monkeypatch):
     watcher, client = Watcher(monkeypatch), connect(server, auth=("ann", "pw"))
     job = client.submit([str(media)], api_name="/scan")

@@ -43,6 +43,6 @@ def test_the_glance_has_each_cards_layers_and_only_measured_activity(start_manag
     driver |= {0: 99, 2: 37}
     answer = asked(manager, "slowly")
     until(lambda: "37%" in plan_view.glance(VIEW, manager))
-    assert re.findall(r'class="doing">(.*?)<', plan_view.in_use(VIEW, manager)) == ["Writing", "Writing · 37% busy"]
+    assert re.findall(r'class="doing">(.*?)<', plan_view.in_use(VIEW, [manager])) == ["Writing", "Writing · 37% busy"]
     answer.cancel()
     until(lambda: plan_view.glance(VIEW, manager) == idle)
