@@ -421,8 +421,10 @@ def longest_fitting(at: Callable[[int], Attempt], wanted: int, floor: int) -> At
     if (attempt := at(wanted)).fits:
         return attempt
     contexts = range(floor, wanted, CONTEXT_STEP)
-    too_long = bisect.bisect(contexts, False, key=lambda context: not at(context).fits)
-    return at(contexts[too_long - 1]) if too_long else None
+    if not contexts or not at(floor).fits:  # the commonest outcome on a small card, which needs no search
+        return None
+    too_long = bisect.bisect(contexts, False, lo=1, key=lambda context: not at(context).fits)
+    return at(contexts[too_long - 1])
 
 
 def say_lowered(wanted: int, context: int) -> Note:

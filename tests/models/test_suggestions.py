@@ -41,6 +41,7 @@ def test_each_command_gives_the_plan_that_was_suggested(machine):
     assert (mixture["offload"] == "experts") == ("--host-memory" in machine)
 
 
+@pytest.mark.slow
 def test_a_superseded_model_is_offered_only_if_nothing_newer_fits():
     offered = [{one.model for one in shardchat.suggest(f"{size}MiB", host_memory=0)} for size in range(3000, 4400, 200)]
     for models in offered:
