@@ -15,9 +15,12 @@ from gradio_client.exceptions import AppError
 from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support import clips
+from models.serving.manager import make_backend
+from tests.support import clips, index_model
 from tests.support.program import until
+from tests.support.scripted import InProcess
 from tests.support.tab import SEEN, Watcher
+from tests.support.watchman import Watchman
 
 
 @pytest.fixture
@@ -115,6 +118,16 @@ def test_a_scan_shows_progress_is_in_the_queue_and_gives_its_timeline(server, co
     assert job.result()["windows"][0]["text"] == SEEN
     with pytest.raises(AppError, match="not under"):
         client.predict("a car", [str(media.parent)], api_name="/search")
+
+
+@pytest.mark.slow
+def test_a_search_gives_the_confirmed_moment_first(checkpoint, connect, tmp_path):
+    (folder := tmp_path / "footage").mkdir()
+    index_model.film(folder / "20261225_082000.mp4", 20, red=3.1)
+    flags = {"media_dir": (folder,), "index_model": str(checkpoint("siglip"))}
+    with Watchman() as mock, InProcess(tmp_path / "data", make_backend, backend=mock.url, **flags) as server:
+        [best] = connect(server).predict("a red square", [str(folder)], top=1, api_name="/search")["results"]
+    assert best["confirmed"] and best["start"] <= 3.1 <= best["end"], best
 
 
 def test_the_mcp_tools_run_as_their_caller_and_read_nothing_else(server, script, media, host, monkeypatch):
