@@ -99,6 +99,10 @@ class Manager(Supervisor):
         """Deletes all that is cached for these conversations, scans or users."""
         if not self.cache.forget(scopes):
             log.warning("What is cached for a deleted conversation cannot be removed: %s", self.cache.failure)
+        self.forget_in_model(scopes)
+
+    def forget_in_model(self, scopes: Collection[str]) -> None:
+        """Deletes only what the model holds for them, and leaves the cache that all models share."""
         if scopes and (backend := self.backend):
             backend.forget(frozenset(scopes))
 

@@ -131,8 +131,7 @@ class Pool:
         """Deletes all that is cached for these conversations, scans or users."""
         self.default.forget(scopes)
         for manager in self.managers[1:]:
-            if scopes and (backend := manager.backend):
-                backend.forget(frozenset(scopes))
+            manager.forget_in_model(scopes)
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives those that have come so long to finish."""

@@ -31,7 +31,6 @@ from webapp.http import bodies
 from webapp.http.responses import as_chat_field, refusal
 from webapp.media.sources import Sources
 from webapp.media.spool import Spool
-from webapp.media.stored_files import StoredFiles
 from webapp.state import AppState
 
 
@@ -132,7 +131,7 @@ class Endpoint(Response, ABC):
         with self.state.manager.admission.admitting() as submit, contextlib.closing(spool):
             try:
                 body = await spool.read(HttpRequest(scope, receive).stream())
-                sources = Sources(self.state, spool, StoredFiles(self.state, scope["visitor"]))
+                sources = Sources(self.state, spool, scope["visitor"])
                 asked, request = await asyncio.to_thread(self._parse, body, sources)
                 is_bulk = LOW_PRIORITY_HEADER in Headers(scope=scope)
                 request = replace(request, sender=scope["visitor"].sender, low_priority=is_bulk)

@@ -18,6 +18,7 @@ from models.notes import Text
 from models.protocol.reader import FILE_ID_SCHEME, video_of
 from models.settings import Settings, split_host
 from models.utils.units import format_size
+from webapp.auth.access import Visitor
 from webapp.media.spool import Spool, too_many_frames
 from webapp.media.stored_files import StoredFiles
 from webapp.state import AppState
@@ -39,8 +40,8 @@ class Download:
 class Sources:
     """The files of one request. One that is to be fetched has its path at once, and its content after `fetch`."""
 
-    def __init__(self, state: AppState, spool: Spool, stored: StoredFiles) -> None:
-        self._stored = stored
+    def __init__(self, state: AppState, spool: Spool, visitor: Visitor) -> None:
+        self._stored = StoredFiles(state, visitor)
         self._serving = state.serving
         self._folders = state.media
         self._spool = spool

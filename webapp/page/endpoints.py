@@ -40,7 +40,7 @@ from webapp.media import picker
 from webapp.media.drafts import DraftFile
 from webapp.media.sources import Sources
 from webapp.media.spool import Spool
-from webapp.media.stored_files import FILE_ID, StoredFiles
+from webapp.media.stored_files import FILE_ID
 from webapp.page import gradio_internals
 from webapp.page.widgets import visitor
 
@@ -63,7 +63,7 @@ class Call:
         self.generation: Generation = self.state.models.generation(self.offer)
         self._settings = self.state.manager.settings
         self._spool = Spool(self.state.uploads.folder, self._settings.max_upload, self._settings.max_attachments)
-        self._sources = Sources(self.state, self._spool, StoredFiles(self.state, self.visitor))
+        self._sources = Sources(self.state, self._spool, self.visitor)
         self._uploads: list[Path] = []
         SENDER.set(self.visitor.sender)
 

@@ -19,7 +19,7 @@ from models.utils.time_of_day import readable
 from models.utils.units import format_size, format_time
 from webapp.http.language import preferred, translator
 from webapp.page import details, markdown
-from webapp.page.labels import Labels, frame_address, tenths
+from webapp.page.labels import Labels, frame_address, model_name, tenths
 
 STATIC, TEMPLATES = (Path(__file__).with_name(name) for name in ("static", "templates"))
 
@@ -55,7 +55,7 @@ class Templates:
             card_label=cards.label,
             date_and_time=functools.partial(readable, with_date=True),
             iso_time=lambda seconds: datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds"),
-            model_name=lambda model: model.rstrip("/").rpartition("/")[2],
+            model_name=model_name,
         )
 
     def render(self, name: str, **values: object) -> Markup:

@@ -16,6 +16,11 @@ from webapp.store.conversation import File, Strip
 MOST_LISTED = 4
 
 
+def model_name(model: str) -> str:
+    """The last part of a model's id or path."""
+    return model.rstrip("/").rpartition("/")[2]
+
+
 def tenths(seconds: float) -> str:
     return f"{format_time(seconds)}.{int(seconds * 10) % 10}"
 
@@ -57,7 +62,7 @@ class Labels:
 
     def model_names(self, models: dict[str, str]) -> dict[str, str]:
         """Shortens each model's name to its last part, unless another has the same."""
-        endings = [name.rstrip("/").rpartition("/")[2] for name in models.values()]
+        endings = [model_name(name) for name in models.values()]
         pairs = zip(models.items(), endings, strict=True)
         names = {key: ending if endings.count(ending) == 1 else name for (key, name), ending in pairs}
         return {key: name or self.t("The default model") for key, name in names.items()}

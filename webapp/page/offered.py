@@ -10,7 +10,7 @@ from webapp.http import logs
 from webapp.page import saved_settings
 from webapp.page.form import Form
 from webapp.page.html import Templates
-from webapp.page.widgets import QUIET, Changes, html, visitor
+from webapp.page.widgets import NOT_ALLOWED, QUIET, Changes, html, visitor
 from webapp.state import AppState
 
 log = logging.getLogger("shardchat")
@@ -44,10 +44,10 @@ class OfferedModels:
 
     def offer(self, names: list[str] | None, request: gr.Request) -> str:
         who = visitor(request)
+        if not who.is_operator:
+            return self.view.error(NOT_ALLOWED)
+        log.info("offering models %s", logs.about(who.sender))
         try:
-            if not who.is_operator:
-                raise UserError("Only an operator may change the model or its placement.")
-            log.info("offering models %s", logs.about(who.sender))
             with self.state.applying:
                 saved_settings.offer_models(self.state, [name.strip() for name in names or [] if name.strip()])
         except UserError as error:

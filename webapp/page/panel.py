@@ -22,10 +22,9 @@ from webapp.page import plan_view, saved_settings
 from webapp.page.form import Form
 from webapp.page.html import Templates
 from webapp.page.offered import OfferedModels
-from webapp.page.widgets import QUIET, Changes, html, in_browser, part, settled, signal, visitor
+from webapp.page.widgets import NOT_ALLOWED, QUIET, Changes, html, in_browser, part, settled, signal, visitor
 from webapp.state import ApplyOutcome, AppState
 
-NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
 MODEL_TAB, GENERATION_TAB = "model", "generation"
 # The browser decides, since someone may begin to change the controls while the server is being asked.
 REFILL = f"""(updates, touched, model) => JSON.parse(updates).map((update, number) =>

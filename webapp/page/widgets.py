@@ -5,12 +5,14 @@ from typing import Any
 
 import gradio as gr
 
+from models.notes import Text
 from webapp.auth.access import Visitor
 from webapp.page.gradio_internals import asgi_scope
 from webapp.page.html import Templates
 
 Changes = dict[Any, Any]  # new values, by component
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+NOT_ALLOWED = Text("Only an operator may change the model or its placement.")
 
 
 def visitor(request: gr.Request) -> Visitor:
