@@ -442,3 +442,13 @@ def test_a_bad_message_is_refused_in_the_same_words(ways, messages, said):
         ways.loaded.chat(messages)
     _, [row, _] = ways.batch({"messages": messages}, {"prompt": "Hi"})
     assert str(in_python.value) == row["error"] == in_api.value.body["message"]
+
+
+def test_a_file_id_is_unknown_to_the_api_and_means_nothing_elsewhere(ways):
+    messages = asking({"type": "file", "file": {"file_id": "f"}})
+    with pytest.raises(openai.NotFoundError, match="no file 'f'"):
+        ways.chat_completions(messages)
+    with pytest.raises(shardchat.Error, match="file_id means nothing") as in_python:
+        ways.loaded.chat(messages)
+    _, [row, _] = ways.batch({"messages": messages}, {"prompt": "Hi"})
+    assert str(in_python.value) == row["error"]

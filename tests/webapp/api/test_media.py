@@ -1,11 +1,7 @@
 """The ways in which the API's clients give media, and say how to sample it."""
 
 import base64
-import contextlib
 import io
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
@@ -15,6 +11,7 @@ from models.errors import UserError
 from models.placement.footprint import KEEPS_EVERY_FRAME
 from models.settings import Serving
 from tests.support import clips
+from tests.support.media_host import Host
 from tests.support.program import asking, part, until
 from tests.support.scripted import InProcess, Script
 
@@ -27,37 +24,6 @@ def encoded(picture):
 FRAMES = [encoded(clips.card(tenths, (192, 64))) for tenths in range(5)]
 URLS = [f"data:image/jpeg;base64,{frame}" for frame in FRAMES]
 JOINED = {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(FRAMES[:4])}}
-
-
-class Host(ThreadingHTTPServer):
-    daemon_threads = True
-
-    def __init__(self, content):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.content, self.asked = content, []
-        self.address = f"127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        self.server.asked.append(self.path)
-        route, _, target = self.path.partition("?")
-        self.send_response({"/go": 302, "/loop": 302, "/missing": 404}.get(route, 200))
-        self.send_header("location", target or "/loop")
-        self.end_headers()
-        with contextlib.suppress(OSError):  # the client has left
-            while route in ("/endless", "/trickle"):
-                self.wfile.write(b"x" * (65536 if route == "/endless" else 1))
-                time.sleep(0.002)
-            self.wfile.write(self.server.content)
 
 
 @pytest.fixture(scope="module")

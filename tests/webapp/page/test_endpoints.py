@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
-import http.server
 import json
-import threading
 
 import gradio_client
 import httpx
@@ -15,12 +12,11 @@ from gradio_client.exceptions import AppError
 from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 
-from models.serving.manager import make_backend
 from tests.support import clips, index_model
+from tests.support.media_host import Host
 from tests.support.program import until
-from tests.support.scripted import InProcess
+from tests.support.searching import search_server
 from tests.support.tab import SEEN, Watcher
-from tests.support.watchman import Watchman
 
 
 @pytest.fixture
@@ -47,17 +43,8 @@ def connect():
 
 @pytest.fixture
 def host(media):
-    """A web server with the clip, which counts its requests."""
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            web.requests += 1
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=media)) as web:
-        web.requests, web.name = 0, f"127.0.0.1:{web.server_port}"
-        threading.Thread(target=web.serve_forever, daemon=True).start()
+    with Host((media / "clip.mp4").read_bytes()) as web:
         yield web
-        web.shutdown()
 
 
 def test_ask_streams_and_takes_uploads_and_server_files_for_those_who_may(server, connect, script, media):
@@ -87,16 +74,16 @@ def test_ask_streams_and_takes_uploads_and_server_files_for_those_who_may(server
 @pytest.mark.parametrize("is_allowed", [False, True])
 def test_only_a_media_host_is_fetched(is_allowed, serve, script, connect, host):
     script.planned = False
-    client, url = connect(serve(media_host=(host.name,) * is_allowed)), f"http://{host.name}/clip.mp4"
+    client, url = connect(serve(media_host=(host.address,) * is_allowed)), f"http://{host.address}/clip.mp4"
     for file in (url, handle_file(url)):
         with contextlib.nullcontext() if is_allowed else pytest.raises(AppError, match="fetches no URLs"):
             client.predict("What?", [file], api_name="/ask")
-    assert host.requests == 2 * is_allowed
+    assert len(host.asked) == 2 * is_allowed
 
 
 @pytest.mark.slow
 def test_no_event_of_the_page_fetches_a_url(serve, host):
-    server, file = serve(), {"path": f"http://{host.name}/clip.mp4", "meta": {"_type": "gradio.FileData"}}
+    server, file = serve(), {"path": f"http://{host.address}/clip.mp4", "meta": {"_type": "gradio.FileData"}}
     events = [one for one in server.http.get("/config").json()["dependencies"] if one["backend_fn"] and one["inputs"]]
     for one in events:
         session = {"session_hash": f"s{one['id']}"}
@@ -104,7 +91,7 @@ def test_no_event_of_the_page_fetches_a_url(serve, host):
         assert server.http.post("/gradio_api/queue/join", json=event).status_code == 200
         with server.http.stream("GET", "/gradio_api/queue/data", params=session) as stream:
             assert any("process_completed" in line for line in stream.iter_lines())
-    assert len(events) > 3 and host.requests == 0
+    assert len(events) > 3 and len(host.asked) == 0
 
 
 @pytest.mark.slow
@@ -124,8 +111,7 @@ def test_a_scan_shows_progress_is_in_the_queue_and_gives_its_timeline(server, co
 def test_a_search_gives_the_confirmed_moment_first(checkpoint, connect, tmp_path):
     (folder := tmp_path / "footage").mkdir()
     index_model.film(folder / "20261225_082000.mp4", 20, red=3.1)
-    flags = {"media_dir": (folder,), "index_model": str(checkpoint("siglip"))}
-    with Watchman() as mock, InProcess(tmp_path / "data", make_backend, backend=mock.url, **flags) as server:
+    with search_server(folder, checkpoint) as (server, _):
         [best] = connect(server).predict("a red square", [str(folder)], top=1, api_name="/search")["results"]
     assert best["confirmed"] and best["start"] <= 3.1 <= best["end"], best
 
@@ -154,11 +140,11 @@ def test_the_mcp_tools_run_as_their_caller_and_read_nothing_else(server, script,
             assert asked.content[0].text.startswith("You said: What? (clip.mp4)") and steps
             scanned = await session.call_tool("scan", {"files": [str(media)]})
             assert json.loads(scanned.content[0].text)["windows"][0]["text"] == SEEN
-            for file in (str(media.parent / "secret.png"), f"http://{host.name}/clip.mp4"):
+            for file in (str(media.parent / "secret.png"), f"http://{host.address}/clip.mp4"):
                 assert (await session.call_tool("ask", {"question": "What?", "files": [file]})).isError
 
-    asyncio.run(use(**{"x-forwarded-host": host.name, "accept-language": "zh"}))
-    assert script.requests[0].sender.name == "(key-1)" and host.requests == 0
+    asyncio.run(use(**{"x-forwarded-host": host.address, "accept-language": "zh"}))
+    assert script.requests[0].sender.name == "(key-1)" and len(host.asked) == 0
     file = {"path": str(media.parent / "secret.png"), "meta": {"_type": "gradio.FileData"}}
     call = {"method": "tools/call", "params": {"name": "ask", "arguments": {"question": "?", "files": [file]}}}
     assert server.http.post("/gradio_api/mcp/", json=call).status_code == 401

@@ -6,20 +6,17 @@ import pytest
 from playwright.sync_api import expect
 
 from models import limits, process
-from models.serving.manager import make_backend
 from tests.support import index_model
 from tests.support.program import until
-from tests.support.scripted import InProcess
+from tests.support.searching import search_server
 from tests.support.tab import Tab, picked
-from tests.support.watchman import Watchman
 
 
 @pytest.mark.slow
 def test_a_search_outlasts_an_empty_query_a_question_and_a_scan(checkpoint, tmp_path, person):
     (media := tmp_path / "media").mkdir()
     index_model.film(media / "20261225_082000.mp4", 20, red=3.1)
-    flags = {"media_dir": (media,), "index_model": str(checkpoint("siglip"))}
-    with Watchman() as mock, InProcess(tmp_path / "data", make_backend, backend=mock.url, **flags) as server:
+    with search_server(media, checkpoint) as (server, mock):
         me = person(server.url)
         page = me.page
         dialog, words = page.locator("#search-dialog"), page.get_by_label("What to look for")
@@ -58,12 +55,7 @@ def test_a_long_result_is_saved_and_the_index_model_stays_while_a_tab_looks(chec
     index_model.film(media / "still.mp4", 70)
     monkeypatch.setattr(limits, "EXCERPT_SECONDS", 60)
     monkeypatch.setattr(process, "SMALL_MODEL_IDLE_SECONDS", 3)
-    flags = {"media_dir": (media,), "index_model": str(checkpoint("siglip"))}
-    with (
-        Watchman() as mock,
-        InProcess(tmp_path / "data", make_backend, backend=mock.url, **flags) as server,
-        Tab(server) as tab,
-    ):
+    with search_server(media, checkpoint) as (server, _), Tab(server) as tab:
         search = tab.post("search", files=picked(media), text="red").json()["search"]
         until(lambda: not tab.post("search", search=search).json()["running"])
         [result] = tab.post("search", search=search).json()["results"]
