@@ -13,7 +13,7 @@ from models.settings import Settings
 from models.tasks.batch.batch import BackendDownError, Batch
 from models.tasks.batch.item import Item
 from models.tasks.batch.question import each_file
-from models.tasks.batch.results import BatchOptions, BatchSummary
+from models.tasks.batch.results import BatchOptions, BatchSummary, Score
 
 MOST_PROBLEMS_SHOWN = 20
 
@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     options = flags.own(arguments, BatchOptions)
     with Batch(inputs, template, settings, options) as batch, contextlib.ExitStack() as stack:
         summary = batch.summary
+        if batch.has_questions and (preview := batch.preview):
+            err.print(printable(preview))
         printed = _print_new_notes(summary, 0, arguments)
         manager = _load(batch, arguments, stack) if batch.needs_model() else None
         if manager:
@@ -41,7 +43,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             summary.error = str(error)
             err.print(printable(f"shardchat: {error}"))
         except KeyboardInterrupt:
-            err.print(printable(f"Stopped. {_in_words(summary, options)} The same command goes on from there."))
+            err.print(printable(f"Stopped. The same command goes on from there. {_in_words(summary, options)}"))
             raise
     _print_new_notes(summary, printed, arguments)
     if arguments.json:
@@ -102,9 +104,17 @@ def _in_words(summary: BatchSummary, options: BatchOptions) -> str:
             f" Captions: {captions.written:,} written, {captions.kept:,} there already, {captions.failed:,} failed."
         )
     if summary.graded:
-        words += f" Accuracy: {summary.accuracy:.1%} ({summary.correct:,} of {summary.graded:,})."
+        words += f" Accuracy: {_score(summary)}."
+    if summary.unreadable:
+        words += f" Answers from which no choice can be read, and which count as wrong: {summary.unreadable:,}."
     if summary.ungraded:
         words += f" Rows that failed, and count as neither right nor wrong: {summary.ungraded:,}."
     if summary.partial:
         words += f" Rows for which pages were left out: {summary.partial:,}. --each-page reads every page."
-    return words
+    groups = [f"  {options.group_by} {name or '(none)'}: {_score(score)}" for name, score in summary.groups.items()]
+    return "\n".join([words, *groups])
+
+
+def _score(score: Score) -> str:
+    low, high = score.wilson_interval() or (0, 1)
+    return f"{score.accuracy:.1%} ({score.correct:,} of {score.graded:,}), 95% interval {low:.1%} to {high:.1%}"

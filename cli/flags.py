@@ -188,9 +188,21 @@ def _add_footage(command: Parser) -> None:
 
 def _add_batch(command: Parser) -> None:
     command.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="Folders, files, or lists in JSON Lines, JSON or CSV."
+        "inputs", nargs="+", metavar="INPUT", help="Folders, files, or lists in JSON Lines, JSON, CSV or Parquet."
     )
-    command.add_argument("--prompt", metavar="TEXT", help="The question for each item that has none of its own.")
+    command.add_argument(
+        "--prompt",
+        metavar="TEXT",
+        help="The question for each item that has none of its own. It is added to a benchmark's.",
+    )
+    command.add_argument(
+        "--column",
+        action="append",
+        metavar="NAME=COLUMN",
+        help="Which column of a list is the file, prompt, options or expected. Repeat for more.",
+    )
+    command.add_argument("--media-root", metavar="FOLDER", help="Where a list's files are. A name may lack its ending.")
+    command.add_argument("--group-by", metavar="COLUMN", help="Also give the accuracy for each value of this column.")
     command.add_argument("--output", metavar="FILE", help="A .jsonl or .csv file. If it is there, the batch resumes.")
     _add_switch(
         command, "--each-page", "Ask about each page of a document. --output may then be a .md file or a folder."

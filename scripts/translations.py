@@ -19,6 +19,7 @@ CATALOGUE = ROOT / "webapp/http/locale/zh.po"
 IN_THE_PAGE = ("chat/*", "media/*", "page/*", "scans/*", "store/*", "auth/access", "http/bodies", "http/language")
 SOURCES = ("models/**/*.py", *(f"webapp/{name}.py" for name in IN_THE_PAGE))
 FOR_PROGRAMS = {f"webapp/media/{name}.py" for name in ("sources", "spool", "stored_files")}  # the APIs are in English
+NEVER_IN_THE_PAGE = "models/tasks/batch/"
 TEMPLATES = ("webapp/page/templates/*.html", "models/tasks/scan/templates/*.html")
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
 TAKES_A_TEMPLATE = re.compile(r"Text|Note|(User|CardMask|Unreadable|Gone|OtherQuestion)Error|(.*\.)?t")
@@ -26,7 +27,7 @@ TAKES_A_TEMPLATE = re.compile(r"Text|Note|(User|CardMask|Unreadable|Gone|OtherQu
 
 def sources() -> list[str]:
     found = {path.relative_to(ROOT).as_posix() for pattern in SOURCES for path in ROOT.glob(pattern)}
-    return sorted(found - FOR_PROGRAMS)
+    return sorted(path for path in found - FOR_PROGRAMS if not path.startswith(NEVER_IN_THE_PAGE))
 
 
 def first_arguments() -> Iterator[tuple[str, ast.expr]]:

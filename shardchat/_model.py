@@ -28,9 +28,10 @@ from .models.environment import read_variables
 from .models.errors import UserError, printable
 from .models.hardware import gpus
 from .models.hardware.cards import Card
+from .models.results import Record
 from .models.serving.manager import MakeBackend, Manager, make_backend
 from .models.settings import Scenario, Serving, Settings, StrPath
-from .models.tasks.batch.results import BatchOptions
+from .models.tasks.batch.results import BatchOptions, BatchSummary
 from .models.tasks.options import pop_form, pop_selection
 from .models.tasks.scan.timeline import ScanOptions
 from .models.tasks.search.results import SearchOptions
@@ -121,6 +122,25 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, *
     if not settings.is_remote:
         raise UserError(f"'{url}' is not a URL such as http://127.0.0.1:7860.")
     return Model(settings, PeerBackend, serving)
+
+
+class Rows(Generator[Row, None, None]):
+    """What `Model.batch` returns: a generator of rows, which also keeps their counts."""
+
+    def __init__(self, rows: Generator[Row, None, None], summary: BatchSummary) -> None:
+        self._rows = rows
+        self._summary = summary
+
+    @property
+    def summary(self) -> Record:
+        """What `batch --json` prints, for the rows so far: `accuracy`, `interval`, `groups` and the counts."""
+        return Record(self._summary.to_json())
+
+    def send(self, value: None) -> Row:
+        return self._rows.send(value)
+
+    def throw(self, *error: Any) -> Row:
+        return self._rows.throw(*error)
 
 
 class Model:
@@ -293,8 +313,11 @@ class Model:
         overwrite: bool = False,
         captions: bool = False,
         each_page: bool = False,
+        column: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
+        media_root: StrPath | None = None,
+        group_by: str | None = None,
         **options: Unpack[_types.BatchOptions],
-    ) -> Generator[Row, None, None]:
+    ) -> "Rows":
         """Ask many questions side by side, and give the rows in order. Leaving the loop stops the work.
 
         Args:
@@ -304,6 +327,9 @@ class Model:
             overwrite: Let `output` replace a file that holds anything but the answers to this question.
             captions: Also write NAME.txt beside each file that has none.
             each_page: Ask about each page of a document. `output` may then be a `.md` file or a folder.
+            column: Which column is the `file`, `prompt`, `options` or `expected`, as in `{"file": "videoID"}`.
+            media_root: The folder of the items' files. A name there may lack its ending.
+            group_by: The column for each of whose values the rows' `summary` has an accuracy.
             options: For this batch alone, such as `max_new_tokens=40` or `pages=1`.
         """
         if not isinstance(prompt, str):
@@ -318,10 +344,10 @@ class Model:
         template = Request((question(prompt, [each]),), settings.generation.replace(**values), **form)
         self._running().check(template)
         target = None if output is None else as_path(output)
-        own = BatchOptions.parse(
-            {"output": target, "overwrite": overwrite, "captions": captions, "each_page": each_page}
-        )
-        batch = Batch(batch_inputs(inputs), template, settings, own)
+        own = {"output": target, "overwrite": overwrite, "captions": captions, "each_page": each_page}
+        for_lists = with_values({"column": column, "media_root": media_root, "group_by": group_by})
+        batch = Batch(batch_inputs(inputs), template, settings, BatchOptions.parse(own | for_lists))
+        self._show_notes(filter(None, [batch.preview]))
 
         def released() -> Generator[Row, None, None]:
             """Mistakes have been raised by now, and the work begins with the loop."""
@@ -334,7 +360,7 @@ class Model:
 
         rows = released()
         weakref.finalize(rows, batch.close)  # a loop may never begin
-        return rows
+        return Rows(rows, batch.summary)
 
     def close(self) -> None:
         """Free the cards and end every process. Closing again does nothing."""

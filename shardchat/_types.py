@@ -124,6 +124,7 @@ class Row(Reply):
     input: dict[str, Any]  # the item's other keys
     expected: Any
     correct: bool  # not in a row that has failed
+    choice: str  # the option that the answer chose, or "", where the item has options
     page: int  # with `each_page`
 
     @property

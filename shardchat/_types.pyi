@@ -235,6 +235,7 @@ class Row(Reply):
     input: dict[str, Any]
     expected: Any
     correct: bool
+    choice: str
     page: int
     error: str | None
 

@@ -16,11 +16,12 @@ from PIL import Image
 from ..conversation import Attachment
 from ..errors import UserError, gist
 from ..output import writing
-from ..protocol.reader import FRAMES_HEADER, default_name, video_of
+from ..protocol.reader import DATA_URL, FRAMES_HEADER, default_name, video_of
 from ..utils.scratch import Scratch
 
 LONGEST_PATH = 4096
-BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{256,}=*")  # a path as long would have a dot or a space
+# A path as long would have a dot or a space. A JPEG, a PNG, a GIF or a WebP is also known by its beginning.
+BARE_BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{256,}|(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{32,})=*")
 _real_folder = functools.lru_cache(1024)(os.path.realpath)
 
 
@@ -32,6 +33,11 @@ def encodable(text: str) -> str:
 def full_path(path: Path) -> str:
     """The same from any working folder. A link to a file keeps its own name, beside which its caption belongs."""
     return os.path.join(_real_folder(path.absolute().parent), path.name)
+
+
+def is_data(text: str) -> bool:
+    """Whether a text is a file's content, as a URL or in bare base64."""
+    return bool(DATA_URL.match(text) or BARE_BASE64.fullmatch(text))
 
 
 class Sources:

@@ -2,35 +2,34 @@
 
 import contextlib
 import os
-import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
+import natsort
+
 from ...backends.fetching import planned_fingerprint
 from ...conversation import Message, Request
 from ...errors import UserError
-from ...media.kinds import PICTURE_ENDINGS
 from ...notes import Note, Text
 from ...results import Reply
 from ...serving.manager import Manager
 from ...settings import Settings
-from ...utils.slots import CancelledError
 from ..asker import Outcome, Pool
 from ..pace import Pace, TaskProgress
 from .captions import Captions
 from .inputs import Inputs, each_page
-from .item import Item, Row, as_partial, digest, is_answer
+from .item import Item, Row, as_partial, is_answer
 from .markdown import Markdown
 from .output import ENDINGS, Output
+from .preflight import NO_QUESTION, check_askable, check_files, preview, settle_answers
 from .question import for_pages, request_for
-from .results import BatchOptions, BatchSummary
+from .results import BatchOptions, BatchSummary, Score
 from .resuming import Resumption
+from .schedule import Schedule, has_long_file, shared_parts
 from .store import Store
 
 FAILURES_IN_A_ROW = 10  # of the backend's, after which it is asked whether it can answer anything
-LONG_FILES_AT_ONCE = 2  # among the leads under way. More videos would push each other out of the KV cache
-LEAST_SHARED_SYSTEM = 200  # characters. A shorter system prompt is not worth waiting for
 
 
 class BackendDownError(UserError):
@@ -51,7 +50,7 @@ class Batch(contextlib.ExitStack):
         self.summary = BatchSummary()
         self.notes = self.summary.notes
         output = options.output and Path(os.path.expanduser(options.output))
-        self._inputs = Inputs(given, output, has_prompt=bool(template.messages[0].text.strip()))
+        self._inputs = Inputs(given, output, template.messages[0].text.strip(), options)
         self._captions = Captions(self._inputs.sources) if options.captions else None
         self.summary.captions = self._captions.counts if self._captions else None
         self._output: Output | None = None
@@ -66,6 +65,8 @@ class Batch(contextlib.ExitStack):
                 self._open(output)
             else:
                 self._store.open_rows(None)
+            if (options.media_root or "file" in options.named_columns) and not self._store.count_done():
+                check_files(self._store)
             undo.pop_all()
 
     def _open(self, path: Path) -> None:
@@ -89,20 +90,24 @@ class Batch(contextlib.ExitStack):
         long_count = 0
         for item in items:
             if not (item.error or item.prompt or item.messages or first.text.strip()):
-                raise UserError("A batch needs a question for its files. Give one with {@prompt}.")
-            self._store.add_item(item, *_shared_parts(item, self.template.generation.system))
-            long_count += _is_long(item)
+                if item.title:  # a file that was named, or found in a folder
+                    raise UserError(NO_QUESTION)
+                item.error = NO_QUESTION
+            self._store.add_item(item, *shared_parts(item, self.template.generation.system))
+            long_count += has_long_file(item)
             if item.origin:
                 self._lists.add(item.origin)
             if self._captions:
                 self._captions.add(item)
         self.summary.files = self._store.count()
-        if not self.summary.files:
-            raise UserError("No picture, video or PDF was found. Hidden files and the output itself are passed over.")
-        if not self.has_questions and not ((item := self._store.item(1)).content and item.files):
-            raise UserError(item.error)  # no item can be asked, and the list is in no form that a batch reads
+        check_askable(self._store, self._inputs)
         self._has_videos = long_count >= 0.1 * self.summary.files
-        self.notes += self._inputs.notes
+        self.notes += self._inputs.notes + settle_answers(self._store, self._inputs.survey)
+
+    @property
+    def preview(self) -> str:
+        """What the first item of a list will send, and the columns that are only carried along."""
+        return preview(self._store, self.template, self._inputs.survey)
 
     def _check_markdown(self) -> None:
         if self._markdown:
@@ -146,7 +151,7 @@ class Batch(contextlib.ExitStack):
         caption_notes: dict[int, list[Note]] = {}
         for place, item in self._store.items(is_done=True):
             row = self._row_at(place, item)
-            self._count(row)
+            self._count(item, row)
             if self._captions and (note := self._captions.write(item, str(row["text"]))):
                 warn(item, note)
                 caption_notes[place] = [note]
@@ -159,6 +164,7 @@ class Batch(contextlib.ExitStack):
                     notes = [*row["notes"], *self.notes, *caption_notes.pop(place, ())]
                     row["notes"] = list(dict.fromkeys(map(str, notes)))
                 yield row
+        self.summary.groups = dict(natsort.natsorted(self.summary.groups.items(), key=lambda group: group[0]))
         if self._output and self.summary.resumed < self.summary.files:
             self._output.write()
         if self._markdown:
@@ -169,11 +175,19 @@ class Batch(contextlib.ExitStack):
         row = self._store.row_at(place)
         return row | item.head | item.grade(row) if row else {}
 
-    def _count(self, row: Row) -> None:
-        self.summary.partial += bool(row.get("partial"))
-        self.summary.graded += "correct" in row
-        self.summary.correct += bool(row.get("correct"))
-        self.summary.ungraded += "expected" in row and "correct" not in row
+    def _count(self, item: Item, row: Row) -> None:
+        summary = self.summary
+        summary.partial += bool(row.get("partial"))
+        if not (verdict := item.verdict(row)):
+            summary.ungraded += "expected" in row
+            return
+        summary.unreadable += verdict.choice == ""
+        scores: list[Score] = [summary]
+        if self.options.group_by:
+            scores.append(summary.groups.setdefault(item.group or "", Score()))
+        for score in scores:
+            score.graded += 1
+            score.correct += verdict.is_correct
 
     def _ask(
         self, manager: Manager | None, report: Callable[[TaskProgress], None], warn: Callable[[Item, str], None]
@@ -219,7 +233,7 @@ class Batch(contextlib.ExitStack):
             self._output.append(place, row, item.schema(self.template))
         else:
             self._store.link(place, self._store.put_row(row, {}))
-        self._count(row)
+        self._count(item, row)
 
     def _outcomes(self, pool: Pool | None) -> Generator[tuple[int, Outcome], None, None]:
         if pool is None:
@@ -238,10 +252,11 @@ class Batch(contextlib.ExitStack):
                     failures = 0
 
     def _requests(self, places: Iterable[int], manager: Manager) -> Iterator[tuple[int, Request | UserError]]:
+        convention = manager.backend.identity.convention if manager.backend else None
         for place in places:
             item = self._store.item(place)
             try:
-                request = request_for(item, self.template, manager.loader)
+                request = request_for(item, self.template, manager.loader, convention)
             except UserError as error:
                 yield place, error
                 continue
@@ -258,62 +273,6 @@ class Batch(contextlib.ExitStack):
                 "The batch stopped, since the model no longer answers. {cause} Run it again to go on.", cause=outcome
             )
             raise BackendDownError(reason, "unavailable")
-
-
-class Schedule:
-    """Orders the pending items so that the caches serve those that share a file or a system prompt.
-
-    A group's lead goes alone, since requests that begin together would each decode and encode the same file. Once it is
-    answered, its followers go before any new group, while what they share is still cached. One thread iterates over the
-    schedule, and another reports the ends.
-    """
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._leads: dict[int, bool] = {}  # those whose followers wait, and whether each has a long file
-        self._ended: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-
-    def __iter__(self) -> Iterator[int]:
-        for lead, size in self._store.groups():
-            is_long = size > 1 and _is_long(self._store.item(lead))
-            while not self._ended.empty() or (is_long and sum(self._leads.values()) >= LONG_FILES_AT_ONCE):
-                yield from self._next_followers()
-            if size > 1:
-                self._leads[lead] = is_long
-            yield lead
-        while self._leads:
-            yield from self._next_followers()
-
-    def _next_followers(self) -> Iterator[int]:
-        lead = self._ended.get()
-        if lead is None:
-            raise CancelledError
-        del self._leads[lead]
-        return self._store.followers(lead)
-
-    def end(self, place: int) -> None:
-        if place in self._leads:
-            self._ended.put(place)
-
-    def close(self) -> None:
-        self._ended.put(None)
-
-
-def _shared_parts(item: Item, system: str) -> tuple[str | None, str | None]:
-    """Returns what stands for an item's first file and for its system prompt, where those are worth sharing."""
-    if item.error:
-        return None, None
-    if item.messages and item.messages[0].role == "system":
-        system = item.messages[0].text
-    else:
-        system = str(item.options.get("system", system))
-    chosen = [str(item.options.get(name)) for name in ("start", "end", "pages", "crop")]
-    file = digest(str(item.files[0].path), chosen) if item.files else None
-    return file, digest(system) if len(system) >= LEAST_SHARED_SYSTEM else None
-
-
-def _is_long(item: Item) -> bool:
-    return any(file.path.suffix.lower() not in {*PICTURE_ENDINGS, ""} for file in item.files)
 
 
 def _is_backend_failure(outcome: Outcome) -> bool:

@@ -1,13 +1,11 @@
-"""Makes an item of a list's entry, in our form or in that of LLaMA-Factory, ms-swift, ShareGPT, LLaVA or OpenAI."""
+"""Makes an item of a list's entry: in our form, a benchmark's, or that of a trainer such as ms-swift, or of OpenAI."""
 
-import contextlib
-import difflib
-import functools
+import itertools
 import json
 import re
-from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,136 +13,221 @@ from PIL import Image
 
 from ...conversation import Attachment, Message
 from ...errors import UserError
-from ...protocol.reader import PLACEHOLDER, MessageReader, has_even_frames, refusing_bad_values, with_options
-from ...protocol.requests import ResponseRequest
-from ...protocol.sampling import RequestSampling
-from ...settings import EFFORTS, Generation, Settings
-from ..options import FORM, SELECTION
-from ..sources import Sources
+from ...notes import Text
+from ...protocol.reader import MessageReader, has_even_frames
+from ..sources import Sources, is_data
+from .bodies import read_body, schema_of, template_options
+from .boxes import OBJECT_MARK, fill_objects
+from .choices import ANY_LETTER, LETTERS, Choices, parsed_list, read_choices, readings, say_choices
+from .columns import MEDIA_KEYS, Columns, UnusedColumnError, check_nothing_is_missed, is_blank, is_embedded, keys_called
 from .item import Item, digest
+from .keys import OPTIONS, canonical, check_is_no_option
+from .marks import MARK, MEANT_MARK, UnfilledMarkError, with_files
+from .media_root import MediaRoot
+from .results import BatchOptions
 
-MEDIA_KEYS = ("file", "files", "image", "images", "video", "videos")
-TURN_KEYS = ("messages", "conversations", "conversation")
-QUESTION_KEYS = frozenset({*MEDIA_KEYS, *TURN_KEYS, "prompt", "question", "query", "instruction", "body"})
-OPTIONS = frozenset({*Generation.model_fields, *SELECTION, *FORM})
-LOADING = frozenset(Settings.model_fields) - OPTIONS
-ALIASES = {
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
-    "repeat_penalty": "repetition_penalty",
-    "enable_thinking": "thinking",
-    "system_prompt": "system",
-    "from": "start",
-    "to": "end",
-}
-CANNOT_BE_HONOURED = {"tools", "tool_choice", "functions", "audio", "audios", "logit_bias", "min_p", "num_beams"}
-WITHOUT_EFFECT = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "prompt_cache_key"}
-READ_ELSEWHERE = {"messages", "input", "extra_body", "chat_template_kwargs", *RequestSampling.model_fields}
-SHORTEST_MISSPELT = 8  # letters of an option. Shorter ones are too like other words: `speed` is no `seed`
-MARK = re.compile(r"\n?<(image|video)>\n?")  # of the place for a file
 THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 PAIRS = {"query": "response", "instruction": "output"}  # a question's key, and its answer's
+NO_OBJECTS = Text("The messages have <ref-object> or <bbox>, and the item has no 'objects' to put there.")
 
 
-@dataclass(frozen=True)
+@dataclass
+class Survey:
+    """What the entries of a batch's lists have shown so far."""
+
+    columns: dict[str, bool] = field(default_factory=dict)  # each one, and whether any item used it
+    readings: Counter[tuple[str, str]] = field(default_factory=Counter)  # by an answer's kind and a way to read it
+    unfilled: Text | None = None  # the first error of an item that has a mark and nothing to put there
+    has_files: bool = False
+    has_choices: bool = False
+
+
+@dataclass
 class ItemReader:
     sources: Sources
-    base: Path  # the folder from which paths start
-    has_prompt: bool  # whether the batch has one of its own
+    base: Path  # the folder from which paths start, unless there is a `root`
+    prompt: str  # the batch's own
+    options: BatchOptions
+    root: MediaRoot | None
+    survey: Survey
+    _by_index: dict[str, Attachment] = field(default_factory=dict)
+    _names: dict[Path, Path] = field(default_factory=dict)  # of this item's files that the root had under another
 
     def read(self, entry: Mapping[Any, Any]) -> Item:
         """An entry that cannot be asked becomes an item with an error, which keeps its labels."""
-        given = {str(key): value for key, value in entry.items() if not _is_missing(value)}
-        item = Item(folder=str(self.base))
-        named = {canonical(key): key for key in given}
-
-        def take(name: str) -> Any:
-            return given.pop(named[name], None) if name in named else None
-
-        identifier = take("id") if "id" in named else take("custom_id")
-        expected = take("expected")
-        media = {name: take(name) for name in MEDIA_KEYS if name in named}
-        item.options = {name: take(name) for name in named if name in OPTIONS}
+        given = {str(key): _as_python(value) for key, value in entry.items() if not _is_missing(value)}
+        columns = Columns.of(given, self.options.named_columns, bool(self.prompt))
+        self._names.clear()
+        # A benchmark's own columns stay among the row's `input` too, unless they hold a file's content.
+        gone = {key for key in columns.file if canonical(key) in MEDIA_KEYS or is_embedded(given[key])}
+        gone |= {*columns.form.values(), *(key for key in columns.expected if canonical(key) == "expected")}
+        rest = {key: value for key, value in given.items() if key not in gone}
+        named = {canonical(key): key for key in rest if key not in columns.used}
+        item = Item(folder=str(self.base), group=_group(given, self.options.group_by))
+        identifier = rest.pop(named.get("id") or named.get("custom_id", ""), None)
+        item.options = {name: rest.pop(key) for name, key in named.items() if name in OPTIONS}
+        expected = given[columns.expected[0]] if columns.expected else None
+        is_own_answer = bool(columns.expected) and columns.expected[0] in gone
+        written = item.options
         try:
-            if not media and (images := [key for key in given if isinstance(given[key], Image.Image)]):
-                media["images"] = [given.pop(key) for key in images]
-            question = {name: take(name) for name in _question_keys(named)}
-            if "body" in question:
-                question["body"] = _flat_body(question["body"])
-            turns = self._turns(item, question, given, named)
-            with refusing_bad_values("body"):
-                sampling = RequestSampling.model_validate(question.get("body", {}))
-            answer = self._assemble(item, turns, media, sampling)
-            expected = answer if expected is None else expected
-            for key, value in given.items():
-                _check_is_no_option(key, value)
-            if "page" in named and "pages" not in item.options and item.file.lower().endswith(".pdf"):
-                raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key="page", meant="pages")
+            if "response_format" in rest:
+                item.options |= schema_of(rest.pop("response_format"))
+            last_turn, written = self._fill(item, given, columns)
+            if last_turn and (item.boxes or not (is_own_answer or self.options.named_columns.get("expected"))):
+                expected = last_turn
+                is_own_answer = True
+            self._check_rest(item, {key: rest[key] for key in rest if key not in columns.used}, columns, expected)
+        except UnusedColumnError:
+            raise
         except UserError as error:
             item.error = error.text
+            if isinstance(error, UnfilledMarkError):
+                self._check_rest(item, {key: rest[key] for key in rest if key not in columns.used}, columns, "")
+                self.survey.unfilled = self.survey.unfilled or error.text
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             item.error = UserError("The item is in no form that a batch reads ({cause}).", cause=str(error)[:200]).text
-        labels = {"id": identifier, "input": given or None, "expected": expected}
+        labels = {"id": identifier, "input": rest or None, "expected": expected if is_own_answer else None}
         item.labels = _as_json({name: value for name, value in labels.items() if value is not None})
         if item.labels or not item.is_plain_question or self.sources.is_kept(item.files[0]):
-            item.content = digest(self._described(item), _as_json(item.options), item.labels, item.error)
+            item.content = digest(self._described(item), _as_json(written), item.labels, item.error)
+        if expected is not None:
+            self._expect(item, expected, is_own_answer)
+        for key in given:
+            is_used = key not in rest or key in columns.used or key in ("objects", "chat_template_kwargs")
+            self.survey.columns[key] = self.survey.columns.get(key) or is_used
         return item
 
-    def _turns(self, item: Item, found: dict[str, Any], rest: dict[str, Any], named: dict[str, str]) -> Any:
-        """Gives the item's messages in OpenAI's form, or None where the item has at most a prompt."""
-        if "body" in found:
-            if not str(rest.pop("url", "/chat/completions")).endswith(("/chat/completions", "/responses")):
-                raise UserError("Only requests for /v1/chat/completions and /v1/responses can be answered.")
-            rest.pop("method", None)
-            item.options |= _from_openai(found["body"])
-            found = {"messages": _messages_of(found["body"])}
-        if "response_format" in rest:
-            item.options |= _schema_of(rest.pop("response_format"))
-        if "messages" in found or "conversations" in found:
-            return found.get("messages", found.get("conversations"))
-        if "conversation" in found:
-            return _from_pairs([(pair["human"], pair.get("assistant")) for pair in found["conversation"]])
-        if question := next((name for name in PAIRS if name in found), ""):
-            asked = "\n".join(filter(None, [found[question], found.get("input")]))
-            return _from_pairs([*found.get("history", ()), (asked, found.get(PAIRS[question]))])
-        prompt = found.get("prompt", "" if self.has_prompt else rest.get(named.get("question", ""), ""))
-        if isinstance(prompt, list):
-            return prompt
-        if not isinstance(prompt, str):
-            raise UserError("'prompt' must be text.")
-        item.prompt = prompt if prompt.strip() else ""
-        return None
-
-    def _assemble(self, item: Item, turns: Any, media: dict[str, Any], sampling: RequestSampling) -> str | None:
-        """Gives the item its files and its messages. Returns the text of a last turn that is the assistant's."""
-        files = {name: [*map(self._attach, _listed(name, value))] for name, value in media.items()}
+    def _fill(self, item: Item, given: dict[str, Any], columns: Columns) -> tuple[str, dict[str, Any]]:
+        """Gives the item its files and its question. Returns the assistant's last turn, and the options as written."""
+        files = self._files(given, columns)
         self._set_files(item, [file for some in files.values() for file in some])
-        if turns is None and MARK.search(item.prompt) and files.keys() - {"file"}:
-            turns = [{"role": "user", "content": item.prompt}]
-        if turns is None:
-            return None
-        messages = MessageReader(self._attach, sampling, placeholders=True).read(turns)
-        answer = None
-        if messages and messages[-1].role == "assistant":
-            answer = THOUGHT.sub("", messages.pop().text)
+        form = {name: given[key] for name, key in columns.form.items()}
+        item.options |= template_options({"chat_template_kwargs": parsed_list(given.get("chat_template_kwargs"))})
+        written = dict(item.options)
+        item.choices = _choices(given, columns.options)
+        hints = [f"Hint: {given[key]}\n" for key in columns.hint]
+        answers = (str(given[key]) for key in columns.expected if given.get("objects"))
+        marked_answer = next(filter(OBJECT_MARK.search, answers), "")
+        if "body" in form:
+            body = read_body(form["body"], form.get("url", "/chat/completions"), self._attach)
+            messages = body.messages
+            written |= body.written
+            item.options |= body.options
+            item.request_fields = body.fields
+        elif (turns := _turns(form)) is not None:
+            messages = MessageReader(self._attach, placeholders=True).read(turns)
+        else:
+            item.prompt = question = _question(form, given, columns)
+            if item.choices or (question and columns.question):
+                item.prompt = "".join([*hints, question, self._after(question, item.choices)]).lstrip("\n")
+            if not (marked_answer or self._has_marks(item.prompt, files)):
+                return "", written
+            messages = [Message("user", (item.prompt or self.prompt,))]
+        if not item.prompt and item.choices:
+            place = max(place for place, message in enumerate(messages) if message.role == "user")
+            messages[place] = _between("".join(hints), messages[place], self._after(messages[place].text, item.choices))
+        if marked_answer and messages[-1].role != "assistant":
+            messages.append(Message("assistant", (marked_answer,)))
+        return self._assemble(item, messages, files, given), written
+
+    def _after(self, question: str, choices: Choices) -> str:
+        """Gives what follows a benchmark's question: its options, and then the batch's own prompt."""
+        return "".join(f"\n{text}" for text in (say_choices(question, choices), self.prompt) if text)
+
+    def _has_marks(self, prompt: str, files: dict[str, list[Attachment]]) -> bool:
+        if OBJECT_MARK.search(prompt):
+            return True
+        if any(files.values()):
+            return bool(MARK.search(prompt) and files.keys() - {"file"})
+        return "file" not in self.options.named_columns and bool(MEANT_MARK.search(prompt))
+
+    def _assemble(
+        self, item: Item, messages: list[Message[Attachment]], files: dict[str, list[Attachment]], given: dict[str, Any]
+    ) -> str:
+        """Gives the item its messages, with the files in them. Returns the text of a last turn of the assistant's."""
+        answer = THOUGHT.sub("", messages.pop().text) if messages and messages[-1].role == "assistant" else ""
         if not any(message.role == "user" for message in messages):
             raise UserError("The item has no message from the user.")
-        item.messages = tuple(_with_files(messages, files))
-        item.prompt = item.messages[-1].text.strip()
-        self._set_files(item, [file for message in item.messages for file in message.attachments])
+        messages = with_files(messages, files)
+        if mark := OBJECT_MARK.search("".join(message.text for message in messages) + answer):
+            if given.get("objects"):
+                messages, answer, item.boxes = fill_objects(parsed_list(given["objects"]), messages, answer)
+            elif mark[0] == "<ref-object>" or "</bbox>" not in mark.string:  # else a prompt asks for that tag
+                raise UserError(NO_OBJECTS)
+        item.messages = tuple(messages)
+        item.prompt = messages[-1].text.strip()
+        self._set_files(item, [file for message in messages for file in message.attachments])
         if not item.files and not any(message.text.strip() for message in messages if message.role == "user"):
             raise UserError("The item has no message from the user.")
-        return answer if answer and answer.strip() else None
+        return answer if answer.strip() else ""
 
-    def _attach(self, source: object, name: str = "") -> Attachment:
-        return self.sources.attach(source, name, self.base)
+    def _check_rest(self, item: Item, rest: dict[str, Any], columns: Columns, expected: Any) -> None:
+        """Checks the keys that would only be carried along."""
+        filled = {"file": item.files, "options": columns.options, "expected": expected is not None or columns.expected}
+        names = ["" if self.sources.is_kept(file) else str(file.path) for file in item.files]
+        lacking = [role for role, value in filled.items() if not value]
+        askable = {key: value for key, value in rest.items() if canonical(key) not in ("audio", "audios")}
+        check_nothing_is_missed(askable, lacking, self.options.named_columns, columns.file, names)
+        if item.error:
+            return
+        for key, value in rest.items():
+            if key != self.options.group_by:
+                check_is_no_option(key, value)
+        if "page" in map(canonical, rest) and "pages" not in item.options and item.file.lower().endswith(".pdf"):
+            raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key="page", meant="pages")
+
+    def _expect(self, item: Item, answer: Any, is_as_written: bool) -> None:
+        """An answer that names an option becomes its letter, once the whole list has shown how to read it."""
+        answer = answer if is_as_written else parsed_list(answer)
+        if isinstance(answer, list) and len(answer) == 1 and item.choices:
+            [answer] = answer
+        if not item.choices or isinstance(answer, list):
+            item.labels |= _as_json({"expected": answer})
+            return
+        self.survey.has_choices = True
+        item.readings = readings(answer, item.choices)
+        shape = "number" if not isinstance(answer, str) else "digits" if answer.strip().isdigit() else "text"
+        item.answer_kind = f"{self.base} {shape}"
+        self.survey.readings.update((item.answer_kind, way) for way in item.readings)
+        if item.readings:
+            item.labels["expected"] = next(iter(item.readings.values()))
+
+    def _files(self, given: dict[str, Any], columns: Columns) -> dict[str, list[Attachment]]:
+        files: dict[str, list[Attachment]] = {}
+        for key in columns.file:
+            name = canonical(key)
+            kind = name if name in MEDIA_KEYS else "images" if is_embedded(given[key]) else "files"
+            wants_picture = bool(re.search("image|img|pic|photo", name))
+            sources = _listed(name, parsed_list(given[key]))
+            files.setdefault(kind, []).extend(self._attach(one, wants_picture=wants_picture) for one in sources)
+            if name == "image" and isinstance(cell := given[key], str) and "index" in given and files[kind]:
+                # VLMEvalKit's tables hold a picture once, and later rows give the index of the row that has it.
+                if is_data(cell):
+                    self._by_index[str(given["index"])] = files[kind][0]
+                elif cell in self._by_index:
+                    files[kind] = [self._by_index[cell]]
+        return files
+
+    def _attach(self, source: object, name: str = "", wants_picture: bool = False) -> Attachment:
+        if isinstance(source, int):
+            source = str(source)
+        file = self.sources.attach(source, name, self.root.folder if self.root else self.base)
+        if not self.root or file.frames or self.sources.is_kept(file):
+            return file
+        found = self.root.find(file.path, wants_picture)
+        self._names[found] = file.path
+        return file if found == file.path else self.sources.attach(found)
 
     def _set_files(self, item: Item, files: list[Attachment]) -> None:
+        self.survey.has_files |= bool(files)
         item.files = tuple(files)
         item.names = tuple(file.name if self.sources.is_kept(file) else str(file.path) for file in files)
 
     def _described(self, item: Item) -> object:
+        """A file stands here as the list names it, so that its row stays when the file is deleted to make room."""
+
         def file(one: Attachment) -> object:
-            paths = [frame.path for frame in one.frames] or [one.path]
+            paths = [frame.path for frame in one.frames] or [self._names.get(one.path, one.path)]
             sampling = replace(one.sampling, fps=one.frame_rate) if one.frames else one.sampling
             chosen = [{name: v for name, v in vars(part).items() if v} for part in (one.selection, sampling)]
             if not has_even_frames(one):
@@ -155,101 +238,23 @@ class ItemReader:
         return turns or [item.prompt, *map(file, item.files)]
 
 
-def _question_keys(named: Mapping[str, str]) -> list[str]:
-    """Gives the entry's keys that belong to the one form which it is in."""
-    forms: list[tuple[str, ...]] = [("body",), *((name,) for name in TURN_KEYS), ("prompt",)]
-    forms += [("query", "response", "history"), ("instruction", "input", "output", "history")]
-    return [name for name in next((form for form in forms if form[0] in named), ()) if name in named]
+def _turns(form: dict[str, Any]) -> Any:
+    """Gives the item's messages in OpenAI's form, or None where the item has at most a prompt."""
+    if "messages" in form or "conversations" in form:
+        return form.get("messages", form.get("conversations"))
+    if "conversation" in form:
+        return _from_pairs([(pair["human"], pair.get("assistant")) for pair in form["conversation"]])
+    if question := next((name for name in PAIRS if name in form), ""):
+        asked = "\n".join(filter(None, [form[question], form.get("input")]))
+        return _from_pairs([*form.get("history", ()), (asked, form.get(PAIRS[question]))])
+    return form["prompt"] if isinstance(form.get("prompt"), list) else None
 
 
-@functools.lru_cache(1024)
-def canonical(key: str) -> str:
-    """`Max-Tokens` is `max_new_tokens`."""
-    plain = re.sub(r"[\s-]+", "_", key.strip().lstrip("-").lower())
-    return ALIASES.get(plain, plain)
-
-
-def _check_is_no_option(key: str, value: Any) -> None:
-    """A `context` of 4096 is our setting, and one that holds a paragraph is the dataset's own."""
-    name = canonical(key)
-    if name in LOADING and _is_valid_setting(name, value):
-        raise UserError("'{key}' is settled when the model is loaded, so one item cannot have its own.", key=key)
-    if name in CANNOT_BE_HONOURED and value not in ("", "[]", [], {}):
-        raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
-    if meant := _misspelt(name):
-        raise UserError("There is no option '{key}'. Did you mean '{meant}'?", key=key, meant=meant)
-
-
-def _is_valid_setting(name: str, value: Any) -> bool:
-    with contextlib.suppress(UserError):
-        return bool(Settings.parse({name: value}))
-    return isinstance(value, int) or name in ("quantize", "dtype")
-
-
-@functools.lru_cache(1024)
-def _misspelt(name: str) -> str:
-    long = [option for option in (*OPTIONS, *ALIASES) if len(option) >= SHORTEST_MISSPELT]
-    squeezed = {option.replace("_", ""): option for option in OPTIONS}
-    return squeezed.get(name) or next(iter(difflib.get_close_matches(name, long, 1, cutoff=0.87)), "")
-
-
-def _from_openai(body: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the options in the body of a request for /v1/chat/completions or /v1/responses, as an item's keys."""
-    given = {**body, **(body.get("chat_template_kwargs") or {})}
-    options: dict[str, Any] = {}
-    for key, value in given.items():
-        if value is None or key in WITHOUT_EFFECT or key in READ_ELSEWHERE or (key, value) == ("n", 1):
-            continue
-        if key in ("response_format", "text"):
-            options |= _schema_of(value.get("format", value))
-        elif key == "reasoning_effort":
-            options["thinking"] = value != "none"
-            if value in EFFORTS:
-                options[key] = value
-        elif key == "instructions":
-            options["system"] = value
-        elif canonical(key) in OPTIONS:
-            options[canonical(key)] = value
-        elif value not in ([], {}, False):
-            raise UserError("A batch cannot honour '{key}'. Leave it out.", key=key)
-    return options
-
-
-def _schema_of(form: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the `schema` option that OpenAI's `response_format` stands for."""
-    kind = form.get("type", "text")
-    return {} if kind == "text" else {"schema": {"type": "object"} if kind == "json_object" else dict(form)}
-
-
-def _flat_body(body: object) -> dict[str, Any]:
-    """OpenAI's client sends the fields of `extra_body` beside the others."""
-    if not isinstance(body, Mapping):
-        raise UserError("'body' must be an object with the request's messages.")
-    return {**body, **(body.get("extra_body") or {})}
-
-
-def _messages_of(body: Mapping[str, Any]) -> Any:
-    """A body's `instructions` are the item's system prompt, which would give way to a system message of its own."""
-    if body.get("input") is None:
-        return body.get("messages")
-    with refusing_bad_values("body"):
-        messages = ResponseRequest(input=body["input"]).chat_messages()
-    if body.get("instructions") and messages[0]["role"] in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": body["instructions"]})
-    return messages
-
-
-def _is_missing(value: object) -> bool:
-    """A table has None or NaN where an entry lacks a key."""
-    return value is None or (isinstance(value, float) and value != value)
-
-
-def _listed(name: str, value: Any) -> list[Any]:
-    """A list under `video` is its frames if they are pictures, as Qwen has it."""
-    if not isinstance(value, list | tuple):
-        return [] if isinstance(value, str) and not value else [value]
-    are_frames = name == "video" and value and all(re.search(r"(?i)\.(jpe?g|png)$", str(one)) for one in value)
-    return [value] if are_frames else list(value)
+def _between(before: str, message: Message[Attachment], after: str) -> Message[Attachment]:
+    """Texts that meet become one part, since a backend may put a line break between two."""
+    runs = itertools.groupby((before, *message.parts, after), key=lambda part: isinstance(part, str))
+    parts = [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
+    return replace(message, parts=tuple(filter(None, parts)))
 
 
 def _from_pairs(pairs: list[Any]) -> list[dict[str, Any]]:
@@ -261,35 +266,50 @@ def _from_pairs(pairs: list[Any]) -> list[dict[str, Any]]:
     return [turn for turn in turns if turn["content"] is not None]
 
 
-def _with_files(messages: list[Message[Attachment]], files: dict[str, list[Attachment]]) -> list[Message[Attachment]]:
-    """Each placeholder takes the next file of its kind. Files that are left over begin the first question."""
-    waiting = {kind: deque(files.get(kind, []) + files.get(f"{kind}s", [])) for kind in ("image", "video", "file")}
-    if not files.keys() - {"image", "video"} or "file" in files or "files" in files:  # LLaVA marks a video <image> too
-        waiting["image"] = waiting["image"] or waiting["video"] or waiting["file"]
-        waiting["video"] = waiting["video"] or waiting["file"]
+def _question(form: dict[str, Any], given: dict[str, Any], columns: Columns) -> str:
+    texts = [form["prompt"]] if "prompt" in form else [given[key] for key in columns.question]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError("'{key}' must be text.", key=(columns.question or ["prompt"])[0])
+    question = "\n".join(texts)
+    return question if question.strip() else ""
 
-    def take(kind: str) -> Attachment:
-        if not waiting[kind]:
-            raise UserError("The messages have more of <{kind}> than the item has files for.", kind=kind)
-        return waiting[kind].popleft()
 
-    def parts(message: Message[Attachment]) -> Iterator[str | Attachment]:
-        for part in message.parts:
-            if not isinstance(part, str):
-                yield with_options(take(part.name), part.selection, part.sampling) if part.path == PLACEHOLDER else part
-                continue
-            pieces = MARK.split(part) if message.role == "user" else [part]
-            for place, piece in enumerate(pieces):
-                if piece:
-                    yield take(piece) if place % 2 else piece
+def _choices(given: dict[str, Any], keys: list[str]) -> Choices:
+    if len(keys) == 1:
+        return {} if is_blank(given[keys[0]]) else read_choices(given[keys[0]])
+    letters = "".join(keys).upper() if all(key.upper() in ANY_LETTER for key in keys) else LETTERS
+    pairs = zip(letters, (str(given[key]).strip() for key in keys), strict=False)
+    return {letter: text for letter, text in pairs if text not in ("", "nan")}
 
-    attached = [file for message in messages for file in message.attachments]
-    has_marks = bool(files) or not attached or any(file.path == PLACEHOLDER for file in attached)
-    placed = [replace(one, parts=tuple(parts(one)) or ("",)) if has_marks else one for one in messages]
-    left = [file for queue in {id(queue): queue for queue in waiting.values()}.values() for file in queue]
-    first = next(place for place, message in enumerate(placed) if message.role == "user")
-    placed[first] = replace(placed[first], parts=(*left, *placed[first].parts))
-    return placed
+
+def _group(given: dict[str, Any], column: str) -> str | None:
+    """`metadata.topic` reaches into a column of objects."""
+    if not column:
+        return None
+    outer, _, inner = column.partition(".")
+    values = [given[key] for key in keys_called(column, given)]
+    if not values and isinstance(holder := parsed_list(given.get(outer)), Mapping) and inner in holder:
+        values = [holder[inner]]
+    texts = [one if isinstance(one, str) else json.dumps(one, ensure_ascii=False, default=str) for one in values]
+    return ", ".join(texts) if texts else None
+
+
+def _is_missing(value: object) -> bool:
+    """A table has None or NaN where an entry lacks a key."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _as_python(value: Any) -> Any:
+    """A data frame holds a list as an array."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    """A list under `video` is its frames if they are pictures, as Qwen has it."""
+    if not isinstance(value, list | tuple):
+        return [] if isinstance(value, str) and not value else [value]
+    are_frames = name == "video" and value and all(re.search(r"(?i)\.(jpe?g|png)$", str(one)) for one in value)
+    return [value] if are_frames else list(value)
 
 
 def _as_json(value: dict[str, Any]) -> dict[str, Any]:
@@ -298,6 +318,8 @@ def _as_json(value: dict[str, Any]) -> dict[str, Any]:
     def convert(one: Any) -> Any:
         if isinstance(one, Image.Image):
             return f"a picture of {one.width}x{one.height}"
+        if isinstance(one, bytes):
+            return f"{len(one):,} bytes"
         return one.tolist() if hasattr(one, "tolist") else str(one)
 
     return dict(json.loads(json.dumps(value, default=convert))) if value else {}

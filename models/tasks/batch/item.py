@@ -8,7 +8,9 @@ from typing import Any
 from ...conversation import Attachment, Message, Request, Schema
 from ...utils.pages import format_pages
 from ..sources import encodable
-from .grading import is_correct
+from .boxes import ItemBoxes, grade_boxes
+from .choices import Choices, choices_in
+from .grading import Verdict, grade
 
 Row = dict[str, Any]  # as a line of JSON Lines holds it
 
@@ -26,6 +28,12 @@ class Item:
     origin: str = ""  # a digest of the path of its list
     folder: str = ""  # from which its paths start
     title: str = ""  # its file's name within the folder that was named
+    request_fields: dict[str, Any] = field(default_factory=dict)  # those that only OpenAI's body can set
+    choices: Choices = field(default_factory=dict)  # its options, where columns gave them
+    readings: dict[str, str] = field(default_factory=dict)  # the letter that its answer names, by each way to read it
+    answer_kind: str = ""  # the answers of one kind are all read in the same way
+    boxes: ItemBoxes | None = None
+    group: str | None = None  # its value in the column of --group-by
 
     @property
     def file(self) -> str:
@@ -71,10 +79,19 @@ class Item:
         return {} if "schema" in self.options else template.schema
 
     def grade(self, row: Row) -> Row:
-        """Returns the row's `correct`, where it has an answer and one is expected."""
-        if "expected" not in self.labels or not is_answer(row):
+        """Returns the row's `correct` and its `choice`, where it has an answer and one is expected."""
+        if not (verdict := self.verdict(row)):
             return {}
-        return {"correct": is_correct(str(row["text"]), self.labels["expected"])}
+        return {"correct": verdict.is_correct} | ({"choice": verdict.choice or ""} if self.choices else {})
+
+    def verdict(self, row: Row) -> Verdict | None:
+        if "expected" not in self.labels or not is_answer(row):
+            return None
+        expected = self.labels["expected"]
+        placed = self.boxes.expected if self.boxes else ()
+        if not self.choices and (overlaps := grade_boxes(row, expected, placed, self.prompt)) is not None:
+            return Verdict(overlaps)
+        return grade(str(row["text"]), expected, self.choices or choices_in(self.prompt))
 
 
 def is_answer(row: Row) -> bool:

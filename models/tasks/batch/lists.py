@@ -1,11 +1,11 @@
-"""Reads a batch's list, an entry at a time: JSON Lines, a JSON array, or CSV as a spreadsheet saves it."""
+"""Reads a batch's list, an entry at a time: JSON Lines, a JSON array, Parquet, or CSV as a spreadsheet saves it."""
 
 import ast
 import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -17,12 +17,14 @@ from ...errors import UserError, gist
 from ...notes import Note
 from ...utils.encodings import ENCODINGS, UNICODE
 from ..sources import encodable
-from .forms import QUESTION_KEYS, canonical
+from .columns import QUESTION_KEYS
+from .keys import canonical
 
-ENDINGS = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv"})
+ENDINGS = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"})
 LONGEST_CELL = 2**31 - 1
 SAMPLE_BYTES = 2**20
 TITLE_LINES = 20  # within which a table's header is looked for
+PARQUET_ROWS = 32  # that become Python's values at once. Each may hold pictures
 STRUCTURED = {  # the columns whose cells are JSON
     *("files", "images", "videos", "messages", "conversations", "history", "body"),
     *("crop", "schema", "logprobs", "top_logprobs"),
@@ -31,7 +33,9 @@ Entry = dict[str, Any] | UserError  # an item's keys, or why they cannot be read
 
 
 class ListFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, named: Iterable[str] = ()) -> None:
+        """A table's header is known by a usual column, or by one that is `named`."""
+        self._known = {*QUESTION_KEYS, "text", *(canonical(one) for name in named for one in (name, *name.split(",")))}
         self.path = path
         self.name = encodable(path.name)
         self.notes: list[Note] = []
@@ -39,6 +43,9 @@ class ListFile:
     def entries(self) -> Generator[tuple[int, Entry], None, None]:
         """Gives each entry with the number of its line, or of its place in an array."""
         try:
+            if self.path.suffix.lower() == ".parquet":
+                yield from enumerate(self._parquet(), start=1)
+                return
             with self._open() as file:
                 if self.path.suffix.lower() in (".csv", ".tsv"):
                     yield from self._table(file)
@@ -50,6 +57,25 @@ class ListFile:
             raise UserError("'{name}' cannot be read: {cause}.", name=self.path, cause=error.strerror) from None
         except UnicodeError:
             raise UserError("'{name}' is not in UTF-8. Save it as UTF-8.", name=self.path) from None
+
+    def _parquet(self) -> Iterator[Entry]:
+        import pyarrow.parquet  # late, since most batches do without it
+
+        with self.path.open("rb") as file:
+            try:
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=SAMPLE_BYTES, pre_buffer=False)
+                classes = _class_names(table.schema_arrow.metadata or {})
+                for group in range(table.num_row_groups):
+                    for rows in table.iter_batches(PARQUET_ROWS, row_groups=[group], use_threads=False):
+                        for row in rows.to_pylist(maps_as_pydicts="lossy"):
+                            yield row | {key: names.get(row.get(key)) for key, names in classes.items()}
+            except (pyarrow.ArrowException, OSError) as error:
+                raise UserError(
+                    "'{name}' is not a whole Parquet file ({cause}). Download it again, with Git LFS if it is from a "
+                    "repository.",
+                    name=self.name,
+                    cause=gist(error),
+                ) from None
 
     def _open(self) -> TextIO:
         with self.path.open("rb") as file:
@@ -127,12 +153,27 @@ class ListFile:
 
     def _header(self, file: TextIO) -> tuple[int, str, list[str]]:
         """Finds the header's line, its delimiter, which depends on the spreadsheet's country, and its names."""
+        lines = 0
         for number, line in enumerate(itertools.islice(file, TITLE_LINES), start=1):
+            lines += bool(line.strip())
             delimiter = max(",;\t|", key=line.count)
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            if not QUESTION_KEYS.isdisjoint(map(canonical, names)):
+            if not self._known.isdisjoint(map(canonical, names)):
                 return number, delimiter, names
-        raise UserError("'{name}' has no column called file, files, prompt or messages.", name=self.name)
+        if not lines:
+            return 0, ",", []
+        raise UserError(
+            "'{name}' has no column called file, files, prompt or messages. Name its columns, as with "
+            "{@column:prompt=COLUMN}.",
+            name=self.name,
+        )
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[Any, str]]:
+    """Hugging Face stores a class as a number, and the classes' names in the file's metadata."""
+    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    labels = {key: one for key, one in features.items() if isinstance(one, dict) and one.get("_type") == "ClassLabel"}
+    return {key: dict(enumerate(one["names"])) for key, one in labels.items()}
 
 
 def _value(name: str, cell: str) -> Any:

@@ -25,7 +25,7 @@ from .store import Store, StoredRow
 
 ENDINGS = (".jsonl", ".csv")
 FIELDS_OF_A_FAILURE = ("file", "files", "id", "page", "prompt", "input", "expected", "fingerprint", "error")
-BESIDE_TEXT = ("expected", "correct", "partial", "pages_read")
+BESIDE_TEXT = ("expected", "choice", "correct", "partial", "pages_read")
 
 
 class Output(contextlib.ExitStack):
@@ -138,6 +138,14 @@ class Output(contextlib.ExitStack):
             if name not in self._columns:
                 self._columns.insert(self._columns.index(_column_after(name)), name)
         return StoredRow(self.store.put_row(row, cells, earlier.number if earlier else None), row, cells)
+
+    def regrade(self, stored: StoredRow, grade: Row) -> StoredRow:
+        """Gives the row with this grade. The one that it had may be a user's edit, so the file is copied first."""
+        shown = _cells(stored.row) | stored.cells
+        changed = [name for name, cell in _cells(grade).items() if shown.get(name, cell).lower() != cell.lower()]
+        self._loses_work |= bool(changed)
+        cells = {name: cell for name, cell in stored.cells.items() if name not in changed}
+        return StoredRow(stored.number, stored.row | grade, cells)
 
     def drop(self, stored: StoredRow) -> None:
         """The row leaves the file when that is next written."""

@@ -6,12 +6,14 @@ from typing import Any
 
 from ...conversation import Attachment, Message, Request, question
 from ...errors import UserError
+from ...grounding.conventions import Convention
 from ...media.footage.time_range import TimeRange
 from ...media.loader import MediaLoader
 from ...protocol.reader import at_rate
 from ...selection import Selection
 from ...serving.prepare import by_opening, prepare
 from ..options import pop_form, pop_selection
+from .boxes import with_boxes
 from .item import Item
 
 TRANSCRIBE = (
@@ -36,7 +38,7 @@ def for_pages(template: Request) -> Request:
     return replace(template, messages=(asked,), generation=generation)
 
 
-def request_for(item: Item, template: Request, loader: MediaLoader) -> Request:
+def request_for(item: Item, template: Request, loader: MediaLoader, convention: Convention | None) -> Request:
     """The template's first message holds the prompt, and one attachment that has what the flags choose of every file.
 
     A flag is for whichever files it suits. An item's own options are those of a question.
@@ -62,7 +64,9 @@ def request_for(item: Item, template: Request, loader: MediaLoader) -> Request:
 
     messages = item.messages or (Message("user", (*item.files, item.prompt or first.text)),)
     messages = tuple(message.convert(with_defaults) for message in messages)
-    request = replace(template, messages=messages, generation=generation, **form)
+    if item.boxes and item.boxes.asked:
+        messages = with_boxes(messages, item.boxes.asked, convention, generation.max_pixels)
+    request = replace(template, messages=messages, generation=generation, **form, **item.request_fields)
     if len(item.files) == 1 and times and times.is_elapsed:  # an end that the item leaves open stays as it was
         own = request.attachments[0].selection
         times = TimeRange(

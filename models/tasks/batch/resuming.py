@@ -81,14 +81,17 @@ class Resumption:
         return notes
 
     def _complete(self, item: Item, stored: StoredRow) -> None:
-        """A row that was written without its item's labels, its grade or its answer's columns gains them."""
-        gained = item.labels | item.grade(stored.row)
-        row = stored.row | {name: value for name, value in gained.items() if stored.row.get(name, "") == ""}
+        """A row is graded again. One that was written without its item's labels or its answer's columns gains them."""
+        grade = item.grade(stored.row)
+        if grade and item.choices:
+            grade["expected"] = item.labels["expected"]
+        graded = self._output.regrade(stored, grade)
+        row = graded.row | {name: value for name, value in item.labels.items() if stored.row.get(name, "") == ""}
         if lacked_pages(row):
             row = as_partial(row)
         schema = item.schema(self._template)
-        if row != stored.row or schema is not None:
-            self._output.put(row, schema, stored)
+        if row != stored.row or graded.cells != stored.cells or schema is not None:
+            self._output.put(row, schema, graded)
 
     def follow_model(self, name: str, fingerprint: str) -> list[Note]:
         """Unlinks the rows of any other model than the one that is loaded, and returns the notes."""

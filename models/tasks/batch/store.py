@@ -97,6 +97,10 @@ class Store:
         values = (item.key, plain, id_key(item.head), file, system, pickle.dumps(item))
         self._run("INSERT INTO items (key, plain_key, id_key, file, system, item) VALUES (?, ?, ?, ?, ?, ?)", *values)
 
+    def replace_item(self, place: int, item: Item) -> None:
+        """The item's keys stay as they were."""
+        self._run("UPDATE items SET item = ? WHERE place = ?", pickle.dumps(item), place)
+
     def item(self, place: int) -> Item:
         item: Item = pickle.loads(self._value("SELECT item FROM items WHERE place = ?", place))
         return item

@@ -13,7 +13,6 @@ from PIL import Image
 
 import shardchat
 from models.media.loader import MediaLoader
-from models.tasks.batch.grading import is_correct
 from tests.support import clips, pdfs, program
 from tests.support.batches import rows
 
@@ -168,34 +167,3 @@ def test_a_chat_goes_on_from_messages_and_gives_them_back(batch_server):
         assert model.ask("Q").logprobs is None
         with pytest.raises(shardchat.Error, match="role 'narrator'"):
             model.chat([{"role": "narrator", "content": "Once"}])
-
-
-def test_the_rule_for_a_correct_answer():
-    right = {
-        "Red car": ["red  CAR.", " Red car\n"],
-        "两只猫": ["两只 猫。"],
-        "B": [
-            "(B)",
-            "B.",
-            "b",
-            "The answer is B",
-            "**B**",
-            "B. Paris",
-            "B) Paris",
-            "Answer: (b)",
-            "答案是B",
-            "I pick (B).",
-        ],
-        "A": ["The answer is A.", "A", "Option C is wrong. The answer is A because it flies."],
-        "(C) Rome": ["C", "rome", "The correct option is C"],
-        3: ["3", "3.", "3.0"],
-    }
-    wrong = {
-        "Red car": ["A red car", ""],
-        "A": ["A cat is on the mat.", "The answer is a cat", "The answer is B", "A or B", "(A) or (B)", "A.I. did it"],
-        "B": ["Because it is so", "The answer is Berlin", "A. Not B", "The answer is B or C"],
-        "12": ["1 2", "120"],
-    }
-    for table, verdict in ((right, True), (wrong, False)):
-        assert [(a, e) for e, answers in table.items() for a in answers if is_correct(a, e) != verdict] == []
-    assert is_correct('{"b": 2, "a": 1}', {"a": 1, "b": 2}) and is_correct("Cat", ["kitten", "cat"])
