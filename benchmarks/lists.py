@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow.parquet
+
 import shardchat
 from benchmarks.length import host_memory
 from benchmarks.result import Result
@@ -48,10 +50,16 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
         items = ({"id": n, "prompt": f"What is {n} and one?", "expected": str(n + 1)} for n in range(count))
         (folder / f"{count}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
     (_, short), (_, long) = (_batch(folder / f"{count}.jsonl", "out.jsonl") for count in (10_000, 100_000))
+    for count in (10_000, 100_000):
+        table = {"question": [f"What is {n} and one?" for n in range(count)], "answer": [n % 2 for n in range(count)]}
+        table |= {"options": [["odd", "even"]] * count, "hint": [f"{n:0200}" for n in range(count)]}
+        pyarrow.parquet.write_table(pyarrow.table(table), folder / f"{count}.parquet")
+    few, many = (_memory_to_read(folder / f"{count}.parquet") for count in (10_000, 100_000))
     thin, thick = (_batch(pdfs.pdf(folder / f"{count}.pdf", count), "out.md", "--each-page") for count in (30, 300))
     return [
         _shared_videos(options, folder),
         Result("Peak host memory, 100,000 items against 10,000 (MiB)", short, long, most=1.3),
+        Result("Peak host memory to read Parquet, 100,000 rows against 10,000 (MiB)", few, many, most=1.3),
         _pages_found(folder),
         Result("--each-page, 300 pages against 30 (s)", thin[0], thick[0], most=11),
         Result("--each-page, peak host memory, 300 pages against 30 (MiB)", thin[1], thick[1], most=1.15),
@@ -83,6 +91,20 @@ def _pages_found(folder: Path) -> Result:
         shown = [[one.page for one in model.ask(question, report).media] for question in FACTS.values()]
     found = sum(place + 1 in pages for place, pages in zip(places, shown, strict=True))
     return Result(f"Questions whose page of 200 is among the {len(shown[0])} shown", len(FACTS), found, least=0.95)
+
+
+def _memory_to_read(source: Path) -> float:
+    """A batch has read its whole list when it shows its first item."""
+    with StandIn(key="none") as server:
+        words = [str(source), "--output", f"{source}.jsonl", "--backend", server.url, "--backend-key", "none"]
+        with subprocess.Popen(
+            [sys.executable, APP, "batch", *words, "--no-history"], stderr=subprocess.PIPE, text=True
+        ) as batch:
+            assert batch.stderr
+            assert "first item" in batch.stderr.readline()
+            status = Path(f"/proc/{batch.pid}/status").read_text()
+            batch.kill()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def _batch(source: Path, output: str, *flags: str) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from tests.support import pdfs, program
+from tests.support import clips, pdfs, program
 from tests.support.adapters import train
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -52,3 +52,17 @@ def test_a_folder_of_pdfs_becomes_markdown(tmp_path):
     pdfs.pdf(tmp_path / "papers/1998/lease.pdf", 3)
     run(block("turn a folder", "sh"))
     assert re.findall(r"<!-- page (\d) -->", (tmp_path / "text/1998/lease.md").read_text()) == ["1", "2", "3"]
+
+
+def test_video_mme_is_run_from_its_table_and_its_videos(tmp_path):
+    for folder in ("videomme", "videos/data"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name in ("fFjv93ACGo8", "N1cdUjctpG8"):
+        clips.clip(tmp_path / f"videos/data/{name}.mp4", 2)
+    table = {"video_id": ["001", "002"], "duration": ["short", "long"], "videoID": ["fFjv93ACGo8", "N1cdUjctpG8"]}
+    table |= {"question": "What is shown?", "options": [["A. Apples.", "B. Candles."]] * 2, "answer": "B"}
+    pd.DataFrame(table).to_parquet("videomme/test-00000-of-00001.parquet")
+    said = run(block("run Video-MME", "sh").replace("\\\n", ""))
+    assert re.search(r"duration long: \S+ \(\d of 1\), 95% interval .* duration short: ", said)
+    rows = pd.read_csv("video-mme.csv")
+    assert rows.prompt.str.contains("B. Candles.").all() and rows.media.str.contains('"video"').all()
