@@ -119,7 +119,7 @@ def test_a_space_serves_the_small_model_locked_and_stores_nothing(person, tmp_pa
         me.button("Describe this video.").click()
         expect(me.page.locator(".strip button")).to_have_count(2)
         assert re.search("earth|globe|planet|world", me.answer(1).lower())
-        expect(me.page.locator("#titles .title")).to_have_count(0)
+        expect(me.page.locator("#titles .title")).to_have_count(1)  # the open one, and not the one before
         me.page.get_by_role("tab", name="What if").click()
         expect(me.page.locator("#what-if")).to_contain_text("It fits")
         with pytest.raises(openai.APIStatusError, match="--max-attachments, 4"):
