@@ -58,6 +58,9 @@ programs:
 	@{ command -v ffmpeg && command -v espeak-ng; } >/dev/null \
 		|| { test "$$(id -u)" = 0 && apt-get update -q && apt-get install -qy --no-install-recommends ffmpeg espeak-ng; } \
 		|| echo "Some tests need ffmpeg and espeak-ng. Install them to run those." >&2
+	@command -v mediamtx >/dev/null || test -x $(BIN)/mediamtx \
+		|| { micromamba create -qy -p .venv/mediamtx -c conda-forge mediamtx && ln -s ../mediamtx/bin/mediamtx $(BIN); } \
+		|| echo "The slow tests of watch need mediamtx, which conda-forge has. Install it to run those." >&2
 
 # The checkers of the page's scripts. They need Node.js 20.19 or later, which apt gives where there is none.
 node_modules/installed: package.json

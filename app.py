@@ -1,4 +1,4 @@
-"""ShardChat: flags -> Settings -> serve | ask | scan | search | batch | plan | doctor."""
+"""ShardChat: flags -> Settings -> serve | ask | scan | search | watch | batch | plan | doctor."""
 
 import importlib
 import os
@@ -14,7 +14,7 @@ if sys.version_info < (3, 11):  # noqa: UP036 - the imports below would end in a
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from cli import flags
-from models.errors import UserError, printable
+from models.errors import UserError, printable, without_secrets
 from models.process import QUIET_LIBRARIES, lasting_imports
 from models.settings import Serving, Settings
 from models.utils import scratch
@@ -25,6 +25,8 @@ MODULES = {"users": "accounts", "keys": "accounts", "usage": "accounts"}  # any 
 def main(words: list[str] | None = None) -> int:
     os.environ.update(QUIET_LIBRARIES | dict(os.environ))
     try:
+        if words is None:
+            flags.hide_secrets()
         arguments = flags.parse(sys.argv[1:] if words is None else words)
         settings = Settings.parse(flags.given(arguments, Settings))
         verbose = flags.given(arguments, Serving).get("verbose", False)
@@ -35,7 +37,7 @@ def main(words: list[str] | None = None) -> int:
             command = importlib.import_module("cli." + MODULES.get(arguments.command, arguments.command))
         return int(command.run(arguments, settings))
     except UserError as error:
-        print(f"shardchat: {printable(str(error))}", file=sys.stderr)
+        print(f"shardchat: {printable(without_secrets(str(error)))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -22,6 +22,8 @@ NAMES = (
     "frames",
     "scan",
     "recorder",
+    "month",
+    "watch",
     "find",
     "search",
     "lists",

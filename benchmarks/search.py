@@ -16,7 +16,7 @@ import numpy as np
 import shardchat
 from benchmarks.find import BELT, BOTTLES, CARS, IN_VIEW, PEOPLE
 from benchmarks.result import CannotRunError, Result
-from models.index.ranking import Span, rank
+from models.index.ranking import Ranking, Span, rank
 from models.index.vectors import PLACE, Moments
 from models.serving.manager import Manager
 from models.settings import Settings
@@ -107,4 +107,4 @@ def _time_ranking(count: int, repeats: int) -> float:
         for _ in range(count // IN_A_FILE)
     ]
     query = random.normal(size=WIDTH).astype(np.float32)
-    return statistics.median(timeit.repeat(lambda: rank(spans, query, 20), number=1, repeat=repeats))
+    return statistics.median(timeit.repeat(lambda: rank(Ranking(spans), query, 20), number=1, repeat=repeats))

@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import re
 import shlex
+import sys
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +31,7 @@ COMMANDS = {
     "ask": "Stream one answer.",
     "scan": "Watch a video of any length: describe it, or find a thing in it.",
     "search": "Rank the moments of any amount of footage by words or by a picture.",
+    "watch": "Follow live cameras or a recorder's folder, and tell when a thing is in view.",
     "batch": "Ask about each file in some folders, or run a dataset.",
     "plan": "Show where a model would go, without loading it.",
     "doctor": "Test the cards, the copies between them and the compiled packages.",
@@ -114,7 +117,7 @@ def build_parser() -> Parser:
     sub["ask"].add_argument("--attach", action="append", metavar="FILE", help="A picture, a video or a PDF.")
     for name, target, text in (("--from", "start", "from this time on"), ("--to", "end", "up to this time")):
         for command in (sub["ask"], sub["scan"], sub["search"], sub["batch"]):
-            forms = "90 or 1:30" if command is sub["batch"] else "90, 1:30, or a time of day such as @8:20:30"
+            forms = "90 or 1:30" if command is sub["batch"] else "90, 1:30, @8:20:30, a date, today or yesterday"
             command.add_argument(name, dest=target, type=_time, metavar="TIME", help=f"Use videos {text}: {forms}.")
     for command in (sub["ask"], sub["scan"], sub["search"]):
         command.add_argument("--clock", metavar="TIME", help="The time of day of the first frame, such as 8:20:00.")
@@ -131,6 +134,14 @@ def build_parser() -> Parser:
         )
     _add_scan(sub["scan"])
     _add_search(sub["search"])
+    sub["watch"].add_argument(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="A recorder's folder, or a stream as NAME=rtsp://… or NAME=http://…",
+    )
+    _add_watch(sub["watch"])
+    _add_watch(sub["serve"])
     _add_batch(sub["batch"])
     _add_people(sub["users"], sub["keys"])
     sub["plan"].add_argument(
@@ -151,7 +162,8 @@ def build_parser() -> Parser:
     for name, command in sub.items():
         command.add_argument("--config", metavar="FILE", help="A TOML file of flags. Variables and flags override it.")
         if name != "serve":
-            _add_switch(command, "--json", "Print one JSON object and nothing else.")
+            what = "a JSON object a line" if name == "watch" else "one JSON object and nothing else"
+            _add_switch(command, "--json", f"Print {what}.")
         _add_options(command.add_argument_group("model and generation"), Settings)
         _add_options(command.add_argument_group("server"), Serving)
     return parser
@@ -184,6 +196,19 @@ def _add_footage(command: Parser) -> None:
     command.add_argument("--camera", action="append", metavar="NAME", help="Only this camera. Repeat for more.")
     command.add_argument("--clips", metavar="FOLDER", help="Write an MP4 of each match into this folder.")
     command.add_argument("--pad", metavar="SECONDS", help="So much before and after each clip's match. Default: 2.")
+
+
+def _add_watch(command: Parser) -> None:
+    command.add_argument("--watch", action="append", metavar="SOURCE", help="A source to watch. Repeat for more.")
+    command.add_argument("--find", action="append", metavar="TEXT", help="A thing to watch for. Repeat for more.")
+    command.add_argument(
+        "--notify", action="append", metavar="URL", help="Send each event to this URL of Apprise's. Repeat for more."
+    )
+    command.add_argument(
+        "--cooldown", metavar="SECONDS", help="A thing that is back within so long is the same event. Default: 60."
+    )
+    command.add_argument("--clips", metavar="FOLDER", help="Write an MP4 of each event into this folder.")
+    command.add_argument("--buffer", metavar="SECONDS", help="So much of each stream is kept on the disk. Default: 60.")
 
 
 def _add_batch(command: Parser) -> None:
@@ -237,6 +262,16 @@ def _pages(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def hide_secrets() -> None:
+    """Takes the addresses of streams and notifications out of the command line that the process list shows."""
+    words = [re.sub(r"(?<=://).*", "", word, flags=re.DOTALL) for word in sys.orig_argv]
+    if words != sys.orig_argv and any(re.match(r"watch$|--watch|--notify", word) for word in words):
+        os.environ["SPT_NOENV"] = "1"
+        import setproctitle
+
+        setproctitle.setproctitle(" ".join(words))
+
+
 def parse(arguments: list[str]) -> argparse.Namespace:
     """Flags may also come before the command."""
     parser = build_parser()
@@ -267,7 +302,8 @@ def _fill_in(namespace: argparse.Namespace, parser: argparse.ArgumentParser) -> 
         value: Any = False if action.nargs == 0 else [] if _is_repeatable(action) else None
         try:
             if key in variables:
-                value = _converted(action, shlex.split(variables[key]) if _is_repeatable(action) else variables[key])
+                is_several = _is_repeatable(action) and action.metavar != "TEXT"  # whose spaces part no values
+                value = _converted(action, shlex.split(variables[key]) if is_several else variables[key])
             elif key in configured:
                 value = _converted(action, configured[key])
         except (ValueError, argparse.ArgumentTypeError) as error:

@@ -23,10 +23,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     options = flags.own(arguments, ScanOptions)
     clips = flags.own(arguments, ClipOptions)
     options.check(writes_clips=bool(clips.clips))
-    videos = videos_in([Path(name).expanduser() for name in arguments.videos])
+    cache = flags.cache(arguments)
+    videos = videos_in([Path(name).expanduser() for name in arguments.videos], cache.of(""))
     output = formats.output_file(Path(arguments.output).expanduser(), arguments.overwrite) if arguments.output else None
     clips = clips.prepared()
-    with contextlib.closing(Manager(settings, cache=flags.cache(arguments))) as manager:
+    with contextlib.closing(Manager(settings, cache=cache)) as manager:
         scan = Scan(manager, videos, options, settings.generation)
         manager.apply(settings)
         with progress_bar() as show:

@@ -3,12 +3,11 @@
 import argparse
 import contextlib
 import logging
-import signal
 import socket
 import time
 
 from cli import flags
-from cli.terminal import err, follow_loading, print_notes
+from cli.terminal import err, follow_loading, print_notes, stop_on_sigterm
 from models.checkpoints import disk
 from models.checkpoints.hub import NotFetchedError
 from models.errors import CardMaskError, UserError, gist
@@ -19,14 +18,13 @@ from webapp.http import logs
 from webapp.page import gradio_internals, saved_settings
 from webapp.state import AppState
 
-ECHO_SECONDS = 0.1  # a signal to the whole group comes a second time if a wrapper passes it on
 log = logging.getLogger("shardchat")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     serving = Serving.parse(flags.given(arguments, Serving))
     logs.configure(serving.log_level)
-    _stop_on_sigterm()
+    stop_on_sigterm(server.Terminated)
     with _listen(serving) as listener, contextlib.closing(AppState(settings, serving)) as state:
         wanted = saved_settings.at_start(state, settings, flags.given(arguments, Settings))
         state.models.offer(saved_settings.extra_models(state))
@@ -46,18 +44,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             while thread.is_alive():  # a `join` that a signal interrupts would mark the thread as ended
                 time.sleep(0.5)
     return 0
-
-
-def _stop_on_sigterm() -> None:
-    last = 0.0
-
-    def stop(*_: object) -> None:
-        nonlocal last
-        last, before = time.monotonic(), last
-        if last - before > ECHO_SECONDS:
-            raise server.Terminated
-
-    signal.signal(signal.SIGTERM, stop)
 
 
 def _recover(state: AppState, error: UserError, wanted: Settings, settings: Settings) -> None:

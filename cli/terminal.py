@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ from models.tasks.pace import TaskProgress
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+ECHO_SECONDS = 0.1  # a signal to the whole group comes a second time if a wrapper passes it on
 LINE_SECONDS = 10.0  # between two lines in a log
 
 
@@ -32,6 +34,18 @@ def print_notes(notes: Iterable[Note], verbose: bool, console: Console = err) ->
     for note in notes:
         if verbose or not is_routine(note):
             console.print(printable(f"Note: {note}"), style="dim", soft_wrap=True)
+
+
+def stop_on_sigterm(error: type[BaseException]) -> None:
+    last = 0.0
+
+    def stop(*_: object) -> None:
+        nonlocal last
+        last, before = time.monotonic(), last
+        if last - before > ECHO_SECONDS:
+            raise error
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def follow_loading(manager: Manager, loading: Future[None]) -> None:

@@ -83,6 +83,11 @@ def gist(error: BaseException) -> str:
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
+def without_secrets(text: str) -> str:
+    """Cuts each address in a text down to its scheme, where it may hold a password or a token."""
+    return re.sub(r"(\w+://)(?:\S*[@=]\S*)", r"\1…", text)
+
+
 def printable(text: str) -> str:
     """Removes the control characters by which a model's text or a file's name could command the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

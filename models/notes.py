@@ -21,7 +21,7 @@ Level = Literal["routine", "warning", "missed", "alarm"]
 Terms = Callable[[str, str], str | None]  # a front end's words for an option and its value, or None if it lacks it
 Gettext = Callable[[str], str]
 
-COMMANDS = ("ask", "scan", "search", "doctor")
+COMMANDS = ("ask", "scan", "search", "watch", "doctor")
 PIECE = re.compile(
     r"\[(?P<advice>[^\[\]]*)\]|(?P<ticks>`?)\{(?P<name>@?\w+)(?::(?P<spec>(?:[^{}]|\{\w+\})*))?\}(?P=ticks)"
 )

@@ -188,6 +188,7 @@ class HelperPool:
     """Helpers on the CPU, one for each call at hand. All but `kept` of them end once they have been idle."""
 
     def __init__(self, module: str, class_name: str = "", *, kept: int, idle_seconds: float) -> None:
+        self.env = ON_THE_CPU
         self._module, self._class_name = module, class_name
         self._kept, self._idle_seconds = kept, idle_seconds
         self._idle: dict[Helper, threading.Timer] = {}
@@ -233,7 +234,7 @@ class HelperPool:
                 if helper.process.poll() is None:
                     return helper
                 helper.close()
-            helper = Helper(self._module, ON_THE_CPU, self._class_name)
+            helper = Helper(self._module, self.env, self._class_name)
             self._started.add(helper)
             return helper
 

@@ -51,7 +51,7 @@ Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = typing.get_args(Effort)
 NO_LIMIT = 2**31 - 1  # as `max_new_tokens`: only the context ends the answer
 COSTLY = ("max_new_tokens", "max_frames", "fps", "max_pixels")  # the numbers that --lock-settings holds down
-CACHE = "cache"  # in the data folder
+CACHE, WATCH = "cache", "watch"  # in the data folder
 COMMAND_LINE_ONLY = {"trust_remote_code"}  # no variable may let a checkpoint's code run
 
 
@@ -475,6 +475,9 @@ class Serving(Options):
     )
     operator: tuple[str, ...] = option(
         (), "USER", "This account or user of --auth is an operator. Repeat for more. Default: the first account."
+    )
+    viewer: tuple[str, ...] = option(
+        (), "USER", "This user may see every camera that the server watches, as operators may. Repeat for more."
     )
     lock_settings: bool = option(False, "", "Nobody may change the model, or exceed the configured generation limits.")
     no_history: bool = option(False, "", "Store no conversations or settings on the server.")

@@ -19,6 +19,7 @@ from ._model import Model, connect, load, plan, suggest
 from ._types import (
     Box,
     Cue,
+    Event,
     Findings,
     Gap,
     Logprob,
@@ -47,6 +48,7 @@ __all__ = [
     "Chat",
     "Cue",
     "Error",
+    "Event",
     "Findings",
     "Gap",
     "Logprob",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import wait
@@ -22,7 +23,19 @@ from ._options import (
     video_paths,
     with_values,
 )
-from ._types import AskOptions, Findings, GenerationOptions, Options, Plan, Reply, Row, Suggestion, Timeline, release
+from ._types import (
+    AskOptions,
+    Event,
+    Findings,
+    GenerationOptions,
+    Options,
+    Plan,
+    Reply,
+    Row,
+    Suggestion,
+    Timeline,
+    release,
+)
 from .models.conversation import Request, question
 from .models.environment import read_variables
 from .models.errors import UserError, printable
@@ -36,6 +49,7 @@ from .models.tasks.options import pop_form, pop_selection
 from .models.tasks.scan.timeline import ScanOptions
 from .models.tasks.search.results import SearchOptions
 from .models.tasks.sources import Sources
+from .models.tasks.watch.options import WatchOptions
 from .models.utils import scratch
 
 
@@ -155,7 +169,9 @@ class Model:
         self._manager = Manager(settings, backend, serving.open_cache())
         self._is_verbose = serving.verbose
         self._notes_shown: set[str] = set()
-        self._finalizer = weakref.finalize(self, self._manager.close)
+        self._watches = contextlib.ExitStack()  # which end before the manager does
+        self._watches.callback(self._manager.close)
+        self._finalizer = weakref.finalize(self, self._watches.close)
         try:
             self._load(settings)
         except BaseException:
@@ -241,7 +257,7 @@ class Model:
         asked = ScanOptions.parse(own)
         clip_options = ClipOptions.parse(with_values({"clips": clips, "pad": pad}))
         asked.check(writes_clips=bool(clip_options.clips))
-        files = videos_in(video_paths(videos))
+        files = videos_in(video_paths(videos), manager.cache.of(""))
         file = None if output is None else output_file(as_path(output), overwrite)
         scan = Scan(manager, files, asked, manager.settings.generation.replace(**generation))
         with status_line() as show:
@@ -288,7 +304,7 @@ class Model:
         asked = SearchOptions.parse(own)
         clip_options = ClipOptions.parse(with_values({"clips": clips, "pad": pad}))
         asked.check(has_example=like is not None)
-        files = videos_in(video_paths(videos))
+        files = videos_in(video_paths(videos), manager.cache.of("").lasting())
         file = None if output is None else output_file(as_path(output), overwrite)
         sources = Sources()  # which keeps a Pillow image's file for as long as the search
         example = None if like is None else attach(like, sources)
@@ -299,6 +315,50 @@ class Model:
             save(search.findings, file)
         self._show_notes(search.findings.notes)
         return release(Findings, search.findings.to_json())
+
+    def watch(
+        self,
+        *sources: StrPath | list[StrPath],
+        find: str | Sequence[str],
+        notify: str | Sequence[str] | None = None,
+        cooldown: float | None = None,
+        clips: StrPath | None = None,
+        buffer: float | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Generator[Event, None, None]:
+        """Follow cameras from now on, and give each event as it is confirmed. Leaving the loop stops the watch.
+
+        Args:
+            sources: A recorder's folders, or streams as "NAME=rtsp://..." or "NAME=http://...".
+            find: The thing to watch for, or several.
+            notify: Also send each event to this URL of Apprise's, or to these.
+            cooldown: A thing that is back within so many seconds is the same event; 60 by default.
+            clips: Write an MP4 of each match into this folder.
+            buffer: The seconds of each stream that are kept on the disk; 60 by default.
+            options: For this watch alone, such as `max_pixels=300_000`.
+        """
+        from .models.tasks.watch.watcher import Watch  # late, since it imports numpy
+
+        manager = self._running()
+        named = [os.fspath(one) for some in sources for one in (some if isinstance(some, list | tuple) else [some])]
+        own = {"watch": named, "find": find, "notify": notify, "cooldown": cooldown, "clips": clips, "buffer": buffer}
+        generation = manager.settings.generation.replace(**given(options, GenerationOptions.__annotations__))
+        watch = Watch(manager, WatchOptions.parse(with_values(own)), generation, self._warn)
+        watch.start()
+        self._watches.callback(watch.close)
+
+        def released() -> Generator[Event, None, None]:
+            with contextlib.closing(watch):
+                for event in watch.events():
+                    yield release(Event, event.to_json())
+
+        events = released()
+        weakref.finalize(events, watch.close)  # a loop may never begin
+        return events
+
+    @staticmethod
+    def _warn(note: str) -> None:
+        warnings.warn(note, RuntimeWarning, stacklevel=1)
 
     def chat(self, messages: Iterable[Mapping[str, Any]] = (), **options: Unpack[GenerationOptions]) -> Chat:
         """Begin a conversation, or go on from `messages` in OpenAI's form. The options hold for all of it."""

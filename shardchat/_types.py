@@ -22,6 +22,7 @@ from .models.settings import Generation, Serving, Settings, StrPath
 from .models.tasks.options import AnswerOptions, SelectionOptions
 from .models.tasks.scan import timeline
 from .models.tasks.search import results as search
+from .models.tasks.watch import options as watch
 
 _RECORDS: dict[type, type[Record]] = {}  # for each model, the dict that stands for it
 _PLAIN = {Note: str, Path: StrPath, Crop: Sequence[int]}
@@ -114,6 +115,7 @@ Gap = _record("Gap", timeline.Gap)
 Timeline = _record("Timeline", timeline.Timeline)
 Result = _record("Result", search.SearchResult)
 Findings = _record("Findings", search.Findings)
+Event = _record("Event", watch.Event)
 
 
 class Row(Reply):

@@ -51,6 +51,7 @@ class AppState:
         self.applying = threading.Lock()  # so that a change of settings starts from what the one before it left
         self.latest_applies: dict[str, asyncio.Future[ApplyOutcome]] = {}  # by the panel's tab
         self.start_notes: list[Text] = []  # for operators: which saved settings are not in force, and why
+        self.watched_folders: list[Path] = []
         self.media = MediaDirs(serving.media_dir)
         try:
             self._scratch = Scratch() if serving.no_history else None

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,17 @@ from ..checkpoints.disk import GENERATING
 from ..checkpoints.fingerprint import files_fingerprint
 from ..conversation import Progress
 from ..errors import UserError
+from ..hardware import gpus
 from ..notes import Text
 from ..process import OnReport, SmallModel, report_to_parent
 from ..settings import Settings
+from ..utils.units import GIB
 
 if TYPE_CHECKING:  # so that importing the package does not import numpy
     from .vectors import Array
 
 Items = Sequence[str] | Sequence[Image.Image]
+ROOM_ON_A_CARD = 3 * GIB  # for the default model in float32, a batch of pictures and a CUDA context
 log = logging.getLogger(__name__)
 
 
@@ -33,8 +36,23 @@ class Embedded:
 
 
 class Embedder(SmallModel):
+    """It runs on the CPU, and has a twin for a card that has room beside the large model."""
+
     def __init__(self) -> None:
         super().__init__("models.index.embedder", Text("The index model"))
+        self.roomy_cards: Callable[[], list[int]] = list  # the roomiest first
+        self._twins: dict[int, OnACard] = {}
+
+    def on_a_card(self) -> "Embedder":
+        for gpu in self.roomy_cards()[:1]:
+            if not self._twins.setdefault(gpu, OnACard(gpu, self)).has_failed:
+                return self._twins[gpu]
+        return self
+
+    def close(self) -> None:
+        super().close()
+        for twin in list(self._twins.values()):
+            twin.close()
 
     def keep_loaded(self) -> None:
         """Starts the idle time anew, if the model is loaded."""
@@ -58,6 +76,29 @@ class Embedder(SmallModel):
         return embedded
 
 
+class OnACard(Embedder):
+    """Whatever goes wrong on the card, as when another program has filled it, the CPU takes over."""
+
+    def __init__(self, gpu: int, on_the_cpu: Embedder) -> None:
+        super().__init__()
+        self.env = self.env | gpus.environment([gpu])
+        self.has_failed = False
+        self._on_the_cpu = on_the_cpu
+
+    def embed(
+        self, items: Items, settings: Settings, user: str, cancelled: threading.Event, report: OnReport
+    ) -> Embedded:
+        try:
+            if not self.has_failed:
+                return super().embed(items, settings, user, cancelled, report)
+        except UserError as error:
+            log.warning("The index model goes on on the CPU. %s", error)
+            self.has_failed = True
+            self._idle_seconds = 0
+            self.keep_loaded()  # which now ends its helper, and so frees the card
+        return self._on_the_cpu.embed(items, settings, user, cancelled, report)
+
+
 def embed(name: str, model_dir: str | None, kernels: bool, items: Items) -> Embedded:
     """Runs in the helper. `kernels` says whether the model may take the CPU's fast path."""
     model, processor, fingerprint = _load(name, model_dir, kernels)
@@ -71,10 +112,11 @@ def embed(name: str, model_dir: str | None, kernels: bool, items: Items) -> Embe
             ids = processor.tokenizer(
                 texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
             )
-            output = model.get_text_features(input_ids=ids["input_ids"])
+            output = model.get_text_features(input_ids=ids["input_ids"].to(model.device))
         else:
-            output = model.get_image_features(**processor.image_processor(list(items), return_tensors="pt"))
-        vectors = torch.nn.functional.normalize(output.pooler_output, dim=-1).numpy()
+            pixels = processor.image_processor(list(items), return_tensors="pt")
+            output = model.get_image_features(**pixels.to(model.device))
+        vectors = torch.nn.functional.normalize(output.pooler_output, dim=-1).cpu().numpy()
         return Embedded(vectors, fingerprint, float(model.logit_scale.exp()))
 
 
@@ -82,6 +124,7 @@ def embed(name: str, model_dir: str | None, kernels: bool, items: Items) -> Embe
 def _load(name: str, model_dir: str | None, kernels: bool) -> tuple[Any, Any, str]:
     """Returns the model, its processor and its fingerprint."""
     report_to_parent(Progress("index_model"))  # before the imports, which take seconds
+    import torch
     import transformers
 
     from ..cpu.install import speed_up
@@ -96,7 +139,9 @@ def _load(name: str, model_dir: str | None, kernels: bool) -> tuple[Any, Any, st
     if info["missing_keys"]:
         raise UserError("{model} lacks some of its weights. Download it again.", model=name)
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    if kernels and hasattr(model, "vision_model"):
+    if torch.cuda.is_available():
+        model.to("cuda")
+    elif kernels and hasattr(model, "vision_model"):
         for note in speed_up([model.vision_model], model.dtype):
             log.warning("%s: %s", name, note)
     return model.eval(), processor, files_fingerprint(checkpoint)

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import itertools
+import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -19,10 +19,10 @@ from ..media.frames import pictures
 from ..media.loader import MediaLoader, Report
 from ..media.selection import span, span_seconds
 from ..media.source import Media, View, shrink
-from ..media.versions import OpenedFile, Version
+from ..media.versions import OpenedFile, Status
 from ..media.windows import Divider
 from ..utils.cache import UserCache
-from .catalogue import Catalogue, Key
+from .catalogue import Catalogue, Key, may_exist
 from .embedder import Embedded, Embedder
 from .vectors import PLACE, Array, Moments
 
@@ -45,6 +45,7 @@ class Index:
     report: Report
     fingerprint: str = ""  # of the model, once it has answered
     scale: float = 1.0
+    is_bulk: bool = False  # whether its pictures are many, and so are worth a card
 
     def embed(self, items: Sequence[str] | Sequence[Image.Image]) -> Array:
         try:
@@ -54,7 +55,8 @@ class Index:
             raise IndexModelError(error.text, error.code) from None
 
     def _checked(self, items: Sequence[str] | Sequence[Image.Image]) -> Embedded:
-        found = self.embedder.embed(items, self.loader.settings, self.cache.user, self.cancelled, self.report)
+        embedder = self.embedder.on_a_card() if self.is_bulk else self.embedder
+        found = embedder.embed(items, self.loader.settings, self.cache.user, self.cancelled, self.report)
         if self.fingerprint not in ("", found.fingerprint):
             raise UserError("The index model was changed meanwhile. Start again.", "unavailable")
         self.fingerprint, self.scale = found.fingerprint, found.scale
@@ -84,25 +86,56 @@ class Index:
         """Gives the stored moments of a whole video, which need not be opened for this."""
         return Moments.from_bytes(self.cache.get_bytes(*self._key(pixels_key)))
 
-    def record(self, videos: Iterable[tuple[Path, Version, str]]) -> None:
-        """Notes where whole videos are now, each with the key of its pixels."""
-        self._catalogue.add((path, version, self._key(pixels_key)) for path, version, pixels_key in videos)
+    def record(self, videos: Iterable[Media]) -> None:
+        """Notes where whole videos are now."""
+        catalogue = Catalogue.of(self.cache)
+        for media in videos:
+            self._record_entry(catalogue, media, self._key(media.pixels_key))
+        catalogue.save()
 
-    def drop_gone(self, also: Iterable[str]) -> None:
-        """Deletes all entries of the files that were deleted or overwritten, and those of some whole videos."""
-        for key in [*self._catalogue.remove_gone(), *map(self._key, also)]:
+    def drop_gone(self, known: Mapping[str, Status | None], searched: Sequence[Media] = ()) -> None:
+        """Deletes the entries of files that were deleted or overwritten. `known` has statuses that were just read."""
+        gone = Catalogue.of(self.cache).remove_gone(known, self.cancelled, spares=False)
+        for key in [*gone, *map(self._key, self._gone_from_earlier_list(searched))]:
             self.cache.drop_bytes(*key)
             self._drop_pieces(key)
 
-    @property
-    def _catalogue(self) -> Catalogue:
-        return Catalogue(self.cache, self.cancelled)
+    def _gone_from_earlier_list(self, searched: Sequence[Media]) -> list[str]:
+        """Version 0.1.0 kept only a list of paths. A video leaves it by being searched, or gone."""
+        before: dict[str, list[str]] = self.cache.get("indexed videos") or {}
+        if not before or not searched:
+            return []
+        digests = {os.path.abspath(media.attachment.path): media.digest.split()[0] for media in searched}
+        keys = {media.pixels_key for media in searched}
 
-    def _record_entry(self, media: Media, key: Key) -> None:
+        def may_hold(path: str, key: str) -> bool:
+            return digests[path] == key.split()[0] if path in digests else may_exist(path)
+
+        left = {key: paths for key, paths in before.items() if key not in keys}
+        kept = {key: paths for key, paths in left.items() if any(may_hold(path, key) for path in paths)}
+        if kept != before:
+            self.cache.put(kept, "indexed videos")
+        return [key for key in left if key not in kept]
+
+    @staticmethod
+    def _record_entry(catalogue: Catalogue, media: Media, key: Key) -> None:
         """An upload needs no record, since its entries go with its conversation."""
         file = media.attachment
         if isinstance(file, OpenedFile) and not file.is_fixed:
-            self._catalogue.add([(file.path, file.version, key)])
+            catalogue.add(os.path.abspath(file.path), file.version, [key])
+
+    def _begin_entry(self, media: Media, key: Key) -> None:
+        self._record_entry(catalogue := Catalogue.of(self.cache), media, key)
+        catalogue.save()
+
+    def add_still(self, media: Media, like: Moments) -> Moments:
+        """Indexes a video in which nothing changes by the last moment of the one before it, with no decoding."""
+        middle = len(media.source.times) // 2
+        places = np.array([(middle, media.source.times[middle], 0, media.source.duration)], PLACE)
+        moments = Moments(places, like.codes[-1:], like.scales[-1:])
+        self._begin_entry(media, key := self._key(media.pixels_key))
+        self.cache.put_bytes(moments.to_bytes(), *key)
+        return moments
 
     def of_video(self, media: Media) -> Moments:
         """Gives a video's moments, which cover the selected range, and may cover more."""
@@ -111,7 +144,7 @@ class Index:
         frames, times = span(media), media.source.times
         part = (frames.start, frames.stop) if len(frames) < len(times) else ()
         key = self._key(media.pixels_key, *part)
-        self._record_entry(media, key)
+        self._begin_entry(media, key)
         if found := Moments.from_bytes(self.cache.get_bytes(*key)):
             return found
         start, seconds = times[frames.start], span_seconds(media)
@@ -135,7 +168,7 @@ class Index:
     def of_pages(self, pages: Sequence[Media]) -> Moments:
         """Each page's `frame` is its place among these."""
         key = self._key(*(page.pixels_key for page in pages))
-        self._record_entry(pages[0], key)
+        self._begin_entry(pages[0], key)
         places = np.array([(number, 0, 0, 0) for number in range(len(pages))], PLACE)
         found = Moments.from_bytes(self.cache.get_bytes(*key))
         return found or self._build(key, places, lambda wanted: (self._picture(pages[number]) for number in wanted))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .vectors import Array, Moments
+from .vectors import BLOCK, Array, Moments
 
 NEAR_SHARE = 0.35  # of a peak's height above the median, by which a neighbour may be lower and still belong to it
 CANDIDATES = 64  # the best moments that are sorted at first, for each result that is wanted
@@ -28,11 +28,32 @@ class Peak(NamedTuple):
     similarity: float
 
 
-def rank(spans: Sequence[Span], query: Array, top: int) -> tuple[list[Peak], int]:
+class Ranking:
+    """Some spans, made ready for any number of queries. A month is tens of thousands of short ones."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
+        self.within = [_within(span) for span in spans]
+        self.edges = np.cumsum([0, *(len(moments.places) for moments in self.within)])
+        self._scales = np.concatenate([moments.scales for moments in self.within])
+        self._blocks: list[list[Array]] = [[]]
+        rows = 0
+        for codes in (one.codes[at : at + BLOCK] for one in self.within for at in range(0, len(one.codes), BLOCK)):
+            if rows >= BLOCK:
+                self._blocks.append([])
+                rows = 0
+            self._blocks[-1].append(codes)
+            rows += len(codes)
+
+    def scores(self, query: Array) -> Array:
+        products = [np.concatenate(block, dtype=np.float32) @ query for block in self._blocks]
+        return np.asarray(np.concatenate(products) * self._scales)
+
+
+def rank(ranking: Ranking, query: Array, top: int) -> tuple[list[Peak], int]:
     """The best `top`, and how many moments there are. No peak reaches from one video into another."""
-    within = [_within(span) for span in spans]
-    scores = np.concatenate([moments.similarities(query) for moments in within])
-    edges = np.cumsum([0, *(len(moments.places) for moments in within)])
+    spans, within, edges = ranking.spans, ranking.within, ranking.edges
+    scores = ranking.scores(query)
     usual = float(np.median(scores))
     taken = np.zeros(len(scores), bool)
     peaks: list[Peak] = []
@@ -58,6 +79,8 @@ def rank(spans: Sequence[Span], query: Array, top: int) -> tuple[list[Peak], int
 
 def _within(span: Span) -> Moments:
     moments = span.moments
+    if not span.start and span.end - 1e-3 >= moments.places["start"][-1]:
+        return moments
     return moments[moments.number_at(span.start) : moments.number_at(max(span.start, span.end - 1e-3)) + 1]
 
 

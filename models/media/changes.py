@@ -29,6 +29,12 @@ def stored_changes(cache: UserCache, media: Media) -> list[int] | None:
     return None
 
 
+def store_changes(cache: UserCache, media: Media, times: Sequence[float]) -> None:
+    """Keeps the changes that were found in a whole video while it was being recorded."""
+    found = sorted({frame_at(media.source, time) for time in times})
+    cache.put(found, *_key(media, range(len(media.source.times))))
+
+
 def find_changes(
     loader: MediaLoader, cache: UserCache, media: Media, cancelled: threading.Event, report: Callable[[float], None]
 ) -> list[int]:

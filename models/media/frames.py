@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Generator
+from pathlib import Path
 
 from PIL import Image
 
@@ -38,6 +39,12 @@ def attached(video: Media, decoded: dict[int, Image.Image], kind: Kind) -> Decod
         source=Source.of_frames(width, height, times) if kind == "video" else Source(width, height, "frames"),
         pictures=shown,
     )
+
+
+def as_attachment(picture: Image.Image, digest: str) -> DecodedFrames:
+    """Makes an attachment of a picture that is in no file. Equal digests must mean equal pictures."""
+    source = Source(*picture.size, "frames")
+    return DecodedFrames(Path(), digest, frames=(Frame(Path(), 0),), digest=digest, source=source, pictures=(picture,))
 
 
 def thumbnail(picture: Image.Image) -> bytes:

@@ -105,6 +105,8 @@ class MediaLoader:
             status = path.stat()
         except OSError as error:
             raise UnreadableError(str(error.strerror).lower()) from None
+        if stat.S_ISDIR(status.st_mode):
+            raise UnreadableError("it is a folder[. `{@scan}` and `{@search}` take a folder of videos]")
         if not stat.S_ISREG(status.st_mode):
             raise UnreadableError("it is not a file")
         if not status.st_size:

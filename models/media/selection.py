@@ -24,6 +24,8 @@ def select(media: Media, read_pages: Callable[[list[int]], tuple[Page, ...]]) ->
     """`read_pages` gives some of a document's pages by number. Only those that could be shown are read."""
     chosen, name, whole = media.attachment.selection, media.attachment.name, media.source
     crop, time = chosen.crop, chosen.time
+    if not whole.page_count and not crop and time is None:
+        return media
     if whole.page_count:
         best = media.attachment.scores and media.attachment.scores.pages
         numbers = best or itertools.chain.from_iterable(chosen_pages(chosen.pages, whole.page_count))

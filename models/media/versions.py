@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import threading
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..utils.slots import CancelledError
 from .source import Source, UnreadableError
 
 BLOCK = 1 << 22
+ATTACHMENT_FIELDS = [one.name for one in fields(Attachment)]
 
 
 class Status(NamedTuple):
@@ -23,8 +25,8 @@ class Status(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, path: Path) -> Self:
-        status = path.stat()
+    def of(cls, path: Path | str) -> Self:
+        status = os.stat(path)
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
@@ -59,7 +61,7 @@ class OpenedFile(Attachment):
 
     @classmethod
     def of(cls, file: Attachment, version: Version, source: Source | None = None, is_fixed: bool = False) -> Self:
-        given = {one.name: getattr(file, one.name) for one in fields(Attachment)}
+        given = {name: getattr(file, name) for name in ATTACHMENT_FIELDS}
         return cls(**given, version=version, source=source, is_fixed=is_fixed)
 
 

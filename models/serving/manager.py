@@ -11,6 +11,7 @@ from ..conversation import Request
 from ..errors import UserError
 from ..hardware.cards import imagined
 from ..hardware.utilization import Utilization
+from ..index.embedder import ROOM_ON_A_CARD
 from ..media.loader import MediaLoader
 from ..notes import Note
 from ..settings import Settings
@@ -59,7 +60,15 @@ class Manager(Supervisor):
         self.media = media or MediaService(settings, cache or Cache())
         self.loader, self.cache = self.media.loader, self.media.cache
         self.utilization = Utilization()
+        if self._owns_media:
+            self.media.embedder.roomy_cards = self._roomy_cards
         super().__init__(settings, lambda settings: make_backend(settings, self.loader), self.media, room or Room())
+
+    def _roomy_cards(self) -> list[int]:
+        """The cards on which the plan leaves room for the index model, the roomiest first."""
+        plan = self.backend.plan if self.backend and self.settings.backend == "local" else None
+        shares = sorted(plan.shares if plan else (), key=lambda share: -share.room)
+        return [one.card.gpu for one in shares if one.card.gpu != "cpu" and one.room >= ROOM_ON_A_CARD]
 
     @property
     def notes(self) -> list[Note]:

@@ -28,14 +28,14 @@ log = logging.getLogger("shardchat")
 class MediaService:
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self.loader, self.cache = MediaLoader(settings), cache
-        self._transcriber, self._embedder = Transcriber(self.loader), Embedder()
+        self._transcriber, self.embedder = Transcriber(self.loader), Embedder()
         self._passes = Slots(CORES)  # each of which decodes a whole file
         self._scoring = KeyedLock()  # so that many questions about one file wait for the first, whose work serves them
 
     def index(self, cache: UserCache, cancelled: threading.Event, report: Report) -> "Index":
         from ..index.index import Index  # late, since it imports numpy
 
-        return Index(self._embedder, self.loader, cache, cancelled, report)
+        return Index(self.embedder, self.loader, cache, cancelled, report)
 
     def _cache_for(self, request: Request) -> UserCache:
         sender = request.sender
@@ -111,7 +111,7 @@ class MediaService:
 
     def close(self) -> None:
         self._transcriber.close()
-        self._embedder.close()
+        self.embedder.close()
         self.loader.close()
 
 

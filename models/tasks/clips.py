@@ -97,14 +97,7 @@ class ClipWriter:
                 )
             try:
                 opened = [(self._open(one), first, last) for one, first, last in self._pieces(start, end)]
-                pieces = [
-                    Excerpt(media.attachment.path.absolute(), media.source, first, last)
-                    for media, first, last in opened
-                ]
-                with writing(target), replacing(target) as file:
-                    [_] = self.loader.stream(
-                        "excerpt", opened[0][0].attachment, (pieces, Path(file.name)), self.cancelled
-                    )
+                write_clip(self.loader, opened, target, self.cancelled)
                 written.append(target)
             except UserError as error:
                 notes.append(
@@ -134,6 +127,15 @@ class ClipWriter:
         when = readable(later(one.clock, start - one.start), with_date=True)
         when = when or f"{Path(one.file).stem[: LONGEST_STEM // 2]} {format_time(start - one.start)}"
         return re.sub(r"[^\w.-]+", "_", f"{when} {one.camera}".replace(":", "-")).strip("_.-")[:LONGEST_STEM]
+
+
+def write_clip(
+    loader: MediaLoader, pieces: Sequence[tuple[Media, float, float]], target: Path, cancelled: threading.Event
+) -> None:
+    """Each piece is a video, with a start and an end in its own seconds."""
+    excerpts = [Excerpt(media.attachment.path.absolute(), media.source, first, last) for media, first, last in pieces]
+    with writing(target), replacing(target) as file:
+        [_] = loader.stream("excerpt", pieces[0][0].attachment, (excerpts, Path(file.name)), cancelled)
 
 
 def _free_name(folder: Path, stem: str, taken: list[Path]) -> Path:

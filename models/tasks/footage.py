@@ -1,13 +1,17 @@
 """Finds and opens the videos of a scan or a search, and lays them out as recordings, camera by camera."""
 
+import functools
+import os
 import re
-import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from ..conversation import Attachment
 from ..errors import UserError
+from ..index.catalogue import Catalogue
 from ..media.footage import cameras, recordings
 from ..media.footage.cameras import Placed
 from ..media.footage.recordings import Recording
@@ -15,14 +19,17 @@ from ..media.footage.time_range import Bound, divide
 from ..media.source import Media
 from ..notes import Note, Text
 from ..selection import Crop
-from ..serving.manager import Manager
-from .inputs import files_in, is_our_clip, natural_order, say_passed_over
+from ..utils.cache import Cache, UserCache
+from .inputs import is_our_clip, natural_order, say_passed_over
+from .listing import Listing, Statuses, status_of
 from .options import FootageOptions
 from .pace import Pace, TaskProgress
 
-Opener = Callable[[int, Attachment], Media]
+Open = Callable[[int, Attachment], Media]
+ADDRESS = re.compile(r"([^=/]+=)?[a-z][a-z\d]+:/", re.IGNORECASE)  # as a Path has it, with one slash
 OPENED_TO_CHECK = 24  # more files than so many take too long to open while a user waits
 NUMBERED_CAMERA = re.compile(r"(^|[ _/])\d\d?$")  # as a track is, or a camera that only its overlaps tell apart
+REPORT_SECONDS = 0.1
 NOTED_FILES = 20  # the most notes on single files, of which a night may have hundreds
 
 
@@ -32,6 +39,8 @@ class Videos:
 
     files: list[Attachment | UserError]
     notes: list[Note] = field(default_factory=list)
+    statuses: Statuses = field(default_factory=dict)  # of those that were found in folders, by their absolute paths
+    is_by_name: bool = False  # whether they are known to be in the order of their names
 
     def cropped(self, crop: Crop | None) -> "Videos":
         files = [file.select(crop=crop) if crop and isinstance(file, Attachment) else file for file in self.files]
@@ -49,6 +58,10 @@ class RecordingPart:
 
     def on_timeline(self, time: float) -> float:
         return round(self.recording.start + time, 3)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.start and self.end >= self.recording.duration
 
     @property
     def in_range(self) -> Media:
@@ -80,60 +93,86 @@ class Footage:
         return parts, divided.notes
 
 
-def videos_in(paths: Sequence[Path]) -> Videos:
-    """Files in the order given, and a folder's videos in the order of their names, without the clips made of them."""
-    files: list[Attachment | UserError] = []
-    passed_over: list[Path] = []
-    for path in paths:
-        if not path.exists():
-            cause = Text("there is no such file")
-            files.append(UserError("'{name}' cannot be used: {cause}.", name=path.name, cause=cause))
-        elif not path.is_dir():
-            files.append(Attachment(path, path.name))
+def videos_in(
+    paths: Sequence[Path],
+    cache: UserCache | None = None,
+    allows: Callable[[Path], bool] = lambda _: True,
+    named_from: Path | None = None,
+) -> Videos:
+    """Files in the order given, and a folder's videos in the order of their names, without the clips made of them.
+
+    While nothing has changed, a user's `cache` gives the same object again, and what was made of it still holds.
+    """
+    cache = cache or Cache().of("")
+    catalogue = Catalogue.of(cache)
+    catalogue.refresh()
+    listings = {path: Listing(os.path.abspath(path), allows) for path in paths if path.is_dir()}
+    found = [listings[path].read() if path in listings else {os.path.abspath(path): status_of(path)} for path in paths]
+    notes = say_passed_over([path for listing in listings.values() for path in listing.passed_over])
+    key = (paths, named_from, found, list(notes))
+    if (held := cache.held.get("videos")) and held[0] == key:
+        return cast(Videos, held[1])
+    videos = Videos([], notes, is_by_name=len(paths) == 1)
+    for path, statuses in zip(paths, found, strict=True):
+        videos.statuses |= statuses
+        if path in listings:
+            videos.files += _in_folder(path, statuses, catalogue, named_from)
+        elif path.exists():
+            videos.files.append(Attachment(path, str(path.relative_to(named_from)) if named_from else path.name))
+        elif ADDRESS.match(str(path)):
+            raise UserError(
+                "A scan or a search takes files and folders, and no address.[ `{@watch}` follows a stream.]"
+            )
         else:
-            found = list(files_in(path, {"video"}, passed_over))
-            found = [file for file in found if not is_our_clip(file)] or found
-            if not found:
-                raise UserError("There is no video in {folder}.", folder=path)
-            files += [Attachment(file, str(file.relative_to(path))) for file in found]
-    if isinstance(files[0], UserError) and all(isinstance(file, UserError) for file in files):
-        raise files[0]
-    return Videos(files, say_passed_over(passed_over))
+            cause = Text("there is no such file")
+            videos.files.append(UserError("'{name}' cannot be used: {cause}.", name=path.name, cause=cause))
+    if isinstance(videos.files[0], UserError) and all(isinstance(file, UserError) for file in videos.files):
+        raise videos.files[0]
+    if not cache.notes:
+        cache.held["videos"] = key, videos
+    videos.notes += cache.notes
+    return videos
 
 
-def opener(manager: Manager, cancelled: threading.Event, user: str) -> Opener:
-    def open_video(index: int, file: Attachment) -> Media:
-        media = manager.loader.open(index, file.select(time=None), cancelled, user=user)
-        if media.source.kind != "video":
-            raise UserError("'{name}' cannot be used: {cause}.", name=file.name, cause=Text("it is not a video"))
-        return media
+def _in_folder(folder: Path, statuses: Statuses, catalogue: Catalogue, named_from: Path | None) -> list[Attachment]:
+    def is_clip(path: str) -> bool:
+        record = catalogue.find(path, statuses[path])
+        return bool(record.facts.get("is_clip")) if record else is_our_clip(Path(path))
 
-    return open_video
+    found = [path for path in statuses if not is_clip(path)] or list(statuses)
+    if not found:
+        raise UserError("There is no video in {folder}.", folder=folder)
+    skipped = len(os.path.join(os.path.abspath(named_from or folder), ""))
+    found.sort(key=lambda path: _as_listed(path[skipped:]))
+    return [Attachment(Path(path), path[skipped:] or folder.name) for path in found]
 
 
 def open_footage(
-    asked: Videos, open_video: Opener, wanted: Sequence[str], clock: str, report: Callable[[TaskProgress], None]
+    asked: Videos, open_video: Open, wanted: Sequence[str], clock: str, report: Callable[[TaskProgress], None]
 ) -> Footage:
     """Opens the videos of the `wanted` cameras, or of all. One bad file among several costs only its own part."""
     left_out = [file for file in asked.files if isinstance(file, UserError)]
     files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
-    paths = [cameras.path_of(file) for _, file in files]
-    is_by_name = any(paths == sorted(paths, key=key) for key in (str, _as_listed))  # and so in no order of the user's
-    placed, _ = cameras.arrange(files, is_by_name)
+    is_by_name = asked.is_by_name or _is_by_name([cameras.path_of(file) for _, file in files])
+    paths = cameras.Paths(files)
+    placed = paths.arrange(is_by_name)[0] if wanted else [Placed(*file, "", "", "") for file in files]
     # Tracks, and cameras that only their overlaps tell apart, are not known until the files have been opened.
     is_known = all(any(_is_of(one, name) for one in placed) for name in wanted)
     chosen = _of_cameras(placed, wanted) if is_known else placed
     pace = Pace(Text("Opening the files"), len(chosen))
     tracks: dict[int, list[Media]] = {}
+    report_at = 0.0
     for number, one in enumerate(chosen):
-        report(pace.at(number) if len(chosen) > 1 else TaskProgress(pace.step))
+        if time.monotonic() >= report_at:
+            report(pace.at(number) if len(chosen) > 1 else TaskProgress(pace.step))
+            report_at = time.monotonic() + REPORT_SECONDS
         try:
             tracks[one.index] = _tracks(one, open_video)
         except UserError as error:
             left_out.append(error)
     if not tracks:
         raise left_out[-1]
-    placed, notes = cameras.arrange(files, is_by_name, {index: one[0].source.duration for index, one in tracks.items()})
+    placed, notes = paths.arrange(is_by_name, {index: one[0].source.duration for index, one in tracks.items()})
     opened = _by_camera([pair for one in placed for pair in _each_track(one, tracks.get(one.index, []))])
     if not is_known:
         _check_cameras([*(one for one, _ in opened), *placed], wanted)
@@ -149,12 +188,12 @@ def open_footage(
     )
 
 
-def check(asked: Videos, open_video: Opener, options: FootageOptions) -> None:
+def check(asked: Videos, open_video: Open, options: FootageOptions) -> None:
     """Refuses a camera, a range or a crop that the footage lacks, as far as that is quick to tell."""
     if len(asked.files) > OPENED_TO_CHECK:
         files = [(index, file) for index, file in enumerate(asked.files) if isinstance(file, Attachment)]
         if named := [name for name in options.camera if not NUMBERED_CAMERA.search(name)]:
-            _check_cameras(cameras.arrange(files, may_reorder=False)[0], named)
+            _check_cameras(cameras.Paths(files).arrange(may_reorder=False)[0], named)
     elif options.camera or options.start or options.end or options.crop:
         footage = open_footage(asked.cropped(options.crop), open_video, options.camera, options.clock, lambda _: None)
         footage.parts(options.start, options.end)
@@ -164,11 +203,21 @@ def _own_start(media: Media) -> float:
     return media.attachment.selection.start or 0.0
 
 
+def _is_by_name(paths: list[str]) -> bool:
+    """Files in the order of their names are in no order of the user's."""
+    return any(paths == sorted(paths, key=key) for key in (str, _as_listed))
+
+
 def _as_listed(path: str) -> list[object]:
-    return [(natural_order(name), name) for name in path.split("/")]
+    return [*map(_place_of_name, path.split("/"))]
 
 
-def _tracks(one: Placed, open_video: Opener) -> list[Media]:
+@functools.lru_cache(cameras.REMEMBERED_NAMES)
+def _place_of_name(name: str) -> object:
+    return natural_order(name), name
+
+
+def _tracks(one: Placed, open_video: Open) -> list[Media]:
     main = open_video(one.index, one.file)
     others = main.source.original.other_tracks if one.file.selection.track is None else ()
     return [main, *(open_video(one.index, one.file.select(track=track)) for track in others)]

@@ -11,16 +11,16 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from ..conversation import Attachment, Frame, Message, Request
+from ..conversation import Attachment, Message, Request
 from ..errors import UserError
 from ..index.index import Index, IndexModelError
-from ..index.ranking import Span, rank
+from ..index.ranking import Ranking, Span, rank
 from ..index.rivals import Rivals, as_caption
 from ..index.vectors import Moments
-from ..media.source import DecodedFrames, Media, Source
+from ..media.frames import as_attachment
+from ..media.source import Media
 from ..notes import Note, Text
 from ..results import Reply
 from ..settings import Generation
@@ -88,7 +88,7 @@ class Judge:
         self._had_no_odds = False
 
     def _try_drawings(self, pairs: list[tuple[odds.Drawing, str]]) -> list[odds.Verdict]:
-        return self._try([(drawing, _attached(drawing), thing) for drawing, thing in pairs])
+        return self._try([(drawing, as_attachment(odds.draw(drawing), drawing), thing) for drawing, thing in pairs])
 
     def _try(self, cases: list[tuple[str, Attachment, str]]) -> list[odds.Verdict]:
         """Asks about known cases, each of which is a name, a picture and a thing."""
@@ -140,6 +140,11 @@ class Judge:
         return Judgement(score, is_found=margin > 0 and index_agrees, is_overruled=margin > 0 and not index_agrees)
 
     @property
+    def has_index(self) -> bool:
+        """Whether the index has answered about this thing."""
+        return bool(self._rivals and not self._index_error)
+
+    @property
     def shows_absence(self) -> bool:
         """Whether a thing is absent if the model has found it in none of the frames so far."""
         return self.calibration.is_sure and not self._unclear
@@ -154,7 +159,7 @@ class Judge:
         except UserError as error:
             self._index_error = error
             return []
-        peaks, _ = rank(spans, query, NEAREST)
+        peaks, _ = rank(Ranking(spans), query, NEAREST)
         return [parts[peak.span].on_timeline(peak.time) for peak in peaks]
 
     def notes(self) -> list[Note]:
@@ -176,11 +181,3 @@ class Judge:
                 Note("This model leans towards yes, so without the index its matches may be false.", "unsure_model")
             )
         return notes
-
-
-def _attached(drawing: odds.Drawing) -> DecodedFrames:
-    picture = odds.draw(drawing)
-    source = Source(*picture.size, "frames")
-    return DecodedFrames(
-        Path(), drawing, frames=(Frame(Path(), 0),), digest=drawing, source=source, pictures=(picture,)
-    )

@@ -7,18 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from typing import Generic, Protocol, TypeVar
 
-from ..conversation import Progress, Sender
+from ..conversation import Attachment, Progress, Sender
 from ..errors import unavailable
-from ..media.fit.notes import describe_source
+from ..media.source import Media
 from ..notes import Note
 from ..output import OutputFile
 from ..serving.manager import Manager
 from ..settings import Generation
 from ..utils.cache import UserCache
+from ..utils.slots import CancelledError
 from . import footage
 from .asker import Asker
 from .clips import ClipOptions
-from .footage import Opener, RecordingPart, Videos
+from .footage import RecordingPart, Videos
+from .opening import Opener
 from .options import FootageOptions
 from .pace import StagePaces, TaskProgress
 
@@ -33,19 +35,26 @@ class Task(ABC, Generic[Event]):
     """A task is run once, by `run` or by a loop over its events."""
 
     def __init__(
-        self, manager: Manager, found: Found, generation: Generation, shares_backend: bool, sender: Sender | None
+        self,
+        manager: Manager,
+        found: Found,
+        videos: Videos,
+        generation: Generation,
+        shares_backend: bool,
+        sender: Sender | None,
     ) -> None:
         """`found` is the result that the task fills in. Other threads may read it at any time."""
         self.manager = manager
         self.sender = sender or Sender()
         self._found = found
+        self._videos = videos
         self._generation = generation
         self._shares_backend = shares_backend
         self._cancelled = threading.Event()
         self._events: queue.SimpleQueue[TaskProgress | Event | BaseException | None] = queue.SimpleQueue()
         self._cache = manager.cache.of(self.sender.user, self.sender.scope)
         self._index = manager.media.index(self._cache, self._cancelled, self._report)
-        self._open_video = footage.opener(manager, self._cancelled, self.sender.user)
+        self._opener = Opener(manager.loader, self._cache, self._cancelled, videos.statuses)
         self._paces = StagePaces()
         self._file_notes: list[Note] = []
         self._lock = threading.Lock()
@@ -101,13 +110,21 @@ class Task(ABC, Generic[Event]):
         except BaseException as error:
             self._events.put(error)
 
-    def _open(self, videos: Videos, options: FootageOptions, open_video: Opener) -> list[RecordingPart]:
-        videos = videos.cropped(options.crop)
-        self._footage = footage.open_footage(videos, open_video, options.camera, options.clock, self._events.put)
+    def _open(self, options: FootageOptions) -> list[RecordingPart]:
+        """Lays the footage out, and gives the parts that are wanted. They may lack the times of their frames."""
+        videos = self._videos.cropped(options.crop)
+        try:
+            self._footage = footage.open_footage(videos, self._outline, options.camera, options.clock, self._events.put)
+        finally:
+            self._opener.catalogue.save()
         parts, range_notes = self._footage.parts(options.start, options.end)
         self._note(*self._footage.notes, *range_notes)
-        self._note_on_file(*(note for part in parts for note in describe_source(part.media)))
         return parts
+
+    def _outline(self, index: int, file: Attachment) -> Media:
+        if self._cancelled.is_set():
+            raise CancelledError
+        return self._opener.outline(index, file)
 
     def _asker_when_ready(self, answers: UserCache, outwaits_failure: bool = False) -> Asker:
         """Waits for the model, whose answers are to be remembered in `answers`."""

@@ -3,9 +3,13 @@
 Each entry belongs to one user, and to a scope: the conversation or the scan with which it is to be deleted. What a user
 asks outside the page has the user for its scope. What is worked out for a file that has not been sent yet has a
 provisional scope, which it keeps only until a question uses it.
+
+An entry expires some time after its last use, for which it has to be written again now and then. That would cost too
+much for the index of a month of footage. So those entries are lasting: they all expire with their user's lease.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -14,7 +18,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +34,8 @@ PROVISIONAL, PROVISIONAL_SECONDS = "draft-", 6 * 3600  # how such a scope begins
 KEPT_ON_DISK, KEPT_IN_MEMORY = GIB, 64 * MIB
 INDEX, INDEX_ON_DISK = "index", 16 * GIB  # a folder within the cache's, for embeddings. A million moments take 0.8 GB
 LOCK_SECONDS = 10
+LEASES = "leases"  # the entry that has, by tag, when lasting entries were last used
+HELD_SECONDS = 3600  # for which what is held in memory for a user outlasts its last use
 # With SQLite's defaults, a deleted entry's text would stay in free pages and in the write-ahead log.
 LEAVING_NO_TRACE = {"sqlite_secure_delete": 1, "sqlite_journal_mode": "truncate", "sqlite_mmap_size": 0}
 # SQLite's codes for a file that it cannot make sense of. A missing table or an unknown format is a plain error.
@@ -49,6 +55,8 @@ class Cache:
         self._disk: diskcache.Cache | None = None
         self._memory: Lru[tuple[Entry, str]] = Lru(KEPT_IN_MEMORY)  # each entry's text and tag
         self._forgotten_at: Lru[float] = Lru(10_000)  # by scope
+        self._held: dict[str, tuple[float, dict[str, Any]]] = {}  # by user, each with the time of its last use
+        self._to_keep: set[str] = set()  # entries that were read as lasting ones, and are yet to be made so
         self._lock = threading.Lock()
 
     def of(self, user: str, scope: str = "") -> "UserCache":
@@ -59,6 +67,7 @@ class Cache:
         tags = {*map(_tag, scopes)}
         for scope in scopes:
             self._forgotten_at.put(scope, time.monotonic())
+            self._held.pop(scope, None)
         with self._using(create=False) as disk:
             self._memory.discard(lambda entry: entry[1] in tags)
             for tag in tags if disk is not None else ():
@@ -77,11 +86,29 @@ class Cache:
             self.index.close()
 
     def sweep(self) -> None:
+        unused_since = time.monotonic() - min(HELD_SECONDS, self.kept_seconds)
+        self._held = {user: held for user, held in list(self._held.items()) if held[0] > unused_since}
         with self._using(create=False) as disk:
             if disk is not None:
                 disk.expire()
+                self._end_leases(disk)
         if self.index is not self:
             self.index.sweep()
+
+    def _renew(self, view: "UserCache") -> None:
+        with self._using(create=True) as disk, disk.transact() if disk is not None else contextlib.nullcontext():
+            if disk is not None:
+                disk.set(LEASES, json.dumps(_leases(disk) | {_tag(view.scope): time.time()}))
+                while self._to_keep:
+                    disk.touch(self._to_keep.pop(), expire=None)
+                self._end_leases(disk)
+
+    def _end_leases(self, disk: diskcache.Cache) -> None:
+        leases = _leases(disk)
+        if ended := [tag for tag, used in leases.items() if used + self.kept_seconds < time.time()]:
+            for tag in ended:
+                disk.evict(tag)
+            disk.set(LEASES, json.dumps({tag: used for tag, used in leases.items() if tag not in ended}))
 
     def _get(self, view: "UserCache", name: str) -> Entry | None:
         """An entry that is used is kept longer. One with a provisional scope, or just its user, takes the reader's."""
@@ -91,6 +118,10 @@ class Cache:
                 text, expires, tag = disk.get(name, expire_time=True, tag=True)
         if text is None:
             text, tag = self._memory.get(name) or (None, "")
+        if view.is_lasting and self.index is self and tag == _tag(view.scope):
+            if expires:
+                self._to_keep.add(name)
+            return text
         is_ageing = expires and expires - time.time() < 0.95 * self.kept_seconds
         is_unclaimed = (tag or "").startswith(PROVISIONAL) or tag == _tag(view.user) != _tag(view.scope)
         if text and (is_ageing or is_unclaimed) and not view.scope.startswith(PROVISIONAL):
@@ -103,7 +134,8 @@ class Cache:
                 return
             if disk is not None:
                 seconds = PROVISIONAL_SECONDS if view.scope.startswith(PROVISIONAL) else KEPT_SECONDS
-                disk.set(name, text, min(seconds, self.kept_seconds), tag=_tag(view.scope))
+                is_lasting = view.is_lasting and self.index is self
+                disk.set(name, text, None if is_lasting else min(seconds, self.kept_seconds), tag=_tag(view.scope))
                 return
         self._memory.put(name, (text, _tag(view.scope)), len(text))
 
@@ -150,6 +182,20 @@ class UserCache:
     user: str
     scope: str
     opened_at: float = field(default_factory=time.monotonic)
+    is_lasting: bool = False  # whether the index's entries that it reads and writes are lasting ones
+
+    def lasting(self) -> "UserCache":
+        """Gives a view whose entries in the index last until its lease ends, and renews that lease."""
+        view = replace(self, is_lasting=True)
+        self.cache.index._renew(view)
+        return view
+
+    @property
+    def held(self) -> dict[str, Any]:
+        """What stays in memory between the user's tasks, until it is unused or the user is forgotten."""
+        _, held = self.cache._held.get(self.user, (0, {}))
+        self.cache._held[self.user] = time.monotonic(), held
+        return held
 
     @property
     def notes(self) -> list[Note]:
@@ -195,6 +241,12 @@ def _open(folder: Path, limit: int) -> diskcache.Cache:
     return diskcache.Cache(str(folder), LOCK_SECONDS, size_limit=limit, tag_index=1, **LEAVING_NO_TRACE)
 
 
+def _leases(disk: diskcache.Cache) -> dict[str, float]:
+    with contextlib.suppress(ValueError, TypeError):  # they are missing or damaged
+        return dict(json.loads(disk.get(LEASES)))
+    return {}
+
+
 def _is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.DatabaseError):  # text that cannot be decoded has no code
         return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in DAMAGE_CODES
@@ -213,6 +265,7 @@ def _clear(folder: Path) -> bool:
     return True
 
 
+@functools.lru_cache(256)
 def _tag(scope: str) -> str:
     return (PROVISIONAL if scope.startswith(PROVISIONAL) else "") + _hash(scope)
 

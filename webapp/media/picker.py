@@ -2,20 +2,22 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from models.errors import UserError
 from models.media.kinds import MEDIA, kind_of
 from models.selection import Selection
+from models.tasks.footage import Videos, videos_in
 from models.tasks.inputs import files_in, is_hidden, natural_order
+from models.utils.cache import UserCache
 from models.utils.units import format_size
 from webapp.media.drafts import DraftFile
 from webapp.store.conversation import File, new_id
 from webapp.store.media_dirs import MediaDirs, path_of
 
-MOST_SCANNED = 10_000  # files in one scan: a week of one-minute files
+MOST_SCANNED = 400_000  # files in one scan: a month of one-minute files from eight cameras
 
 
 def readable(name: str | Path) -> str:
@@ -84,6 +86,15 @@ def videos(media: MediaDirs, chosen: Iterable[DraftFile], passed_over: list[Path
         name = readable(path.relative_to(common))
         groups[number].append(File(id=new_id(), name=name, kind="video", url=path.as_uri(), selection=selection))
     return groups
+
+
+def footage(media: MediaDirs, chosen: Sequence[DraftFile], cache: UserCache) -> Videos:
+    """The videos of a search, which are stored nowhere, and so need none of what `videos` makes for each."""
+    paths = list(dict.fromkeys(media.find(file.url, name_of(file.url)) for file in chosen))
+    if still := next((path for path in paths if not path.is_dir() and kind_of(path) != "video"), None):
+        raise not_a_video(readable(still.name))
+    common = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+    return videos_in(paths, cache, media.allows, common)
 
 
 def check_count(files: int) -> None:

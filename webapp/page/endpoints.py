@@ -43,6 +43,7 @@ from webapp.media.spool import Spool
 from webapp.media.stored_files import FILE_ID
 from webapp.page import gradio_internals
 from webapp.page.widgets import visitor
+from webapp.scans.searches import videos_to_search
 
 POLL_SECONDS = 0.25
 UNWATCHED_SECONDS = 10  # after which a task whose client has gone is stopped
@@ -208,8 +209,14 @@ class Endpoints:
         """
         with _calling(self._chats, request, model) as call:
             options = SearchOptions.parse({"text": text or "", "top": top})
-            videos = await _footage(call, files)
-            search = Search(call.offer.manager, videos, options, None, call.generation, True, call.visitor.sender)
+            sender = call.visitor.sender
+            urls = [Path(one).as_uri() if str(one).startswith("/") else str(one) for one in files or ()]
+            if isinstance(files, list) and urls and all(url.startswith("file:") for url in urls):
+                chosen = [DraftFile(url=url, name="") for url in urls]
+                videos, index_of = await asyncio.to_thread(videos_to_search, call.state, sender.user, chosen)
+            else:
+                videos, index_of = await _footage(call, files), sender.user
+            search = Search(call.offer.manager, videos, options, None, call.generation, True, sender, index_of)
             async for news in self._run(call, search, search.findings.to_json):
                 yield news
 

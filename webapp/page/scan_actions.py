@@ -11,6 +11,7 @@ from models.media.footage.time_range import elapsed
 from models.selection import Selection
 from models.settings import Generation
 from models.tasks import footage
+from models.tasks.opening import Opener
 from models.tasks.scan.timeline import ScanOptions
 from webapp.chat.chats import Attempt, Chats
 from webapp.media import drafts, picker, recordings
@@ -60,7 +61,8 @@ class ScanActions:
             else:
                 files.append(file.as_attachment(Attacher(state, owner).content(file)))
         if files:
-            footage.check(footage.Videos(files), footage.opener(state.manager, threading.Event(), owner), options)
+            opener = Opener(state.loader, state.manager.cache.of(owner), threading.Event())
+            footage.check(footage.Videos(files), opener.outline, options)
 
     def download(self, owner: str, conversation: str, entry: str, ending: str) -> dict[str, str]:
         """The scan of one video is named after that video. A table or subtitles have no other place for a mark."""

@@ -13,7 +13,7 @@ from models.tasks.search.results import SearchResult
 from models.utils.units import format_time
 from webapp.media.drafts import DraftFile
 from webapp.page.html import Templates
-from webapp.scans.searches import Searches, SearchJob
+from webapp.scans.searches import Searches
 
 SHORTENED_SECONDS = 60
 
@@ -47,15 +47,16 @@ class SearchView:
         return {
             "search": job.id,
             "running": bool(progress),
+            "indexing": job.search.is_indexing,
             "status": view.error(job.error) if job.error else step,
-            "results": [self._result(job, result) for result in findings.results],
+            "results": [self._result(result) for result in findings.results],
             "notes": view.notes([note for note in findings.notes if note.code != "clock"]),
         }
 
-    def _result(self, job: SearchJob, result: SearchResult) -> dict[str, Any]:
+    def _result(self, result: SearchResult) -> dict[str, Any]:
         recording = result.recording
         selection = Selection(track=recording.track)
-        file = DraftFile(url=job.files[recording.index].url or "", name=recording.file, selection=selection)
+        file = DraftFile(url=result.path.as_uri(), name=recording.file, selection=selection)
         return result.to_json() | {"file": file.model_dump(mode="json"), "clip": self._clip(result)}
 
     def _clip(self, result: SearchResult) -> dict[str, str]:

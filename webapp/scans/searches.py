@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from models.errors import UserError
 from models.tasks.footage import Videos
-from models.tasks.inputs import say_passed_over
 from models.tasks.search.results import SearchOptions
 from models.tasks.search.searcher import Search
 from webapp.jobs import Jobs, TaskJob
@@ -14,23 +12,36 @@ from webapp.media import picker
 from webapp.media.attachments import Attacher
 from webapp.media.drafts import DraftFile
 from webapp.state import AppState
-from webapp.store.conversation import File
 
 AT_ONCE = 2
 KEPT_FOR_EACH = 4  # searches that one owner may have
 UNWATCHED_SECONDS = 150  # a hidden tab's timers may fire only once a minute
 
 
+def videos_to_search(state: AppState, user: str, chosen: Sequence[DraftFile]) -> tuple[Videos, str]:
+    """Also gives the user whose index serves. Watched footage is in the server's own."""
+    paths = [state.media.find(file.url, picker.name_of(file.url)) for file in chosen]
+    is_watched = all(any(map(path.is_relative_to, state.watched_folders)) for path in paths)
+    index_of = "" if is_watched else user
+    return picker.footage(state.media, chosen, state.manager.cache.of(index_of).lasting()), index_of
+
+
 class SearchJob(TaskJob):
-    def __init__(self, state: AppState, owner: str, files: list[File], search: Search) -> None:
+    """It goes on indexing when its tab has closed, and ends once that is done."""
+
+    def __init__(self, state: AppState, owner: str, chosen: list[str], search: Search) -> None:
         super().__init__(state, owner, search)
-        self.files = files
+        self.chosen = chosen
         self.search = search
         self.keep_open()
 
     def keep_open(self) -> None:
         self.abandoned_at = time.monotonic() + UNWATCHED_SECONDS
         self.search.expect_another()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return super().is_abandoned and (self.ended.is_set() or not self.search.is_indexing)
 
 
 class Searches(Jobs[SearchJob]):
@@ -43,17 +54,14 @@ class Searches(Jobs[SearchJob]):
         options = SearchOptions.parse({"text": text})
         if not text.strip() and not like:
             raise UserError("Say what to look for.")
-        picker.check_count(len(chosen))
-        passed_over: list[Path] = []
-        groups = picker.videos(state.media, chosen, passed_over)
-        files = [file for group in groups for file in group]
-        if not files:
-            raise UserError("There is no video to search in what was chosen.")
-        videos = Videos([state.attachment_or_error(owner, "", file) for file in files], say_passed_over(passed_over))
         example = like.as_attachment(Attacher(state, owner).content(like)) if like else None
         sender = state.access.sender(owner, owner)
-        search = Search(state.manager, videos, options, example, state.generation(), True, sender)
-        job = SearchJob(state, owner, files, search)
+        videos, index_of = videos_to_search(state, sender.user, chosen)
+        search = Search(state.manager, videos, options, example, state.generation(), True, sender, index_of)
+        job = SearchJob(state, owner, [file.url for file in chosen], search)
+        for earlier in self.listed():
+            if (earlier.owner, earlier.chosen) == (owner, job.chosen) and earlier.search.is_indexing:
+                earlier.close()  # this one goes on from there
         self.start(job)
         surplus = [one for one in self.listed() if one.owner == owner][:-KEPT_FOR_EACH]
         for one in self.listed():

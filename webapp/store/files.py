@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from models.errors import UserError
-from models.settings import CACHE
+from models.settings import CACHE, WATCH
 from models.utils import scratch
 from models.utils.lru import Lru
 from webapp.store.history import DATABASE, GoneError, History
@@ -19,7 +19,7 @@ from webapp.store.history import DATABASE, GoneError, History
 EXPIRY_SECONDS = 6 * 3600
 SAVED_FILES, UNSAVED_FILES, UPLOADS = "files", "unsaved", "uploads"
 FILE_FOLDERS = (SAVED_FILES, UNSAVED_FILES, UPLOADS)
-OWN_FOLDERS = (*FILE_FOLDERS, CACHE)
+OWN_FOLDERS = (*FILE_FOLDERS, CACHE, WATCH)
 
 
 def _duplicate(source: Path, target: Path) -> None:

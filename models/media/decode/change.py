@@ -9,6 +9,7 @@ Each sample is compared with the latest one that counted as change. Four things 
 """
 
 import bisect
+import collections
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -192,6 +193,28 @@ class Detector:
         self._relit *= gain
         self._relit += offset[:, None, None]
         return _median(np.abs(left - offset[:, None]))
+
+
+class LiveDetector:
+    """Judges each sample as it comes, by the restless patches of those before it."""
+
+    def __init__(self) -> None:
+        self._detector = Detector()
+        self._lumas: collections.deque[Array] = collections.deque(maxlen=BLOCK)
+        self._reference: Array | None = None
+        self._count = 0
+
+    def is_change(self, copy: Array) -> bool:
+        """Until the patches are known, only a part that is too large for one counts. Any other is noticed then."""
+        self._lumas.append(copy[0])
+        self._count += 1
+        if self._count % (LEAST_BLOCK if self._count < BLOCK else BLOCK) == 0:
+            self._detector.patches = restless_patches(np.stack(self._lumas), self._detector.patches)
+        if self._count < LEAST_BLOCK:
+            if self._reference is not None and not _is_plain_change(self._reference, copy):
+                return False
+            self._reference = copy
+        return self._detector.is_change(copy)
 
 
 def _median(rows: Array) -> Array:

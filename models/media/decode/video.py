@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import av
 from av.sidedata.sidedata import SideDataContainer
@@ -48,30 +49,36 @@ PROGRESSIVE = 1  # FFmpeg's field orders above this are interlaced
 @contextlib.contextmanager
 def open_video(path: Path, track: int | None = None, **options: str) -> Iterator[tuple[Any, Any]]:
     """The container, and its largest video track or the chosen one."""
+    with path.open("rb") as file, open_file(file, track, **options) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def open_file(file: IO[bytes], track: int | None = None, **options: str) -> Iterator[tuple[Any, Any]]:
     options |= {"format_whitelist": f"{CONTAINERS},{AUDIO_FILES}", "protocol_whitelist": "none"}
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:  # FFmpeg never sees the name
-        try:
-            container = av.open(file, "r", container_options=options, metadata_errors="ignore")
-        except av.FFmpegError:
-            file.seek(4)
-            if file.read(4) == b"ftyp":
-                raise UnreadableError("it is cut off or damaged, and its index is missing") from None
-            raise UnreadableError("it is not a picture or a video in a known format") from None
-        with container:
-            streams = [stream for stream in _video_tracks(container) if track in (None, stream.index)]
-            if not streams and container.streams.audio:
-                raise UnreadableError("it has sound but no picture")
-            if not streams:
-                raise UnreadableError("it has no picture")
-            stream = max(streams, key=lambda s: s.width * s.height if s.codec_context else 0)
-            if stream.codec_context is None:
-                raise UnreadableError("there is no decoder for its codec")
-            if (pixels := stream.width * stream.height) > limits.FRAME_PIXELS:
-                raise UnreadableError(
-                    "it has {pixels:,} pixels, and the limit is {limit:,}", pixels=pixels, limit=limits.FRAME_PIXELS
-                )
-            stream.thread_type = "AUTO"
-            yield container, stream
+    nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)  # so that FFmpeg goes by the content
+    try:
+        container = av.open(nameless, "r", container_options=options, metadata_errors="ignore")
+    except av.FFmpegError:
+        file.seek(4)
+        if file.read(4) == b"ftyp":
+            raise UnreadableError("it is cut off or damaged, and its index is missing") from None
+        raise UnreadableError("it is not a picture or a video in a known format") from None
+    with container:
+        streams = [stream for stream in _video_tracks(container) if track in (None, stream.index)]
+        if not streams and container.streams.audio:
+            raise UnreadableError("it has sound but no picture")
+        if not streams:
+            raise UnreadableError("it has no picture")
+        stream = max(streams, key=lambda s: s.width * s.height if s.codec_context else 0)
+        if stream.codec_context is None:
+            raise UnreadableError("there is no decoder for its codec")
+        if (pixels := stream.width * stream.height) > limits.FRAME_PIXELS:
+            raise UnreadableError(
+                "it has {pixels:,} pixels, and the limit is {limit:,}", pixels=pixels, limit=limits.FRAME_PIXELS
+            )
+        stream.thread_type = "AUTO"
+        yield container, stream
 
 
 def _video_tracks(container: Any) -> list[Any]:

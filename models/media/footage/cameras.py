@@ -4,12 +4,13 @@ A path only suggests a camera and a start. What most of the files have in common
 name changes nothing about the others. Files that overlap in time are different cameras, and order goes by instants.
 """
 
+import functools
 import itertools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 
@@ -34,6 +35,7 @@ TIMES = re.compile(
 )
 EVENT = re.compile(r"20\d\d-\d\d-\d\d_\d\d-\d\d-\d\d\D.*")  # the folder of a Tesla's event, with a remark added
 
+REMEMBERED_NAMES = 2**17
 OVERRUN = timedelta(seconds=15)  # by which clips of motion overlap, since each begins a little early
 
 
@@ -50,50 +52,76 @@ class Placed:
 
 def path_of(file: Attachment) -> str:
     """An upload lies under a made-up name, so only its own name tells anything."""
-    return os.path.abspath(file.path) if file.path.name == PurePosixPath(file.name).name else file.name
+    return os.path.abspath(file.path) if file.path.name == file.name.rpartition("/")[2] else file.name
 
 
-def arrange(
-    files: Sequence[tuple[int, Attachment]], may_reorder: bool, lengths: Mapping[int, float] | None = None
-) -> tuple[list[Placed], list[Note]]:
-    """The numbered files, camera by camera, and the notes on how their names were read.
+class Paths:
+    """What the paths of some numbered files tell. It is worked out once, and holds whatever their lengths are."""
 
-    With `may_reorder`, a camera's files are put in the order of recording, where their names tell that. `lengths` has
-    the seconds of those that have been opened, by their numbers.
-    """
-    paths = [path_of(file) for _, file in files]
-    readings = start_time.read_names(paths)
-    seconds = [(lengths or {}).get(index, 0.0) for index, _ in files]
-    starts = _in_seconds([reading.clock for reading in readings])
-    folders = _by_folder(paths, readings)
-    cameras, labels = list(folders), list(paths)
-    for folder, numbers in grouped(range(len(files)), folders.__getitem__).items():
-        split = names.split([paths[number] for number in numbers], [readings[number] for number in numbers])
-        clips = [
-            Clip(name, starts[number], 0.0 if _is_ambiguous(readings[number].clock) else seconds[number])
-            for number, name in zip(numbers, split, strict=True)
-        ]
-        for number, name, camera in zip(numbers, split, camera_names(clips), strict=True):
-            cameras[number] = "/".join(filter(None, [folder, camera]))
-            labels[number] = "/".join([os.path.dirname(paths[number]), *name.pieces(), *name.pieces([0])])
-    groups = []
-    for camera, numbers in grouped(range(len(files)), cameras.__getitem__).items():
-        clocks = _across_clock_change([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
-        groups.append([Placed(*files[n], clock, camera, camera) for n, clock in zip(numbers, clocks, strict=True)])
-    if len(groups) == 1:
-        groups = [[replace(one, camera="", label=label) for one, label in zip(groups[0], labels, strict=True)]]
-    notes = list(dict.fromkeys(one.note for one in readings if one.note))
-    if may_reorder:
-        first = _first_of_the_night([one for group in groups for one in group])
-        if first:
-            note = Note(
-                "The names have no date, so they were taken to begin with '{name}'.",
-                "order_guessed",
-                name=first.file.name,
+    def __init__(self, files: Sequence[tuple[int, Attachment]]) -> None:
+        self._files = files
+        self._paths = paths = [path_of(file) for _, file in files]
+        self._readings = readings = start_time.read_names(paths)
+        self._starts = _in_seconds([reading.clock for reading in readings])
+        self._folders = grouped(range(len(files)), _by_folder(paths, readings).__getitem__)
+        self._names = {
+            folder: names.split([paths[number] for number in numbers], [readings[number] for number in numbers])
+            for folder, numbers in self._folders.items()
+        }
+
+    def arrange(self, may_reorder: bool, lengths: Mapping[int, float] | None = None) -> tuple[list[Placed], list[Note]]:
+        """The files, camera by camera, and the notes on how their names were read.
+
+        With `may_reorder`, a camera's files are put in the order of recording, where their names tell that. `lengths`
+        has the seconds of those that have been opened, by their numbers.
+        """
+        files, readings = self._files, self._readings
+        seconds = [(lengths or {}).get(index, 0.0) for index, _ in files]
+        cameras, labels = self._cameras(seconds)
+        groups = []
+        for camera, numbers in grouped(range(len(files)), cameras.__getitem__).items():
+            clocks = _across_clock_change([readings[n].clock for n in numbers], [seconds[n] for n in numbers])
+            is_alone = len(numbers) == len(files)
+            groups.append(
+                [
+                    Placed(*files[n], clock, "" if is_alone else camera, labels[n] if is_alone else camera)
+                    for n, clock in zip(numbers, clocks, strict=True)
+                ]
             )
-            notes.append(note)
-        groups = [_in_order(group, first) for group in groups]
-    return [one for group in groups for one in group], notes
+        notes = list(dict.fromkeys(one.note for one in readings if one.note))
+        if may_reorder:
+            first = _first_of_the_night([one for group in groups for one in group])
+            if first:
+                note = Note(
+                    "The names have no date, so they were taken to begin with '{name}'.",
+                    "order_guessed",
+                    name=first.file.name,
+                )
+                notes.append(note)
+            groups = [_in_order(group, first) for group in groups]
+        return [one for group in groups for one in group], notes
+
+    def _cameras(self, seconds: list[float]) -> tuple[list[str], list[str]]:
+        """Gives each file's camera, and what that would be called if it is the only one."""
+        cameras, labels = [""] * len(seconds), [""] * len(seconds)
+        for folder, numbers in self._folders.items():
+            split = self._names[folder]
+            clips = [
+                Clip(name, self._starts[n], 0.0 if _is_ambiguous(self._readings[n].clock) else seconds[n])
+                for n, name in zip(numbers, split, strict=True)
+            ]
+            for number, name, camera in zip(numbers, split, camera_names(clips), strict=True):
+                cameras[number] = "/".join(filter(None, [folder, camera]))
+                labels[number] = "/".join([self._paths[number].rpartition("/")[0], *name.pieces(), *name.pieces([0])])
+        return cameras, labels
+
+
+def name_when_alone(path: str) -> str:
+    """Names a camera by its folders and its channel, where there is no other to compare it with."""
+    *folders, name = path.split("/")
+    kept = [one for one in folders if not (one.isdecimal() or any(no.fullmatch(one) for no in (KINDS, PLACES, TIMES)))]
+    channels = [found[0] for found in names.WORDS.finditer(name) if found.lastgroup == "channel"]
+    return "/".join(kept or channels[:1])
 
 
 def _in_seconds(clocks: Sequence[str]) -> list[float | None]:
@@ -104,7 +132,7 @@ def _in_seconds(clocks: Sequence[str]) -> list[float | None]:
 
 def _by_folder(paths: list[str], readings: list[Reading]) -> list[str]:
     """The folders below the one that holds all, without those that are named for a time or that all files have."""
-    parents = [PurePosixPath(path).parts[:-1] for path in paths]
+    parents = [_folders_of(os.path.dirname(path)) for path in paths]
     shared = len(shared_start([parts for parts in parents if parts]))  # an upload has no folder
     below = [parts[shared:] for parts in parents]
     columns: dict[int, list[tuple[str, Reading]]] = defaultdict(list)
@@ -115,6 +143,11 @@ def _by_folder(paths: list[str], readings: list[Reading]) -> list[str]:
     has_odd_one = len(at_top) == 1 and not at_top[0].clock and len(paths) > 3
     kept = {depth: _cameras_among(column, len(paths) - has_odd_one) for depth, column in columns.items()}
     return ["/".join(name for depth, name in enumerate(parts) if name in kept[depth]) for parts in below]
+
+
+@functools.lru_cache(1024)
+def _folders_of(parent: str) -> tuple[str, ...]:
+    return PurePosixPath(parent).parts
 
 
 def _cameras_among(column: list[tuple[str, Reading]], files: int) -> set[str]:

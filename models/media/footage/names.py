@@ -1,12 +1,12 @@
 """Splits a video's name into its time, the words that name a camera, and those that only may."""
 
 import functools
+import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 from typing import Literal, cast
 
 from .start_time import Reading
@@ -70,7 +70,7 @@ class Name:
 
 def gopro_chapter(name: str) -> tuple[int, int] | None:
     """The number of the video, and that of this chapter of it."""
-    found = GOPRO.fullmatch(PurePosixPath(name).stem)
+    found = GOPRO.fullmatch(os.path.splitext(os.path.basename(name))[0])
     return (int(found["video"]), int(found["chapter"] or 0)) if found else None
 
 
@@ -87,8 +87,8 @@ def split(paths: Sequence[str], readings: Sequence[Reading]) -> list[Name]:
 def _stem(path: str, reading: Reading) -> str:
     if gopro_chapter(path):
         return "GoPro"
-    name = " ".join(unicodedata.normalize("NFKC", PurePosixPath(path).name).split())
-    stem = name.removesuffix(PurePosixPath(name).suffix)
+    name = " ".join(unicodedata.normalize("NFKC", os.path.basename(path)).split())
+    stem, _ = os.path.splitext(name)
     start, end = reading.span
     return stem[:start] + TIME + stem[end:] if reading.clock else stem
 
@@ -109,6 +109,7 @@ def _without_random_endings(stems: list[str], readings: Sequence[Reading]) -> li
     return list(map(shortened, stems, endings, readings))
 
 
+@functools.lru_cache(1024)  # a camera's names differ only in their times
 def _words(stem: str) -> Name:
     words, end = [], 0
     for match in WORDS.finditer(stem):

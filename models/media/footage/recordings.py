@@ -80,7 +80,8 @@ def lay_out(videos: Sequence[Media], named: Sequence[tuple[str, str]] = (), firs
             recordings.append(Recording(name, at, end, place, clock or created, source, camera, selection.track))
             at = end
     placed = starting_at(recordings, first_clock, clocks) if first_clock else corrected(recordings, clocks)
-    return [replace(placed[place], index=media.index) for media, place in zip(videos, places, strict=True)]
+    pairs = ((placed[place], media.index) for media, place in zip(videos, places, strict=True))
+    return [one if one.index == index else replace(one, index=index) for one, index in pairs]
 
 
 def _is_next_chapter(before: Media, media: Media) -> bool:

@@ -1,6 +1,7 @@
 """A time range as it is typed, and the part of each video that it holds.
 
 `90` is a time from the first frame, and `@8:21`, `8:21 pm` or `8点21` is a time of day. `8:21` may be either.
+A day is a date, `today` or `yesterday`, with or without a time.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
 from ...errors import UserError
@@ -31,6 +32,9 @@ from .recordings import Recording, length_of, starts
 Bound = float | str | None  # seconds from the first frame, or text as it was typed
 Part = tuple[float | None, float | None]  # in the file's own seconds; None is its start or its end
 EACH = re.compile(r"^\s*each\s+", re.IGNORECASE)
+DAYS_BACK = {"today": 0, "yesterday": 1, "今天": 0, "昨天": 1}
+NAMED_DAY = re.compile(rf"^\s*@?({'|'.join(DAYS_BACK)})(?:\s+at\b)?\s*", re.IGNORECASE)
+DATE_ALONE = re.compile(r"@? ?\d{4}[-/.年]\d\d?[-/.月]\d\d?日?")
 NEAR = timedelta(hours=1)  # to the footage, for a time that may be of either kind to count as a time of day
 LEAST = 1e-3  # seconds
 
@@ -73,6 +77,7 @@ def read_bound(text: str) -> Bound:
     """Checks a typed time. What can only count from the first frame becomes seconds, and the rest stays text."""
     if not text.strip():
         return None
+    text = NAMED_DAY.sub(lambda named: f"{date.today() - DAYS_BACK[named[1].lower()] * DAY} ", text).strip()
     if _time_of_day(text) or (EACH.match(text) and elapsed(text) is not None):
         return text.strip()
     if (seconds := elapsed(text)) is None:
@@ -95,8 +100,11 @@ def elapsed(bound: Bound) -> float | None:
     return None
 
 
-def _time_of_day(bound: Bound) -> datetime | None:
+def _time_of_day(bound: Bound, is_end: bool = False) -> datetime | None:
+    """A date alone is the start of its day, or its end."""
     with contextlib.suppress(ValueError):
+        if isinstance(bound, str) and DATE_ALONE.fullmatch(plain(bound)):
+            return parse_time_of_day(f"{bound} {24 if is_end else 0}:00")
         return parse_time_of_day(bound) if isinstance(bound, str) else None
     return None
 
@@ -113,7 +121,8 @@ def divide(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangePa
     typed = f"{format_bound(start)} – {format_bound(end)}".strip()
     counted = _from_first_frame(recordings, start, end) if may_elapse else []
     clock = Calendar(recordings)
-    read = clock.place(_time_of_day(start), _time_of_day(end), must_be_near=may_elapse) if may_be_clock else None
+    moments = _time_of_day(start), _time_of_day(end, is_end=True)
+    read = clock.place(*moments, must_be_near=may_elapse) if may_be_clock else None
     counted_ends = sum((elapsed(bound) or 0) <= length_of(recordings) for bound in given) if any(counted) else -1
     clock_ends = sum(moment is not None and not clock.distance(moment) for moment in read) if read else -1
     if read and clock_ends > counted_ends:
@@ -125,7 +134,7 @@ def divide(recordings: Sequence[Recording], start: Bound, end: Bound) -> RangePa
             typed=typed,
             range=f"{first} – {last}".strip(),
         )
-        if len(clock.ranges(_time_of_day(start), _time_of_day(end))) > 1:
+        if len(clock.ranges(*moments)) > 1:
             another_day = Text("The footage holds those times on another day too. For that, add the date.")
             note = Note(two_sentences(note, another_day), "range_on_other_day")
         if unknown := clock.starts.count(None):

@@ -64,7 +64,7 @@ def span(timeline: Timeline, start: float, end: float) -> str:
     recording, seconds = timeline.locate(start)
     times = f"{format_time(start)}-{format_time(end)}"
     if clocks := timeline.clock_span(start, end):
-        times += f" [{clocks}]"
+        times = clocks if recording.camera else f"{times} [{clocks}]"  # an offset across cameras tells nothing
     if recording.camera:
         times += f" {recording.camera}"
     return f"{times} ({recording.file} at {format_time(seconds)})" if len(timeline.files) > 1 else times

@@ -4,13 +4,16 @@ import bisect
 import itertools
 import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from ...backends.run import describe
 from ...conversation import Cue, Sender
 from ...errors import UserError
 from ...media import frames
 from ...media.changes import find_changes
+from ...media.fit.notes import describe_source
 from ...media.footage import recordings
 from ...media.selection import frame_at
 from ...media.windows import STEP_SECONDS, Divider
@@ -21,6 +24,7 @@ from ...settings import Generation
 from ...utils.cache import UserCache
 from ...utils.slots import CancelledError
 from ..asker import Asker
+from ..clips import ClipOptions
 from ..footage import RecordingPart, Videos
 from ..judge import Judge
 from ..pace import Pace, TaskProgress
@@ -54,23 +58,29 @@ class Scan(Task[WindowResult]):
         if generation.temperature and generation.seed is None:  # a scan that resumes goes on as it began
             generation = generation.replace(seed=0)
         self.timeline = Timeline(find=options.find)
-        super().__init__(manager, self.timeline, generation, shares_backend, sender)
+        super().__init__(manager, self.timeline, videos, generation, shares_backend, sender)
         self.waits_for_model = False  # whether it outwaits a model that has failed to load
         self.unfinished: Text | None = None  # why a scan that has ended should be run again
-        self._videos = videos
         self._options = options
         self._answers = answers or self._cache
-        self._thumbnails: dict[Window, bytes] = {}
+        self._thumbnails: dict[Window | Match, bytes] = {}
+
+    def run(self, report: Callable[[TaskProgress], None], clips: ClipOptions, file: OutputFile | None) -> None:
+        """A report's pictures are made here, since it may be saved after the decoders have been closed."""
+        super().run(report, clips, file)
+        if file and file.path.suffix.lower() == ".html":
+            self._thumbnails |= {match: self.thumbnail(match) for match in self.timeline.matches}
 
     def save(self, file: OutputFile) -> None:
         formats.save(self.timeline, self.thumbnail, file)
 
     def thumbnail(self, stretch: Window | Match) -> bytes:
         """Gives a JPEG of a window that was kept, or of a match's best frame. It is empty if there is none."""
-        if isinstance(stretch, Window):
+        if isinstance(stretch, Window) or stretch in self._thumbnails:
             return self._thumbnails.get(stretch, b"")
         recording, time = self.timeline.locate(stretch.best or stretch.start)
-        video = self._footage.videos[self._footage.recordings.index(recording)]
+        if not (video := self._media.get(recording.start)):
+            return b""
         frame, pixels = frame_at(video.source, time), math.prod(frames.THUMBNAIL)
         try:
             [picture] = frames.pictures(self.manager.loader, video, [frame], pixels, threading.Event())
@@ -86,7 +96,9 @@ class Scan(Task[WindowResult]):
         return [(match.start, match.end) for match in self.timeline.matches]
 
     def _run(self) -> None:
-        parts = self._open(self._videos, self._options, self._open_video)
+        parts = self._with_frames(self._open(self._options))
+        self._opener.catalogue.remove_gone(self._videos.statuses, self._cancelled, spares=True)
+        self._note_on_file(*(note for part in parts for note in describe_source(part.media)))
         self.timeline.files = recordings.distinct(self._footage.recordings)
         self.timeline.duration = recordings.length_of(self._footage.recordings)
         for error in self._footage.left_out:
@@ -99,6 +111,19 @@ class Scan(Task[WindowResult]):
             finally:
                 self.cancel()
                 ahead.shutdown(cancel_futures=True)
+
+    def _with_frames(self, parts: list[RecordingPart]) -> list[RecordingPart]:
+        """Opens the parts for their frames. One that has been damaged or deleted just now is left out."""
+        opened = []
+        for part in parts:
+            try:
+                opened.append(replace(part, media=self._opener.whole(part.media, keeps=True)))
+            except UserError as error:
+                self._footage.left_out.append(error)
+        if not opened:
+            raise self._footage.left_out[-1]
+        self._media = {part.recording.start: part.media for part in opened}
+        return opened
 
     def _watch(self, parts: list[RecordingPart]) -> None:
         asker = self._asker_when_ready(self._answers, self.waits_for_model)

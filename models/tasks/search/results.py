@@ -1,5 +1,7 @@
 """What a search is asked, and what it finds. Times are seconds from the first frame of a result's own file."""
 
+from pathlib import Path
+
 from pydantic import Field
 
 from ...errors import UserError
@@ -41,6 +43,7 @@ class SearchResult(Result):
     score: float  # the index's similarity, from 0 to 1. It ranks the results of one search, and is no probability
     confirmed: bool | None = None  # the model's verdict, or None if it could not look or judge
     recording: Recording = Field(exclude=True)
+    path: Path = Field(exclude=True)
 
 
 class Findings(Result):

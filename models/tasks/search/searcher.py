@@ -1,17 +1,19 @@
 """Ranks the moments of any amount of footage by the index, and then has the model look at the best."""
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...conversation import Attachment, Progress, Request, Sender
+from ...conversation import Attachment, Request, Sender
 from ...errors import UserError
-from ...index.index import IndexModelError
-from ...index.ranking import Peak, Span, rank
+from ...index.ranking import Peak, Ranking, rank
 from ...index.rivals import as_caption
 from ...index.vectors import Array, Moments
 from ...media import frames
+from ...media.fit.notes import describe_source
 from ...media.selection import frame_at
 from ...media.source import Media
 from ...notes import Note, Text
@@ -23,10 +25,11 @@ from .. import export, footage
 from ..asker import Asker, Question
 from ..footage import RecordingPart, Videos
 from ..judge import Judge
+from ..opening import Opener
 from ..pace import Pace
 from ..phrases import is_open_question
 from ..task import Task
-from .indexed import forget_deleted, remembering
+from .indexer import Indexed, Indexer, ranking_of
 from .results import Findings, SearchOptions, SearchResult
 
 SAME_THING = "Does the second image show the same kind of thing as the first?"
@@ -73,13 +76,18 @@ class Search(Task[Ranked]):
         generation: Generation,
         shares_backend: bool = False,
         sender: Sender | None = None,
+        index_of: str | None = None,
     ) -> None:
-        """`example` is a picture, or a frame of a video, which the results are to be like."""
+        """`example` is a picture, or a frame of a video, which the results are to be like.
+
+        `index_of` names the user whose index serves, where that is not the sender.
+        """
         options.check(has_example=example is not None)
         self.findings = Findings()
-        super().__init__(manager, self.findings, generation.replace(speech="off"), shares_backend, sender)
-        self._videos = videos
+        super().__init__(manager, self.findings, videos, generation.replace(speech="off"), shares_backend, sender)
+        self._cache = manager.cache.of(self.sender.user if index_of is None else index_of)
         self._options = options
+        self.is_indexing = True  # and so its results may still change
         self._example = self._open_example(example) if example else None
 
     def expect_another(self) -> None:
@@ -97,19 +105,21 @@ class Search(Task[Ranked]):
         return [(one.recording.start + one.start, one.recording.start + one.end) for one in kept]
 
     def _run(self) -> None:
-        open_video = remembering(self._open_video, self.manager.loader, self._cache)
-        parts = self._open(self._videos, self._options, open_video)
-        self._leave_out(self._footage.left_out)
-        query = self._query()
-        indexed = self._indexed(parts)
-        spans = [Span(moments, part.start, part.end) for part, moments in indexed]
-        peaks, count = rank(spans, query, self._options.top)
-        candidates = [_candidate(peak, *indexed[peak.span]) for peak in peaks]
-        self.findings.results = [one.result for one in candidates]
+        self._cache = self._index.cache = self._cache.lasting()
+        self._opener = Opener(self.manager.loader, self._cache, self._cancelled, self._videos.statuses)
+        with ThreadPoolExecutor(1) as meanwhile:  # since the index model takes seconds to start
+            self._query = meanwhile.submit(self._embed_query)
+            try:
+                indexed = self._indexed()
+            except BaseException:
+                self.cancel()
+                raise
+        candidates, count = self._rank(indexed.parts, indexed.ranking)
+        self.is_indexing = False
         self._events.put(Ranked())
-        paths = {part.media.pixels_key: str(part.media.attachment.path.absolute()) for part, _ in indexed}
-        forget_deleted(self._index, paths)
-        asker = self._asker_when_ready(self._cache)
+        self._index.drop_gone(self._videos.statuses, [part.media for part in indexed.parts])
+        self._cache.lasting()  # which makes lasting all that it has read
+        asker = self._asker_when_ready(self.manager.cache.of(self.sender.user, self.sender.scope))
         try:
             self._confirm(asker, candidates)
         except UserError as error:
@@ -121,7 +131,7 @@ class Search(Task[Ranked]):
             note = Note(
                 "The model looked at the best {count:,} of {total:,} moments.[ `{@scan:find}` looks at all.]",
                 "best_only",
-                count=len(peaks),
+                count=len(candidates),
                 total=count,
             )
             self._note(note)
@@ -134,7 +144,7 @@ class Search(Task[Ranked]):
     def _leave_out(self, errors: list[UserError]) -> None:
         self._note(*footage.limited([Note(error.text, "file_left_out", "missed") for error in errors]))
 
-    def _query(self) -> Array:
+    def _embed_query(self) -> Array:
         """Where there are both words and a picture, each counts half."""
         vectors = []
         if self._example:
@@ -143,35 +153,49 @@ class Search(Task[Ranked]):
             vectors.extend(self._index.embed([as_caption(self._options.text)]))
         return sum(vectors[1:], vectors[0]) / len(vectors)
 
-    def _indexed(self, parts: list[RecordingPart]) -> list[tuple[RecordingPart, Moments]]:
-        found = {part: self._index.stored(part.media.pixels_key) for part in parts}
-        new = [part for part, moments in found.items() if moments is None]
-        pace = Pace(Text("Indexing"), sum(part.end - part.start for part in new))
-        done = 0.0
-        failures: list[UserError] = []
-        for part in new:
-            self._index.report = functools.partial(self._report_within, pace, done, part.end - part.start)
-            try:
-                found[part] = self._index.of_video(self._open_video(0, part.in_range.attachment))
-            except UserError as error:
-                if isinstance(error, IndexModelError) or error.code == "unavailable":
-                    raise
-                failures.append(error)
-            done += part.end - part.start
-        self._index.report = self._report
-        if len(failures) == len(parts):
-            raise failures[-1]
-        self._leave_out(failures)
-        return [(part, moments) for part, moments in found.items() if moments is not None]
+    def _indexed(self) -> Indexed:
+        """Lays out and indexes the footage. The user's latest is kept in memory, and serves again if it is the same."""
+        asked = self._options.model_dump(exclude={"text", "top"})
+        latest: Indexed | None = self._cache.held.get("indexed")
+        if latest and latest.videos is self._videos and latest.asked == asked and latest.is_complete:
+            self._query.result()
+            if latest.fingerprint == self._index.fingerprint:
+                self._footage = latest.footage
+                self._note(*latest.notes)
+                return latest
+        if latest and latest.asked == asked and not (self._options.start or self._options.end):
+            self._query.result()
+            if latest.fingerprint == self._index.fingerprint:  # laying out a month again takes seconds
+                self._rank(latest.parts, latest.ranking)
+                self.findings.results = [one for one in self.findings.results if self._is_as_it_was(one, latest)]
+        indexer = Indexer(self._index, self._opener, self._query.result, latest, self._show, self._events.put)
+        if not (self._options.start or self._options.end or self._options.camera):
+            indexer.begin_with_the_newest(self._videos.cropped(self._options.crop))
+        parts = self._open(self._options)
+        self._note_on_file(*(note for part in parts for note in describe_source(part.media)))
+        found, failures = indexer.index(parts)
+        self._leave_out([*self._footage.left_out, *failures])
+        self._index.record(part.media for part in found)
+        fingerprint, notes = self._index.fingerprint, self.findings.notes
+        indexed = Indexed(
+            self._videos, asked, fingerprint, self._footage, [*found], ranking_of(found), notes, not failures
+        )
+        self._cache.held["indexed"] = indexed if indexed.fits_in_memory else None
+        return indexed
 
-    def _report_within(self, pace: Pace, before: float, seconds: float, progress: Progress) -> None:
-        """One bar serves all the files. A file's change pass, which is far quicker than indexing, does not move it."""
-        if progress.stage == "index":
-            self._events.put(pace.at(before + seconds * progress.done / (progress.total or 1)))
-        elif progress.stage == "change" and before:
-            self._events.put(pace.at(before))
-        else:
-            self._report(progress)
+    def _is_as_it_was(self, result: SearchResult, latest: Indexed) -> bool:
+        path = os.path.abspath(result.path)
+        return path in self._videos.statuses and self._videos.statuses[path] == latest.videos.statuses.get(path)
+
+    def _show(self, found: dict[RecordingPart, Moments]) -> None:
+        """Gives the best of what has been indexed so far."""
+        self._rank([*found], ranking_of(found))
+
+    def _rank(self, parts: list[RecordingPart], ranking: Ranking) -> tuple[list[Candidate], int]:
+        peaks, count = rank(ranking, self._query.result(), self._options.top)
+        candidates = [_candidate(peak, parts[peak.span], ranking.spans[peak.span].moments) for peak in peaks]
+        self.findings.results = [one.result for one in candidates]
+        return candidates, count
 
     def _confirm(self, asker: Asker, candidates: list[Candidate]) -> None:
         """Asks about the words if there are any, and else whether a frame is like the example."""
@@ -200,7 +224,7 @@ class Search(Task[Ranked]):
         answered: list[Candidate] = []
 
         def request(candidate: Candidate) -> Request:
-            video = self._open_video(0, candidate.part.media.attachment)
+            video = self._opener.whole(candidate.part.media)
             frame = frame_at(video.source, candidate.time)
             pixels = self._generation.max_pixels or frames.PIXELS
             [picture] = frames.pictures(self.manager.loader, video, [frame], pixels, self._cancelled)
@@ -236,6 +260,7 @@ def _candidate(peak: Peak, part: RecordingPart, moments: Moments) -> Candidate:
         clock=later(recording.clock, peak.time),
         score=round(min(max(peak.similarity, 0.0), 1.0), 4),
         recording=recording,
+        path=part.media.attachment.path,
     )
     number = moments.number_at(peak.time)
     return Candidate(result, peak.time, part, moments[number : number + 1])

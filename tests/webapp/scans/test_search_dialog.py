@@ -59,7 +59,7 @@ def test_a_long_result_is_saved_and_the_index_model_stays_while_a_tab_looks(chec
         search = tab.post("search", files=picked(media), text="red").json()["search"]
         until(lambda: not tab.post("search", search=search).json()["running"])
         [result] = tab.post("search", search=search).json()["results"]
-        idle = server.state.manager.media._embedder._idle
+        idle = server.state.manager.media.embedder._idle
         for _ in range(20):
             tab.post("search", search=search)
             time.sleep(0.2)

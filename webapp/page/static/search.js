@@ -103,10 +103,15 @@ function draw(seen) {
   fill(inSearch(".status"), status);
   fill(inSearch(".remarks"), notes);
   inSearch("[data-tool=stopSearch]").hidden = !running;
-  if (!list.firstChild) list.append(...results.map(card));
+  const cards = new Map([...list.children].map((one) => [one.dataset.key, one])); // which change while it indexes
+  const keys = results.map(({ file, time, start, end, camera }) => [file.url, time, start, end, camera].join());
+  if (String(keys) !== String([...cards.keys()])) {
+    list.replaceChildren(...results.map((result, number) => cards.get(keys[number]) ?? card(result)));
+  }
   results.forEach(({ confirmed }, number) => {
-    const verdict = confirmed === null ? (running ? "checking" : "unchecked") : confirmed ? "confirmed" : "rejected";
-    list.children[number].dataset.verdict = verdict;
+    const undecided = running && !seen.indexing ? "checking" : "unchecked";
+    const verdict = confirmed === null ? undecided : confirmed ? "confirmed" : "rejected";
+    Object.assign(list.children[number].dataset, { verdict, key: keys[number] });
     list.children[number].querySelector(".verdict").textContent = words[verdict];
   });
 }

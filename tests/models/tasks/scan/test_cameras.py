@@ -36,7 +36,7 @@ def berlin(time_zone):
 
 def read(*names, seconds=30):
     files = [Attachment(Path("/nvr", name), name) for name in sorted(names)]
-    placed, notes = cameras.arrange(list(enumerate(files)), True, dict.fromkeys(range(len(files)), seconds))
+    placed, notes = cameras.Paths(list(enumerate(files))).arrange(True, dict.fromkeys(range(len(files)), seconds))
     return [(one.camera, one.clock.removeprefix("2026-")) for one in placed], " ".join(notes)
 
 

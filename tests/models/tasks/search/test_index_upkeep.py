@@ -15,7 +15,6 @@ from models.index.vectors import Moments
 from models.media.loader import MediaLoader
 from models.selection import Crop, Selection
 from models.settings import Settings
-from models.tasks.search.indexed import forget_deleted
 from models.utils.cache import Cache
 from tests.support import clips
 
@@ -45,7 +44,8 @@ def search(loader, tmp_path):
         videos = [loader.open(0, Attachment(path, path.name, Selection(**chosen)), index.cancelled) for path in paths]
         for media in videos:
             index.of_video(media)
-        forget_deleted(index, {media.pixels_key: str(media.attachment.path) for media in videos})
+        index.record(videos)
+        index.drop_gone({})
         with cache.index._using(create=True) as disk:
             return sum(Moments.from_bytes(disk[key]) is not None for key in disk)
 

@@ -13,7 +13,7 @@ from shardchat.models.media.loader import MediaLoader
 
 import shardchat
 from models.index.embedder import Embedder
-from models.index.ranking import Span, rank
+from models.index.ranking import Ranking, Span, rank
 from models.index.vectors import PLACE, Moments
 from models.serving.manager import make_backend
 from models.utils.cache import Cache
@@ -77,7 +77,9 @@ def test_words_and_pictures_find_their_moment_and_the_model_has_the_last_word(mo
     assert 21 <= ranged[0].time < 23.2 and all(15 <= one.start <= one.time <= one.end <= 25 for one in ranged)
 
 
-def test_what_is_indexed_is_not_opened_again_and_what_is_damaged_is_rebuilt(model, recorder, embedded, monkeypatch):
+def test_what_is_indexed_is_not_opened_again_and_what_is_damaged_is_rebuilt(
+    model, recorder, embedded, monkeypatch, checkpoint
+):
     first = model.search("red", recorder, top=2)
     embedded.clear()
     with monkeypatch.context() as patch:
@@ -86,7 +88,8 @@ def test_what_is_indexed_is_not_opened_again_and_what_is_damaged_is_rebuilt(mode
     with Cache(model.data / "cache").index._using(create=False) as disk:
         for key in list(disk):
             disk[key] = disk[key][:-9]
-    assert model.search("red", recorder, top=2) == first and embedded
+    with shardchat.connect(model.server.url, index_model=checkpoint("siglip"), data_dir=model.data) as later:
+        assert later.search("red", recorder, top=2) == first and embedded
 
 
 def test_a_bad_video_is_a_note_and_a_deleted_one_takes_its_index_with_it(model, recorder, tmp_path):
@@ -161,7 +164,9 @@ def test_neighbouring_moments_are_one_result_but_never_across_files():
         places = np.array([(n, n + 0.5, n, n + 1) for n in range(len(scores))], PLACE)
         return Span(Moments.of(places, np.array([[score, 0.1] for score in scores])), 0, len(scores))
 
-    peaks, count = rank([span(0, 0.8, 0.9, 0, 0, 0, 0.7), span(0.75, 0, 0, 0)], np.array([1.0, 0], np.float32), 3)
+    peaks, count = rank(
+        Ranking([span(0, 0.8, 0.9, 0, 0, 0, 0.7), span(0.75, 0, 0, 0)]), np.array([1.0, 0], np.float32), 3
+    )
     assert count == 11 and [peak[:4] for peak in peaks] == [(0, 2.5, 1, 3), (1, 0.5, 0, 1), (0, 6.5, 6, 7)]
 
 

@@ -1,0 +1,1 @@
+"""Follows live cameras, and tells when a thing is in view."""
