@@ -144,6 +144,7 @@ class Completion:
             tool_calls=self._calls,
             marked_text=output.marked_text,
         )
+        self.words.account_for(reply)
         if reason == "length" and self._loop.found:
             reply.notes.append(LOOPED)
         elif reason == "length" and count < self.request.generation.max_new_tokens:

@@ -115,7 +115,6 @@ def test_words_that_are_left_out_are_said_first_and_the_model_is_told(talk, tmp_
     assert "on are left out" in server.asked[-1][0]
 
 
-@pytest.mark.slow
 def test_words_that_take_more_tokens_than_was_estimated_are_shortened(talk, checkpoint, tmp_path):
     with shardchat.load(checkpoint("qwen2"), gpus="cpu", max_new_tokens=4, data_dir=tmp_path, context=2500) as model:
         chat = model.chat()
