@@ -14,3 +14,4 @@ def run_as_linear_layers(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Conv3d and module.padding == (0, 0, 0) and module.dilation == (1, 1, 1):
             module.__class__ = PatchEmbedding  # which the tower's copies inherit
+            vars(module).pop("forward", None)  # the convolution's own, which accelerate leaves on a model that it split
