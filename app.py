@@ -23,10 +23,10 @@ MODULES = {"users": "accounts", "keys": "accounts", "usage": "accounts"}  # any 
 
 
 def main(words: list[str] | None = None) -> int:
+    if words is None:
+        flags.hide_secrets()  # first, since it finds the command line by the environment as that was at the start
     os.environ.update(QUIET_LIBRARIES | dict(os.environ))
     try:
-        if words is None:
-            flags.hide_secrets()
         arguments = flags.parse(sys.argv[1:] if words is None else words)
         settings = Settings.parse(flags.given(arguments, Settings))
         verbose = flags.given(arguments, Serving).get("verbose", False)

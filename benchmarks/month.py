@@ -60,7 +60,7 @@ def _recorder(folder: Path, video: Path, count: int, first: int = 0) -> Path:
 
 
 def _command(server: Watchman, data: Path, *words: object) -> Callable[[], object]:
-    command = [sys.executable, APP, *map(str, words), "--backend", server.url, "--data-dir", str(data)]
+    command = [sys.executable, str(APP), *map(str, words), "--backend", server.url, "--data-dir", str(data)]
     return lambda: subprocess.run(command, check=True, capture_output=True)
 
 

@@ -12,6 +12,7 @@ from models.checkpoints import disk
 from models.checkpoints.hub import NotFetchedError
 from models.errors import CardMaskError, UserError, gist
 from models.settings import Serving, Settings
+from models.tasks.watch.options import WatchOptions
 from webapp import server
 from webapp.auth.access import is_loopback
 from webapp.http import logs
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         wanted = saved_settings.at_start(state, settings, flags.given(arguments, Settings))
         state.models.offer(saved_settings.extra_models(state))
         loading = state.manager.apply(wanted)
+        if arguments.watch:
+            state.begin_watching(flags.own(arguments, WatchOptions))
         with contextlib.suppress(KeyboardInterrupt), server.running(state, listener) as thread:
             _announce(serving, listener.getsockname()[1], state.access.is_closed)
             try:

@@ -227,6 +227,18 @@ class Findings(Record):
     results: list[Result]
     notes: list[str]
 
+class Event(Record):
+    """What a watch tells. From `offline` to `online`, and from a `behind` to its `until`, a camera was not watched."""
+
+    event: Literal["match", "offline", "online", "behind"]
+    camera: str
+    find: str
+    clock: str
+    until: str
+    score: float
+    text: str
+    clip: str
+
 class Row(Reply):
     """One item's row: `file`, and either the fields of a Reply or `error`. Printing it prints the text or the error."""
 

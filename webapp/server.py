@@ -72,6 +72,8 @@ def running(state: AppState, listener: socket.socket) -> Iterator[threading.Thre
         seconds = state.serving.stop_timeout
         log.info("Stopping. %d requests have %g seconds to finish.", len(state.models.answers), seconds)
         chats.scans.close()  # first, or they would fail on the refusals instead of resuming at the next start
+        if state.watch:
+            state.watch.close()
         state.models.drain(seconds)
     finally:
         web.should_exit = True
@@ -84,8 +86,8 @@ def build(state: AppState, chats: Chats, address: tuple[str, int]) -> ASGIApp:
     # Gradio reads these as it is imported, or as an app is made.
     os.environ.update(GRADIO_TEMP_DIR=str(state.uploads.folder), GRADIO_ANALYTICS_ENABLED="False")
     with lasting_imports():
+        from webapp.page import cameras, viewer_routes
         from webapp.page import routes as page_routes
-        from webapp.page import viewer_routes
         from webapp.page.layout import page_app
 
     pages = {language: page_app(chats, language, address) for language in LANGUAGES}
@@ -106,6 +108,7 @@ def build(state: AppState, chats: Chats, address: tuple[str, int]) -> ASGIApp:
     app.include_router(page_routes.routes(chats))
     app.include_router(viewer_routes.routes(chats))
     app.include_router(viewer_routes.scan_clip_routes(chats))
+    app.include_router(cameras.routes(state))
     app.include_router(sign_in.routes(state))
     app.include_router(activity.routes(chats))
     app.include_router(Monitor(state).routes())

@@ -15,6 +15,8 @@ from models.serving.answer import Answer
 from models.serving.manager import MakeBackend, Manager, make_backend
 from models.serving.pool import Pool
 from models.settings import Generation, Serving, Settings
+from models.tasks.watch.options import WatchOptions
+from models.tasks.watch.watcher import Watch
 from models.utils.scratch import Scratch
 from webapp.auth import database, usage
 from webapp.auth.access import NOBODY, Access
@@ -51,6 +53,7 @@ class AppState:
         self.applying = threading.Lock()  # so that a change of settings starts from what the one before it left
         self.latest_applies: dict[str, asyncio.Future[ApplyOutcome]] = {}  # by the panel's tab
         self.start_notes: list[Text] = []  # for operators: which saved settings are not in force, and why
+        self.watch: Watch | None = None
         self.watched_folders: list[Path] = []
         self.media = MediaDirs(serving.media_dir)
         try:
@@ -95,6 +98,21 @@ class AppState:
         manager.admission.refusal_of = self.access.refusal_of
         manager.admission.is_locked = self.serving.lock_settings
         manager.admission.observers.append(tell)
+
+    def begin_watching(self, options: WatchOptions) -> None:
+        """The log says that an event came, and only the page and the notifications say what it was."""
+        watch = self.watch = Watch(self.manager, options, self.generation(), lambda note: log.warning("%s", note), True)
+        watch.start()
+        self.watched_folders = [feed.folder for feed in watch.feeds]
+
+        def follow() -> None:
+            try:
+                for event in watch.events():
+                    log.info("camera=%r event=%s", event.camera, event.event)
+            except UserError as error:
+                log.error("The cameras are no longer watched. %s", error)
+
+        threading.Thread(target=follow, daemon=True).start()
 
     def store(self, owner: str) -> Store:
         return self.unsaved if owner == NOBODY else self.saved
@@ -145,6 +163,8 @@ class AppState:
         return wanted.within(self.manager.settings.generation) if self.serving.lock_settings else wanted
 
     def close(self) -> None:
+        if self.watch:
+            self.watch.close()
         self.models.close()
         self.usage.close()
         if self._scratch:

@@ -21,7 +21,6 @@ from .inputs import is_our_clip
 from .listing import Statuses, status_of
 
 FACTS = ("width", "height", "reader", "duration", "cut_off", "breaks", "created", "track")
-FRAME_FACTS = ("origin", "pauses", "is_srgb")  # those that go with the times of the frames
 FRAMES_VERSION = 1
 ONE_FRAME = array("d", [0.0])
 
@@ -64,16 +63,15 @@ class Opener:
         key = ("frames", FRAMES_VERSION, media.digest)
         stored = self._cache.get(*key)
         if media.source.times is ONE_FRAME and stored and isinstance(file, OpenedFile):
-            times, entries, *facts = stored
+            times, entries, origin, pauses, is_srgb = stored
             source = replace(media.source.original, times=_unpacked("d", times), entries=_unpacked("q", entries))
-            named = dict(zip(FRAME_FACTS, facts, strict=True))
-            source = replace(source, **named | {"pauses": tuple(named["pauses"])})
+            source = replace(source, origin=origin, pauses=tuple(pauses), is_srgb=is_srgb)
             return self._selected(media.index, file, file.version, source, is_probed=True)
         if media.source.times is ONE_FRAME:
             media = self._read(media.index, file)
         if keeps and not stored and isinstance(opened := media.attachment, OpenedFile) and not opened.is_fixed:
             source = media.source.original
-            facts = [getattr(source, name) for name in FRAME_FACTS]
+            facts = [source.origin, source.pauses, source.is_srgb]
             self._cache.put([_packed(source.times), _packed(source.entries), *facts], *key[:2], media.digest)
         return media
 

@@ -49,10 +49,10 @@ class Relay(contextlib.ExitStack):
     def camera(self, name, **how):
         live = LiveCamera(["-f", "rtsp", "-rtsp_transport", "tcp", f"rtsp://127.0.0.1:{self.port}/{name}"], **how)
         self.callback(live.close)
-        until(lambda: self._has(name))
+        until(lambda: self.has(name))
         return live
 
-    def _has(self, name):
+    def has(self, name):
         with socket.create_connection(("127.0.0.1", self.port)) as asking:
             secret = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
             head = f"DESCRIBE rtsp://127.0.0.1:{self.port}/{name} RTSP/1.0\r\nCSeq: 1\r\nAuthorization: Basic {secret}"
@@ -139,10 +139,10 @@ class Watching:
         self._command = [*APP, "watch", *map(str, arguments), "--data-dir", str(folder / "data"), "--json"]
         self.start()
 
-    def start(self):
+    def start(self, waits=True):
         with self._out.open("a") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(self._command, stdout=out, stderr=err)
-        until(lambda: "Watching" in self.log or self.process.poll() is not None)
+        until(lambda: not waits or "Watching" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
 
     @property

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from models.conversation import Progress
 from models.utils.units import format_size
 from webapp.chat.chats import Chats
-from webapp.page import activity, gradio_internals, markdown, scan_view
+from webapp.page import activity, cameras, gradio_internals, markdown, scan_view
 from webapp.page.endpoints import Endpoints
 from webapp.page.html import STATIC, Templates, templates_in
 from webapp.page.panel import Panel
@@ -29,7 +29,7 @@ def page_app(chats: Chats, language: str, address: tuple[str, int]) -> FastAPI:
         with gr.Sidebar(label=view.t("Settings"), width=370, open=False, position="right", elem_id="settings"):
             panel = Panel(state, view)
         with gr.Column(elem_id="chat"):
-            _chat(view, bool(state.media.roots))
+            _chat(view, bool(state.media.roots), bool(state.watch))
         generation = panel.form.generation_controls
         in_browser(signal("fields"), "changeControls(...values)", generation, generation)
         panel.wire(page)
@@ -86,6 +86,7 @@ def _script(view: Templates, generation: list[str], max_upload: int) -> str:
             "uploading": view["box"].uploading(),
             **scan_view.script_markup(view),
             **activity.script_markup(view),
+            **cameras.script_markup(view),
         },
         "words": {
             "unreachable": t("The server cannot be reached."),
@@ -99,6 +100,7 @@ def _script(view: Templates, generation: list[str], max_upload: int) -> str:
             "playFrom": t("Play from {time}"),
             **scan_view.script_words(view),
             **activity.script_words(view),
+            **cameras.script_words(view),
         },
     }
     main = json.dumps(f"{view.root_path}/page/static/main.js")
@@ -108,14 +110,14 @@ def _script(view: Templates, generation: list[str], max_upload: int) -> str:
     }})()"""
 
 
-def _chat(view: Templates, has_media: bool) -> None:
+def _chat(view: Templates, has_media: bool, has_cameras: bool) -> None:
     """Lays out the middle of the page: the conversation and the box, which the scripts in static/ work."""
     html("status", view["parts"].heading())
     with gr.Column(elem_id="scroller"):
         part("transcript", view)
         part("live", view)
     html("box", view["box"].box(has_media))
-    html("tools", view.render("tools", has_media=has_media))
+    html("tools", view.render("tools", has_media=has_media, has_cameras=has_cameras))
     webcam = gr.Video(
         label=view.t("Record a clip"),
         sources=["webcam"],

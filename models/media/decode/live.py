@@ -54,7 +54,7 @@ class Poll:
 
     time: float
     picture: Image.Image | None = None  # a frame that the model should see
-    is_first: bool = False  # of this process, so that there was nothing to compare it with
+    is_first: bool = False  # of this process, and so picked whether or not it is a change
     changes: list[float] = field(default_factory=list)  # since the poll before
     lost_since: float | None = None  # the time of the last frame, if some after it were lost
     preview: Image.Image | None = None
@@ -67,6 +67,7 @@ class Follower:
         self._detector = change.LiveDetector()
         self._scaler = pixels.Scaler()
         self._last_copy: Any = None
+        self._has_picked = False
         self._noisy = 0  # samples that differed from the one before, and were no change
         self._differed_at = time.monotonic()
         self._has_next = threading.Event()
@@ -114,7 +115,7 @@ class Follower:
         except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
             raise UserError("it refuses the user's name or the password", "forbidden") from None
         except av.error.ExitError:
-            raise UserError("it has sent nothing for {seconds:.0f} seconds", seconds=TIMEOUT) from None
+            raise UserError("its stream has ended, or sends nothing") from None
         except (av.FFmpegError, OSError) as error:
             raise UserError("{cause}", cause=str(error.strerror).lower()) from None
 
@@ -134,10 +135,10 @@ class Follower:
             if at - sampled < SAMPLE_SECONDS - 1e-3:
                 continue
             sampled = at
-            is_first = self._last_copy is None
             is_change = self._is_change(frame)
             if at <= after:
                 continue
+            is_first, self._has_picked = not self._has_picked, True
             if is_change:
                 poll.changes.append(at)
                 picks = picks if at - picked < 2 * STEPS[-1] else 0
@@ -145,7 +146,7 @@ class Follower:
             if is_first or (is_change and is_due) or (is_owed and not is_change):
                 poll.picture = self._picture(stream, frame, self._most_pixels)
                 poll.is_first = is_first
-                picked = picked if is_first else at
+                picked = at if is_change or is_owed else picked
                 picks += 1
             is_owed = is_change and not poll.picture
             if poll.picture or poll.lost_since or at - polled >= POLL_SECONDS:
@@ -158,7 +159,7 @@ class Follower:
             poll.preview = self._picture(stream, frame, PREVIEW_PIXELS) if self._has_previews else None
             yield poll
         if is_live:
-            raise UserError("the stream has ended")
+            raise UserError("its stream has ended, or sends nothing")
 
     def _is_change(self, frame: Any) -> bool:
         size = change.small_size(frame.width, frame.height) if self._last_copy is None else self._last_copy.shape[:0:-1]
@@ -208,18 +209,14 @@ class GrowingFile(io.FileIO):
 
 
 def _timed(container: Any, stream: Any, after: float) -> Iterator[Timed]:
-    """Gives a file's packets with their seconds from its first frame. A torn one at its end is left out."""
+    """Gives a file's packets with their seconds from its first frame. The last is left out, since it may be torn."""
     origin = stream.start_time
     if 30 < after < math.inf and origin is not None and container.format.name.startswith(("mov", "matroska")):
         container.seek(origin + int((after - 1) / stream.time_base), stream=stream)
     clock = video.timestamp_repair(container, stream)
     rate = float(stream.codec_context.framerate or stream.average_rate or 25)
-    for number, (packet, following) in enumerate(
-        itertools.pairwise(itertools.chain(video.packets(container, stream), [None]))
-    ):
+    for number, (packet, _) in enumerate(itertools.pairwise(video.packets(container, stream))):
         clock.restamp(packet)
-        if following is None and number:
-            return
         origin = packet.pts if origin is None else origin
         yield (number / rate if packet.pts is None else float((packet.pts - origin) * stream.time_base)), packet
 

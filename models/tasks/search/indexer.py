@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -123,7 +123,7 @@ class Indexer:
         index = replace(self._index, report=report)
         return part, index.stored(part.media.pixels_key) or index.of_video(self._opener.whole(part.in_range))
 
-    def _work(self, jobs: list[tuple[float, Callable[[Report], Any]]], found: Found) -> list[UserError]:
+    def _work(self, jobs: Sequence[tuple[float, Callable[[Report], Any]]], found: Found) -> list[UserError]:
         """Runs jobs in their order, each with its weight in the one bar, and adds what they give to `found`."""
         pace = Pace(Text("Indexing"), sum(weight for weight, _ in jobs), at_once=FILES_AT_ONCE)
         done = 0.0

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -55,10 +56,12 @@ class Camera:
         self._options = options
         self._patience = patience
         last = store.run("SELECT id, end FROM watched WHERE camera = ? ORDER BY id DESC LIMIT 1", name)
-        self._stretch, self.time = last[0] if last else (None, 0.0)
+        self._stretch: int | None = last[0]["id"] if last else None
+        self.time: float = last[0]["end"] if last else 0.0  # up to which it has been looked through
         told = store.run("SELECT kind FROM events WHERE camera = ? AND kind LIKE 'o%' ORDER BY id DESC LIMIT 1", name)
         self.is_offline = bool(told) and told[0]["kind"] == "offline"
-        self._debt = 0.0
+        self._online_at = 0.0
+        self._debt = 0.0  # seconds by which the model has taken longer than the footage lasts
         self._owed: Poll | None = None  # the latest frame that was not judged. Its thing may still be there
         self._is_owed_at_once = True  # and else only once the picture changes
         self._asking: tuple[float, float] | None = None  # since when, and about which time
@@ -83,7 +86,8 @@ class Camera:
         follows_on = abs(step) <= LONGEST_STEP and not self.is_offline and not poll.lost_since
         if self.is_offline:
             self.is_offline = False
-            self._tell("online", math.ceil(poll.time), "It is being watched again.")
+            self._online_at = math.ceil(poll.time)
+            self._tell("online", self._online_at, "It is being watched again.")
         if abs(step) > max(self._options.cooldown, LEAST_BREAK):
             self.store.run(
                 "UPDATE events SET is_open = 0, end = max(end, ?) WHERE camera = ? AND is_open", self.time, self.name
@@ -92,7 +96,7 @@ class Camera:
             self.skip(poll.lost_since, poll.time, "Some of the stream was lost.")
         self._debt = max(0.0, self._debt - abs(step))
         owed = self._owed
-        if poll.is_first and self.store.is_new:
+        if poll.is_first and self.store.is_new and not poll.changes:
             # What a stream shows at the start is the scene. A first file may have been begun for what it shows.
             self._owed, self._is_owed_at_once = None if is_live else poll, False
         elif poll.picture:
@@ -149,7 +153,7 @@ class Camera:
         if self.store.run(going_on, self.name, thing, at, self._options.cooldown):
             return
         text = self._lookout.describe(frame, thing)
-        found = {"find": thing, "score": round(verdict.score, 3), "clip": self._clip_name(at)}
+        found: dict[str, Any] = {"find": thing, "score": round(verdict.score, 3), "clip": self._clip_name(at)}
         event = Event(event="match", camera=self.name, clock=clock_at(at), text=text, **found)
         self.store.tell(event, at, at, as_jpeg(frame.pictures[0]))
 
@@ -173,7 +177,9 @@ class Camera:
             if not self.is_offline:
                 self.check(is_last=True)
                 self.is_offline = True
-                self._tell("offline", self.time or time.time(), f"It is not being watched: {cause}.")
+                self._tell(
+                    "offline", max(self.time, self._online_at) or time.time(), f"It is not being watched: {cause}."
+                )
 
     def skip(self, start: float, end: float, cause: str) -> None:
         with self._lock:

@@ -93,7 +93,10 @@ class Store:
 
     def forget(self, before: float, keeps_pictures: bool) -> None:
         is_old = "NOT is_open AND id NOT IN (SELECT id FROM deliveries) AND id <= (SELECT max(id) FROM events) - ?"
-        self.run(f"DELETE FROM events WHERE told_at < ? OR ({is_old})", before, KEPT_EVENTS)
+        deleting = f"DELETE FROM events WHERE told_at < ? OR ({is_old}) RETURNING json_extract(event, '$.clip')"
+        for (clip,) in self.run(deleting, before, KEPT_EVENTS):
+            if clip and Path(clip).is_relative_to(self.folder):  # and so not in a folder of the user's
+                Path(clip).unlink(missing_ok=True)
         self.run("DELETE FROM watched WHERE id <= (SELECT max(id) FROM watched) - ?", KEPT_EVENTS)
         if not keeps_pictures:
             self.run(

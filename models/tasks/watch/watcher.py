@@ -5,29 +5,25 @@ import functools
 import hashlib
 import json
 import logging
-import math
-import queue
 import shutil
 import threading
 import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from ...conversation import Attachment
 from ...errors import UserError, unavailable
-from ...index.index import IndexModelError
-from ...index.vectors import Moments
 from ...media import frames
-from ...media.changes import store_changes
 from ...notes import Note
 from ...serving.manager import Manager
 from ...settings import WATCH, Generation
 from ...utils.scratch import Scratch
 from ...utils.slots import CancelledError
-from ..clips import PAD_SECONDS, ClipOptions, write_clip
-from ..opening import Opener
+from ..clips import PAD_SECONDS, ClipOptions
 from .camera import Camera, Pieces, clock_at
-from .feeds import Context, FolderFeed, StreamFeed
+from .event_clips import EventClips
+from .feeds import LIVE_PATIENCE, Context, StreamFeed
+from .folder_feed import FolderFeed
+from .indexing import Indexing
 from .lookout import Lookout
 from .notifier import Notifier
 from .options import Event, WatchOptions
@@ -35,9 +31,7 @@ from .store import Store
 
 READER = "reader"  # the target that `events` delivers to
 TICK = 0.2
-LONGEST_CLIP = 30.0  # seconds from an event's start
-QUIET_SECONDS = 10.0  # without footage, after which a clip waits for no more
-TIDY_SECONDS, INDEX_TIDY_SECONDS = 5.0, 600.0
+TIDY_SECONDS = 5.0
 log = logging.getLogger("shardchat")
 
 
@@ -62,12 +56,13 @@ class Watch:
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
         self._closing = contextlib.ExitStack()
-        self._finished: queue.SimpleQueue[tuple[str, Path, list[float] | None]] = queue.SimpleQueue()
+        self.clips = EventClips(manager.loader, self._stopped, warn)
+        self._indexing = Indexing(manager, self._stopped, self._warn)
         self._notifiers = [Notifier(url, number, warn) for number, url in enumerate(dict.fromkeys(options.notify), 1)]
         self._lookout = Lookout(manager, options.things, generation, self._stopped, self._warn)
         shown = (generation.max_pixels or frames.PIXELS, is_shown)
         self._context = Context(
-            self._stopped, self._spawn, self._make_camera, lambda *file: self._finished.put(file), shown, options.buffer
+            self._stopped, self._spawn, self._make_camera, self._indexing.add, shown, options.buffer
         )
 
     @property
@@ -94,10 +89,10 @@ class Watch:
             raise
         for notifier in self._notifiers:
             self._repeat(TICK, functools.partial(notifier.send_due, [feed.store for feed in self.feeds], self._stopped))
-        self._repeat(TICK, self._write_clips)
-        self._repeat(1.0, lambda: [camera.check() for camera in self.cameras])
+        self._repeat(TICK, lambda: self.clips.write_due(self.cameras))
+        self._repeat(1.0, self._check_cameras)
         self._repeat(TIDY_SECONDS, lambda: self._tidy(root))
-        self._spawn(self._index)
+        self._spawn(self._indexing.run)
         if self._is_shown:
             self._spawn(self._prepare_quietly)
 
@@ -121,7 +116,11 @@ class Watch:
         self._closing.close()
 
     def _make_camera(self, name: str, store: Store, pieces: Pieces, patience: float) -> Camera:
-        return Camera(name, store, self._lookout, self.options, pieces, patience)
+        """The page plays a stream's events after its buffer has moved on, so it needs their clips."""
+        options = self.options
+        if self._is_shown and not options.clips and patience == LIVE_PATIENCE:
+            options = options.replace(clips=ClipOptions(clips=store.folder / "clips").prepared().clips)
+        return Camera(name, store, self._lookout, options, pieces, patience)
 
     def _spawn(self, work: Callable[[], object]) -> None:
         def run() -> None:
@@ -151,6 +150,10 @@ class Watch:
             self._said.add(note)
             self._say(note)
 
+    def _check_cameras(self) -> None:
+        for camera in self.cameras:
+            camera.check()
+
     def _prepare_quietly(self) -> None:
         with contextlib.suppress(UserError):  # the server says why, and each frame tries again
             self._lookout.prepare()
@@ -161,8 +164,9 @@ class Watch:
             lost = Event.model_validate_json(row["event"])
             if lost.event == "match":
                 text = "The watch ended while it was telling of this moment, which may not have arrived."
-                fields = {"clock": clock_at(row["start"] - PAD_SECONDS), "until": clock_at(row["start"] + PAD_SECONDS)}
-                store.tell(Event(event="behind", camera=lost.camera, text=text, **fields), row["start"], row["start"])
+                start, end = row["start"] - PAD_SECONDS, row["start"] + PAD_SECONDS
+                gap = Event(event="behind", camera=lost.camera, clock=clock_at(start), until=clock_at(end), text=text)
+                store.tell(gap, start, end)
         store.run("DELETE FROM deliveries WHERE is_under_way AND id IN (SELECT id FROM events WHERE kind = 'match')")
         store.run("UPDATE deliveries SET is_under_way = 0")
 
@@ -175,78 +179,3 @@ class Watch:
             with contextlib.suppress(OSError, ValueError):
                 if max(path.stat().st_mtime for path in folder.iterdir()) < before:
                     shutil.rmtree(folder)
-
-    def _write_clips(self) -> None:
-        """A clip is written at once, and again when its event has ended."""
-        for camera in self.cameras:
-            for row in camera.store.run("SELECT * FROM events WHERE camera = ? AND clip_stage < 2", camera.name):
-                end = min(row["start"] + LONGEST_CLIP, math.inf if row["is_open"] else row["end"] + PAD_SECONDS)
-                is_final = camera.time >= end or time.monotonic() - camera.polled_at > QUIET_SECONDS
-                if row["clip_stage"] and not is_final:
-                    continue
-                event = Event.model_validate_json(row["event"])
-                target = Path(event.clip or "")
-                try:
-                    until = end if is_final else row["start"] + PAD_SECONDS
-                    self.write_clip(camera, row["start"] - 2 * PAD_SECONDS, until, target, holding=row["start"])
-                except UserError as error:
-                    if not row["clip_stage"] and not is_final:
-                        continue
-                    if not row["clip_stage"]:
-                        self._say(
-                            Note("'{name}' was not written. {cause}", "clip_failed", name=target.name, cause=error)
-                        )
-                        with contextlib.suppress(OSError):
-                            target.unlink()
-                        event.clip = None
-                stage = (1 + is_final, event.model_dump_json(), row["id"])
-                camera.store.run("UPDATE events SET clip_stage = ?, event = ? WHERE id = ?", *stage)
-
-    def write_clip(self, camera: Camera, start: float, end: float, target: Path, holding: float) -> None:
-        """Writes as much of a time range as is on the disk, provided that this is `holding` a certain moment."""
-        pieces = []
-        is_held = False
-        for path, begins in camera.pieces(camera.name, start, end):
-            with contextlib.suppress(UserError):
-                media = self._manager.loader.open(0, Attachment(path, path.name), self._stopped)
-                first, last = max(0.0, start - begins), min(end - begins, media.source.duration)
-                if last - first > 0.01:
-                    pieces.append((media, first, last))
-                    is_held |= first - 1 <= holding - begins <= last
-        if not is_held:
-            raise UserError("The footage of that time is no longer on the disk.")
-        write_clip(self._manager.loader, pieces, target, self._stopped)
-
-    def _index(self) -> None:
-        """Indexes each finished file by the changes that were found in it. A still one costs no decoding."""
-        manager = self._manager
-        index = manager.media.index(manager.cache.of(""), self._stopped, lambda _: None)
-        stills: dict[str, Moments] = {}
-        tidy_at = 0.0
-        while not self._stopped.is_set():
-            with contextlib.suppress(queue.Empty):
-                camera, path, changes = self._finished.get(timeout=0.5)
-                index.cache = manager.cache.of("").lasting()
-                opener = Opener(manager.loader, index.cache, self._stopped)
-                before = stills.pop(camera, None)
-                try:
-                    opener.catalogue.refresh()
-                    media = opener.whole(opener.outline(0, Attachment(path, path.name)))
-                    if changes is not None:
-                        store_changes(index.cache, media, changes)
-                    if before and changes == []:
-                        stills[camera] = index.add_still(media, before)
-                    else:
-                        if not index.fingerprint:
-                            index.embed(["a"])  # which tells the model's fingerprint
-                        moments = index.of_video(media)
-                        if changes == []:
-                            stills[camera] = moments
-                    index.record([media])
-                    if time.monotonic() > tidy_at:
-                        index.drop_gone({})
-                        tidy_at = time.monotonic() + INDEX_TIDY_SECONDS
-                except IndexModelError as error:
-                    self._warn(Note("New footage is not being indexed. {cause}", "no_index", cause=error))
-                except UserError:  # it has been deleted or rewritten meanwhile
-                    pass

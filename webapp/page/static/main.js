@@ -1,5 +1,6 @@
 // Starts the page. What it exports is what layout.py and panel.py wire to Gradio's controls.
 import "./box.js";
+import { offerCameras } from "./cameras.js";
 import { look } from "./chat.js";
 import { place, setUpLive } from "./conversation.js";
 import { $ } from "./dom.js";
@@ -16,6 +17,7 @@ function start() {
   if (!["transcript", "live", "chips"].every(place) || !$("#viewer")) return void setTimeout(start, 20);
   setUpLive();
   startFollowing();
+  offerCameras();
   for (const name of ["visibilitychange", "shardchat:look"]) document.addEventListener(name, () => look());
   addEventListener("focus", () => look());
   if (matchMedia("(pointer: fine)").matches) textField().focus();

@@ -37,6 +37,7 @@ def record(path, *starts, seconds=8):
     return hidden.rename(path)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_python_follows_a_folder_from_now_on_for_several_things(nvr, model, tmp_path):
     record(nvr / "gate/20261225_081000.mp4", 3)
     with shardchat.connect(model.url, data_dir=tmp_path / "data", index_model=str(tmp_path)) as connected:

@@ -68,7 +68,7 @@ def test_every_break_is_told_and_the_buffer_stays_small(relay, model, tmp_path):
         gate.connect()
         watch.wait_for("online")
         gate.is_frozen = True
-        assert "sent nothing" in watch.wait_for("offline", 2)["text"]
+        assert "sends nothing" in watch.wait_for("offline", 2)["text"]
         gate.is_frozen = False
         gate.close()
         gate.connect()
