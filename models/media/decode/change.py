@@ -14,7 +14,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..selection import SAMPLE_SECONDS
 from ..source import Source
 
 Array = np.ndarray[Any, Any]
+T = TypeVar("T")
 VERSION = 2  # of the method, for the cache
 CELLS = 128 * 72  # in a small copy
 LEAST_AREA = 0.0013  # of the frame, for cells that changed along with their neighbours. A thing of 0.3% gives that
@@ -80,11 +81,16 @@ def find(frames: list[int], copies: Iterable[Array]) -> Iterator[tuple[int, list
         reported = time.monotonic()
 
 
-def _is_plain_change(before: Array, after: Array) -> bool:
-    """Whether two copies differ in a part that is too large to be a restless patch."""
+def _solid_change(before: Array, after: Array) -> Array:
+    """Marks the cells in which two copies differ along with their neighbours."""
     detector = Detector()
     detector.is_change(before)
-    solid = np.pad(_solid(detector.differences(after - BLACK_AND_GREY)), 1)
+    return np.pad(_solid(detector.differences(after - BLACK_AND_GREY)), 1)
+
+
+def _is_plain_change(before: Array, after: Array) -> bool:
+    """Whether two copies differ in a part that is too large to be a restless patch."""
+    solid = _solid_change(before, after)
     return any(not _is_small(solid, box) for box in _boxes(solid))
 
 
@@ -201,20 +207,30 @@ class LiveDetector:
     def __init__(self) -> None:
         self._detector = Detector()
         self._lumas: collections.deque[Array] = collections.deque(maxlen=BLOCK)
-        self._reference: Array | None = None
+        self._judged: Array | None = None  # the latest sample that was judged
         self._count = 0
 
-    def is_change(self, copy: Array) -> bool:
-        """Until the patches are known, only a part that is too large for one counts. Any other is noticed then."""
-        self._lumas.append(copy[0])
-        self._count += 1
-        if self._count % (LEAST_BLOCK if self._count < BLOCK else BLOCK) == 0:
-            self._detector.patches = restless_patches(np.stack(self._lumas), self._detector.patches)
-        if self._count < LEAST_BLOCK:
-            if self._reference is not None and not _is_plain_change(self._reference, copy):
-                return False
-            self._reference = copy
-        return self._detector.is_change(copy)
+    def judge(self, samples: Iterable[tuple[T, Array]]) -> Iterator[tuple[T, bool]]:
+        """Tells of each sample whether it is a change.
+
+        In the first seconds, a small thing cannot be told from a clock. So from such a change on, the samples are held
+        until the patches are known, or something larger happens.
+        """
+        held: list[tuple[T, Array]] = []
+        for sample, copy in samples:
+            self._lumas.append(copy[0])
+            self._count += 1
+            if self._count % (LEAST_BLOCK if self._count < BLOCK else BLOCK) == 0:
+                self._detector.patches = restless_patches(np.stack(self._lumas), self._detector.patches)
+            held.append((sample, copy))
+            if self._count < LEAST_BLOCK and self._judged is not None:
+                is_in_doubt = len(held) > 1 or _solid_change(self._judged, copy).any()
+                if is_in_doubt and not _is_plain_change(self._judged, copy):
+                    continue
+            self._judged = copy
+            yield from ((one, self._detector.is_change(its_copy)) for one, its_copy in held)
+            held.clear()
+        yield from ((one, self._detector.is_change(its_copy)) for one, its_copy in held)
 
 
 def _median(rows: Array) -> Array:

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -121,21 +121,16 @@ class Follower:
 
     def _polls(self, stream: Any, packets: Iterable[Timed], after: float, is_live: bool = False) -> Iterator[Poll]:
         """A change is picked at once, then at each step, and once more as it comes to rest."""
-        sampled = picked = polled = -math.inf
+        picked = polled = -math.inf
         picks = 0
         is_owed = False
         poll = Poll(0.0)
-        step = math.inf
         frame = None
-        for at, frame in _decoded(stream, packets):
-            if is_live and poll.time and at - poll.time > max(2.0, 4 * step):
-                poll.lost_since = poll.time
-            step = at - poll.time if poll.time else step
+        copies = ((sample, self._small_copy(sample.frame)) for sample in _samples(_decoded(stream, packets)))
+        for (at, frame, lost_since), is_change in self._detector.judge(copies):
             poll.time = at
-            if at - sampled < SAMPLE_SECONDS - 1e-3:
-                continue
-            sampled = at
-            is_change = self._is_change(frame)
+            poll.lost_since = lost_since if is_live else None
+            self._noisy -= is_change
             if at <= after:
                 continue
             is_first, self._has_picked = not self._has_picked, True
@@ -161,15 +156,14 @@ class Follower:
         if is_live:
             raise UserError("its stream has ended, or sends nothing")
 
-    def _is_change(self, frame: Any) -> bool:
+    def _small_copy(self, frame: Any) -> Any:
         size = change.small_size(frame.width, frame.height) if self._last_copy is None else self._last_copy.shape[:0:-1]
-        copy = self._scaler.array(frame, size, "yuv444p", Interpolation.AREA)
-        is_change = self._detector.is_change(copy)
+        copy = self._scaler.array(frame, size, "yuv444p", Interpolation.AREA).copy()
         if not np.array_equal(copy, self._last_copy):
-            self._noisy += not is_change
+            self._noisy += 1
             self._differed_at = time.monotonic()
-        self._last_copy = copy.copy()
-        return is_change
+        self._last_copy = copy
+        return copy
 
     @staticmethod
     def _picture(stream: Any, frame: Any, most: int) -> Image.Image:
@@ -177,6 +171,28 @@ class Follower:
         size = round(frame.width * aspect), frame.height
         source = Source(*(size[::-1] if video.turn_of(frame) in SIDEWAYS else size), "pyav")
         return pixels.converter(pixels.Cutter(source, shrink(source.width, source.height, most)))(frame, aspect)
+
+
+class Sample(NamedTuple):
+    time: float
+    frame: Any
+    lost_since: float | None  # the time of the last frame before some that are missing
+
+
+def _samples(frames: Iterable[Timed]) -> Iterator[Sample]:
+    """Gives a frame every SAMPLE_SECONDS, and the last one."""
+    sampled = -math.inf
+    step = math.inf
+    last: Sample | None = None
+    for at, frame in frames:
+        is_lost = last is not None and at - last.time > max(2.0, 4 * step)
+        step = at - last.time if last else step
+        last = Sample(at, frame, last.time if last and is_lost else None)
+        if at - sampled >= SAMPLE_SECONDS - 1e-3:
+            sampled = at
+            yield last
+    if last and last.time != sampled:
+        yield last
 
 
 def _decoded(stream: Any, packets: Iterable[Timed]) -> Iterator[Timed]:

@@ -58,9 +58,9 @@ class Camera:
         last = store.run("SELECT id, end FROM watched WHERE camera = ? ORDER BY id DESC LIMIT 1", name)
         self._stretch: int | None = last[0]["id"] if last else None
         self.time: float = last[0]["end"] if last else 0.0  # up to which it has been looked through
-        told = store.run("SELECT kind FROM events WHERE camera = ? AND kind LIKE 'o%' ORDER BY id DESC LIMIT 1", name)
+        told = store.run("SELECT * FROM events WHERE camera = ? AND kind LIKE 'o%' ORDER BY id DESC LIMIT 1", name)
         self.is_offline = bool(told) and told[0]["kind"] == "offline"
-        self._online_at = 0.0
+        self._online_at: float = told[0]["start"] if told else 0.0
         self._debt = 0.0  # seconds by which the model has taken longer than the footage lasts
         self._owed: Poll | None = None  # the latest frame that was not judged. Its thing may still be there
         self._is_owed_at_once = True  # and else only once the picture changes

@@ -9,6 +9,7 @@ import pytest
 
 import shardchat
 from models.media.decode import video
+from models.media.decode.live import Follower
 from models.tasks.watch.options import Source
 from tests.support import camera, program
 from tests.support.streams import LiveCamera, Watching, seconds_of
@@ -53,6 +54,14 @@ def test_python_follows_a_folder_from_now_on_for_several_things(nvr, model, tmp_
     ]
     assert [Path(one.clip).name for one in found] == ["porch_082005.mp4", "porch_082005_2.mp4"]
     assert video.probe(Path(found[0].clip), 60).duration > 5 and list(events) == []
+
+
+@pytest.mark.parametrize("starts", [[], [0.4], [2.0], [3.6]])
+def test_in_the_first_seconds_a_small_thing_is_picked_and_a_clock_is_not(nvr, starts):
+    follower = Follower()
+    follower.configure(100_000, has_previews=False)
+    _, *picks = [one.time for one in follower.file(record(nvr / "a.mp4", *starts), 0, -1, True) if one.picture]
+    assert picks == pytest.approx([start + seconds for start in starts for seconds in (0, 2)], abs=0.05)
 
 
 @pytest.mark.slow
