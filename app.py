@@ -1,5 +1,7 @@
 """ShardChat: flags -> Settings -> serve | ask | scan | search | watch | batch | plan | doctor."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -25,6 +27,7 @@ MODULES = {"users": "accounts", "keys": "accounts", "usage": "accounts"}  # any 
 def main(words: list[str] | None = None) -> int:
     if words is None:
         flags.hide_secrets()  # first, since it finds the command line by the environment as that was at the start
+        atexit.register(gc.freeze)  # which spares the exit a last collection
     os.environ.update(QUIET_LIBRARIES | dict(os.environ))
     try:
         arguments = flags.parse(sys.argv[1:] if words is None else words)

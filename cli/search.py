@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ from models.utils.time_of_day import readable
 from models.utils.units import format_time
 
 QUIET_SECONDS = 5
+FOR_MUCH_FOOTAGE = (700, 10, 1000)  # a month is a million lasting objects, which each full collection would visit
 VERDICTS = {True: "confirmed", False: "rejected", None: "unchecked"}
 
 
@@ -38,6 +40,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.like:
         like = Path(arguments.like).expanduser()
         example = Attachment(like, like.name)
+    gc.set_threshold(*FOR_MUCH_FOOTAGE)
     cache = flags.cache(arguments)
     videos = videos_in([Path(name).expanduser() for name in names], cache.of("").lasting())
     output = output_file(Path(arguments.output).expanduser(), arguments.overwrite) if arguments.output else None

@@ -16,7 +16,7 @@ from ..conversation import Progress
 from ..errors import UserError
 from ..hardware import gpus
 from ..notes import Text
-from ..process import OnReport, SmallModel, report_to_parent
+from ..process import OnReport, SmallModel, lasting_imports, report_to_parent
 from ..settings import Settings
 from ..utils.units import GIB
 
@@ -121,6 +121,7 @@ def embed(name: str, model_dir: str | None, kernels: bool, items: Items) -> Embe
 
 
 @functools.lru_cache(1)
+@lasting_imports()
 def _load(name: str, model_dir: str | None, kernels: bool) -> tuple[Any, Any, str]:
     """Returns the model, its processor and its fingerprint."""
     report_to_parent(Progress("index_model"))  # before the imports, which take seconds

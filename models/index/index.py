@@ -84,7 +84,11 @@ class Index:
 
     def stored(self, pixels_key: str) -> Moments | None:
         """Gives the stored moments of a whole video, which need not be opened for this."""
-        return Moments.from_bytes(self.cache.get_bytes(*self._key(pixels_key)))
+        return self.all_stored([pixels_key])[pixels_key]
+
+    def all_stored(self, pixels_keys: Sequence[str]) -> dict[str, Moments | None]:
+        found = self.cache.get_each([self._key(one) for one in pixels_keys])
+        return dict(zip(pixels_keys, map(Moments.from_bytes, found), strict=True))
 
     def record(self, videos: Iterable[Media]) -> None:
         """Notes where whole videos are now."""

@@ -17,7 +17,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ PROVISIONAL, PROVISIONAL_SECONDS = "draft-", 6 * 3600  # how such a scope begins
 KEPT_ON_DISK, KEPT_IN_MEMORY = GIB, 64 * MIB
 INDEX, INDEX_ON_DISK = "index", 16 * GIB  # a folder within the cache's, for embeddings. A million moments take 0.8 GB
 LOCK_SECONDS = 10
+READ_AT_ONCE = 256  # entries, for which the store stays locked
 LEASES = "leases"  # the entry that has, by tag, when lasting entries were last used
 HELD_SECONDS = 3600  # for which what is held in memory for a user outlasts its last use
 # With SQLite's defaults, a deleted entry's text would stay in free pages and in the write-ahead log.
@@ -110,12 +111,17 @@ class Cache:
                 disk.evict(tag)
             disk.set(LEASES, json.dumps({tag: used for tag, used in leases.items() if tag not in ended}))
 
-    def _get(self, view: "UserCache", name: str) -> Entry | None:
-        """An entry that is used is kept longer. One with a provisional scope, or just its user, takes the reader's."""
-        text, expires, tag = None, 0.0, ""
+    def _get(self, view: "UserCache", *names: str) -> list[Entry | None]:
+        """Several entries are read in one transaction, since locking the file costs more than reading one."""
+        rows = [(None, 0.0, "")] * len(names)
         with self._using(create=False) as disk:
             if disk is not None:
-                text, expires, tag = disk.get(name, expire_time=True, tag=True)
+                with disk.transact() if len(names) > 1 else contextlib.nullcontext():
+                    rows = [disk.get(name, expire_time=True, tag=True) for name in names]
+        return [self._use(view, name, *row) for name, row in zip(names, rows, strict=True)]
+
+    def _use(self, view: "UserCache", name: str, text: Entry | None, expires: float, tag: str) -> Entry | None:
+        """An entry that is used is kept longer. One with a provisional scope, or just its user, takes the reader's."""
         if text is None:
             text, tag = self._memory.get(name) or (None, "")
         if view.is_lasting and self.index is self and tag == _tag(view.scope):
@@ -212,7 +218,7 @@ class UserCache:
     def get(self, *key: object) -> Any:
         """Returns None if there is no such entry, or if it is damaged."""
         with contextlib.suppress(ValueError):
-            return json.loads(self.cache._get(self, _hash([self.user, *key])) or "null")
+            return json.loads(self.cache._get(self, _hash([self.user, *key]))[0] or "null")
         return None
 
     def put(self, value: Any, *key: object) -> None:
@@ -220,8 +226,13 @@ class UserCache:
 
     def get_bytes(self, *key: object) -> bytes | None:
         """Reads from the index's own store, which has more room."""
-        found = self.cache.index._get(self, _hash([self.user, *key]))
-        return found if isinstance(found, bytes) else None
+        return next(self.get_each([key]))
+
+    def get_each(self, keys: Sequence[tuple[object, ...]]) -> Iterator[bytes | None]:
+        """Gives what `get_bytes` would for each of the keys."""
+        for at in range(0, len(keys), READ_AT_ONCE):
+            names = (_hash([self.user, *key]) for key in keys[at : at + READ_AT_ONCE])
+            yield from (found if isinstance(found, bytes) else None for found in self.cache.index._get(self, *names))
 
     def put_bytes(self, value: bytes, *key: object) -> None:
         self.cache.index._put(self, _hash([self.user, *key]), value)

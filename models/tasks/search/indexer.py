@@ -92,12 +92,13 @@ class Indexer:
     def index(self, parts: list[RecordingPart]) -> tuple[Found, list[UserError]]:
         """Gives the moments of the parts, in their order, and why any are left out."""
         self._until_ready()
-        held: dict[str, Moments] = {}
+        held: dict[str, Moments | None] = {}
         if (latest := self._latest) and latest.fingerprint == self._index.fingerprint:
             pairs = zip(latest.parts, latest.ranking.spans, strict=True)
             held = {one.media.pixels_key: span.moments for one, span in pairs if one.is_whole}
-        stored = ((part, held.get(key := part.media.pixels_key) or self._index.stored(key)) for part in parts)
-        found = {part: moments for part, moments in stored if moments}
+        keys = [part.media.pixels_key for part in parts]
+        stored = held | self._index.all_stored([key for key in keys if key not in held])
+        found = {part: moments for part, key in zip(parts, keys, strict=True) if (moments := stored[key])}
         new = [part for part in parts if part not in found]
         new.sort(key=lambda part: (part.recording.clock, self._written_at(part.media.attachment)), reverse=True)
         jobs = [(part.end - part.start, functools.partial(self._index_part, part)) for part in new]
