@@ -143,7 +143,7 @@ def _in_folder(folder: Path, statuses: Statuses, catalogue: Catalogue, named_fro
     if not found:
         raise UserError("There is no video in {folder}.", folder=folder)
     skipped = len(os.path.join(os.path.abspath(named_from or folder), ""))
-    found.sort(key=lambda path: _as_listed(path[skipped:]))
+    found.sort(key=lambda path: as_listed(path[skipped:]))
     return [Attachment(Path(path), path[skipped:] or folder.name) for path in found]
 
 
@@ -205,10 +205,10 @@ def _own_start(media: Media) -> float:
 
 def _is_by_name(paths: list[str]) -> bool:
     """Files in the order of their names are in no order of the user's."""
-    return any(paths == sorted(paths, key=key) for key in (str, _as_listed))
+    return any(paths == sorted(paths, key=key) for key in (str, as_listed))
 
 
-def _as_listed(path: str) -> list[object]:
+def as_listed(path: str) -> list[object]:
     return [*map(_place_of_name, path.split("/"))]
 
 

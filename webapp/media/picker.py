@@ -1,6 +1,5 @@
 """What the page's picker lists under --media-dir, and the files that a choice there stands for."""
 
-import itertools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 from models.errors import UserError
 from models.media.kinds import MEDIA, kind_of
 from models.selection import Selection
-from models.tasks.footage import Videos, videos_in
-from models.tasks.inputs import files_in, is_hidden, natural_order
+from models.tasks.footage import Videos, as_listed, videos_in
+from models.tasks.inputs import is_hidden, natural_order
+from models.tasks.listing import Listing
 from models.utils.cache import UserCache
 from models.utils.units import format_size
 from webapp.media.drafts import DraftFile
@@ -69,21 +69,23 @@ def videos(media: MediaDirs, chosen: Iterable[DraftFile], passed_over: list[Path
     for count, file in enumerate(chosen, start=1):
         real, named = media.find(file.url, name_of(file.url)), path_of(file.url) or Path()
         if real.is_dir():
-            inside = files_in(real, {"video"}, others := list[Path]())
-            allowed = (path for path in inside if media.allows(path) and os.access(path, os.F_OK))
-            paths = list(itertools.islice(allowed, MOST_SCANNED + 1))
-            passed_over += filter(media.allows, others)
+            listing = Listing(str(real), media.allows)
+            inside = [path for path, status in listing.read().items() if status or os.access(path, os.F_OK)]
+            check_count(len(inside))
+            paths = [*map(Path, sorted(inside, key=as_listed))]
+            passed_over += filter(media.allows, listing.passed_over)
         elif kind_of(real) == "video":
             paths = [real if ".." in named.parts else named]
         else:
             raise not_a_video(name_of(file.url))
+        selection = file.as_attachment(real).selection
         for path in paths:  # one that is chosen twice is watched once
-            found.setdefault((path, file.as_attachment(path).selection), count - 1)
+            found.setdefault((path, selection), count - 1)
         check_count(len(found))
-    common = os.path.commonpath([path.parent for path, _ in found]) if found else ""
+    common = os.path.commonpath([*{os.path.dirname(path) for path, _ in found}]) if found else ""
     groups: list[list[File]] = [[] for _ in range(count)]
     for (path, selection), number in found.items():
-        name = readable(path.relative_to(common))
+        name = readable(str(path).removeprefix(common).lstrip(os.sep))
         groups[number].append(File(id=new_id(), name=name, kind="video", url=path.as_uri(), selection=selection))
     return groups
 

@@ -19,21 +19,23 @@ class MediaDirs:
 
     def allows(self, path: Path) -> bool:
         """Judges a path by where it leads once every link and `..` is followed, whether or not anything is there."""
-        real = _real(path)
-        return any(map(real.is_relative_to, self.roots)) and not any(map(real.is_relative_to, self._private))
+        return self._holds(os.path.realpath(path))
+
+    def _holds(self, real: str) -> bool:
+        return _is_within(real, self.roots) and not _is_within(real, self._private)
 
     def find(self, url: str, name: str) -> Path:
         """The real path of the file or folder that a `file://` URL names. Ask again before each use.
 
         A refusal calls it `name`, and tells nothing about what exists outside the folders.
         """
-        if (path := path_of(url)) is None or not self.allows(real := _real(path)):
+        if (path := path_of(url)) is None or not self._holds(real := os.path.realpath(path)):
             raise UserError("'{name}' is not under a {@media_dir} folder of this server.", "forbidden", name=name)
         if not os.path.exists(real):
             raise UserError(
                 "'{name}' is no longer where it was on the server. It has been moved, renamed or deleted.", name=name
             )
-        return real
+        return Path(real)
 
 
 def path_of(url: str) -> Path | None:
@@ -45,6 +47,11 @@ def path_of(url: str) -> Path | None:
         return None
     is_local = parts.scheme == "file" and parts.netloc in ("", "localhost")
     return Path(path) if is_local and path.startswith("/") and "\0" not in path else None
+
+
+def _is_within(real: str, folders: list[Path]) -> bool:
+    """Compares texts, since pathlib would take seconds over a month's files."""
+    return f"{real}/".startswith(tuple(f"{str(folder).rstrip('/')}/" for folder in folders))
 
 
 def _real(path: Path) -> Path:
