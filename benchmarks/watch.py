@@ -42,7 +42,7 @@ def run(options: argparse.Namespace, folder: Path) -> list[Result]:
 def _latency(folder: Path, relay: Relay, model: Watchman, flags: list[object]) -> list[Result]:
     """Keyframes are ten seconds apart."""
     gate = relay.camera("gate", size=(1280, 720), codec=("-c:v", "libx264", "-tune", "zerolatency", "-g", "100"))
-    waits = []
+    waits: list[float] = []
     with Receiver() as hook, Watching(folder, f"gate={relay.url('gate')}", *flags, "--notify", hook.url):
         while len(waits) < 10:
             time.sleep(4.3)
