@@ -22,7 +22,7 @@ FOR_PROGRAMS = {f"webapp/media/{name}.py" for name in ("sources", "spool", "stor
 NEVER_IN_THE_PAGE = "models/tasks/batch/"
 TEMPLATES = ("webapp/page/templates/*.html", "models/tasks/scan/templates/*.html")
 HEADER = b'msgid ""\nmsgstr "Language: zh_Hans\\nContent-Type: text/plain; charset=utf-8\\n"\n\n'
-TAKES_A_TEMPLATE = re.compile(r"Text|Note|(User|CardMask|Unreadable|Gone|OtherQuestion)Error|(.*\.)?t")
+TAKES_A_TEMPLATE = re.compile(r"Text|Note|(User|CardMask|Unreadable|Gone|OtherQuestion|Store)Error|(.*\.)?t")
 
 
 def sources() -> list[str]:

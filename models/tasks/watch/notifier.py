@@ -54,8 +54,12 @@ class Notifier:
                 again = time.time() + min(max(1, age / 2), LONGEST_PAUSE)
                 store.run("UPDATE deliveries SET is_under_way = 0, due = ? WHERE id = ? AND target = ?", again, *own)
             if not is_sent and not self._is_failing:
-                text = "{@notify} number {name} does not take its notifications. They are tried again for a day."
-                self._warn(Note(text, "not_notified", name=self._name))
+                note = Note(
+                    "{@notify} number {name} does not take its notifications. They are tried again for a day.",
+                    "not_notified",
+                    name=self._name,
+                )
+                self._warn(note)
             self._is_failing = not is_sent
             if not is_sent:
                 return

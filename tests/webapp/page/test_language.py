@@ -23,9 +23,11 @@ NOT_FOR_THE_PAGE = {
     "models/hardware/diagnosis.py",
     "models/hardware/toolchain.py",
     "models/engine/trials.py",
+    "models/tasks/watch/camera.py",  # the page words an event by its kind
+    "models/tasks/watch/watcher.py",
 }
 FOR_THE_MODEL = "tasks/odds tasks/scan/describer backends/parts tasks/batch/question "
-FOR_THE_MODEL += "structured/plain_tools structured/qwen_tools"
+FOR_THE_MODEL += "structured/plain_tools structured/qwen_tools tasks/watch/lookout"
 NOT_FOR_THE_PAGE |= {f"models/{name}.py" for name in (*FOR_THE_MODEL.split(), "tasks/batch/markdown")}
 NOT_FOR_THE_PAGE |= {"webapp/store/migrations.py", "webapp/page/guard.py"}
 
