@@ -296,6 +296,8 @@ def _fill_in(namespace: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     own = {name: _own_flags(command) for name, command in commands(parser).items()}
     metavars = {key: str(action.metavar or "") for flags in own.values() for key, action in flags.items()}
     namespace.configured = configured = read_config(namespace.config, metavars)
+    if "watch" in configured and "watch" not in own[namespace.command]:  # then these two are the watch's
+        configured = {key: value for key, value in configured.items() if key not in ("find", "clips")}
     unset = {key: action for key, action in own[namespace.command].items() if getattr(namespace, action.dest) is None}
     variables = read_variables(unset, [key for key, action in unset.items() if action.nargs == 0])
     for key, action in unset.items():

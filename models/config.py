@@ -75,8 +75,9 @@ def _as_a_flag(name: str, value: Any, metavar: str, folder: Path) -> Any:
         if isinstance(one, bool):
             return one
         beside = folder / os.path.expanduser(str(one))
-        may_be_a_path = (metavar == "ID" or name == "vllm") and (os.path.exists(beside) or str(one).startswith("."))
-        return str(beside) if one != "" and (metavar in PATHS or may_be_a_path) else str(one)
+        may_be_a_path = metavar == "ID" or name in ("vllm", "watch")
+        is_a_path = metavar in PATHS or (may_be_a_path and (os.path.exists(beside) or str(one).startswith(".")))
+        return str(beside) if one != "" and is_a_path else str(one)
 
     if name == EXTRA_MODEL:
         return [_extra_model(one, folder) for one in (value if isinstance(value, list) else [value])]

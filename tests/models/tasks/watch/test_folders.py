@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import cli.flags
 import shardchat
 from models.media.decode import video
 from models.media.decode.live import Follower
@@ -135,6 +136,13 @@ def test_mistakes_are_refused_without_their_secrets(nvr, model):
     for words, cause in wrong.items():
         said = program.refused(*words, "--backend", model.url, here=True)
         assert cause in said and "s3cret" not in said
+
+
+def test_a_file_of_flags_with_a_watch_serves_a_scan_too(nvr, tmp_path):
+    (config := tmp_path / "flags.toml").write_text('watch = ["nvr", "a=rtsp://cam"]\nfind = ["x", "y"]\nclips = "c"')
+    watch, scanning = (cli.flags.parse([*words, "--config", str(config)]) for words in (["watch"], ["scan", "a.mp4"]))
+    assert (watch.watch, watch.find) == ([str(nvr), "a=rtsp://cam"], ["x", "y"])
+    assert (scanning.find, scanning.clips) == (None, None)
 
 
 def test_a_repeated_scan_of_a_range_reads_no_video(nvr, model, tmp_path, monkeypatch):
