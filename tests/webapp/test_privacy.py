@@ -316,7 +316,7 @@ def test_removing_a_file_from_the_box_deletes_its_upload(serve, person, files):
         until(lambda left=left: kept() == left)
         expect(me.page.locator("#box .preview")).to_have_count(left)
         me.button("Remove file").first.click()
-    until(lambda: not list((server.data / "uploads").glob("*/*")))
+    until(lambda: kept() == 0)
 
 
 @pytest.mark.slow
