@@ -16,8 +16,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from cli import backup, flags
-from cli import serve as serve_command
+from cli import backup, flags, terminal
 from models.hardware.cards import imagined
 from models.settings import Serving, Settings
 from tests.support import scripted
@@ -142,7 +141,7 @@ def test_a_second_signal_ends_it_at_once(tmp_path):
         tab.act("send", text="fall silent")
         server.process.terminate()
         server.wait_for("stopping")
-        time.sleep(2 * serve_command.ECHO_SECONDS)
+        time.sleep(2 * terminal.ECHO_SECONDS)
         server.process.terminate()
         assert server.process.wait(20) == 0
     with contextlib.closing(sqlite3.connect(server.data / "shardchat.db")) as db:
