@@ -22,7 +22,6 @@ ALTERNATIVES = 20  # for the first token; the most that OpenAI's protocol allows
 SURE = 2.0  # log odds
 LEAST_CONTRAST = 0.5  # between right and wrong answers about the drawings, in log odds, for them to set a threshold
 USUAL_RISE = math.log(8) / 2  # where the drawings set none: half the least that a thing in plain view gives
-CALIBRATION_ERROR = 0.1  # a frame that passes a weakly calibrated threshold by less does not count
 BY_WORD = 4.0  # the log odds that stand for a bare yes
 SIZE = (512, 288)
 Drawing = Literal["grey", "blotches", "a red circle", "a blue square"]
@@ -148,7 +147,7 @@ def calibrate(thing: str, ask: Ask) -> Calibration:
     # The odds must rise above a blank picture's by as much as lies halfway between a shape that is there and one
     # that is not.
     halfway = statistics.mean(known) - statistics.mean(shapes_on_blanks)
-    return Calibration(blank + max(0.0, halfway) + CALIBRATION_ERROR, is_weak=True)
+    return Calibration(blank + max(0.0, halfway), is_weak=True)
 
 
 def _odds(verdicts: list[Verdict]) -> list[float]:

@@ -147,9 +147,9 @@ def test_the_command_says_so_where_neither_the_model_nor_the_index_can_judge(cli
     assert "cannot judge it" in done.stderr and "The index could not be asked" in done.stderr
 
 
-@pytest.mark.parametrize(("yes", "is_found"), [(0.2, False), (0.225, False), (0.24, True), (0.4, True)])
+@pytest.mark.parametrize(("yes", "is_found"), [(0.2, False), (0.21, False), (0.22, True), (0.4, True)])
 def test_a_scan_and_a_search_agree_on_every_frame_around_the_threshold(judged_by, clip, yes, is_found):
-    """The drawings get odds of 0.1 and 0.4, which put the threshold at 0.23."""
+    """The drawings get odds of 0.1 and 0.4, which put the threshold at 0.214."""
     on_drawings = knows("red blue", 0.1, 0.4)
 
     def judge(text, pictures):
